@@ -33,6 +33,7 @@ class ReadOptions:
     """What the user says about a recording. None leaves the choice to the file.
 
     `start_s` and `end_s` count from the first sample. `coupling` says whether a probe passes DC.
+    `dtype` names the type of a file of bare samples, as NumPy spells it: `int16`, `float32`, `>i2`.
     """
 
     rate_hz: float | None = None
@@ -41,6 +42,7 @@ class ReadOptions:
     start_s: float | None = None
     end_s: float | None = None
     coupling: Coupling = "auto"
+    dtype: str | None = None
 
     def __post_init__(self) -> None:
         if self.rate_hz is not None and not 0 < self.rate_hz < math.inf:
@@ -75,6 +77,7 @@ class Trace:
     """One channel of a recording. It holds no samples: `blocks` streams them, as often as it is called.
 
     `read(start_s)` yields the blocks in order. It may skip those that end before `start_s`, and need not.
+    `origin` says what a file that powersig wrote was made from, and is empty for any other.
     """
 
     source: str
@@ -90,6 +93,7 @@ class Trace:
     start_s: float = 0.0
     end_s: float = math.inf
     warnings: tuple[str, ...] = ()
+    origin: str = ""
 
     def blocks(self) -> Iterator[Block]:
         """Stream the samples whose time lies in [start_s, end_s)."""

@@ -1,0 +1,7 @@
+"""From a file to a trace and back. docs/formats.md describes every format and the rules for reading text."""
+
+from powersig.formats.registry import open_trace
+from powersig.formats.stores import Capture, find_captures
+from powersig.formats.table import Table, read_table, write_table
+
+__all__ = ["Capture", "Table", "find_captures", "open_trace", "read_table", "write_table"]
