@@ -14,9 +14,12 @@ from powersig.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
-    from numpy.typing import NDArray
+    from numpy.typing import ArrayLike, NDArray
 
-Floats: TypeAlias = "NDArray[np.floating[Any]]"
+    Floats: TypeAlias = NDArray[np.floating[Any]]
+else:
+    Floats = Any
+
 Sensor = Literal["probe", "meter"]
 Coupling = Literal["auto", "ac", "dc"]
 Evidence = Literal["measured", "simulated", "mixed"]
@@ -115,6 +118,26 @@ class Trace:
         # The margin keeps a sample that falls exactly on the time from being lost to rounding.
         position = (time_s - block.start_s) * self.rate_hz - 1e-4
         return math.ceil(min(max(position, 0), len(block.samples)))
+
+
+def trace_from_array(
+    samples: ArrayLike, *, rate_hz: float, sensor: Sensor | None = None, unit: str = "", source: str = "array"
+) -> Trace:
+    """Make a trace of evenly spaced samples that are already in memory."""
+    import numpy as np
+
+    ReadOptions(rate_hz=rate_hz, sensor=sensor)  # checks both
+    array = np.asarray(samples)
+    if array.ndim != 1 or array.size == 0 or array.dtype.kind not in "fiu":
+        raise InputError(source, f"has shape {array.shape} and type {array.dtype}", "Give one row of real numbers")
+    if array.dtype not in (np.float16, np.float32, np.float64):
+        array = array.astype(np.float64)
+
+    def read(start_s: float) -> Iterator[Block]:
+        for first in range(0, len(array), 1 << 18):
+            yield Block(array[first : first + (1 << 18)], first / rate_hz)
+
+    return Trace(source, "array", rate_hz, read, unit=unit, sensor=sensor or infer_sensor(rate_hz, unit))
 
 
 def infer_sensor(rate_hz: float, unit: str) -> Sensor:

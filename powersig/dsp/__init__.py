@@ -1,0 +1,1 @@
+"""Decimation, envelope, windows and signal health. NumPy only: importing SciPy costs more than a recording does."""

@@ -1,0 +1,1 @@
+"""From a window to named numbers."""

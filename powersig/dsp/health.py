@@ -1,0 +1,99 @@
+"""Health checks: the reasons why a stretch of a recording cannot be judged."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from powersig.dsp.spectrum import Spectrum
+from powersig.trace import PROBE_MIN_RATE_HZ, Floats, Sensor, Trace, format_rate
+
+METER_MIN_RATE_HZ = 0.5
+MAX_INVALID_SHARE: dict[Sensor, float] = {"probe": 1e-4, "meter": 0.1}
+_MAX_CLIPPED_SHARE = 0.005
+_MAX_STUCK_SHARE = 0.2
+_MAX_HUM_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why something cannot be judged: a `kind` for programs and a `detail` for people.
+
+    The kinds are too-short, too-slow, wrong-sensor, clipped, flat, gaps, non-finite, mains-hum and unfamiliar.
+    """
+
+    kind: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.kind.replace('too-', 'too ')}: {self.detail}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Problem":
+        """Undo `str`."""
+        kind, _, detail = text.partition(": ")
+        return cls(kind.replace("too ", "too-"), detail)
+
+
+def check_sensor(trace: Trace, sensor: Sensor) -> Problem | None:
+    """Check that a trace comes from the right kind of sensor, at a rate that is high enough."""
+    found = f"{format_rate(trace.rate_hz)} from a {trace.sensor}"
+    if sensor == "probe" and trace.rate_hz < PROBE_MIN_RATE_HZ:
+        return Problem("too-slow", f"the sample rate is {found}, and a current probe at 38 kS/s or more is needed")
+    if trace.sensor != sensor:
+        return Problem("wrong-sensor", f"this is {found}, and a {sensor} is needed (--sensor says which it is)")
+    if trace.rate_hz < METER_MIN_RATE_HZ:
+        return Problem("too-slow", f"the sample rate is {found}, and a reading every 2 s or more often is needed")
+    return None
+
+
+def check_length(duration_s: float, window_s: float, *, beside_gap: bool) -> Problem:
+    """Describe a stretch that is too short for a window."""
+    if beside_gap:
+        return Problem("gaps", f"a gap leaves a stretch of {duration_s:.3g} s, and a window needs {window_s:g} s")
+    return Problem("too-short", f"there are {duration_s:.3g} s of signal, and a window needs {window_s:g} s")
+
+
+def check_invalid(share: float, sensor: Sensor) -> Problem | None:
+    """Check the share of samples that are NaN or missing."""
+    if share > MAX_INVALID_SHARE[sensor]:
+        return Problem("non-finite", f"{100 * share:.3g}% of the samples are invalid (NaN or missing)")
+    return None
+
+
+def check_flat(excerpts: Floats) -> Problem | None:
+    """Check for a sensor that is stuck, given runs of raw samples as rows."""
+    stuck = float((excerpts == excerpts[:, :1]).all(axis=1).mean())
+    if stuck > _MAX_STUCK_SHARE:
+        return Problem("flat", f"the signal is constant for {stuck:.0%} of the time; is the sensor stuck or off?")
+    return None
+
+
+def check_clipping(samples: Floats, overrange_share: float) -> Problem | None:
+    """Check for samples that are marked as over range or that pile up at either extreme."""
+    share = max(overrange_share, _piled_up(samples) + _piled_up(-samples))
+    if share > _MAX_CLIPPED_SHARE:
+        return Problem("clipped", f"{share:.1%} of the samples are at the limit of the range; record with a wider one")
+    return None
+
+
+def _piled_up(samples: Floats) -> float:
+    at_top = samples == samples.max()
+    count = int(np.count_nonzero(at_top))
+    if count <= _MAX_CLIPPED_SHARE / 10 * samples.size or count == samples.size:
+        return 0.0
+    # A coarse converter also puts many samples on its top level, but about as many on the level below.
+    others = samples[~at_top]
+    return count / samples.size if count > 3 * np.count_nonzero(others == others.max()) else 0.0
+
+
+def check_hum(slow: Spectrum, variance: float) -> Problem | None:
+    """Check whether the lines of 50 Hz or 60 Hz mains hold most of the power."""
+    for mains_hz in (50, 60):
+        # A grid strays by 0.2 Hz, and the Hann window spreads a line over two more bins to either side.
+        reach_hz = [(n * mains_hz, 0.2 * n + 2 * float(slow.frequency_hz[0])) for n in range(1, 8)]
+        lines = [float(slow.between(line - reach, line + reach).power.sum()) for line, reach in reach_hz]
+        # Hum shows at the mains frequency or, rectified, at twice that. A lone higher line is a layer rhythm.
+        if sum(lines) > _MAX_HUM_SHARE * variance and sum(lines[:2]) > 0.2 * sum(lines):
+            share = min(sum(lines) / variance, 1)
+            return Problem("mains-hum", f"{share:.0%} of the power is {mains_hz} Hz hum; check probe and grounding")
+    return None

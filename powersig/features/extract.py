@@ -1,0 +1,61 @@
+"""Compute a feature set over a whole trace."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from powersig.dsp.front_end import Window
+from powersig.dsp.health import Problem
+from powersig.dsp.windows import sliding_windows
+from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
+from powersig.trace import Trace
+
+
+@dataclass(frozen=True)
+class WindowFeatures:
+    """The features of one window, empty if there are none. With a `problem`, they are not fit to be judged."""
+
+    start_s: float
+    end_s: float
+    features: Mapping[str, float]
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class TraceFeatures:
+    """Windows that account for a whole trace, and what its reader and the front end had to say."""
+
+    windows: tuple[WindowFeatures, ...]
+    warnings: tuple[str, ...]
+
+
+def extract(
+    trace: Trace, feature_set: FeatureSet, *, hop_s: float | None = None, cover_end: bool = False
+) -> TraceFeatures:
+    """Stream a trace through the front end and compute the features of each window. See `sliding_windows`."""
+    windows = []
+    notes: Counter[str] = Counter()
+    front_end, window_s = feature_set.front_end, feature_set.window_s
+    for window in sliding_windows(trace, front_end, window_s=window_s, hop_s=hop_s, cover_end=cover_end):
+        notes.update(window.notes)
+        windows.append(_window_features(window, feature_set))
+    warnings = [*trace.warnings, *(f"{count} of {len(windows)} windows: {note}" for note, count in notes.items())]
+    if front_end.sensor == trace.sensor == "meter" and trace.unit not in ("W", ""):
+        warnings.append(f"the readings are in {trace.unit}, and the meter features take them for watts")
+    return TraceFeatures(tuple(windows), tuple(warnings))
+
+
+def _window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
+    if window.samples is None:
+        return WindowFeatures(window.start_s, window.end_s, {}, window.problem)
+    computed = feature_set.compute(window)
+    if missing := [name for name in feature_set.names if name not in computed]:
+        cause = f"did not compute {', '.join(missing)}"
+        raise InputError(f"feature set {feature_set.name}", cause, "Return a value for each of its `names`")
+    features = {name: float(computed[name]) for name in feature_set.names}
+    if undefined := [name for name, value in features.items() if not math.isfinite(value)]:
+        problem = Problem("non-finite", f"{', '.join(undefined)} cannot be computed")
+        return WindowFeatures(window.start_s, window.end_s, {}, problem)
+    return WindowFeatures(window.start_s, window.end_s, features, window.problem)

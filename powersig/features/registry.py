@@ -1,0 +1,28 @@
+"""The feature sets by name."""
+
+from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
+from powersig.features.meter import METER
+from powersig.features.paper import PAPER
+from powersig.features.sub20k import SUB20K
+from powersig.features.survey import SURVEY
+from powersig.plugins import is_reference, load_reference
+from powersig.trace import Sensor
+
+FEATURE_SETS = {each.name: each for each in (SURVEY, SUB20K, PAPER, METER)}
+DEFAULT_SETS: dict[Sensor, FeatureSet] = {"probe": SUB20K, "meter": METER}
+
+
+def get_feature_set(choice: str | FeatureSet) -> FeatureSet:
+    """Find a set by its name, or by a user's `module:attribute` or `file.py:attribute`, which runs that code."""
+    if isinstance(choice, FeatureSet):
+        return choice
+    if choice in FEATURE_SETS:
+        return FEATURE_SETS[choice]
+    if not is_reference(choice):
+        mend = f"Choose {', '.join(FEATURE_SETS)}, or name your own as file.py:attribute"
+        raise InputError("--set", f"there is no feature set called {choice!r}", mend)
+    found = load_reference(choice)
+    if not isinstance(found, FeatureSet):
+        raise InputError(choice, f"is a {type(found).__name__}", "Name a powersig.FeatureSet")
+    return found

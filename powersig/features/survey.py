@@ -1,0 +1,45 @@
+"""`survey`: the 25 features that Tom Kimpson computed for the real H200 traces in traces/."""
+
+from powersig.dsp.front_end import FrontEnd, Window
+from powersig.dsp.spectrum import welch
+from powersig.features.envelope import envelope_columns, envelope_features, envelope_names, physical_views
+from powersig.features.feature_set import Column, FeatureSet
+
+_BANDS_HZ = {
+    "wav_frac_34_100hz": (34, 100),
+    "wav_frac_100hz_1khz": (100, 1e3),
+    "wav_frac_1_10khz": (1e3, 10e3),
+    "wav_frac_10_20khz": (10e3, 20e3),
+    "wav_frac_20_50khz": (20e3, 50e3),
+    "wav_frac_50_100khz": (50e3, 100e3),
+}
+_LOW_BANDS = tuple(_BANDS_HZ)[:4]
+_NAMES = (*envelope_names("env"), "wav_spec_flatness", "wav_spec_centroid_hz", "wav_spec_rolloff95_hz", *_BANDS_HZ)
+
+
+def _compute(window: Window) -> dict[str, float]:
+    assert window.samples is not None
+    spectrum = welch(window.samples, window.rate_hz, 65_536)
+    shape = [spectrum.flatness(), spectrum.centroid_hz(), spectrum.rolloff_hz(0.95)]
+    shares = [spectrum.share(*band) for band in _BANDS_HZ.values()]
+    return dict(zip(_NAMES, [*envelope_features(window), *shape, *shares], strict=True))
+
+
+SURVEY = FeatureSet(
+    name="survey",
+    version=1,
+    front_end=FrontEnd("probe", 200_000.0),
+    window_s=5.0,
+    names=_NAMES,
+    compute=_compute,
+    # Classifiers get nothing that needs content above 20 kHz, and the four low bands as shares of their own sum.
+    columns=(*envelope_columns("env"), *(Column(band, (band,), "log", over=_LOW_BANDS) for band in _LOW_BANDS)),
+    views=physical_views("env", _LOW_BANDS, _LOW_BANDS[:1]),
+    notes=(
+        "None of the five survey features that need content above 20 kHz is used, so recordings down to 38 kS/s are "
+        "accepted.",
+        "The envelope is wider than 20 kHz: it takes in everything up to 100 kHz. That hardly matters for AI work, but "
+        "on idle-like noise env_cv more than doubles at 38 kS/s.",
+        "Parity with the original extractor is unchecked on real waveforms: powersig follows its written definition.",
+    ),
+)

@@ -1,0 +1,53 @@
+"""A feature set as a scikit-learn transformer, for use in a researcher's own pipeline."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, TransformerMixin
+
+from powersig.errors import InputError
+from powersig.features.extract import extract
+from powersig.features.feature_set import FeatureSet
+from powersig.features.registry import get_feature_set
+from powersig.trace import Floats, Trace, trace_from_array
+
+
+class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Turn recordings into one row each: the mean of the features over a recording's healthy windows.
+
+    A recording is a `Trace`, or an array of samples at `rate_hz`. Nothing is learnt in `fit`.
+    """
+
+    def __init__(self, feature_set: str | FeatureSet = "sub20k", rate_hz: float | None = None) -> None:
+        self.feature_set = feature_set
+        self.rate_hz = rate_hz
+
+    def fit(self, X: object, y: object = None) -> "FeatureExtractor":
+        return self
+
+    def transform(self, X: Iterable[Trace | ArrayLike]) -> Floats:
+        feature_set = get_feature_set(self.feature_set)
+        rows = []
+        for number, item in enumerate(X):
+            if isinstance(item, Trace):
+                trace = item
+            elif self.rate_hz is None:
+                raise InputError(f"recording {number}", "is an array, which has no sample rate", "Set `rate_hz`")
+            else:
+                trace = trace_from_array(item, rate_hz=self.rate_hz, source=f"recording {number}")
+            windows = extract(trace, feature_set, cover_end=True).windows
+            healthy = [list(window.features.values()) for window in windows if window.problem is None]
+            if not healthy:
+                raise InputError(trace.source, f"has no usable window ({windows[0].problem})", "Leave it out")
+            rows.append(np.mean(healthy, axis=0))
+        return np.array(rows)
+
+    def get_feature_names_out(self, input_features: object = None) -> NDArray[np.object_]:
+        return np.array(get_feature_set(self.feature_set).names, dtype=object)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        return tags
