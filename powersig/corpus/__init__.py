@@ -1,0 +1,1 @@
+"""Collections of recordings: manifests, feature tables and SideCapture folders, and their features."""

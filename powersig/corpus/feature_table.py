@@ -1,0 +1,81 @@
+"""Feature tables: one row for each window, with the corpus's columns and a column for each feature."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Sequence
+
+from powersig.corpus.records import TAG_COLUMNS, Recording, parse_evidence, parse_tags
+from powersig.dsp.health import Problem
+from powersig.errors import InputError
+from powersig.features.extract import WindowFeatures
+from powersig.features.feature_set import FeatureSet
+from powersig.features.registry import FEATURE_SETS
+from powersig.formats import Table, write_table
+
+_WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "evidence", "feature_set", "window_s")
+
+
+def column_name(feature: str) -> str:
+    """The name under which a table that was read holds a feature."""
+    return re.sub(r"[\s-]+", "_", feature.strip().lower())
+
+
+def _tag(feature_set: FeatureSet) -> str:
+    return f"{feature_set.name} v{feature_set.version}"
+
+
+def table_feature_set(table: Table) -> FeatureSet:
+    """Find which of powersig's sets a table holds."""
+    best = max(FEATURE_SETS.values(), key=lambda each: len(set(each.names) & set(table.columns)))
+    if not set(best.names) & set(table.columns):
+        mend = "Add `path` to make it a manifest, or name your own feature set with --set file.py:attribute"
+        raise InputError(table.source, "has neither a `path` column nor any feature that powersig knows", mend)
+    return best
+
+
+def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[str]) -> list[Recording]:
+    """Read each row as a recording of one window. Only the `needed` features have to be there."""
+    if missing := [name for name in needed if column_name(name) not in table.columns]:
+        listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
+        mend = f"Make the table with `powersig features --set {feature_set.name}`, or use the set that it was made with"
+        raise InputError(table.source, f"lacks {feature_set.name} columns: {listed}", mend)
+    columns = {name: column_name(name) for name in feature_set.names if column_name(name) in table.columns}
+    other = tuple(name for name in table.columns if name not in (*TAG_COLUMNS, *_WINDOW_COLUMNS, *columns.values()))
+    recordings = []
+    for index, row in enumerate(table.rows):
+        where = f"{table.source}, line {table.lines[index]}"
+        start_s, end_s, window_s = (table.number(index, name) for name in ("start_s", "end_s", "window_s"))
+        found = (row.get("feature_set") or _tag(feature_set), window_s or feature_set.window_s)
+        if found != (_tag(feature_set), feature_set.window_s):
+            cause = f"holds {found[0]} over {found[1]:g} s, not {_tag(feature_set)} over {feature_set.window_s:g} s"
+            raise InputError(where, cause, "Compute the table again with `powersig features`")
+        cells = {name: table.number(index, column) for name, column in columns.items()}
+        features = {name: value for name, value in cells.items() if value is not None and math.isfinite(value)}
+        problem = Problem.parse(row["problem"]) if row.get("problem") else None
+        if blank := [name for name in needed if name not in features]:
+            features, problem = {}, Problem("non-finite", f"the row has no finite value for {', '.join(blank)}")
+        start_s = start_s or 0.0
+        window = WindowFeatures(start_s, end_s or start_s + feature_set.window_s, features, problem)
+        tags, evidence = parse_tags(row, where=where, other=other), parse_evidence(row, where=where)
+        recordings.append(Recording(row.get("source") or where, tags, (window,), evidence or "measured"))
+    return recordings
+
+
+def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recording], feature_set: FeatureSet) -> None:
+    """Write every window that has features."""
+    tagged = dict.fromkeys(name for recording in recordings for name in recording.tags.columns())
+    kept = [*(name for name in TAG_COLUMNS if name in tagged)]
+    kept += [name for name in tagged if name not in (*TAG_COLUMNS, *_WINDOW_COLUMNS, *feature_set.names)]
+    rows = (
+        [
+            *(recording.tags.columns().get(name, "") for name in kept),
+            *(recording.source, window.start_s, window.end_s, str(window.problem or ""), recording.evidence),
+            *(_tag(feature_set), feature_set.window_s),
+            *(window.features.get(name, "") for name in feature_set.names),
+        ]
+        for recording in recordings
+        for window in recording.windows
+        if window.features
+    )
+    write_table(path, [*kept, *_WINDOW_COLUMNS, *feature_set.names], rows)

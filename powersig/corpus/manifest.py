@@ -1,0 +1,51 @@
+"""Manifests: tables that list recordings and what they show."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from powersig.corpus.records import TAG_COLUMNS, Entry, parse_evidence, parse_tags
+from powersig.errors import InputError
+from powersig.formats import Table
+from powersig.trace import ReadOptions
+
+_READING_COLUMNS = ("path", "rate_hz", "start_s", "end_s", "channel", "sensor", "evidence")
+
+
+def manifest_entries(table: Table, options: ReadOptions) -> list[Entry]:
+    """List a manifest's recordings. Its own cells come first, and `options` fill in the rest."""
+    folder = Path(table.source).parent
+    other = tuple(name for name in table.columns if name not in (*TAG_COLUMNS, *_READING_COLUMNS))
+    entries = []
+    for index, row in enumerate(table.rows):
+        where = f"{table.source}, line {table.lines[index]}"
+        if not row["path"]:
+            raise InputError(where, "has no path", "Name the recording, relative to the manifest")
+        path = folder / row["path"]
+        if not path.exists():
+            path = folder / row["path"].replace("\\", "/")  # as written on Windows
+        tags = parse_tags(row, where=where, other=other)
+        own = _row_options(table, index, options, where)
+        entries.append(Entry(str(path), str(path), own, tags, parse_evidence(row, where=where)))
+    return entries
+
+
+def _row_options(table: Table, index: int, options: ReadOptions, where: str) -> ReadOptions:
+    row = table.rows[index]
+    rate_hz, start_s, end_s = (table.number(index, name) for name in ("rate_hz", "start_s", "end_s"))
+    if rate_hz and options.rate_hz and not math.isclose(rate_hz, options.rate_hz, rel_tol=1e-3):
+        cause = f"gives a rate of {rate_hz:g} S/s and --rate gives {options.rate_hz:g}"
+        raise InputError(where, cause, "Leave out --rate or correct the manifest")
+    own: dict[str, Any] = {
+        "rate_hz": options.rate_hz if rate_hz is None else rate_hz,
+        "channel": row.get("channel") or options.channel,
+        "sensor": row.get("sensor", "").lower() or options.sensor,
+        # The manifest's stretch always applies. The options can only narrow it.
+        "start_s": max((time for time in (start_s, options.start_s) if time is not None), default=None),
+        "end_s": min((time for time in (end_s, options.end_s) if time is not None), default=None),
+    }
+    try:
+        return replace(options, **own)
+    except InputError as error:
+        raise InputError(where, f"{error.source.lstrip('-')} {error.cause}", error.mend) from error

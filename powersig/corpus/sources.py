@@ -1,0 +1,92 @@
+"""Work out what each input is: a recording, a manifest, a feature table or a folder of stores."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from powersig.corpus.feature_table import column_name
+from powersig.corpus.manifest import manifest_entries
+from powersig.corpus.records import Entry
+from powersig.corpus.stores import store_entries
+from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
+from powersig.features.registry import FEATURE_SETS
+from powersig.formats import Table, read_table
+from powersig.trace import ReadOptions, Trace
+
+Input: TypeAlias = str | os.PathLike[str] | Trace
+Inputs: TypeAlias = Input | Iterable[Input]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One input: recordings to read, a feature table, or the error that it gave."""
+
+    name: str
+    entries: tuple[Entry, ...] = ()
+    table: Table | None = None
+    error: InputError | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def open_sources(
+    inputs: Inputs, options: ReadOptions, *, feature_set: FeatureSet | None = None, labelled: bool = False
+) -> list[Source]:
+    """Open each input. With `labelled`, each must be a corpus with labels and families, and an error is raised."""
+    keys = {"path", "family", "feature_set", *(name for each in FEATURE_SETS.values() for name in each.names)}
+    keys |= {column_name(name) for name in feature_set.names} if feature_set else set()
+    sources = []
+    for item in [inputs] if isinstance(inputs, str | os.PathLike | Trace) else inputs:
+        name = item.source if isinstance(item, Trace) else os.fspath(item)
+        try:
+            source = Source(name, (Entry(name, item),)) if isinstance(item, Trace) else _open(name, options, keys)
+            if labelled:
+                _require_labels(source)
+        except InputError as error:
+            if labelled:
+                raise
+            source = Source(name, error=error)
+        sources.append(source)
+    return sources
+
+
+def _open(name: str, options: ReadOptions, keys: set[str]) -> Source:
+    path = Path(name)
+    if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it does not raise on a name that cannot exist
+        if not (path / "manifest.csv").exists():
+            if entries := store_entries(path, options):
+                return Source(name, tuple(entries))
+            mend = "Name the recordings in it, or list them in a manifest.csv with the columns path, label and family"
+            raise InputError(name, "holds neither a manifest.csv nor a SideCapture store", mend)
+        path /= "manifest.csv"
+    table = read_table(path, key_columns=keys)
+    if table is None:
+        if path != Path(name):
+            raise InputError(path, "has no header row", "Give it the columns path, label and family")
+        return Source(name, (Entry(name, name, options),))
+    if not table.rows:
+        raise InputError(path, "has a header and no rows", "Add a row for each recording")
+    warnings = tuple(f"{path}: {warning}" for warning in table.warnings)
+    if "path" in table.columns:
+        return Source(name, tuple(manifest_entries(table, options)), warnings=warnings)
+    if options != ReadOptions():
+        warnings += (f"{path}: a feature table is used as it is; the options for reading recordings do not apply",)
+    return Source(name, table=table, warnings=warnings)
+
+
+def _require_labels(source: Source) -> None:
+    mend = "A corpus is a manifest (path, label, family), a feature table with label and family, or labelled stores"
+    for column in ("label", "family"):
+        if source.table is not None:
+            if column not in source.table.columns:
+                raise InputError(source.name, f"has no `{column}` column", mend)
+            for row, line in zip(source.table.rows, source.table.lines, strict=True):
+                if not row[column]:
+                    raise InputError(f"{source.name}, line {line}", f"has no {column}", "Fill it in")
+        for entry in source.entries:
+            if entry.source == source.name:
+                raise InputError(source.name, "is not a corpus", mend)
+            if not getattr(entry.tags, column):
+                raise InputError(source.name, f"gives no {column} for {entry.source}", mend)

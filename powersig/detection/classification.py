@@ -1,0 +1,102 @@
+"""What a model says of one recording."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from powersig.corpus.records import Recording
+from powersig.detection.detector import pool
+from powersig.detection.model import Model
+from powersig.dsp.health import Problem
+from powersig.trace import INCONCLUSIVE, LABELS, Floats
+
+_METER_ADVICE = (
+    "No classifier ships for power meters, because on slow logs one is no better than chance on unseen model families. "
+    "Record with a current probe instead; or, to recognise workloads that you have logs of, list those in a manifest, "
+    "run `powersig train` on it and pass the result as --model"
+)
+
+
+@dataclass(frozen=True)
+class WindowLabel:
+    """What a model says of one window. `novelty` above 1 is unfamiliar; None where nothing could be computed."""
+
+    start_s: float
+    end_s: float
+    label: str
+    probabilities: Mapping[str, float | None]
+    novelty: float | None = None
+    nearest: str | None = None
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Classification:
+    """A label or `inconclusive`, and why. `error` is set where the input could not be read at all."""
+
+    source: str
+    label: str
+    probabilities: Mapping[str, float | None]
+    reason: str
+    windows: tuple[WindowLabel, ...] = ()
+    tags: Mapping[str, str] = field(default_factory=dict)
+    error: str | None = None
+
+
+def by_label(probabilities: Floats | None = None) -> dict[str, Any]:
+    """Name probabilities. Where there are none, each label gets None."""
+    if probabilities is None or np.isnan(probabilities).any():
+        return dict.fromkeys(LABELS)
+    return dict(zip(LABELS, probabilities.tolist(), strict=True))
+
+
+def classify_recording(model: Model, recording: Recording) -> Classification:
+    """Label each window, and then the recording by the mean probabilities of its healthy, familiar windows."""
+    detector, window_s = model.detector, model.needs.window_s
+    features = detector.features
+    healthy = [window for window in recording.windows if window.problem is None]
+    values = np.array([[window.features[name] for name in features] for window in healthy]).reshape(-1, len(features))
+    predictions = detector.predict(features, values)
+    results = iter(
+        zip(predictions.probabilities, predictions.novelty.tolist(), predictions.nearest.tolist(), strict=True)
+    )
+    windows = tuple(
+        WindowLabel(each.start_s, each.end_s, INCONCLUSIVE, by_label(), problem=each.problem)
+        if each.problem
+        else _label_window(each.start_s, each.end_s, *next(results))
+        for each in recording.windows
+    )
+    # Stretches between gaps count by their length, so that one good window cannot speak for an hour of scraps.
+    total = len(healthy) + sum((w.end_s - w.start_s) / window_s for w in recording.windows if w.problem)
+    probabilities, conclusive = pool(predictions, np.arange(len(healthy)), round(total))
+    label = LABELS[int(probabilities.argmax())] if conclusive else INCONCLUSIVE
+    reason = _reason(label, windows)
+    if model.needs.sensor == "probe" and recording.sensor == "meter":
+        reason += f". {_METER_ADVICE}"
+    return Classification(recording.source, label, by_label(probabilities), reason, windows, recording.tags.columns())
+
+
+def _label_window(start_s: float, end_s: float, probabilities: Floats, novelty: float, nearest: str) -> WindowLabel:
+    if not np.isfinite(novelty):
+        impossible = Problem("non-finite", "a feature has an impossible value")
+        return WindowLabel(start_s, end_s, INCONCLUSIVE, by_label(), problem=impossible)
+    label, problem = LABELS[int(probabilities.argmax())], None
+    if novelty > 1:
+        detail = f"unlike anything in the model's corpus ({novelty:.2f} times its limit from the nearest {label})"
+        label, problem = INCONCLUSIVE, Problem("unfamiliar", detail)
+    return WindowLabel(start_s, end_s, label, by_label(probabilities), novelty, nearest, problem)
+
+
+def _reason(label: str, windows: tuple[WindowLabel, ...]) -> str:
+    counts = Counter(window.problem.kind if window.problem else window.label for window in windows)
+    tally = f"{len(windows)} windows: " + ", ".join(f"{count} {what}" for what, count in counts.most_common())
+    if label == INCONCLUSIVE:
+        problems = [window.problem for window in windows if window.problem]
+        main = str(max(problems, key=lambda problem: counts[problem.kind]))
+    else:
+        nearest = Counter(window.nearest for window in windows if window.label == label)
+        main = f"nearest to {nearest.most_common(1)[0][0]} in the model's corpus" if nearest else "the windows disagree"
+    return main if len(windows) == 1 else f"{main}; {tally}"

@@ -1,0 +1,53 @@
+"""The novelty check: is a window as near to the corpus's examples of its label as an unseen family usually is?
+
+Labels are checked apart because they spread differently. Non-AI kernels lie far from each other, so one limit for all
+would pass nearly anything as training or inference.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from powersig.corpus.dataset import Indices, Texts
+from powersig.detection.scorers import squared_distances
+from powersig.trace import Floats
+
+_QUANTILE = 0.95
+_MAX_EXAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    """The examples of one label, each input divided by `scale`, and the farthest that a familiar window is."""
+
+    scale: Floats
+    examples: Floats
+    workloads: tuple[str, ...]
+    limit: float
+
+    def nearest(self, rows: Floats) -> tuple[Floats, list[str]]:
+        """Each row's distance to its nearest example as a multiple of the limit, and that example's workload."""
+        distances = squared_distances(rows / self.scale, self.examples)
+        return np.sqrt(distances.min(axis=1)) / self.limit, [self.workloads[i] for i in distances.argmin(axis=1)]
+
+
+def fit_neighbourhoods(rows: Floats, classes: Indices, families: Texts, workloads: Texts) -> tuple[Neighbourhood, ...]:
+    """Fit one for each class. The limit comes from the distances between families, never within one."""
+    neighbourhoods = []
+    for number in range(int(classes.max()) + 1):
+        chosen = np.flatnonzero(classes == number)
+        chosen = chosen[:: -(-len(chosen) // _MAX_EXAMPLES)]
+        # A few families understate a label's spread, so half of it is borrowed from the whole corpus.
+        scale = np.sqrt((rows[chosen].var(axis=0) + rows.var(axis=0)) / 2)
+        scale[scale < 1e-12] = 1
+        examples, family = rows[chosen] / scale, families[chosen]
+        distances = np.where(family[:, None] == family, np.inf, squared_distances(examples, examples))
+        limit = _limit(np.sqrt(distances.min(axis=1)), len(np.unique(family)), rows.shape[1])
+        neighbourhoods.append(Neighbourhood(scale, examples, tuple(workloads[chosen].tolist()), limit))
+    return tuple(neighbourhoods)
+
+
+def _limit(distances: Floats, families: int, inputs: int) -> float:
+    if families == 1:
+        return float(np.sqrt(inputs))  # one standard deviation in every input
+    return max(float(np.quantile(distances, _QUANTILE)), 1e-6)

@@ -1,0 +1,153 @@
+"""Fitted classifiers as plain arrays, which is how a model file holds them.
+
+A scorer maps rows of inputs to one score for each class. The softmax of the scores gives probabilities.
+"""
+
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.trace import Floats
+
+Integers = NDArray[np.int64]
+
+_PROBABILITY_FLOOR = 1e-3
+
+
+class Scorer(Protocol):
+    def scores(self, rows: Floats) -> Floats:
+        """One row of class scores for each row of inputs."""
+
+
+def log_softmax(scores: Floats) -> Floats:
+    """The logarithms of the probabilities that scores stand for."""
+    return np.asarray(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
+
+
+def softmax(scores: Floats) -> Floats:
+    """The probabilities that scores stand for."""
+    return np.exp(log_softmax(scores))
+
+
+def scores_from_probabilities(probabilities: Floats) -> Floats:
+    """Scores that stay finite where a forest is unanimous."""
+    return np.asarray(np.log(probabilities + _PROBABILITY_FLOOR))
+
+
+def per_class(margins: Floats) -> Floats:
+    """Write a two-class margin as two scores. More classes have one each already."""
+    margins = margins.reshape(len(margins), -1)
+    return np.hstack([np.zeros_like(margins), margins]) if margins.shape[1] == 1 else margins
+
+
+def squared_distances(rows: Floats, others: Floats) -> Floats:
+    """Between each of `rows` and each of `others`."""
+    return np.asarray(np.maximum((rows**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * rows @ others.T, 0))
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Another scorer, on some of the inputs after standardising them."""
+
+    inputs: Integers
+    centre: Floats
+    scale: Floats
+    scorer: Scorer
+
+    def scores(self, rows: Floats) -> Floats:
+        return self.scorer.scores((rows[:, self.inputs] - self.centre) / self.scale)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear classifier, with a row of `weights` for each margin."""
+
+    weights: Floats
+    bias: Floats
+
+    def scores(self, rows: Floats) -> Floats:
+        return per_class(rows @ self.weights.T + self.bias)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A support vector machine with a Gaussian kernel, with a row of `weights` for each pair of classes.
+
+    A pair's margin is positive for its second class. More than two classes vote, as in scikit-learn.
+    """
+
+    vectors: Floats
+    weights: Floats
+    bias: Floats
+    gamma: float
+
+    def scores(self, rows: Floats) -> Floats:
+        margins = np.exp(-self.gamma * squared_distances(rows, self.vectors)) @ self.weights.T + self.bias
+        if margins.shape[1] == 1:
+            return per_class(margins)
+        votes, sums = np.zeros((2, len(rows), 3))
+        for margin, (first, second) in zip(margins.T, combinations(range(3), 2), strict=True):
+            votes[:, first] += margin <= 0
+            votes[:, second] += margin > 0
+            sums[:, first] -= margin
+            sums[:, second] += margin
+        return np.asarray(votes + sums / (3 * (np.abs(sums) + 1)))
+
+
+@dataclass(frozen=True)
+class Trees:
+    """Decision trees with their nodes in shared arrays. A row goes `left` if its input is at most the threshold.
+
+    A leaf has -1 for `left`, and `right` names its row of `leaves`. The leaves that a row reaches add up, with `bias`,
+    to probabilities, or if `boosted` to scores.
+    """
+
+    roots: Integers
+    inputs: Integers
+    thresholds: Floats
+    left: Integers
+    right: Integers
+    leaves: Floats
+    bias: Floats
+    boosted: bool
+
+    def scores(self, rows: Floats) -> Floats:
+        # Both libraries split on single precision.
+        single = rows.astype(np.float32)
+        nodes = np.tile(self.roots, (len(rows), 1))
+        while (inner := self.left[nodes] >= 0).any():
+            at = nodes[inner]
+            goes_left = single[np.nonzero(inner)[0], self.inputs[at]] <= self.thresholds[at]
+            nodes[inner] = np.where(goes_left, self.left[at], self.right[at])
+        total = self.leaves[self.right[nodes]].sum(axis=1) + self.bias
+        return scores_from_probabilities(softmax(total) if self.boosted else total)
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """The weighted sum of other scorers. With one member, the weight is an inverse temperature."""
+
+    weights: Floats
+    members: tuple[Scorer, ...]
+
+    def scores(self, rows: Floats) -> Floats:
+        return np.asarray(sum(w * member.scores(rows) for w, member in zip(self.weights, self.members, strict=True)))
+
+
+@dataclass(frozen=True)
+class Cascade:
+    """Two stages for three classes. `first` scores the others against the class at `split`; `second` divides them.
+
+    Each stage weighs its two sides alike. The others are two classes, so they get twice the weight here.
+    """
+
+    split: int
+    first: Scorer
+    second: Scorer
+
+    def scores(self, rows: Floats) -> Floats:
+        first, second = log_softmax(self.first.scores(rows)), log_softmax(self.second.scores(rows))
+        return np.insert(second + first[:, :1] + np.log(2), self.split, first[:, 1], axis=1)

@@ -1,0 +1,125 @@
+"""Get a prediction for every recording from a detector that has not seen its family."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.corpus.dataset import Dataset, Indices
+from powersig.detection.detector import Detector, pool
+from powersig.detection.fitting import fit_detector
+from powersig.detection.folds import family_folds
+from powersig.detection.recipes import Recipe
+from powersig.errors import InputError
+from powersig.features.feature_set import Column
+from powersig.parallel import Progress, run_all
+from powersig.trace import LABELS, Floats
+
+DEFAULT_FOLDS = 5
+DEFAULT_SHUFFLES = 8
+_FEWEST_DEFAULT_FOLDS = 3
+_CONTROL_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Predictions, indexed by shuffle and then recording. `truth` holds positions in `LABELS`."""
+
+    truth: Indices
+    probabilities: Floats
+    conclusive: NDArray[np.bool_]
+
+    @property
+    def predicted(self) -> Indices:
+        """The forced choice."""
+        return np.asarray(self.probabilities.argmax(axis=2))
+
+    def select(self, chosen: NDArray[np.bool_]) -> "Trial":
+        return Trial(self.truth[:, chosen], self.probabilities[:, chosen], self.conclusive[:, chosen])
+
+
+def plan_folds(dataset: Dataset, *, folds: int | None, shuffles: int | None, seed: int) -> Indices:
+    """Deal families into folds, once for each shuffle. The default is five, or one each for 3 or 4 families."""
+    families, labels = len(np.unique(dataset.families)), np.unique(dataset.labels)
+    for option, value, least in (("--folds", folds, 2), ("--shuffles", shuffles, 1), ("--seed", seed, 0)):
+        if value is not None and not least <= value < 2**32:
+            raise InputError(option, f"{value} is out of range", f"Give a whole number from {least} up")
+    if len(labels) < 2:
+        raise InputError(dataset.name, f"holds only one class, {labels[0]}", "Add recordings with another label")
+    if folds is None:
+        folds = min(DEFAULT_FOLDS, families) if families >= _FEWEST_DEFAULT_FOLDS else DEFAULT_FOLDS
+    if families < folds:
+        mend = "Add recordings of other families" + (f", or pass --folds {families}" if families > 1 else "")
+        raise InputError(dataset.name, f"has fewer families ({families}) than folds ({folds})", mend)
+    rng = np.random.default_rng(seed)
+    # With a fold for each family, every shuffle would be the same.
+    rounds = 1 if folds == families else shuffles or DEFAULT_SHUFFLES
+    plan = np.array([family_folds(dataset.families, dataset.labels, folds, rng) for _ in range(rounds)])
+    for held in (shuffle == fold for shuffle in plan for fold in range(folds)):
+        if len(left := np.unique(dataset.labels[~held])) < 2:
+            cause = f"without {', '.join(np.unique(dataset.families[held]))}, only {left[0]} is left to learn from"
+            raise InputError(dataset.name, cause, "Record each label for at least two families")
+    return plan
+
+
+def predict_dataset(detector: Detector, dataset: Dataset) -> tuple[Floats, NDArray[np.bool_]]:
+    """Each recording's probabilities, and whether `classify` would stand by them."""
+    predictions = detector.predict(dataset.features, dataset.values)
+    windows = np.split(np.argsort(dataset.owners, kind="stable"), np.cumsum(np.bincount(dataset.owners))[:-1])
+    probabilities, conclusive = zip(*(pool(predictions, each, len(each)) for each in windows), strict=True)
+    return np.array(probabilities), np.array(conclusive)
+
+
+def fixed_trial(detector: Detector, dataset: Dataset) -> Trial:
+    """Predict with a detector as it is."""
+    probabilities, conclusive = predict_dataset(detector, dataset)
+    return Trial(_truth(dataset)[np.newaxis], probabilities[np.newaxis], conclusive[np.newaxis])
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """A dataset and its folds, from `plan_folds`. Recipes that run on the same one can be compared pair by pair."""
+
+    dataset: Dataset
+    columns: tuple[Column, ...]
+    plan: Indices
+    jobs: int | None = None
+    progress: Progress | None = None
+
+    def run(self, recipe: Recipe) -> Trial:
+        """Fit and predict every fold of every shuffle."""
+        return self._run([(self.dataset, folds) for folds in self.plan], recipe, f"Cross-validating {recipe.name}")
+
+    def run_control(self, recipe: Recipe, seed: int) -> Trial:
+        """Do the same with the labels shuffled among workloads. Anything above chance would betray a leak."""
+        dataset, rng = self.dataset, np.random.default_rng(seed)
+        keys = np.column_stack([dataset.families, dataset.workloads, dataset.labels])
+        workloads, owner = np.unique(keys, axis=0, return_inverse=True)
+        rounds = [
+            (replace(dataset, labels=rng.permutation(workloads[:, 2])[owner.ravel()]), self.plan[n % len(self.plan)])
+            for n in range(_CONTROL_ROUNDS)
+        ]
+        return self._run(rounds, recipe, "Shuffled-label control")
+
+    def _run(self, rounds: list[tuple[Dataset, Indices]], recipe: Recipe, task: str) -> Trial:
+        splits = [(n, folds == fold) for n, (_, folds) in enumerate(rounds) for fold in np.unique(folds)]
+        calls = [(rounds[n][0], held, self.columns, recipe) for n, held in splits]
+        results = run_all(_run_fold, calls, task=task, jobs=self.jobs, progress=self.progress)
+        truth = np.array([_truth(dataset) for dataset, _ in rounds])
+        probabilities, conclusive = np.empty((*truth.shape, len(LABELS))), np.empty(truth.shape, bool)
+        for (n, held), result in zip(splits, results, strict=True):
+            probabilities[n, held], conclusive[n, held] = result
+        return Trial(truth, probabilities, conclusive)
+
+
+def _run_fold(
+    dataset: Dataset, held: NDArray[np.bool_], columns: tuple[Column, ...], recipe: Recipe
+) -> tuple[Floats, NDArray[np.bool_]]:
+    training = dataset.select(~held)
+    if len(set(training.labels)) == 1:  # shuffling labels can leave a small corpus so
+        return np.eye(len(LABELS))[np.full(held.sum(), _truth(training)[0])], np.zeros(held.sum(), bool)
+    return predict_dataset(fit_detector(training, columns, recipe), dataset.select(held))
+
+
+def _truth(dataset: Dataset) -> Indices:
+    return np.array([LABELS.index(label) for label in dataset.labels])

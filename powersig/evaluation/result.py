@@ -1,0 +1,34 @@
+"""The result of an evaluation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from powersig.errors import InputError
+from powersig.evaluation.published import PAPER
+from powersig.evaluation.scoring import Comparison, Control, Prediction, Score
+from powersig.trace import Evidence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Score):
+    """A `Score` over the whole corpus, and how it came about.
+
+    A cross-validation has `folds`, and may have a `control` and a `comparison`. A fixed model's score is split
+    instead into the families that it was trained on (`seen`) and the others (`unseen`). `notes` say how to read the
+    figures, `warnings` what was set aside, and `errors` which files could not be read.
+    """
+
+    corpus: str
+    evidence: Evidence
+    feature_set: str
+    recipe: str
+    folds: int | None = None
+    control: Control | None = None
+    comparison: Comparison | None = None
+    seen: Score | None = None
+    unseen: Score | None = None
+    paper: Mapping[str, object] = field(default_factory=lambda: dict(PAPER))
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    errors: tuple[InputError, ...] = ()
+    predictions: tuple[Prediction, ...] = field(default=(), repr=False)
