@@ -1,3 +1,61 @@
-"""Tell from a GPU's power draw whether it is training, serving or doing other work."""
+"""Tell from a GPU's power draw whether it is training, serving or doing other work.
+
+The names here are the public API (docs/python.md). Each is imported on first use, so `import powersig` is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from powersig.detection.model import Model as Model
+    from powersig.detection.model_file import load_model as load_model
+    from powersig.detection.model_file import save_model as save_model
+    from powersig.dsp.front_end import FrontEnd as FrontEnd
+    from powersig.dsp.front_end import Window as Window
+    from powersig.errors import InputError as InputError
+    from powersig.errors import PowersigError as PowersigError
+    from powersig.features.feature_set import Column as Column
+    from powersig.features.feature_set import FeatureSet as FeatureSet
+    from powersig.features.transformer import FeatureExtractor as FeatureExtractor
+    from powersig.formats import open_trace as open_trace
+    from powersig.trace import ReadOptions as ReadOptions
+    from powersig.trace import Trace as Trace
+    from powersig.trace import trace_from_array as trace_from_array
+    from powersig.workflows.classify import classify as classify
+    from powersig.workflows.evaluate import evaluate as evaluate
+    from powersig.workflows.features import extract_features as extract_features
+    from powersig.workflows.train import train as train
+
+_HOMES = {
+    "Column": "features.feature_set",
+    "FeatureExtractor": "features.transformer",
+    "FeatureSet": "features.feature_set",
+    "FrontEnd": "dsp.front_end",
+    "InputError": "errors",
+    "Model": "detection.model",
+    "PowersigError": "errors",
+    "ReadOptions": "trace",
+    "Trace": "trace",
+    "Window": "dsp.front_end",
+    "classify": "workflows.classify",
+    "evaluate": "workflows.evaluate",
+    "extract_features": "workflows.features",
+    "load_model": "detection.model_file",
+    "open_trace": "formats",
+    "save_model": "detection.model_file",
+    "trace_from_array": "trace",
+    "train": "workflows.train",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'powersig' has no attribute {name!r}")
+        return getattr(import_module(f"powersig.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

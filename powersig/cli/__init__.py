@@ -1,0 +1,32 @@
+"""Arguments in, text out. A command imports its workflow only when it runs, so `--help` loads no scientific library."""
+
+import os
+import sys
+
+EXIT_BAD_INPUT = 2
+EXIT_INTERNAL_ERROR = 4
+
+
+def main() -> None:
+    """Run the command line. Bad input exits 2, and a bug exits 4 so that a crash is never read as a verdict."""
+    # The work is spread over processes. Threads within one only spin on matrices this small.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from powersig.cli.app import app
+    from powersig.cli.output import print_error
+    from powersig.errors import PowersigError
+
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="powersig")
+    except PowersigError as error:
+        print_error(error)
+        sys.exit(EXIT_BAD_INPUT)
+    except Exception as error:
+        if os.environ.get("POWERSIG_DEBUG"):
+            import traceback
+
+            traceback.print_exc()
+        print_error(f"internal error ({type(error).__name__}: {error}). Set POWERSIG_DEBUG=1 to see where.")
+        sys.exit(EXIT_INTERNAL_ERROR)

@@ -1,0 +1,71 @@
+"""`powersig train`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Option
+
+import powersig
+from powersig.cli import options as opt
+from powersig.cli.output import finish, print_json, progress_display, say
+from powersig.cli.score_text import print_labels, print_notes, with_interval
+
+
+def train(
+    out: Annotated[str, Option(metavar="MODEL", help="Where to write the model.")],
+    corpora: opt.Corpora = None,
+    feature_set: opt.FeatureSetName = None,
+    recipe: opt.RecipeName = None,
+    folds: opt.Folds = None,
+    shuffles: opt.Shuffles = None,
+    seed: opt.Seed = 0,
+    window: opt.WindowLength = None,
+    hop: opt.Hop = None,
+    jobs: opt.Jobs = None,
+    rate: opt.Rate = None,
+    channel: opt.Channel = None,
+    sensor: opt.SensorKind = None,
+    start: opt.Start = None,
+    end: opt.End = None,
+    coupling: opt.CouplingKind = "auto",
+    dtype: opt.Dtype = None,
+    as_json: opt.Json = False,
+    quiet: opt.Quiet = False,
+) -> None:
+    """Fit a model to a labelled corpus. Its card holds its error rates on held-out families.
+
+    Example: powersig train manifest.csv --out model.json
+    """
+    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
+    with progress_display(quiet=quiet) as progress:
+        result = powersig.train(
+            corpora or None,
+            out=out,
+            recipe=recipe,
+            feature_set=feature_set,
+            folds=folds,
+            shuffles=shuffles,
+            seed=seed,
+            window_s=window,
+            hop_s=hop,
+            options=options,
+            jobs=jobs,
+            progress=progress,
+        )
+    if as_json:
+        print_json(result.model.card)
+    else:
+        _print_card(result.model.card, out)
+    finish(result.warnings, result.errors, quiet=quiet)
+
+
+def _print_card(card: Mapping[str, Any], out: str) -> None:
+    corpus, scores = card["corpus"], card["cross_validation"]
+    counts = ", ".join(f"{count} {label}" for label, count in corpus["recordings"].items())
+    say(f"Wrote {out}: {card['recipe']} on {len(card['features'])} {card['feature_set']} features")
+    say(f"Corpus: {', '.join(corpus['names'])} ({card['evidence']}): {counts}, in {len(corpus['families'])} families")
+    accuracy, f1 = (with_interval(scores[name], scores["intervals"][name]) for name in ("accuracy", "macro_f1"))
+    say(f"On held-out families: accuracy {accuracy}, macro-F1 {f1}, inconclusive {scores['inconclusive']:.1%}")
+    say()
+    print_labels(scores["recall"], scores["false_alarms"], scores["intervals"], scores["confusion"])
+    print_notes(card["notes"])

@@ -1,0 +1,54 @@
+"""`classify`: label recordings with a model."""
+
+from dataclasses import dataclass
+
+from powersig.corpus.extraction import extract_sources
+from powersig.corpus.sources import Inputs, open_sources
+from powersig.detection.classification import Classification, by_label, classify_recording
+from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
+from powersig.parallel import Progress
+from powersig.trace import INCONCLUSIVE, Evidence, ReadOptions
+from powersig.workflows.common import ModelChoice, open_model
+
+
+@dataclass(frozen=True)
+class Classifications:
+    """A result for each recording or table row, in order. `evidence` is what the model rests on.
+
+    An input that could not be read is in `errors`, and among the results as `inconclusive` with its `error` set.
+    """
+
+    results: tuple[Classification, ...]
+    evidence: Evidence
+    warnings: tuple[str, ...]
+    errors: tuple[InputError, ...]
+
+
+def classify(
+    inputs: Inputs,
+    *,
+    model: ModelChoice = None,
+    feature_set: str | FeatureSet | None = None,
+    hop_s: float | None = None,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Classifications:
+    """Say of each input whether it shows training, inference or non-AI work, or why that cannot be told.
+
+    `inputs` are paths of recordings or corpora, or traces. `model` defaults to the shipped one. `feature_set` is needed
+    only for a model that was trained on a researcher's own. A bad model raises `InputError`; a bad input does not.
+    """
+    loaded, chosen = open_model(model, feature_set)
+    sources = open_sources(inputs, options or ReadOptions(), feature_set=chosen)
+    found = extract_sources(
+        sources, chosen, needed=loaded.detector.features, hop_s=hop_s, cover_end=True, jobs=jobs, progress=progress
+    )
+    results = tuple(
+        Classification(each.source, INCONCLUSIVE, by_label(), f"not read: {each.cause}", error=str(each))
+        if isinstance(each, InputError)
+        else classify_recording(loaded, each)
+        for each in found.outcomes
+    )
+    return Classifications(results, loaded.evidence, found.warnings, found.errors)

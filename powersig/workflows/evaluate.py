@@ -1,0 +1,153 @@
+"""`evaluate`: score a recipe on held-out families, or a model as it is."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.sources import Inputs
+from powersig.detection.model import Model
+from powersig.detection.recipes import DEFAULT_RECIPE, Recipe, get_recipe
+from powersig.errors import InputError
+from powersig.evaluation.protocol import CrossValidation, fixed_trial, plan_folds
+from powersig.evaluation.result import Evaluation
+from powersig.evaluation.scoring import compare_trials, list_predictions, score_control, score_trial
+from powersig.features.feature_set import FeatureSet
+from powersig.formats import read_table
+from powersig.parallel import Progress
+from powersig.trace import ReadOptions
+from powersig.workflows.common import LabelledCorpus, ModelChoice, load_corpus, open_model
+
+_OPTIMISTIC = (
+    "Optimistic: the committee weighs its members inside the training folds, but its design was chosen while looking "
+    "at the embedded measurements, whose families are in this corpus."
+)
+
+
+def evaluate(
+    corpora: Inputs | None = None,
+    *,
+    model: ModelChoice = None,
+    recipe: object = None,
+    compare: object = None,
+    feature_set: str | FeatureSet | None = None,
+    folds: int | None = None,
+    shuffles: int | None = None,
+    seed: int = 0,
+    control: bool = True,
+    out: str | os.PathLike[str] | None = None,
+    window_s: float | None = None,
+    hop_s: float | None = None,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Evaluation:
+    """Cross-validate a recipe by family on labelled corpora, by default the embedded measurements.
+
+    `recipe` and `compare` are each `committee` (the default), `forest`, `xgboost` or a scikit-learn classifier. With
+    `model`, nothing is fitted: that model is scored as it is. `out` names a folder for plots, folds and predictions.
+    """
+    loaded = None
+    if model is not None:
+        fitting = {
+            "--recipe": recipe,
+            "--compare": compare,
+            "--folds": folds,
+            "--shuffles": shuffles,
+            "--window": window_s,
+        }
+        if given := [option for option, value in fitting.items() if value is not None]:
+            raise InputError(given[0], "has no meaning with --model, which is scored as it is", "Leave out one of them")
+        loaded, feature_set = open_model(model, feature_set)
+        window_s = feature_set.window_s
+    corpus = load_corpus(
+        corpora,
+        feature_set,
+        model=loaded,
+        window_s=window_s,
+        hop_s=hop_s,
+        options=options,
+        jobs=jobs,
+        progress=progress,
+    )
+    if loaded is not None:
+        result = _score_model(corpus, loaded)
+    else:
+        plan = plan_folds(corpus.dataset, folds=folds, shuffles=shuffles, seed=seed)
+        result = cross_validate(
+            corpus,
+            CrossValidation(corpus.dataset, corpus.feature_set.columns, plan, jobs, progress),
+            get_recipe(recipe, corpus.feature_set, seed),
+            rival=None if compare is None else get_recipe(compare, corpus.feature_set, seed),
+            control_seed=seed if control else None,
+        )
+    if out is not None:
+        from powersig.report.evaluation_files import save_evaluation  # matplotlib is slow to import
+
+        save_evaluation(result, out)
+    return result
+
+
+def cross_validate(
+    corpus: LabelledCorpus,
+    validation: CrossValidation,
+    recipe: Recipe,
+    *,
+    rival: Recipe | None = None,
+    control_seed: int | None = None,
+) -> Evaluation:
+    """Run a cross-validation, and with it a rival recipe and the shuffled-label control if they are asked for."""
+    dataset = corpus.dataset
+    trial = validation.run(recipe)
+    notes = [_OPTIMISTIC] if recipe.name == DEFAULT_RECIPE and _embedded_families() & set(dataset.families) else []
+    notes += [
+        f"Only one family has the label {label}, so it is never learnt when that family is held out."
+        for label in np.unique(dataset.labels)
+        if len(set(dataset.families[dataset.labels == label])) == 1
+    ]
+    return Evaluation(
+        **vars(score_trial(dataset, trial)),
+        **_about(corpus, notes),
+        recipe=recipe.name,
+        folds=int(validation.plan.max()) + 1,
+        control=None if control_seed is None else score_control(dataset, validation.run_control(recipe, control_seed)),
+        comparison=None if rival is None else compare_trials(dataset, trial, validation.run(rival), rival.name),
+        predictions=list_predictions(dataset, trial, validation.plan),
+    )
+
+
+def _score_model(corpus: LabelledCorpus, model: Model) -> Evaluation:
+    dataset = corpus.dataset
+    trial = fixed_trial(model.detector, dataset)
+    known = np.isin(dataset.families, model.families)
+    seen, unseen = (
+        score_trial(dataset.select(part), trial.select(part)) if part.any() else None for part in (known, ~known)
+    )
+    notes = ["The model was trained on some of these families. Only its score on the others says how it generalises."]
+    return Evaluation(
+        **vars(score_trial(dataset, trial)),
+        **_about(corpus, notes if seen else []),
+        recipe=str(model.card.get("recipe", "model")),
+        seen=seen,
+        unseen=unseen,
+        predictions=list_predictions(dataset, trial, None),
+    )
+
+
+def _about(corpus: LabelledCorpus, notes: list[str]) -> dict[str, Any]:
+    feature_set = corpus.feature_set
+    return {
+        "corpus": ", ".join(corpus.names),
+        "evidence": corpus.dataset.evidence,
+        "feature_set": feature_set.name,
+        # What is known of meters bears on the score. The probe sets' notes bear only on using a model.
+        "notes": (*notes, *(feature_set.notes if feature_set.front_end.sensor == "meter" else ())),
+        "warnings": corpus.warnings,
+        "errors": corpus.errors,
+    }
+
+
+def _embedded_families() -> set[str]:
+    tables = (read_table(path, key_columns={"family"}) for path in EMBEDDED_TABLES)
+    return {row["family"] for table in tables if table for row in table.rows}
