@@ -48,6 +48,8 @@ class Timeline:
     length: int
     read: Callable[[float], Iterable[Block]]
     warnings: tuple[str, ...]
+    samples: Spool
+    times: Spool | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ def build_timeline(
     if not pace_s or longest_run > BLOCK_SAMPLES:
         rate_hz, _ = settle_rate(path, found_hz=stated_hz, given_hz=given_hz)
         warnings += ("the time stamps hardly advance, so they are ignored",) if times.length > 1 else ()
-        return Timeline(rate_hz, times.length, partial(even_blocks, samples, rate_hz, [(0, 0.0)]), warnings)
+        return Timeline(
+            rate_hz, times.length, partial(even_blocks, samples, rate_hz, [(0, 0.0)]), warnings, samples, times
+        )
 
     survey = _survey(path, times, pace_s)
     # One rounded stamp at each end is all that separates the measured rate from the true one.
@@ -93,7 +97,7 @@ def build_timeline(
         read = partial(even_blocks, samples, rate_hz, survey.segments)
     else:
         read = partial(_uneven_blocks, times, samples, pace_s)
-    return Timeline(rate_hz, times.length, read, warnings + notes)
+    return Timeline(rate_hz, times.length, read, warnings + notes, samples, times)
 
 
 def _spool(path: Path, rows: Iterable[Stamped], place: str) -> tuple[Spool, Spool, float, int]:
