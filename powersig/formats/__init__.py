@@ -3,5 +3,15 @@
 from powersig.formats.registry import open_trace
 from powersig.formats.stores import Capture, find_captures
 from powersig.formats.table import Table, read_table, write_table
+from powersig.formats.writers import check_suffix, write_trace
 
-__all__ = ["Capture", "Table", "find_captures", "open_trace", "read_table", "write_table"]
+__all__ = [
+    "Capture",
+    "Table",
+    "check_suffix",
+    "find_captures",
+    "open_trace",
+    "read_table",
+    "write_table",
+    "write_trace",
+]

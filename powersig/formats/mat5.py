@@ -1,0 +1,174 @@
+"""MAT versions 5 to 7: numeric arrays, text and structures, compressed or not.
+
+scipy would load each array whole and allocates whatever size a header claims, so the elements are walked here.
+"""
+
+import math
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from powersig.formats.arrays import Array, stored_arrays, trace_from_arrays
+from powersig.formats.faults import check_expansion, damaged
+from powersig.formats.limits import MAX_ARRAYS
+from powersig.formats.stored import Stored
+from powersig.trace import ReadOptions, Trace
+
+_TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
+_MATRIX, _COMPRESSED = 14, 15
+_STRUCT, _CHAR, _NUMERIC = 2, 4, range(6, 16)
+_COMPLEX_OR_LOGICAL = 0x0A00
+_PIECE_BYTES = 1 << 20
+_MAX_DEPTH = 8
+
+
+class _Element:
+    """The bytes of one top-level element, unpacked if need be. It moves only forwards."""
+
+    def __init__(self, file: BinaryIO, size: int, *, is_packed: bool) -> None:
+        self._file, self._left = file, size
+        self._unpacker = zlib.decompressobj() if is_packed else None
+        self.position = 0
+
+    def read(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            data += (piece := self._next(count - len(data)))
+            if not piece:
+                raise EOFError
+        self.position += count
+        return data
+
+    def readinto(self, buffer: memoryview) -> int:
+        buffer[:] = self.read(len(buffer))
+        return len(buffer)
+
+    def seek(self, position: int) -> None:
+        if self._unpacker is None and 0 <= position - self.position <= self._left:
+            self._file.seek(position - self.position, 1)
+            self._left, self.position = self._left - (position - self.position), position
+        while self.position < position:
+            self.read(min(position - self.position, _PIECE_BYTES))
+
+    def verify(self) -> None:
+        """Unpack the rest, since zlib's checksum comes last."""
+        while self._unpacker and self._next(_PIECE_BYTES):
+            continue
+
+    def _next(self, count: int) -> bytes:
+        if self._unpacker is None:
+            return self._raw(count)
+        while not self._unpacker.eof:
+            packed = self._unpacker.unconsumed_tail or self._raw(1 << 16)
+            if data := self._unpacker.decompress(packed, count):
+                return data
+            if not packed and not self._unpacker.eof:
+                raise EOFError
+        return b""
+
+    def _raw(self, count: int) -> bytes:
+        data = self._file.read(min(count, self._left))
+        self._left -= len(data)
+        return data
+
+
+@contextmanager
+def _opened(path: Path, start: int, size: int, is_packed: bool, is_checked: bool) -> Iterator[_Element]:
+    with path.open("rb") as file:
+        file.seek(start)
+        element = _Element(file, size, is_packed=is_packed)
+        yield element
+        if is_checked:
+            element.verify()
+
+
+@dataclass
+class _Walker:
+    """Collects the arrays and texts of a file."""
+
+    path: Path
+    order: str
+    arrays: list[Array] = field(default_factory=list)
+    pairs: list[tuple[str, str]] = field(default_factory=list)
+    visits: int = 0
+
+    def tag(self, element: _Element) -> tuple[int, int, int]:
+        """Read a tag: the type, the size, and where the next tag is. Up to four bytes are packed into the tag."""
+        (word,) = struct.unpack(f"{self.order}I", element.read(4))
+        if word >> 16:
+            return word & 0xFFFF, word >> 16, element.position + 4
+        (size,) = struct.unpack(f"{self.order}I", element.read(4))
+        check_expansion(self.path, packed_bytes=self.path.stat().st_size, unpacked_bytes=size)
+        return word, size, element.position + size + -size % 8
+
+    def small(self, element: _Element) -> bytes:
+        _, size, end = self.tag(element)
+        if size > _PIECE_BYTES:
+            raise damaged(self.path, "has a damaged array header")
+        data = element.read(size)
+        element.seek(end)
+        return data
+
+    def matrix(self, element: _Element, whole: Stored, name: str, depth: int) -> None:
+        self.visits += 1
+        if self.visits > MAX_ARRAYS:
+            raise damaged(self.path, f"holds more than {MAX_ARRAYS:,} arrays")
+        (flags,) = struct.unpack_from(f"{self.order}I", self.small(element))
+        if flags & 0xFF not in (_STRUCT, _CHAR, *_NUMERIC) or flags & _COMPLEX_OR_LOGICAL:
+            return
+        sides = self.small(element)[:128]
+        shape = struct.unpack_from(f"{self.order}{len(sides) // 4}I", sides)
+        name += self.small(element).decode("latin-1")
+        if flags & 0xFF == _STRUCT:
+            if math.prod(shape) == 1 and depth < _MAX_DEPTH:
+                self.fields(element, whole, name, depth)
+            return
+        code, size, _ = self.tag(element)
+        if flags & 0xFF == _CHAR:
+            text = element.read(min(size, 200)).replace(b"\0", b"").decode(errors="replace")
+            self.pairs.append((name.rpartition("/")[2], text))
+            return
+        if code not in _TYPES or size != math.prod(shape) * np.dtype(_TYPES[code]).itemsize:
+            raise damaged(self.path, "has an array that is not as long as it says")
+        # MATLAB gives the array of its objects no name.
+        if name:
+            stored = Stored(self.path, element.position, np.dtype(self.order + _TYPES[code]), 0, opener=whole.opener)
+            self.arrays += stored_arrays(name, shape, stored, column_major=True)
+
+    def fields(self, element: _Element, whole: Stored, name: str, depth: int) -> None:
+        (width,) = struct.unpack(f"{self.order}I", self.small(element))
+        names, end = self.small(element), 0
+        for start in range(0, len(names), max(width, 1)):
+            element.seek(end)
+            _, size, end = self.tag(element)
+            member = names[start : start + width].partition(b"\0")[0].decode("latin-1")
+            if size:
+                self.matrix(element, whole, f"{name}/{member}", depth + 1)
+
+
+def read(path: Path, options: ReadOptions) -> Trace:
+    """Open one array. The fields of a structure are named `structure/field`."""
+    file_bytes = path.stat().st_size
+    with path.open("rb") as file:
+        walker = _Walker(path, "<" if file.read(128).endswith(b"IM") else ">")
+        while head := file.read(8):
+            code, size = struct.unpack(f"{walker.order}II", head)
+            start = file.tell()
+            if start + size > file_bytes:
+                raise damaged(path, f"is cut short: an array needs {size:,} bytes and {file_bytes - start:,} are left")
+            if code not in (_MATRIX, _COMPRESSED):
+                raise damaged(path, f"has a damaged header at byte {start - 8:,}")
+            opener = partial(_opened, path, start, size, code == _COMPRESSED)
+            with opener(False) as element:
+                if code == _COMPRESSED:
+                    walker.tag(element)
+                walker.matrix(element, Stored(path, 0, np.dtype("u1"), 0, opener=partial(opener, True)), "", 0)
+            file.seek(start + size)
+    return trace_from_arrays(path, "mat5", walker.arrays, options, pairs=walker.pairs)

@@ -1,0 +1,197 @@
+"""Write a trace so that it reads back with everything that was known about it."""
+
+import gzip
+import io
+import math
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from powersig.errors import InputError
+from powersig.formats.atomic import atomic_write
+from powersig.formats.description import Description
+from powersig.formats.limits import max_unpacked_bytes
+from powersig.formats.npy import CHECKED_HEAD_BYTES, sidecar_of
+from powersig.formats.npz import DESCRIPTION_MEMBER
+from powersig.formats.spool import Spool
+from powersig.formats.stored import even_blocks
+from powersig.formats.text.own import header_lines
+from powersig.formats.wav import DESCRIPTION_CHUNK, FLOAT_TAG
+from powersig.trace import Trace
+
+_CSV_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """A trace that has been streamed once, so that its length and gaps are known before any header is written."""
+
+    description: Description
+    samples: Spool
+    times: Spool | None
+
+
+def write_trace(trace: Trace, path: str | os.PathLike[str]) -> Description:
+    """Write the trace's samples from `start_s` to `end_s`, atomically, in the format that the suffix names.
+
+    Times count from the first sample written. The origin is the trace's own, or else the name of its source.
+    """
+    writer = _WRITERS[check_suffix(path)]
+    try:
+        recording = _record(trace)
+    except OSError as error:
+        cause = f"cannot be written, as a temporary file failed ({error.strerror or error})"
+        raise InputError(path, cause, "Free some space, or set TMPDIR to a folder that has it") from error
+    writer(Path(path), recording)
+    return recording.description
+
+
+def check_suffix(path: str | os.PathLike[str]) -> str:
+    """Give the suffix that chooses the format, or refuse a name that has none. Cheap, so call it before long work."""
+    suffix = next((suffix for suffix in _WRITERS if os.fspath(path).lower().endswith(suffix)), None)
+    if suffix is None:
+        raise InputError(path, "does not name a format that powersig writes", f"End it with {', '.join(_WRITERS)}")
+    return suffix
+
+
+def _record(trace: Trace) -> _Recording:
+    blocks = trace.blocks()
+    first = next(blocks, None)
+    if first is None:
+        raise InputError(trace.source, "has no samples to write", "Check --start and --end")
+    samples, times = Spool(first.samples.dtype), None if first.times_s is None else Spool()
+    segments, segment = list[tuple[int, float]](), None
+    for block in chain([first], blocks):
+        if block.segment != segment:
+            segments.append((samples.length, float(block.start_s - first.start_s)))
+            segment = block.segment
+        if not np.can_cast(block.samples.dtype, samples.dtype):
+            narrow, samples = samples, Spool(block.samples.dtype)
+            for values in narrow():
+                samples.append(values)
+        samples.append(block.samples)
+        if times is not None:
+            even_s = block.start_s + np.arange(len(block.samples)) / trace.rate_hz
+            times.append((even_s if block.times_s is None else block.times_s) - first.start_s)
+    description = Description(
+        rate_hz=float(trace.rate_hz),
+        samples=samples.length,
+        unit=trace.unit,
+        channel=trace.channel,
+        sensor=trace.sensor,
+        coupling=trace.coupling,
+        evidence=trace.evidence,
+        origin=trace.origin or Path(trace.source).name,
+        warnings=trace.warnings,
+        segments=tuple(segments),
+        uneven=times is not None,
+    )
+    return _Recording(description, samples, times)
+
+
+def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    npy_format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": len(shape) > 1, "shape": shape})
+    return header.getvalue()
+
+
+def _npy_bytes(*columns: Spool) -> Iterator[bytes]:
+    dtype = np.result_type(*(column.dtype for column in columns))
+    yield _npy_header(dtype, (columns[0].length, len(columns)) if len(columns) > 1 else (columns[0].length,))
+    for column in columns:
+        for values in column():
+            yield values.astype(dtype, copy=False).tobytes()
+
+
+def _write_npy(path: Path, recording: _Recording) -> None:
+    columns = [recording.times, recording.samples] if recording.times else [recording.samples]
+    if recording.times and recording.samples.length < 3:
+        raise InputError(path, "cannot hold an uneven recording of under three samples", "Write .npz instead")
+    head = b""
+    with atomic_write(sidecar_of(path)) as sidecar, atomic_write(path) as stream:
+        for data in _npy_bytes(*columns):
+            stream.write(data)
+            head += data[: CHECKED_HEAD_BYTES - len(head)]
+        sidecar.write(replace(recording.description, head_crc32=zlib.crc32(head)).to_json() + b"\n")
+
+
+def _write_npz(path: Path, recording: _Recording) -> None:
+    rate = Spool()
+    rate.append(np.array([recording.description.rate_hz]))
+    members = {"samples": recording.samples, "rate_hz": rate} | ({"time_s": recording.times} if recording.times else {})
+    size = sum(spool.length * spool.dtype.itemsize + 128 for spool in members.values())
+    with atomic_write(path) as stream:
+        for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
+            stream.seek(0)
+            stream.truncate()
+            # Members carry no date, so the same trace always gives the same bytes.
+            with zipfile.ZipFile(stream, "w", method, compresslevel=1) as archive:
+                with archive.open(DESCRIPTION_MEMBER, "w") as member:
+                    member.write(recording.description.to_json())
+                for name, spool in members.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        member.writelines(_npy_bytes(spool))
+            # A long flat recording packs so well that the reader would take it for a bomb.
+            if size <= max_unpacked_bytes(stream.tell()):
+                return
+
+
+def _write_wav(path: Path, recording: _Recording) -> None:
+    description = recording.description
+    if description.uneven:
+        raise InputError(path, "cannot hold unevenly spaced samples", "Write .npz or .csv, or resample first")
+    # Players expect values up to 1. A power of two gets there without changing a digit.
+    peak = max(float(np.abs(values[np.isfinite(values)]).max(initial=0)) for values in recording.samples())
+    scale = math.ldexp(1.0, min(math.frexp(peak)[1], 1023))
+    text = replace(description, scale=scale).to_json()
+    text += b" " * (len(text) % 2)
+    rate_hz, size = max(round(description.rate_hz), 1), 4 * description.samples
+    if max(size + len(text) + 64, 4 * rate_hz) >= 2**32:
+        raise InputError(path, "would be too long or too fast for WAV", "Write .npz, or a shorter or slower copy")
+    chunks = struct.pack("<4sIHHIIHHH", b"fmt ", 18, FLOAT_TAG, 1, rate_hz, 4 * rate_hz, 4, 32, 0)
+    chunks += struct.pack("<4sII", b"fact", 4, description.samples)
+    chunks += struct.pack("<4sI", DESCRIPTION_CHUNK, len(text)) + text + struct.pack("<4sI", b"data", size)
+    with atomic_write(path) as stream:
+        stream.write(struct.pack("<4sI4s", b"RIFF", 4 + len(chunks) + size, b"WAVE") + chunks)
+        for values in recording.samples():
+            stream.write((values.astype(np.float64) / scale).astype("<f4").tobytes())
+
+
+def _write_csv(path: Path, recording: _Recording) -> None:
+    description, position = recording.description, 0
+    # Nine digits restore a float32, and the shortest form that restores a float64 is repr's.
+    row = "%r,%r\n" if recording.samples.dtype == np.float64 else "%r,%.9g\n"
+    with atomic_write(path) as stream:
+        is_packed = path.suffix.lower() == ".gz"
+        with gzip.GzipFile("", "wb", 3, stream, mtime=0) if is_packed else nullcontext(stream) as target:
+            target.write("".join(f"{line}\n" for line in header_lines(description)).encode())
+            for block in even_blocks(recording.samples, description.rate_hz, description.segments, 0):
+                count = len(block.samples)
+                even_s = block.start_s + np.arange(count) / description.rate_hz
+                times_s = recording.times.take(position, count) if recording.times else even_s
+                cells = np.column_stack(
+                    [times_s.round(max(12, round(math.log10(description.rate_hz)) + 3)), block.samples]
+                )
+                for start in range(0, count, _CSV_ROWS):
+                    part = cells[start : start + _CSV_ROWS]
+                    target.write((row * len(part) % tuple(part.ravel().tolist())).encode())
+                position += count
+
+
+_WRITERS: dict[str, Callable[[Path, _Recording], None]] = {
+    ".npz": _write_npz,
+    ".npy": _write_npy,
+    ".wav": _write_wav,
+    ".csv": _write_csv,
+    ".csv.gz": _write_csv,
+}
