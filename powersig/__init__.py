@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from powersig.trace import Trace as Trace
     from powersig.trace import trace_from_array as trace_from_array
     from powersig.workflows.classify import classify as classify
+    from powersig.workflows.convert import convert as convert
     from powersig.workflows.evaluate import evaluate as evaluate
     from powersig.workflows.features import extract_features as extract_features
+    from powersig.workflows.inspect import inspect as inspect
     from powersig.workflows.train import train as train
 
 _HOMES = {
@@ -40,8 +42,10 @@ _HOMES = {
     "Trace": "trace",
     "Window": "dsp.front_end",
     "classify": "workflows.classify",
+    "convert": "workflows.convert",
     "evaluate": "workflows.evaluate",
     "extract_features": "workflows.features",
+    "inspect": "workflows.inspect",
     "load_model": "detection.model_file",
     "open_trace": "formats",
     "save_model": "detection.model_file",

@@ -95,6 +95,9 @@ def trace_from_arrays(
         Channel(array.name, unit_in_name(array.leaf) or stated.unit or Unit())
         for array, stated in zip(signals, facts, strict=True)
     ]
+    # Tektronix calls every array `data`, and names the channel beside it.
+    if len(channels) == 1 and options.channel != channels[0].name:
+        channels = [replace(channels[0], name=dict(shared).get("waveformSource") or channels[0].name)]
     index, notes = choose_channel(path, channels, options.channel)
     signal, unit, stated = signals[index], channels[index].unit, facts[index]
     warnings += notes + count_warnings(stated=stated.samples, found=signal.length)
@@ -122,7 +125,7 @@ def trace_from_arrays(
         rate_hz,
         read,
         unit=unit.symbol,
-        channel=signal.name,
+        channel=channels[index].name,
         channels=tuple(channel.name for channel in channels),
         sensor="probe" if is_scope else infer_sensor(rate_hz, unit.symbol),
         warnings=warnings + notes,

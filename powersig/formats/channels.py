@@ -87,8 +87,13 @@ def find_channel(channels: Sequence[Channel], wanted: str) -> int | None:
     return None
 
 
-def choose_channel(path: Path, channels: Sequence[Channel], wanted: str | None) -> tuple[int, tuple[str, ...]]:
-    """Choose the channel asked for, else power, else current, else the first. Returns its index and any warnings."""
+def choose_channel(
+    path: Path, channels: Sequence[Channel], wanted: str | None, *, others: Sequence[str] = ()
+) -> tuple[int, tuple[str, ...]]:
+    """Choose the channel asked for, else power, else current, else the first. Returns its index and any warnings.
+
+    `others` names the file's remaining columns, for a message.
+    """
     names = listing(channel.name or "(unnamed)" for channel in channels)
     if wanted is not None:
         index = find_channel(channels, wanted)
@@ -98,7 +103,8 @@ def choose_channel(path: Path, channels: Sequence[Channel], wanted: str | None) 
     ranks = [_rank(channel) for channel in channels]
     if min(ranks) >= _Rank.UNKNOWN and _Rank.UNRELATED in ranks:
         mend = "Log power.draw.instant, or name a column with --channel"
-        raise InputError(path, f"has no power or current column; its columns are: {names}", mend)
+        found = listing([*others, *(channel.name for channel in channels)])
+        raise InputError(path, f"has no power or current column; its columns are: {found}", mend)
     # A blank column of power still beats a full column of something else: the answer is then "no readings".
     order = [
         (rank > _Rank.CURRENT, rank >= _Rank.UNKNOWN, channel.is_blank, rank)

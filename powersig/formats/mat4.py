@@ -18,7 +18,7 @@ _TEXT = 1
 def read(path: Path, options: ReadOptions) -> Trace:
     """Open one array. Each follows a header of five integers: type, rows, columns, complex, length of the name."""
     arrays: list[Array] = []
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     size = path.stat().st_size
     with path.open("rb") as stream:
         for _ in range(MAX_ARRAYS):

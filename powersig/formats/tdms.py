@@ -32,7 +32,7 @@ def read(path: Path, options: ReadOptions) -> Trace:
     with _opened(path) as file:
         groups = [group for group in file.groups() if group.channels()]
         names = []
-        for group, channel in ((group, channel) for group in groups for channel in group.channels()):
+        for group, channel in [(each, member) for each in groups for member in each.channels()]:
             name = f"{group.name}/{channel.name}" if len(groups) > 1 else channel.name
             names.append(name)
             if len(channel) > path.stat().st_size:

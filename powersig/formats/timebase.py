@@ -161,7 +161,7 @@ def _gaps_after(counts: NDArray[np.int64], steps_s: Doubles, pace_s: float) -> N
     """Find the runs that a gap follows. A first run may be partial, so the next one's count is allowed too."""
     suspects = np.flatnonzero(steps_s > GAP_STEPS * pace_s)
     sharers = np.maximum(counts[suspects], counts[np.minimum(suspects + 1, len(counts) - 1)])
-    return suspects[steps_s[suspects] > (GAP_STEPS + 2 * (sharers - 1)) * pace_s]
+    return suspects.compress(steps_s[suspects] > (GAP_STEPS + 2 * (sharers - 1)) * pace_s)
 
 
 def _survey(path: Path, times: Spool, pace_s: float) -> _Survey:

@@ -43,7 +43,7 @@ class BulkParser:
         device_codes, devices = None, []
         if identifiers:
             column = frame[identifiers[0]].cat
-            device_codes, devices = column.codes.to_numpy(np.intp), [name.strip() for name in column.categories]
+            device_codes, devices = np.asarray(column.codes, np.intp), [name.strip() for name in column.categories]
             if "" in devices:
                 return None
         if time is None:
@@ -119,5 +119,6 @@ def _cell_ends(codes: NDArray[np.uint8], separator: str | None, width: int) -> N
     if separator is not None:
         is_end |= codes == ord(separator)
     ends = np.flatnonzero(is_end)
-    is_regular = len(ends) == line_count * width and (codes[ends[width - 1 :: width]] == _LINE_FEED).all()
-    return ends.reshape(-1, width) if is_regular else None
+    if len(ends) != line_count * width or (codes[ends[width - 1 :: width]] != _LINE_FEED).any():
+        return None
+    return ends.reshape(-1, width)

@@ -57,7 +57,7 @@ def parse_number(cell: str, marks: str) -> tuple[float, Unit | None] | None:
 
 def decimal_marks(cells: Iterable[str], separator: str | None) -> str:
     """Find the decimal marks that cells show beyond doubt. Failing that, semicolons go with decimal commas."""
-    marks, doubtful = set(), set()
+    marks, doubtful = set[str](), set[str]()
     for cell in cells:
         match = _NUMBER.fullmatch(cell.translate(_LOOKALIKES)) if len(cell) < 400 else None
         if not match or (match[4] and not parse_unit(match[4])):

@@ -65,7 +65,8 @@ def read_header(path: Path, lines: Sequence[str], grid: Grid) -> Header:
 
 
 def _side_header(grid: Grid, blocks: Sequence[int]) -> Header:
-    names, units, pairs = [""] * len(grid.kinds), list[Unit | None]([None] * len(grid.kinds)), []
+    names, units = [""] * len(grid.kinds), list[Unit | None]([None] * len(grid.kinds))
+    pairs: list[tuple[str, str]] = []
     for column in blocks:
         stated = {cells[column]: cells[column + 1] for cells in grid.rows if len(cells) > column + 1 and cells[column]}
         names[column + 3 : column + 5] = "Time", stated.get("Source", "")

@@ -104,7 +104,8 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
 
     channels = [_channel(column, signals, facts) for column in signals]
     wanted, wanted_device = split_wanted(options.channel, lambda name: find_channel(channels, name) is not None)
-    index, warnings = choose_channel(path, channels, wanted)
+    others = [column.name for column in columns if column.name and column not in signals]
+    index, warnings = choose_channel(path, channels, wanted, others=others)
     time, notes = _time_column(signals[index], clocks, counters, facts, options)
     devices = None
     if identifiers:

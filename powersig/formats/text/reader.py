@@ -156,7 +156,7 @@ def _in_sequence(
     size = stated.get("SegmentSize", "")
     position = 0
     for batch in rows:
-        if len(triggers_s) > 1 and size.isdecimal() and 0 < int(size[:12]):
+        if len(triggers_s) > 1 and size.isdecimal() and int(size[:12]) > 0:
             segments = (position + np.arange(len(batch.places))) // int(size[:12])
             position += len(batch.places)
             batch = replace(batch, times_s=batch.times_s + triggers_s.take(segments, mode="clip"))
