@@ -10,7 +10,8 @@ from powersig.errors import InputError
 from powersig.formats.units import Unit, parse_unit, simplify, split_name, stated_unit
 from powersig.trace import format_rate
 
-_RATE = re.compile(r"(sampl(e|ing))?(rate|freq(uency)?)|fs|sr|srate|sfreq|abtastrate")
+# A bare "frequency" is as likely to be that of the signal.
+_RATE = re.compile(r"(sampl(e|ing))?rate|sampl(e|ing)freq(uency)?|fs|sr|srate|sfreq|abtastrate")
 _INTERVAL = re.compile(
     r"(sampl(e|ing)|time|[xt]|wf)?(interval|increment)|[xt]inc|dt|delta[xt]|sampl(e|ing)period|timestep|horizinterval"
 )
@@ -40,8 +41,7 @@ def gather_facts(pairs: Iterable[tuple[str, str]]) -> Facts:
     for name, value in pairs:
         stem, name_unit = split_name(name)
         key = simplify(stem)
-        # A bare "frequency" is as likely to be that of the signal.
-        if _RATE.fullmatch(key) and not key.startswith("freq"):
+        if _RATE.fullmatch(key):
             rate_hz = rate_hz or _quantity(value, "Hz", name_unit)
         elif _INTERVAL.fullmatch(key) and (interval_s := _quantity(value, "s", name_unit)):
             rate_hz = rate_hz or 1 / interval_s

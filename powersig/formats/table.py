@@ -21,9 +21,11 @@ from powersig.formats.limits import MAX_COLUMNS, MAX_TABLE_BYTES
 from powersig.formats.text.cells import AmbiguousNumberError, decimal_marks, parse_number
 from powersig.formats.text.dialect import SEPARATORS, declared_separator, split_line, without_padding
 from powersig.formats.text.source import NotTextError, text_chunks
+from powersig.formats.units import parse_unit
 
 _SEARCHED_LINES = 100
 _FORMULA = re.compile(r"'*(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
+_TOTAL = re.compile(r"(grand )?total:?|sum|summe|gesamt", re.IGNORECASE)
 # Tektronix headers have a row named Label, which must not make a waveform pass for a table.
 _INSTRUMENT_ROW = re.compile(r"\W*(sample interval|record length)\W", re.IGNORECASE)
 
@@ -147,11 +149,23 @@ def _records(source: str, lines: Sequence[str], first: int, separator: str) -> I
             end = first + reader.line_num
             if end == len(lines) and end > line and sum(text.count('"') for text in lines[line - 1 :]) % 2:
                 raise csv.Error("a quote is never closed")
-            if any(cell.strip() for cell in cells):
-                yield line, [cell.strip() for cell in cells]
+            if any(cells := [cell.rstrip("\0").strip() for cell in cells]):
+                yield line, cells
             line = end + 1
     except csv.Error as error:
         raise InputError(source, f"line {line} is not valid CSV ({error})", "Check its quotes") from error
+
+
+def _remark(cells: Sequence[str], names: Sequence[str], *, is_first: bool) -> str | None:
+    """Name a row that is there for people: a comment, a total or the units."""
+    if cells[0].startswith(("#", "```")) and len(cells) < len(names) and not any(cells[2:]):
+        return "a comment"
+    is_wordless = all(not cell or parse_number(cell, ".,") for cell in cells[1:])
+    if _TOTAL.fullmatch(cells[0]) and is_wordless and (len(cells) < len(names) or not all(cells)):
+        return "a total"
+    if is_first and any(map(parse_unit, cells)) and all(cell in ("", "-") or parse_unit(cell) for cell in cells):
+        return "a row of units" if "-" in cells or not all(cells) else None
+    return None
 
 
 def _parse(source: str, text: str, header_index: int, separator: str, warnings: list[str]) -> Table:
@@ -169,8 +183,8 @@ def _parse(source: str, text: str, header_index: int, separator: str, warnings: 
         filled = without_padding(cells)
         if [_column_name(cell) for cell in filled[:1]] == names[:1] and list(map(_column_name, filled)) == names:
             continue
-        if cells[0].startswith("#") and len(filled) < len(names) and not any(filled[2:]):
-            warnings.append(f"line {line} is a comment and is not read")
+        if remark := _remark(filled, names, is_first=not rows):
+            warnings.append(f"line {line} is {remark} and is not read")
             continue
         if len(filled) > len(header):
             cause = f"line {line} has {len(filled)} cells but the header has {len(header)}"

@@ -15,13 +15,14 @@ class Unit:
 _PREFIXES = {
     **{"": 1.0, "p": 1e-12, "n": 1e-9, "u": 1e-6, "\u00b5": 1e-6, "\u03bc": 1e-6, "m": 1e-3, "k": 1e3, "g": 1e9},
     **{"pico": 1e-12, "nano": 1e-9, "micro": 1e-6, "milli": 1e-3, "kilo": 1e3},
+    **{"\u043d": 1e-9, "\u043c\u043a": 1e-6, "\u043c": 1e-3, "毫": 1e-3, "微": 1e-6},  # Russian and Chinese
 }
 _SPELLINGS = {
     "Hz": r"hz|s(?:a|amples?)?/s(?:ec)?|sps",
-    "s": r"s|secs?|seconds?|secondes?|sekunden?|segundos?|secondi",
-    "V": r"v|volts?|vdc",
+    "s": r"s|\u0441|秒|secs?|seconds?|secondes?|sekunden?|segundos?|secondi",
+    "V": r"v|\u0432|volts?|vdc",
     "A": r"a|amps?|amp[eè]res?",
-    "W": r"w|watts?",
+    "W": r"w|\u0432\u0442|watts?",
     "J": r"j|joules?",
 }
 _SI = re.compile(f"({'|'.join(_PREFIXES)})(?:{'|'.join(f'({words})' for words in _SPELLINGS.values())})")

@@ -42,8 +42,7 @@ class BulkParser:
             return None
         device_codes, devices = None, []
         if identifiers:
-            column = frame[identifiers[0]].cat
-            device_codes, devices = np.asarray(column.codes, np.intp), [name.strip() for name in column.categories]
+            device_codes, devices = _distinct(frame[identifiers[0]])
             if "" in devices:
                 return None
         if time is None:
@@ -60,9 +59,7 @@ class BulkParser:
     def _frame(self, chunk: bytes, numeric: list[int], identifiers: tuple[int, ...]) -> pd.DataFrame | None:
         grid, column = self._parser.grid, self._parser.layout.column
         for wordy in ([column], numeric) if self._wordy[column] > 1 else ([], [column], numeric):
-            types: dict[Any, Any] = dict.fromkeys(numeric, np.float64) | dict.fromkeys(
-                [*wordy, *identifiers], "category"
-            )
+            types: dict[Any, Any] = dict.fromkeys(numeric, np.float64) | dict.fromkeys([*wordy, *identifiers], object)
             try:
                 with warnings.catch_warnings(action="ignore"):
                     frame = pd.read_csv(
@@ -90,11 +87,12 @@ class BulkParser:
             with np.errstate(over="ignore"):
                 return np.asarray(column.to_numpy() * scale, np.float64)
         # A log repeats few distinct cells, so each is parsed once.
+        codes, cells = _distinct(column)
         try:
-            values = [self._parser.value(cell.strip(), symbol, scale) for cell in column.cat.categories]
+            values = [self._parser.value(cell, symbol, scale) for cell in cells]
         except ValueError:
             return None
-        return None if None in values else np.array(values, np.float64)[column.cat.codes.to_numpy()]
+        return None if None in values else np.array(values, np.float64)[codes]
 
     def _stamps(self, codes: NDArray[np.uint8], ends: NDArray[np.intp], column: int) -> NDArray[np.float64] | None:
         starts = (ends[:, column - 1] if column else np.append(-1, ends[:-1, -1])) + 1
@@ -102,6 +100,12 @@ class BulkParser:
         if not 0 < widths[0] < 80 or (widths != widths[0]).any():
             return None
         return self._parser.clock.seconds_of_rows(sliding_window_view(codes, int(widths[0]))[starts])
+
+
+def _distinct(column: "pd.Series[Any]") -> tuple[NDArray[np.intp], list[str]]:
+    """Give a column of text as its distinct cells, and each row's place among them."""
+    codes, cells = pd.factorize(column.to_numpy())
+    return np.asarray(codes, np.intp), [cell.strip() for cell in cells]
 
 
 def _cell_ends(codes: NDArray[np.uint8], separator: str | None, width: int) -> NDArray[np.intp] | None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from powersig.formats.units import Unit, parse_unit
@@ -34,9 +35,9 @@ def parse_number(cell: str, marks: str) -> tuple[float, Unit | None] | None:
     `marks` holds the decimal marks seen in the file, which decide only cells such as 1,234 and 1.234.
     """
     if not cell.isascii():
-        cell = cell.translate(_LOOKALIKES)
+        cell = unicodedata.normalize("NFKC", cell).translate(_LOOKALIKES)
     match = _NUMBER.fullmatch(cell) if len(cell) < 400 else None
-    if not match:
+    if not match or "#" in cell:
         infinite = _INFINITE.fullmatch(cell)
         return (-math.inf if infinite[1] == "-" else math.inf, None) if infinite else None
     sign, digits, exponent, suffix = match.groups()

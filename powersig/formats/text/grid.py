@@ -65,6 +65,8 @@ def find_grid(path: Path, lines: Sequence[str]) -> Grid:
     present = [mark for mark in (*SEPARATORS, SPACES) if any(mark in line.strip(" ") for line in voters)]
     votes = {mark: _vote(voters, mark) for mark in ([declared] if declared else [*present, None])}
     separator = max(votes, key=lambda mark: votes[mark][0])
+    if separator == SPACES and len(votes[separator][1]) == 1 and None in votes:
+        separator = None
     if not votes[separator][0]:
         raise _no_samples(path, lines, filled)
     grid = _grid(path, lines, filled, separator, votes[separator][1])
@@ -138,6 +140,12 @@ def _grid(path: Path, lines: Sequence[str], filled: Sequence[int], separator: st
             first, rows = None, []
     if first is None or first > MAX_HEADER_LINES or _lists_settings(rows, kinds):
         raise _no_samples(path, lines, filled)
+    # A first row whose value is spoiled still has its time, and belongs to the body.
+    for index in reversed([index for index in filled[1:] if index < first]):
+        cells = split_line(lines[index], separator)
+        if not (1 < len(cells) == len(kinds) and kind_of(cells[0]) == kinds[0] != "T"):
+            break
+        first = index
     deep = [split_line(line, separator) for line in _bounded([lines[index] for index in filled[-_VOTING_ROWS:]])]
     sample = rows + [cells for cells in deep if _fits(cells, kinds)]
     numbers = (cell for cells in sample for cell, kind in zip(cells, kinds, strict=False) if kind == "N")

@@ -8,7 +8,7 @@ from pathlib import Path
 from powersig.errors import InputError
 from powersig.formats.channels import is_time
 from powersig.formats.facts import is_fact
-from powersig.formats.text.dialect import SPACES, split_line, without_padding
+from powersig.formats.text.dialect import SEPARATORS, SPACES, split_line, without_padding
 from powersig.formats.text.grid import Grid, is_comment, is_side_header, kind_of
 from powersig.formats.units import Unit, parse_unit, simplify, split_name, stated_unit
 
@@ -44,7 +44,7 @@ def read_header(path: Path, lines: Sequence[str], grid: Grid) -> Header:
     warnings = []
     for index in below:
         cells = _cells(above[index], grid.separator)
-        if _is_units(above[index], grid):
+        if _is_units(above[index], grid) or _repeats_units(cells, names):
             if grid.separator == SPACES and len(cells) != len(names) and names_index is not None:
                 cells = _aligned(above[index], above[names_index])
             units = [_unit_of(cell) for cell in (cells + [""] * width)[:width]]
@@ -100,6 +100,9 @@ def _is_names(above: dict[int, str], index: int, grid: Grid) -> bool:
     needed = len(grid.kinds.rstrip("*"))
     if not names or kind_of(names[0]) in "NS" or any(re.fullmatch(r"[+-]?\d*[.,]\d\S*", name) for name in names):
         return False
+    # On its own a row such as `s,w` would be names, but under a row of names it is their units.
+    if _repeats_units(names, _names(above.get(index - 1, ""), grid)):
+        return False
     if _is_units(above[index], grid) and (index - 1 in above or needed > 1):
         return False
     is_setting = is_fact(names[0]) or names[0].endswith(":") or (needed == 1 and re.search(r"[:=]", names[0]))
@@ -109,6 +112,10 @@ def _is_names(above: dict[int, str], index: int, grid: Grid) -> bool:
     if is_comment(above[index]) or grid.separator == SPACES:
         return len(names) == needed
     return len(names) >= needed
+
+
+def _repeats_units(cells: Sequence[str], names: Sequence[str]) -> bool:
+    return len(cells) == len(names) > 1 and all(parse_unit(cell) for cell in cells) and is_time(names[0])
 
 
 def _is_units(line: str, grid: Grid) -> bool:
@@ -124,11 +131,16 @@ def _is_units(line: str, grid: Grid) -> bool:
         return bool(cells) and (all(is_unit) or simplify(cells[0]) in ("id", "idx", "yyyymmdd", "hhmmss"))
     # A lone row such as `t,v` or `a,c` names its columns.
     is_plain = all(len(cell) == 1 and cell.islower() for cell in cells) or cells[:2] == ["A", "C"]
-    return (any(is_unit) or cells[:1] == ["Sequence"]) and not is_plain and all(map(max, is_unit, is_allowed))
+    fitting = sum(map(max, is_unit, is_allowed))
+    # One cell that is not understood must not hide the others, unless this could be a row of names such as `Time,V`.
+    is_bracketed = any(cell[:1] in "([" for cell, unit in zip(cells, is_unit, strict=True) if unit)
+    is_mostly = is_bracketed and 2 * fitting >= len(cells) and not is_time(cells[0]) and kind_of(cells[0]) != "N"
+    is_marked = any(is_unit) or cells[:1] == ["Sequence"] or all(re.fullmatch(r"\(.+\)", cell) for cell in cells)
+    return bool(cells) and is_marked and not is_plain and (fitting == len(cells) or is_mostly)
 
 
 def _unit_of(cell: str) -> Unit | None:
-    return parse_unit(cell) or (stated_unit(cell) if re.fullmatch(r"\(.+\)|\[.+]", cell) else None)
+    return parse_unit(cell) or (None if _UNIT_ROW_WORDS.fullmatch(simplify(cell)) else stated_unit(cell))
 
 
 def _aligned(units: str, names: str) -> list[str]:
@@ -164,7 +176,9 @@ def _check_width(path: Path, line: str, grid: Grid) -> None:
 def _pairs(line: str, separator: str | None) -> Iterator[tuple[str, str]]:
     """Find keys and values, written as `key,value`, `key: value` or `key = value`."""
     text = line.strip().lstrip('"#%/; ').rstrip('",;\t ')[:1000]
-    cells = split_line(text, separator if separator not in (None, SPACES) else "\t" if "\t" in text else ",")
+    if separator in (None, SPACES):
+        separator = next((mark for mark in SEPARATORS if mark in text), ",")
+    cells = split_line(text, separator)
     if (match := re.fullmatch(r"([^:=,;\t]+)[:=]\s*([^:=;\t]+)", text)) and not re.search(r"^,|, |,\D", match[2]):
         yield match[1].strip(), match[2].strip()
     for index, cell in enumerate(cells):

@@ -17,6 +17,7 @@ from powersig.formats.channels import (
     unit_in_name,
 )
 from powersig.formats.facts import Facts
+from powersig.formats.faults import excerpt, listing
 from powersig.formats.text.cells import parse_number
 from powersig.formats.text.devices import Devices, find_period, split_wanted
 from powersig.formats.text.grid import Grid
@@ -78,6 +79,7 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
         len(columns) > 1 and columns[0].unit and columns[0].unit.symbol == "Hz" and columns[0].rises
     ):
         raise InputError(path, "holds a spectrum, not samples in time", "Export the waveform instead")
+    _check_time_columns(path, columns)
     identifiers = _identifiers(columns)
     clocks = [column for column in columns if column not in identifiers and _is_clock(column, columns)]
     numeric = [
@@ -97,10 +99,8 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
     if not clocks and len(signals) > 1 and _could_be_time(signals[0]):
         clocks, signals = signals[:1], signals[1:]
     if not signals:
-        names = ", ".join(column.name for column in columns if column.name)
-        raise InputError(
-            path, f"has no column of samples; its columns are: {names[:300] or 'unnamed'}", "Log the power too"
-        )
+        names = listing(column.name for column in columns if column.name)
+        raise InputError(path, f"has no column of samples; its columns are: {names or 'unnamed'}", "Log the power too")
 
     channels = [_channel(column, signals, facts) for column in signals]
     wanted, wanted_device = split_wanted(options.channel, lambda name: find_channel(channels, name) is not None)
@@ -118,6 +118,16 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
         time = None
     names_found = tuple(channel.name for channel in channels)
     return Layout(signals[index].index, channels[index], names_found, time, devices, warnings + notes)
+
+
+def _check_time_columns(path: Path, columns: Sequence[_Column]) -> None:
+    """A time unit that is not understood must not be taken for seconds."""
+    for column in columns:
+        stem, bracket, _ = column.name.replace("[", "(").partition("(")
+        is_unknown = column.unit.symbol != "s" if column.unit else bool(bracket) and not is_time(column.name)
+        if column.kind == "N" and column.rises and is_time(stem) and len(stem) > 1 and is_unknown:
+            unit = excerpt(column.unit.symbol if column.unit else column.name)
+            raise InputError(path, f"has a time column in an unknown unit, {unit!r}", "Name it as in: Time (ms)")
 
 
 def _column(grid: Grid, header: Header, index: int) -> _Column:
@@ -148,7 +158,9 @@ def _is_clock(column: _Column, columns: Sequence[_Column]) -> bool:
 def _is_row_number(column: _Column) -> bool:
     steps = Counter(b - a for a, b in pairwise(column.numbers))
     is_whole = all(number % 1 == 0 for number in column.numbers)
-    return column.counts_rows or (bool(column.name) and is_whole and steps[1] > len(column.numbers) / 2)
+    if not column.name:
+        return column.index == 0 and column.unit is None and column.counts_rows
+    return column.unit is None and is_whole and steps[1] > len(column.numbers) / 3
 
 
 def _could_be_time(column: _Column) -> bool:

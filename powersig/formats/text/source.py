@@ -18,6 +18,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROLS = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
+_COLOURS = re.compile(rb"\x1b\[[0-9;]{0,20}[mK]")
 
 
 class NotTextError(InputError):
@@ -104,6 +105,8 @@ def _tidy(lines: bytes) -> bytes:
         codes = lines.replace(b"\r", b"")
         is_crlf = len(lines) - len(codes) == lines.count(b"\r\n")
         lines = codes if is_crlf else lines.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b"\x1b" in lines:
+        lines = _COLOURS.sub(b"", lines)
     if lines.isascii():
         return lines
     # Files joined with cat have a mark at each join.

@@ -23,7 +23,7 @@ _DAY_S = 86_400
 
 def date_readings(text: str) -> dict[str, int]:
     """Give a date's day number under each order of its fields that makes sense. Empty if it is no date."""
-    text = text.strip(" ,_tT[]" if text[-2:-1].isdigit() else " ,_[]").lower()
+    text = re.sub(r"(?<=[0-9])t$", "", text.strip(" ,_[]").lower())
     orders: dict[str, tuple[int, int, int]] = {}
     if match := _NUMERIC_DATE.fullmatch(text):
         first, second, third = (int(field) for field in match.groups() if field)

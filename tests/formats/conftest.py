@@ -1,0 +1,15 @@
+import pytest
+
+from tests.formats.helpers import read
+
+
+@pytest.fixture
+def text(tmp_path):
+    """Save text or bytes, and read the file as a recording."""
+
+    def save_and_read(content, **options):
+        path = tmp_path / "recording.txt"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read(path, **options)
+
+    return save_and_read

@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+import powersig
+from powersig.errors import InputError
+from powersig.report.overview import overview_of
+from powersig.trace import Block, ReadOptions, Trace
+
+RATE_HZ = 50_000
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, "-m", "powersig", *map(str, arguments)], capture_output=True, text=True)
+
+
+def probe(samples):
+    blocks = [Block(samples[n : n + 30_001], n / RATE_HZ) for n in range(0, len(samples), 30_001)]
+    return Trace("made", "test", RATE_HZ, lambda _: blocks, unit="A")
+
+
+def noise(seconds):
+    return np.random.default_rng(0).normal(size=round(seconds * RATE_HZ))
+
+
+def test_the_json_contract(tmp_path):
+    (tmp_path / "a.csv").write_text("Time (ms),I (mA)\n0,\n1,500\n2,-Infinity\n3,-250\n90,750\n", "utf-8")
+    done = run("inspect", tmp_path / "a.csv", "--json")
+    found = json.loads(done.stdout)
+    expected = {"samples": 5, "channel": "I (mA)", "unit": "A", "first": 0.5, "min": -0.25, "max": 0.75}
+    expected |= {"invalid_samples": 1, "overrange_samples": 1, "segments": 2, "rate_hz": pytest.approx(1000)}
+    assert {key: found[key] for key in expected} == expected
+    assert done.returncode == 0 and found["warnings"][0] in done.stderr
+    assert "2 segments" in run("inspect", tmp_path / "a.csv", "--quiet").stdout
+
+
+def test_bad_input_exits_2_with_one_line(tmp_path):
+    done = run("inspect", tmp_path / "absent.csv")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and "absent.csv" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("samples", "problems"),
+    [
+        (noise(6), ()),
+        (noise(1), ("too-short",)),
+        (noise(6).clip(-1, 1), ("clipped",)),
+        (noise(0.1).clip(-1, 1), ("too-short", "clipped")),
+        (np.ones(300_000), ("flat",)),
+        (np.ones(99), ("too-short", "flat")),
+        (np.full(99, np.nan), ("too-short", "non-finite")),
+        (noise(6) + 9 * np.sin(2 * np.pi * 50 * np.arange(300_000) / RATE_HZ), ("mains-hum",)),
+    ],
+)
+def test_health_problems_are_listed(samples, problems):
+    found = powersig.inspect(probe(samples))
+    assert found.problems == problems and len(found.warnings) == len(problems)
+
+
+def test_a_stretch_past_the_end_is_refused(tmp_path):
+    np.save(tmp_path / "a.npy", noise(0.1))
+    with pytest.raises(InputError, match="--start"):
+        powersig.inspect(tmp_path / "a.npy", options=ReadOptions(rate_hz=RATE_HZ, start_s=9))
+
+
+def test_the_overview_keeps_spikes_levels_and_lines():
+    samples = np.sin(2 * np.pi * 5000 * np.arange(200_000) / RATE_HZ) * np.repeat([1, 3], 100_000)
+    samples[50_000] = 40
+    view = overview_of(probe(samples), (0, 4), len(samples))
+    assert view.waveform.time_s[view.waveform.high.argmax()] == pytest.approx(1, abs=0.003)
+    np.testing.assert_allclose(view.envelope.high[[0, -1]], np.array([1, 3]) / np.sqrt(2))
+    assert view.spectrum.frequency_hz[view.spectrum.power.argmax()] == pytest.approx(5000, abs=2)
+
+
+@pytest.mark.parametrize("samples", [noise(1).astype(np.float16), np.ones(1), np.full(99, np.nan)])
+def test_any_trace_can_be_drawn(tmp_path, samples):
+    powersig.inspect(probe(samples), plot=tmp_path / "a.png")
+    assert imread(tmp_path / "a.png").std() > 0
