@@ -53,6 +53,13 @@ def stream_all(path: Path) -> int:
     return sum(len(block.samples) for block in open_trace(path).blocks())
 
 
+def pandas_to_numbers(path: Path) -> tuple[object, object]:
+    """Finish the job on an nvidia-smi log, whose stamps and watts `read_csv` leaves as text."""
+    frame = pd.read_csv(path)
+    stamps = pd.to_datetime(frame.iloc[:, 0], format="%Y/%m/%d %H:%M:%S.%f")
+    return stamps, frame.iloc[:, 2].str.removesuffix(" W").astype(float)
+
+
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
@@ -75,7 +82,11 @@ def measure(path: Path, layout: str, rows: int) -> str:
     ]
     theirs, ours = (min(column) for column in zip(*pairs, strict=True))
     times = f"{path.stat().st_size / 1e6:6.0f}{theirs:10.2f}{ours:12.2f}{theirs / ours:8.0%}"
-    return f"{layout:18}{times}{usual_mb:15.0f}{peak_megabytes(path):6.0f}"
+    line = f"{layout:18}{times}{usual_mb:15.0f}{peak_megabytes(path):6.0f}"
+    if layout == "nvidia-smi":
+        finished = seconds(lambda: pandas_to_numbers(path))
+        line += f"\n{'  as numbers':24}{finished:10.2f}{ours:12.2f}{finished / ours:8.0%}"
+    return line
 
 
 def main() -> None:

@@ -28,6 +28,7 @@ GAP_STEPS = 10
 _LONG_STEP = 1.75
 # Nothing that polls is this fast, so above it a stamp within one step of its place has merely been rounded.
 _CLOCKED_HZ = 1000.0
+_LATEST_S = 1e15
 _MAX_SEGMENTS = 1_000_000
 
 
@@ -66,7 +67,11 @@ def build_timeline(
     path: Path, rows: Iterable[Stamped], *, stated_hz: float | None, given_hz: float | None, place: str = "line"
 ) -> Timeline:
     """Consume stamped rows. A stated rate wins over stamps that agree with it, since those are rounded."""
-    times, samples, pace_s, longest_run = _spool(path, rows, place)
+    times, samples, shortest_s, longest_s = _spool(path, rows, place)
+    span_s = float(times.take(times.length - 1, 1)[0])
+    # Most files have no repeat, gap or missing row, and need no search for them.
+    is_steady = 0 < longest_s < _LONG_STEP * shortest_s
+    pace_s, longest_run = (span_s / (times.length - 1), 1) if is_steady else _usual_pace(times)
     warnings: tuple[str, ...] = ()
     if longest_run == 2 and _are_extremes(times, samples):
         times, samples, pace_s, longest_run = _midpoints(times), _midpoints(samples), 2 * pace_s, 1
@@ -78,7 +83,7 @@ def build_timeline(
             rate_hz, times.length, partial(even_blocks, samples, rate_hz, [(0, 0.0)]), warnings, samples, times
         )
 
-    survey = _survey(path, times, pace_s)
+    survey = _Survey([(0, 0.0)], 1 / pace_s, 0, longest_s) if is_steady else _survey(path, times, pace_s)
     # One rounded stamp at each end is all that separates the measured rate from the true one.
     slack = 0.01 + (longest_run * len(survey.segments) / times.length if longest_run > 1 else 0)
     is_even = _is_even(times, survey, longest_run)
@@ -100,23 +105,34 @@ def build_timeline(
     return Timeline(rate_hz, times.length, read, warnings + notes, samples, times)
 
 
-def _spool(path: Path, rows: Iterable[Stamped], place: str) -> tuple[Spool, Spool, float, int]:
-    """Store times, counted from the first, and samples. Also returns the usual pace and the longest run."""
+def _spool(path: Path, rows: Iterable[Stamped], place: str) -> tuple[Spool, Spool, float, float]:
+    """Store times, counted from the first, and samples. Also returns the shortest and the longest step."""
     times, samples = Spool(), Spool()
     origin_s = last_s = math.nan
+    shortest_s, longest_s = math.inf, 0.0
     for batch in rows:
         if not len(batch.times_s):
             continue
         if not times.length:
             origin_s = last_s = float(batch.times_s[0])
         stamps = batch.times_s
-        if not (last_s <= stamps[0] and (stamps[1:] >= stamps[:-1]).all() and abs(origin_s) + abs(stamps[-1]) < 1e15):
+        with np.errstate(all="ignore"):
+            steps_s = stamps[1:] - stamps[:-1]
+            joins_s = [float(stamps[0]) - last_s] if times.length else []
+        shortest_s = float(np.min([shortest_s, steps_s.min(initial=math.inf), *joins_s]))
+        longest_s = float(np.max([longest_s, steps_s.max(initial=0), *joins_s]))
+        if not (shortest_s >= 0 and max(abs(origin_s), abs(stamps[-1])) < _LATEST_S):
             raise _time_error(path, batch, last_s, place)
         last_s = float(stamps[-1])
         times.append(stamps - origin_s)
         samples.append(batch.samples)
     if not times.length:
         raise InputError(path, "holds no samples", "Check that the recording was saved")
+    return times, samples, shortest_s, longest_s
+
+
+def _usual_pace(times: Spool) -> tuple[float, int]:
+    """Find the median pace, which is 0 if the stamps never advance, and the longest run."""
     paces, weights, longest_run = [], [], 1
     for _, _, counts, steps_s in _runs(times):
         longest_run = max(longest_run, int(counts.max()))
@@ -125,11 +141,11 @@ def _spool(path: Path, rows: Iterable[Stamped], place: str) -> tuple[Spool, Spoo
             paces.append(thinned[(len(thinned) - 1) // 2])
             weights.append(len(counts))
     pace_s = float(np.quantile(paces, 0.5, weights=weights, method="inverted_cdf")) if paces else 0.0
-    return times, samples, pace_s, longest_run
+    return pace_s, longest_run
 
 
 def _time_error(path: Path, batch: Stamped, last_s: float, place: str) -> InputError:
-    is_absurd = ~(np.abs(batch.times_s) < 5e14)
+    is_absurd = ~(np.abs(batch.times_s) < _LATEST_S)
     if is_absurd.any():
         return InputError(path, f"has no valid time at {place} {batch.places[is_absurd.argmax()]}", "Correct that row")
     where = batch.places[(np.diff(batch.times_s, prepend=last_s) < 0).argmax()]
@@ -185,12 +201,14 @@ def _is_even(times: Spool, survey: _Survey, longest_run: int) -> bool:
     if longest_run == 1 and 0 < survey.long_steps < max(3, 0.02 * times.length):
         return False
     tolerance = longest_run + 1 if longest_run > 1 else 1.0 if survey.rate_hz >= _CLOCKED_HZ else 0.25
+    grid_s = np.arange(min(BLOCK_SAMPLES, times.length)) / survey.rate_hz
     stops = [first for first, _ in survey.segments[1:]] + [times.length]
     for (first, start_s), stop in zip(survey.segments, stops, strict=True):
         for position in range(first, stop, BLOCK_SAMPLES):
-            places = (times.take(position, min(BLOCK_SAMPLES, stop - position)) - start_s) * survey.rate_hz
-            places -= np.arange(position - first, position - first + len(places))
-            if max(places.max(), -places.min()) > tolerance:
+            errors_s = times.take(position, min(BLOCK_SAMPLES, stop - position))
+            errors_s -= grid_s[: len(errors_s)]
+            due_s = start_s + (position - first) / survey.rate_hz
+            if max(errors_s.max() - due_s, due_s - errors_s.min()) * survey.rate_hz > tolerance:
                 return False
     return True
 

@@ -104,7 +104,7 @@ def test_the_bulk_parser_agrees_with_the_plain_one(text, monkeypatch, name):
     lines[6000] += lines[6001]
     lines[7000:7000] = ["", "# a remark", header]
     content = "\n".join([header, *lines, ""])
-    plain, taken, parse = text(content), [], BulkParser.parse
+    plain, taken, parse = text(content), [], BulkParser.finish
 
     def counted(*arguments):
         taken.append(parse(*arguments))
@@ -112,7 +112,7 @@ def test_the_bulk_parser_agrees_with_the_plain_one(text, monkeypatch, name):
 
     monkeypatch.setattr(reader, "BULK_BYTES", 1)
     monkeypatch.setattr(reader, "_SMALLEST_BULK_BYTES", 4000)
-    monkeypatch.setattr(BulkParser, "parse", counted)
+    monkeypatch.setattr(BulkParser, "finish", counted)
     bulk = text(content)
     assert sum(len(rows.lines) for rows in taken if rows) > 12_000
     np.testing.assert_allclose(bulk.samples, plain.samples, rtol=1e-15)

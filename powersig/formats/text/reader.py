@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from powersig.formats.text.rows import RowParser, Rows
 from powersig.formats.text.source import text_chunks
 from powersig.formats.timebase import Stamped, Timeline, build_timeline
 from powersig.trace import ReadOptions, Trace, infer_sensor
+
+if TYPE_CHECKING:
+    from powersig.formats.text.bulk import Draft
 
 # Below this size, parsing line by line takes less time than importing pandas.
 BULK_BYTES = 900_000
@@ -99,29 +103,31 @@ def _top(chunks: Iterator[bytes]) -> tuple[bytes, list[str]]:
     return top, [line.decode() for line in top.removesuffix(b"\n").split(b"\n", wanted)[:wanted]]
 
 
-def _parsed(parser: RowParser, chunks: Iterable[bytes], warnings: list[str]) -> Iterator[Rows]:
-    number, bulk = parser.grid.first_line + 1, None
+def _parsed(parser: RowParser, chunks: Iterator[bytes], warnings: list[str]) -> Iterator[Rows]:
+    """Parse the body, in bulk if its first two chunks show that the file is large."""
+    number, bulk, start = parser.grid.first_line + 1, None, list(islice(chunks, 2))
+    drafts: Iterable[tuple[bytes, Draft | None]] = ((chunk, None) for chunk in chain(start, chunks))
+    if sum(map(len, start)) >= BULK_BYTES:
+        from powersig.formats.text.bulk import BulkParser
 
-    def parse(lines: bytes) -> Iterator[Rows]:
+        bulk = BulkParser(parser)
+        drafts = bulk.drafts(chain(start, chunks))
+
+    def parse(lines: bytes, draft: "Draft | None") -> Iterator[Rows]:
         nonlocal number
-        if bulk and (rows := bulk.parse(lines, number)):
+        if bulk and draft and (rows := bulk.finish(draft, number)):
             number += len(rows.lines)
             yield rows
         elif bulk and len(lines) > 2 * _SMALLEST_BULK_BYTES and (middle := lines.rfind(b"\n", 0, len(lines) // 2) + 1):
-            yield from parse(lines[:middle])
-            yield from parse(lines[middle:])
+            for half in (lines[:middle], lines[middle:]):
+                yield from parse(half, bulk.draft(half))
         elif lines:
             yield parser.parse(lines.decode(), number)
             number += lines.count(b"\n")
 
-    for chunk in chunks:
-        if bulk is None and len(chunk) >= BULK_BYTES:
-            from powersig.formats.text.bulk import BulkParser
-
-            bulk = BulkParser(parser)
+    for chunk, draft in drafts:
         end = chunk.rfind(b"\n") + 1
-        if end:
-            yield from parse(chunk[:end])
+        yield from parse(chunk[:end], draft)
         last = chunk[end:].decode()
         if parser.is_cut(last):
             warnings.append(f"line {number}, the last, is cut short and is not read")

@@ -6,6 +6,8 @@ import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from powersig.errors import InputError
 from powersig.formats.faults import check_expansion, damaged
 from powersig.formats.limits import MAX_LINE_BYTES
@@ -102,9 +104,10 @@ def _check_is_text(path: Path, data: bytes) -> None:
 
 def _tidy(lines: bytes) -> bytes:
     if b"\r" in lines:
-        codes = lines.replace(b"\r", b"")
-        is_crlf = len(lines) - len(codes) == lines.count(b"\r\n")
-        lines = codes if is_crlf else lines.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        # Deleting one byte is several times faster than replacing two, and does the same unless a CR stands alone.
+        codes = np.frombuffer(lines, np.uint8)
+        is_crlf = codes[-1] != 13 and not ((codes[:-1] == 13) & (codes[1:] != 10)).any()
+        lines = lines.replace(b"\r", b"") if is_crlf else lines.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if b"\x1b" in lines:
         lines = _COLOURS.sub(b"", lines)
     if lines.isascii():

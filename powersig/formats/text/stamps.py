@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,37 @@ def is_stamp(cell: str) -> bool:
     return ":" in cell and Clock().seconds(cell) is not None
 
 
+@dataclass(frozen=True)
+class SplitStamps:
+    """Stamps as seconds within their hour. The rest of a stamp changes only at the rows `heads`."""
+
+    within_s: NDArray[np.float64]
+    heads: NDArray[np.intp]
+    head_cells: list[str]
+
+
+def split_stamps(cells: NDArray[np.uint8]) -> SplitStamps | None:
+    """Add up the digits of stamps of equal width, one to a row of bytes. None unless all follow the first's pattern."""
+    match = _CLOCK.search(cells[0].tobytes().decode("latin-1"))
+    if match is None or match["second"] is None or len(match["fraction"] or "") > 12:
+        return None
+    count, width = cells.shape
+    bases = {match.start("minute"): 6, match.start("minute") + 1: 10}
+    bases |= {match.start("second"): 6, match.start("second") + 1: 10}
+    bases |= dict.fromkeys(range(*match.span("fraction")), 10)
+    ticks = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
+    for digits, base in zip(cells.T[list(bases)] - np.uint8(ord("0")), bases.values(), strict=True):
+        if digits.max() >= base:
+            return None
+        ticks *= base
+        ticks += digits
+    is_rest = np.tile([place not in bases for place in range(width)], count - 1)
+    changes = np.flatnonzero((cells.ravel()[width:] != cells.ravel()[:-width]) & is_rest)
+    heads = np.unique(np.append(0, changes // width + 1))
+    head_cells = [cells[head].tobytes().decode("latin-1").strip('" ') for head in heads]
+    return SplitStamps(ticks / 10.0 ** (len(bases) - 4), heads, head_cells)
+
+
 class Clock:
     """Turns the stamps of one file, in their order, into seconds from the midnight before the first."""
 
@@ -80,31 +112,16 @@ class Clock:
         self._last_s = self._start_s + whole_s + float(f"0.{fraction or 0}")
         return self._last_s
 
-    def seconds_of_rows(self, cells: NDArray[np.uint8]) -> NDArray[np.float64] | None:
-        """Read stamps of equal width, one to a row of bytes. None if they do not all follow the first one's pattern.
-
-        Minutes, seconds and fractions are added up as digits. The rest changes at most hourly, and is parsed then.
-        """
-        match = _CLOCK.search(cells[0].tobytes().decode("latin-1"))
-        if match is None or match["second"] is None:
-            return None
-        places = {match.start("minute"): 600.0, match.start("minute") + 1: 60.0}
-        places |= {match.start("second"): 10.0, match.start("second") + 1: 1.0}
-        places |= {place: 10.0 ** -(rank + 1) for rank, place in enumerate(range(*match.span("fraction")))}
-        digits = cells[:, list(places)] - np.uint8(ord("0"))
-        if digits.max() > 9 or digits[:, 0].max() > 5 or digits[:, 2].max() > 5:
-            return None
-        within_s = np.einsum("ij,j->i", digits, np.array(list(places.values())))
-        rest = np.ascontiguousarray(np.delete(cells, list(places), axis=1))
-        rest = rest.view(f"S{rest.shape[1]}").ravel()
-        heads = np.flatnonzero(np.append(True, rest[1:] != rest[:-1]))
+    def seconds_of(self, stamps: SplitStamps) -> NDArray[np.float64] | None:
+        """Read many stamps. None, with the clock unmoved, if one of them is not a stamp."""
         state = dict(vars(self))
-        starts_s = [self.seconds(cells[head].tobytes().decode("latin-1").strip('" ')) for head in heads]
+        starts_s = [self.seconds(cell) for cell in stamps.head_cells]
         if None in starts_s:
             vars(self).update(state)
             return None
-        bases_s = np.round(np.array(starts_s, np.float64) - within_s[heads])
-        times_s: NDArray[np.float64] = np.repeat(bases_s, np.diff(heads, append=len(cells))) + within_s
+        hours_s = np.round(np.array(starts_s, np.float64) - stamps.within_s[stamps.heads])
+        times_s: NDArray[np.float64] = np.repeat(hours_s, np.diff(stamps.heads, append=len(stamps.within_s)))
+        times_s += stamps.within_s
         self._last_s = float(times_s[-1])
         return times_s
 
