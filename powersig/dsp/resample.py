@@ -1,6 +1,6 @@
 """Streamed, anti-aliased resampling between any two rates.
 
-Each filter is a banded matrix product, so BLAS does the work and nothing has to be compiled. No library fits:
+Each filter is a banded matrix product, so BLAS does the work. No library fits:
 `resample_poly` is not streamed and is many times slower (benchmarks/speed.py), and soxr's filter is not the one that
 the measured features were made with.
 """
@@ -13,6 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from powersig.dsp.half import widen, working_type
+from powersig.dsp.half_filter import HalfDecimator, compiled_loop
 from powersig.trace import Floats
 
 _MAX_PHASES = 4096
@@ -65,7 +66,7 @@ class _Bands:
 def _bands(rate_hz: float, ratio: Fraction, low_pass: LowPass, dtype: np.dtype[np.floating]) -> _Bands:
     lead = math.ceil(low_pass.half_width_s * rate_hz)
     # Wide groups suit BLAS, but each further output in a group adds `ratio` rows that are mostly zeros.
-    group = 4 if ratio >= 16 else 8 if ratio >= 4 else 16
+    group = 8 if ratio >= 4 else 16
     step = math.floor(group * ratio)
     periods = 1
     while True:
@@ -91,18 +92,24 @@ class _Stage:
         self._bands = bands
         self._buffer = np.zeros(bands.lead, bands.matrices.dtype)
         self._held = bands.lead
-        self._received = self._sent = 0
-        groups, span, _ = bands.matrices.shape
+        groups, span, group = bands.matrices.shape
         self._reach = (groups - 1) * bands.step + span
+        self.lag = self._reach + bands.inputs  # this many zeros bring out all that is owed
+        # OpenBLAS is three times as fast on products of under a million steps, and such pieces stay in the cache.
+        self._piece = max(min(900_000 // (span * group) * bands.inputs, 1 << 17), 8 * bands.inputs)
 
     def push(self, samples: Floats) -> Floats:
+        if len(samples) <= self._piece:
+            return self._push(samples)
+        return np.concatenate([self._push(samples[n : n + self._piece]) for n in range(0, len(samples), self._piece)])
+
+    def _push(self, samples: Floats) -> Floats:
         bands, size = self._bands, self._held + len(samples)
         if size > len(self._buffer):
             grown = np.empty(size + self._reach, self._buffer.dtype)
             grown[: self._held] = self._buffer[: self._held]
             self._buffer = grown
         widen(samples, self._buffer[self._held : size])
-        self._received += len(samples)
         self._held = size
         periods = (size - self._reach) // bands.inputs + 1
         if periods <= 0:
@@ -115,13 +122,16 @@ class _Stage:
         np.matmul(rows, bands.matrices, out=out.transpose(1, 0, 2))
         self._held = size - periods * bands.inputs
         self._buffer[: self._held] = self._buffer[size - self._held : size]
-        self._sent += periods * bands.outputs
         return out.reshape(periods, -1)[:, : bands.outputs].ravel()
 
-    def finish(self, samples: Floats) -> Floats:
-        total = -(-(self._received + len(samples)) * self._bands.outputs // self._bands.inputs)
-        owed = total - self._sent
-        return self.push(np.concatenate([samples, np.zeros(self._reach + self._bands.inputs, samples.dtype)]))[:owed]
+
+def _stage(rate_hz: float, ratio: Fraction, low_pass: LowPass, samples: Floats) -> _Stage | HalfDecimator:
+    """Choose the faster way to filter samples of this type."""
+    if samples.dtype == np.float16 and ratio.denominator == 1 and ratio >= 8 and (compiled := compiled_loop()):
+        lead = math.ceil(low_pass.half_width_s * rate_hz)
+        taps = low_pass.weights(np.arange(-lead, lead + 1) / rate_hz)
+        return HalfDecimator(compiled[0], taps / taps.sum(), ratio.numerator)
+    return _Stage(_bands(rate_hz, ratio, low_pass, working_type(samples)))
 
 
 def _coarse_factor(ratio: float) -> int:
@@ -159,36 +169,42 @@ class Resampler:
             # Only what would fold into the final band has to go here, so the filter can be short.
             # It is as deep as the final one: Kaiser's beta is 0.11 for each decibel.
             depth_db = 76 if low_pass is None else max(low_pass.beta / 0.1102 + 8.7, 76)
-            coarse = LowPass.between(0.5 * output_rate_hz, middle_hz - 0.55 * output_rate_hz, depth_db)
+            coarse = LowPass.between(0.45 * output_rate_hz, middle_hz - 0.5 * output_rate_hz, depth_db)
             self._plan.append((input_rate_hz, Fraction(factor), coarse))
         if low_pass is not None or ratio != 1:
             self._plan.append((middle_hz, ratio, low_pass or LowPass.at_nyquist(min(middle_hz, output_rate_hz))))
         reach_s = sum(each.half_width_s + 1 / rate_hz for rate_hz, _, each in self._plan)
         self._edge = math.ceil(reach_s * self.rate_hz)
-        self._stages: list[_Stage] = []
+        self._stages: list[_Stage | HalfDecimator] = []
         self._pending: Floats = np.empty(0, np.float32)
         self._started = False
+        self._ratio = factor * ratio
+        self._received = self._sent = 0
 
     def push(self, samples: Floats) -> Floats:
         """Take the next samples and return the output that is ready, which may be none."""
         if not self._plan:
             return widen(samples)
         if not self._stages:
-            self._stages = [_Stage(_bands(*step, working_type(samples))) for step in self._plan]
+            first, *later = self._plan
+            self._stages = [_stage(*first, samples), *(_Stage(_bands(*step, working_type(samples))) for step in later)]
+        self._received += len(samples)
         for stage in self._stages:
             samples = stage.push(samples)
         ready = self._join(samples)
         # The end is mirrored from the last sound outputs, so those wait too.
         keep = 2 * self._edge + 1 if self._started else len(ready)
         self._pending = ready[len(ready) - keep :]
+        self._sent += len(ready) - keep
         return ready[: len(ready) - keep]
 
     def finish(self) -> Floats:
         """Return the rest of the output. The resampler cannot be used afterwards."""
         samples = self._pending[:0]
         for stage in self._stages:
-            samples = stage.finish(samples)
-        rest, edge = self._join(samples), self._edge
+            samples = stage.push(np.concatenate([samples, np.zeros(stage.lag, samples.dtype)]))
+        owed = math.ceil(self._received / self._ratio) - self._sent
+        rest, edge = self._join(samples[: owed - len(self._pending)]), self._edge
         if self._started and edge:
             rest[-edge:] = rest[-2 * edge - 1 : -edge - 1][::-1]
         return rest

@@ -1,0 +1,45 @@
+"""Peak memory of `classify` on a paper-size trace and one ten times as long, and a batch on one core and on all.
+
+Run: python benchmarks/memory.py (needs 1.1 GB of temporary disk; Linux or macOS)
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from workload import RATE_HZ, write_trace
+
+BATCH = 100
+# A child's peak starts from its parent's size, so a small process in between does the measuring.
+MEASURE = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def run(*arguments: object) -> tuple[float, float]:
+    """Run powersig, and return its seconds and its peak megabytes."""
+    command = [sys.executable, "-m", "powersig", *map(str, arguments), "--rate", str(RATE_HZ), "--quiet"]
+    start = time.perf_counter()
+    peak = int(subprocess.run([sys.executable, "-c", MEASURE, *command], check=True, stdout=subprocess.PIPE).stdout)
+    return time.perf_counter() - start, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        short, long = Path(folder, "5s.npy"), Path(folder, "50s.npy")
+        write_trace(short, seconds=5)
+        write_trace(long, seconds=50)
+        print("Peak MB                      5 s    50 s   ratio")
+        for command in (["classify"], ["features", "--set", "sub20k"], ["features", "--set", "paper"]):
+            first, second = (run(*command, path)[1] for path in (short, long))
+            print(f"{' '.join(command):24}{first:8.0f}{second:8.0f}{second / first:8.2f}")
+        one, every = (run("classify", *[short] * BATCH, *jobs)[0] for jobs in (["--jobs", 1], []))
+        print(f"\n{BATCH} files: {one:.1f} s on 1 core, {every:.1f} s on {os.cpu_count()}, ratio {one / every:.2f}")
+
+
+if __name__ == "__main__":
+    main()
