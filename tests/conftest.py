@@ -1,8 +1,14 @@
+import json
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
+
+from powersig.cli import main
+from tests.signals import write_corpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -18,3 +24,24 @@ def data():
     if os.environ.get("CI"):
         pytest.fail("POWERSIG_TEST_DATA must be set in CI")
     pytest.skip("set POWERSIG_TEST_DATA to the folder of real recordings")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A manifest of nine made-up probe recordings."""
+    return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run the command line in this process. The result has `code`, `out`, `err` and, with --json, `json`."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["powersig", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        parsed = json.loads(out) if "--json" in arguments and out else None
+        return SimpleNamespace(code=stop.value.code or 0, out=out, err=err, json=parsed)
+
+    return run

@@ -17,6 +17,8 @@ from powersig.trace import Evidence, Floats, combine_evidence
 Texts = NDArray[np.str_]
 Indices = NDArray[np.intp]
 
+_PARTS = {"too-short": "ends or whole recordings shorter than a window", "gaps": "stretches shorter than a window"}
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -80,7 +82,7 @@ def build_dataset(name: str, recordings: Sequence[Recording], columns: tuple[Col
                 aside.setdefault(kind, Counter())[recording.source] += 1
 
     notes = [
-        f"{counts.total()} windows or stretches were set aside ({kind}), in {_some(list(counts))}"
+        f"{counts.total()} {_PARTS.get(kind, 'windows')} were set aside ({kind}), in {_some(list(counts))}"
         for kind, counts in aside.items()
     ]
     if lost := sorted({source for counts in aside.values() for source in counts} - {key[0] for key in keys}):

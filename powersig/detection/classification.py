@@ -74,6 +74,8 @@ def classify_recording(model: Model, recording: Recording) -> Classification:
     probabilities, conclusive = pool(predictions, np.arange(len(healthy)), round(total))
     label = LABELS[int(probabilities.argmax())] if conclusive else INCONCLUSIVE
     reason = _reason(label, windows)
+    if model.needs.sensor == "probe" and label == "non-ai":
+        reason += "; an idle GPU and a detached probe get this label too"
     if model.needs.sensor == "probe" and recording.sensor == "meter":
         reason += f". {_METER_ADVICE}"
     return Classification(recording.source, label, by_label(probabilities), reason, windows, recording.tags.columns())
@@ -85,7 +87,7 @@ def _label_window(start_s: float, end_s: float, probabilities: Floats, novelty: 
         return WindowLabel(start_s, end_s, INCONCLUSIVE, by_label(), problem=impossible)
     label, problem = LABELS[int(probabilities.argmax())], None
     if novelty > 1:
-        detail = f"unlike anything in the model's corpus ({novelty:.2f} times its limit from the nearest {label})"
+        detail = f"unlike anything in the model's corpus (novelty {novelty:.2f}, where 1 is the limit)"
         label, problem = INCONCLUSIVE, Problem("unfamiliar", detail)
     return WindowLabel(start_s, end_s, label, by_label(probabilities), novelty, nearest, problem)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.corpus.dataset import Texts
-from powersig.detection.novelty import Neighbourhood
+from powersig.detection.novelty import Neighbourhood, combine_novelty
 from powersig.detection.scorers import Scorer, softmax
 from powersig.features.columns import column_values
 from powersig.features.feature_set import Column, features_of
@@ -57,10 +57,10 @@ class Detector:
         for first in range(0, len(possible), _BATCH_ROWS):
             batch = possible[first : first + _BATCH_ROWS]
             own = softmax(self.scorer.scores(rows[batch]))
-            for number, (label, near) in enumerate(zip(self.labels, self.neighbourhoods, strict=True)):
-                probabilities[batch, LABELS.index(label)] = own[:, number]
-                chosen = batch[own.argmax(axis=1) == number]
-                novelty[chosen], nearest[chosen] = near.nearest(rows[chosen])
+            distances, workloads = zip(*(near.nearest(rows[batch]) for near in self.neighbourhoods), strict=True)
+            probabilities[batch[:, None], [LABELS.index(label) for label in self.labels]] = own
+            novelty[batch] = combine_novelty(np.column_stack(distances), own)
+            nearest[batch] = [workloads[best][row] for row, best in enumerate(own.argmax(axis=1))]
         return Predictions(probabilities, novelty, nearest.astype(str))
 
 

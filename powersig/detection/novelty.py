@@ -1,7 +1,8 @@
 """The novelty check: is a window as near to the corpus's examples of its label as an unseen family usually is?
 
 Labels are checked apart because they spread differently. Non-AI kernels lie far from each other, so one limit for all
-would pass nearly anything as training or inference.
+would pass nearly anything as training or inference. A window's novelty is the mean over the labels, weighted by their
+probabilities, so a hesitant `non-ai` cannot hide behind that label's wide limit.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from powersig.detection.scorers import squared_distances
 from powersig.trace import Floats
 
 _QUANTILE = 0.95
+_MEDIANS = 3
+_WIDENING = 2
+_DOUBT = 1.5
 _MAX_EXAMPLES = 2000
 
 
@@ -29,6 +33,15 @@ class Neighbourhood:
         """Each row's distance to its nearest example as a multiple of the limit, and that example's workload."""
         distances = squared_distances(rows / self.scale, self.examples)
         return np.sqrt(distances.min(axis=1)) / self.limit, [self.workloads[i] for i in distances.argmin(axis=1)]
+
+
+def combine_novelty(distances: Floats, probabilities: Floats) -> Floats:
+    """Weigh each label's distance, as a multiple of its limit, by that label's probability.
+
+    A label that was not chosen counts for little more than its limit: a window is rightly far from a wrong label.
+    """
+    chosen = probabilities == probabilities.max(axis=1, keepdims=True)
+    return np.asarray((probabilities * np.where(chosen, distances, np.minimum(distances, _DOUBT))).sum(axis=1))
 
 
 def fit_neighbourhoods(rows: Floats, classes: Indices, families: Texts, workloads: Texts) -> tuple[Neighbourhood, ...]:
@@ -50,4 +63,8 @@ def fit_neighbourhoods(rows: Floats, classes: Indices, families: Texts, workload
 def _limit(distances: Floats, families: int, inputs: int) -> float:
     if families == 1:
         return float(np.sqrt(inputs))  # one standard deviation in every input
-    return max(float(np.quantile(distances, _QUANTILE)), 1e-6)
+    # One or two odd kernels must not set a limit within which a test tone is familiar.
+    usual = min(float(np.quantile(distances, _QUANTILE)), _MEDIANS * float(np.median(distances)))
+    # The fewer the families, the likelier it is that the next one lies farther out than any of them.
+    # And if they happen to be near copies, half a standard deviation in every input is still no novelty.
+    return max(usual * (1 + _WIDENING / families), 0.5 * float(np.sqrt(inputs)))

@@ -150,4 +150,4 @@ class Cascade:
 
     def scores(self, rows: Floats) -> Floats:
         first, second = log_softmax(self.first.scores(rows)), log_softmax(self.second.scores(rows))
-        return np.insert(second + first[:, :1] + np.log(2), self.split, first[:, 1], axis=1)
+        return np.asarray(np.insert(second + first[:, :1] + np.log(2), self.split, first[:, 1], axis=1))

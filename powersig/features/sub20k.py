@@ -36,6 +36,10 @@ SUB20K = FeatureSet(
     window_s=5.0,
     names=_NAMES,
     compute=_compute,
-    columns=(*envelope_columns("sub_env"), *plain_columns(_SPECTRAL, {})),
+    # Steady work has no rhythm, so its lag is a random number that would only make it look unfamiliar.
+    columns=(
+        *(column for column in envelope_columns("sub_env") if column.name != "sub_env_ac_peak_lag_s"),
+        *plain_columns(_SPECTRAL, {}),
+    ),
     views=physical_views("sub_env", tuple(_BANDS_HZ), tuple(_BANDS_HZ)[:2]),
 )

@@ -25,7 +25,7 @@ def plot_confusion(result: Evaluation) -> Figure:
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), share in np.ndenumerate(shares):
-        text = f"{share:.1%}\n({counts[row, column]:.4g})"
+        text = f"{share:.1%}\n({counts[row, column]:.1f})"
         axes.text(column, row, text, ha="center", va="center", color="white" if share > 0.5 else "black")
     axes.set_xticks(range(len(LABELS)), LABELS)
     axes.set_yticks(range(len(counts)), list(result.recall))

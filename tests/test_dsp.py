@@ -1,0 +1,134 @@
+"""Each fast routine against a slow textbook one."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import signal
+
+from powersig.dsp import resample
+from powersig.dsp.coupling import high_pass
+from powersig.dsp.half import all_finite, widen
+from powersig.dsp.half_filter import HalfDecimator, compiled_loop
+from powersig.dsp.resample import LowPass, Resampler
+from powersig.dsp.spectrum import autocorrelation, envelope, welch
+from powersig.features.statistics import decay_lag, percentiles, repetition
+from tests.signals import tone, work
+
+EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+
+
+def resampled(samples, rate_hz, wanted_hz, block=1 << 18, low_pass=None):
+    resampler = Resampler(rate_hz, wanted_hz, low_pass)
+    parts = [resampler.push(samples[n : n + block]) for n in range(0, len(samples), block)]
+    return np.concatenate([*parts, resampler.finish()]), resampler.rate_hz
+
+
+def gain_db(frequency_hz, rate_hz, wanted_hz=200_000):
+    out, _ = resampled(tone(frequency_hz, rate_hz, round(rate_hz * 0.05)), rate_hz, wanted_hz)
+    return 20 * np.log10(out.std())
+
+
+def test_every_finite_float16_widens_exactly():
+    finite = EVERY_HALF[np.isfinite(EVERY_HALF)]
+    assert widen(finite).tobytes() == finite.astype(np.float32).tobytes()
+
+
+def test_every_float16_is_known_as_finite_or_not():
+    assert [all_finite(EVERY_HALF[n : n + 1]) for n in range(1 << 16)] == np.isfinite(EVERY_HALF).tolist()
+
+
+@given(st.integers(8, 130), st.integers(1, 3000), st.integers(1, 4000))
+def test_the_compiled_filter_is_a_convolution(step, block, count):
+    rng = np.random.default_rng(count)
+    samples, taps = rng.standard_normal(count).astype(np.float16), rng.standard_normal(8 * step + 1)
+    decimator = HalfDecimator(compiled_loop()[0], taps, step)
+    parts = [decimator.push(samples[n : n + block]) for n in range(0, count, block)]
+    found = np.concatenate([*parts, decimator.push(np.zeros(decimator.lag))])
+    expected = np.convolve(samples.astype(float), taps[::-1])[4 * step :][:count:step]
+    np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-4)
+
+
+def test_float16_gives_the_same_without_the_compiler(monkeypatch):
+    samples = work(rate_hz=9_765_625, seconds=0.05).astype(np.float16)
+    compiled, _ = resampled(samples, 9_765_625, 200_000)
+    monkeypatch.setattr(resample, "compiled_loop", lambda: None)
+    np.testing.assert_allclose(resampled(samples, 9_765_625, 200_000)[0], compiled, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rate_hz", "up", "down"),
+    [(9_765_625, 64, 3125), (10e6, 1, 50), (1.5e6, 2, 15), (250_000, 4, 5), (48_000, 25, 6), (38_000, 100, 19)],
+)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_resampling_agrees_with_resample_poly(rate_hz, up, down, dtype):
+    samples = work(rate_hz=rate_hz, seconds=0.05).astype(dtype)
+    found, _ = resampled(samples, rate_hz, 200_000)
+    expected = signal.resample_poly(samples.astype(float), up, down)
+    assert len(found) == len(expected)
+    np.testing.assert_allclose(found[100:-100], expected[100:-100], atol=0.01)
+
+
+@given(st.floats(38e3, 2e7), st.sampled_from([40_000, 200_000]))
+def test_any_rate_keeps_a_tone_in_place(rate_hz, wanted_hz):
+    found, true_hz = resampled(tone(5000, rate_hz, round(rate_hz * 0.02)), rate_hz, wanted_hz)
+    assert true_hz == pytest.approx(wanted_hz, rel=2e-4)
+    np.testing.assert_allclose(found[100:-100], tone(5000, true_hz, len(found))[100:-100], atol=2e-3)
+
+
+@pytest.mark.parametrize("rate_hz", [9_765_625, 1e6, 400_000])
+def test_the_filter_has_the_slope_of_the_survey(rate_hz):
+    assert gain_db(70e3, rate_hz) == pytest.approx(0, abs=0.01)
+    assert gain_db(90e3, rate_hz) == pytest.approx(-0.7, abs=0.05)
+    assert gain_db(110e3, rate_hz) == pytest.approx(-23, abs=0.6)
+
+
+def test_nothing_above_the_band_folds_into_it():
+    assert max(gain_db(hz, 9_765_625) for hz in np.geomspace(121e3, 4.8e6, 60)) < -70
+
+
+@pytest.mark.parametrize("count", [1, 2, 30, 200])
+def test_a_few_samples_resample_to_the_right_length(count):
+    assert len(resampled(np.ones(count), 1e6, 200_000, low_pass=LowPass.between(16e3, 19e3, 100))[0]) == -(-count // 5)
+
+
+@pytest.mark.parametrize(("count", "points"), [(5000, 1024), (5000, 333), (700, 1024)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_welch_agrees_with_scipy(count, points, dtype):
+    samples = np.random.default_rng(0).standard_normal(count).astype(dtype) + 3
+    frequency_hz, power = signal.welch(samples.astype(float), 500, window=np.hanning(min(points, count)))
+    found = welch(samples, 500, points)
+    np.testing.assert_allclose(found.frequency_hz, frequency_hz[1:])
+    np.testing.assert_allclose(found.power, power[1:] * frequency_hz[1], rtol=1e-3)
+
+
+def test_the_envelope_is_the_deviation_of_whole_frames():
+    samples = work(seconds=0.101) + 5
+    np.testing.assert_allclose(
+        envelope(samples, 200_000), [np.std(samples[n : n + 400]) for n in range(0, 20_000, 400)]
+    )
+
+
+def test_autocorrelation_agrees_with_its_sum():
+    values = np.random.default_rng(0).random(301)
+    centred = values - values.mean()
+    expected = [centred[lag:] @ centred[: len(values) - lag] / (centred @ centred) for lag in range(len(values))]
+    np.testing.assert_allclose(autocorrelation(values), expected, atol=1e-12)
+
+
+def test_percentiles_agree_with_numpy():
+    values = np.random.default_rng(0).random(37)
+    np.testing.assert_allclose(percentiles(values, (0, 10, 50, 99, 100)), np.percentile(values, (0, 10, 50, 99, 100)))
+
+
+def test_repetition_and_decay_of_known_correlations():
+    assert repetition(np.array([1, 0.9, -0.1, 0.2, 0.5, 0.3, 0.8, 0, 0, 0, 0, 0])) == (0.5, 4)
+    assert repetition(np.array([1, 0.5, -0.1, -0.2, 0.7, 0, 0, 0])) == (0, 0)
+    assert decay_lag(np.exp(-np.arange(100) / 12.5)) == pytest.approx(12.5, abs=0.02)
+
+
+def test_the_high_pass_agrees_with_a_recursive_filter():
+    samples = np.repeat([5.0, 9, 2, 7], 20_000) + 0.01 * work(rate_hz=40_000, seconds=2)
+    samples = signal.lfilter([0.1], [1, -0.9], samples - 5) + 5
+    expected = signal.lfilter(*signal.butter(1, 34, "highpass", fs=40_000), samples - 5)
+    np.testing.assert_allclose(high_pass(samples, 40_000), expected, atol=5e-3)
