@@ -1,6 +1,6 @@
 """The sizes past which a file is refused. Each lies well above real use; docs/formats.md lists them."""
 
-MAX_LINE_BYTES = 1 << 20
+MAX_LINE_BYTES = 4 << 20
 MAX_COLUMNS = 4096
 MAX_HEADER_LINES = 2000
 MAX_HEADER_BYTES = 4 << 20

@@ -30,6 +30,7 @@ _LONG_TIMES = {"min": 60.0, "mins": 60.0, "minute": 60.0, "minutes": 60.0, "h": 
 _OTHERS = re.compile(r"%|°?[CF]|[KMG]i?B(/s)?|dB\w{0,2}|k?Wh|(?i:rpm)")
 _BRACKETED = re.compile(r"(.*?)\s*[(\[]\s*([^()\[\]]{1,24}?)\s*[)\]]")
 _SUFFIXED = re.compile(r"(?:(.*?)(\s+in\s+|\s*/\s*|[\s_.-]+)|(in )|(ch\d))([^\W\d_]+)", re.IGNORECASE)
+_CAMEL_CASE = re.compile(r"(.*(?i:time|stamp|elapsed|power|current|voltage))(m?[VAW]|[MUN][svaw]|S|Sec)")
 _CURRENT = re.compile(r"curr|strom|courant|corrente|corriente|^i$", re.IGNORECASE)
 
 
@@ -56,6 +57,8 @@ def split_name(name: str) -> tuple[str, Unit | None]:
     name = name.strip()[:200]
     # In a name written in capitals, MW is far more likely to be milliwatts.
     spelled = name.replace("MW", "mW") if name.isupper() else name
+    if match := _CAMEL_CASE.fullmatch(spelled):
+        spelled = f"{match[1]}_{match[2].lower()}"
     if match := _BRACKETED.fullmatch(spelled):
         unit = parse_unit(match[2])
         return (match[1], unit) if unit else (name, None)

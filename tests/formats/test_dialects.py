@@ -48,7 +48,7 @@ IN_VOLTS = {
     "digit groups": "Time (ns),CH1 (mV)\n" + rows('"{t:,.1f}","{v:,.1f}"', 1e9, 1e3),
     "numpy.savetxt": "# time_s ch1_v\n" + rows("{t:.18e} {v:.18e}"),
     "PicoScope, misnamed time": "Frequency,Channel A\n(ms),(mV)\n\n" + rows("{t:.4f},{v:.1f}", 1e3, 1e3),
-    "PicoScope, Russian": "Время;Канал A\n(мс);(мВ)\n\n" + rows("{t:.4f};{v:.1f}", 1e3, 1e3),  # noqa: RUF001
+    "PicoScope, Russian": "Время;Канал A\n(мс);(мВ)\n\n" + rows("{t:.4f};{v:.1f}", 1e3, 1e3),
     "Rigol": "X,CH1,Start,Increment,\nSequence,Volt,-6e-4,2e-05,\n" + rows("{n},{v:.4e},"),
     "Rigol, no time": "CH1(V),t0 = -6e-04s, tInc = 2e-05,\n" + rows("{v:.4e},,"),
     "Rigol DHO": "Time(s),CH1V\n" + BODY,
@@ -61,6 +61,9 @@ IN_VOLTS = {
     "Keysight Infiniium": "Revision:,0\nPoints:,60\nXInc:,2E-05\nXUnits:,second\nYUnits:,Volt\nData:,\n" + rows("{v}"),
     "Rohde & Schwarz": "in s,C1 in V\n" + BODY,
     "Tektronix": "Model,MSO64\nLabel,\nSample Interval,2e-05\nVertical Units,V\nVertical Scale,1\n\nTIME,CH1\n" + BODY,
+    "Tektronix, two blocks": "Vertical Units,V,,Vertical Units,%\n\nTIME,CH1,,TIME,CH2\n" + rows("{t},{v},,{n},1"),
+    "camel case": "timeMs,voltageMv\n" + rows("{t:.2f},{v:.1f}", 1e3, 1e3),
+    "a spoiled unit": "Time,Channel A,Note\n(ms),(V),see log\n" + rows("{t:.2f},{v},ok", 1e3),
     "Tektronix, beside": "".join(f"{a},{b},\n" for a, b in zip(SIDE, BODY.splitlines(), strict=True)),
     "stated rate": "# Sample rate: 50 kS/s\n# Unit: V\n" + rows("{v}"),
     "stated rate with a comma": "Abtastrate;0,05 MHz\nU [V]\n" + rows("{v}").replace(".", ","),
@@ -110,9 +113,10 @@ def test_current_is_the_default_and_others_can_be_named(text, wanted, level):
         ("time_s\n" + rows("{t}"), {}, "no column of samples"),
         ("path,label\na.csv,training\nb.csv,inference\n", {}, "no rows of samples"),
         (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), {}, "not in a format"),
+        (",".join(["1.5"] * 99) + "\n", {"rate_hz": 1}, "along the lines"),
         ("", {}, "empty"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_refusals_name_the_cause(text, content, options, cause):
     with pytest.raises(InputError, match=cause):

@@ -108,6 +108,11 @@ def test_a_gpu_that_appears_late_is_still_kept_apart(text):
     assert len(got.samples) == 3000 and got.warns("2 GPUs")
 
 
+def test_bare_readings_that_take_turns_are_suspected(text):
+    assert text(log("", "{w} W", gpus=4), rate_hz=1).warns("4 levels")
+    assert text(log("", "{w} W"), rate_hz=1).trace.warnings == ()
+
+
 def test_repeated_headers_are_passed_over(text):
     got = text(log(*SEVERAL["dmon"]) * 3, rate_hz=1)
     assert (list(got.samples), got.trace.warnings) == (watts(0) * 3, ())

@@ -52,7 +52,7 @@ class BulkParser:
         with ThreadPoolExecutor(_THREADS) as pool:
             for chunk in chunks:
                 pending.append((chunk, pool.submit(self.draft, chunk)))
-                if len(pending) > _THREADS + 1:
+                if len(pending) > _THREADS:
                     yield pending[0][0], pending.popleft()[1].result()
             for chunk, future in pending:
                 yield chunk, future.result()

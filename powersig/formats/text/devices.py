@@ -91,16 +91,19 @@ def find_period(times_s: Sequence[float]) -> int:
     for period in range(2, min(len(steps_s) // 2 + 1, 16) + 1):
         between = sorted(steps_s[period - 1 :: period])
         within = sorted(step for place, step in enumerate(steps_s, 1) if place % period)
-        # Stamps rounded to tenths of a second repeat exactly too, but then each step is one such tenth.
-        is_rounding = (
-            within[-1] == 0
-            and all(abs(t / between[0] - round(t / between[0])) < 1e-6 for t in times_s if between[0])
-            and round(between[0], 6) in (0.1, 0.01, 0.001)
-            and round(between[-1], 6) == round(between[0], 6)
-        )
+        # Stamps that are rounded repeat exactly too, but then each step is one of their last digit.
+        is_rounding = within[-1] == 0 and {round(step, 6) for step in between} in ({0.1}, {0.01}, {0.001})
         if between[len(between) // 10] > 2 * within[len(within) * 9 // 10] and between[0] > 0 and not is_rounding:
             return period
     return 0
+
+
+def alternation(watts: NDArray[np.float64]) -> int:
+    """Find the period with which bare readings jump among levels, as those of several GPUs would. 0 if they do not."""
+    if len(watts) < 32 or not (np.abs(watts) < 1e9).all():
+        return 0
+    changes = [float(np.abs(watts[lag:] - watts[:-lag]).mean()) for lag in range(1, 9)]
+    return next((lag for lag, change in enumerate(changes, 1) if change < changes[0] / 3), 0)
 
 
 def _label(name: str) -> str:

@@ -50,7 +50,7 @@ def read_header(path: Path, lines: Sequence[str], grid: Grid) -> Header:
             units = [_unit_of(cell) for cell in (cells + [""] * width)[:width]]
             # Rigol puts Start and Increment among the names, and their values in this row.
             pairs += [(name, cell) for name, cell in zip(names, cells, strict=False) if kind_of(cell) == "N"]
-            names = names or ["Time" if unit and unit.symbol == "s" else "" for unit in units]
+            names = names or [cell if parse_unit(cell) else "" for cell in cells]
         elif not is_comment(above[index]) and _is_lost_row(cells, has_names=names_index is not None):
             warnings.append(f"line {index + 1}, above the first sample, is not understood and is not read")
     if names_index is None and below:
@@ -58,7 +58,8 @@ def read_header(path: Path, lines: Sequence[str], grid: Grid) -> Header:
     for line in above.values():
         cells = _cells(line, grid.separator)
         if cells and simplify(cells[0]) in ("verticalunits", "yunits", "yunitlabel") and len(cells) > 2:
-            stated = [None, *(stated_unit(cell.rpartition(":")[2]) if cell else None for cell in cells[1:])]
+            # Blocks side by side each repeat the key.
+            stated = [stated_unit(cell.rpartition(":")[2]) if cell not in ("", cells[0]) else None for cell in cells]
             units = [unit or other for unit, other in zip(units, stated + [None] * width, strict=False)]
     names = ["" if "=" in name else name for name in (names + [""] * width)[:width]]
     return Header(tuple(names), tuple(units), tuple(pairs), known, tuple(warnings))

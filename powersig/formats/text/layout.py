@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from powersig.errors import InputError
+from powersig.formats.arrays import MAX_LANES
 from powersig.formats.channels import (
     Channel,
     choose_channel,
@@ -24,7 +25,7 @@ from powersig.formats.text.grid import Grid
 from powersig.formats.text.header import Header
 from powersig.formats.text.stamps import Clock, date_readings, is_stamp
 from powersig.formats.timebase import epoch_scale
-from powersig.formats.units import Unit, simplify, split_name
+from powersig.formats.units import Unit, simplify
 from powersig.trace import ReadOptions
 
 # A spreadsheet keeps dates as days since 1900. These are the years 2009 to 2064.
@@ -62,6 +63,11 @@ class _Column:
     unit: Unit | None
 
     @property
+    def holds_numbers(self) -> bool:
+        """A named column that starts empty counts, unless the name is one that instruments put over no column."""
+        return self.kind == "N" or (self.kind == "*" and self.name not in ("", "Start", "Increment", "Comment"))
+
+    @property
     def counts_rows(self) -> bool:
         return len(self.numbers) > 1 and {b - a for a, b in pairwise(self.numbers)} == {1} and self.numbers[0] % 1 == 0
 
@@ -75,32 +81,20 @@ class _Column:
 def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: ReadOptions) -> Layout:
     """Decide the columns' parts from their names and from the first rows."""
     columns = [_column(grid, header, index) for index in range(len(grid.kinds))]
-    if facts.time_unit == Unit("Hz") or (
-        len(columns) > 1 and columns[0].unit and columns[0].unit.symbol == "Hz" and columns[0].rises
-    ):
-        raise InputError(path, "holds a spectrum, not samples in time", "Export the waveform instead")
-    _check_time_columns(path, columns)
+    _check_axis(path, columns, facts)
     identifiers = _identifiers(columns)
     clocks = [column for column in columns if column not in identifiers and _is_clock(column, columns)]
-    numeric = [
-        c
-        for c in columns
-        if (c.kind == "N" or (c.kind == "*" and (c.name or c.numbers) and c.index < len(grid.rows[0])))
-    ]
-    numeric = [column for column in numeric if column.kind == "N" or column.name]
-    numeric = [
-        column
-        for column in numeric
-        if column not in clocks + identifiers and column.name not in ("Start", "Increment", "Comment")
-    ]
-    counters = [c for c in numeric[:-1] if is_counter(c.name) and _is_row_number(c)]
+    numeric = [column for column in columns if column.holds_numbers and column not in clocks + identifiers]
+    counters = [column for column in numeric[:-1] if is_counter(column.name) and _is_row_number(column)]
     signals = [column for column in numeric if column not in counters]
-    warnings: tuple[str, ...] = ()
     if not clocks and len(signals) > 1 and _could_be_time(signals[0]):
         clocks, signals = signals[:1], signals[1:]
     if not signals:
-        names = listing(column.name for column in columns if column.name)
-        raise InputError(path, f"has no column of samples; its columns are: {names or 'unnamed'}", "Log the power too")
+        names = listing(column.name for column in columns if column.name) or "unnamed"
+        raise InputError(path, f"has no column of samples; its columns are: {names}", "Log the power too")
+    if len(signals) > max(MAX_LANES, len(grid.rows)) and not any(header.names):
+        cause = f"has {len(signals):,} unnamed columns, so its samples seem to run along the lines"
+        raise InputError(path, cause, "Save one sample on each line")
 
     channels = [_channel(column, signals, facts) for column in signals]
     wanted, wanted_device = split_wanted(options.channel, lambda name: find_channel(channels, name) is not None)
@@ -120,8 +114,11 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
     return Layout(signals[index].index, channels[index], names_found, time, devices, warnings + notes)
 
 
-def _check_time_columns(path: Path, columns: Sequence[_Column]) -> None:
-    """A time unit that is not understood must not be taken for seconds."""
+def _check_axis(path: Path, columns: Sequence[_Column], facts: Facts) -> None:
+    """Neither a frequency nor a time unit that is not understood may be taken for seconds."""
+    axis = columns[0].unit if len(columns) > 1 and columns[0].rises else None
+    if any(unit and unit.symbol == "Hz" for unit in (axis, facts.time_unit)):
+        raise InputError(path, "holds a spectrum, not samples in time", "Export the waveform instead")
     for column in columns:
         stem, bracket, _ = column.name.replace("[", "(").partition("(")
         is_unknown = column.unit.symbol != "s" if column.unit else bool(bracket) and not is_time(column.name)
@@ -231,11 +228,8 @@ def _time_column(
         return TimeColumn(clock.index, unit.scale), ()
     if scale := epoch_scale(first):
         return TimeColumn(clock.index, scale), ()
-    if (
-        simplify(split_name(clock.name)[0]) in ("timestamp", "date", "datetime")
-        and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1]
-        and max(clock.numbers) - first < 0.05
-    ):
+    is_dated = simplify(clock.name) in ("timestamp", "date", "datetime") and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1]
+    if is_dated and max(clock.numbers) - first < 0.05:
         return TimeColumn(clock.index, 86_400.0), ("the time column is read as a spreadsheet's dates, in days",)
     if not is_time(clock.name):
         return TimeColumn(clock.index, 1.0), ("the first column rises steadily, so it is read as time in seconds",)

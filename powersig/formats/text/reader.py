@@ -17,7 +17,7 @@ from powersig.formats.limits import MAX_HEADER_BYTES, MAX_HEADER_LINES
 from powersig.formats.spool import Spool
 from powersig.formats.stored import even_blocks
 from powersig.formats.text.cells import parse_number
-from powersig.formats.text.devices import DevicePicker
+from powersig.formats.text.devices import DevicePicker, alternation
 from powersig.formats.text.dialect import split_line
 from powersig.formats.text.grid import SAMPLE_ROWS, Grid, find_grid
 from powersig.formats.text.header import read_header
@@ -71,6 +71,8 @@ def read_chunks(path: Path, chunks: Iterator[bytes], options: ReadOptions, warni
         raise InputError(path, f"has many lines that cannot be read, from {first}", "Check that part of the file")
 
     name, names, unit = layout.channel.name, layout.channels, layout.channel.unit.symbol
+    if unit == "W" and not picker and not layout.time and (period := alternation(timeline.samples.take(0, 2000))):
+        warnings.append(f"readings take turns among {period} levels; if those are GPUs, add index to the log's query")
     if picker and len(picker.seen) > 1:
         name, names = f"{name or 'power'} of {picker.chosen}", (*picker.seen, *filter(None, names))
     notes = [*header.warnings, *layout.warnings, *warnings, *timeline.warnings]
@@ -145,8 +147,8 @@ def _selected(
     for rows in batches:
         keep = picker.pick(len(rows.lines), rows.device_codes, rows.devices) if picker else slice(None)
         samples = rows.samples[keep]
-        if (is_huge := np.abs(samples) >= sentinel).any():
-            samples = np.where(is_huge & np.isfinite(samples), np.nan, samples)
+        if not -sentinel < samples.min(initial=0) <= samples.max(initial=0) < sentinel:
+            samples = np.where((np.abs(samples) >= sentinel) & np.isfinite(samples), np.nan, samples)
         yield Stamped(rows.times_s[keep], samples, rows.lines[keep])
     if picker:
         warnings += picker.finish(has_lost_rows=parser.skipped.count > 0)

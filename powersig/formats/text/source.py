@@ -20,6 +20,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROLS = re.compile(rb"[\0-\x08\x0e-\x19\x1c-\x1f]")
+_LINE_END = re.compile(rb"[\r\n]")
 _COLOURS = re.compile(rb"\x1b\[[0-9;]{0,20}[mK]")
 
 
@@ -33,14 +34,14 @@ def text_chunks(path: Path, warnings: list[str]) -> Generator[bytes]:
     for number, data in enumerate(_recoded(_unpacked(path, warnings))):
         if number == 0:
             _check_is_text(path, data)
-        data = rest + data
         # A final carriage return waits, since its line feed may come in the next piece.
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        if len(data) > MAX_LINE_BYTES and not re.search(rb"[\r\n]", data[: MAX_LINE_BYTES + 1]):
+        end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
+        room = MAX_LINE_BYTES - len(rest)
+        if len(data) > room and not _LINE_END.search(data, 0, room + 1):
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")
         if end:
-            yield _tidy(data[:end])
-        rest = data[end:]
+            yield _tidy(b"".join((rest, memoryview(data)[:end])))
+        rest = data[end:] if end else rest + data
     # DOS ends a file with Ctrl-Z.
     if rest := rest.rstrip(b"\x1a"):
         yield _tidy(rest)

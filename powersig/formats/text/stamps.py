@@ -3,6 +3,7 @@
 import datetime
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,7 +67,7 @@ def split_stamps(cells: NDArray[np.uint8]) -> SplitStamps | None:
     bases = {match.start("minute"): 6, match.start("minute") + 1: 10}
     bases |= {match.start("second"): 6, match.start("second") + 1: 10}
     bases |= dict.fromkeys(range(*match.span("fraction")), 10)
-    ticks = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
+    ticks: NDArray[np.signedinteger[Any]] = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
     for digits, base in zip(cells.T[list(bases)] - np.uint8(ord("0")), bases.values(), strict=True):
         if digits.max() >= base:
             return None
