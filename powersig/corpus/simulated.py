@@ -1,0 +1,104 @@
+"""Simulated corpora: which jobs they hold, and their recordings or features."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from powersig.corpus.records import Recording, Tags
+from powersig.features.extract import extract
+from powersig.features.feature_set import FeatureSet
+from powersig.formats import write_trace
+from powersig.simulation.catalog import Catalog
+from powersig.simulation.jobs import Job, render
+from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.simulation.specs import Gpu
+from powersig.trace import Block, Trace
+
+PAPER_WORKLOADS = ("prefill", "full", "lora", "accum")
+# The measured tables' words for a workload, where they differ.
+_KINDS = {"prefill": "inference"}
+_NAMES = {"prefill": "inference", "full": "training_full", "lora": "training_lora", "accum": "training_accum"}
+
+
+@dataclass(frozen=True)
+class Take:
+    """One simulated recording."""
+
+    job: Job
+    capture: int
+    seed: int
+
+    @property
+    def tags(self) -> Tags:
+        job = self.job
+        if job.shape is None:
+            return Tags(f"other_{job.workload}", str(self.capture), job.label, job.family, "kernel")
+        name = f"{job.family}_{_NAMES.get(job.workload, job.workload)}_bs{job.sequences}_seq{job.sequence}"
+        return Tags(name, str(self.capture), job.label, job.family, _KINDS.get(job.workload, job.workload))
+
+    @property
+    def name(self) -> str:
+        return f"{self.tags.workload}/{self.capture}"
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What is the same for every recording of a corpus."""
+
+    gpu: Gpu
+    seconds: float = 5.0
+    instrument: str = "coil"
+    rate_hz: float | None = None
+
+    def trace(self, take: Take) -> Trace:
+        return render(
+            take.job.scheduler(self.gpu),
+            self.gpu,
+            seconds=self.seconds,
+            instrument=self.instrument,
+            rate_hz=self.rate_hz,
+            seed=take.seed,
+            source=take.name,
+        )
+
+    def recording(self, take: Take, feature_set: FeatureSet) -> Recording:
+        """The features of a take, without writing its samples anywhere."""
+        return Recording(take.name, take.tags, extract(self.trace(take), feature_set).windows, "simulated")
+
+    def write(self, take: Take, path: Path) -> None:
+        write_trace(compact(self.trace(take)), path)
+
+
+def compact(trace: Trace) -> Trace:
+    """Store a simulated coil's samples as float16, as the paper does. That holds each of its 12-bit levels exactly."""
+    if trace.coupling != "ac":
+        return trace
+    return replace(trace, read=lambda s: (Block(b.samples.astype(np.float16), b.start_s) for b in trace.read(s)))
+
+
+def job_for(catalog: Catalog, family: str, kind: str) -> Job | None:
+    """The job that matches a measured row's family and kind, if the simulator has one."""
+    if kind == "kernel":
+        return Job(family, family) if family in NON_AI_WORKLOADS else None
+    workload = {kind: workload for workload, kind in _KINDS.items()}.get(kind, kind)
+    known = family in catalog.models and workload in PAPER_WORKLOADS
+    return Job(workload, family, catalog.models[family]) if known else None
+
+
+def takes_of(jobs: Sequence[Job], captures: int, seed: int) -> list[Take]:
+    """Plan the captures of some jobs. A take's seed depends on its name alone, not on what else is in the corpus.
+
+    The sizes of the paper's non-AI kernels are unknown, so each capture after the first draws its own, up to four
+    times smaller or larger.
+    """
+    takes = []
+    for job in jobs:
+        for capture in range(captures):
+            take = Take(job, capture, 0)
+            rng = np.random.default_rng([seed, zlib.crc32(take.name.encode())])
+            sized = replace(job, scale=4 ** rng.uniform(-1, 1)) if job.shape is None and capture else job
+            takes.append(Take(sized, capture, int(rng.integers(1 << 62))))
+    return takes

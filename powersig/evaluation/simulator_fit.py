@@ -1,0 +1,103 @@
+"""Fit the simulator's constants to measured rows. Every constant is physical and shared by all workloads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from powersig.corpus.simulated import Bench, Take
+from powersig.features.columns import column_values
+from powersig.features.feature_set import Column
+from powersig.features.survey import SURVEY
+from powersig.parallel import Progress, run_all
+from powersig.simulation.specs import Gpu
+from powersig.trace import Floats
+
+# Each with the factor by which it may move from its start.
+FITTED = {
+    "attention_load": 1.35,
+    "arithmetic_load": 1.45,
+    "memory_load": 1.7,
+    "latency_load": 2,
+    **dict.fromkeys(("launch_s", "gap_s", "supply_hz", "supply_q", "bulk_gain", "sensor_noise_a"), 3),
+    **dict.fromkeys(("step_pause_s", "sync_pause_s", "sync_every_s", "supply_zero_hz", "bulk_hz"), 5),
+    **dict.fromkeys(("ramp_s", "matrix_tail_s", "memory_tail_s", "matrix_ripple", "memory_ripple"), 10),
+    **dict.fromkeys(("clock_wander", "background_load"), 10),
+}
+# The lag jumps between multiples of the period, which no slope can follow. The two top bands show the noise floor.
+COLUMNS = (
+    *(column for column in SURVEY.columns if column.name != "env_ac_peak_lag_s"),
+    *(Column(name, (name,), "log") for name in ("wav_frac_20_50khz", "wav_frac_50_100khz")),
+)
+_NUDGE = 0.15  # large, because a layer's rhythm beats against the 2 ms frames and makes the loss rough
+_PULL = 1.5  # towards the start: a factor of e costs as much as one feature that is off by 1.5 deviations
+
+
+@dataclass(frozen=True)
+class SimulatorFit:
+    """The fitted constants, and the mean distance of a simulated feature from its measured one, in deviations."""
+
+    constants: dict[str, float]
+    distance_before: float
+    distance_after: float
+
+
+def simulated_columns(gpu: Gpu, takes: Sequence[Take]) -> Floats:
+    """A row of `COLUMNS` for each take. Zeros where it has no features, which counts as far off."""
+    windows = (Bench(gpu).recording(take, SURVEY).windows[0] for take in takes)
+    values = [[window.features.get(name, np.nan) for name in SURVEY.names] for window in windows]
+    return np.nan_to_num(column_values(COLUMNS, SURVEY.names, np.array(values)))
+
+
+def fit_simulator(
+    start: Gpu,
+    takes: Sequence[Take],
+    measured: Floats,
+    *,
+    rounds: int,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> SimulatorFit:
+    """Robust least squares on the logarithms of the constants. `measured` has a row of `COLUMNS` for each take.
+
+    Every try uses the same seeds, so that differences come from the constants.
+    """
+    # Deviations within a kind of work: those across kinds would excuse errors as large as the gap between labels.
+    kinds = np.array([take.tags.kind for take in takes])
+    centred = measured - np.array([measured[kinds == kind].mean(axis=0) for kind in kinds])
+    deviation = np.sqrt((centred**2).mean(axis=0)) + 0.05
+    known: dict[bytes, Floats] = {}
+    done = 0
+
+    def constants(logs: Floats) -> dict[str, float]:
+        return {name: getattr(start, name) * float(np.exp(log)) for name, log in zip(FITTED, logs, strict=True)}
+
+    def errors(points: list[Floats]) -> list[Floats]:
+        new = [point for point in points if point.tobytes() not in known]
+        calls = [(replace(start, **constants(point)), takes) for point in new]
+        found = run_all(simulated_columns, calls, task=f"Round {done + 1}", jobs=jobs, progress=progress)
+        known.update(
+            (point.tobytes(), ((rows - measured) / deviation).ravel()) for point, rows in zip(new, found, strict=True)
+        )
+        return [np.concatenate([known[point.tobytes()], _PULL * point]) for point in points]
+
+    def slopes(logs: Floats) -> Floats:
+        nonlocal done
+        steps = np.where(logs > 0, -_NUDGE, _NUDGE)
+        here, *moved = errors([logs, *(logs + step for step in np.diag(steps))])
+        done += 1
+        return np.asarray((np.array(moved) - here).T / steps)
+
+    reach, origin = np.log(list(FITTED.values())), np.zeros(len(FITTED))
+    best = least_squares(
+        lambda logs: errors([logs])[0],
+        origin,
+        slopes,
+        (-reach, reach),
+        loss="soft_l1",
+        f_scale=0.7,
+        max_nfev=rounds + 1,
+    ).x
+    before, after = (float(np.abs(known[point.tobytes()]).mean()) for point in (origin, best))
+    return SimulatorFit({name: float(f"{value:.3g}") for name, value in constants(best).items()}, before, after)

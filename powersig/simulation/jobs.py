@@ -1,0 +1,109 @@
+"""Join the three stages: a job on a GPU, seen by an instrument, is a trace."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import repeat
+
+import numpy as np
+
+from powersig.errors import InputError
+from powersig.simulation.catalog import choose
+from powersig.simulation.language_model import MODEL_WORKLOADS, Setup
+from powersig.simulation.launch import from_random_start, launch
+from powersig.simulation.non_ai import NON_AI_WORKLOADS, non_ai_steps
+from powersig.simulation.schedule import Schedule
+from powersig.simulation.sensors import INSTRUMENTS
+from powersig.simulation.specs import Gpu, ModelShape
+from powersig.simulation.supply import supply_current
+from powersig.trace import Block, Trace, format_rate
+
+WORKLOADS = (*MODEL_WORKLOADS, *NON_AI_WORKLOADS)
+Scheduler = Callable[[np.random.Generator], Iterator[Schedule]]
+"""Streams an endless schedule."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A built-in workload. `shape` and `batch` belong to a model's workloads, and `scale` to the non-AI ones."""
+
+    workload: str
+    family: str
+    shape: ModelShape | None = None
+    batch: int | None = None
+    sequence: int = 512
+    scale: float = 1.0
+
+    @property
+    def label(self) -> str:
+        return MODEL_WORKLOADS[self.workload].label if self.shape else "non-ai"
+
+    @property
+    def sequences(self) -> int:
+        """The batch that is used."""
+        return self.batch or (MODEL_WORKLOADS[self.workload].slots or self.shape.batch if self.shape else 0)
+
+    def scheduler(self, gpu: Gpu) -> Scheduler:
+        """Check that the job can run on a GPU, and return the first stage."""
+        if self.shape is None:
+            return lambda rng: from_random_start(launch(non_ai_steps(self.workload, gpu, self.scale), gpu, rng), rng)
+        workload = MODEL_WORKLOADS[self.workload]
+        setup = Setup(self.family, self.shape, gpu, self.sequences, self.sequence)
+        setup.require_memory(workload.bytes_per_parameter, self.workload)
+        return lambda rng: from_random_start(launch(workload.steps(setup, rng), gpu, rng), rng)
+
+
+def looped(schedule: Schedule) -> Scheduler:
+    """Repeat a recorded schedule. Its first kernel follows its last after a gap of the usual length."""
+    gap_s = schedule.gap_s.copy()
+    gap_s[0] = np.median(gap_s)
+    loop = Schedule(schedule.kind, schedule.phase, schedule.duration_s, gap_s)
+    stretch = loop.repeated(min(math.ceil(0.2 / loop.span_s), math.ceil(1e6 / len(gap_s))))
+    return lambda rng: repeat(stretch)
+
+
+def render(
+    scheduler: Scheduler,
+    gpu: Gpu,
+    *,
+    seconds: float,
+    instrument: str = "coil",
+    rate_hz: float | None = None,
+    seed: int = 0,
+    source: str = "simulation",
+) -> Trace:
+    """Make the trace that an instrument would record. Nothing is computed until it is read."""
+    chosen = choose(INSTRUMENTS, "coil" if instrument == "probe" else instrument, "--sensor", "sensor")
+    rate = chosen.default_rate_hz if rate_hz is None else rate_hz
+    slowest, fastest = chosen.rates_hz
+    if not slowest <= rate <= fastest:
+        mend = f"Give {slowest:,.10g} to {fastest:,.10g}, or choose another --sensor"
+        raise InputError("--rate", f"a {instrument} does not sample at {format_rate(rate)}", mend)
+    if not 1 <= seconds * rate < math.inf:
+        raise InputError("--seconds", f"{seconds:g} s hold no sample at {format_rate(rate)}", "Give a longer duration")
+    if seed < 0:
+        raise InputError("--seed", f"{seed} is negative", "Give a whole number from 0 up")
+    job_seed, gpu_seed, sensor_seed = np.random.SeedSequence(seed).spawn(3)
+    current = supply_current(lambda: scheduler(np.random.default_rng(job_seed)), gpu, gpu_seed)
+    total = round(seconds * rate)
+
+    def read(start_s: float) -> Iterator[Block]:
+        position = 0
+        for samples in chosen.observe(current, rate, gpu.sensor_noise_a, np.random.default_rng(sensor_seed)):
+            if len(samples):
+                yield Block(samples[: total - position], position / rate)
+            position += len(samples)
+            if position >= total:
+                return
+
+    return Trace(
+        source,
+        "simulation",
+        rate,
+        read,
+        unit=chosen.unit,
+        channel="power" if chosen.sensor == "meter" else "current",
+        sensor=chosen.sensor,
+        coupling=chosen.coupling,
+        evidence="simulated",
+    )

@@ -1,0 +1,93 @@
+"""What a workload hands on: steps of kernels, and then the schedule on which the GPU runs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.trace import Floats
+
+
+class Kind(IntEnum):
+    """What limits a kernel, which decides its load. Where kernels overlap, the first of these counts."""
+
+    MATRIX = 0
+    ATTENTION = 1
+    ARITHMETIC = 2
+    MEMORY = 3
+    LATENCY = 4
+    TRANSFER = 5
+
+
+class Phase(IntEnum):
+    """What a kernel is for."""
+
+    OTHER = 0
+    FORWARD = 1
+    BACKWARD = 2
+    OPTIMIZER = 3
+    COMMUNICATION = 4
+    DECODE = 5
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Arrays with one item for each kernel."""
+
+    kind: NDArray[np.int8]
+    phase: NDArray[np.int8]
+    duration_s: Floats
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    def repeated(self, times: int) -> Self:
+        return type(self)(*(np.tile(getattr(self, field.name), times) for field in fields(self)))
+
+    def part(self, chosen: slice | NDArray[np.bool_]) -> Self:
+        return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
+
+
+@dataclass(frozen=True)
+class Kernels(_Columns):
+    """Kernels in the order of their launch.
+
+    The host spends `host_s` before each launch, and may run ahead of the GPU. Where `waits` is set it first waits for
+    the GPU to finish, as it does to read a result, and at the start of every step.
+    """
+
+    host_s: Floats
+    waits: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One turn of a workload's loop, and the tokens that it trains on."""
+
+    kernels: Kernels
+    training_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Schedule(_Columns):
+    """A stretch of GPU time: each kernel follows the one before after `gap_s`."""
+
+    gap_s: Floats
+
+    @property
+    def span_s(self) -> float:
+        return float(self.gap_s.sum() + self.duration_s.sum())
+
+    def after(self, time_s: float) -> "Schedule":
+        """The rest of the schedule from a time within it on."""
+        ends = np.cumsum(self.gap_s + self.duration_s)
+        first = min(int(ends.searchsorted(time_s, side="right")), len(ends) - 1)
+        rest, left_s = self.part(slice(first, None)), max(float(ends[first]) - time_s, 0)
+        duration_s, gap_s = rest.duration_s.copy(), rest.gap_s.copy()
+        duration_s[0] = min(duration_s[0], left_s)
+        gap_s[0] = left_s - duration_s[0]
+        return Schedule(rest.kind, rest.phase, duration_s, gap_s)

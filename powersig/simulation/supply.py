@@ -1,0 +1,122 @@
+"""The GPU model: from a schedule to the current that the board draws."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import signal
+
+from powersig.simulation.noise import gaussian
+from powersig.simulation.schedule import Kind, Schedule
+from powersig.simulation.specs import Gpu
+from powersig.trace import Floats
+
+RATE_HZ = 200_000.0
+_BLOCK = 50_000
+_SLOW = 10  # background noise is made at a tenth of the rate
+# Poles at 25 Hz and 400 Hz with a zero between them: roughly the 1/f noise of an idle board, with unit variance.
+_BACKGROUND = ([0.35, -0.336], [1, -1.874, 0.874944])
+_CLOCK_MEMORY_S = 0.3
+
+
+@dataclass(frozen=True)
+class Current:
+    """A board's supply current in amperes: `blocks` at `RATE_HZ`, and the regulator's line far above that.
+
+    It is the same whichever sensor looks at it, so that one seed is one recording at any sample rate.
+    """
+
+    blocks: Callable[[], Iterator[Floats]]
+    supply_v: float
+    line_hz: float
+    line_a: float
+
+
+def supply_current(schedules: Callable[[], Iterable[Schedule]], gpu: Gpu, seed: np.random.SeedSequence) -> Current:
+    """Follow a schedule through the loads of its kernels, the power cap and the supply's response."""
+    amperes = gpu.peak_w / gpu.supply_v
+
+    def blocks() -> Iterator[Floats]:
+        rng = np.random.default_rng(seed)
+        above, below = _response(gpu, amperes)
+        state, slow_state = None, np.zeros(2)
+        for load, ripple in _rasterise(_segments(schedules(), gpu, rng)):
+            if state is None:
+                state = (signal.lfilter_zi(above, below) * load[0]).astype(np.float32)
+            slow, slow_state = signal.lfilter(*_BACKGROUND, gaussian(rng, _BLOCK // _SLOW), zi=slow_state)
+            ripple *= gaussian(rng, _BLOCK)
+            load += ripple
+            load += np.repeat((slow * gpu.background_load).astype(np.float32), _SLOW)
+            current, state = signal.lfilter(above, below, load, zi=state)
+            yield current
+
+    return Current(blocks, gpu.supply_v, gpu.regulator_hz, gpu.regulator_load * amperes)
+
+
+def _response(gpu: Gpu, gain: float) -> tuple[Floats, Floats]:
+    """The supply as a digital filter, with its poles and zeros where the analogue ones are."""
+    resonance = np.roots([1, 1 / gpu.supply_q, 1]) * gpu.supply_hz
+    zeros, poles = [-gpu.supply_zero_hz, -gpu.bulk_hz * gpu.bulk_gain], [*resonance, -gpu.bulk_hz]
+    above, below = (np.poly(np.exp(2 * np.pi * np.array(roots) / RATE_HZ)).real for roots in (zeros, poles))
+    # The gain is set after rounding, which moves the small sum of the denominator by parts in a thousand.
+    below = below.astype(np.float32)
+    return (above * gain * below.sum(dtype=np.float64) / above.sum()).astype(np.float32), below
+
+
+def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator) -> Iterator[Floats]:
+    """For each stretch, rows of the duration, load and ripple of its gaps and kernels in turn."""
+    loads = np.array([getattr(gpu, f"{kind.name.lower()}_load") for kind in Kind]) - gpu.idle_load
+    on_tensor_cores = np.array([kind in (Kind.MATRIX, Kind.ATTENTION) for kind in Kind])
+    tails_s = np.where(on_tensor_cores, gpu.matrix_tail_s, gpu.memory_tail_s)
+    ripples = np.where(on_tensor_cores, gpu.matrix_ripple, gpu.memory_ripple)
+    ripples[Kind.TRANSFER] = 0
+    wander = rng.standard_normal()
+    for schedule in schedules:
+        kind, duration_s, span_s = schedule.kind.astype(np.intp), schedule.duration_s, schedule.span_s
+        filled = duration_s / (duration_s + gpu.ramp_s)
+        load = loads[kind] * filled
+        kept = np.exp(-span_s / _CLOCK_MEMORY_S)
+        wander = kept * wander + np.sqrt(1 - kept**2) * rng.standard_normal()
+        clock = _capped_clock(gpu, float(load @ duration_s) / max(span_s, 1e-12)) * np.exp(gpu.clock_wander * wander)
+        # The clock sets the pace of arithmetic and not of memory. Power goes as frequency times voltage squared.
+        duration_s = duration_s * np.where(np.arange(len(Kind)) <= Kind.ARITHMETIC, 1 / clock, 1)[kind]
+        tail_s = np.minimum(tails_s[kind], duration_s / 4)
+        rows = np.zeros((3, len(kind), 2))
+        rows[0, :, 0], rows[0, :, 1] = schedule.gap_s + tail_s, duration_s - tail_s
+        rows[1, :, 0], rows[1, :, 1] = gpu.idle_load, gpu.idle_load + load * clock**3
+        rows[2, :, 1] = ripples[kind] * filled
+        yield rows.reshape(3, -1)
+
+
+def _capped_clock(gpu: Gpu, mean_load: float) -> float:
+    """The share of the full clock at which a mean load above idle stays within the power cap."""
+    room = gpu.power_cap_w / gpu.peak_w - gpu.idle_load
+    return float((room / mean_load) ** (1 / 3)) if mean_load > room else 1.0
+
+
+def _rasterise(stretches: Iterator[Floats]) -> Iterator[tuple[Floats, Floats]]:
+    """Yield blocks of the load, averaged exactly over each sample, and of the ripple's size.
+
+    A gap of a microsecond is a fifth of a sample, and such gaps are all that a steady benchmark loop shows.
+    """
+    ends = np.zeros(0)  # of each segment, in samples from the start of the block
+    loads = ripples = np.zeros(0, np.float32)
+    while True:
+        while len(ends) == 0 or ends[-1] <= _BLOCK:
+            rows = next(stretches, None)
+            if rows is None:
+                return
+            ends = np.concatenate([ends, np.cumsum(rows[0]) * RATE_HZ + (ends[-1] if len(ends) else 0)])
+            loads, ripples = (
+                np.concatenate([a, b], dtype=np.float32) for a, b in ((loads, rows[1]), (ripples, rows[2]))
+            )
+        whole = int(ends.searchsorted(_BLOCK))  # segments that end within the block
+        edges = np.empty(whole + 2, np.intp)
+        edges[0], edges[1:-1], edges[-1] = 0, ends[:whole], _BLOCK
+        counts = edges[1:] - edges[:-1]
+        load = np.repeat(loads[: whole + 1], counts)
+        # The sample in which a segment ends has been given the next one's load. It keeps its share of this one's.
+        shares = (ends[:whole] - edges[1:-1]).astype(np.float32)
+        np.add.at(load, edges[1:-1], shares * (loads[:whole] - loads[1 : whole + 1]))
+        yield load, np.repeat(ripples[: whole + 1], counts)
+        ends, loads, ripples = ends[whole:] - _BLOCK, loads[whole:], ripples[whole:]
