@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from powersig.workflows.evaluate import evaluate as evaluate
     from powersig.workflows.features import extract_features as extract_features
     from powersig.workflows.inspect import inspect as inspect
+    from powersig.workflows.simulate import simulate as simulate
+    from powersig.workflows.simulate_corpus import simulate_corpus as simulate_corpus
     from powersig.workflows.train import train as train
 
 _HOMES = {
@@ -49,6 +51,8 @@ _HOMES = {
     "load_model": "detection.model_file",
     "open_trace": "formats",
     "save_model": "detection.model_file",
+    "simulate": "workflows.simulate",
+    "simulate_corpus": "workflows.simulate_corpus",
     "trace_from_array": "trace",
     "train": "workflows.train",
 }

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from powersig import __version__
-from powersig.cli import classify, convert, evaluate, features, inspect, train
+from powersig.cli import classify, convert, evaluate, features, inspect, simulate, train
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -33,3 +33,4 @@ app.command()(train.train)
 app.command()(features.features)
 app.command()(inspect.inspect)
 app.command()(convert.convert)
+app.command()(simulate.simulate)

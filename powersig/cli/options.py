@@ -53,6 +53,9 @@ WindowLength = Annotated[
 Hop = Annotated[float | None, Option("--hop", metavar="S", help="Time between windows. Default: their length.")]
 Jobs = Annotated[int | None, Option("--jobs", metavar="N", help="Number of processes. Default: one for each core.")]
 
+GpuName = Annotated[str, Option("--gpu", metavar="NAME", help="h200, h100, a100, or one from your catalog.")]
+CatalogFile = Annotated[str | None, Option("--catalog", metavar="TOML", help="Your own models and GPUs.")]
+
 RecipeName = Annotated[
     str | None,
     Option(

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from powersig.corpus.records import Recording, Tags
+from powersig.errors import InputError
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
 from powersig.formats import write_trace
-from powersig.simulation.catalog import Catalog
-from powersig.simulation.jobs import Job, render
+from powersig.simulation.catalog import Catalog, choose
+from powersig.simulation.jobs import WORKLOADS, Job, render
 from powersig.simulation.non_ai import NON_AI_WORKLOADS
 from powersig.simulation.specs import Gpu
 from powersig.trace import Block, Trace
@@ -86,6 +87,25 @@ def job_for(catalog: Catalog, family: str, kind: str) -> Job | None:
     workload = {kind: workload for workload, kind in _KINDS.items()}.get(kind, kind)
     known = family in catalog.models and workload in PAPER_WORKLOADS
     return Job(workload, family, catalog.models[family]) if known else None
+
+
+def plan_jobs(
+    catalog: Catalog, workloads: Sequence[str], families: Sequence[str], gpu: Gpu
+) -> tuple[list[Job], list[str]]:
+    """Cross the model workloads with the families and add the non-AI ones. Also say which do not fit the GPU."""
+    jobs, skipped = [], []
+    for workload in workloads:
+        choose(dict.fromkeys(WORKLOADS), workload, "--workload", "workload")
+        if workload in NON_AI_WORKLOADS:
+            jobs.append(Job(workload, workload))
+            continue
+        for job in [Job(workload, family, catalog.model(family)) for family in families]:
+            try:
+                job.scheduler(gpu)
+                jobs.append(job)
+            except InputError as error:
+                skipped.append(f"{error.source} is left out: it {error.cause}")
+    return jobs, skipped
 
 
 def takes_of(jobs: Sequence[Job], captures: int, seed: int) -> list[Take]:

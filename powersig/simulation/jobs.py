@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
 
 import numpy as np
 
@@ -53,15 +52,6 @@ class Job:
         return lambda rng: from_random_start(launch(workload.steps(setup, rng), gpu, rng), rng)
 
 
-def looped(schedule: Schedule) -> Scheduler:
-    """Repeat a recorded schedule. Its first kernel follows its last after a gap of the usual length."""
-    gap_s = schedule.gap_s.copy()
-    gap_s[0] = np.median(gap_s)
-    loop = Schedule(schedule.kind, schedule.phase, schedule.duration_s, gap_s)
-    stretch = loop.repeated(min(math.ceil(0.2 / loop.span_s), math.ceil(1e6 / len(gap_s))))
-    return lambda rng: repeat(stretch)
-
-
 def render(
     scheduler: Scheduler,
     gpu: Gpu,
@@ -71,8 +61,12 @@ def render(
     rate_hz: float | None = None,
     seed: int = 0,
     source: str = "simulation",
+    recorded: bool = False,
 ) -> Trace:
-    """Make the trace that an instrument would record. Nothing is computed until it is read."""
+    """Make the trace that an instrument would record. Nothing is computed until it is read.
+
+    A `recorded` schedule has real times, which the GPU's clock leaves as they are.
+    """
     chosen = choose(INSTRUMENTS, "coil" if instrument == "probe" else instrument, "--sensor", "sensor")
     rate = chosen.default_rate_hz if rate_hz is None else rate_hz
     slowest, fastest = chosen.rates_hz
@@ -84,7 +78,7 @@ def render(
     if seed < 0:
         raise InputError("--seed", f"{seed} is negative", "Give a whole number from 0 up")
     job_seed, gpu_seed, sensor_seed = np.random.SeedSequence(seed).spawn(3)
-    current = supply_current(lambda: scheduler(np.random.default_rng(job_seed)), gpu, gpu_seed)
+    current = supply_current(lambda: scheduler(np.random.default_rng(job_seed)), gpu, gpu_seed, recorded=recorded)
     total = round(seconds * rate)
 
     def read(start_s: float) -> Iterator[Block]:

@@ -32,7 +32,9 @@ class Current:
     line_a: float
 
 
-def supply_current(schedules: Callable[[], Iterable[Schedule]], gpu: Gpu, seed: np.random.SeedSequence) -> Current:
+def supply_current(
+    schedules: Callable[[], Iterable[Schedule]], gpu: Gpu, seed: np.random.SeedSequence, *, recorded: bool = False
+) -> Current:
     """Follow a schedule through the loads of its kernels, the power cap and the supply's response."""
     amperes = gpu.peak_w / gpu.supply_v
 
@@ -40,7 +42,7 @@ def supply_current(schedules: Callable[[], Iterable[Schedule]], gpu: Gpu, seed: 
         rng = np.random.default_rng(seed)
         above, below = _response(gpu, amperes)
         state, slow_state = None, np.zeros(2)
-        for load, ripple in _rasterise(_segments(schedules(), gpu, rng)):
+        for load, ripple in _rasterise(_segments(schedules(), gpu, rng, recorded)):
             if state is None:
                 state = (signal.lfilter_zi(above, below) * load[0]).astype(np.float32)
             slow, slow_state = signal.lfilter(*_BACKGROUND, gaussian(rng, _BLOCK // _SLOW), zi=slow_state)
@@ -63,7 +65,7 @@ def _response(gpu: Gpu, gain: float) -> tuple[Floats, Floats]:
     return (above * gain * below.sum(dtype=np.float64) / above.sum()).astype(np.float32), below
 
 
-def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator) -> Iterator[Floats]:
+def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator, recorded: bool) -> Iterator[Floats]:
     """For each stretch, rows of the duration, load and ripple of its gaps and kernels in turn."""
     loads = np.array([getattr(gpu, f"{kind.name.lower()}_load") for kind in Kind]) - gpu.idle_load
     on_tensor_cores = np.array([kind in (Kind.MATRIX, Kind.ATTENTION) for kind in Kind])
@@ -79,7 +81,8 @@ def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator)
         wander = kept * wander + np.sqrt(1 - kept**2) * rng.standard_normal()
         clock = _capped_clock(gpu, float(load @ duration_s) / max(span_s, 1e-12)) * np.exp(gpu.clock_wander * wander)
         # The clock sets the pace of arithmetic and not of memory. Power goes as frequency times voltage squared.
-        duration_s = duration_s * np.where(np.arange(len(Kind)) <= Kind.ARITHMETIC, 1 / clock, 1)[kind]
+        if not recorded:
+            duration_s = duration_s * np.where(np.arange(len(Kind)) <= Kind.ARITHMETIC, 1 / clock, 1)[kind]
         tail_s = np.minimum(tails_s[kind], duration_s / 4)
         rows = np.zeros((3, len(kind), 2))
         rows[0, :, 0], rows[0, :, 1] = schedule.gap_s + tail_s, duration_s - tail_s

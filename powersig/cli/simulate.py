@@ -1,0 +1,107 @@
+"""`powersig simulate`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import powersig
+from powersig.cli import options as opt
+from powersig.cli.output import finish, print_json, progress_display, say
+from powersig.errors import InputError
+from powersig.trace import format_rate
+
+_CORPUS = "For `simulate corpus`"
+_WORKLOAD_HELP = (
+    "prefill, decode, serving, full, accum, lora, ddp, a non-AI name such as sort, a timeline file, or `corpus`."
+)
+
+
+def simulate(
+    workload: Annotated[str, Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP)],
+    out: Annotated[str, Option(metavar="FILE", help="A .npy, .npz, .wav or .csv file, or the corpus's folder.")],
+    family: Annotated[
+        str | None, Option(metavar="F", help="The model, by default llama8b; for a corpus, a list.")
+    ] = None,
+    batch: Annotated[int | None, Option(metavar="N", help="Sequences in a step, or a server's slots.")] = None,
+    sequence: Annotated[int | None, Option(metavar="N", help="Tokens in a sequence. Default: 512.")] = None,
+    gpu: opt.GpuName = "h200",
+    catalog: opt.CatalogFile = None,
+    sensor: Annotated[str, Option(metavar="coil|clamp|meter", help="What records the current.")] = "coil",
+    seconds: Annotated[float | None, Option(metavar="S", help="Default: 5, or all of a longer timeline.")] = None,
+    rate: Annotated[float | None, Option(metavar="HZ", help="Default: 200000, or 10 for a meter.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="One seed gives the same current at every rate.")] = 0,
+    small: Annotated[bool, Option("--small", help="62 recordings instead of 930.", rich_help_panel=_CORPUS)] = False,
+    workloads: Annotated[
+        str | None, Option(metavar="LIST", help="Default: those of the paper.", rich_help_panel=_CORPUS)
+    ] = None,
+    captures: Annotated[int | None, Option(metavar="N", help="Of each workload.", rich_help_panel=_CORPUS)] = None,
+    feature_set: Annotated[
+        str | None, Option("--set", metavar="NAME", help="Write these features, not samples.", rich_help_panel=_CORPUS)
+    ] = None,
+    jobs: opt.Jobs = None,
+    as_json: opt.Json = False,
+    quiet: opt.Quiet = False,
+) -> None:
+    """Simulate a recording of a workload or of a profiler's timeline, or a whole labelled corpus.
+
+    Example: powersig simulate lora --family qwen8b --out lora.npy
+    """
+    if workload == "corpus":
+        _refuse({"--batch": batch, "--sequence": sequence}, "a corpus")
+        with progress_display(quiet=quiet) as progress:
+            corpus = powersig.simulate_corpus(
+                out,
+                small=small,
+                workloads=_split(workloads),
+                families=_split(family),
+                captures=captures,
+                feature_set=feature_set,
+                gpu=gpu,
+                catalog=catalog,
+                sensor=sensor,
+                seconds=seconds,
+                rate_hz=rate,
+                seed=seed,
+                jobs=jobs,
+                progress=progress,
+            )
+        labels = ", ".join(f"{count} {label}" for label, count in corpus.labels.items())
+        what = f"the {corpus.feature_set} features of " if corpus.feature_set else ""
+        _report(corpus, f"Wrote {what}{corpus.recordings} simulated recordings to {out}: {labels}", as_json)
+        finish(corpus.warnings, quiet=quiet)
+        return
+    _refuse(
+        {"--small": small or None, "--workloads": workloads, "--captures": captures, "--set": feature_set}, workload
+    )
+    one = powersig.simulate(
+        workload,
+        out=out,
+        family=family,
+        batch=batch,
+        sequence=sequence,
+        gpu=gpu,
+        catalog=catalog,
+        sensor=sensor,
+        seconds=seconds,
+        rate_hz=rate,
+        seed=seed,
+    )
+    _report(one, f"Wrote {one.seconds:g} s at {format_rate(one.rate_hz)} to {out} ({one.trace.origin})", as_json)
+    finish(one.warnings, quiet=quiet)
+
+
+def _report(result: object, text: str, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        say(text)
+
+
+def _split(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",")]
+
+
+def _refuse(options: dict[str, object], what: str) -> None:
+    for option, value in options.items():
+        if value is not None:
+            raise InputError(option, f"does not apply to {what}", "Leave it out")

@@ -1,0 +1,122 @@
+"""`simulate corpus`: write a labelled corpus of simulated recordings."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from powersig.corpus.feature_table import write_feature_table
+from powersig.corpus.records import TAG_COLUMNS
+from powersig.corpus.simulated import PAPER_WORKLOADS, Bench, Take, plan_jobs, takes_of
+from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
+from powersig.features.registry import get_feature_set
+from powersig.formats import read_table, write_table
+from powersig.parallel import Progress, run_all
+from powersig.simulation.catalog import PAPER_FAMILIES, load_catalog
+from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.trace import Evidence
+from powersig.workflows.simulate import DEFAULT_SECONDS
+
+_CAPTURES, _SMALL_CAPTURES = 10, 2
+# Every third of the paper's families, and every fourth of its kernels.
+_SMALL_FAMILIES, _SMALL_KERNELS = PAPER_FAMILIES[::3], tuple(NON_AI_WORKLOADS)[::4]
+
+
+@dataclass(frozen=True)
+class SimulatedCorpus:
+    """What was written. The folder, or its manifest, is a corpus."""
+
+    path: str
+    manifest: str
+    recordings: int
+    labels: Mapping[str, int]
+    families: tuple[str, ...]
+    rate_hz: float
+    seconds: float
+    feature_set: str | None
+    evidence: Evidence
+    warnings: tuple[str, ...]
+
+
+def simulate_corpus(
+    out: str | os.PathLike[str],
+    *,
+    small: bool = False,
+    workloads: Sequence[str] | None = None,
+    families: Sequence[str] | None = None,
+    captures: int | None = None,
+    feature_set: str | FeatureSet | None = None,
+    gpu: str = "h200",
+    catalog: str | os.PathLike[str] | None = None,
+    sensor: str = "coil",
+    seconds: float | None = None,
+    rate_hz: float | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> SimulatedCorpus:
+    """Write the paper's design, 930 recordings, or with `small` 62. `workloads`, `families` and `captures` change it.
+
+    With `feature_set`, no samples are written, and the folder's manifest.csv is a feature table.
+    """
+    known, folder = load_catalog(catalog), Path(out)
+    bench = Bench(known.gpu(gpu), DEFAULT_SECONDS if seconds is None else seconds, sensor, rate_hz)
+    captures = (_SMALL_CAPTURES if small else _CAPTURES) if captures is None else captures
+    if captures < 1 or seed < 0:
+        raise InputError("--captures" if captures < 1 else "--seed", "is too low", "Give a positive whole number")
+    planned, warnings = plan_jobs(
+        known,
+        list(dict.fromkeys(workloads or (*PAPER_WORKLOADS, *(_SMALL_KERNELS if small else NON_AI_WORKLOADS)))),
+        list(dict.fromkeys(families or (_SMALL_FAMILIES if small else PAPER_FAMILIES))),
+        bench.gpu,
+    )
+    if not planned:
+        raise InputError("--family", f"nothing fits the GPU ({warnings[0]})", "Choose smaller models or a larger GPU")
+    takes, manifest = takes_of(planned, captures, seed), folder / "manifest.csv"
+    rate_hz = bench.trace(takes[0]).rate_hz  # this also checks the options before anything is written
+    _protect(manifest)
+    chosen = None if feature_set is None else get_feature_set(feature_set)
+    if chosen is None:
+        _write_recordings(manifest, bench, takes, jobs, progress)
+    else:
+        recordings = run_all(
+            bench.recording, [(t, chosen) for t in takes], task="Simulating", jobs=jobs, progress=progress
+        )
+        if bare := [each for each in recordings if not each.windows[0].features]:
+            cause = f"gives no {chosen.name} features ({bare[0].windows[0].problem})"
+            raise InputError(bare[0].source, cause, "Choose --seconds, --rate and --sensor to suit the set")
+        write_feature_table(manifest, recordings, chosen)
+    return SimulatedCorpus(
+        path=os.fspath(out),
+        manifest=os.fspath(manifest),
+        recordings=len(takes),
+        labels=dict(Counter(take.job.label for take in takes)),
+        families=tuple(dict.fromkeys(take.job.family for take in takes)),
+        rate_hz=rate_hz,
+        seconds=bench.seconds,
+        feature_set=chosen.name if chosen else None,
+        evidence="simulated",
+        warnings=tuple(warnings),
+    )
+
+
+def _protect(manifest: Path) -> None:
+    """A simulated corpus can be made again, and a measured one cannot."""
+    if manifest.is_file():
+        table = read_table(manifest, key_columns={"evidence"})
+        if table is None or any(row["evidence"] != "simulated" for row in table.rows):
+            raise InputError(manifest, "exists and lists more than simulated recordings", "Write to another folder")
+
+
+def _write_recordings(
+    manifest: Path, bench: Bench, takes: list[Take], jobs: int | None, progress: Progress | None
+) -> None:
+    # The manifest comes last, so that an interrupted run leaves no corpus that looks whole.
+    if manifest.is_file():
+        manifest.unlink()
+    calls = [(take, manifest.parent.absolute() / f"{take.name}.npy") for take in takes]
+    run_all(bench.write, calls, task="Simulating", jobs=jobs, progress=progress)
+    rows = ({"path": f"{take.name}.npy", "evidence": "simulated", **take.tags.columns()} for take in takes)
+    write_table(manifest, ["path", *TAG_COLUMNS, "evidence"], rows)
