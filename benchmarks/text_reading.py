@@ -18,7 +18,8 @@ import pandas as pd
 
 from powersig.formats import open_trace
 
-REPEATS = 3
+# The best of several runs, since a busy machine slows either side at random.
+REPEATS = 9
 BATCH = 100_000
 # Each layout is a header, a row, and the arguments that pandas needs for it.
 LAYOUTS = {

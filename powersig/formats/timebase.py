@@ -86,7 +86,9 @@ def build_timeline(
     survey = _Survey([(0, 0.0)], 1 / pace_s, 0, longest_s) if is_steady else _survey(path, times, pace_s)
     # One rounded stamp at each end is all that separates the measured rate from the true one.
     slack = 0.01 + (longest_run * len(survey.segments) / times.length if longest_run > 1 else 0)
-    is_even = _is_even(times, survey, longest_run)
+    # Steps so alike that their differences cannot add up to a quarter of one need no second look.
+    is_exact = is_steady and (longest_s - shortest_s) * times.length < 0.25 * pace_s
+    is_even = is_exact or _is_even(times, survey, longest_run)
     found_hz = survey.rate_hz
     if stated_hz is not None and not math.isclose(stated_hz, found_hz, rel_tol=slack if is_even else 0.05):
         both = f"the header says {format_rate(stated_hz)} but the time stamps say {format_rate(found_hz)}"
@@ -124,7 +126,7 @@ def _spool(path: Path, rows: Iterable[Stamped], place: str) -> tuple[Spool, Spoo
         if not (shortest_s >= 0 and max(abs(origin_s), abs(stamps[-1])) < _LATEST_S):
             raise _time_error(path, batch, last_s, place)
         last_s = float(stamps[-1])
-        times.append(stamps - origin_s)
+        times.append(stamps - origin_s if origin_s else stamps)
         samples.append(batch.samples)
     if not times.length:
         raise InputError(path, "holds no samples", "Check that the recording was saved")
