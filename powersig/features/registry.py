@@ -4,12 +4,13 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.meter import METER
 from powersig.features.paper import PAPER
+from powersig.features.phases import PHASES
 from powersig.features.sub20k import SUB20K
 from powersig.features.survey import SURVEY
 from powersig.plugins import is_reference, load_reference
 from powersig.trace import Sensor
 
-FEATURE_SETS = {each.name: each for each in (SURVEY, SUB20K, PAPER, METER)}
+FEATURE_SETS = {each.name: each for each in (SURVEY, SUB20K, PAPER, METER, PHASES)}
 DEFAULT_SETS: dict[Sensor, FeatureSet] = {"probe": SUB20K, "meter": METER}
 
 
