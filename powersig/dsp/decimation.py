@@ -10,15 +10,13 @@ from itertools import groupby
 import numpy as np
 
 from powersig.dsp.front_end import FrontEnd
-from powersig.dsp.half import all_finite
+from powersig.dsp.half import all_finite, widen
 from powersig.dsp.meter import MeterConditioner
 from powersig.dsp.resample import Resampler
 from powersig.trace import Block, Floats, Trace
 
 # Up to here a reading is a mean over its interval, as a meter's is. Above, it has passed an anti-alias filter.
 METER_TOP_HZ = 100.0
-# Averaging takes far longer than filtering, and what lies above this hardly moves a mean over 10 ms or more.
-_BEFORE_AVERAGING_HZ = 10_000.0
 
 
 def is_own_rate(trace: Trace, rate_hz: float) -> bool:
@@ -31,38 +29,55 @@ def is_averaged(trace: Trace, rate_hz: float) -> bool:
     return trace.sensor == "meter" or rate_hz <= METER_TOP_HZ
 
 
+class _Means:
+    """The mean of evenly spaced samples over each interval. `MeterConditioner` would time each of millions."""
+
+    def __init__(self, samples_per_mean: float) -> None:
+        self._length = samples_per_mean
+        self._position = self._closed = self._open_count = 0
+        self._open_sum = 0.0
+
+    def push(self, samples: Floats) -> Floats:
+        numbers = np.arange(self._closed + 1, (self._position + len(samples)) / self._length + 1)
+        edges = np.rint(numbers * self._length).astype(np.intp) - self._position
+        # An interval is closed once a sample lies beyond it, so the first part of a block may be empty.
+        edges = np.concatenate([[0], edges[edges < len(samples)]])
+        counts = np.diff(edges, append=len(samples))
+        sums = np.where(counts, np.add.reduceat(widen(samples), edges, dtype=np.float64), 0)
+        sums[0] += self._open_sum
+        counts[0] += self._open_count
+        self._position, self._closed = self._position + len(samples), self._closed + len(edges) - 1
+        self._open_sum, self._open_count = float(sums[-1]), int(counts[-1])
+        return np.asarray(sums[:-1] / counts[:-1])
+
+    def finish(self) -> Floats:
+        return np.array([self._open_sum / self._open_count] if self._open_count > self._length / 2 else [])
+
+
 class _Decimator:
-    """Brings one segment to a lower rate."""
+    """Brings one segment to a lower rate. Both methods return the blocks that are ready."""
 
-    def __init__(self, trace: Trace, rate_hz: float, origin_s: float) -> None:
-        averaged = is_averaged(trace, rate_hz)
-        middle_hz = min(trace.rate_hz, _BEFORE_AVERAGING_HZ) if averaged else rate_hz
-        self._filter = Resampler(trace.rate_hz, middle_hz) if trace.sensor == "probe" else None
-        self._middle = replace(trace, rate_hz=middle_hz) if self._filter else trace
-        self._means = MeterConditioner(self._middle, FrontEnd("meter", rate_hz)) if averaged else None
-        self._rate_hz, self._origin_s = rate_hz, origin_s
-        self._filtered = self._sent = 0
+    def __init__(self, trace: Trace, rate_hz: float, first: Block) -> None:
+        self._stage: MeterConditioner | _Means | Resampler
+        if trace.sensor == "meter":
+            self._stage = MeterConditioner(trace, FrontEnd("meter", rate_hz))
+        elif is_averaged(trace, rate_hz):
+            self._stage = _Means(max(trace.rate_hz / rate_hz, 1))
+        else:
+            self._stage = Resampler(trace.rate_hz, rate_hz)
+        self._rate_hz, self._origin_s, self._segment, self._sent = rate_hz, first.start_s, first.segment, 0
 
-    def push(self, block: Block) -> tuple[Floats, float]:
-        """Return the samples that are ready, and the time of the first."""
-        if self._filter is None and self._means is not None:
-            return self._timed(self._means.push(block))
-        assert self._filter is not None
-        return self._timed(self._average(self._filter.push(block.samples)))
+    def push(self, block: Block) -> list[Block]:
+        stage = self._stage
+        return self._timed(stage.push(block) if isinstance(stage, MeterConditioner) else stage.push(block.samples))
 
-    def finish(self) -> tuple[Floats, float]:
-        rest = self._average(self._filter.finish()) if self._filter else np.empty(0)
-        return self._timed(np.concatenate([rest, self._means.finish()]) if self._means else rest)
+    def finish(self) -> list[Block]:
+        return self._timed(self._stage.finish())
 
-    def _average(self, samples: Floats) -> Floats:
-        if self._means is None or not len(samples):
-            return samples
-        self._filtered += len(samples)
-        return self._means.push(Block(samples, (self._filtered - len(samples)) / self._middle.rate_hz))
-
-    def _timed(self, samples: Floats) -> tuple[Floats, float]:
+    def _timed(self, samples: Floats) -> list[Block]:
+        start_s = self._origin_s + self._sent / self._rate_hz
         self._sent += len(samples)
-        return samples, self._origin_s + (self._sent - len(samples)) / self._rate_hz
+        return [Block(samples, start_s, self._segment)] if len(samples) else []
 
 
 def decimated(trace: Trace, rates_hz: Sequence[float | None]) -> list[Trace]:
@@ -75,17 +90,17 @@ def decimated(trace: Trace, rates_hz: Sequence[float | None]) -> list[Trace]:
     rates_hz = [None if r and is_own_rate(trace, r) and not is_averaged(trace, r) else r for r in rates_hz]
 
     def deal() -> Iterator[bool]:
-        for segment, blocks in groupby(trace.blocks(), key=lambda block: block.segment):
+        for _, blocks in groupby(trace.blocks(), key=lambda block: block.segment):
             decimators: dict[int, _Decimator] | None = None
             for block in blocks:
                 if decimators is None:
-                    decimators = {n: _Decimator(trace, r, block.start_s) for n, r in enumerate(rates_hz) if r}
+                    decimators = {n: _Decimator(trace, r, block) for n, r in enumerate(rates_hz) if r}
                 filled = _filled(block) if trace.sensor == "probe" and decimators else block
                 for n, queue in enumerate(queues):
-                    queue.extend(_blocks(*decimators[n].push(filled), segment) if n in decimators else [block])
+                    queue.extend(decimators[n].push(filled) if n in decimators else [block])
                 yield True
             for n, decimator in (decimators or {}).items():
-                queues[n].extend(_blocks(*decimator.finish(), segment))
+                queues[n].extend(decimator.finish())
 
     dealer = deal()
 
@@ -101,10 +116,6 @@ def decimated(trace: Trace, rates_hz: Sequence[float | None]) -> list[Trace]:
         replace(trace, rate_hz=rate_hz or trace.rate_hz, read=partial(read, queue), start_s=0.0, end_s=math.inf)
         for rate_hz, queue in zip(rates_hz, queues, strict=True)
     ]
-
-
-def _blocks(samples: Floats, start_s: float, segment: int) -> list[Block]:
-    return [Block(samples, start_s, segment)] if len(samples) else []
 
 
 def _filled(block: Block) -> Block:

@@ -45,19 +45,21 @@ def wander_of(quartiles: Sequence[float]) -> float:
 def find_cadence(times_s: Sequence[float], *, fewest: int = 2) -> Cadence:
     """Find the period of rising event times, given `fewest` intervals or more. A step may hold several events.
 
-    Taking every k-th event evens out chance variation by the root of k, but a fixed pattern almost entirely.
+    Over k events, chance variation adds up, while a fixed pattern of k cancels.
     """
     if len(times_s) <= fewest:
         return Cadence()
-    best = _cadence(times_s)
-    for stride in range(2, min(_MAX_STRIDE, (len(times_s) - 1) // 4) + 1):
-        # Times are whole frames, which makes a pattern of their own.
-        if (
-            best.wander * best.period_s > 2 * FRAME_S
-            and (longer := _cadence(times_s[::stride])).wander < best.wander / 5
-        ):
-            return longer
-    return best
+    # Times are whole frames, which makes a slight pattern of its own.
+    if (single_s := _spread_s(times_s, 1)) > 4 * FRAME_S:
+        for stride in range(2, min(_MAX_STRIDE, (len(times_s) - 1) // 4) + 1):
+            if _spread_s(times_s, stride) < single_s / 3:
+                return _cadence(times_s[::stride])
+    return _cadence(times_s)
+
+
+def _spread_s(times_s: Sequence[float], stride: int) -> float:
+    low, high = percentiles(np.subtract(times_s[stride:], times_s[:-stride]), (10, 90))
+    return high - low
 
 
 def _cadence(times_s: Sequence[float]) -> Cadence:

@@ -15,8 +15,9 @@ PhaseName = Literal["forward", "backward", "update", "busy", "quiet"]
 StepMark = Literal["updates", "passes", "dips"]
 _PHASES: tuple[PhaseName, ...] = ("forward", "quiet", "backward")
 _LONG_DIP, _BRIEF_DIP = 0.6, 0.3  # of the longest dips
+_ALWAYS_LONG_S = 0.06  # or pauses of varying length would make the shorter updates count for nothing
 _SURE_S = 0.016  # a briefer update is missed now and then, and then seems to come only every few passes
-_TIGHT = 0.05
+_TIGHT = 0.05  # the most wander that a period of brief dips may have
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _name_updates(stretches: list[Stretch]) -> list[Stretch]:
         for n, each in enumerate(stretches)
         if phases[n : n + 3] == ["backward", "quiet", "forward"]
     }
-    least_s = _BRIEF_DIP * max(turning.values(), default=0)
+    least_s = min(_BRIEF_DIP * max(turning.values(), default=0), _ALWAYS_LONG_S)
     return [replace(each, phase="update") if turning.get(n, 0) > least_s else each for n, each in enumerate(stretches)]
 
 
@@ -85,7 +86,7 @@ def _by_dips(dips: tuple[Dip, ...], frames: int) -> Cadence:
     if len(whole) < 2:
         return Cadence()
     # The second longest, so that one stall does not hide the rest.
-    long_s = _LONG_DIP * sorted(dip.duration_s for dip in whole)[-2]
+    long_s = min(_LONG_DIP * sorted(dip.duration_s for dip in whole)[-2], _ALWAYS_LONG_S)
     longest = find_cadence([dip.stop * FRAME_S for dip in whole if dip.duration_s >= long_s])
     found = longest if longest.is_regular or not longest.steps_s else find_cadence([d.stop * FRAME_S for d in whole])
     # Brief dips are missed now and then, which passes for a longer step that wanders.
