@@ -1,15 +1,19 @@
 """How well `powersig phases` agrees with the simulator's own schedule. Every figure is simulated.
 
-Run: python -m benchmarks.phase_accuracy [--seconds S] [--seed N]
+Run: python -m benchmarks.phase_accuracy [--seconds S] [--seed N] [--timelines FOLDER]
 """
 
 import argparse
+import csv
 from collections import Counter, defaultdict
 from itertools import tee
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import numpy as np
 
+import powersig
 from powersig import InputError, find_phases, trace_from_array
 from powersig.simulation import supply
 from powersig.simulation.catalog import load_catalog
@@ -82,11 +86,28 @@ def tally(job, gpu, seconds, seed):
     return counts
 
 
+def replay(folder, seconds):
+    """Count the real timelines, as listed in a folder's index.csv, in whose replay passes are found."""
+    totals, with_passes = Counter(), Counter()
+    with (folder / "index.csv").open() as index, TemporaryDirectory() as scratch:
+        for row in csv.DictReader(index):
+            out = Path(scratch) / "replay.npy"
+            powersig.simulate(str(next(folder.glob(row["name"] + ".csv*"))), out=out, seconds=seconds)
+            totals[row["label"]] += 1
+            with_passes[row["label"]] += find_phases(out).passes is not None
+    for label, total in totals.items():
+        print(f"{label}: passes found in {with_passes[label]} of {total}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=5.0)
     parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--timelines", type=Path)
     arguments = parser.parse_args()
+    if arguments.timelines:
+        replay(arguments.timelines, arguments.seconds)
+        return
     catalog = load_catalog()
     gpu = catalog.gpu("h200")
     jobs = [Job(workload, name, shape) for workload in MODEL_WORKLOADS for name, shape in catalog.models.items()]

@@ -22,6 +22,7 @@ _CLEAR = 0.5  # the least similarity that counts as a repeat
 _NEARLY = 0.9  # of the best similarity: the shortest such lag is the period, and the others are its multiples
 _SAME = 0.04  # periods this close, as a logarithm, differ only by the wander of the clock
 _RATIOS = (1.08, 4.0)
+_OWN_RHYTHM = 0.7  # the most that a backward pass repeats at the forward period, as a share of at its own
 _LEAST_SHARE = 0.08
 _LEAST_LAYERS = 6
 _COUNT_MISMATCH = 1.6
@@ -94,8 +95,11 @@ def _at_scale(samples: Floats, rate_hz: float, dips: Sequence[Dip], length: int)
         return single
     fast, slow = sorted((first, second), key=lambda chosen: float(lags[chosen].mean()))
     forward_s, backward_s = (float(lags[chosen].mean()) / rate_hz for chosen in (fast, slow))
-    # Frames with no clear period of their own still resemble one pass more than the other.
     shapes = [curves[chosen].mean(axis=0) for chosen in (fast, slow)]
+    # Where odd and even layers differ a little, the period flips between one layer and two. That is one rhythm.
+    if shapes[1][round(forward_s * rate_hz)] > _OWN_RHYTHM * shapes[1][round(backward_s * rate_hz)]:
+        return single
+    # Frames with no clear period of their own still resemble one pass more than the other.
     leaning = curves @ (shapes[1] / np.linalg.norm(shapes[1]) - shapes[0] / np.linalg.norm(shapes[0]))
     loud = outside(beyond_layers(dips, backward_s), len(loud))
     backward = _assign(leaning, centres[kept], loud, length / (rate_hz * FRAME_S))
