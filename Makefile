@@ -1,6 +1,7 @@
 # Needs Python 3.11 or later and make. Everything else goes into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+ROWS := $(BIN)/powersig simulate corpus --set survey
 
 .PHONY: demo test lint setup model benchmarks
 
@@ -18,13 +19,19 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Run this after any change to the simulator, the survey features or the default recipe.
 model: setup
-	$(BIN)/powersig train --out models/h200.json
+	$(ROWS) --out traces/simulated-paper --captures 1
+	$(ROWS) --out traces/simulated-tokens --captures 1 --workloads decode,graph_decode,serving --family all
+	$(ROWS) --out traces/simulated-loops --captures 2 --workloads non-ai --varied
+	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --out models/h200.json
 
 benchmarks: setup
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/text_reading.py
+	$(BIN)/python benchmarks/simulation.py
+	$(BIN)/python benchmarks/rate_agreement.py
 
 setup: .venv/installed
 

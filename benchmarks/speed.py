@@ -10,25 +10,14 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import baseline
+from timing import best_times
 from workload import RATE_HZ, write_trace
 
 import powersig
-
-
-def best_times(tasks: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Take turns, so that a busy spell of the machine falls on all alike, and keep each one's best."""
-    best = dict.fromkeys(tasks, float("inf"))
-    for _ in range(rounds):
-        for name, task in tasks.items():
-            start = time.perf_counter()
-            task()
-            best[name] = min(best[name], time.perf_counter() - start)
-    return best
 
 
 def read_only(path: Path) -> None:

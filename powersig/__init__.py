@@ -28,8 +28,13 @@ if TYPE_CHECKING:
     from powersig.workflows.evaluate import evaluate as evaluate
     from powersig.workflows.features import extract_features as extract_features
     from powersig.workflows.inspect import inspect as inspect
+    from powersig.workflows.phases import find_phases as find_phases
+    from powersig.workflows.rates import evaluate_rates as evaluate_rates
     from powersig.workflows.simulate import simulate as simulate
     from powersig.workflows.simulate_corpus import simulate_corpus as simulate_corpus
+    from powersig.workflows.simulator import check_simulator as check_simulator
+    from powersig.workflows.simulator import check_timelines as check_timelines
+    from powersig.workflows.simulator import fit_simulator as fit_simulator
     from powersig.workflows.train import train as train
 
 _HOMES = {
@@ -43,10 +48,15 @@ _HOMES = {
     "ReadOptions": "trace",
     "Trace": "trace",
     "Window": "dsp.front_end",
+    "check_simulator": "workflows.simulator",
+    "check_timelines": "workflows.simulator",
     "classify": "workflows.classify",
     "convert": "workflows.convert",
     "evaluate": "workflows.evaluate",
+    "evaluate_rates": "workflows.rates",
     "extract_features": "workflows.features",
+    "find_phases": "workflows.phases",
+    "fit_simulator": "workflows.simulator",
     "inspect": "workflows.inspect",
     "load_model": "detection.model_file",
     "open_trace": "formats",

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 import powersig
 from powersig import ReadOptions, Trace, trace_from_array
@@ -116,3 +117,20 @@ def test_a_meter_log_is_told_what_to_do_instead(data):
     assert result.label == "inconclusive"
     assert "No classifier ships for power meters" in result.reason
     assert "powersig train" in result.reason
+
+
+@pytest.mark.parametrize("pole", [0.85, 0.94, 0.974, 0.99])
+def test_coloured_noise_is_never_called_ai(pole, tmp_path):
+    noise = trace_from_array(lfilter([1], [1, -pole], np.random.default_rng(0).standard_normal(1_000_000)), rate_hz=2e5)
+    powersig.extract_features(noise, feature_set="survey", out=tmp_path / "t.csv")
+    labels = [each.label for each in powersig.classify([noise, tmp_path / "t.csv"]).results]
+    assert labels in (["non-ai"] * 2, ["inconclusive"] * 2)
+
+
+def test_a_bad_row_stops_no_other(corpus, tmp_path):
+    rows = read_rows(LLM)[:3]
+    rows[0]["label"], rows[1]["env_cv"] = "unknown", "#DIV/0!"
+    listed = [row | {"path": corpus.parent / row["path"]} for row in read_rows(corpus)[:2]]
+    listed[1]["rate_hz"] = "fast"
+    found = powersig.classify([write_rows(tmp_path / "t.csv", rows), write_rows(tmp_path / "m.csv", listed)])
+    assert [each.error is None for each in found.results] == [True, False, True, True, False]

@@ -116,3 +116,14 @@ def test_an_input_is_never_overwritten(corpus):
     for write in (powersig.extract_features, powersig.train):
         with pytest.raises(InputError, match="one of the inputs"):
             write(corpus.parent, out=corpus)
+
+
+def test_a_users_own_columns_are_not_misread(tmp_path):
+    rows = [{k: v for k, v in row.items() if k not in ("capture", "workload")} for row in read_rows(SMALL)]
+    table = write_rows(tmp_path / "t.csv", [row | {"strategy": "ddp", "source": "lab"} for row in rows])
+    assert powersig.evaluate(table, **QUICK).recordings == 18
+
+
+def test_a_table_cannot_be_given_another_window():
+    with pytest.raises(InputError, match="over 5 s, not survey v1 over 1 s"):
+        powersig.train(SMALL, window_s=1)

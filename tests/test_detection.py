@@ -102,3 +102,12 @@ def test_folds_keep_families_whole_and_spread_both_kinds():
     assert list(np.bincount(first[:10])) == [2] * 5
     assert list(np.bincount(first[20:])) == [3] * 5
     assert list(first) != list(second)
+
+
+def test_the_papers_stages_decide_in_turn():
+    rows, labels, fresh, _ = problem(3)
+    names = np.array(["inference", "non-ai", "training"])[labels]
+    forest = RandomForestClassifier(11, random_state=0)
+    other, ai = clone(forest).fit(rows, names == "non-ai"), clone(forest).fit(rows[labels != 1], names[labels != 1])
+    expected = np.where(other.predict(fresh), "non-ai", ai.predict(fresh))
+    assert list(TwoStage(forest).fit(rows, names).predict(fresh)) == list(expected)

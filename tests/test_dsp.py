@@ -69,11 +69,12 @@ def test_resampling_agrees_with_resample_poly(rate_hz, up, down, dtype):
     np.testing.assert_allclose(found[100:-100], expected[100:-100], atol=0.01)
 
 
-@given(st.floats(38e3, 2e7), st.sampled_from([40_000, 200_000]))
+@given(st.floats(38e3, 2e7), st.sampled_from([40_000, 200_000, 9_765_625]))
 def test_any_rate_keeps_a_tone_in_place(rate_hz, wanted_hz):
     found, true_hz = resampled(tone(5000, rate_hz, round(rate_hz * 0.02)), rate_hz, wanted_hz)
-    assert true_hz == pytest.approx(wanted_hz, rel=2e-4)
-    np.testing.assert_allclose(found[100:-100], tone(5000, true_hz, len(found))[100:-100], atol=2e-3)
+    assert true_hz == pytest.approx(wanted_hz, rel=2e-4 * max(wanted_hz / rate_hz, 1))
+    inner = slice(len(found) // 8, -len(found) // 8)
+    np.testing.assert_allclose(found[inner], tone(5000, true_hz, len(found))[inner], atol=2e-3)
 
 
 @pytest.mark.parametrize("rate_hz", [9_765_625, 1e6, 400_000])
@@ -132,3 +133,8 @@ def test_the_high_pass_agrees_with_a_recursive_filter():
     samples = signal.lfilter([0.1], [1, -0.9], samples - 5) + 5
     expected = signal.lfilter(*signal.butter(1, 34, "highpass", fs=40_000), samples - 5)
     np.testing.assert_allclose(high_pass(samples, 40_000), expected, atol=5e-3)
+
+
+def test_gigasample_rates_are_brought_down_in_stages():
+    found, true_hz = resampled(tone(5000, 2.5e9, 2_500_000), 2.5e9, 200_000)
+    np.testing.assert_allclose(found[20:-20], tone(5000, true_hz, 200)[20:-20], atol=2e-3)

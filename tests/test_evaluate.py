@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 from sklearn import metrics
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+from xgboost import XGBClassifier
 
 import powersig
 from powersig import InputError
@@ -132,3 +137,47 @@ def test_raw_meter_logs_run_to_metrics_and_come_with_a_caution(data):
     assert list(found.recall) == ["training", "inference"]
     assert "about chance" in found.notes[-1]
     assert not found.errors
+
+
+def test_a_few_families_without_an_error_leave_a_wide_interval(corpus):
+    found = powersig.evaluate(corpus, shuffles=1, control=False, jobs=1)
+    assert (found.accuracy, found.false_alarms["training"]) == (1, 0)
+    assert found.intervals["training"] == pytest.approx((0.025 ** (1 / 3), 1))
+    assert found.false_alarm_intervals["training"] == pytest.approx((0, 1 - 0.025 ** (1 / 6)))
+
+
+def test_evaluate_counts_what_classify_would_say(corpus, tmp_path):
+    model, good = powersig.train(corpus, shuffles=1, jobs=1).model, np.load(corpus.parent / "training-0.npy")
+    for name, samples in (("good", good), ("stuck", np.append(good, np.zeros(2 * len(good)))), ("short", good[:999])):
+        np.save(tmp_path / f"{name}.npy", samples)
+    rows = [
+        {"path": f"{n}.npy", "label": "training", "family": n, "rate_hz": 40_000} for n in ("good", "stuck", "short")
+    ]
+    found = powersig.evaluate(write_rows(tmp_path / "m.csv", rows), model=model)
+    assert (found.outcomes["right"], found.outcomes["inconclusive"], found.unusable) == (1, 1, 1)
+    labels = [each.label for each in powersig.classify(tmp_path / "m.csv", model=model).results]
+    assert labels == ["training", "inconclusive", "inconclusive"]
+
+
+def test_one_window_in_two_families_is_a_leak(tmp_path):
+    copy = write_rows(tmp_path / "t.csv", [row | {"family": row["family"] + "2"} for row in read_rows(SMALL)])
+    assert "leaks between folds" in powersig.evaluate([SMALL, copy], **QUICK).warnings[0]
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        make_pipeline(StandardScaler(), SVC(decision_function_shape="ovo")),
+        make_pipeline(StandardScaler(), SVC(class_weight={"training": 1, "inference": 3, "non-ai": 2})),
+        GridSearchCV(LinearDiscriminantAnalysis(solver="lsqr"), {"shrinkage": [0.1, 0.5]}, cv=GroupKFold(2)),
+        make_pipeline(StandardScaler(), XGBClassifier(n_estimators=5, n_jobs=1)),
+    ],
+    ids=["pairwise margins", "named weights", "search by family", "numbered labels"],
+)
+def test_a_researchers_estimator_is_fitted_as_it_expects(estimator):
+    assert powersig.evaluate(LLM, **QUICK | {"recipe": estimator, "shuffles": 1}).accuracy > 0.8
+
+
+def test_an_estimator_that_fails_is_bad_input():
+    with pytest.raises(InputError, match="SVC: cannot be fitted"):
+        powersig.evaluate(LLM, **QUICK | {"recipe": SVC(C=-1)})

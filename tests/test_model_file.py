@@ -51,14 +51,17 @@ def test_a_model_reads_back_with_the_same_answers(recipe, tmp_path):
 
 
 def test_the_shipped_model_is_what_the_documented_command_fits():
-    fresh, shipped = powersig.train(shuffles=1).model, load_model(SHIPPED_MODEL)
+    corpora = [*EMBEDDED_TABLES, *sorted(SMALL.parent.glob("simulated-*"))]
+    fresh, shipped = powersig.train(corpora, folds=2, shuffles=1).model, load_model(SHIPPED_MODEL)
     assert fresh.card["corpus"] == shipped.card["corpus"]
     np.testing.assert_allclose(probabilities(shipped), probabilities(fresh), atol=0.01)
 
 
 def test_the_shipped_card_states_its_limits():
     card = load_model(SHIPPED_MODEL).card
-    assert (card["evidence"], card["feature_set"], len(card["features"])) == ("measured", "survey", 20)
+    assert (card["evidence"], card["feature_set"], len(card["features"])) == ("mixed", "survey", 20)
+    assert card["corpus"]["kinds_simulated_only"] == ["decode", "graph_decode", "serving"]
+    assert card["cross_validation"]["scored_on"] == "measured"
     assert card["cross_validation"]["shuffles"] >= 8
     for limit in ("Optimistic", "38 kS/s", "envelope is wider", "unchecked on real waveforms"):
         assert limit in " ".join(card["notes"])

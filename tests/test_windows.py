@@ -159,3 +159,13 @@ def test_a_stream_is_not_kept():
         return size
 
     assert peak(200) < 1.2 * peak(20)
+
+
+def test_a_fault_just_outside_a_window_does_not_condemn_it():
+    samples = healthy(15)
+    samples[: 5 * RATE_HZ] = samples[10 * RATE_HZ :] = np.nan
+    assert outline(windows(samples)) == [(0, 5, "non-finite"), (5, 10, None), (10, 15, "non-finite")]
+
+
+def test_a_large_offset_that_was_not_filtered_is_pointed_out():
+    assert "--coupling dc" in windows(healthy() + 40)[0].notes[0]

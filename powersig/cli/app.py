@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from powersig import __version__
-from powersig.cli import classify, convert, evaluate, features, inspect, simulate, train
+from powersig.cli import classify, convert, evaluate, features, inspect, phases, simulate, simulator, train
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -32,5 +32,7 @@ app.command()(evaluate.evaluate)
 app.command()(train.train)
 app.command()(features.features)
 app.command()(inspect.inspect)
+app.command()(phases.phases)
 app.command()(convert.convert)
 app.command()(simulate.simulate)
+app.add_typer(simulator.app, name="simulator")

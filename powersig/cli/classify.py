@@ -1,9 +1,5 @@
 """`powersig classify`."""
 
-from typing import Annotated
-
-from typer import Option
-
 import powersig
 from powersig.cli import options as opt
 from powersig.cli.output import finish, print_json, print_table, progress_display
@@ -12,7 +8,7 @@ from powersig.trace import LABELS
 
 def classify(
     inputs: opt.Inputs,
-    model: Annotated[str | None, Option(metavar="FILE", help="Default: the shipped H200 model.")] = None,
+    model: opt.ModelFile = None,
     feature_set: opt.FeatureSetName = None,
     hop: opt.Hop = None,
     jobs: opt.Jobs = None,

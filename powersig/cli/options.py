@@ -45,7 +45,9 @@ Dtype = Annotated[
 
 FeatureSetName = Annotated[
     str | None,
-    Option("--set", metavar="NAME", help="Feature set: survey, sub20k, paper, meter, or your own as file.py:name."),
+    Option(
+        "--set", metavar="NAME", help="Feature set: survey, sub20k, phases, paper, meter, or yours as file.py:name."
+    ),
 ]
 WindowLength = Annotated[
     float | None, Option("--window", metavar="S", help="Length of a window. Default: 5 s, or 60 s for meters.")
@@ -53,6 +55,7 @@ WindowLength = Annotated[
 Hop = Annotated[float | None, Option("--hop", metavar="S", help="Time between windows. Default: their length.")]
 Jobs = Annotated[int | None, Option("--jobs", metavar="N", help="Number of processes. Default: one for each core.")]
 
+ModelFile = Annotated[str | None, Option("--model", metavar="FILE", help="Default: the shipped H200 model.")]
 GpuName = Annotated[str, Option("--gpu", metavar="NAME", help="h200, h100, a100, or one from your catalog.")]
 CatalogFile = Annotated[str | None, Option("--catalog", metavar="TOML", help="Your own models and GPUs.")]
 

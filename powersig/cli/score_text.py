@@ -51,7 +51,7 @@ def print_evaluation(result: Evaluation) -> None:
     shuffles, families = result.macro_f1_by_shuffle, len(result.accuracy_by_family)
     say(f"{result.corpus} ({result.evidence}): {result.recordings} recordings, {families} families")
     if result.folds is None:
-        how = "a fixed model"
+        how = f"a fixed model whose own evidence is {result.model_evidence}"
     elif len(shuffles) == 1:
         how = f"{result.folds} folds by family"
     else:
@@ -68,6 +68,8 @@ def print_evaluation(result: Evaluation) -> None:
         f"Those are forced choices. `classify` gives {outcomes['right']:.1f} right, {outcomes['wrong']:.1f} wrong, "
         f"{outcomes['inconclusive']:.1f} inconclusive ({outcomes['wrong_withheld']:.1f} of them wrong if forced)."
     )
+    if result.unusable:
+        say(f"{result.unusable} more have no healthy window: they are in no figure, and inconclusive to `classify`.")
     say(f"Expected calibration error {result.calibration.error:.3f}, Brier {result.calibration.brier:.3f}.")
     if result.mistakes:
         say()
@@ -92,6 +94,7 @@ def _print_headline(result: Evaluation) -> None:
     for name, part in (("unseen", result.unseen), ("seen", result.seen)):
         if part:
             rows.append(row(f"{len(part.accuracy_by_family)} {name} families", part))
+    rows += [row(f"{name} recordings alone", part) for name, part in result.by_evidence.items()]
     if result.comparison:
         rows.append(row(result.comparison.recipe, result.comparison.score))
     if result.control:

@@ -12,7 +12,7 @@ from powersig.trace import format_rate
 
 _CORPUS = "For `simulate corpus`"
 _WORKLOAD_HELP = (
-    "prefill, decode, serving, full, accum, lora, ddp, a non-AI name such as sort, a timeline file, or `corpus`."
+    "prefill, decode, graph_decode, serving, full, accum, lora, ddp, a non-AI name, a timeline file, or `corpus`."
 )
 
 
@@ -20,7 +20,7 @@ def simulate(
     workload: Annotated[str, Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP)],
     out: Annotated[str, Option(metavar="FILE", help="A .npy, .npz, .wav or .csv file, or the corpus's folder.")],
     family: Annotated[
-        str | None, Option(metavar="F", help="The model, by default llama8b; for a corpus, a list.")
+        str | None, Option(metavar="F", help="The model, by default llama8b; for a corpus, a list or `all`.")
     ] = None,
     batch: Annotated[int | None, Option(metavar="N", help="Sequences in a step, or a server's slots.")] = None,
     sequence: Annotated[int | None, Option(metavar="N", help="Tokens in a sequence. Default: 512.")] = None,
@@ -31,6 +31,9 @@ def simulate(
     rate: Annotated[float | None, Option(metavar="HZ", help="Default: 200000, or 10 for a meter.")] = None,
     seed: Annotated[int, Option(metavar="N", help="One seed gives the same current at every rate.")] = 0,
     small: Annotated[bool, Option("--small", help="62 recordings instead of 930.", rich_help_panel=_CORPUS)] = False,
+    varied: Annotated[
+        bool, Option("--varied", help="Non-AI loops of any size and pace.", rich_help_panel=_CORPUS)
+    ] = False,
     workloads: Annotated[
         str | None, Option(metavar="LIST", help="Default: those of the paper.", rich_help_panel=_CORPUS)
     ] = None,
@@ -52,6 +55,7 @@ def simulate(
             corpus = powersig.simulate_corpus(
                 out,
                 small=small,
+                varied=varied,
                 workloads=_split(workloads),
                 families=_split(family),
                 captures=captures,
@@ -71,7 +75,14 @@ def simulate(
         finish(corpus.warnings, quiet=quiet)
         return
     _refuse(
-        {"--small": small or None, "--workloads": workloads, "--captures": captures, "--set": feature_set}, workload
+        {
+            "--small": small or None,
+            "--varied": varied or None,
+            "--workloads": workloads,
+            "--captures": captures,
+            "--set": feature_set,
+        },
+        workload,
     )
     one = powersig.simulate(
         workload,

@@ -65,7 +65,10 @@ def _print_card(card: Mapping[str, Any], out: str) -> None:
     say(f"Wrote {out}: {card['recipe']} on {len(card['features'])} {card['feature_set']} features")
     say(f"Corpus: {', '.join(corpus['names'])} ({card['evidence']}): {counts}, in {len(corpus['families'])} families")
     accuracy, f1 = (with_interval(scores[name], scores["intervals"][name]) for name in ("accuracy", "macro_f1"))
-    say(f"On held-out families: accuracy {accuracy}, macro-F1 {f1}, inconclusive {scores['inconclusive']:.1%}")
+    say(f"On held-out families ({scores['scored_on']}): accuracy {accuracy}, macro-F1 {f1}")
+    say(f"Inconclusive on {scores['inconclusive']:.1%} of them")
+    if corpus["kinds_simulated_only"]:
+        say(f"Resting on simulation alone: {', '.join(corpus['kinds_simulated_only'])}")
     say()
     print_labels(scores["recall"], scores["false_alarms"], scores["intervals"], scores["confusion"])
     print_notes(card["notes"])

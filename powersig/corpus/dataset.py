@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.corpus.records import Recording
+from powersig.corpus.records import TAG_COLUMNS, Recording
 from powersig.errors import InputError
 from powersig.features.columns import column_values
+from powersig.features.extract import WindowFeatures, healthy_share
 from powersig.features.feature_set import Column, features_of
 from powersig.trace import Evidence, Floats, combine_evidence
 
@@ -24,18 +25,27 @@ _PARTS = {"too-short": "ends or whole recordings shorter than a window", "gaps":
 class Dataset:
     """Row i of `values` holds the `features` of a window of recording `owners[i]`.
 
-    `sources`, `labels`, `families` and `workloads` have one item for each recording.
+    The arrays from `sources` to `healthy_shares` have one item for each recording. `unusable` counts the recordings
+    that were left out for want of a healthy window.
     """
 
     name: str
     features: tuple[str, ...]
     values: Floats
+    noise_only: NDArray[np.bool_]
     owners: Indices
     sources: Texts
     labels: Texts
     families: Texts
     workloads: Texts
-    evidence: Evidence
+    kinds: Texts
+    evidences: Texts
+    healthy_shares: Floats
+    unusable: int = 0
+
+    @property
+    def evidence(self) -> Evidence:
+        return combine_evidence(self.evidences.tolist())
 
     def select(self, chosen: NDArray[np.bool_]) -> "Dataset":
         """The dataset of some recordings alone."""
@@ -43,11 +53,15 @@ class Dataset:
         return replace(
             self,
             values=self.values[rows],
+            noise_only=self.noise_only[rows],
             owners=(np.cumsum(chosen) - 1)[self.owners[rows]],
             sources=self.sources[chosen],
             labels=self.labels[chosen],
             families=self.families[chosen],
             workloads=self.workloads[chosen],
+            kinds=self.kinds[chosen],
+            evidences=self.evidences[chosen],
+            healthy_shares=self.healthy_shares[chosen],
         )
 
     def digest(self) -> str:
@@ -57,49 +71,88 @@ class Dataset:
 
 
 def build_dataset(name: str, recordings: Sequence[Recording], columns: tuple[Column, ...]) -> tuple[Dataset, list[str]]:
-    """Gather the healthy windows of the genuine recordings, and say what was set aside.
-
-    Table rows with the same source and tags are windows of one recording.
-    """
+    """Gather the healthy windows of the genuine recordings, and say what was set aside."""
     features = features_of(columns)
     rows: list[list[float]] = []
-    keys: list[tuple[str, ...]] = []
-    evidence: set[Evidence] = set()
+    noise_only: list[bool] = []
+    owners: list[int] = []
+    described: list[tuple[str, ...]] = []
+    shares: list[float] = []
+    lost: list[Recording] = []
     aside: dict[str, Counter[str]] = {}
-    for recording in recordings:
-        tags = recording.tags
-        if tags.is_evasion:
-            continue
-        workload = tags.workload or " ".join(filter(None, (tags.family, tags.kind or tags.label)))
+    for recording in _join_rows([recording for recording in recordings if not recording.tags.is_evasion]):
+        tags, before = recording.tags, len(rows)
         for window in recording.windows:
             row = [window.features[feature] for feature in features] if window.problem is None else None
             if row is not None and np.isfinite(column_values(columns, features, np.array([row]))).all():
                 rows.append(row)
-                keys.append((recording.source, tags.label, tags.family, workload, tags.capture))
-                evidence.add(recording.evidence)
+                noise_only.append(window.noise_only)
             else:
                 kind = window.problem.kind if window.problem else "impossible values"
                 aside.setdefault(kind, Counter())[recording.source] += 1
+        if len(rows) == before:
+            lost.append(recording)
+            continue
+        owners += [len(described)] * (len(rows) - before)
+        workload = tags.workload or " ".join(filter(None, (tags.family, tags.kind or tags.label)))
+        described.append((recording.source, tags.label, tags.family, workload, tags.kind, recording.evidence))
+        shares.append(healthy_share(recording.windows))
 
     notes = [
         f"{counts.total()} {_PARTS.get(kind, 'windows')} were set aside ({kind}), in {_some(list(counts))}"
         for kind, counts in aside.items()
     ]
-    if lost := sorted({source for counts in aside.values() for source in counts} - {key[0] for key in keys}):
-        notes.append(f"nothing usable is left of {_some(lost)}")
-    if evasions := sum(recording.tags.is_evasion for recording in recordings):
-        notes.append(f"{evasions} evasion recordings or rows were left out: only genuine work is fitted and scored")
-    if not rows:
-        first = next((f"{r.source} is {w.problem}" for r in recordings for w in r.windows if w.problem), None)
-        cause = f"has no usable window ({first or '; '.join(notes)})"
-        raise InputError(name, cause, "Check that --set and --window suit the recordings")
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-    sources, labels, families, workloads, _ = (np.array(texts) for texts in zip(*numbers, strict=True))
-    owners = np.array([numbers[key] for key in keys])
+    if lost:
+        notes.append(f"nothing usable is left of {_some([recording.source for recording in lost])}")
+    if evasions := Counter(each.tags.strategy or "unnamed" for each in recordings if each.tags.is_evasion):
+        what = f"{evasions.total()} evasion recordings or rows ({', '.join(evasions)})"
+        notes.append(f"{what} were left out: only genuine work is fitted and scored")
+    if len(lost) > len(described) or not rows:
+        cause = "; ".join(notes) if not lost else f"{lost[0].source} is {lost[0].windows[0].problem}"
+        mend = "Check that --set and --window suit the recordings, and that all come from one kind of sensor"
+        raise InputError(name, f"only {len(described)} recordings have a usable window ({cause})", mend)
+    sources, labels, families, workloads, kinds, evidences = (np.array(texts) for texts in zip(*described, strict=True))
     dataset = Dataset(
-        name, features, np.array(rows), owners, sources, labels, families, workloads, combine_evidence(evidence)
+        name,
+        features,
+        np.array(rows),
+        np.array(noise_only),
+        np.array(owners),
+        sources,
+        labels,
+        families,
+        workloads,
+        kinds,
+        evidences,
+        np.array(shares),
+        len(lost),
     )
-    return dataset, notes
+    return dataset, notes + _copies(dataset)
+
+
+def _join_rows(recordings: list[Recording]) -> list[Recording]:
+    """Table rows with the same source and tags are windows of one recording, if they start at different times."""
+    parts: list[tuple[Recording, list[WindowFeatures]]] = []
+    latest: dict[tuple[str, ...], tuple[list[WindowFeatures], set[float]]] = {}
+    for each in recordings:
+        key, start_s = (each.source, *(getattr(each.tags, name) for name in TAG_COLUMNS)), each.windows[0].start_s
+        if each.sensor is not None or key not in latest or start_s in latest[key][1]:
+            latest[key] = ([], set())
+            parts.append((each, latest[key][0]))
+        latest[key][0].extend(each.windows)
+        latest[key][1].add(start_s)
+    return [replace(first, windows=tuple(windows)) for first, windows in parts]
+
+
+def _copies(dataset: Dataset) -> list[str]:
+    """Warn of a window that stands in two families, since it would be tested on after being learnt."""
+    seen: dict[bytes, str] = {}
+    for row, family in zip(dataset.values, dataset.families[dataset.owners].tolist(), strict=True):
+        if (first := seen.setdefault(row.tobytes(), family)) != family:
+            return [
+                f"the families {first} and {family} hold the same window, which leaks between folds and inflates scores"
+            ]
+    return []
 
 
 def _some(sources: list[str]) -> str:

@@ -47,7 +47,7 @@ def choose_feature_set(sources: Sequence[Source], chosen: FeatureSet | None, win
         chosen = DEFAULT_SETS["probe"]
         for entry in (entry for source in sources for entry in source.entries):
             with suppress(InputError):  # it is reported when its turn comes
-                chosen = DEFAULT_SETS[_open(entry, Path.cwd()).sensor]
+                chosen = DEFAULT_SETS[open_entry(entry, Path.cwd()).sensor]
                 break
     return chosen.with_window(window_s)
 
@@ -79,15 +79,12 @@ def extract_sources(
     outcomes: list[Recording | InputError] = []
     for source in sources:
         outcomes += [next(computed) for _ in source.entries]
-        if source.error is not None:
-            outcomes.append(source.error)
+        outcomes += source.errors
         if source.table is not None:
-            try:
-                outcomes += table_recordings(source.table, feature_set, needed)
-            except InputError as error:
-                if strict_tables:
-                    raise
-                outcomes.append(error)
+            rows = table_recordings(source.table, feature_set, needed)
+            if strict_tables and (errors := [row for row in rows if isinstance(row, InputError)]):
+                raise errors[0]
+            outcomes += rows
     warnings = [warning for source in sources for warning in source.warnings]
     warnings += [f"{r.source}: {warning}" for r in outcomes if isinstance(r, Recording) for warning in r.warnings]
     return Extraction(tuple(outcomes), tuple(warnings))
@@ -99,7 +96,8 @@ def _size(entry: Entry) -> int:
     return 0
 
 
-def _open(entry: Entry, folder: Path) -> Trace:
+def open_entry(entry: Entry, folder: Path) -> Trace:
+    """Open an entry whose path, if relative, counts from `folder`."""
     if isinstance(entry.recording, Trace):
         return entry.recording
     return open_trace(entry.recording if folder == Path.cwd() else folder / entry.recording, entry.options)
@@ -109,7 +107,7 @@ def _extract(
     entry: Entry, folder: Path, feature_set: FeatureSet, hop_s: float | None, cover_end: bool
 ) -> Recording | InputError:
     try:
-        trace = _open(entry, folder)
+        trace = open_entry(entry, folder)
         result = extract(trace, feature_set, hop_s=hop_s, cover_end=cover_end)
     except InputError as error:
         return error

@@ -13,7 +13,7 @@ from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import FEATURE_SETS
 from powersig.formats import Table, write_table
 
-_WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "evidence", "feature_set", "window_s")
+_WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "noise_only", "evidence", "feature_set", "window_s")
 
 
 def column_name(feature: str) -> str:
@@ -34,43 +34,57 @@ def table_feature_set(table: Table) -> FeatureSet:
     return best
 
 
-def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[str]) -> list[Recording]:
-    """Read each row as a recording of one window. Only the `needed` features have to be there."""
+def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[str]) -> list[Recording | InputError]:
+    """Read each row as a recording of one window, or as its error. Only the `needed` features have to be there."""
     if missing := [name for name in needed if column_name(name) not in table.columns]:
         listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         mend = f"Make the table with `powersig features --set {feature_set.name}`, or use the set that it was made with"
-        raise InputError(table.source, f"lacks {feature_set.name} columns: {listed}", mend)
+        return [InputError(table.source, f"lacks {feature_set.name} columns: {listed}", mend)]
+    # A table that does not say how long its windows are has the set's usual ones.
+    usual_s = FEATURE_SETS.get(feature_set.name, feature_set).window_s
+    wanted = (_tag(feature_set), feature_set.window_s)
+    for index, row in enumerate(table.rows):
+        found = (row.get("feature_set") or wanted[0], table.number(index, "window_s") or usual_s)
+        if found != wanted:
+            cause = f"holds {found[0]} over {found[1]:g} s, not {wanted[0]} over {wanted[1]:g} s"
+            return [InputError(table.source, cause, "Compute the table again with `powersig features`")]
     columns = {name: column_name(name) for name in feature_set.names if column_name(name) in table.columns}
     other = tuple(name for name in table.columns if name not in (*TAG_COLUMNS, *_WINDOW_COLUMNS, *columns.values()))
-    recordings = []
+    outcomes: list[Recording | InputError] = []
     for index, row in enumerate(table.rows):
         where = f"{table.source}, line {table.lines[index]}"
-        start_s, end_s, window_s = (table.number(index, name) for name in ("start_s", "end_s", "window_s"))
-        found = (row.get("feature_set") or _tag(feature_set), window_s or feature_set.window_s)
-        if found != (_tag(feature_set), feature_set.window_s):
-            cause = f"holds {found[0]} over {found[1]:g} s, not {_tag(feature_set)} over {feature_set.window_s:g} s"
-            raise InputError(where, cause, "Compute the table again with `powersig features`")
-        cells = {name: table.number(index, column) for name, column in columns.items()}
+        try:
+            cells = {name: table.number(index, column) for name, column in columns.items()}
+            start_s, end_s = table.number(index, "start_s") or 0.0, table.number(index, "end_s")
+            evidence = parse_evidence(row, where=where) or "measured"
+        except InputError as error:
+            outcomes.append(error)
+            continue
         features = {name: value for name, value in cells.items() if value is not None and math.isfinite(value)}
         problem = Problem.parse(row["problem"]) if row.get("problem") else None
         if blank := [name for name in needed if name not in features]:
             features, problem = {}, Problem("non-finite", f"the row has no finite value for {', '.join(blank)}")
-        start_s = start_s or 0.0
-        window = WindowFeatures(start_s, end_s or start_s + feature_set.window_s, features, problem)
-        tags, evidence = parse_tags(row, where=where, other=other), parse_evidence(row, where=where)
-        recordings.append(Recording(row.get("source") or where, tags, (window,), evidence or "measured"))
-    return recordings
+        window = WindowFeatures(
+            start_s,
+            end_s or start_s + feature_set.window_s,
+            features,
+            problem,
+            row.get("noise_only", "").lower() in ("1", "true"),
+        )
+        outcomes.append(Recording(row.get("source") or where, parse_tags(row, other=other), (window,), evidence))
+    return outcomes
 
 
 def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recording], feature_set: FeatureSet) -> None:
-    """Write every window that has features."""
+    """Write every window that has features. A corpus's column gets `corpus_` before a name that is taken."""
     tagged = dict.fromkeys(name for recording in recordings for name in recording.tags.columns())
-    kept = [*(name for name in TAG_COLUMNS if name in tagged)]
-    kept += [name for name in tagged if name not in (*TAG_COLUMNS, *_WINDOW_COLUMNS, *feature_set.names)]
+    kept = [*(name for name in TAG_COLUMNS if name in tagged), *(name for name in tagged if name not in TAG_COLUMNS)]
+    header = [f"corpus_{name}" if name in (*_WINDOW_COLUMNS, *feature_set.names) else name for name in kept]
     rows = (
         [
             *(recording.tags.columns().get(name, "") for name in kept),
-            *(recording.source, window.start_s, window.end_s, str(window.problem or ""), recording.evidence),
+            *(recording.source, window.start_s, window.end_s, str(window.problem or "")),
+            *(int(window.noise_only), recording.evidence),
             *(_tag(feature_set), feature_set.window_s),
             *(window.features.get(name, "") for name in feature_set.names),
         ]
@@ -78,4 +92,4 @@ def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recor
         for window in recording.windows
         if window.features
     )
-    write_table(path, [*kept, *_WINDOW_COLUMNS, *feature_set.names], rows)
+    write_table(path, [*header, *_WINDOW_COLUMNS, *feature_set.names], rows)

@@ -1,6 +1,7 @@
 """Manifests: tables that list recordings and what they show."""
 
 import math
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,26 @@ from powersig.errors import InputError
 from powersig.formats import Table
 from powersig.trace import ReadOptions
 
-_READING_COLUMNS = ("path", "rate_hz", "start_s", "end_s", "channel", "sensor", "evidence")
+_READING_COLUMNS = ("path", "rate_hz", "start_s", "end_s", "channel", "sensor", "coupling", "dtype", "evidence")
 
 
-def manifest_entries(table: Table, options: ReadOptions) -> list[Entry]:
-    """List a manifest's recordings. Its own cells come first, and `options` fill in the rest."""
+def manifest_entries(table: Table, options: ReadOptions) -> list[Entry | InputError]:
+    """List a manifest's recordings, with an error for a bad row. Its cells come first, and `options` fill in."""
     folder = Path(table.source).parent
     other = tuple(name for name in table.columns if name not in (*TAG_COLUMNS, *_READING_COLUMNS))
-    entries = []
+    entries: list[Entry | InputError] = []
     for index, row in enumerate(table.rows):
         where = f"{table.source}, line {table.lines[index]}"
-        if not row["path"]:
-            raise InputError(where, "has no path", "Name the recording, relative to the manifest")
         path = folder / row["path"]
-        if not path.exists():
+        if not os.path.lexists(path):
             path = folder / row["path"].replace("\\", "/")  # as written on Windows
-        tags = parse_tags(row, where=where, other=other)
-        own = _row_options(table, index, options, where)
-        entries.append(Entry(str(path), str(path), own, tags, parse_evidence(row, where=where)))
+        try:
+            if not row["path"]:
+                raise InputError(where, "has no path", "Name the recording, relative to the manifest")
+            own, evidence = _row_options(table, index, options, where), parse_evidence(row, where=where)
+            entries.append(Entry(str(path), str(path), own, parse_tags(row, other=other), evidence))
+        except InputError as error:
+            entries.append(error)
     return entries
 
 
@@ -41,6 +44,8 @@ def _row_options(table: Table, index: int, options: ReadOptions, where: str) -> 
         "rate_hz": options.rate_hz if rate_hz is None else rate_hz,
         "channel": row.get("channel") or options.channel,
         "sensor": row.get("sensor", "").lower() or options.sensor,
+        "coupling": row.get("coupling", "").lower() or options.coupling,
+        "dtype": row.get("dtype") or options.dtype,
         # The manifest's stretch always applies. The options can only narrow it.
         "start_s": max((time for time in (start_s, options.start_s) if time is not None), default=None),
         "end_s": min((time for time in (end_s, options.end_s) if time is not None), default=None),

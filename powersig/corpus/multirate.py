@@ -8,13 +8,13 @@ from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
 
-from powersig.corpus.extraction import _open
+from powersig.corpus.extraction import open_entry
 from powersig.corpus.records import Entry, Recording
 from powersig.dsp.decimation import decimated
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.windows import sliding_windows
 from powersig.errors import InputError
-from powersig.features.extract import WindowFeatures, _window_features
+from powersig.features.extract import WindowFeatures, window_features
 from powersig.features.feature_set import FeatureSet
 from powersig.features.sub20k import SUB20K
 from powersig.trace import PROBE_MIN_RATE_HZ, Trace
@@ -32,7 +32,7 @@ def extract_at_rates(
 ) -> list[Recording] | InputError:
     """Compute each rate's features. A stretch that is unhealthy as it was recorded is marked so at every rate."""
     try:
-        trace = _open(entry, folder)
+        trace = open_entry(entry, folder)
         found, faults, notes = _extract(trace, sets, hop_s)
     except InputError as error:
         return error
@@ -68,7 +68,7 @@ def _extract(
     numbered = (zip(repeat(n), stream) for n, stream in enumerate(streams))
     for n, window in heapq.merge(*numbered, key=lambda item: item[1].end_s):
         if n < len(chosen):
-            found[n].append(_window_features(window, chosen[n]))
+            found[n].append(window_features(window, chosen[n]))
             continue
         notes.update(window.notes)
         if window.problem and window.problem.kind not in _LEFT_OVER:

@@ -25,7 +25,10 @@ class Tags:
 
     @property
     def is_evasion(self) -> bool:
-        return self.kind.lower() == "evasion" or self.strategy.lower() not in ("", "none", "-", "n/a", "na")
+        """`kind` decides. Only without one does a strategy make an evasion, as `ddp` is a strategy too."""
+        if self.kind:
+            return self.kind.lower() == "evasion"
+        return self.strategy.lower() not in ("", "none", "-", "n/a", "na")
 
     def columns(self) -> dict[str, str]:
         """The tags that are set, by column name."""
@@ -55,14 +58,15 @@ class Recording:
     sensor: Sensor | None = None
 
 
-def parse_tags(row: Mapping[str, str], *, where: str, other: tuple[str, ...]) -> Tags:
+def parse_label(text: str) -> str:
+    """Spell a label as powersig does, however it was typed. Any other text stays as it is."""
+    return {label.replace("-", ""): label for label in LABELS}.get(re.sub(r"[\W_]", "", text.lower()), text)
+
+
+def parse_tags(row: Mapping[str, str], *, other: tuple[str, ...]) -> Tags:
     """Read the tags in a table's row, and keep the `other` columns as they are."""
     cells = {name: row.get(name, "") for name in TAG_COLUMNS}
-    if cells["label"]:
-        spelled = {label.replace("-", ""): label for label in LABELS}.get(re.sub(r"[\W_]", "", cells["label"].lower()))
-        if spelled is None:
-            raise InputError(where, f"{cells['label']!r} is not a label", f"Write {', '.join(LABELS)}")
-        cells["label"] = spelled
+    cells["label"] = parse_label(cells["label"])
     # One family under two spellings would end up on both sides of a split.
     cells["family"] = cells["family"].lower()
     return Tags(**cells, other={name: row[name] for name in other})

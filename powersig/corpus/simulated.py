@@ -14,7 +14,7 @@ from powersig.features.feature_set import FeatureSet
 from powersig.formats import write_trace
 from powersig.simulation.catalog import Catalog, choose
 from powersig.simulation.jobs import WORKLOADS, Job, render
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop
 from powersig.simulation.specs import Gpu
 from powersig.trace import Block, Trace
 
@@ -108,17 +108,24 @@ def plan_jobs(
     return jobs, skipped
 
 
-def takes_of(jobs: Sequence[Job], captures: int, seed: int) -> list[Take]:
+def takes_of(jobs: Sequence[Job], captures: int, seed: int, *, varied: bool = False) -> list[Take]:
     """Plan the captures of some jobs. A take's seed depends on its name alone, not on what else is in the corpus.
 
     The sizes of the paper's non-AI kernels are unknown, so each capture after the first draws its own, up to four
-    times smaller or larger.
+    times smaller or larger. With `varied`, every capture draws from loops as people write them: any size, waiting
+    for the GPU often or seldom, with up to some milliseconds of host work in between.
     """
     takes = []
     for job in jobs:
         for capture in range(captures):
             take = Take(job, capture, 0)
             rng = np.random.default_rng([seed, zlib.crc32(take.name.encode())])
-            sized = replace(job, scale=4 ** rng.uniform(-1, 1)) if job.shape is None and capture else job
+            sized = job
+            if job.shape is None and varied:
+                sized = replace(
+                    job, loop=Loop(16 ** rng.uniform(-1, 1), 10 ** rng.uniform(-1.3, 0.5), 500 ** rng.random())
+                )
+            elif job.shape is None and capture:
+                sized = replace(job, loop=Loop(4 ** rng.uniform(-1, 1)))
             takes.append(Take(sized, capture, int(rng.integers(1 << 62))))
     return takes

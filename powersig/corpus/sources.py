@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 from powersig.corpus.feature_table import column_name
 from powersig.corpus.manifest import manifest_entries
-from powersig.corpus.records import Entry
+from powersig.corpus.records import Entry, parse_label
 from powersig.corpus.stores import store_entries
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import FEATURE_SETS
 from powersig.formats import Table, read_table
-from powersig.trace import ReadOptions, Trace
+from powersig.trace import LABELS, ReadOptions, Trace
 
 Input: TypeAlias = str | os.PathLike[str] | Trace
 Inputs: TypeAlias = Input | Iterable[Input]
@@ -22,12 +22,12 @@ Inputs: TypeAlias = Input | Iterable[Input]
 
 @dataclass(frozen=True)
 class Source:
-    """One input: recordings to read, a feature table, or the error that it gave."""
+    """One input: recordings to read, a feature table, and the errors that it or its rows gave."""
 
     name: str
     entries: tuple[Entry, ...] = ()
     table: Table | None = None
-    error: InputError | None = None
+    errors: tuple[InputError, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
@@ -47,7 +47,7 @@ def open_sources(
         except InputError as error:
             if labelled:
                 raise
-            source = Source(name, error=error)
+            source = Source(name, errors=(error,))
         sources.append(source)
     return sources
 
@@ -70,7 +70,9 @@ def _open(name: str, options: ReadOptions, keys: set[str]) -> Source:
         raise InputError(path, "has a header and no rows", "Add a row for each recording")
     warnings = tuple(f"{path}: {warning}" for warning in table.warnings)
     if "path" in table.columns:
-        return Source(name, tuple(manifest_entries(table, options)), warnings=warnings)
+        rows = manifest_entries(table, options)
+        entries, errors = [r for r in rows if isinstance(r, Entry)], [r for r in rows if isinstance(r, InputError)]
+        return Source(name, tuple(entries), errors=tuple(errors), warnings=warnings)
     if options != ReadOptions():
         warnings += (f"{path}: a feature table is used as it is; the options for reading recordings do not apply",)
     return Source(name, table=table, warnings=warnings)
@@ -78,6 +80,8 @@ def _open(name: str, options: ReadOptions, keys: set[str]) -> Source:
 
 def _require_labels(source: Source) -> None:
     mend = "A corpus is a manifest (path, label, family), a feature table with label and family, or labelled stores"
+    if source.errors:
+        raise source.errors[0]
     for column in ("label", "family"):
         if source.table is not None:
             if column not in source.table.columns:
@@ -90,3 +94,10 @@ def _require_labels(source: Source) -> None:
                 raise InputError(source.name, "is not a corpus", mend)
             if not getattr(entry.tags, column):
                 raise InputError(source.name, f"gives no {column} for {entry.source}", mend)
+    labelled = [(f"{source.name}, {entry.source}", entry.tags.label) for entry in source.entries]
+    if source.table is not None:
+        rows = zip(source.table.lines, source.table.rows, strict=True)
+        labelled += [(f"{source.name}, line {line}", parse_label(row["label"])) for line, row in rows]
+    for where, label in labelled:
+        if label not in LABELS:
+            raise InputError(where, f"{label!r} is not a label", f"Write {', '.join(LABELS)}")

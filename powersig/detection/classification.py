@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from powersig.corpus.records import Recording
-from powersig.detection.detector import pool
+from powersig.detection.detector import Predictions, pool
 from powersig.detection.model import Model
 from powersig.dsp.health import Problem
-from powersig.trace import INCONCLUSIVE, LABELS, Floats
+from powersig.features.extract import healthy_share
+from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Floats
 
 _METER_ADVICE = (
     "No classifier ships for power meters, because on slow logs one is no better than chance on unseen model families. "
@@ -41,6 +43,7 @@ class Classification:
     label: str
     probabilities: Mapping[str, float | None]
     reason: str
+    model_evidence: Evidence
     windows: tuple[WindowLabel, ...] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
     error: str | None = None
@@ -55,46 +58,49 @@ def by_label(probabilities: Floats | None = None) -> dict[str, Any]:
 
 def classify_recording(model: Model, recording: Recording) -> Classification:
     """Label each window, and then the recording by the mean probabilities of its healthy, familiar windows."""
-    detector, window_s = model.detector, model.needs.window_s
+    detector = model.detector
     features = detector.features
     healthy = [window for window in recording.windows if window.problem is None]
     values = np.array([[window.features[name] for name in features] for window in healthy]).reshape(-1, len(features))
-    predictions = detector.predict(features, values)
-    results = iter(
-        zip(predictions.probabilities, predictions.novelty.tolist(), predictions.nearest.tolist(), strict=True)
-    )
+    predictions = detector.predict(features, values, [window.noise_only for window in healthy])
+    numbers = count()
     windows = tuple(
         WindowLabel(each.start_s, each.end_s, INCONCLUSIVE, by_label(), problem=each.problem)
         if each.problem
-        else _label_window(each.start_s, each.end_s, *next(results))
+        else _label_window(each.start_s, each.end_s, predictions, next(numbers))
         for each in recording.windows
     )
-    # Stretches between gaps count by their length, so that one good window cannot speak for an hour of scraps.
-    total = len(healthy) + sum((w.end_s - w.start_s) / window_s for w in recording.windows if w.problem)
-    probabilities, conclusive = pool(predictions, np.arange(len(healthy)), round(total))
+    probabilities, conclusive = pool(predictions, np.arange(len(healthy)), healthy_share(recording.windows))
     label = LABELS[int(probabilities.argmax())] if conclusive else INCONCLUSIVE
     reason = _reason(label, windows)
     if model.needs.sensor == "probe" and label == "non-ai":
         reason += "; an idle GPU and a detached probe get this label too"
     if model.needs.sensor == "probe" and recording.sensor == "meter":
         reason += f". {_METER_ADVICE}"
-    return Classification(recording.source, label, by_label(probabilities), reason, windows, recording.tags.columns())
+    return Classification(
+        recording.source, label, by_label(probabilities), reason, model.evidence, windows, recording.tags.columns()
+    )
 
 
-def _label_window(start_s: float, end_s: float, probabilities: Floats, novelty: float, nearest: str) -> WindowLabel:
+def _label_window(start_s: float, end_s: float, predictions: Predictions, number: int) -> WindowLabel:
+    probabilities, novelty = predictions.probabilities[number], float(predictions.novelty[number])
     if not np.isfinite(novelty):
         impossible = Problem("non-finite", "a feature has an impossible value")
         return WindowLabel(start_s, end_s, INCONCLUSIVE, by_label(), problem=impossible)
     label, problem = LABELS[int(probabilities.argmax())], None
-    if novelty > 1:
+    if predictions.doubts[number]:
+        label, problem = INCONCLUSIVE, predictions.doubts[number]
+    elif novelty > 1:
         detail = f"unlike anything in the model's corpus (novelty {novelty:.2f}, where 1 is the limit)"
         label, problem = INCONCLUSIVE, Problem("unfamiliar", detail)
-    return WindowLabel(start_s, end_s, label, by_label(probabilities), novelty, nearest, problem)
+    return WindowLabel(
+        start_s, end_s, label, by_label(probabilities), novelty, str(predictions.nearest[number]), problem
+    )
 
 
 def _reason(label: str, windows: tuple[WindowLabel, ...]) -> str:
     counts = Counter(window.problem.kind if window.problem else window.label for window in windows)
-    tally = f"{len(windows)} windows: " + ", ".join(f"{count} {what}" for what, count in counts.most_common())
+    tally = f"{len(windows)} windows: " + ", ".join(f"{times} {what}" for what, times in counts.most_common())
     if label == INCONCLUSIVE:
         problems = [window.problem for window in windows if window.problem]
         main = str(max(problems, key=lambda problem: counts[problem.kind]))

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from powersig.detection.scorers import Cascade, Integers, Kernel, Linear, Scaled, Scorer, Trees, Weighted
+from powersig.detection.scorers import Cascade, Gated, Integers, Kernel, Linear, Scaled, Scorer, Trees, Weighted
 from powersig.errors import InputError
 
 # The keys and the classes' field names are the file format. Add to them, and never change one.
@@ -21,6 +21,7 @@ SCORERS: dict[str, type] = {
     "trees": Trees,
     "weighted": Weighted,
     "cascade": Cascade,
+    "gated": Gated,
 }
 _KEYS = {kind: key for key, kind in SCORERS.items()}
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from powersig.corpus.dataset import Texts
 from powersig.detection.novelty import Neighbourhood, combine_novelty
 from powersig.detection.scorers import Scorer, softmax
+from powersig.dsp.health import Problem
 from powersig.features.columns import column_values
 from powersig.features.feature_set import Column, features_of
 from powersig.trace import LABELS, Floats
@@ -20,57 +21,86 @@ _BATCH_ROWS = 256
 class Predictions:
     """For each window: probabilities in the order of `LABELS`, novelty (above 1 is unfamiliar), the nearest workload.
 
-    A window with impossible feature values has infinite novelty and NaN for probabilities.
+    A window with impossible feature values has infinite novelty and NaN for probabilities. `doubts` holds None, or
+    any other reason not to stand by a window's label.
     """
 
     probabilities: Floats
     novelty: Floats
     nearest: Texts
+    doubts: NDArray[np.object_]
 
     @property
     def familiar(self) -> NDArray[np.bool_]:
-        return self.novelty <= 1
+        return (self.novelty <= 1) & ~self.doubts.astype(bool)
+
+
+@dataclass(frozen=True)
+class Lookalike:
+    """A kind of work that passes for another label's. `gate` scores a window against it."""
+
+    kind: str
+    label: str
+    gate: Scorer
 
 
 @dataclass(frozen=True)
 class Detector:
-    """`scorer` and `neighbourhoods` follow the order of `labels`, the labels that the corpus held."""
+    """The `scorer`'s classes follow the order of `labels`, the labels that the corpus held.
+
+    The features of coloured noise can pass for those of token decode, so noise alone is never called AI, unless the
+    corpus itself showed such AI (`ai_can_be_noise`).
+    """
 
     labels: tuple[str, ...]
     columns: tuple[Column, ...]
     scorer: Scorer
     neighbourhoods: tuple[Neighbourhood, ...]
+    lookalikes: tuple[Lookalike, ...]
+    ai_can_be_noise: bool
 
     @property
     def features(self) -> tuple[str, ...]:
         """The features that the detector needs."""
         return features_of(self.columns)
 
-    def predict(self, features: Sequence[str], values: Floats) -> Predictions:
+    def predict(self, features: Sequence[str], values: Floats, noise_only: ArrayLike = False) -> Predictions:
         """Judge windows, given as rows of the named features."""
         rows = column_values(self.columns, features, values)
         probabilities = np.full((len(rows), len(LABELS)), np.nan)
         novelty = np.full(len(rows), np.inf)
         nearest = np.full(len(rows), "", object)
+        doubts = np.full(len(rows), None, object)
         possible = np.flatnonzero(np.isfinite(rows).all(axis=1))
         probabilities[possible] = 0
         for first in range(0, len(possible), _BATCH_ROWS):
             batch = possible[first : first + _BATCH_ROWS]
             own = softmax(self.scorer.scores(rows[batch]))
             distances, workloads = zip(*(near.nearest(rows[batch]) for near in self.neighbourhoods), strict=True)
+            # By label, neighbourhood and row. A label is as near as the nearest of its neighbourhoods.
+            owned = np.array(self.labels)[:, None] == [near.label for near in self.neighbourhoods]
+            by_label = np.where(owned[:, :, None], distances, np.inf)
             probabilities[batch[:, None], [LABELS.index(label) for label in self.labels]] = own
-            novelty[batch] = combine_novelty(np.column_stack(distances), own)
-            nearest[batch] = [workloads[best][row] for row, best in enumerate(own.argmax(axis=1))]
-        return Predictions(probabilities, novelty, nearest.astype(str))
+            novelty[batch] = combine_novelty(by_label.min(axis=1).T, own)
+            nearest[batch] = [workloads[by_label[best, :, n].argmin()][n] for n, best in enumerate(own.argmax(axis=1))]
+            for other in self.lookalikes:
+                # The odds that a gate of `Gated` needs to outweigh a certain label.
+                likely = np.diff(other.gate.scores(rows[batch]))[:, 0] > np.log(len(self.labels))
+                doubted = batch[likely & (own.argmax(axis=1) != self.labels.index(other.label))]
+                doubts[doubted] = Problem("ambiguous", f"this could as well be {other.label} ({other.kind})")
+        if not self.ai_can_be_noise:
+            empty = np.asarray(noise_only, bool) & (probabilities.argmax(axis=1) != LABELS.index("non-ai"))
+            doubts[empty] = Problem("idle-or-detached", "this is noise alone; is the probe attached?")
+        return Predictions(probabilities, novelty, nearest.astype(str), doubts)
 
 
-def pool(predictions: Predictions, windows: NDArray[np.intp], total: int) -> tuple[Floats, bool]:
-    """Judge a recording of `total` windows by those that were predicted: its probabilities, and whether they count.
+def pool(predictions: Predictions, windows: NDArray[np.intp], healthy_share: float) -> tuple[Floats, bool]:
+    """Judge a recording by its healthy windows, which cover a share of it: its probabilities, and whether they count.
 
-    They count if at least half of the windows are familiar, and are then the mean over those. Otherwise they are the
-    mean over all that were predicted, a forced choice.
+    They count if at least half of the recording is healthy and familiar, and are then the mean over those windows.
+    Otherwise they are the mean over all healthy ones, a forced choice.
     """
     familiar = windows[predictions.familiar[windows]]
-    conclusive = 2 * len(familiar) >= total and len(familiar) > 0
+    conclusive = len(familiar) > 0 and healthy_share * len(familiar) / len(windows) >= 0.499
     used = familiar if conclusive else windows[np.isfinite(predictions.novelty[windows])]
     return (predictions.probabilities[used].mean(axis=0) if len(used) else np.full(len(LABELS), np.nan)), conclusive

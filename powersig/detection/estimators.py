@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.svm import SVC
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
@@ -20,12 +21,15 @@ from powersig.trace import Floats
 
 
 def fit_scorer(estimator: Any, rows: Floats, labels: NDArray[Any], groups: NDArray[Any] | None = None) -> Scorer:
-    """Fit a copy of any classifier, with the families if it takes them."""
-    extra = {"groups": groups} if has_fit_parameter(estimator, "groups") else {}
-    if not isinstance(estimator, _ScoringClassifier):
-        labels = np.unique(labels, return_inverse=True)[1]  # XGBoost takes only 0, 1, 2
+    """Fit a copy of any classifier, with the families if it takes them, as a search over its settings does."""
+    takes_groups = has_fit_parameter(estimator, "groups") or isinstance(estimator, GridSearchCV | RandomizedSearchCV)
+    extra = {"groups": groups} if takes_groups else {}
     fitted = clone(estimator)
-    fitted.fit(rows, labels, **extra)
+    try:
+        fitted.fit(rows, labels, **extra)
+    except ValueError:
+        fitted = clone(estimator)  # XGBoost, also inside a pipeline, takes only 0, 1 and 2 for labels
+        fitted.fit(rows, np.unique(labels, return_inverse=True)[1], **extra)
     return to_scorer(fitted, rows)
 
 
@@ -63,8 +67,9 @@ class _ScoringClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 class TwoStage(_ScoringClassifier):
     """First AI or not, then training or inference, each by a copy of `estimator`. Two classes need one stage."""
 
-    def __init__(self, estimator: Any, split: object = "non-ai") -> None:
+    def __init__(self, estimator: Any, split: object = "non-ai", balanced: bool = False) -> None:
         self.estimator = estimator
+        self.balanced = balanced
         self.split = split
 
     def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any]) -> Scorer:
@@ -73,8 +78,10 @@ class TwoStage(_ScoringClassifier):
         split = list(self.classes_).index(self.split)
         rest = classes != split
         first = fit_scorer(self.estimator, rows, (~rest).astype(int), groups)
-        second = fit_scorer(self.estimator, rows[rest], classes[rest], groups[rest])
-        return Cascade(split, first, second)
+        second = fit_scorer(
+            self.estimator, rows[rest], (classes[rest] == classes[rest].max()).astype(int), groups[rest]
+        )
+        return Cascade(split, first, second, self.balanced)
 
 
 class Calibrated(_ScoringClassifier):

@@ -42,9 +42,10 @@ class Live:
     """A classifier that has no form as plain arrays. It can be evaluated, and cannot be saved."""
 
     estimator: Any
+    trust_margins: bool = True
 
     def scores(self, rows: Floats) -> Floats:
-        if hasattr(self.estimator, "decision_function"):
+        if self.trust_margins and hasattr(self.estimator, "decision_function"):
             return per_class(np.asarray(self.estimator.decision_function(rows), float))
         if hasattr(self.estimator, "predict_proba"):
             return scores_from_probabilities(np.asarray(self.estimator.predict_proba(rows), float))
@@ -54,6 +55,9 @@ class Live:
 def to_scorer(estimator: Any, rows: Floats) -> Scorer:
     """Export a classifier, if the export gives the classifier's own scores on `rows`. Else keep it `Live`."""
     live, exported = Live(estimator), _export(estimator)
+    agreement = estimator.classes_[live.scores(rows[:50]).argmax(axis=1)] == estimator.predict(rows[:50])
+    if agreement.mean() < 0.9:
+        return Live(estimator, trust_margins=False)  # its margins are for pairs of classes, not for classes
     if exported is None:
         return live
     same = np.allclose(softmax(exported.scores(rows[:50])), softmax(live.scores(rows[:50])), atol=1e-4)

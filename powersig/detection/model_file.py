@@ -10,7 +10,7 @@ import numpy as np
 
 from powersig.detection.codec import decode, encode
 from powersig.detection.model import Model
-from powersig.detection.soundness import check_detector
+from powersig.detection.soundness import check_model
 from powersig.errors import InputError
 from powersig.formats.atomic import atomic_write
 
@@ -53,9 +53,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         if body.pop("sha256") != _digest(body):
             raise ValueError("its checksum does not match")
         model: Model = decode(Model, body)
-        check_detector(model.detector)
-        if not 0 < len(model.samples) <= 64:
-            raise ValueError("it has no stored inputs, or too many")
+        check_model(model)
         with np.errstate(all="ignore"):
             found, stored = np.array(_answers(model)), np.array(body["answers"], float)
         if found.shape != stored.shape or not np.allclose(found, stored, atol=1e-5):

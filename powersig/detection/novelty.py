@@ -8,8 +8,9 @@ probabilities, so a hesitant `non-ai` cannot hide behind that label's wide limit
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from powersig.corpus.dataset import Indices, Texts
+from powersig.corpus.dataset import Texts
 from powersig.detection.scorers import squared_distances
 from powersig.trace import Floats
 
@@ -22,8 +23,9 @@ _MAX_EXAMPLES = 2000
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    """The examples of one label, each input divided by `scale`, and the farthest that a familiar window is."""
+    """Examples of one label, each input divided by `scale`, and the farthest that a familiar window is."""
 
+    label: str
     scale: Floats
     examples: Floats
     workloads: tuple[str, ...]
@@ -44,20 +46,19 @@ def combine_novelty(distances: Floats, probabilities: Floats) -> Floats:
     return np.asarray((probabilities * np.where(chosen, distances, np.minimum(distances, _DOUBT))).sum(axis=1))
 
 
-def fit_neighbourhoods(rows: Floats, classes: Indices, families: Texts, workloads: Texts) -> tuple[Neighbourhood, ...]:
-    """Fit one for each class. The limit comes from the distances between families, never within one."""
-    neighbourhoods = []
-    for number in range(int(classes.max()) + 1):
-        chosen = np.flatnonzero(classes == number)
-        chosen = chosen[:: -(-len(chosen) // _MAX_EXAMPLES)]
-        # A few families understate a label's spread, so half of it is borrowed from the whole corpus.
-        scale = np.sqrt((rows[chosen].var(axis=0) + rows.var(axis=0)) / 2)
-        scale[scale < 1e-12] = 1
-        examples, family = rows[chosen] / scale, families[chosen]
-        distances = np.where(family[:, None] == family, np.inf, squared_distances(examples, examples))
-        limit = _limit(np.sqrt(distances.min(axis=1)), len(np.unique(family)), rows.shape[1])
-        neighbourhoods.append(Neighbourhood(scale, examples, tuple(workloads[chosen].tolist()), limit))
-    return tuple(neighbourhoods)
+def fit_neighbourhood(
+    rows: Floats, group: NDArray[np.bool_], labels: Texts, families: Texts, workloads: Texts
+) -> Neighbourhood:
+    """Fit one to a group of rows with one label. Its limit comes from distances between families, never within one."""
+    chosen = np.flatnonzero(group)
+    chosen = chosen[:: -(-len(chosen) // _MAX_EXAMPLES)]
+    # A few families understate a label's spread, so half of it is borrowed from the whole corpus.
+    scale = np.sqrt((rows[chosen].var(axis=0) + rows.var(axis=0)) / 2)
+    scale[scale < 1e-12] = 1
+    examples, family = rows[chosen] / scale, families[chosen]
+    distances = np.where(family[:, None] == family, np.inf, squared_distances(examples, examples))
+    limit = _limit(np.sqrt(distances.min(axis=1)), len(np.unique(family)), rows.shape[1])
+    return Neighbourhood(str(labels[chosen[0]]), scale, examples, tuple(workloads[chosen].tolist()), limit)
 
 
 def _limit(distances: Floats, families: int, inputs: int) -> float:

@@ -19,10 +19,20 @@ class Recipe:
     name: str
     estimator: Any
 
+    @property
+    def built_in(self) -> bool:
+        return self.name in RECIPES
+
+    @property
+    def gate(self) -> Any:
+        """A classifier for one further yes-or-no question, if the recipe has one that weighs both answers alike."""
+        return self.estimator.estimator if self.built_in and self.estimator.balanced else None
+
 
 def _committee(feature_set: FeatureSet, seed: int) -> Any:
     names = [column.name for column in feature_set.columns]
-    return TwoStage(Committee([[names.index(name) for name in view] for view in feature_set.views.values()], seed))
+    views = [[names.index(name) for name in view] for view in feature_set.views.values()]
+    return TwoStage(Committee(views, seed), balanced=True)
 
 
 def _forest(feature_set: FeatureSet, seed: int) -> Any:

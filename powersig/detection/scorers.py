@@ -141,13 +141,35 @@ class Weighted:
 class Cascade:
     """Two stages for three classes. `first` scores the others against the class at `split`; `second` divides them.
 
-    Each stage weighs its two sides alike. The others are two classes, so they get twice the weight here.
+    Stages that weigh their two sides alike are `balanced`: their probabilities multiply, and the others, being two
+    classes, get twice the weight. Otherwise each stage decides in turn, as in the paper.
     """
 
     split: int
     first: Scorer
     second: Scorer
+    balanced: bool
 
     def scores(self, rows: Floats) -> Floats:
         first, second = log_softmax(self.first.scores(rows)), log_softmax(self.second.scores(rows))
-        return np.asarray(np.insert(second + first[:, :1] + np.log(2), self.split, first[:, 1], axis=1))
+        others = second + first[:, :1] + (np.log(2) if self.balanced else -second.max(axis=1, keepdims=True))
+        return np.asarray(np.insert(others, self.split, first[:, 1], axis=1))
+
+
+@dataclass(frozen=True)
+class Gated:
+    """A scorer, and two-class gates that each know one further form of a class. `targets` names each one's class.
+
+    Each form counts for as much as one of the scorer's own classes.
+    """
+
+    scorer: Scorer
+    gates: tuple[Scorer, ...]
+    targets: Integers
+
+    def scores(self, rows: Floats) -> Floats:
+        scores = log_softmax(self.scorer.scores(rows))
+        for gate, target in zip(self.gates, self.targets, strict=True):
+            against, found = gate.scores(rows).T
+            scores[:, target] = np.logaddexp(scores[:, target], found - against - np.log(scores.shape[1]))
+        return scores

@@ -3,13 +3,16 @@
 import numpy as np
 
 from powersig.detection.detector import Detector
-from powersig.detection.scorers import Cascade, Kernel, Linear, Scaled, Scorer, Trees, Weighted
+from powersig.detection.model import Model
+from powersig.detection.scorers import Cascade, Gated, Kernel, Linear, Scaled, Scorer, Trees, Weighted
 from powersig.trace import LABELS
 
 # Scoring holds a few arrays of this many values for each row of a batch.
 _MAX_WIDTH = 50_000
 _MAX_COLUMNS = 5_000
 _MAX_DEPTH = 500
+_MAX_PARTS = 200
+_MAX_NAME = 1000
 
 
 def _require(condition: object, what: str) -> None:
@@ -17,17 +20,34 @@ def _require(condition: object, what: str) -> None:
         raise ValueError(f"{what} malformed")
 
 
-def check_detector(detector: Detector) -> None:
+def check_model(model: Model) -> None:
     """Raise ValueError unless all parts fit together."""
+    _require(model.card.get("evidence") == model.evidence, "the evidence is")
+    _require(all(len(family) <= _MAX_NAME for family in model.families), "a family's name is")
+    _require(0 < len(model.samples) <= 64, "the stored inputs are")
+    scorers = [model.detector.scorer, *(other.gate for other in model.detector.lookalikes)]
+    _require(sum(map(_parts, scorers)) <= _MAX_PARTS, "the classifier has too many parts or is")
+    _check_detector(model.detector)
+
+
+def _parts(scorer: Scorer) -> int:
+    inner = (each for value in vars(scorer).values() for each in (value if isinstance(value, tuple) else (value,)))
+    return 1 + sum(_parts(each) for each in inner if hasattr(each, "scores"))
+
+
+def _check_detector(detector: Detector) -> None:
     labels, width = detector.labels, len(detector.columns)
     _require(len(set(labels)) == len(labels) >= 2 and set(labels) <= set(LABELS), "the labels are")
     _require(0 < width <= _MAX_COLUMNS and len(detector.features) <= _MAX_COLUMNS, "the columns are")
     _require(all(0 < len(each.times) + len(each.over) <= 100 for each in detector.columns), "the columns are")
-    _require(_classes(detector.scorer, width) == len(labels) == len(detector.neighbourhoods), "the classifier is")
+    _require(_classes(detector.scorer, width) == len(labels), "the classifier is")
+    _require(all(each.label in labels and _classes(each.gate, width) == 2 for each in detector.lookalikes), "a gate is")
+    known = [near.label for near in detector.neighbourhoods]
+    _require(set(known) == set(labels) and len(known) <= _MAX_PARTS, "the novelty check is")
     for near in detector.neighbourhoods:
         shapes = near.scale.shape == (width,) and near.examples.shape == (len(near.workloads), width)
         sound = shapes and 0 < len(near.workloads) <= _MAX_WIDTH and near.limit > 0 and (near.scale > 0).all()
-        _require(sound and max(map(len, near.workloads)) <= 1000, "the novelty check is")
+        _require(sound and max(map(len, near.workloads)) <= _MAX_NAME, "the novelty check is")
 
 
 def _classes(scorer: Scorer, width: int) -> int:
@@ -51,6 +71,11 @@ def _classes(scorer: Scorer, width: int) -> int:
         case Cascade(split, first, second):
             _require(0 <= split <= 2 and _classes(first, width) == _classes(second, width) == 2, "a stage is")
             return 3
+        case Gated(inner, gates, targets):
+            count = _classes(inner, width)
+            _require(all(_classes(gate, width) == 2 for gate in gates) and targets.shape == (len(gates),), "a gate is")
+            _require(((targets >= 0) & (targets < count)).all(), "a gate is")
+            return count
         case Trees():
             _check_trees(scorer, width)
             return len(scorer.bias)
@@ -71,6 +96,8 @@ def _check_trees(trees: Trees, width: int) -> None:
     _require(np.array_equal(np.sort(children), np.arange(count)), "a tree is")
     level = trees.roots
     for _ in range(_MAX_DEPTH):
+        if len(level) == 0:
+            break
         level = level[~leaf[level]]
         level = np.concatenate([trees.left[level], trees.right[level]])
     _require(len(level) == 0, "a tree is too deep or")

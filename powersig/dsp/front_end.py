@@ -29,6 +29,7 @@ class Window:
     A probe's samples have zero mean and unit variance, and a meter's keep their level. `samples` is None where there
     is nothing to compute on; `problem` then says why. A window with both is clipped or full of hum. `notes` name
     repairs. `excerpts` are evenly spread runs of the raw samples, one to a row, on the same scale as `samples`.
+    `noise_only` is no fault, as an idle GPU gives it too.
     """
 
     start_s: float
@@ -39,6 +40,7 @@ class Window:
     notes: tuple[str, ...] = ()
     excerpts: Floats | None = None
     raw_rate_hz: float = 0.0
+    noise_only: bool = False
 
 
 class Conditioner(Protocol):

@@ -4,21 +4,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from powersig.dsp.spectrum import Spectrum
+from powersig.dsp.spectrum import Spectrum, autocorrelation, envelope
 from powersig.trace import PROBE_MIN_RATE_HZ, Floats, Sensor, Trace, format_rate
 
-METER_MIN_RATE_HZ = 0.5
+METER_MIN_RATE_HZ = 0.45  # a reading every 2 s, and polling is never quite on time
 MAX_INVALID_SHARE: dict[Sensor, float] = {"probe": 1e-4, "meter": 0.1}
 _MAX_CLIPPED_SHARE = 0.005
 _MAX_STUCK_SHARE = 0.2
 _MAX_HUM_SHARE = 0.5
+_SHARES = np.array([0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99])
+_GAUSSIAN = np.array([-2.326, -1.645, -0.674, 0, 0.674, 1.645, 2.326])
 
 
 @dataclass(frozen=True)
 class Problem:
     """Why something cannot be judged: a `kind` for programs and a `detail` for people.
 
-    The kinds are too-short, too-slow, wrong-sensor, clipped, flat, gaps, non-finite, mains-hum and unfamiliar.
+    The kinds are too-short, too-slow, wrong-sensor, clipped, flat, gaps, non-finite, mains-hum, unfamiliar,
+    idle-or-detached, and ambiguous.
     """
 
     kind: str
@@ -88,6 +91,8 @@ def _piled_up(samples: Floats) -> float:
 
 def check_hum(slow: Spectrum, variance: float) -> Problem | None:
     """Check whether the lines of 50 Hz or 60 Hz mains hold most of the power."""
+    if slow.frequency_hz[0] > 2:
+        return None  # so short a window cannot tell a line from its surroundings
     for mains_hz in (50, 60):
         # A grid strays by 0.2 Hz, and the Hann window spreads a line over two more bins to either side.
         reach_hz = [(n * mains_hz, 0.2 * n + 2 * float(slow.frequency_hz[0])) for n in range(1, 8)]
@@ -97,3 +102,15 @@ def check_hum(slow: Spectrum, variance: float) -> Problem | None:
             share = min(sum(lines) / variance, 1)
             return Problem("mains-hum", f"{share:.0%} of the power is {mains_hz} Hz hum; check probe and grounding")
     return None
+
+
+def is_noise(samples: Floats, rate_hz: float) -> bool:
+    """Whether unit-variance samples are Gaussian and have no rhythm, as those of a detached probe are.
+
+    Every measured language model has an envelope autocorrelation of 0.24 or more, and noise reaches about 0.1.
+    """
+    picked = np.sort(samples[:: max(len(samples) // 20_000, 1) | 1])
+    if np.abs(picked[(_SHARES * len(picked)).astype(int)] - _GAUSSIAN).max() > 0.12:
+        return False
+    correlation = autocorrelation(envelope(samples, rate_hz))
+    return len(correlation) > 100 and float(correlation[10:].max()) < 0.15

@@ -53,7 +53,10 @@ class ProbeConditioner:
         periods_per_sample = self._trace.rate_hz / self.rate_hz / self._period
         periods = range(int(first * periods_per_sample), math.ceil((first + len(samples)) * periods_per_sample))
         raw_count = len(samples) * periods_per_sample * self._period
-        invalid, overrange = (_count(counter, periods) for counter in (self._invalid, self._overrange))
+        repaired = _count(self._invalid, periods) + _count(self._overrange, periods)
+        # The periods at either end are shared with a neighbour, whose faults must not condemn this window.
+        own = range(periods.start, periods.stop - 1)
+        invalid, overrange = (_count(each, own) - each[own.start] for each in (self._invalid, self._overrange))
         self._excerpts.forget(periods.start * self._length)
         excerpts = frames(self._excerpts.take(periods.start * self._length, periods.stop * self._length), self._length)
         brief = widen(excerpts[:, :_HEALTH_EXCERPT])
@@ -67,9 +70,10 @@ class ProbeConditioner:
             return Window(start_s, end_s, problem=unusable)
 
         notes: tuple[str, ...] = ()
-        if invalid or overrange:
+        if repaired:
             notes += ("invalid or over-range samples were replaced by the last valid one",)
-        samples -= samples.mean()
+        level = float(samples.mean())
+        samples -= level
         scale = _normalise(samples)
         if not scale:
             return Window(start_s, end_s, problem=health.Problem("flat", "nothing varies within the band that is used"))
@@ -81,12 +85,16 @@ class ProbeConditioner:
             slow = self._slow_spectrum(samples)
             if self._trace.coupling == "auto":
                 notes += ("looks DC-coupled, so it was high-passed at 34 Hz (--coupling overrides this)",)
+        elif self._trace.coupling == "auto" and abs(level) > 3 * scale:
+            notes += ("has a large offset and was not high-passed; if the probe is DC-coupled, pass --coupling dc",)
         scaled = None
         if self._front_end.excerpt_s:
             scaled = widen(excerpts)
             scaled /= scale
         problem = clipped or health.check_hum(slow, 1.0)
-        return Window(start_s, end_s, samples, self._front_end.rate_hz, problem, notes, scaled, self._trace.rate_hz)
+        rate_hz = self._front_end.rate_hz
+        noise_only = health.is_noise(samples, max(rate_hz, 1000))
+        return Window(start_s, end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, noise_only)
 
     def _slow_spectrum(self, samples: Floats) -> Spectrum:
         length = max(round(self.rate_hz / _SLOW_RATE_HZ), 1)

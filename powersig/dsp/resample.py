@@ -66,7 +66,8 @@ class _Bands:
 def _bands(rate_hz: float, ratio: Fraction, low_pass: LowPass, dtype: np.dtype[np.floating]) -> _Bands:
     lead = math.ceil(low_pass.half_width_s * rate_hz)
     # Wide groups suit BLAS, but each further output in a group adds `ratio` rows that are mostly zeros.
-    group = 8 if ratio >= 4 else 16
+    # A group also has to span a whole input, or the groups would not advance.
+    group = 8 if ratio >= 4 else max(16, math.ceil(1 / ratio))
     step = math.floor(group * ratio)
     periods = 1
     while True:
@@ -139,6 +140,8 @@ def _coarse_factor(ratio: float) -> int:
     most = int(ratio / 1.9)
     if most < 3:
         return 1
+    if most > 512:
+        return 50  # and then again: a filter's memory grows with its factor
 
     def phases(factor: int) -> float:
         rest = Fraction(ratio / factor).limit_denominator(_MAX_PHASES)
@@ -158,19 +161,19 @@ class Resampler:
     """
 
     def __init__(self, input_rate_hz: float, output_rate_hz: float, low_pass: LowPass | None = None) -> None:
-        factor = _coarse_factor(input_rate_hz / output_rate_hz)
-        middle_hz = input_rate_hz / factor
+        self._plan: list[tuple[float, Fraction, LowPass]] = []
+        # Only what would fold into the final band has to go in the coarse stages, so their filters can be short.
+        # They are as deep as the final one: Kaiser's beta is 0.11 for each decibel.
+        depth_db = 76 if low_pass is None else max(low_pass.beta / 0.1102 + 8.7, 76)
+        middle_hz, factor = input_rate_hz, 1
+        while (step := _coarse_factor(middle_hz / output_rate_hz)) > 1:
+            coarse = LowPass.between(0.45 * output_rate_hz, middle_hz / step - 0.5 * output_rate_hz, depth_db)
+            self._plan.append((middle_hz, Fraction(step), coarse))
+            middle_hz, factor = middle_hz / step, factor * step
         ratio = Fraction(middle_hz / output_rate_hz).limit_denominator(_MAX_PHASES)
         if ratio == 0:
             raise ValueError(f"cannot raise a rate from {input_rate_hz:g} to {output_rate_hz:g} S/s")
         self.rate_hz = middle_hz / float(ratio)
-        self._plan: list[tuple[float, Fraction, LowPass]] = []
-        if factor > 1:
-            # Only what would fold into the final band has to go here, so the filter can be short.
-            # It is as deep as the final one: Kaiser's beta is 0.11 for each decibel.
-            depth_db = 76 if low_pass is None else max(low_pass.beta / 0.1102 + 8.7, 76)
-            coarse = LowPass.between(0.45 * output_rate_hz, middle_hz - 0.5 * output_rate_hz, depth_db)
-            self._plan.append((input_rate_hz, Fraction(factor), coarse))
         if low_pass is not None or ratio != 1:
             self._plan.append((middle_hz, ratio, low_pass or LowPass.at_nyquist(min(middle_hz, output_rate_hz))))
         reach_s = sum(each.half_width_s + 1 / rate_hz for rate_hz, _, each in self._plan)

@@ -69,6 +69,17 @@ def interval(resampled: Floats) -> Interval:
     return float(low), float(high)
 
 
+def share_interval(resampled: Floats, families: int) -> Interval:
+    """The same for a metric between 0 and 1, widened for the kinds of family that so few may have missed.
+
+    Resampling shows no doubt where no family had an error. Yet n families cannot rule out that a share
+    1 - 0.025 ** (1 / n) of all would go the other way (Clopper and Pearson).
+    """
+    low, high = interval(resampled)
+    value, alike = float(resampled.mean()), 0.025 ** (1 / families) if families else 0.0
+    return min(low, value * alike), max(high, 1 - (1 - value) * alike)
+
+
 @dataclass(frozen=True)
 class ConfidenceBin:
     """Predictions of similar confidence: their share of all, their mean confidence and how often they were right."""

@@ -16,12 +16,18 @@ class Evaluation(Score):
     A cross-validation has `folds`, and may have a `control` and a `comparison`. A fixed model's score is split
     instead into the families that it was trained on (`seen`) and the others (`unseen`). `notes` say how to read the
     figures, `warnings` what was set aside, and `errors` which files could not be read.
+
+    `unusable` counts the recordings without a healthy window. They are in no figure, and `classify` calls them
+    inconclusive. Where a corpus is mixed, `by_evidence` scores its measured and its simulated recordings apart.
     """
 
     corpus: str
     evidence: Evidence
     feature_set: str
     recipe: str
+    unusable: int = 0
+    model_evidence: Evidence | None = None
+    by_evidence: Mapping[str, Score] = field(default_factory=dict)
     folds: int | None = None
     control: Control | None = None
     comparison: Comparison | None = None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.corpus.dataset import Dataset, Indices
 from powersig.evaluation import metrics
@@ -29,7 +30,7 @@ class Score:
     """Metrics of a forced choice among the labels, as means over the shuffles.
 
     `confusion[true][predicted]` counts recordings. `false_alarms[label]` is the share of the other recordings that
-    got that label. `intervals` hold 95% bounds from resampling families, for accuracy, macro_f1 and each recall.
+    got that label. `intervals` hold 95% bounds by family, for accuracy, macro_f1 and each recall.
     `inconclusive` is the share on which `classify` would have abstained, and `outcomes` counts what it would have said:
     right, inconclusive or wrong, and among the inconclusive those that a forced choice got wrong (`wrong_withheld`).
     """
@@ -40,6 +41,7 @@ class Score:
     false_alarms: Mapping[str, float]
     confusion: Mapping[str, Mapping[str, float]]
     intervals: Mapping[str, Interval]
+    false_alarm_intervals: Mapping[str, Interval]
     macro_f1_by_shuffle: tuple[float, ...]
     inconclusive: float
     outcomes: Mapping[str, float]
@@ -92,6 +94,10 @@ def score_trial(dataset: Dataset, trial: Trial) -> Score:
     right, said, shuffles = trial.predicted == trial.truth, trial.conclusive, len(trial.truth)
     outcomes = {"right": right & said, "inconclusive": ~said, "wrong": ~right & said, "wrong_withheld": ~right & ~said}
     family_accuracy = metrics.accuracy(by_family).mean(axis=1)
+
+    def families(chosen: NDArray[np.bool_]) -> int:
+        return len(set(dataset.families[chosen]))
+
     return Score(
         accuracy=float(metrics.accuracy(by_shuffle).mean()),
         macro_f1=float(metrics.macro_f1(by_shuffle).mean()),
@@ -102,9 +108,16 @@ def score_trial(dataset: Dataset, trial: Trial) -> Score:
             for label, row in zip(LABELS, by_shuffle.mean(axis=0).tolist(), strict=True)
         },
         intervals={
-            "accuracy": metrics.interval(metrics.accuracy(resampled)),
-            "macro_f1": metrics.interval(metrics.macro_f1(resampled)),
-            **{label: metrics.interval(metrics.recall(resampled)[..., n]) for label, n in present.items()},
+            "accuracy": metrics.share_interval(metrics.accuracy(resampled), len(by_family)),
+            "macro_f1": metrics.share_interval(metrics.macro_f1(resampled), len(by_family)),
+            **{
+                label: metrics.share_interval(metrics.recall(resampled)[..., n], families(dataset.labels == label))
+                for label, n in present.items()
+            },
+        },
+        false_alarm_intervals={
+            label: metrics.share_interval(metrics.false_alarms(resampled)[..., n], families(dataset.labels != label))
+            for label, n in present.items()
         },
         macro_f1_by_shuffle=tuple(metrics.macro_f1(by_shuffle).tolist()),
         inconclusive=float(np.mean(~said)),

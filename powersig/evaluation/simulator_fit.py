@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import least_squares
 
-from powersig.corpus.simulated import Bench, Take
+from powersig.corpus.dataset import Dataset
+from powersig.corpus.simulated import Bench, Take, job_for, takes_of
 from powersig.features.columns import column_values
-from powersig.features.feature_set import Column
 from powersig.features.survey import SURVEY
 from powersig.parallel import Progress, run_all
+from powersig.simulation.catalog import Catalog
 from powersig.simulation.specs import Gpu
 from powersig.trace import Floats
 
@@ -20,16 +21,13 @@ FITTED = {
     "arithmetic_load": 1.45,
     "memory_load": 1.7,
     "latency_load": 2,
-    **dict.fromkeys(("launch_s", "gap_s", "supply_hz", "supply_q", "bulk_gain", "sensor_noise_a"), 3),
+    **dict.fromkeys(("launch_s", "paging_s", "gap_s", "supply_hz", "supply_q", "bulk_gain", "sensor_noise_a"), 3),
     **dict.fromkeys(("step_pause_s", "sync_pause_s", "sync_every_s", "supply_zero_hz", "bulk_hz"), 5),
     **dict.fromkeys(("ramp_s", "matrix_tail_s", "memory_tail_s", "matrix_ripple", "memory_ripple"), 10),
     **dict.fromkeys(("clock_wander", "background_load"), 10),
 }
-# The lag jumps between multiples of the period, which no slope can follow. The two top bands show the noise floor.
-COLUMNS = (
-    *(column for column in SURVEY.columns if column.name != "env_ac_peak_lag_s"),
-    *(Column(name, (name,), "log") for name in ("wav_frac_20_50khz", "wav_frac_50_100khz")),
-)
+# The lag jumps between multiples of the period, which no slope can follow.
+COLUMNS = tuple(column for column in SURVEY.columns if column.name != "env_ac_peak_lag_s")
 _NUDGE = 0.15  # large, because a layer's rhythm beats against the 2 ms frames and makes the loss rough
 _PULL = 1.5  # towards the start: a factor of e costs as much as one feature that is off by 1.5 deviations
 
@@ -50,19 +48,25 @@ def simulated_columns(gpu: Gpu, takes: Sequence[Take]) -> Floats:
     return np.nan_to_num(column_values(COLUMNS, SURVEY.names, np.array(values)))
 
 
-def fit_simulator(
+def fit_constants(
     start: Gpu,
-    takes: Sequence[Take],
-    measured: Floats,
+    catalog: Catalog,
+    dataset: Dataset,
     *,
     rounds: int,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> SimulatorFit:
-    """Robust least squares on the logarithms of the constants. `measured` has a row of `COLUMNS` for each take.
+    """Robust least squares on the logarithms of the constants. The simulator must know all of the dataset's work.
 
     Every try uses the same seeds, so that differences come from the constants.
     """
+    rows = column_values(COLUMNS, dataset.features, dataset.values)
+    pairs, workload = np.unique(
+        np.column_stack([dataset.families, dataset.kinds])[dataset.owners], axis=0, return_inverse=True
+    )
+    takes = takes_of([job for family, kind in pairs.tolist() if (job := job_for(catalog, family, kind))], 1, 0)
+    measured = np.array([rows[workload.ravel() == number].mean(axis=0) for number in range(len(pairs))])
     # Deviations within a kind of work: those across kinds would excuse errors as large as the gap between labels.
     kinds = np.array([take.tags.kind for take in takes])
     centred = measured - np.array([measured[kinds == kind].mean(axis=0) for kind in kinds])

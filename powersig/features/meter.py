@@ -35,7 +35,7 @@ METER = FeatureSet(
     compute=_compute,
     columns=plain_columns(_NAMES, dict.fromkeys(_NAMES, "asinh")),
     notes=(
-        "On slow meter logs, expect about chance, or worse, on unseen model families: a meter shows how hard a GPU works, not at "
-        "what. A meter model recognises the workloads that it was trained on, and none ships with powersig.",
+        "On slow meter logs, expect about chance, or worse, on unseen model families: a meter shows how hard a GPU "
+        "works, not at what. A meter model recognises the workloads that it was trained on, and none ships.",
     ),
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from powersig.errors import InputError
 from powersig.simulation.catalog import choose
 from powersig.simulation.language_model import MODEL_WORKLOADS, Setup
 from powersig.simulation.launch import from_random_start, launch
-from powersig.simulation.non_ai import NON_AI_WORKLOADS, non_ai_steps
+from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop, non_ai_steps
 from powersig.simulation.schedule import Schedule
 from powersig.simulation.sensors import INSTRUMENTS
 from powersig.simulation.specs import Gpu, ModelShape
@@ -24,14 +24,14 @@ Scheduler = Callable[[np.random.Generator], Iterator[Schedule]]
 
 @dataclass(frozen=True)
 class Job:
-    """A built-in workload. `shape` and `batch` belong to a model's workloads, and `scale` to the non-AI ones."""
+    """A built-in workload. `shape` and `batch` belong to a model's workloads, and `loop` to the non-AI ones."""
 
     workload: str
     family: str
     shape: ModelShape | None = None
     batch: int | None = None
     sequence: int = 512
-    scale: float = 1.0
+    loop: Loop = field(default_factory=Loop)
 
     @property
     def label(self) -> str:
@@ -45,7 +45,7 @@ class Job:
     def scheduler(self, gpu: Gpu) -> Scheduler:
         """Check that the job can run on a GPU, and return the first stage."""
         if self.shape is None:
-            return lambda rng: from_random_start(launch(non_ai_steps(self.workload, gpu, self.scale), gpu, rng), rng)
+            return lambda rng: from_random_start(launch(non_ai_steps(self.workload, gpu, self.loop), gpu, rng), rng)
         workload = MODEL_WORKLOADS[self.workload]
         setup = Setup(self.family, self.shape, gpu, self.sequences, self.sequence)
         setup.require_memory(workload.bytes_per_parameter, self.workload)

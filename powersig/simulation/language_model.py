@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import repeat
 
 import numpy as np
@@ -16,7 +16,7 @@ from powersig.simulation.transformer import Transformer
 ACCUMULATION = 4
 DATA_PARALLEL_RANKS = 8
 # Weights, gradients and AdamW's two moments take 8 bytes a parameter. Past this share of the memory, people change to
-# an 8-bit optimizer, which takes 6.
+# a paged 8-bit optimizer, which makes do with 6.
 _STATE_SHARE = 0.8
 _ANSWER_TOKENS = 200  # the mean length of a served answer
 _BUSY_SHARE = 0.7  # the share of a server's slots that its arrivals keep in use
@@ -62,9 +62,9 @@ def prefill(setup: Setup, rng: np.random.Generator) -> Iterator[Step]:
     return repeat(setup.step([setup.whole_sequences().forward()]))
 
 
-def decode(setup: Setup, rng: np.random.Generator) -> Iterator[Step]:
-    """One token at a time for each sequence, launched kernel by kernel from Python."""
-    model = Transformer(setup.shape, Roofline(setup.gpu), setup.batch, setup.batch, setup.sequence)
+def decode(setup: Setup, rng: np.random.Generator, *, fused: bool = False) -> Iterator[Step]:
+    """One token at a time for each sequence: kernel by kernel from Python, or `fused` as a serving engine does it."""
+    model = Transformer(setup.shape, Roofline(setup.gpu), setup.batch, setup.batch, setup.sequence, fused=fused)
     return repeat(setup.step([model.forward(Phase.DECODE)]))
 
 
@@ -104,8 +104,8 @@ def _training(setup: Setup, *, passes: int = 1, lora: bool = False, ranks: int =
     model = setup.whole_sequences(lora=lora)
     parts = [part for n in range(passes) for part in (model.forward(loss=True), model.backward(accumulate=n > 0))]
     parts += [model.all_reduce(ranks)] if ranks > 1 else []
-    eight_bit = not lora and 8 * setup.shape.parameters > _STATE_SHARE * setup.gpu.memory_gb * 1e9
-    return repeat(setup.step([*parts, model.optimizer(eight_bit=eight_bit)], passes * setup.tokens))
+    paged = not lora and 8 * setup.shape.parameters > _STATE_SHARE * setup.gpu.memory_gb * 1e9
+    return repeat(setup.step([*parts, model.optimizer(paged=paged)], passes * setup.tokens))
 
 
 @dataclass(frozen=True)
@@ -121,6 +121,7 @@ class ModelWorkload:
 MODEL_WORKLOADS = {
     "prefill": ModelWorkload("inference", prefill),
     "decode": ModelWorkload("inference", decode),
+    "graph_decode": ModelWorkload("inference", partial(decode, fused=True), slots=32),
     "serving": ModelWorkload("inference", serving, slots=32),
     "full": ModelWorkload("training", lambda setup, _: _training(setup), 6),
     "accum": ModelWorkload("training", lambda setup, _: _training(setup, passes=ACCUMULATION), 6),

@@ -1,4 +1,4 @@
-"""Gaussian noise at a fifth of the cost of NumPy's, which would take half of a simulation's time."""
+"""Unit-variance float32 noise from 16 random bits a sample. NumPy's normal variates cost several times as much."""
 
 from functools import cache
 
@@ -14,6 +14,13 @@ def _quantiles() -> Floats:
 
 
 def gaussian(rng: np.random.Generator, count: int) -> Floats:
-    """Unit-variance float32 noise: 16 random bits pick one of 65,536 quantiles, so the tails end at 4.3."""
+    """The bits pick one of 65,536 quantiles, so the tails end at 4.3."""
     bits = rng.bit_generator.random_raw(-(-count // 4)).view(np.uint16)[:count]
-    return _quantiles().take(bits, mode="wrap")
+    return _quantiles().take(bits.astype(np.intp))
+
+
+def uniform(rng: np.random.Generator, count: int) -> Floats:
+    """Cheaper still, for noise that is filtered afterwards."""
+    noise = rng.bit_generator.random_raw(-(-count // 4)).view(np.int16)[:count].astype(np.float32)
+    noise *= 12**0.5 / (1 << 16)
+    return noise

@@ -5,6 +5,7 @@ traffic that the operation's textbook algorithm needs. None is adjusted to its m
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import repeat
 
 from powersig.simulation.roofline import Op, Roofline
@@ -61,12 +62,21 @@ NON_AI_WORKLOADS: dict[str, Callable[[Roofline, float], list[Op]]] = {
 }
 
 
-def non_ai_steps(name: str, gpu: Gpu, scale: float) -> Iterator[Step]:
-    """Launch the operation on `scale` times the usual data, over and over, and wait for the GPU now and then."""
-    roofline = Roofline(gpu)
-    ops = NON_AI_WORKLOADS[name](roofline, VALUES * scale)
+@dataclass(frozen=True)
+class Loop:
+    """How a loop differs from the usual one, as factors: on its data, its time between waits and its pause in each."""
+
+    size: float = 1.0
+    between_waits: float = 1.0
+    pause: float = 1.0
+
+
+def non_ai_steps(name: str, gpu: Gpu, loop: Loop) -> Iterator[Step]:
+    """Launch the operation over and over, and wait for the GPU now and then."""
+    roofline = Roofline(replace(gpu, sync_pause_s=gpu.sync_pause_s * loop.pause))
+    ops = NON_AI_WORKLOADS[name](roofline, VALUES * loop.size)
     if ops:
-        ops *= max(round(gpu.sync_every_s / sum(op.seconds for op in ops)), 1)
+        ops *= max(round(gpu.sync_every_s * loop.between_waits / sum(op.seconds for op in ops)), 1)
     first, *rest = ops or [Op(Kind.TRANSFER, 0.0)]
     kernels = roofline.kernels([first._replace(waits=True), *rest], Phase.OTHER)
     if not ops:

@@ -9,7 +9,7 @@ import numpy as np
 from powersig.simulation.schedule import Kernels, Kind, Phase
 from powersig.simulation.specs import Gpu
 
-_SHORTEST_S = 1.5e-6
+SHORTEST_S = 1.5e-6
 _ATTENTION_EFFICIENCY = 0.45  # of a plain matrix product's speed
 
 
@@ -28,12 +28,12 @@ class Roofline:
 
     gpu: Gpu
 
-    def memory(self, size_bytes: float, backward: int = 2, *, waits: bool = False) -> Op:
+    def memory(self, size_bytes: float, backward: int = 2) -> Op:
         bandwidth = self.gpu.bandwidth_tb_s * 1e12 * self.gpu.bandwidth_efficiency
-        return Op(Kind.MEMORY, size_bytes / bandwidth + _SHORTEST_S, backward, waits)
+        return Op(Kind.MEMORY, size_bytes / bandwidth + SHORTEST_S, backward)
 
     def compute(self, kind: Kind, flops: float, size_bytes: float, backward: int = 2) -> Op:
-        seconds = flops / (self.gpu.matrix_tflops * 1e12 * self.gpu.matrix_efficiency) + _SHORTEST_S
+        seconds = flops / (self.gpu.matrix_tflops * 1e12 * self.gpu.matrix_efficiency) + SHORTEST_S
         traffic = self.memory(size_bytes, backward)
         return Op(kind, seconds, backward) if seconds > traffic.seconds else traffic
 

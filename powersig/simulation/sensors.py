@@ -9,12 +9,14 @@ from scipy import signal
 from powersig.dsp.coupling import COIL_CORNER_HZ
 from powersig.dsp.resample import Resampler
 from powersig.simulation.noise import gaussian
+from powersig.simulation.recursive import RecursiveFilter
 from powersig.simulation.supply import RATE_HZ, Current
 from powersig.trace import Coupling, Floats, Sensor
 
 MAX_RATE_HZ = 9_765_625.0
 _LEVELS_PER_AMPERE = 32  # 12 bits over 128 A
 _PIECE = 5000  # of the current: at the highest rate it becomes a quarter of a million samples
+_HIGH_PASS = signal.butter(1, COIL_CORNER_HZ, "highpass", fs=RATE_HZ)
 
 Observer = Callable[[Current, float, float, np.random.Generator], Iterator[Floats]]
 
@@ -35,13 +37,10 @@ def _coil(current: Current, rate_hz: float, noise_a: float, rng: np.random.Gener
     """A Rogowski coil passes nothing of the level, only its changes."""
 
     def passed() -> Iterator[Floats]:
-        above, below = (np.float32(each) for each in signal.butter(1, COIL_CORNER_HZ, "highpass", fs=RATE_HZ))
-        state = None
+        high_pass = None
         for block in current.blocks():
-            if state is None:
-                state = -above[:1] * block[:1000].mean()
-            block, state = signal.lfilter(above, below, block, zi=state)
-            yield block
+            high_pass = high_pass or RecursiveFilter(_HIGH_PASS[0], _HIGH_PASS[1], level=float(block[:1000].mean()))
+            yield high_pass(block)
 
     return _convert(passed(), current, rate_hz, noise_a, rng, lowest_a=-64)
 

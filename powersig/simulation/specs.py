@@ -73,6 +73,7 @@ class Gpu:
     step_pause_s: float
     sync_pause_s: float
     sync_every_s: float
+    paging_s: float
     gap_s: float
     ramp_s: float
     matrix_tail_s: float

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import signal
 
-from powersig.simulation.noise import gaussian
+from powersig.simulation.noise import uniform
+from powersig.simulation.recursive import RecursiveFilter
 from powersig.simulation.schedule import Kind, Schedule
 from powersig.simulation.specs import Gpu
 from powersig.trace import Floats
 
 RATE_HZ = 200_000.0
-_BLOCK = 50_000
+_BLOCK = 100_000
 _SLOW = 10  # background noise is made at a tenth of the rate
 # Poles at 25 Hz and 400 Hz with a zero between them: roughly the 1/f noise of an idle board, with unit variance.
 _BACKGROUND = ([0.35, -0.336], [1, -1.874, 0.874944])
@@ -40,29 +40,23 @@ def supply_current(
 
     def blocks() -> Iterator[Floats]:
         rng = np.random.default_rng(seed)
-        above, below = _response(gpu, amperes)
-        state, slow_state = None, np.zeros(2)
+        background, supply = RecursiveFilter(*_BACKGROUND), None
         for load, ripple in _rasterise(_segments(schedules(), gpu, rng, recorded)):
-            if state is None:
-                state = (signal.lfilter_zi(above, below) * load[0]).astype(np.float32)
-            slow, slow_state = signal.lfilter(*_BACKGROUND, gaussian(rng, _BLOCK // _SLOW), zi=slow_state)
-            ripple *= gaussian(rng, _BLOCK)
+            supply = supply or RecursiveFilter(*_response(gpu, amperes), level=float(load[0]))
+            ripple *= uniform(rng, _BLOCK)  # the supply's low-pass makes it Gaussian
             load += ripple
-            load += np.repeat((slow * gpu.background_load).astype(np.float32), _SLOW)
-            current, state = signal.lfilter(above, below, load, zi=state)
-            yield current
+            load += np.repeat(background(uniform(rng, _BLOCK // _SLOW)) * gpu.background_load, _SLOW)
+            yield supply(load)
 
     return Current(blocks, gpu.supply_v, gpu.regulator_hz, gpu.regulator_load * amperes)
 
 
 def _response(gpu: Gpu, gain: float) -> tuple[Floats, Floats]:
     """The supply as a digital filter, with its poles and zeros where the analogue ones are."""
-    resonance = np.roots([1, 1 / gpu.supply_q, 1]) * gpu.supply_hz
+    resonance = np.roots([1, 1 / gpu.supply_q + 1e-4, 1]) * gpu.supply_hz  # never quite a double pole
     zeros, poles = [-gpu.supply_zero_hz, -gpu.bulk_hz * gpu.bulk_gain], [*resonance, -gpu.bulk_hz]
     above, below = (np.poly(np.exp(2 * np.pi * np.array(roots) / RATE_HZ)).real for roots in (zeros, poles))
-    # The gain is set after rounding, which moves the small sum of the denominator by parts in a thousand.
-    below = below.astype(np.float32)
-    return (above * gain * below.sum(dtype=np.float64) / above.sum()).astype(np.float32), below
+    return above * gain * below.sum() / above.sum(), below
 
 
 def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator, recorded: bool) -> Iterator[Floats]:

@@ -34,7 +34,12 @@ def read_events(path: str | os.PathLike[str]) -> Events:
     events, warnings = _profiler_events(path) or _table_events(path)
     if not any(duration_us >= 0.001 for _, duration_us, _ in events):
         raise InputError(path, "holds no GPU events", "Profile with ProfilerActivity.CUDA, while the GPU is working")
-    starts, durations, names = zip(*sorted(events), strict=True)
+    events.sort()
+    # A profiler often catches one stray kernel long before the work. Looped, that pause would be most of the trace.
+    if len(events) > 100 and (pause_us := events[1][0] - sum(events[0][:2])) > 10 * (events[-1][0] - events[1][0]) > 0:
+        warnings += (f"its first event lies {pause_us / 1e6:.3g} s before the others and is left out",)
+        del events[0]
+    starts, durations, names = zip(*events, strict=True)
     start_s = (np.array(starts) - starts[0]) * 1e-6
     return Events(start_s, start_s + np.array(durations) * 1e-6, names, warnings)
 

@@ -5,7 +5,7 @@ The numbers beside `memory` are the bytes that each small kernel reads and write
 
 from dataclasses import dataclass
 
-from powersig.simulation.roofline import Op, Roofline, backward_of
+from powersig.simulation.roofline import SHORTEST_S, Op, Roofline, backward_of
 from powersig.simulation.schedule import Kernels, Kind, Phase
 from powersig.simulation.specs import ModelShape
 
@@ -43,19 +43,21 @@ class Transformer:
         head = self._kernels(backward_of(self._head(loss=True)), Phase.BACKWARD)
         return Kernels.join([head, self._kernels(layer, Phase.BACKWARD).repeated(self.shape.layers)])
 
-    def optimizer(self, *, eight_bit: bool) -> Kernels:
-        """AdamW, tensor by tensor. The 8-bit kind has one long kernel for each."""
-        count = 1 if eight_bit else _OPTIMIZER_KERNELS
+    def optimizer(self, *, paged: bool) -> Kernels:
+        """AdamW, tensor by tensor. A `paged` one first waits for the part of its state that lies in host memory."""
 
         def update(sizes: list[int]) -> Kernels:
-            ops = [self.roofline.memory(size * _OPTIMIZER_BYTES / count) for size in sizes for _ in range(count)]
-            return self._kernels(ops, Phase.OPTIMIZER)
+            ops = [self.roofline.memory(size * _OPTIMIZER_BYTES / _OPTIMIZER_KERNELS) for size in sizes]
+            return self._kernels([op for op in ops for _ in range(_OPTIMIZER_KERNELS)], Phase.OPTIMIZER)
 
         shape = self.shape
         if self.lora:
             return update([LORA_RANK * side for pair in self._adapted() for side in pair]).repeated(shape.layers)
         layers = update([rows * columns for rows, columns in shape.layer_weights()]).repeated(shape.layers)
-        return Kernels.join([layers, update([shape.vocabulary * shape.width] * (1 if shape.tied_embeddings else 2))])
+        paging = [self._kernels([Op(Kind.TRANSFER, self.roofline.gpu.paging_s)], Phase.OPTIMIZER)] if paged else []
+        return Kernels.join(
+            [*paging, layers, update([shape.vocabulary * shape.width] * (1 if shape.tied_embeddings else 2))]
+        )
 
     def all_reduce(self, ranks: int) -> Kernels:
         """The part of a ring all-reduce of the gradients that the backward pass does not hide: by assumption, half."""
@@ -113,12 +115,11 @@ class Transformer:
         used = round(shape.experts * (1 - (1 - shape.active_experts / shape.experts) ** self.tokens))
         each = self._block(routed / used, shape.feed_forward, adapted=False)
         ops = self._linear(self.tokens, shape.width, shape.experts, adapted=False) + self._small(routed, 8, 8, 8)
-        if self.fused:
-            ops += [op._replace(seconds=op.seconds * used) for op in each]
-        else:
-            # The loop over experts is Python, which has to know first how many tokens each one got.
-            ops += [self.roofline.memory(4 * routed * shape.width, waits=True), *each * used]
-        ops += self._small(routed * shape.width, 4, 6, 4)
+        # Tokens are sorted by expert and gathered, all experts run in grouped kernels, and the answers are summed.
+        values = routed * shape.width
+        ops += [] if self.fused else self._small(values, 4)
+        ops += [op._replace(seconds=(op.seconds - SHORTEST_S) * used + SHORTEST_S) for op in each]
+        ops += self._small(values, *((3,) if self.fused else (4, 4, 3)))
         if shape.shared_experts:
             ops += self._block(self.tokens, shape.feed_forward * shape.shared_experts, adapted=False)
         return ops

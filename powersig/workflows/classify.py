@@ -46,7 +46,9 @@ def classify(
         sources, chosen, needed=loaded.detector.features, hop_s=hop_s, cover_end=True, jobs=jobs, progress=progress
     )
     results = tuple(
-        Classification(each.source, INCONCLUSIVE, by_label(), f"not read: {each.cause}", error=str(each))
+        Classification(
+            each.source, INCONCLUSIVE, by_label(), f"not read: {each.cause}", loaded.evidence, error=str(each)
+        )
         if isinstance(each, InputError)
         else classify_recording(loaded, each)
         for each in found.outcomes

@@ -1,6 +1,7 @@
 """Steps that several workflows share."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def load_corpus(
     feature_set: str | FeatureSet | None,
     *,
     model: Model | None = None,
-    out: str | os.PathLike[str] | None = None,
+    outputs: Sequence[str | os.PathLike[str] | None] = (),
     window_s: float | None,
     hop_s: float | None,
     options: ReadOptions | None,
@@ -69,7 +70,7 @@ def load_corpus(
     sources = open_sources(given, options or ReadOptions(), feature_set=chosen, labelled=True)
     if not sources:
         raise InputError("corpora", "is empty", "Name a corpus, or pass None for the embedded measurements")
-    if out is not None:
+    for out in filter(None, outputs):
         protect_inputs(out, sources)
     chosen = choose_feature_set(sources, chosen, window_s)
     columns = model.detector.columns if model else chosen.columns

@@ -1,6 +1,7 @@
 """`evaluate`: score a recipe on held-out families, or a model as it is."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from powersig.corpus.sources import Inputs
 from powersig.detection.model import Model
 from powersig.detection.recipes import DEFAULT_RECIPE, Recipe, get_recipe
 from powersig.errors import InputError
-from powersig.evaluation.protocol import CrossValidation, fixed_trial, plan_folds
+from powersig.evaluation.protocol import CrossValidation, Trial, fixed_trial, plan_folds
 from powersig.evaluation.result import Evaluation
 from powersig.evaluation.scoring import compare_trials, list_predictions, score_control, score_trial
 from powersig.features.feature_set import FeatureSet
@@ -22,6 +23,10 @@ from powersig.workflows.common import LabelledCorpus, ModelChoice, load_corpus, 
 _OPTIMISTIC = (
     "Optimistic: the committee weighs its members inside the training folds, but its design was chosen while looking "
     "at the embedded measurements, whose families are in this corpus."
+)
+_OPTIMISTIC_MIX = (
+    "Optimistic: no fold learns from a simulated copy of its test families, but the simulator's built-in constants "
+    "were fitted to those families."
 )
 
 
@@ -65,6 +70,7 @@ def evaluate(
         corpora,
         feature_set,
         model=loaded,
+        outputs=() if out is None else [Path(out, name) for name in ("predictions.csv", "folds.csv")],
         window_s=window_s,
         hop_s=hop_s,
         options=options,
@@ -100,7 +106,9 @@ def cross_validate(
     """Run a cross-validation, and with it a rival recipe and the shuffled-label control if they are asked for."""
     dataset = corpus.dataset
     trial = validation.run(recipe)
-    notes = [_OPTIMISTIC] if recipe.name == DEFAULT_RECIPE and _embedded_families() & set(dataset.families) else []
+    looked_at = bool(_embedded_families() & set(dataset.families[dataset.evidences == "measured"]))
+    notes = [_OPTIMISTIC] if looked_at and recipe.name == DEFAULT_RECIPE else []
+    notes += [_OPTIMISTIC_MIX] if looked_at and dataset.evidence == "mixed" else []
     notes += [
         f"Only one family has the label {label}, so it is never learnt when that family is held out."
         for label in np.unique(dataset.labels)
@@ -108,7 +116,7 @@ def cross_validate(
     ]
     return Evaluation(
         **vars(score_trial(dataset, trial)),
-        **_about(corpus, notes),
+        **_about(corpus, trial, notes),
         recipe=recipe.name,
         folds=int(validation.plan.max()) + 1,
         control=None if control_seed is None else score_control(dataset, validation.run_control(recipe, control_seed)),
@@ -120,26 +128,35 @@ def cross_validate(
 def _score_model(corpus: LabelledCorpus, model: Model) -> Evaluation:
     dataset = corpus.dataset
     trial = fixed_trial(model.detector, dataset)
-    known = np.isin(dataset.families, model.families)
+    learnt = set(model.families)
+    known = np.array([family in learnt for family in dataset.families.tolist()])
     seen, unseen = (
         score_trial(dataset.select(part), trial.select(part)) if part.any() else None for part in (known, ~known)
     )
     notes = ["The model was trained on some of these families. Only its score on the others says how it generalises."]
     return Evaluation(
         **vars(score_trial(dataset, trial)),
-        **_about(corpus, notes if seen else []),
+        **_about(corpus, trial, notes if seen else []),
         recipe=str(model.card.get("recipe", "model")),
+        model_evidence=model.evidence,
         seen=seen,
         unseen=unseen,
         predictions=list_predictions(dataset, trial, None),
     )
 
 
-def _about(corpus: LabelledCorpus, notes: list[str]) -> dict[str, Any]:
-    feature_set = corpus.feature_set
+def _about(corpus: LabelledCorpus, trial: Trial, notes: list[str]) -> dict[str, Any]:
+    dataset, feature_set = corpus.dataset, corpus.feature_set
+    parts = {name: dataset.evidences == name for name in np.unique(dataset.evidences).tolist()}
     return {
+        "unusable": dataset.unusable,
+        "by_evidence": {
+            name: score_trial(dataset.select(part), trial.select(part))
+            for name, part in parts.items()
+            if len(parts) > 1
+        },
         "corpus": ", ".join(corpus.names),
-        "evidence": corpus.dataset.evidence,
+        "evidence": dataset.evidence,
         "feature_set": feature_set.name,
         # What is known of meters bears on the score. The probe sets' notes bear only on using a model.
         "notes": (*notes, *(feature_set.notes if feature_set.front_end.sensor == "meter" else ())),

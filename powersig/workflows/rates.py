@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from powersig.corpus.dataset import Dataset, build_dataset
-from powersig.corpus.extraction import _open
+from powersig.corpus.extraction import open_entry
 from powersig.corpus.multirate import extract_at_rates, suits_probe_sets
 from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import Inputs, Source, open_sources
@@ -150,7 +150,7 @@ def _survey(entries: Sequence[Entry], rates: Sequence[float]) -> _Facts:
     facts, failure = None, InputError("corpora", "has no recording", _NEEDS_RECORDINGS)
     for entry in entries:
         try:
-            trace = _open(entry, Path.cwd())
+            trace = open_entry(entry, Path.cwd())
         except InputError as error:  # it is reported when its turn comes
             failure = error
             continue

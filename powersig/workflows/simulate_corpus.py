@@ -44,6 +44,7 @@ def simulate_corpus(
     out: str | os.PathLike[str],
     *,
     small: bool = False,
+    varied: bool = False,
     workloads: Sequence[str] | None = None,
     families: Sequence[str] | None = None,
     captures: int | None = None,
@@ -59,13 +60,18 @@ def simulate_corpus(
 ) -> SimulatedCorpus:
     """Write the paper's design, 930 recordings, or with `small` 62. `workloads`, `families` and `captures` change it.
 
-    With `feature_set`, no samples are written, and the folder's manifest.csv is a feature table.
+    `families` may be `["all"]`, and `non-ai` among the `workloads` stands for all 25. `varied` makes their loops differ
+    far more than the paper's do. With `feature_set`, no samples are written, and the
+    folder's manifest.csv is a feature table.
     """
     known, folder = load_catalog(catalog), Path(out)
     bench = Bench(known.gpu(gpu), DEFAULT_SECONDS if seconds is None else seconds, sensor, rate_hz)
     captures = (_SMALL_CAPTURES if small else _CAPTURES) if captures is None else captures
     if captures < 1 or seed < 0:
         raise InputError("--captures" if captures < 1 else "--seed", "is too low", "Give a positive whole number")
+    if families is not None and list(families) == ["all"]:
+        families = list(known.models)
+    workloads = [each for name in workloads or () for each in (NON_AI_WORKLOADS if name == "non-ai" else [name])]
     planned, warnings = plan_jobs(
         known,
         list(dict.fromkeys(workloads or (*PAPER_WORKLOADS, *(_SMALL_KERNELS if small else NON_AI_WORKLOADS)))),
@@ -74,7 +80,7 @@ def simulate_corpus(
     )
     if not planned:
         raise InputError("--family", f"nothing fits the GPU ({warnings[0]})", "Choose smaller models or a larger GPU")
-    takes, manifest = takes_of(planned, captures, seed), folder / "manifest.csv"
+    takes, manifest = takes_of(planned, captures, seed, varied=varied), folder / "manifest.csv"
     rate_hz = bench.trace(takes[0]).rate_hz  # this also checks the options before anything is written
     _protect(manifest)
     chosen = None if feature_set is None else get_feature_set(feature_set)

@@ -25,7 +25,16 @@ from powersig.workflows.common import LabelledCorpus, load_corpus
 from powersig.workflows.evaluate import cross_validate
 
 _SELF_CHECK_ROWS = 8
-_CARD_SCORES = ("accuracy", "macro_f1", "recall", "false_alarms", "inconclusive", "intervals", "confusion")
+_CARD_SCORES = (
+    "accuracy",
+    "macro_f1",
+    "recall",
+    "false_alarms",
+    "inconclusive",
+    "intervals",
+    "false_alarm_intervals",
+    "confusion",
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,14 @@ def train(
     `feature_set` defaults to that of a feature table, to `sub20k` for probes and to `meter` for meters.
     """
     corpus = load_corpus(
-        corpora, feature_set, out=out, window_s=window_s, hop_s=hop_s, options=options, jobs=jobs, progress=progress
+        corpora,
+        feature_set,
+        outputs=[out],
+        window_s=window_s,
+        hop_s=hop_s,
+        options=options,
+        jobs=jobs,
+        progress=progress,
     )
     dataset, chosen = corpus.dataset, corpus.feature_set
     plan = plan_folds(dataset, folds=folds, shuffles=shuffles, seed=seed)
@@ -81,6 +97,9 @@ def train(
 
 def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str, Any]:
     dataset, feature_set = corpus.dataset, corpus.feature_set
+    measured_kinds = set(dataset.kinds[dataset.evidences == "measured"].tolist())
+    # What matters of a mixed model is how it does on hardware.
+    score = evaluation.by_evidence.get("measured", evaluation)
     return {
         "evidence": dataset.evidence,
         "recipe": evaluation.recipe,
@@ -92,6 +111,9 @@ def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str
             "recordings": dict(Counter(dataset.labels.tolist())),
             "windows": len(dataset.values),
             "families": np.unique(dataset.families).tolist(),
+            "recordings_by_evidence": dict(Counter(dataset.evidences.tolist())),
+            "kinds_simulated_only": sorted(set(dataset.kinds.tolist()) - measured_kinds - {""}),
+            "unusable_recordings": dataset.unusable,
             "unreadable_files": len(corpus.errors),
         },
         "feature_set": feature_set.name,
@@ -100,10 +122,11 @@ def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str
         "window_s": feature_set.window_s,
         "features": list(dataset.features),
         "cross_validation": {
+            "scored_on": "measured" if "measured" in evaluation.by_evidence else dataset.evidence,
             "folds": evaluation.folds,
             "shuffles": len(evaluation.macro_f1_by_shuffle),
-            **{name: plain(getattr(evaluation, name)) for name in _CARD_SCORES},
-            "calibration_error": evaluation.calibration.error,
+            **{name: plain(getattr(score, name)) for name in _CARD_SCORES},
+            "calibration_error": score.calibration.error,
         },
         "notes": list(dict.fromkeys((*evaluation.notes, *feature_set.notes))),
     }

@@ -1,0 +1,104 @@
+"""Hold the simulator and a model to real kernel timelines."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from powersig.corpus.records import Recording, Tags
+from powersig.detection.classification import classify_recording
+from powersig.detection.model import Model
+from powersig.features.extract import extract
+from powersig.features.feature_set import FeatureSet
+from powersig.simulation.jobs import Job, render
+from powersig.simulation.replay import replay_of
+from powersig.simulation.schedule import Kind, Schedule
+from powersig.simulation.specs import Gpu
+from powersig.simulation.timeline_files import read_events
+from powersig.trace import INCONCLUSIVE, LABELS
+
+_LONGEST_S = 60.0
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """What a model says of one replayed timeline. `outcome` is right, inconclusive, wrong or unscored."""
+
+    name: str
+    label: str
+    called: str
+    outcome: str
+    looped: bool
+    span_s: float
+    reason: str
+    statistics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class ScheduleMatch:
+    """One statistic of one label's schedules: its 10th, 50th and 90th percentile over real and synthetic ones."""
+
+    label: str
+    statistic: str
+    real: tuple[float, ...]
+    synthetic: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class TimelineCheck:
+    """The timelines are real and the current is simulated. `outcomes[label][outcome]` counts timelines."""
+
+    timelines: tuple[Replayed, ...]
+    outcomes: Mapping[str, Mapping[str, int]]
+    schedules: tuple[ScheduleMatch, ...]
+    evidence: str = "simulated"
+
+
+def schedule_statistics(schedule: Schedule) -> dict[str, float]:
+    """What can be compared between schedules of different models on different GPUs."""
+    busy_s = float(schedule.duration_s.sum())
+    return {
+        "busy_share": busy_s / schedule.span_s,
+        "matrix_share": float(schedule.duration_s[schedule.kind <= Kind.ATTENTION].sum()) / busy_s,
+        "median_kernel_us": float(np.median(schedule.duration_s)) * 1e6,
+        "median_gap_us": float(np.median(schedule.gap_s)) * 1e6,
+        "kernels_per_ms": len(schedule.kind) / schedule.span_s / 1e3,
+    }
+
+
+def replay_timeline(path: Path, name: str, label: str, model: Model, feature_set: FeatureSet, gpu: Gpu) -> Replayed:
+    """Render a timeline through a coil, for a window at least, and classify it."""
+    events = read_events(path)
+    span_s = float(events.end_s.max())
+    seconds = max(min(span_s - 0.001, _LONGEST_S), feature_set.window_s)
+    replay = replay_of(events, seconds)
+    trace = render(replay.scheduler, gpu, seconds=seconds, recorded=True)
+    said = classify_recording(model, Recording(name, Tags(), extract(trace, feature_set, cover_end=True).windows))
+    outcome = INCONCLUSIVE if said.label == INCONCLUSIVE else "right" if said.label == label else "wrong"
+    statistics = schedule_statistics(replay.schedule)
+    looped = replay.steps is not None
+    return Replayed(
+        name, label, said.label, outcome if label in LABELS else "unscored", looped, span_s, said.reason, statistics
+    )
+
+
+def sum_up(timelines: Sequence[Replayed], jobs: Sequence[Job], gpu: Gpu) -> TimelineCheck:
+    """Count the outcomes, and set the timelines' statistics beside those of the simulator's own jobs."""
+    rng = np.random.default_rng(0)
+    outcomes, matches = {}, []
+    for label in LABELS:
+        real = [each for each in timelines if each.label == label]
+        if not real:
+            continue
+        outcomes[label] = {
+            name: sum(each.outcome == name for each in real) for name in ("right", INCONCLUSIVE, "wrong")
+        }
+        streams = (job.scheduler(gpu)(rng) for job in jobs if job.label == label and job.workload != "idle")
+        # The first stretch starts within a step, and the second is whole.
+        synthetic = [schedule_statistics([next(stream), next(stream)][1]) for stream in streams]
+        for name in real[0].statistics:
+            ours, theirs = ([each[name] for each in group] for group in ([r.statistics for r in real], synthetic))
+            spreads = (tuple(np.percentile(values, (10, 50, 90)).tolist()) for values in (ours, theirs))
+            matches.append(ScheduleMatch(label, name, *spreads))
+    return TimelineCheck(tuple(timelines), outcomes, tuple(matches))

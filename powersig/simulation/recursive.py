@@ -1,0 +1,40 @@
+"""A streamed recursive filter, several times as fast as SciPy's `lfilter`, which would take half of a simulation."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import linalg, signal
+
+from powersig.trace import Floats
+
+ROW = 40
+
+
+class RecursiveFilter:
+    """The filter `above / below`, with distinct poles, for float32 blocks whose length is a multiple of `ROW`.
+
+    Within a row of samples the filter is a matrix product. Only one state for each pole has to be carried from row to
+    row. It starts as if the input had always been `level`.
+    """
+
+    def __init__(self, above: ArrayLike, below: ArrayLike, level: float = 0.0) -> None:
+        residues, poles, _ = signal.residuez(above, below, tol=1e-12)
+        powers = poles.astype(complex) ** np.arange(ROW + 1)[:, None]
+        response = signal.lfilter(above, below, signal.unit_impulse(ROW))
+        self._within = np.triu(linalg.toeplitz(response)).astype(np.float32)
+        # Complex numbers lie in memory as pairs of real ones, so the large products can stay real.
+        self._into_state = np.ascontiguousarray(powers[-2::-1], np.complex64).view(np.float32)
+        self._from_state = np.ascontiguousarray(np.conj(residues * powers[1:]), np.complex64).view(np.float32).T.copy()
+        self._decay = powers[-1]
+        self._state = level / (1 - powers[1])
+
+    def __call__(self, samples: Floats) -> Floats:
+        rows = samples.reshape(-1, ROW)
+        added = (rows @ self._into_state).view(np.complex64)
+        states = np.empty((len(rows) + 1, len(self._decay)), np.complex64)
+        states[0] = self._state
+        for n, decay in enumerate(self._decay):
+            states[1:, n] = signal.lfilter([1], [1, -decay], added[:, n], zi=[decay * self._state[n]])[0]
+        self._state = states[-1]
+        out = rows @ self._within
+        out += states[:-1].view(np.float32) @ self._from_state
+        return np.asarray(out.ravel())

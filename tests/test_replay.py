@@ -1,0 +1,128 @@
+"""Real kernel timelines as the simulator's first stage."""
+
+import gzip
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import powersig
+from powersig import InputError
+from powersig.evaluation.timeline_check import schedule_statistics
+from powersig.simulation.catalog import load_catalog
+from powersig.simulation.replay import kind_of, replay_of
+from powersig.simulation.roofline import Roofline
+from powersig.simulation.schedule import Kind
+from powersig.simulation.timeline_files import read_events
+from powersig.simulation.transformer import Transformer
+from tests.signals import read_rows, write_rows
+
+
+def timeline(path, events):
+    return write_rows(path, [{"start_us": s, "duration_us": d, "stream": 7, "name": n} for s, d, n in events])
+
+
+def stepped(steps, period_us=10_000):
+    step = [(0, 100, "index"), *((200 + 1000 * n, 800, "gemm") for n in range(5)), (5500, 1500, "elementwise_adam")]
+    return [(start + period_us * n, duration, name) for n in range(steps) for start, duration, name in step]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("sm90_xmma_gemm_bf16bf16_bf16f32", Kind.MATRIX),
+        ("Cijk_Alik_Bljk_BBS_BH", Kind.MATRIX),
+        ("void pytorch_flash::flash_fwd_kernel", Kind.ATTENTION),
+        ("void at::native::vectorized_elementwise_kernel<4, convert>", Kind.MEMORY),
+        ("ncclDevKernel_AllReduce_Sum_f32", Kind.TRANSFER),
+        ("Memcpy HtoD (Pageable -> Device)", Kind.TRANSFER),
+        ("leapFrog(float3 *)", Kind.ARITHMETIC),
+    ],
+)
+def test_a_name_tells_the_kind(name, kind):
+    assert kind_of(name) == kind
+
+
+def test_overlapping_kernels_are_flattened_by_load(tmp_path):
+    events = read_events(
+        timeline(tmp_path / "t.csv", [(0, 100, "nccl"), (20, 30, "gemm"), (50, 10, "gemm"), (150, 50, "copy")])
+    )
+    schedule = replay_of(events, 1e-4).schedule
+    assert list(schedule.kind) == [Kind.TRANSFER, Kind.MATRIX, Kind.MATRIX, Kind.TRANSFER, Kind.MEMORY]
+    np.testing.assert_allclose(schedule.duration_s * 1e6, [20, 30, 10, 40, 50])
+    np.testing.assert_allclose(schedule.gap_s * 1e6, [0, 0, 0, 0, 50], atol=1e-6)
+
+
+@pytest.mark.parametrize("extra", [0, 3], ids=["whole steps", "a cut last step"])
+def test_a_loop_keeps_the_period_of_the_steps(tmp_path, extra):
+    replay = replay_of(read_events(timeline(tmp_path / "t.csv", stepped(5)[: 4 * 7 + extra])), 5)
+    assert (replay.steps, replay.schedule.span_s) == (4, pytest.approx(0.04))
+
+
+def test_a_replay_keeps_the_real_times_and_says_that_it_loops(tmp_path):
+    made = powersig.simulate(timeline(tmp_path / "t.csv", stepped(3, 50_000)), out=tmp_path / "t.npy")
+    assert (made.looped, made.steps, made.seconds) == (True, 3, 5)
+    assert "looped" in made.warnings[0]
+    assert "looped" in powersig.inspect(tmp_path / "t.npy").origin
+    (row,) = powersig.extract_features(tmp_path / "t.npy", feature_set="survey").rows
+    assert row.features["env_ac_peak_lag_s"] == pytest.approx(0.05)
+    longer = powersig.simulate(timeline(tmp_path / "t.csv", stepped(3, 3_000_000)))
+    assert (longer.looped, longer.seconds) == (False, pytest.approx(6.007, abs=0.002))
+    assert sum(len(block.samples) for block in longer.trace.blocks()) == longer.samples
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps({"traceEvents": [{"ph": "X", "cat": "cpu_op", "ts": 1, "dur": 5}]}).encode(), "no GPU events"),
+        (b"start_us,duration_us,stream,name\n", "no GPU events"),
+        (b'{"traceEvents": [{"ph": "X", "cat": "kernel", "ts": 1', "damaged"),
+        (gzip.compress(b'{"traceEvents": []}' * 99)[:-9], "damaged"),
+        (b"start_us,duration_us,name\n0,-5,gemm\n", "line 2"),
+        (b"time,volts\n0,1\n1,2\n", "not a timeline"),
+    ],
+)
+def test_a_bad_timeline_names_its_fault(tmp_path, content, message):
+    (tmp_path / "t").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        powersig.simulate(tmp_path / "t")
+
+
+@pytest.mark.parametrize(
+    ("profile", "name"),
+    [
+        ("h100-prefill", "infer-qwen1.5-0.5b-prefill-h100"),
+        ("mi300x-decode", "infer-sglang-qwen3-8b-decode-mi300x"),
+        ("a100-training", "train-hta-ddp-cnn-a100"),
+    ],
+)
+def test_a_real_profile_reads_as_its_converted_timeline(data, profile, name):
+    raw, converted = (
+        read_events(data / "timelines" / path) for path in (f"kineto/{profile}.json.gz", f"{name}.csv.gz")
+    )
+    assert len(raw.names) == len(converted.names)
+    np.testing.assert_allclose(raw.end_s, converted.end_s, atol=1e-6)
+
+
+def test_the_real_timelines_are_read_whole_and_the_model_is_seldom_wrong(data):
+    index = read_rows(data / "timelines" / "index.csv")
+    found = powersig.check_timelines(data / "timelines")
+    assert [each.span_s for each in found.timelines] == pytest.approx([float(row["span_s"]) for row in index], abs=1e-3)
+    assert [each.label for each in found.timelines if each.outcome == "unscored"] == ["gradients-only"] * 3
+    assert sum(sum(counts.values()) for counts in found.outcomes.values()) == 48
+    assert sum(counts["wrong"] for counts in found.outcomes.values()) <= 9
+    gaps = [match for match in found.schedules if match.statistic == "median_gap_us"]
+    assert all(match.real[0] <= match.synthetic[1] <= match.real[2] for match in gaps)
+
+
+def test_synthetic_prefill_matches_a_real_profile_of_the_same_model(data):
+    """Qwen3-8B, 15,360 tokens through SGLang on an MI300X, whose data sheet gives the two figures."""
+    catalog = load_catalog()
+    gpu = replace(catalog.gpu("h200"), matrix_tflops=1307, bandwidth_tb_s=5.3)
+    ours = Transformer(catalog.model("qwen8b"), Roofline(gpu), 15_360, 15, 512, fused=True).forward()
+    real = replay_of(read_events(data / "timelines" / "infer-sglang-qwen3-8b-prefill-mi300x.csv.gz"), 0.1).schedule
+    assert len(ours.kind) == pytest.approx(len(real.kind), rel=0.25)
+    assert 0.5 < ours.duration_s.sum() / real.duration_s.sum() < 2
+    share = ours.duration_s[ours.kind <= Kind.ATTENTION].sum() / ours.duration_s.sum()
+    assert share == pytest.approx(schedule_statistics(real)["matrix_share"], abs=0.1)
