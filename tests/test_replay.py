@@ -111,7 +111,7 @@ def test_the_real_timelines_are_read_whole_and_the_model_is_seldom_wrong(data):
     assert [each.span_s for each in found.timelines] == pytest.approx([float(row["span_s"]) for row in index], abs=1e-3)
     assert [each.label for each in found.timelines if each.outcome == "unscored"] == ["gradients-only"] * 3
     assert sum(sum(counts.values()) for counts in found.outcomes.values()) == 48
-    assert sum(counts["wrong"] for counts in found.outcomes.values()) <= 9
+    assert sum(counts["wrong"] for counts in found.outcomes.values()) <= 8
     gaps = [match for match in found.schedules if match.statistic == "median_gap_us"]
     assert all(match.real[0] <= match.synthetic[1] <= match.real[2] for match in gaps)
 

@@ -32,7 +32,7 @@ class Predictions:
 
     @property
     def familiar(self) -> NDArray[np.bool_]:
-        return (self.novelty <= 1) & ~self.doubts.astype(bool)
+        return np.asarray((self.novelty <= 1) & ~self.doubts.astype(bool))
 
 
 @dataclass(frozen=True)
