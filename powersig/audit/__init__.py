@@ -1,0 +1,1 @@
+"""Verdicts on declarations, continuous monitoring, and signatures over the evidence."""
