@@ -16,6 +16,7 @@ from powersig.trace import Block, ReadOptions, Trace
 SIGNATURES = {
     "npy": rb"\x93NUMPY",
     "npz": rb"PK\x03\x04",
+    "psrec": rb"\x89PSREC\r\n",
     "wav": rb"(RIFF|RF64|BW64)....WAVE",
     "hdf5": rb"(.{512}|.{1024}|.{2048})?\x89HDF\r\n\x1a\n",
     "mat5": rb".{124}(\0\x01IM|\x01\0MI)",

@@ -1,0 +1,186 @@
+"""A PicoScope 3000E, 5000D, 5000E or 6000E, streamed through Pico's pypicosdk."""
+
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from powersig.capture.background import in_background
+from powersig.capture.losses import timed_blocks
+from powersig.capture.source import Source, parse_settings, positive
+from powersig.errors import InputError
+from powersig.formats.faults import import_extra
+from powersig.trace import Block, Floats, ReadOptions, Trace, format_rate
+
+# The paper's rate. A scope has no filter before its converter, so a slow one folds the regulator's line into the band.
+_RATE_HZ = 10e6
+_ALIASING_HZ = 2e6
+_DRIVERS = ("ps6000a", "psospa", "ps5000a")
+_CHANNELS = tuple("ABCDEFGH")
+_RANGES_V = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0)  # in the order of the SDK's codes
+_BITS = ("8", "10", "12", "14", "15", "16")
+_BUFFER_S, _POLL_S = 1.0, 0.02
+
+
+@dataclass(frozen=True)
+class _Settings:
+    channel: str
+    range_v: float
+    bits: int
+    serial: str | None
+    amps_per_volt: float | None
+    ac_input: bool
+
+
+def connect(name: str, argument: str, options: ReadOptions) -> Source:
+    """Open the first scope that is found, or the one with the `serial` that the settings give."""
+    settings = _settings(name, argument, options)
+    sdk = import_extra(Path(name), "pypicosdk", extra="picoscope")
+    # It is in the samples, and the SDK would repeat it on the terminal.
+    warnings.filterwarnings("ignore", category=sdk.OverrangeWarning)
+    asked_hz, code = options.rate_hz or _RATE_HZ, _CHANNELS.index(settings.channel)
+
+    def new_session() -> Any:
+        # The 5000D's driver takes whole numbers, and a finer unit would overflow its 32 bits at slow rates.
+        interval_ns, length = max(round(1e9 / asked_hz), 1), int(min(max(asked_hz * _BUFFER_S, 1e4), 5e7))
+        return sdk.StreamingSession(
+            scope, interval_ns, sdk.TIME_UNIT.NS, samples_per_buffer=length, poll_interval=_POLL_S
+        )
+
+    with warnings.catch_warnings(record=True) as remarks:
+        warnings.simplefilter("always", UserWarning)
+        scope = _open_scope(name, sdk, settings)
+    try:
+        with _faults(name, sdk, "refuses these settings", "Check --rate, --channel, range and bits in its data sheet"):
+            coupling = sdk.COUPLING.AC if settings.ac_input else sdk.COUPLING.DC
+            scope.set_channel(code, range=_RANGES_V.index(settings.range_v), coupling=coupling)
+            model, serial = scope.get_unit_info(sdk.UNIT_INFO.PICO_VARIANT_INFO), scope.get_unit_serial()
+            driver = scope.get_unit_info(sdk.UNIT_INFO.PICO_DRIVER_VERSION)
+            # The driver rounds the interval, and tells the real one only when it starts.
+            with new_session() as trial:
+                rate_hz = 1e9 / trial.actual_sample_interval
+            values = _conversion_table(settings, scope.max_adc_value)
+    except BaseException:
+        _close(scope)
+        raise
+
+    def read(_: float) -> Iterator[Block]:
+        session = new_session()
+
+        def chunks() -> Iterator[tuple[Floats, float]]:
+            with _faults(name, sdk, "stopped streaming", "Check its cable and its power supply"), session:
+                for chunk in session:
+                    arrived_s = time.monotonic()
+                    yield _convert(chunk.data[code], values, bool(chunk.overflowed)), arrived_s
+
+        return in_background(name, lambda: timed_blocks(chunks(), rate_hz), session.request_stop)
+
+    notes = [str(each.message) for each in remarks if issubclass(each.category, UserWarning)]
+    if abs(rate_hz / asked_hz - 1) > 0.05:
+        notes.append(f"the scope runs at {format_rate(rate_hz)}, the nearest that it has to {format_rate(asked_hz)}")
+    if rate_hz < _ALIASING_HZ:
+        notes.append(
+            f"at {format_rate(rate_hz)} the regulator's ripple aliases, unless a filter stands before the scope"
+        )
+    instrument: dict[str, str | float] = {"kind": "picoscope", "model": model, "serial": serial, "driver": driver}
+    instrument |= {"range_v": settings.range_v, "bits": settings.bits, "input": "ac" if settings.ac_input else "dc"}
+    instrument |= {"amps_per_volt": settings.amps_per_volt} if settings.amps_per_volt else {}
+    trace = Trace(
+        name,
+        "picoscope",
+        rate_hz,
+        read,
+        unit="A" if settings.amps_per_volt else "V",
+        channel=settings.channel,
+        channels=(settings.channel,),
+        warnings=tuple(notes),
+        origin=f"PicoScope {model} {serial}",
+    )
+    return Source(trace, instrument, lambda: _close(scope))
+
+
+def _settings(name: str, argument: str, options: ReadOptions) -> _Settings:
+    given = parse_settings(name, argument, ("range", "bits", "serial", "amps_per_volt", "input"))
+    channel = (options.channel or "A").upper()
+    if channel not in _CHANNELS:
+        raise InputError(name, f"has no channel {options.channel!r}", "Give --channel a letter, from A")
+    range_v = positive(name, "range", given.get("range", "1"))
+    if range_v not in _RANGES_V:
+        ranges = ", ".join(f"{each:g}" for each in _RANGES_V)
+        raise InputError(name, f"has no range of {range_v:g} V", f"Choose from {ranges}")
+    for key, choices in (("bits", _BITS), ("input", ("dc", "ac"))):
+        if given.setdefault(key, choices[0]) not in choices:
+            raise InputError(name, f"{given[key]!r} does not suit {key}", f"Choose from {', '.join(choices)}")
+    gain = positive(name, "amps_per_volt", given["amps_per_volt"]) if "amps_per_volt" in given else None
+    return _Settings(channel, range_v, int(given["bits"]), given.get("serial"), gain, given["input"] == "ac")
+
+
+def _open_scope(name: str, sdk: Any, settings: _Settings) -> Any:
+    """Try each driver in turn. The SDK's own search fails as a whole if one of them is not installed."""
+    scopes = [scope for driver in _DRIVERS if (scope := _load_driver(sdk, driver)) is not None]
+    if not scopes:
+        mend = f"Install PicoSDK from picotech.com/downloads, with the driver for your scope: {', '.join(_DRIVERS)}"
+        raise InputError(name, "Pico's driver is not installed", mend)
+    refusals = []
+    for scope in scopes:
+        try:
+            scope.open_unit(settings.serial, sdk.constants.resolution_map[f"{settings.bits}bit"])
+        except sdk.PicoSDKException as error:
+            refusals.append(f"{type(scope).__name__}: {error}")
+            _close(scope)
+        else:
+            return scope
+    which = f"with the serial {settings.serial} " if settings.serial else ""
+    mend = "Plug in a 3000E, 5000D, 5000E or 6000E, close other programs that use it, and check serial and bits"
+    raise InputError(name, f"no scope {which}opens at {settings.bits} bits ({'; '.join(refusals)})", mend)
+
+
+def _load_driver(sdk: Any, driver: str) -> Any:
+    # When its library is missing, the SDK's half-made object fails again as it is collected, with a traceback.
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        try:
+            return getattr(sdk, driver)()
+        except (OSError, sdk.PicoSDKException):
+            return None
+    finally:
+        sys.unraisablehook = hook
+
+
+def _close(scope: Any) -> None:
+    scope.close_unit()
+    # The SDK closes again when the object is collected, and by then the handle may be that of another opening.
+    scope.handle.value = 0
+
+
+@contextmanager
+def _faults(name: str, sdk: Any, cause: str, mend: str) -> Iterator[None]:
+    try:
+        yield
+    except sdk.PicoSDKException as error:
+        raise InputError(name, f"the scope {cause} ({error})", mend) from error
+
+
+def _conversion_table(settings: _Settings, full_count: int) -> Floats:
+    """The value of every 16-bit code, with an infinity at each end of the range."""
+    counts = np.arange(1 << 16, dtype=np.uint16).view(np.int16).astype(np.float64)
+    full_scale = settings.range_v * (settings.amps_per_volt or 1)
+    values = np.where(np.abs(counts) >= full_count, np.copysign(np.inf, counts), counts / full_count * full_scale)
+    # Half precision keeps apart every level of a 10-bit converter, in half the space.
+    is_coarse = settings.bits <= 10 and 1e-3 < full_scale < 6e4
+    return values.astype(np.float16 if is_coarse else np.float32)
+
+
+def _convert(counts: Any, values: Floats, is_overrange: bool) -> Floats:
+    samples: Floats = values.take(counts.view(np.uint16))
+    if is_overrange and not np.isinf(samples).any():
+        # The input left the range between two samples. The nearest to it stands for the event.
+        peak = int(np.abs(counts.astype(np.int32)).argmax())
+        samples[peak] = np.copysign(np.inf, counts[peak])
+    return samples
