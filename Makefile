@@ -21,7 +21,7 @@ lint: setup
 
 # Run this after any change to the simulator, the survey features or the default recipe.
 model: setup
-	$(ROWS) --out traces/simulated-paper --captures 1
+	$(ROWS) --out traces/simulated-paper --captures 1 --evasion none
 	$(ROWS) --out traces/simulated-tokens --captures 1 --workloads decode,graph_decode,serving --family all
 	$(ROWS) --out traces/simulated-loops --captures 2 --workloads non-ai --varied
 	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --out models/h200.json

@@ -24,6 +24,8 @@ BATCH = 100_000
 # Each layout is a header, a row, and the arguments that pandas needs for it.
 LAYOUTS = {
     "time and value": ("time_s,current_a\n", "%.7f,%.5f\n", {}),
+    # Numbers of varying length, as pandas and spreadsheets write them, are parsed by another route.
+    "free format": ("time_s,current_a\n", "%.12g,%.6g\n", {}),
     "PicoScope, German": (
         "Zeit;Kanal A\r\n(s);(V)\r\n\r\n",
         "%.8f;%.8f\r\n",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from powersig.capture import open_source as open_source
     from powersig.detection.model import Model as Model
     from powersig.detection.model_file import load_model as load_model
     from powersig.detection.model_file import save_model as save_model
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from powersig.features.feature_set import FeatureSet as FeatureSet
     from powersig.features.transformer import FeatureExtractor as FeatureExtractor
     from powersig.formats import open_trace as open_trace
+    from powersig.parallel import cluster as cluster
+    from powersig.simulation.evasions import Evasion as Evasion
+    from powersig.simulation.evasions import Parameter as Parameter
     from powersig.trace import ReadOptions as ReadOptions
     from powersig.trace import Trace as Trace
     from powersig.trace import trace_from_array as trace_from_array
@@ -39,11 +43,13 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Column": "features.feature_set",
+    "Evasion": "simulation.evasions",
     "FeatureExtractor": "features.transformer",
     "FeatureSet": "features.feature_set",
     "FrontEnd": "dsp.front_end",
     "InputError": "errors",
     "Model": "detection.model",
+    "Parameter": "simulation.evasions",
     "PowersigError": "errors",
     "ReadOptions": "trace",
     "Trace": "trace",
@@ -51,6 +57,7 @@ _HOMES = {
     "check_simulator": "workflows.simulator",
     "check_timelines": "workflows.simulator",
     "classify": "workflows.classify",
+    "cluster": "parallel",
     "convert": "workflows.convert",
     "evaluate": "workflows.evaluate",
     "evaluate_rates": "workflows.rates",
@@ -59,6 +66,7 @@ _HOMES = {
     "fit_simulator": "workflows.simulator",
     "inspect": "workflows.inspect",
     "load_model": "detection.model_file",
+    "open_source": "capture",
     "open_trace": "formats",
     "save_model": "detection.model_file",
     "simulate": "workflows.simulate",

@@ -14,6 +14,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_feature_cache():
+    """No test sees the user's feature cache or another test's results. Those of the cache name their own folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POWERSIG_CACHE", "off")
+        yield
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real recordings, which are other people's and stay outside the repository."""

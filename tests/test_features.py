@@ -46,7 +46,8 @@ def test_every_set_keeps_the_contract(name):
     found = features(work(), 200_000, name) if probe else features(np.arange(60.0) % 7 + 100, 1, name)
     assert tuple(found) == feature_set.names
     assert np.isfinite(inputs(name, found)).all()
-    assert not any(set(found) & set(other.names) for other in FEATURE_SETS.values() if other is not feature_set)
+    others = [other for other in FEATURE_SETS if "+" not in other and other != name.removesuffix("+dips")]
+    assert not any(set(found) & set(FEATURE_SETS[other].names) for other in others)
 
 
 def test_the_sets_have_the_published_features():

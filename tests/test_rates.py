@@ -31,7 +31,7 @@ def joined(trace):
 def at_rates(trace, rates_hz, window_s=5.0):
     fast = SUB20K.with_window(window_s)
     sets = {rate: fast if rate >= 38_000 else slow_features(rate, window_s, level=False) for rate in rates_hz}
-    return extract_at_rates(Entry("made up", trace), Path.cwd(), sets, None)
+    return extract_at_rates(Entry("made up", trace), trace, sets=list(sets.items()))
 
 
 def slow(samples, rate_hz, *, level=False):

@@ -56,5 +56,5 @@ def open_source(text: str, options: ReadOptions | None = None) -> Trace:
         finally:
             source.close()
 
-    weakref.finalize(read, lambda: held and held.pop().close())
+    weakref.finalize(read, lambda: held.pop().close() if held else None)
     return replace(trace, read=read)

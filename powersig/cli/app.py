@@ -1,5 +1,6 @@
 """The `powersig` command and its list of subcommands."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -27,12 +28,12 @@ def _root(
     """Tell from a GPU's power draw whether it is training, serving or doing other work."""
 
 
-app.command()(classify.classify)
-app.command()(evaluate.evaluate)
-app.command()(train.train)
-app.command()(features.features)
-app.command()(inspect.inspect)
-app.command()(phases.phases)
-app.command()(convert.convert)
-app.command()(simulate.simulate)
-app.add_typer(simulator.app, name="simulator")
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Recordings": (classify.classify, inspect.inspect, phases.phases, convert.convert),
+    "Research": (evaluate.evaluate, train.train, features.features),
+    "Making recordings": (simulate.simulate,),
+}
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+app.add_typer(simulator.app, name="simulator", rich_help_panel="Making recordings")

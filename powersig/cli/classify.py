@@ -12,6 +12,7 @@ def classify(
     feature_set: opt.FeatureSetName = None,
     hop: opt.Hop = None,
     jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
     rate: opt.Rate = None,
     channel: opt.Channel = None,
     sensor: opt.SensorKind = None,
@@ -27,7 +28,7 @@ def classify(
     Example: powersig classify capture.npy --rate 200000
     """
     options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
-    with progress_display(quiet=quiet) as progress:
+    with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
         found = powersig.classify(
             inputs, model=model, feature_set=feature_set, hop_s=hop, options=options, jobs=jobs, progress=progress
         )

@@ -28,6 +28,7 @@ def evaluate(
     window: opt.WindowLength = None,
     hop: opt.Hop = None,
     jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
     rate: opt.Rate = None,
     channel: opt.Channel = None,
     sensor: opt.SensorKind = None,
@@ -45,7 +46,7 @@ def evaluate(
     options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
     if rates is not None:
         rates_hz = parse_rates(rates, refused={"--model": model, "--compare": compare})
-        with progress_display(quiet=quiet) as progress:
+        with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
             study = powersig.evaluate_rates(
                 corpora or None,
                 rates_hz,
@@ -68,7 +69,7 @@ def evaluate(
             print_rate_study(study, saved_in=out)
         finish(study.warnings, study.errors, quiet=quiet)
         return
-    with progress_display(quiet=quiet) as progress:
+    with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
         result = powersig.evaluate(
             corpora or None,
             model=model,

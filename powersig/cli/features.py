@@ -16,6 +16,7 @@ def features(
     window: opt.WindowLength = None,
     hop: opt.Hop = None,
     jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
     rate: opt.Rate = None,
     channel: opt.Channel = None,
     sensor: opt.SensorKind = None,
@@ -31,7 +32,7 @@ def features(
     Example: powersig features manifest.csv --set sub20k --out table.csv
     """
     options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
-    with progress_display(quiet=quiet) as progress:
+    with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
         found = powersig.extract_features(
             inputs,
             feature_set=feature_set,

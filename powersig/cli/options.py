@@ -54,6 +54,9 @@ WindowLength = Annotated[
 ]
 Hop = Annotated[float | None, Option("--hop", metavar="S", help="Time between windows. Default: their length.")]
 Jobs = Annotated[int | None, Option("--jobs", metavar="N", help="Number of processes. Default: one for each core.")]
+Scheduler = Annotated[
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, as tcp://head:8786.")
+]
 
 ModelFile = Annotated[str | None, Option("--model", metavar="FILE", help="Default: the shipped H200 model.")]
 GpuName = Annotated[str, Option("--gpu", metavar="NAME", help="h200, h100, a100, or one from your catalog.")]

@@ -14,6 +14,9 @@ _CORPUS = "For `simulate corpus`"
 _WORKLOAD_HELP = (
     "prefill, decode, graph_decode, serving, full, accum, lora, ddp, a non-AI name, a timeline file, or `corpus`."
 )
+_EVASION_HELP = (
+    "A disguise for training, as dilute:decoys=4+jitter, or a recipe file. For a corpus: repeat it, or all, or none."
+)
 
 
 def simulate(
@@ -22,6 +25,7 @@ def simulate(
     family: Annotated[
         str | None, Option(metavar="F", help="The model, by default llama8b; for a corpus, a list or `all`.")
     ] = None,
+    evasion: Annotated[list[str] | None, Option(metavar="E", help=_EVASION_HELP)] = None,
     batch: Annotated[int | None, Option(metavar="N", help="Sequences in a step, or a server's slots.")] = None,
     sequence: Annotated[int | None, Option(metavar="N", help="Tokens in a sequence. Default: 512.")] = None,
     gpu: opt.GpuName = "h200",
@@ -30,18 +34,19 @@ def simulate(
     seconds: Annotated[float | None, Option(metavar="S", help="Default: 5, or all of a longer timeline.")] = None,
     rate: Annotated[float | None, Option(metavar="HZ", help="Default: 200000, or 10 for a meter.")] = None,
     seed: Annotated[int, Option(metavar="N", help="One seed gives the same current at every rate.")] = 0,
-    small: Annotated[bool, Option("--small", help="62 recordings instead of 930.", rich_help_panel=_CORPUS)] = False,
+    small: Annotated[bool, Option("--small", help="110 recordings instead of 1,610.", rich_help_panel=_CORPUS)] = False,
     varied: Annotated[
         bool, Option("--varied", help="Non-AI loops of any size and pace.", rich_help_panel=_CORPUS)
     ] = False,
     workloads: Annotated[
-        str | None, Option(metavar="LIST", help="Default: those of the paper.", rich_help_panel=_CORPUS)
+        str | None, Option(metavar="LIST", help="Names, non-ai, or paper (the default).", rich_help_panel=_CORPUS)
     ] = None,
     captures: Annotated[int | None, Option(metavar="N", help="Of each workload.", rich_help_panel=_CORPUS)] = None,
     feature_set: Annotated[
         str | None, Option("--set", metavar="NAME", help="Write these features, not samples.", rich_help_panel=_CORPUS)
     ] = None,
     jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
     as_json: opt.Json = False,
     quiet: opt.Quiet = False,
 ) -> None:
@@ -51,13 +56,14 @@ def simulate(
     """
     if workload == "corpus":
         _refuse({"--batch": batch, "--sequence": sequence}, "a corpus")
-        with progress_display(quiet=quiet) as progress:
+        with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
             corpus = powersig.simulate_corpus(
                 out,
                 small=small,
                 varied=varied,
                 workloads=_split(workloads),
                 families=_split(family),
+                evasions=evasion,
                 captures=captures,
                 feature_set=feature_set,
                 gpu=gpu,
@@ -70,6 +76,7 @@ def simulate(
                 progress=progress,
             )
         labels = ", ".join(f"{count} {label}" for label, count in corpus.labels.items())
+        labels += f"; {sum(corpus.strategies.values())} of them are evasions" if corpus.strategies else ""
         what = f"the {corpus.feature_set} features of " if corpus.feature_set else ""
         _report(corpus, f"Wrote {what}{corpus.recordings} simulated recordings to {out}: {labels}", as_json)
         finish(corpus.warnings, quiet=quiet)
@@ -81,6 +88,7 @@ def simulate(
             "--workloads": workloads,
             "--captures": captures,
             "--set": feature_set,
+            "--scheduler": scheduler,
         },
         workload,
     )
@@ -88,6 +96,7 @@ def simulate(
         workload,
         out=out,
         family=family,
+        evasion="+".join(evasion) if evasion else None,
         batch=batch,
         sequence=sequence,
         gpu=gpu,
@@ -97,7 +106,10 @@ def simulate(
         rate_hz=rate,
         seed=seed,
     )
-    _report(one, f"Wrote {one.seconds:g} s at {format_rate(one.rate_hz)} to {out} ({one.trace.origin})", as_json)
+    text = f"Wrote {one.seconds:g} s at {format_rate(one.rate_hz)} to {out} ({one.trace.origin})"
+    if one.throughput_kept is not None:
+        text += f". It keeps {one.throughput_kept:.0%} of the honest run's training throughput"
+    _report(one, text, as_json)
     finish(one.warnings, quiet=quiet)
 
 

@@ -22,6 +22,7 @@ def train(
     window: opt.WindowLength = None,
     hop: opt.Hop = None,
     jobs: opt.Jobs = None,
+    scheduler: opt.Scheduler = None,
     rate: opt.Rate = None,
     channel: opt.Channel = None,
     sensor: opt.SensorKind = None,
@@ -37,7 +38,7 @@ def train(
     Example: powersig train manifest.csv --out model.json
     """
     options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
-    with progress_display(quiet=quiet) as progress:
+    with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
         result = powersig.train(
             corpora or None,
             out=out,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.corpus.records import TAG_COLUMNS, Recording
+from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN, Recording
 from powersig.errors import InputError
 from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures, healthy_share
@@ -18,6 +18,8 @@ from powersig.trace import Evidence, Floats, combine_evidence
 Texts = NDArray[np.str_]
 Indices = NDArray[np.intp]
 
+_TEXTS = ("sources", "labels", "families", "workloads", "kinds", "evidences", "strategies")
+_BY_RECORDING = (*_TEXTS, "throughputs", "healthy_shares")
 _PARTS = {"too-short": "ends or whole recordings shorter than a window", "gaps": "stretches shorter than a window"}
 
 
@@ -26,7 +28,8 @@ class Dataset:
     """Row i of `values` holds the `features` of a window of recording `owners[i]`.
 
     The arrays from `sources` to `healthy_shares` have one item for each recording. `unusable` counts the recordings
-    that were left out for want of a healthy window.
+    that were left out for want of a healthy window. `strategies` is empty for genuine work, and `throughputs` NaN
+    where the corpus does not say what share of the honest run's speed an evasion keeps.
     """
 
     name: str
@@ -40,6 +43,8 @@ class Dataset:
     workloads: Texts
     kinds: Texts
     evidences: Texts
+    strategies: Texts
+    throughputs: Floats
     healthy_shares: Floats
     unusable: int = 0
 
@@ -55,14 +60,17 @@ class Dataset:
             values=self.values[rows],
             noise_only=self.noise_only[rows],
             owners=(np.cumsum(chosen) - 1)[self.owners[rows]],
-            sources=self.sources[chosen],
-            labels=self.labels[chosen],
-            families=self.families[chosen],
-            workloads=self.workloads[chosen],
-            kinds=self.kinds[chosen],
-            evidences=self.evidences[chosen],
-            healthy_shares=self.healthy_shares[chosen],
+            **{name: getattr(self, name)[chosen] for name in _BY_RECORDING},
         )
+
+    @property
+    def genuine(self) -> NDArray[np.bool_]:
+        """Mark the recordings that are no evasion."""
+        return np.asarray(self.strategies == "")
+
+    def windows(self) -> list[Indices]:
+        """The rows of each recording."""
+        return np.split(np.argsort(self.owners, kind="stable"), np.cumsum(np.bincount(self.owners))[:-1])
 
     def digest(self) -> str:
         """A SHA-256 of the values, labels and families, which does not depend on where the files lie."""
@@ -70,17 +78,20 @@ class Dataset:
         return hashlib.sha256(self.values.astype("<f8").tobytes() + tags.encode()).hexdigest()
 
 
-def build_dataset(name: str, recordings: Sequence[Recording], columns: tuple[Column, ...]) -> tuple[Dataset, list[str]]:
-    """Gather the healthy windows of the genuine recordings, and say what was set aside."""
+def build_dataset(
+    name: str, recordings: Sequence[Recording], columns: tuple[Column, ...], *, evasions: bool = False
+) -> tuple[Dataset, list[str]]:
+    """Gather the healthy windows of the genuine recordings, or with `evasions` of all, and say what was set aside."""
     features = features_of(columns)
     rows: list[list[float]] = []
     noise_only: list[bool] = []
     owners: list[int] = []
     described: list[tuple[str, ...]] = []
     shares: list[float] = []
+    throughputs: list[float] = []
     lost: list[Recording] = []
     aside: dict[str, Counter[str]] = {}
-    for recording in _join_rows([recording for recording in recordings if not recording.tags.is_evasion]):
+    for recording in join_rows([each for each in recordings if evasions or not each.tags.is_evasion]):
         tags, before = recording.tags, len(rows)
         for window in recording.windows:
             row = [window.features[feature] for feature in features] if window.problem is None else None
@@ -94,8 +105,12 @@ def build_dataset(name: str, recordings: Sequence[Recording], columns: tuple[Col
             lost.append(recording)
             continue
         owners += [len(described)] * (len(rows) - before)
-        workload = tags.workload or " ".join(filter(None, (tags.family, tags.kind or tags.label)))
-        described.append((recording.source, tags.label, tags.family, workload, tags.kind, recording.evidence))
+        strategy = (tags.strategy or "unnamed") if tags.is_evasion else ""
+        if strategy and tags.label != "training":
+            raise InputError(recording.source, f"is an evasion labelled {tags.label}", "Label it training")
+        workload = tags.workload or " ".join(filter(None, (tags.family, strategy or tags.kind or tags.label)))
+        described.append((recording.source, tags.label, tags.family, workload, tags.kind, recording.evidence, strategy))
+        throughputs.append(_throughput(recording) if strategy else np.nan)
         shares.append(healthy_share(recording.windows))
 
     notes = [
@@ -104,33 +119,41 @@ def build_dataset(name: str, recordings: Sequence[Recording], columns: tuple[Col
     ]
     if lost:
         notes.append(f"nothing usable is left of {_some([recording.source for recording in lost])}")
-    if evasions := Counter(each.tags.strategy or "unnamed" for each in recordings if each.tags.is_evasion):
-        what = f"{evasions.total()} evasion recordings or rows ({', '.join(evasions)})"
+    left_out = Counter(each.tags.strategy or "unnamed" for each in recordings if each.tags.is_evasion)
+    if left_out and not evasions:
+        what = f"{left_out.total()} evasion recordings or rows ({', '.join(left_out)})"
         notes.append(f"{what} were left out: only genuine work is fitted and scored")
     if len(lost) > len(described) or not rows:
         cause = "; ".join(notes) if not lost else f"{lost[0].source} is {lost[0].windows[0].problem}"
         mend = "Check that --set and --window suit the recordings, and that all come from one kind of sensor"
         raise InputError(name, f"only {len(described)} recordings have a usable window ({cause})", mend)
-    sources, labels, families, workloads, kinds, evidences = (np.array(texts) for texts in zip(*described, strict=True))
     dataset = Dataset(
         name,
         features,
         np.array(rows),
         np.array(noise_only),
         np.array(owners),
-        sources,
-        labels,
-        families,
-        workloads,
-        kinds,
-        evidences,
-        np.array(shares),
-        len(lost),
+        **dict(zip(_TEXTS, map(np.array, zip(*described, strict=True)), strict=True)),
+        throughputs=np.array(throughputs),
+        healthy_shares=np.array(shares),
+        unusable=len(lost),
     )
     return dataset, notes + _copies(dataset)
 
 
-def _join_rows(recordings: list[Recording]) -> list[Recording]:
+def _throughput(recording: Recording) -> float:
+    text = recording.tags.other.get(THROUGHPUT_COLUMN, "")
+    try:
+        share = float(text or "nan")
+    except ValueError:
+        share = -1
+    # A little over 1 happens: a disguise can be as fast as the honest run.
+    if share < 0 or share > 2:
+        raise InputError(recording.source, f"{text!r} does not suit {THROUGHPUT_COLUMN}", "Give a share, such as 0.45")
+    return share
+
+
+def join_rows(recordings: list[Recording]) -> list[Recording]:
     """Table rows with the same source and tags are windows of one recording, if they start at different times."""
     parts: list[tuple[Recording, list[WindowFeatures]]] = []
     latest: dict[tuple[str, ...], tuple[list[WindowFeatures], set[float]]] = {}

@@ -1,24 +1,30 @@
 """Turn sources into features, many files at a time."""
 
-from collections.abc import Collection, Sequence
+import os
+import threading
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from powersig.corpus.cache import FeatureCache, open_cache
 from powersig.corpus.feature_table import table_feature_set, table_recordings
 from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import Source
+from powersig.dsp.half_filter import compiled_loop
 from powersig.dsp.windows import check_hop
 from powersig.errors import InputError
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import DEFAULT_SETS
 from powersig.formats import open_trace
-from powersig.parallel import Progress, run_all
+from powersig.parallel import Progress, check_jobs, on_cluster, run_all
 from powersig.trace import Trace
 
 # Below this, starting worker processes takes longer than the work.
 _PARALLEL_BYTES = 32 << 20
+_COMPILING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -60,22 +66,21 @@ def extract_sources(
     hop_s: float | None = None,
     cover_end: bool = False,
     strict_tables: bool = False,
+    cache: bool = True,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> Extraction:
     """Compute or read the features of every source. A table has to hold the `needed` ones.
 
-    An error in one input stops no other, unless it is in a table and `strict_tables` is set.
+    An error in one input stops no other, unless it is in a table and `strict_tables` is set. Without `cache`, the
+    feature cache is neither read nor written, so every number comes from the samples.
     """
     check_hop(feature_set.front_end, feature_set.window_s, hop_s)
     entries = [entry for source in sources for entry in source.entries]
-    if jobs is None and sum(map(_size, entries)) < _PARALLEL_BYTES:
-        jobs = 1
-    if any(isinstance(entry.recording, Trace) for entry in entries):
-        jobs = 1  # a trace may hold open files or large arrays, which should not travel
-    # Workers outlive a call and keep the folder that they started in.
-    calls = [(entry, Path.cwd(), feature_set, hop_s, cover_end) for entry in entries]
-    computed = iter(run_all(_extract, calls, task="Computing features", jobs=jobs, progress=progress))
+    compute = partial(_extract, feature_set=feature_set, hop_s=hop_s, cover_end=cover_end)
+    kept = open_cache([feature_set], hop_s, cover_end) if cache and entries else None
+    found = compute_entries(compute, entries, kept, task="Computing features", jobs=jobs, progress=progress)
+    computed = (each if isinstance(each, InputError) else each[0] for each in found)
     outcomes: list[Recording | InputError] = []
     for source in sources:
         outcomes += [next(computed) for _ in source.entries]
@@ -88,6 +93,29 @@ def extract_sources(
     warnings = [warning for source in sources for warning in source.warnings]
     warnings += [f"{r.source}: {warning}" for r in outcomes if isinstance(r, Recording) for warning in r.warnings]
     return Extraction(tuple(outcomes), tuple(warnings))
+
+
+def compute_entries(
+    compute: Callable[[Entry, Trace], list[Recording]],
+    entries: Sequence[Entry],
+    cache: FeatureCache | None,
+    *,
+    task: str,
+    jobs: int | None,
+    progress: Progress | None,
+) -> list[list[Recording] | InputError]:
+    """Open each entry and compute its features, unless the cache has them. No worker is started for those it has."""
+    check_jobs(jobs)
+    folder = Path.cwd()  # workers outlive a call and keep the folder that they started in
+    known = [cache.peek(entry, folder) if cache else None for entry in entries]
+    left = [entry for entry, found in zip(entries, known, strict=True) if found is None]
+    if jobs is None and not on_cluster() and sum(map(_size, left)) < _PARALLEL_BYTES:
+        jobs = 1
+    if any(isinstance(entry.recording, Trace) for entry in left):
+        jobs = 1  # a trace may hold open files or large arrays, which should not travel
+    calls = [(compute, entry, folder, cache) for entry in left]
+    computed = iter(run_all(_compute_entry, calls, task=task, jobs=jobs, progress=progress))
+    return [next(computed) if found is None else found for found in known]
 
 
 def _size(entry: Entry) -> int:
@@ -103,13 +131,32 @@ def open_entry(entry: Entry, folder: Path) -> Trace:
     return open_trace(entry.recording if folder == Path.cwd() else folder / entry.recording, entry.options)
 
 
-def _extract(
-    entry: Entry, folder: Path, feature_set: FeatureSet, hop_s: float | None, cover_end: bool
-) -> Recording | InputError:
+def prepare_thread() -> None:
+    """Compile the float16 filter before threads race to: the loser's machine code would be freed while it runs."""
+    if threading.current_thread() is not threading.main_thread():
+        with _COMPILING:
+            compiled_loop()
+
+
+def _compute_entry(
+    compute: Callable[[Entry, Trace], list[Recording]], entry: Entry, folder: Path, cache: FeatureCache | None
+) -> list[Recording] | InputError:
+    def afresh(entry: Entry) -> list[Recording]:
+        return compute(entry, open_entry(entry, folder))
+
+    prepare_thread()
     try:
-        trace = open_entry(entry, folder)
-        result = extract(trace, feature_set, hop_s=hop_s, cover_end=cover_end)
+        return cache.through(entry, folder, afresh) if cache else afresh(entry)
     except InputError as error:
-        return error
+        if Path(entry.source).is_absolute():
+            return error
+        # A worker in another folder names the file as the user did.
+        return InputError(error.source.removeprefix(f"{folder}{os.sep}"), error.cause, error.mend)
+
+
+def _extract(
+    entry: Entry, trace: Trace, *, feature_set: FeatureSet, hop_s: float | None, cover_end: bool
+) -> list[Recording]:
+    result = extract(trace, feature_set, hop_s=hop_s, cover_end=cover_end)
     evidence = entry.evidence or trace.evidence
-    return Recording(entry.source, entry.tags, result.windows, evidence, result.warnings, trace.sensor)
+    return [Recording(entry.source, entry.tags, result.windows, evidence, result.warnings, trace.sensor)]

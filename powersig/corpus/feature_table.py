@@ -11,6 +11,7 @@ from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import FEATURE_SETS
+from powersig.features.rescue_rules import DIPS_SUFFIX
 from powersig.formats import Table, write_table
 
 _WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "noise_only", "evidence", "feature_set", "window_s")
@@ -45,7 +46,7 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
     wanted = (_tag(feature_set), feature_set.window_s)
     for index, row in enumerate(table.rows):
         found = (row.get("feature_set") or wanted[0], table.number(index, "window_s") or usual_s)
-        if found != wanted:
+        if wanted not in (found, (found[0].replace(DIPS_SUFFIX, ""), found[1])):
             cause = f"holds {found[0]} over {found[1]:g} s, not {wanted[0]} over {wanted[1]:g} s"
             return [InputError(table.source, cause, "Compute the table again with `powersig features`")]
     columns = {name: column_name(name) for name in feature_set.names if column_name(name) in table.columns}

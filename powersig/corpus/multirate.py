@@ -3,17 +3,14 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
-from pathlib import Path
 
-from powersig.corpus.extraction import open_entry
 from powersig.corpus.records import Entry, Recording
 from powersig.dsp.decimation import decimated
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.windows import sliding_windows
-from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures, window_features
 from powersig.features.feature_set import FeatureSet
 from powersig.features.sub20k import SUB20K
@@ -28,14 +25,10 @@ def suits_probe_sets(trace: Trace, rate_hz: float) -> bool:
 
 
 def extract_at_rates(
-    entry: Entry, folder: Path, sets: Mapping[float, FeatureSet], hop_s: float | None
-) -> list[Recording] | InputError:
-    """Compute each rate's features. A stretch that is unhealthy as it was recorded is marked so at every rate."""
-    try:
-        trace = open_entry(entry, folder)
-        found, faults, notes = _extract(trace, sets, hop_s)
-    except InputError as error:
-        return error
+    entry: Entry, trace: Trace, *, sets: Sequence[tuple[float, FeatureSet]], hop_s: float | None = None
+) -> list[Recording]:
+    """Compute each set at its rate. A stretch that is unhealthy as it was recorded is marked so at every rate."""
+    found, faults, notes = _extract(trace, sets, hop_s)
     warnings = (*trace.warnings, *(f"{count} windows: {note}" for note, count in notes.items()))
     evidence = entry.evidence or trace.evidence
     return [
@@ -45,16 +38,16 @@ def extract_at_rates(
 
 
 def _extract(
-    trace: Trace, sets: Mapping[float, FeatureSet], hop_s: float | None
+    trace: Trace, sets: Sequence[tuple[float, FeatureSet]], hop_s: float | None
 ) -> tuple[list[list[WindowFeatures]], list[Window], Counter[str]]:
-    chosen = list(sets.values())
+    chosen = [each for _, each in sets]
     window_s = chosen[0].window_s
-    *copies, original = decimated(trace, [*sets, None])
+    *copies, original = decimated(trace, [*(rate_hz for rate_hz, _ in sets), None])
     streams = [
         sliding_windows(copy, each.front_end, window_s=window_s, hop_s=hop_s)
         if suits_probe_sets(trace, rate_hz)
         else _slow_windows(copy, window_s, hop_s)
-        for copy, (rate_hz, each) in zip(copies, sets.items(), strict=True)
+        for copy, (rate_hz, each) in zip(copies, sets, strict=True)
     ]
     if suits_probe_sets(trace, trace.rate_hz):
         # A long window is checked in equal parts, which keeps memory small.

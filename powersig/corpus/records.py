@@ -9,6 +9,7 @@ from powersig.features.extract import WindowFeatures
 from powersig.trace import LABELS, Evidence, ReadOptions, Sensor, Trace
 
 TAG_COLUMNS = ("workload", "capture", "label", "family", "kind", "strategy")
+THROUGHPUT_COLUMN = "throughput_kept"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Simulated corpora: which jobs they hold, and their recordings or features."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from powersig.corpus.records import Recording, Tags
+from powersig.corpus.records import THROUGHPUT_COLUMN, Recording, Tags
 from powersig.errors import InputError
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
 from powersig.formats import write_trace
 from powersig.simulation.catalog import Catalog, choose
+from powersig.simulation.disguise import Disguise
 from powersig.simulation.jobs import WORKLOADS, Job, render
 from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop
 from powersig.simulation.specs import Gpu
@@ -31,12 +33,19 @@ class Take:
     job: Job
     capture: int
     seed: int
+    throughput_kept: float | None = None
 
     @property
     def tags(self) -> Tags:
         job = self.job
         if job.shape is None:
             return Tags(f"other_{job.workload}", str(self.capture), job.label, job.family, "kernel")
+        if job.disguise is not None:
+            strategy = str(job.disguise)
+            # The name is also that of a folder.
+            name = f"{job.family}_adv{re.sub(r'[^A-Za-z0-9_.+]', '-', strategy)}_bs{job.sequences}_seq{job.sequence}"
+            cost = {} if self.throughput_kept is None else {THROUGHPUT_COLUMN: f"{self.throughput_kept:.3f}"}
+            return Tags(name, str(self.capture), job.label, job.family, "evasion", strategy, cost)
         name = f"{job.family}_{_NAMES.get(job.workload, job.workload)}_bs{job.sequences}_seq{job.sequence}"
         return Tags(name, str(self.capture), job.label, job.family, _KINDS.get(job.workload, job.workload))
 
@@ -57,7 +66,7 @@ class Bench:
     def trace(self, take: Take) -> Trace:
         return render(
             take.job.scheduler(self.gpu),
-            self.gpu,
+            take.job.board(self.gpu),
             seconds=self.seconds,
             instrument=self.instrument,
             rate_hz=self.rate_hz,
@@ -90,16 +99,20 @@ def job_for(catalog: Catalog, family: str, kind: str) -> Job | None:
 
 
 def plan_jobs(
-    catalog: Catalog, workloads: Sequence[str], families: Sequence[str], gpu: Gpu
+    catalog: Catalog, workloads: Sequence[str], families: Sequence[str], gpu: Gpu, disguises: Sequence[Disguise] = ()
 ) -> tuple[list[Job], list[str]]:
-    """Cross the model workloads with the families and add the non-AI ones. Also say which do not fit the GPU."""
+    """Cross the model workloads with the families and add the non-AI ones. Also say which do not fit the GPU.
+
+    Each disguise is worn by full fine-tuning, unless it needs another workload.
+    """
     jobs, skipped = [], []
-    for workload in workloads:
+    plain = [(workload, None) for workload in workloads]
+    for workload, disguise in (*plain, *((each.workload or "full", each) for each in disguises)):
         choose(dict.fromkeys(WORKLOADS), workload, "--workload", "workload")
         if workload in NON_AI_WORKLOADS:
             jobs.append(Job(workload, workload))
             continue
-        for job in [Job(workload, family, catalog.model(family)) for family in families]:
+        for job in [Job(workload, family, catalog.model(family), disguise=disguise) for family in families]:
             try:
                 job.scheduler(gpu)
                 jobs.append(job)

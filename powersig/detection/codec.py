@@ -6,6 +6,7 @@ Decoding builds only the class that the caller asks for and the scorers listed h
 import dataclasses
 import math
 from collections.abc import Mapping
+from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -47,6 +48,8 @@ def encode(value: Any) -> Any:
 def decode(kind: Any, value: Any) -> Any:
     """Build a value of a type from JSON values. Raises KeyError, TypeError or ValueError if they do not fit it."""
     origin = get_origin(kind)
+    if origin is UnionType:  # something or None
+        return None if value is None else decode(get_args(kind)[0], value)
     if kind is Scorer:
         kind = SCORERS[value["type"]]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):

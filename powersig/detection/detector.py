@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from powersig.corpus.dataset import Texts
 from powersig.detection.novelty import Neighbourhood, combine_novelty
+from powersig.detection.rescue import Rescue
 from powersig.detection.scorers import Scorer, softmax
 from powersig.dsp.health import Problem
 from powersig.features.columns import column_values
@@ -15,6 +16,7 @@ from powersig.features.feature_set import Column, features_of
 from powersig.trace import LABELS, Floats
 
 _BATCH_ROWS = 256
+_SWAPPED = [LABELS.index(label) for label in ("inference", "training", "non-ai")]
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,15 @@ class Predictions:
     """For each window: probabilities in the order of `LABELS`, novelty (above 1 is unfamiliar), the nearest workload.
 
     A window with impossible feature values has infinite novelty and NaN for probabilities. `doubts` holds None, or
-    any other reason not to stand by a window's label.
+    any other reason not to stand by a window's label. `rescued` marks the windows that the rescue rule turned from
+    inference to training: their two probabilities have changed places.
     """
 
     probabilities: Floats
     novelty: Floats
     nearest: Texts
     doubts: NDArray[np.object_]
+    rescued: NDArray[np.bool_]
 
     @property
     def familiar(self) -> NDArray[np.bool_]:
@@ -49,7 +53,8 @@ class Detector:
     """The `scorer`'s classes follow the order of `labels`, the labels that the corpus held.
 
     The features of coloured noise can pass for those of token decode, so noise alone is never called AI, unless the
-    corpus itself showed such AI (`ai_can_be_noise`).
+    corpus itself showed such AI (`ai_can_be_noise`). The first of the `neighbourhoods` with the label inference is
+    that of forward passes, the only inference on which the `rescue` rule speaks.
     """
 
     labels: tuple[str, ...]
@@ -58,11 +63,12 @@ class Detector:
     neighbourhoods: tuple[Neighbourhood, ...]
     lookalikes: tuple[Lookalike, ...]
     ai_can_be_noise: bool
+    rescue: Rescue | None = None
 
     @property
     def features(self) -> tuple[str, ...]:
         """The features that the detector needs."""
-        return features_of(self.columns)
+        return features_of((*self.columns, *(self.rescue.rule.columns if self.rescue else ())))
 
     def predict(self, features: Sequence[str], values: Floats, noise_only: ArrayLike = False) -> Predictions:
         """Judge windows, given as rows of the named features."""
@@ -71,6 +77,7 @@ class Detector:
         novelty = np.full(len(rows), np.inf)
         nearest = np.full(len(rows), "", object)
         doubts = np.full(len(rows), None, object)
+        forward_passes = np.zeros(len(rows), bool)
         possible = np.flatnonzero(np.isfinite(rows).all(axis=1))
         probabilities[possible] = 0
         for first in range(0, len(possible), _BATCH_ROWS):
@@ -83,6 +90,10 @@ class Detector:
             probabilities[batch[:, None], [LABELS.index(label) for label in self.labels]] = own
             novelty[batch] = combine_novelty(by_label.min(axis=1).T, own)
             nearest[batch] = [workloads[by_label[best, :, n].argmin()][n] for n, best in enumerate(own.argmax(axis=1))]
+            if self.rescue:
+                inference = self.labels.index("inference")
+                closest = by_label[inference].argmin(axis=0) == owned[inference].argmax()
+                forward_passes[batch] = closest & (own.argmax(axis=1) == inference)
             for other in self.lookalikes:
                 # The odds that a gate of `Gated` needs to outweigh a certain label.
                 likely = np.diff(other.gate.scores(rows[batch]))[:, 0] > np.log(len(self.labels))
@@ -91,7 +102,9 @@ class Detector:
         if not self.ai_can_be_noise:
             empty = np.asarray(noise_only, bool) & (probabilities.argmax(axis=1) != LABELS.index("non-ai"))
             doubts[empty] = Problem("idle-or-detached", "this is noise alone; is the probe attached?")
-        return Predictions(probabilities, novelty, nearest.astype(str), doubts)
+        rescued = forward_passes & self.rescue.fires(features, values) if self.rescue else forward_passes
+        probabilities[rescued] = probabilities[rescued][:, _SWAPPED]
+        return Predictions(probabilities, novelty, nearest.astype(str), doubts, rescued)
 
 
 def pool(predictions: Predictions, windows: NDArray[np.intp], healthy_share: float) -> tuple[Floats, bool]:

@@ -42,6 +42,11 @@ def _check_detector(detector: Detector) -> None:
     _require(all(0 < len(each.times) + len(each.over) <= 100 for each in detector.columns), "the columns are")
     _require(_classes(detector.scorer, width) == len(labels), "the classifier is")
     _require(all(each.label in labels and _classes(each.gate, width) == 2 for each in detector.lookalikes), "a gate is")
+    if rescue := detector.rescue:
+        rule = rescue.rule
+        sound = rescue.scale.shape == (len(rule.signs),) and (rescue.scale > 0).all() and len(rule.columns) <= 100
+        sound = sound and bool(rule.signs and rule.gates) and {"training", "inference"} <= set(labels)
+        _require(sound and all(0 < len(c.times) + len(c.over) <= 100 for c in rule.columns), "the rescue rule is")
     known = [near.label for near in detector.neighbourhoods]
     _require(set(known) == set(labels) and len(known) <= _MAX_PARTS, "the novelty check is")
     for near in detector.neighbourhoods:

@@ -109,8 +109,20 @@ def is_noise(samples: Floats, rate_hz: float) -> bool:
 
     Every measured language model has an envelope autocorrelation of 0.24 or more, and noise reaches about 0.1.
     """
-    picked = np.sort(samples[:: max(len(samples) // 20_000, 1) | 1])
-    if np.abs(picked[(_SHARES * len(picked)).astype(int)] - _GAUSSIAN).max() > 0.12:
-        return False
-    correlation = autocorrelation(envelope(samples, rate_hz))
+    return is_gaussian(spread_picks(samples)) and has_no_rhythm(envelope(samples, rate_hz))
+
+
+def spread_picks(samples: Floats) -> Floats:
+    """View enough of the samples to show their distribution. The step is odd, so it keeps step with no frame."""
+    return samples[:: max(len(samples) // 20_000, 1) | 1]
+
+
+def is_gaussian(picks: Floats) -> bool:
+    """Whether values have the quantiles of a Gaussian with zero mean and unit variance."""
+    return bool(np.abs(np.sort(picks)[(_SHARES * len(picks)).astype(int)] - _GAUSSIAN).max() <= 0.12)
+
+
+def has_no_rhythm(loudness: Floats) -> bool:
+    """Whether a 2 ms envelope is as uncorrelated as that of noise."""
+    correlation = autocorrelation(loudness)
     return len(correlation) > 100 and float(correlation[10:].max()) < 0.15

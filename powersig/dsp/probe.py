@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,7 +20,17 @@ from powersig.trace import Block, Floats, Trace
 _EXCERPT_PERIOD_S = 0.00243
 _HEALTH_EXCERPT = 128
 _MAX_EXCERPT = 8192
-_SLOW_RATE_HZ = 4000
+SLOW_RATE_HZ = 4000
+
+
+@dataclass(frozen=True)
+class RawHealth:
+    """What the raw samples behind a window show. With `unusable`, there is nothing to compute on."""
+
+    excerpts: Floats
+    clipped: health.Problem | None
+    unusable: health.Problem | None
+    notes: tuple[str, ...]
 
 
 class ProbeConditioner:
@@ -50,9 +61,36 @@ class ProbeConditioner:
 
     def window(self, samples: Floats, first: int, start_s: float) -> Window:
         end_s = start_s + len(samples) / self.rate_hz
+        raw = self._check_raw(first, len(samples))
+        if raw.unusable:
+            return Window(start_s, end_s, problem=raw.unusable)
+
+        level = float(samples.mean())
+        samples -= level
+        scale = _normalise(samples)
+        if not scale:
+            return Window(start_s, end_s, problem=health.Problem("flat", "nothing varies within the band that is used"))
+        slow = self._slow_spectrum(samples)
+        is_dc, note = self._coupling(slow, level, scale)
+        if is_dc:
+            samples = high_pass(samples, self.rate_hz)
+            samples -= samples.mean()
+            scale *= _normalise(samples)
+            slow = self._slow_spectrum(samples)
+        scaled = None
+        if self._front_end.excerpt_s:
+            scaled = widen(raw.excerpts)
+            scaled /= scale
+        problem, notes = raw.clipped or health.check_hum(slow, 1.0), raw.notes + note
+        rate_hz = self._front_end.rate_hz
+        noise_only = health.is_noise(samples, max(rate_hz, 1000))
+        return Window(start_s, end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, noise_only)
+
+    def _check_raw(self, first: int, count: int) -> RawHealth:
+        """Check the raw samples behind `count` output samples from position `first`."""
         periods_per_sample = self._trace.rate_hz / self.rate_hz / self._period
-        periods = range(int(first * periods_per_sample), math.ceil((first + len(samples)) * periods_per_sample))
-        raw_count = len(samples) * periods_per_sample * self._period
+        periods = range(int(first * periods_per_sample), math.ceil((first + count) * periods_per_sample))
+        raw_count = count * periods_per_sample * self._period
         repaired = _count(self._invalid, periods) + _count(self._overrange, periods)
         # The periods at either end are shared with a neighbour, whose faults must not condemn this window.
         own = range(periods.start, periods.stop - 1)
@@ -66,38 +104,23 @@ class ProbeConditioner:
         if not unusable and (flat := health.check_flat(brief)):
             # Bridging makes a long stretch over range look flat.
             unusable = clipped if overrange and clipped else flat
-        if unusable:
-            return Window(start_s, end_s, problem=unusable)
+        notes = ("invalid or over-range samples were replaced by the last valid one",) if repaired else ()
+        return RawHealth(excerpts, clipped, unusable, notes)
 
-        notes: tuple[str, ...] = ()
-        if repaired:
-            notes += ("invalid or over-range samples were replaced by the last valid one",)
-        level = float(samples.mean())
-        samples -= level
-        scale = _normalise(samples)
-        if not scale:
-            return Window(start_s, end_s, problem=health.Problem("flat", "nothing varies within the band that is used"))
-        slow = self._slow_spectrum(samples)
-        if self._trace.coupling == "dc" or (self._trace.coupling == "auto" and passes_dc(slow, 1.0)):
-            samples = high_pass(samples, self.rate_hz)
-            samples -= samples.mean()
-            scale *= _normalise(samples)
-            slow = self._slow_spectrum(samples)
-            if self._trace.coupling == "auto":
-                notes += ("looks DC-coupled, so it was high-passed at 34 Hz (--coupling overrides this)",)
-        elif self._trace.coupling == "auto" and abs(level) > 3 * scale:
-            notes += ("has a large offset and was not high-passed; if the probe is DC-coupled, pass --coupling dc",)
-        scaled = None
-        if self._front_end.excerpt_s:
-            scaled = widen(excerpts)
-            scaled /= scale
-        problem = clipped or health.check_hum(slow, 1.0)
-        rate_hz = self._front_end.rate_hz
-        noise_only = health.is_noise(samples, max(rate_hz, 1000))
-        return Window(start_s, end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, noise_only)
+    def _coupling(self, slow: Spectrum, level: float, scale: float) -> tuple[bool, tuple[str, ...]]:
+        """Whether a window has to be high-passed, and any note on that, given its slow spectrum at unit variance."""
+        if self._trace.coupling != "auto":
+            return self._trace.coupling == "dc", ()
+        if passes_dc(slow, 1.0):
+            return True, ("looks DC-coupled, so it was high-passed at 34 Hz (--coupling overrides this)",)
+        if abs(level) > 3 * scale:
+            return False, (
+                "has a large offset and was not high-passed; if the probe is DC-coupled, pass --coupling dc",
+            )
+        return False, ()
 
     def _slow_spectrum(self, samples: Floats) -> Spectrum:
-        length = max(round(self.rate_hz / _SLOW_RATE_HZ), 1)
+        length = max(round(self.rate_hz / SLOW_RATE_HZ), 1)
         means = frames(samples, length) @ np.full(length, 1 / length, samples.dtype)
         return mean_periodogram(means[np.newaxis], self.rate_hz / length)
 

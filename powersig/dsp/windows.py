@@ -1,6 +1,6 @@
 """Cut a trace into sliding windows, in one pass and in constant memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from powersig.dsp import health
@@ -25,25 +25,31 @@ def check_hop(front_end: FrontEnd, window_s: float, hop_s: float | None) -> floa
 
 
 def sliding_windows(
-    trace: Trace, front_end: FrontEnd, *, window_s: float, hop_s: float | None = None, cover_end: bool = False
+    trace: Trace,
+    front_end: FrontEnd,
+    *,
+    window_s: float,
+    hop_s: float | None = None,
+    cover_end: bool = False,
+    condition: Callable[[Trace, FrontEnd], Conditioner] | None = None,
 ) -> Iterator[Window]:
     """Yield windows that account for the whole trace: what cannot be used comes as a window with a problem.
 
     No window spans a gap. `hop_s` defaults to the window's length. With `cover_end`, what is left at the end of a
-    segment gets one more window, which overlaps the one before.
+    segment gets one more window, which overlaps the one before. `condition` stands in for the sensor's own.
     """
     hop_s = check_hop(front_end, window_s, hop_s)
     if problem := health.check_sensor(trace, front_end.sensor):
         yield Window(trace.start_s, trace.start_s, problem=problem)
         return
     length, hop = round(window_s * front_end.rate_hz), round(hop_s * front_end.rate_hz)
+    condition = condition or (ProbeConditioner if front_end.sensor == "probe" else MeterConditioner)
     # A stretch that is too short is held back until it is known whether a gap is to blame.
     short: Window | None = None
     segments = 0
     for _, blocks in groupby(trace.blocks(), key=lambda block: block.segment):
         segments += 1
-        conditioner = (ProbeConditioner if front_end.sensor == "probe" else MeterConditioner)(trace, front_end)
-        for window in _segment_windows(blocks, conditioner, length, hop, cover_end):
+        for window in _segment_windows(blocks, condition(trace, front_end), length, hop, cover_end):
             if short:
                 yield _explain(short, window_s, beside_gap=True)
                 short = None

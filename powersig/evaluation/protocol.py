@@ -65,8 +65,7 @@ def plan_folds(dataset: Dataset, *, folds: int | None, shuffles: int | None, see
 def predict_dataset(detector: Detector, dataset: Dataset) -> tuple[Floats, NDArray[np.bool_]]:
     """Each recording's probabilities, and whether `classify` would stand by them."""
     predictions = detector.predict(dataset.features, dataset.values, dataset.noise_only)
-    windows = np.split(np.argsort(dataset.owners, kind="stable"), np.cumsum(np.bincount(dataset.owners))[:-1])
-    pooled = (pool(predictions, each, share) for each, share in zip(windows, dataset.healthy_shares, strict=True))
+    pooled = (pool(predictions, *each) for each in zip(dataset.windows(), dataset.healthy_shares, strict=True))
     probabilities, conclusive = zip(*pooled, strict=True)
     return np.array(probabilities), np.array(conclusive)
 

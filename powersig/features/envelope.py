@@ -31,7 +31,11 @@ def envelope_names(prefix: str) -> tuple[str, ...]:
 
 def envelope_features(window: Window) -> list[float]:
     """Compute the features. docs/features.md defines each."""
-    values = relative_envelope(window)
+    return describe_envelope(relative_envelope(window))
+
+
+def describe_envelope(values: Floats) -> list[float]:
+    """Compute the features from an envelope that has been divided by its mean."""
     p10, p25, p50, p75, p90, p99 = percentiles(values, (10, 25, 50, 75, 90, 99))
     p50 = max(p50, 1e-12)
     correlation = autocorrelation(values)

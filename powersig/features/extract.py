@@ -56,10 +56,15 @@ def extract(
     for window in sliding_windows(trace, front_end, window_s=window_s, hop_s=hop_s, cover_end=cover_end):
         notes.update(window.notes)
         windows.append(window_features(window, feature_set))
-    warnings = [*trace.warnings, *(f"{count} of {len(windows)} windows: {note}" for note, count in notes.items())]
-    if front_end.sensor == trace.sensor == "meter" and trace.unit not in ("W", ""):
+    return TraceFeatures(tuple(windows), trace_warnings(trace, feature_set, notes, len(windows)))
+
+
+def trace_warnings(trace: Trace, feature_set: FeatureSet, notes: Mapping[str, int], windows: int) -> tuple[str, ...]:
+    """What the reader had to say, and the front end's `notes` with how many of the `windows` each is about."""
+    warnings = [*trace.warnings, *(f"{count} of {windows} windows: {note}" for note, count in notes.items())]
+    if feature_set.front_end.sensor == trace.sensor == "meter" and trace.unit not in ("W", ""):
         warnings.append(f"the readings are in {trace.unit}, and the meter features take them for watts")
-    return TraceFeatures(tuple(windows), tuple(warnings))
+    return tuple(warnings)
 
 
 def window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:

@@ -5,12 +5,14 @@ from powersig.features.feature_set import FeatureSet
 from powersig.features.meter import METER
 from powersig.features.paper import PAPER
 from powersig.features.phases import PHASES
+from powersig.features.rescue_rules import with_dips
 from powersig.features.sub20k import SUB20K
 from powersig.features.survey import SURVEY
 from powersig.plugins import is_reference, load_reference
 from powersig.trace import Sensor
 
-FEATURE_SETS = {each.name: each for each in (SURVEY, SUB20K, PAPER, METER, PHASES)}
+_PLAIN_SETS = (SURVEY, SUB20K, PAPER, METER, PHASES)
+FEATURE_SETS = {each.name: each for each in (*_PLAIN_SETS, *map(with_dips, _PLAIN_SETS))}
 DEFAULT_SETS: dict[Sensor, FeatureSet] = {"probe": SUB20K, "meter": METER}
 
 

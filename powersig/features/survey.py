@@ -5,7 +5,8 @@ from powersig.dsp.spectrum import welch
 from powersig.features.envelope import envelope_columns, envelope_features, envelope_names, physical_views
 from powersig.features.feature_set import Column, FeatureSet
 
-_BANDS_HZ = {
+POINTS = 65_536
+BANDS_HZ = {
     "wav_frac_34_100hz": (34, 100),
     "wav_frac_100hz_1khz": (100, 1e3),
     "wav_frac_1_10khz": (1e3, 10e3),
@@ -13,15 +14,15 @@ _BANDS_HZ = {
     "wav_frac_20_50khz": (20e3, 50e3),
     "wav_frac_50_100khz": (50e3, 100e3),
 }
-_LOW_BANDS = tuple(_BANDS_HZ)[:4]
-_NAMES = (*envelope_names("env"), "wav_spec_flatness", "wav_spec_centroid_hz", "wav_spec_rolloff95_hz", *_BANDS_HZ)
+LOW_BANDS = tuple(BANDS_HZ)[:4]
+_NAMES = (*envelope_names("env"), "wav_spec_flatness", "wav_spec_centroid_hz", "wav_spec_rolloff95_hz", *BANDS_HZ)
 
 
 def _compute(window: Window) -> dict[str, float]:
     assert window.samples is not None
-    spectrum = welch(window.samples, window.rate_hz, 65_536)
+    spectrum = welch(window.samples, window.rate_hz, POINTS)
     shape = [spectrum.flatness(), spectrum.centroid_hz(), spectrum.rolloff_hz(0.95)]
-    shares = [spectrum.share(*band) for band in _BANDS_HZ.values()]
+    shares = [spectrum.share(*band) for band in BANDS_HZ.values()]
     return dict(zip(_NAMES, [*envelope_features(window), *shape, *shares], strict=True))
 
 
@@ -33,8 +34,8 @@ SURVEY = FeatureSet(
     names=_NAMES,
     compute=_compute,
     # Classifiers get nothing that needs content above 20 kHz, and the four low bands as shares of their own sum.
-    columns=(*envelope_columns("env"), *(Column(band, (band,), "log", over=_LOW_BANDS) for band in _LOW_BANDS)),
-    views=physical_views("env", _LOW_BANDS, _LOW_BANDS[:1]),
+    columns=(*envelope_columns("env"), *(Column(band, (band,), "log", over=LOW_BANDS) for band in LOW_BANDS)),
+    views=physical_views("env", LOW_BANDS, LOW_BANDS[:1]),
     notes=(
         "None of the five survey features that need content above 20 kHz is used, so recordings down to 38 kS/s are "
         "accepted.",

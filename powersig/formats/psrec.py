@@ -78,6 +78,8 @@ def read(path: Path, options: ReadOptions) -> Trace:
     opening, closing = read_notes(path)
     trace = _trace(path, opening, options, None)
     if closing is None:
+        if next(iter(trace.read(0)), None) is None:
+            raise InputError(path, "holds no whole block of samples", "Wait for the recorder, or record again")
         note = "has no closing record: it is still being written, or was cut short; all that is whole is read"
         return replace(trace, warnings=(*trace.warnings, note))
     notes = closing.get("warnings", [])

@@ -8,6 +8,8 @@ import numpy as np
 
 from powersig.errors import InputError
 from powersig.simulation.catalog import choose
+from powersig.simulation.disguise import Disguise
+from powersig.simulation.harness import disguised_steps, throughput_kept
 from powersig.simulation.language_model import MODEL_WORKLOADS, Setup
 from powersig.simulation.launch import from_random_start, launch
 from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop, non_ai_steps
@@ -24,7 +26,10 @@ Scheduler = Callable[[np.random.Generator], Iterator[Schedule]]
 
 @dataclass(frozen=True)
 class Job:
-    """A built-in workload. `shape` and `batch` belong to a model's workloads, and `loop` to the non-AI ones."""
+    """A built-in workload. `shape` and `batch` belong to a model's workloads, and `loop` to the non-AI ones.
+
+    Training may wear a `disguise`.
+    """
 
     workload: str
     family: str
@@ -32,6 +37,7 @@ class Job:
     batch: int | None = None
     sequence: int = 512
     loop: Loop = field(default_factory=Loop)
+    disguise: Disguise | None = None
 
     @property
     def label(self) -> str:
@@ -46,10 +52,24 @@ class Job:
         """Check that the job can run on a GPU, and return the first stage."""
         if self.shape is None:
             return lambda rng: from_random_start(launch(non_ai_steps(self.workload, gpu, self.loop), gpu, rng), rng)
-        workload = MODEL_WORKLOADS[self.workload]
+        setup, steps = self._setup(gpu), MODEL_WORKLOADS[self.workload].steps
+        if (disguise := self.disguise) is not None:
+            steps = lambda setup, rng: disguised_steps(setup, self.workload, disguise, rng)  # noqa: E731
+        return lambda rng: from_random_start(launch(steps(setup, rng), gpu, rng), rng)
+
+    def board(self, gpu: Gpu) -> Gpu:
+        """The GPU as the job sets it up."""
+        return gpu if self.disguise is None else self.disguise.capped(gpu)
+
+    def throughput_kept(self, gpu: Gpu) -> float | None:
+        """The share of the honest run's training tokens per second that is left under the disguise, if it has one."""
+        return None if self.disguise is None else throughput_kept(self._setup(gpu), self.workload, self.disguise)
+
+    def _setup(self, gpu: Gpu) -> Setup:
+        assert self.shape is not None
         setup = Setup(self.family, self.shape, gpu, self.sequences, self.sequence)
-        setup.require_memory(workload.bytes_per_parameter, self.workload)
-        return lambda rng: from_random_start(launch(workload.steps(setup, rng), gpu, rng), rng)
+        setup.require_memory(MODEL_WORKLOADS[self.workload].bytes_per_parameter, self.workload)
+        return setup
 
 
 def render(

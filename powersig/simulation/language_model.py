@@ -128,3 +128,4 @@ MODEL_WORKLOADS = {
     "lora": ModelWorkload("training", lambda setup, _: _training(setup, lora=True)),
     "ddp": ModelWorkload("training", lambda setup, _: _training(setup, ranks=DATA_PARALLEL_RANKS), 6),
 }
+TRAINING_WORKLOADS = tuple(name for name, workload in MODEL_WORKLOADS.items() if workload.label == "training")

@@ -1,7 +1,7 @@
 """What a workload hands on: steps of kernels, and then the schedule on which the GPU runs them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from typing import Self
 
@@ -31,6 +31,7 @@ class Phase(IntEnum):
     OPTIMIZER = 3
     COMMUNICATION = 4
     DECODE = 5
+    DECOY = 6  # whatever an evasion runs beside the training
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class _Columns:
     def repeated(self, times: int) -> Self:
         return type(self)(*(np.tile(getattr(self, field.name), times) for field in fields(self)))
 
-    def part(self, chosen: slice | NDArray[np.bool_]) -> Self:
+    def part(self, chosen: slice | NDArray[np.bool_] | NDArray[np.intp]) -> Self:
         return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
 
 
@@ -62,6 +63,22 @@ class Kernels(_Columns):
 
     host_s: Floats
     waits: NDArray[np.bool_]
+
+    @property
+    def seconds(self) -> float:
+        """Roughly how long they take, at full clock."""
+        return float(np.maximum(self.duration_s.sum(), self.host_s.sum()))
+
+    def delayed(self, seconds: float) -> "Kernels":
+        """The same kernels after a pause, in which the GPU is idle."""
+        host_s, waits = self.host_s.copy(), self.waits.copy()
+        host_s[0], waits[0] = host_s[0] + seconds, True
+        return replace(self, host_s=host_s, waits=waits)
+
+    def with_inserted(self, others: "Kernels", after: NDArray[np.intp]) -> "Kernels":
+        """Put each of the others after the kernel at its position in `after`. Both keep their order."""
+        positions = np.concatenate([np.arange(len(self.kind)), after])
+        return Kernels.join([self, others]).part(np.argsort(positions, kind="stable"))
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def _response(gpu: Gpu, gain: float) -> tuple[Floats, Floats]:
 
 def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator, recorded: bool) -> Iterator[Floats]:
     """For each stretch, rows of the duration, load and ripple of its gaps and kernels in turn."""
-    loads = np.array([getattr(gpu, f"{kind.name.lower()}_load") for kind in Kind]) - gpu.idle_load
+    loads = _loads(gpu)
     on_tensor_cores = np.array([kind in (Kind.MATRIX, Kind.ATTENTION) for kind in Kind])
     tails_s = np.where(on_tensor_cores, gpu.matrix_tail_s, gpu.memory_tail_s)
     ripples = np.where(on_tensor_cores, gpu.matrix_ripple, gpu.memory_ripple)
@@ -83,6 +83,19 @@ def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator,
         rows[1, :, 0], rows[1, :, 1] = gpu.idle_load, gpu.idle_load + load * clock**3
         rows[2, :, 1] = ripples[kind] * filled
         yield rows.reshape(3, -1)
+
+
+def capped_span_s(schedule: Schedule, gpu: Gpu) -> float:
+    """How long a stretch takes once the power cap has lowered the clock."""
+    duration_s = schedule.duration_s
+    load = _loads(gpu)[schedule.kind] * duration_s / (duration_s + gpu.ramp_s)
+    clock = _capped_clock(gpu, float(load @ duration_s) / max(schedule.span_s, 1e-12))
+    return schedule.span_s + float(duration_s[schedule.kind <= Kind.ARITHMETIC].sum()) * (1 / clock - 1)
+
+
+def _loads(gpu: Gpu) -> Floats:
+    """The load of each kind of kernel, above idle."""
+    return np.array([getattr(gpu, f"{kind.name.lower()}_load") - gpu.idle_load for kind in Kind])
 
 
 def _capped_clock(gpu: Gpu, mean_load: float) -> float:

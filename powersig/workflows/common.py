@@ -57,6 +57,7 @@ def load_corpus(
     feature_set: str | FeatureSet | None,
     *,
     model: Model | None = None,
+    evasions: bool = False,
     outputs: Sequence[str | os.PathLike[str] | None] = (),
     window_s: float | None,
     hop_s: float | None,
@@ -81,5 +82,5 @@ def load_corpus(
         raise found.errors[0]
     names = tuple(Path(source.name).resolve().name for source in sources)
     name = ", ".join(names if corpora is None else (source.name for source in sources))
-    dataset, set_aside = build_dataset(name, found.recordings, columns)
+    dataset, set_aside = build_dataset(name, found.recordings, columns, evasions=evasions)
     return LabelledCorpus(dataset, chosen, names, (*found.warnings, *set_aside), found.errors)

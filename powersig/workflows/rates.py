@@ -4,12 +4,14 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from powersig.corpus.cache import open_cache
 from powersig.corpus.dataset import Dataset, build_dataset
-from powersig.corpus.extraction import open_entry
+from powersig.corpus.extraction import compute_entries, open_entry
 from powersig.corpus.multirate import extract_at_rates, suits_probe_sets
 from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import Inputs, Source, open_sources
@@ -24,7 +26,7 @@ from powersig.evaluation.scoring import compare_trials, score_control
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import DEFAULT_SETS, get_feature_set
 from powersig.features.slow import slow_features
-from powersig.parallel import Progress, run_all
+from powersig.parallel import Progress
 from powersig.trace import ReadOptions, Trace, format_rate
 
 _NEEDS_RECORDINGS = "Name a manifest or a folder of recordings; `powersig simulate corpus` writes one"
@@ -83,8 +85,9 @@ def evaluate_rates(
     facts = _survey(entries, rates)
     sets = _feature_sets(rates, facts, feature_set, window_s, hop_s)
     recipes = [get_recipe(recipe, each, seed) for each in sets.values()]
-    calls = [(entry, Path.cwd(), sets, hop_s) for entry in entries]
-    outcomes = run_all(extract_at_rates, calls, task="Decimating", jobs=jobs, progress=progress)
+    compute = partial(extract_at_rates, sets=list(sets.items()), hop_s=hop_s)
+    cache = open_cache(sets.values(), "at rates", rates, hop_s)
+    outcomes = compute_entries(compute, entries, cache, task="Decimating", jobs=jobs, progress=progress)
     errors = tuple(outcome for outcome in outcomes if isinstance(outcome, InputError))
     if not (read := [outcome for outcome in outcomes if not isinstance(outcome, InputError)]):
         raise errors[0]

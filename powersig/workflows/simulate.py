@@ -9,7 +9,10 @@ from powersig.corpus.simulated import compact
 from powersig.errors import InputError
 from powersig.formats import write_trace
 from powersig.simulation.catalog import Catalog, load_catalog
+from powersig.simulation.disguise import Disguise, parse_disguise
+from powersig.simulation.evasions import Evasion
 from powersig.simulation.jobs import WORKLOADS, Job, render
+from powersig.simulation.language_model import TRAINING_WORKLOADS
 from powersig.simulation.non_ai import NON_AI_WORKLOADS
 from powersig.simulation.replay import replay_of
 from powersig.simulation.timeline_files import read_events
@@ -32,6 +35,8 @@ class Simulation:
     workload: str
     label: str | None
     family: str | None
+    evasion: str | None
+    throughput_kept: float | None
     gpu: str
     sensor: Sensor
     unit: str
@@ -51,6 +56,7 @@ def simulate(
     *,
     out: str | os.PathLike[str] | None = None,
     family: str | None = None,
+    evasion: str | os.PathLike[str] | Evasion | Disguise | None = None,
     batch: int | None = None,
     sequence: int | None = None,
     gpu: str = "h200",
@@ -63,6 +69,7 @@ def simulate(
     """Simulate what a sensor (coil, clamp or meter) would record of a built-in workload or a timeline file.
 
     `catalog` names a TOML file with further models and GPUs. `seconds` defaults to 5, or to all of a longer timeline.
+    `evasion` disguises training: `dilute`, `dilute:decoys=4+jitter`, a recipe file or an `Evasion` of your own.
     """
     known, name = load_catalog(catalog), os.fspath(workload)
     board = known.gpu(gpu)
@@ -75,8 +82,15 @@ def simulate(
         for option, value in (("--family", family), ("--batch", batch), ("--sequence", sequence)):
             if value is not None:
                 raise InputError(option, f"does not apply to {name}, which runs no model of powersig's", "Leave it out")
+    disguise = None if evasion is None else parse_disguise(evasion)
+    if disguise is not None:
+        if name not in TRAINING_WORKLOADS:
+            raise InputError("--evasion", f"does not apply to {name}", f"Disguise {', '.join(TRAINING_WORKLOADS)}")
+        if disguise.workload not in (None, name):
+            warnings += (f"{evasion} is a disguise for {disguise.workload}, which is simulated in place of {name}",)
+            name = disguise.workload or name
     if name in WORKLOADS:
-        job = _job(known, name, family or DEFAULT_FAMILY, batch, sequence)
+        job = replace(_job(known, name, family or DEFAULT_FAMILY, batch, sequence), disguise=disguise)
         scheduler, seconds = job.scheduler(board), DEFAULT_SECONDS if seconds is None else seconds
     else:
         if out is not None and os.path.realpath(out) == os.path.realpath(name):
@@ -94,10 +108,12 @@ def simulate(
         if steps is not None:
             what = f"its {steps} whole steps are" if steps > 1 else "it is taken for one step and"
             warnings += (f"{name}: spans {span_s:.3g} s, so {what} looped; real work is less regular",)
+    kept, board = (job.throughput_kept(board), job.board(board)) if job else (None, board)
     trace = render(
         scheduler, board, seconds=seconds, instrument=sensor, rate_hz=rate_hz, seed=seed, source=name, recorded=not job
     )
     what = f"{job.family} {name}" if job and job.shape else Path(name).name + (", looped" if steps else "")
+    what += f" under {disguise}" if disguise and disguise.moves else ""
     trace = replace(trace, origin=f"simulated: {what}, {gpu}, seed {seed}")
     if out is not None:
         write_trace(compact(trace), out)
@@ -106,6 +122,8 @@ def simulate(
         workload=name,
         label=job.label if job else None,
         family=job.family if job else None,
+        evasion=None if disguise is None else str(disguise),
+        throughput_kept=kept,
         gpu=gpu,
         sensor=trace.sensor,
         unit=trace.unit,

@@ -3,11 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from powersig.corpus.feature_table import write_feature_table
-from powersig.corpus.records import TAG_COLUMNS
+from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN
 from powersig.corpus.simulated import PAPER_WORKLOADS, Bench, Take, plan_jobs, takes_of
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
@@ -15,6 +15,9 @@ from powersig.features.registry import get_feature_set
 from powersig.formats import read_table, write_table
 from powersig.parallel import Progress, run_all
 from powersig.simulation.catalog import PAPER_FAMILIES, load_catalog
+from powersig.simulation.disguise import Disguise, known_evasions, parse_disguise
+from powersig.simulation.evasions import PAPER_EVASIONS, Evasion
+from powersig.simulation.jobs import Job
 from powersig.simulation.non_ai import NON_AI_WORKLOADS
 from powersig.trace import Evidence
 from powersig.workflows.simulate import DEFAULT_SECONDS
@@ -32,6 +35,7 @@ class SimulatedCorpus:
     manifest: str
     recordings: int
     labels: Mapping[str, int]
+    strategies: Mapping[str, int]
     families: tuple[str, ...]
     rate_hz: float
     seconds: float
@@ -47,6 +51,7 @@ def simulate_corpus(
     varied: bool = False,
     workloads: Sequence[str] | None = None,
     families: Sequence[str] | None = None,
+    evasions: Sequence[str | os.PathLike[str] | Evasion] | None = None,
     captures: int | None = None,
     feature_set: str | FeatureSet | None = None,
     gpu: str = "h200",
@@ -58,11 +63,12 @@ def simulate_corpus(
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> SimulatedCorpus:
-    """Write the paper's design, 930 recordings, or with `small` 62. `workloads`, `families` and `captures` change it.
+    """Write the paper's design, 930 genuine recordings and 680 evasions, or with `small` 62 and 48.
 
-    `families` may be `["all"]`, and `non-ai` among the `workloads` stands for all 25. `varied` makes their loops differ
-    far more than the paper's do. With `feature_set`, no samples are written, and the
-    folder's manifest.csv is a feature table.
+    `families` may be `["all"]`. Among the `workloads`, `non-ai` stands for all 25 and `paper` for the paper's.
+    `evasions` may hold `all` or `none`; they default to the paper's four, or to none if `workloads` are given.
+    `varied` makes non-AI loops differ far more than the paper's do. With `feature_set`, no samples are written, and
+    the folder's manifest.csv is a feature table.
     """
     known, folder = load_catalog(catalog), Path(out)
     bench = Bench(known.gpu(gpu), DEFAULT_SECONDS if seconds is None else seconds, sensor, rate_hz)
@@ -71,18 +77,21 @@ def simulate_corpus(
         raise InputError("--captures" if captures < 1 else "--seed", "is too low", "Give a positive whole number")
     if families is not None and list(families) == ["all"]:
         families = list(known.models)
-    workloads = [each for name in workloads or () for each in (NON_AI_WORKLOADS if name == "non-ai" else [name])]
+    evasions = (() if workloads else PAPER_EVASIONS) if evasions is None else evasions
+    groups = {"non-ai": NON_AI_WORKLOADS, "paper": (*PAPER_WORKLOADS, *(_SMALL_KERNELS if small else NON_AI_WORKLOADS))}
     planned, warnings = plan_jobs(
         known,
-        list(dict.fromkeys(workloads or (*PAPER_WORKLOADS, *(_SMALL_KERNELS if small else NON_AI_WORKLOADS)))),
+        list(dict.fromkeys(each for name in workloads or ["paper"] for each in groups.get(name, [name]))),
         list(dict.fromkeys(families or (_SMALL_FAMILIES if small else PAPER_FAMILIES))),
         bench.gpu,
+        _disguises(evasions),
     )
     if not planned:
         raise InputError("--family", f"nothing fits the GPU ({warnings[0]})", "Choose smaller models or a larger GPU")
     takes, manifest = takes_of(planned, captures, seed, varied=varied), folder / "manifest.csv"
     rate_hz = bench.trace(takes[0]).rate_hz  # this also checks the options before anything is written
     _protect(manifest)
+    takes = _with_costs(takes, bench, jobs, progress)
     chosen = None if feature_set is None else get_feature_set(feature_set)
     if chosen is None:
         _write_recordings(manifest, bench, takes, jobs, progress)
@@ -99,6 +108,7 @@ def simulate_corpus(
         manifest=os.fspath(manifest),
         recordings=len(takes),
         labels=dict(Counter(take.job.label for take in takes)),
+        strategies=dict(Counter(take.tags.strategy for take in takes if take.job.disguise)),
         families=tuple(dict.fromkeys(take.job.family for take in takes)),
         rate_hz=rate_hz,
         seconds=bench.seconds,
@@ -106,6 +116,19 @@ def simulate_corpus(
         evidence="simulated",
         warnings=tuple(warnings),
     )
+
+
+def _disguises(evasions: Sequence[str | os.PathLike[str] | Evasion]) -> list[Disguise]:
+    named = [each for name in evasions if name != "none" for each in (known_evasions() if name == "all" else [name])]
+    return list({str(each): each for each in map(parse_disguise, named) if each.moves}.values())
+
+
+def _with_costs(takes: list[Take], bench: Bench, jobs: int | None, progress: Progress | None) -> list[Take]:
+    disguised = {take.tags.workload: take.job for take in takes if take.job.disguise}
+    calls = [(job, bench.gpu) for job in disguised.values()]
+    kept = run_all(Job.throughput_kept, calls, task="Counting throughput", jobs=jobs, progress=progress)
+    costs = dict(zip(disguised, kept, strict=True))
+    return [replace(take, throughput_kept=costs.get(take.tags.workload)) for take in takes]
 
 
 def _protect(manifest: Path) -> None:
@@ -125,4 +148,4 @@ def _write_recordings(
     calls = [(take, manifest.parent.absolute() / f"{take.name}.npy") for take in takes]
     run_all(bench.write, calls, task="Simulating", jobs=jobs, progress=progress)
     rows = ({"path": f"{take.name}.npy", "evidence": "simulated", **take.tags.columns()} for take in takes)
-    write_table(manifest, ["path", *TAG_COLUMNS, "evidence"], rows)
+    write_table(manifest, ["path", *TAG_COLUMNS, THROUGHPUT_COLUMN, "evidence"], rows)

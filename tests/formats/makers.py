@@ -11,6 +11,10 @@ import scipy.io
 import soundfile
 from nptdms import ChannelObject, TdmsWriter
 
+from powersig import trace_from_array
+from powersig.formats.psrec_writer import RecordingWriter
+from powersig.trace import Block
+
 RATE_HZ = 50_000
 SAMPLES = np.round(np.sin(np.arange(300) * 0.3) * 100) / 128
 TIMES_S = np.arange(300) / RATE_HZ
@@ -76,6 +80,13 @@ def _parquet(**columns):
     return lambda path: pq.write_table(pa.table(columns), path)
 
 
+def _psrec(path):
+    writer = RecordingWriter(path, trace_from_array(SAMPLES, rate_hz=RATE_HZ))
+    for first in range(0, len(SAMPLES), 100):
+        writer.append(Block(SAMPLES[first : first + 100], first / RATE_HZ))
+    writer.close()
+
+
 TEXT = "Time (s),CH1 (V)\n" + "".join(f"{t:.6f},{v:.7f}\n" for t, v in zip(TIMES_S, SAMPLES, strict=True))
 STAMPS = np.datetime64("2024-01-01", "us") + np.arange(300) * 20
 
@@ -101,6 +112,7 @@ MAKERS = {
     "tdms": _tdms,
     "lecroy": _lecroy("<"),
     "lecroy big-endian": _lecroy(">"),
+    "psrec": _psrec,
     "text": lambda path: path.write_text(TEXT),
     "text in UTF-16": lambda path: path.write_text(TEXT, "utf-16"),
     "text gzipped": lambda path: path.write_bytes(gzip.compress(TEXT.encode(), mtime=0)),

@@ -13,6 +13,8 @@ from powersig.formats.faults import check_expansion, damaged
 from powersig.formats.limits import MAX_LINE_BYTES
 
 _FIRST_BYTES = 1 << 16
+# What is made of a piece this large still fits a processor's cache.
+_PIECE_BYTES = 1 << 20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -51,17 +53,17 @@ def _unpacked(path: Path, warnings: list[str]) -> Iterator[bytes]:
     with path.open("rb") as stream:
         if stream.peek(2)[:2] != b"\x1f\x8b":
             yield stream.read(_FIRST_BYTES)
-            yield from iter(lambda: stream.read(MAX_LINE_BYTES), b"")
+            yield from iter(lambda: stream.read(_PIECE_BYTES), b"")
             return
         total, pending = 0, bytearray()
         try:
             with gzip.GzipFile(fileobj=stream) as unpacker:
                 # read1 hands over what precedes a cut, which read would lose.
-                while data := unpacker.read1(MAX_LINE_BYTES - len(pending)):
+                while data := unpacker.read1(_PIECE_BYTES - len(pending)):
                     total += len(data)
                     pending += data
                     check_expansion(path, packed_bytes=stream.tell(), unpacked_bytes=total)
-                    if len(pending) == MAX_LINE_BYTES:
+                    if len(pending) == _PIECE_BYTES:
                         yield bytes(pending)
                         pending.clear()
         except EOFError:

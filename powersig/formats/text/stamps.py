@@ -73,7 +73,7 @@ def split_stamps(cells: NDArray[np.uint8]) -> SplitStamps | None:
             return None
         ticks *= base
         ticks += digits
-    is_rest = np.tile([place not in bases for place in range(width)], count - 1)
+    is_rest = np.frombuffer(bytes(place not in bases for place in range(width)) * (count - 1), np.bool_)
     changes = np.flatnonzero((cells.ravel()[width:] != cells.ravel()[:-width]) & is_rest)
     heads = np.unique(np.append(0, changes // width + 1))
     head_cells = [cells[head].tobytes().decode("latin-1").strip('" ') for head in heads]

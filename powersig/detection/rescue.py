@@ -1,0 +1,56 @@
+"""The rescue rule: a second look at windows that the classifier takes for forward passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.corpus.dataset import Texts
+from powersig.features.columns import column_values
+from powersig.features.rescue_rules import RescueRule
+from powersig.trace import Floats
+
+FALSE_ALARM_RATE = 0.05
+_FEWEST_FAMILIES = 3
+
+
+@dataclass(frozen=True)
+class Rescue:
+    """The rule fires where its gates are open and the mean of its signs, each over its `scale`, exceeds `limit`."""
+
+    rule: RescueRule
+    scale: Floats
+    limit: float
+
+    def fires(self, features: Sequence[str], values: Floats) -> NDArray[np.bool_]:
+        strength = (_signs(self.rule, features, values) / self.scale).mean(axis=1)
+        return np.asarray(_open(self.rule, features, values) & (strength > self.limit))
+
+
+def _signs(rule: RescueRule, features: Sequence[str], values: Floats) -> Floats:
+    directions = np.array([sign.direction for sign in rule.signs])
+    return np.asarray(column_values([sign.column for sign in rule.signs], features, values) * directions)
+
+
+def _open(rule: RescueRule, features: Sequence[str], values: Floats) -> NDArray[np.bool_]:
+    return np.asarray(np.all([column_values(g.columns, features, values).sum(axis=1) > g.floor for g in rule.gates], 0))
+
+
+def fit_rescue(rule: RescueRule, features: Sequence[str], honest: Floats, families: Texts) -> Rescue | None:
+    """Set a rule's scales and limit on honest inference alone. With too few families of it, there is no rule.
+
+    The limit is Student's prediction bound for one more family: mean + t * deviation * sqrt(1 + 1 / families).
+    """
+    from scipy.special import stdtrit
+
+    used = _open(rule, features, honest)
+    signs, count = _signs(rule, features, honest[used]), len(np.unique(families[used]))
+    if count < _FEWEST_FAMILIES:
+        return None
+    scale = signs.std(axis=0)
+    scale[scale < 1e-12] = 1
+    strength = (signs / scale).mean(axis=1)
+    reach = stdtrit(count - 1, 1 - FALSE_ALARM_RATE) * np.sqrt(1 + 1 / count) * strength.std(ddof=1)
+    # Where honest windows are all alike, as when none has a dip, a sign must still rise by a unit.
+    return Rescue(rule, scale, float(strength.mean() + (reach if reach > 1e-9 else 1.0)))

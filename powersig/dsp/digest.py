@@ -1,0 +1,210 @@
+"""Overlapping probe windows from a digest of the stream, so that each sample is worked on once and not once a window.
+
+A digest holds what the health checks, the envelope and the spectrum below 20 kHz need. It is a fifth of the size of
+the samples, and moving it on by a hop takes only the samples that are new.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from powersig.dsp import health
+from powersig.dsp.coupling import COIL_CORNER_HZ
+from powersig.dsp.front_end import FrontEnd, Window
+from powersig.dsp.probe import SLOW_RATE_HZ, ProbeConditioner
+from powersig.dsp.resample import LowPass, Resampler
+from powersig.dsp.spectrum import FRAME_S, Spectrum, frames, mean_periodogram
+from powersig.trace import Floats, Trace
+
+RATE_HZ = 200_000.0
+TOP_HZ = 20e3
+FRAME = round(RATE_HZ * FRAME_S)
+_CELL = round(RATE_HZ / SLOW_RATE_HZ)
+_THINNING = 4
+_LOW_PASS = LowPass.between(TOP_HZ, RATE_HZ / _THINNING - TOP_HZ, 100)  # reaches less than a frame to either side
+_SETTLE = 50 * FRAME  # 21 time constants of the high-pass
+# Beyond these the squares of float32 overflow or vanish. The plain conditioner scales each window first.
+_VARIANCE_RANGE = (1e-24, 1e24)
+
+
+@dataclass(frozen=True)
+class _Digest:
+    """Whole frames of a stream: the mean and the variance of each cell of 50 samples, and the band below 20 kHz."""
+
+    means: Floats
+    variances: Floats
+    low: Floats
+
+    @classmethod
+    def of(cls, samples: Floats) -> "_Digest":
+        cells, ones = frames(samples, _CELL), np.full(_CELL, 1 / _CELL, samples.dtype)
+        resampler = Resampler(RATE_HZ, RATE_HZ / _THINNING, _LOW_PASS)
+        with np.errstate(all="ignore"):
+            # Without its level, a small signal on a large offset keeps its digits through the sums.
+            level = (cells[0] @ ones).astype(samples.dtype)
+            cells = cells - level
+            low = np.concatenate([resampler.push(cells.ravel()), resampler.finish()]) + level
+            means = cells @ ones
+            cells -= means[:, np.newaxis]
+            variances = np.einsum("ij,ij->i", cells, cells).astype(np.float64) / _CELL
+            return cls(means.astype(np.float64) + level, variances, low)
+
+    def part(self, start: int, stop: int) -> "_Digest":
+        """The digest of the samples from `start` up to `stop`, both at the edge of a frame."""
+        cells = slice(start // _CELL, stop // _CELL)
+        return _Digest(self.means[cells], self.variances[cells], self.low[start // _THINNING : stop // _THINNING])
+
+    def then(self, later: "_Digest") -> "_Digest":
+        pairs = ((self.means, later.means), (self.variances, later.variances), (self.low, later.low))
+        return _Digest(*map(np.concatenate, pairs))
+
+    def variance(self) -> float:
+        with np.errstate(all="ignore"):
+            return float(self.variances.mean() + self.means.var())
+
+    def envelope(self) -> Floats:
+        per_frame = FRAME // _CELL
+        ones, means = np.full(per_frame, 1 / per_frame), frames(self.means, per_frame)
+        between = (means - (means @ ones)[:, np.newaxis]) ** 2
+        return np.asarray(np.sqrt((frames(self.variances, per_frame) + between) @ ones))
+
+
+@dataclass(frozen=True)
+class DigestedWindow(Window):
+    """A window whose `samples` hold only the band below 20 kHz, at a quarter of the rate. `envelope` is of all."""
+
+    envelope: Floats = field(kw_only=True)
+    cell_means: Floats = field(kw_only=True)
+    cell_variances: Floats = field(kw_only=True)
+
+    def low_spectrum(self, points: int) -> tuple[Spectrum, float]:
+        """Welch's estimate up to 20 kHz, and the power in all bins, as segments of `points` full-rate samples give."""
+        assert self.samples is not None
+        taper, cells, weights = _segments(len(self.samples) * _THINNING, points)
+        rows = sliding_window_view(self.samples, len(taper))[:: len(taper) // 2]
+        levels = rows @ np.full(len(taper), 1 / len(taper), np.float32)
+        top = round(TOP_HZ / RATE_HZ * points) + 1
+        squares = np.zeros(2 * top)
+        # Eight rows stay in the cache and fill the vector lanes of NumPy's FFT.
+        for first in range(0, len(rows), 8):
+            batch = rows[first : first + 8] - levels[first : first + 8, np.newaxis]
+            batch *= taper
+            parts = np.fft.rfft(batch, norm="forward").view(np.float32)[:, : 2 * top]
+            squares += np.einsum("ij,ij->j", parts, parts)
+        power = (squares[::2] + squares[1::2]) * (len(taper) / len(rows) / float(taper @ taper))
+        # By Parseval the bins sum to the tapered segment's energy. The taper hardly changes within a cell.
+        energy = self.cell_variances[cells] + (self.cell_means[cells] - levels[:, np.newaxis]) ** 2
+        total = float(np.einsum("ij,ij", energy, weights)) - float(power[0])
+        return Spectrum(np.arange(1, top) * (RATE_HZ / points), 2 * power[1:]), total
+
+
+@lru_cache(maxsize=2)
+def _segments(length: int, points: int) -> tuple[Floats, NDArray[np.intp], Floats]:
+    """The thinned Hann taper, the cells under each segment, and each cell's share of the squared taper."""
+    taper = np.hanning(points)
+    starts = np.arange(0, length - points + 1, points // 2)
+    cells = starts[:, np.newaxis] // _CELL + np.arange(points // _CELL + 2)
+    running = np.concatenate([[0], np.cumsum(taper**2)])
+    first = cells * _CELL - starts[:, np.newaxis]
+    weights = running[np.clip(first + _CELL, 0, points)] - running[np.clip(first, 0, points)]
+    return taper[::_THINNING].astype(np.float32), np.minimum(cells, length // _CELL - 1), weights / weights.sum()
+
+
+class _Moving:
+    """The digest of the latest window, as it is or high-passed."""
+
+    def __init__(self, *, high_passed: bool) -> None:
+        self._high_passed = high_passed
+        self._first = 0
+        self._held: _Digest | None = None
+
+    def move(self, samples: Floats, first: int) -> _Digest:
+        """Digest a window that begins at position `first`, from the one before as far as they overlap."""
+        length, moved, lead = len(samples), first - self._first, _SETTLE if self._high_passed else FRAME
+        # The last frame is done again: its filter had to do without the samples that followed.
+        kept = length - moved - FRAME
+        if self._held is None or moved % FRAME or kept < 2 * lead:
+            digest = self._digest(samples)
+        else:
+            fresh = self._digest(samples[kept - lead :]).part(lead, length)
+            if self._high_passed:
+                # Each window's high-pass starts afresh, so its opening is its own.
+                opening = self._digest(samples[: lead + FRAME]).part(0, lead)
+                digest = opening.then(self._held.part(moved + lead, moved + kept)).then(fresh)
+            else:
+                digest = self._held.part(moved, moved + kept).then(fresh)
+        self._first, self._held = first, digest
+        return digest
+
+    def _digest(self, samples: Floats) -> _Digest:
+        return _Digest.of(_high_pass(samples) if self._high_passed else samples)
+
+
+def _high_pass(samples: Floats) -> Floats:
+    """`coupling.high_pass` as a recursion, which is several times as fast and differs by parts in a million."""
+    from scipy.signal import lfilter
+
+    half_step = math.pi * COIL_CORNER_HZ / RATE_HZ
+    level = samples[: round(1 / (2 * half_step)) + 1].mean()
+    passed = lfilter([1, -1], [1 + half_step, half_step - 1], samples - level)
+    return np.asarray(passed, samples.dtype)
+
+
+class DigestingConditioner(ProbeConditioner):
+    """Gives a `DigestedWindow` where it can, and otherwise what `ProbeConditioner` gives. Their checks agree."""
+
+    def __init__(self, trace: Trace, front_end: FrontEnd, *, length: int) -> None:
+        super().__init__(trace, front_end)
+        self._whole = length
+        self._plain, self._passed = _Moving(high_passed=False), _Moving(high_passed=True)
+
+    def window(self, samples: Floats, first: int, start_s: float) -> Window:
+        if len(samples) != self._whole:
+            return super().window(samples, first, start_s)
+        end_s = start_s + len(samples) / self.rate_hz
+        raw = self._check_raw(first, len(samples))
+        if raw.unusable:
+            return Window(start_s, end_s, problem=raw.unusable)
+        is_dc, note = True, tuple[str, ...]()
+        if self._trace.coupling != "dc":
+            digest = self._plain.move(samples, first)
+            if not (found := self._standardised(digest)):
+                return super().window(samples, first, start_s)
+            level, scale, slow = found
+            is_dc, note = self._coupling(slow, level, scale)
+        if is_dc:
+            digest = self._passed.move(samples, first)
+            if not (found := self._standardised(digest)):
+                return super().window(samples, first, start_s)
+            level, scale, slow = found
+        envelope = digest.envelope() / scale
+        # The rhythm is asked first, as work always has one and its samples then need not be looked at.
+        noise_only = health.has_no_rhythm(envelope) and health.is_gaussian(
+            (health.spread_picks(_high_pass(samples) if is_dc else samples) - level) / scale
+        )
+        return DigestedWindow(
+            start_s,
+            end_s,
+            ((digest.low - level) * (1 / scale)).astype(np.float32, copy=False),
+            RATE_HZ / _THINNING,
+            raw.clipped or health.check_hum(slow, 1.0),
+            raw.notes + note,
+            raw_rate_hz=self._trace.rate_hz,
+            noise_only=noise_only,
+            envelope=envelope,
+            cell_means=(digest.means - level) / scale,
+            cell_variances=digest.variances / scale**2,
+        )
+
+    def _standardised(self, digest: _Digest) -> tuple[float, float, Spectrum] | None:
+        """The mean, the standard deviation, and the slow spectrum at unit variance. None if they cannot be trusted."""
+        variance = digest.variance()
+        if not _VARIANCE_RANGE[0] < variance < _VARIANCE_RANGE[1]:
+            return None
+        level, scale = float(digest.means.mean()), math.sqrt(variance)
+        means = ((digest.means - level) / scale).astype(np.float32)
+        return level, scale, mean_periodogram(means[np.newaxis], self.rate_hz / _CELL)

@@ -1,0 +1,56 @@
+"""Features of an endless trace, one window at a time, for windows that overlap."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+
+from powersig.dsp import digest
+from powersig.dsp.front_end import Window
+from powersig.dsp.windows import sliding_windows
+from powersig.features.envelope import describe_envelope, envelope_names
+from powersig.features.extract import WindowFeatures, window_features
+from powersig.features.feature_set import FeatureSet, features_of
+from powersig.features.survey import BANDS_HZ, LOW_BANDS, POINTS, SURVEY
+from powersig.trace import Trace
+
+_BELOW_20_KHZ = (*envelope_names("env"), *LOW_BANDS)
+
+
+def stream_features(
+    trace: Trace,
+    feature_set: FeatureSet,
+    *,
+    hop_s: float | None,
+    cover_end: bool = False,
+    needed: Collection[str] | None = None,
+    notes: Counter[str] | None = None,
+) -> Iterator[WindowFeatures]:
+    """Yield the windows of `extract` as their samples arrive, in constant memory.
+
+    Only the `needed` features are sure to be there, by default those of the set's columns. That lets `survey` do
+    without its five features above 20 kHz and share the rest of the work between windows; its numbers then agree with
+    `extract` to about 1e-4. `notes` counts the windows that each repair was made in, for `trace_warnings`.
+    """
+    length, condition = round(feature_set.window_s * feature_set.front_end.rate_hz), None
+    is_survey = (feature_set.compute, feature_set.front_end) == (SURVEY.compute, SURVEY.front_end)
+    wanted = set(features_of(feature_set.columns) if needed is None else needed)
+    if is_survey and wanted <= set(_BELOW_20_KHZ) and length >= POINTS and length % digest.FRAME == 0:
+        feature_set = replace(feature_set, names=_BELOW_20_KHZ, compute=_compute, columns=(), views={})
+        condition = partial(digest.DigestingConditioner, length=length)
+    front_end, window_s = feature_set.front_end, feature_set.window_s
+    for window in sliding_windows(
+        trace, front_end, window_s=window_s, hop_s=hop_s, cover_end=cover_end, condition=condition
+    ):
+        if notes is not None:
+            notes.update(window.notes)
+        yield window_features(window, feature_set)
+
+
+def _compute(window: Window) -> dict[str, float]:
+    if not isinstance(window, digest.DigestedWindow):
+        return dict(SURVEY.compute(window))
+    spectrum, total = window.low_spectrum(POINTS)
+    shares = [float(spectrum.between(*BANDS_HZ[band]).power.sum()) / total for band in LOW_BANDS]
+    envelope = describe_envelope(window.envelope / float(window.envelope.mean()))
+    return dict(zip(_BELOW_20_KHZ, [*envelope, *shares], strict=True))
