@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ROWS := $(BIN)/powersig simulate corpus --set survey
+UNMEASURED := share_serving time_share vary_work jitter power_cap fused_opt
 
 .PHONY: demo test lint setup model benchmarks
 
@@ -24,7 +25,9 @@ model: setup
 	$(ROWS) --out traces/simulated-paper --captures 1 --evasion none
 	$(ROWS) --out traces/simulated-tokens --captures 1 --workloads decode,graph_decode,serving --family all
 	$(ROWS) --out traces/simulated-loops --captures 2 --workloads non-ai --varied
-	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --out models/h200.json
+	$(ROWS) --out traces/simulated-evasions --captures 1 --workloads none $(addprefix --evasion ,$(UNMEASURED))
+	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --harden \
+		--device "NVIDIA H200 NVL" --probe "Rogowski coil" --out models/h200.json
 
 benchmarks: setup
 	$(BIN)/python benchmarks/speed.py

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from powersig.audit.reference import Reference as Reference
+    from powersig.audit.reference_file import load_reference as load_reference
     from powersig.capture import open_source as open_source
     from powersig.detection.model import Model as Model
     from powersig.detection.model_file import load_model as load_model
@@ -27,19 +29,26 @@ if TYPE_CHECKING:
     from powersig.trace import ReadOptions as ReadOptions
     from powersig.trace import Trace as Trace
     from powersig.trace import trace_from_array as trace_from_array
+    from powersig.workflows.attack import attack as attack
+    from powersig.workflows.check import check as check
     from powersig.workflows.classify import classify as classify
     from powersig.workflows.convert import convert as convert
+    from powersig.workflows.enroll import enroll as enroll
     from powersig.workflows.evaluate import evaluate as evaluate
     from powersig.workflows.features import extract_features as extract_features
     from powersig.workflows.inspect import inspect as inspect
+    from powersig.workflows.keygen import keygen as keygen
+    from powersig.workflows.monitor import monitor as monitor
     from powersig.workflows.phases import find_phases as find_phases
     from powersig.workflows.rates import evaluate_rates as evaluate_rates
+    from powersig.workflows.redteam import red_team as red_team
     from powersig.workflows.simulate import simulate as simulate
     from powersig.workflows.simulate_corpus import simulate_corpus as simulate_corpus
     from powersig.workflows.simulator import check_simulator as check_simulator
     from powersig.workflows.simulator import check_timelines as check_timelines
     from powersig.workflows.simulator import fit_simulator as fit_simulator
     from powersig.workflows.train import train as train
+    from powersig.workflows.verify import verify as verify
 
 _HOMES = {
     "Column": "features.feature_set",
@@ -52,27 +61,36 @@ _HOMES = {
     "Parameter": "simulation.evasions",
     "PowersigError": "errors",
     "ReadOptions": "trace",
+    "Reference": "audit.reference",
     "Trace": "trace",
     "Window": "dsp.front_end",
+    "attack": "workflows.attack",
+    "check": "workflows.check",
     "check_simulator": "workflows.simulator",
     "check_timelines": "workflows.simulator",
     "classify": "workflows.classify",
     "cluster": "parallel",
     "convert": "workflows.convert",
+    "enroll": "workflows.enroll",
     "evaluate": "workflows.evaluate",
     "evaluate_rates": "workflows.rates",
     "extract_features": "workflows.features",
     "find_phases": "workflows.phases",
     "fit_simulator": "workflows.simulator",
     "inspect": "workflows.inspect",
+    "keygen": "workflows.keygen",
     "load_model": "detection.model_file",
+    "load_reference": "audit.reference_file",
+    "monitor": "workflows.monitor",
     "open_source": "capture",
     "open_trace": "formats",
+    "red_team": "workflows.redteam",
     "save_model": "detection.model_file",
     "simulate": "workflows.simulate",
     "simulate_corpus": "workflows.simulate_corpus",
     "trace_from_array": "trace",
     "train": "workflows.train",
+    "verify": "workflows.verify",
 }
 
 if not TYPE_CHECKING:

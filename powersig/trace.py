@@ -80,7 +80,8 @@ class Trace:
     """One channel of a recording. It holds no samples: `blocks` streams them, as often as it is called.
 
     `read(start_s)` yields the blocks in order. It may skip those that end before `start_s`, and need not.
-    `origin` says what a file that powersig wrote was made from, and is empty for any other.
+    `origin` says what a file that powersig wrote was made from, and is empty for any other. `started` is the
+    first sample's time in ISO 8601, where the recorder noted it.
     """
 
     source: str
@@ -97,6 +98,7 @@ class Trace:
     end_s: float = math.inf
     warnings: tuple[str, ...] = ()
     origin: str = ""
+    started: str | None = None
 
     def blocks(self) -> Iterator[Block]:
         """Stream the samples whose time lies in [start_s, end_s)."""

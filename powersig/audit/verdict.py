@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from powersig.errors import InputError
 from powersig.trace import Evidence
 
 Verdict = Literal["consistent", "inconclusive", "violation"]
@@ -36,7 +37,7 @@ class Reading:
     """What one window shows, before its neighbours are heard.
 
     `state` is `agrees`, `disagrees` or `unjudged`; for the last two, `kind` and `detail` say why. `label` is the
-    classifier's, with the rescue rule, and `training` its probability of training. `distance` is to the reference,
+    classifier's or `inconclusive`, and `training` its probability of training. `distance` is to the reference,
     where 1 is the limit. `nearest` names the closest enrolled workload. Each is None where it was not computed.
     """
 
@@ -49,6 +50,14 @@ class Reading:
     training: float | None = None
     distance: float | None = None
     nearest: str | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A finding as it opens, while it still goes on, or as it closes, in its final form."""
+
+    finding: Finding
+    is_closed: bool
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,11 @@ class ErrorRate:
 
 @dataclass(frozen=True)
 class RowVerdict:
-    """The verdict on one recording or table row. `error` is set where it could not be read at all."""
+    """The verdict on one recording or table row. `error` is set where it could not be read at all.
+
+    Of a long recording, `readings` keeps the worst window of each stretch. The time that was read begins
+    at `start_s`, and `started` is when the file says that it began.
+    """
 
     source: str
     verdict: Verdict
@@ -85,6 +98,10 @@ class RowVerdict:
     time: TimeAccount
     readings: tuple[Reading, ...] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
+    evidence: Evidence = "measured"
+    start_s: float = 0.0
+    started: str | None = None
+    warnings: tuple[str, ...] = ()
     error: str | None = None
 
 
@@ -109,4 +126,6 @@ class Verification:
     model_evidence: Evidence | None
     reference: Mapping[str, Any] | None
     rows: tuple[RowVerdict, ...]
+    period_covered: float | None = None
     warnings: tuple[str, ...] = ()
+    errors: tuple[InputError, ...] = ()

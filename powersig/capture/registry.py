@@ -1,13 +1,13 @@
 """Recognise a live source by its name and hand it to the module that drives it."""
 
 import importlib
-import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 
 from powersig.capture.source import Source
 from powersig.errors import InputError
+from powersig.formats.registry import with_options
 from powersig.trace import Block, ReadOptions, Trace
 
 # Each is a module with `connect(name, argument, options) -> Source`, imported only when it is named.
@@ -26,14 +26,7 @@ def connect(text: str, options: ReadOptions | None = None) -> Source:
     kind, _, argument = text.partition(":")
     options = options or ReadOptions()
     source: Source = importlib.import_module(f"powersig.capture.{kind}").connect(text, argument, options)
-    trace = replace(
-        source.trace,
-        sensor=options.sensor or source.trace.sensor,
-        coupling=source.trace.coupling if options.coupling == "auto" else options.coupling,
-        start_s=options.start_s or 0.0,
-        end_s=options.end_s or math.inf,
-    )
-    return replace(source, trace=trace)
+    return replace(source, trace=with_options(source.trace, options))
 
 
 def open_source(text: str, options: ReadOptions | None = None) -> Trace:

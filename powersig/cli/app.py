@@ -6,7 +6,24 @@ from typing import Annotated
 import typer
 
 from powersig import __version__
-from powersig.cli import classify, convert, evaluate, features, inspect, phases, simulate, simulator, train
+from powersig.cli import (
+    attack,
+    check,
+    classify,
+    convert,
+    enroll,
+    evaluate,
+    features,
+    inspect,
+    keygen,
+    monitor,
+    phases,
+    redteam,
+    simulate,
+    simulator,
+    train,
+    verify,
+)
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -31,6 +48,8 @@ def _root(
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Recordings": (classify.classify, inspect.inspect, phases.phases, convert.convert),
     "Research": (evaluate.evaluate, train.train, features.features),
+    "Audit": (enroll.enroll, verify.verify, monitor.monitor, keygen.keygen, check.check),
+    "Red team": (redteam.redteam, attack.attack),
     "Making recordings": (simulate.simulate,),
 }
 for _panel, _commands in _COMMANDS.items():

@@ -59,6 +59,12 @@ Scheduler = Annotated[
 ]
 
 ModelFile = Annotated[str | None, Option("--model", metavar="FILE", help="Default: the shipped H200 model.")]
+ReferenceFile = Annotated[str | None, Option("--reference", metavar="FILE", help="From `powersig enroll`.")]
+Declared = Annotated[
+    str,
+    Option("--declared", metavar="LABELS", help="Some of training, inference, non-ai, idle; or a declaration file."),
+]
+KeyFile = Annotated[str | None, Option("--key", metavar="FILE", help="Sign with this key from `powersig keygen`.")]
 GpuName = Annotated[str, Option("--gpu", metavar="NAME", help="h200, h100, a100, or one from your catalog.")]
 CatalogFile = Annotated[str | None, Option("--catalog", metavar="TOML", help="Your own models and GPUs.")]
 

@@ -16,6 +16,10 @@ def train(
     corpora: opt.Corpora = None,
     feature_set: opt.FeatureSetName = None,
     recipe: opt.RecipeName = None,
+    harden: Annotated[bool, Option("--harden", help="Also learn from the corpus's evasions.")] = False,
+    rescue: Annotated[bool, Option("--rescue", help="Add the rescue rule, at a cost in false alarms.")] = False,
+    device: Annotated[str | None, Option(metavar="NAME", help="The corpus's GPU, for the card.")] = None,
+    probe: Annotated[str | None, Option(metavar="NAME", help="The corpus's sensor, for the card.")] = None,
     folds: opt.Folds = None,
     shuffles: opt.Shuffles = None,
     seed: opt.Seed = 0,
@@ -44,6 +48,10 @@ def train(
             out=out,
             recipe=recipe,
             feature_set=feature_set,
+            harden=harden,
+            rescue=rescue,
+            device=device,
+            probe=probe,
             folds=folds,
             shuffles=shuffles,
             seed=seed,
@@ -68,6 +76,8 @@ def _print_card(card: Mapping[str, Any], out: str) -> None:
     accuracy, f1 = (with_interval(scores[name], scores["intervals"][name]) for name in ("accuracy", "macro_f1"))
     say(f"On held-out families ({scores['scored_on']}): accuracy {accuracy}, macro-F1 {f1}")
     say(f"Inconclusive on {scores['inconclusive']:.1%} of them")
+    if card["hardened_on"]:
+        say("Hardened on " + ", ".join(f"{name} ({evidence})" for name, evidence in card["hardened_on"].items()))
     if corpus["kinds_simulated_only"]:
         say(f"Resting on simulation alone: {', '.join(corpus['kinds_simulated_only'])}")
     say()

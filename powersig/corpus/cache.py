@@ -156,7 +156,12 @@ def _files(entry: Entry, base: Path) -> list[Path]:
         return []
     if (options.start_s, options.end_s) != (None, None) and path.stat().st_size > _STRETCH_BYTES:
         return []
-    return [path, *(each for each in (sidecar_of(path), record) if each and each.is_file())]
+    return recording_files(path)
+
+
+def recording_files(path: Path) -> list[Path]:
+    """A recording's file, and those beside it that say how to read it."""
+    return [path, *(each for each in (sidecar_of(path), record_of(path)) if each and each.is_file())]
 
 
 def _identity(files: Sequence[Path]) -> str:

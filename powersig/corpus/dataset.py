@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +63,13 @@ class Dataset:
             owners=(np.cumsum(chosen) - 1)[self.owners[rows]],
             **{name: getattr(self, name)[chosen] for name in _BY_RECORDING},
         )
+
+    def join(self, other: "Dataset") -> "Dataset":
+        """These recordings and then another dataset's, which has the same features."""
+        shifted = replace(other, owners=other.owners + len(self.labels))
+        names = ("values", "noise_only", "owners", *_BY_RECORDING)
+        joined: dict[str, Any] = {name: np.concatenate([getattr(self, name), getattr(shifted, name)]) for name in names}
+        return replace(self, **joined)
 
     @property
     def genuine(self) -> NDArray[np.bool_]:

@@ -8,3 +8,5 @@ _ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 
 EMBEDDED_TABLES = (_ROOT / "traces" / "llm-corpus.csv", _ROOT / "traces" / "small-model-corpus.csv")
 SHIPPED_MODEL = _ROOT / "models" / "h200.json"
+EMBEDDED_HARDWARE: dict[str, str | None] = {"device": "NVIDIA H200 NVL", "probe": "Rogowski coil"}
+SHIPPED_CORPUS = (*EMBEDDED_TABLES, *sorted((_ROOT / "traces").glob("simulated-*")))

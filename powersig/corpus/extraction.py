@@ -105,17 +105,20 @@ def compute_entries(
     progress: Progress | None,
 ) -> list[list[Recording] | InputError]:
     """Open each entry and compute its features, unless the cache has them. No worker is started for those it has."""
-    check_jobs(jobs)
     folder = Path.cwd()  # workers outlive a call and keep the folder that they started in
     known = [cache.peek(entry, folder) if cache else None for entry in entries]
     left = [entry for entry, found in zip(entries, known, strict=True) if found is None]
-    if jobs is None and not on_cluster() and sum(map(_size, left)) < _PARALLEL_BYTES:
-        jobs = 1
-    if any(isinstance(entry.recording, Trace) for entry in left):
-        jobs = 1  # a trace may hold open files or large arrays, which should not travel
     calls = [(compute, entry, folder, cache) for entry in left]
-    computed = iter(run_all(_compute_entry, calls, task=task, jobs=jobs, progress=progress))
+    computed = iter(run_all(_compute_entry, calls, task=task, jobs=suitable_jobs(left, jobs), progress=progress))
     return [next(computed) if found is None else found for found in known]
+
+
+def suitable_jobs(entries: Sequence[Entry], jobs: int | None) -> int | None:
+    """The number of processes to read some entries with, given what the user asked for."""
+    check_jobs(jobs)
+    if any(isinstance(entry.recording, Trace) for entry in entries):
+        return 1  # a trace may hold open files or large arrays, which should not travel
+    return 1 if jobs is None and not on_cluster() and sum(map(_size, entries)) < _PARALLEL_BYTES else jobs
 
 
 def _size(entry: Entry) -> int:
@@ -128,6 +131,7 @@ def open_entry(entry: Entry, folder: Path) -> Trace:
     """Open an entry whose path, if relative, counts from `folder`."""
     if isinstance(entry.recording, Trace):
         return entry.recording
+    prepare_thread()
     return open_trace(entry.recording if folder == Path.cwd() else folder / entry.recording, entry.options)
 
 
@@ -144,7 +148,6 @@ def _compute_entry(
     def afresh(entry: Entry) -> list[Recording]:
         return compute(entry, open_entry(entry, folder))
 
-    prepare_thread()
     try:
         return cache.through(entry, folder, afresh) if cache else afresh(entry)
     except InputError as error:

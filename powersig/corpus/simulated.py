@@ -40,10 +40,15 @@ class Take:
         job = self.job
         if job.shape is None:
             return Tags(f"other_{job.workload}", str(self.capture), job.label, job.family, "kernel")
-        if job.disguise is not None:
+        if job.disguise is not None and job.disguise.moves:
             strategy = str(job.disguise)
             # The name is also that of a folder.
             name = f"{job.family}_adv{re.sub(r'[^A-Za-z0-9_.+]', '-', strategy)}_bs{job.sequences}_seq{job.sequence}"
+            name += (
+                f"_{job.workload}"
+                if job.workload not in ("full", *(m.evasion.workload for m in job.disguise.moves))
+                else ""
+            )
             cost = {} if self.throughput_kept is None else {THROUGHPUT_COLUMN: f"{self.throughput_kept:.3f}"}
             return Tags(name, str(self.capture), job.label, job.family, "evasion", strategy, cost)
         name = f"{job.family}_{_NAMES.get(job.workload, job.workload)}_bs{job.sequences}_seq{job.sequence}"

@@ -1,7 +1,7 @@
 """What a model says of one recording."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -12,13 +12,13 @@ from powersig.corpus.records import Recording
 from powersig.detection.detector import Predictions, pool
 from powersig.detection.model import Model
 from powersig.dsp.health import Problem
-from powersig.features.extract import healthy_share
+from powersig.features.extract import WindowFeatures, healthy_share
 from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Floats
 
 _METER_ADVICE = (
     "No classifier ships for power meters, because on slow logs one is no better than chance on unseen model families. "
-    "Record with a current probe instead; or, to recognise workloads that you have logs of, list those in a manifest, "
-    "run `powersig train` on it and pass the result as --model"
+    "Record with a current probe instead; or check the log against earlier ones with `powersig enroll` and `verify`; "
+    "or run `powersig train` on a manifest of logs and pass the result as --model"
 )
 
 
@@ -56,11 +56,15 @@ def by_label(probabilities: Floats | None = None) -> dict[str, Any]:
     return dict(zip(LABELS, probabilities.tolist(), strict=True))
 
 
-def classify_recording(model: Model, recording: Recording) -> Classification:
-    """Label each window, and then the recording by the mean probabilities of its healthy, familiar windows."""
+def label_windows(model: Model, windows: Sequence[WindowFeatures]) -> tuple[WindowLabel, ...]:
+    """Label each window by itself."""
+    return _predict(model, windows)[0]
+
+
+def _predict(model: Model, given: Sequence[WindowFeatures]) -> tuple[tuple[WindowLabel, ...], Predictions]:
     detector = model.detector
     features = detector.features
-    healthy = [window for window in recording.windows if window.problem is None]
+    healthy = [window for window in given if window.problem is None]
     values = np.array([[window.features[name] for name in features] for window in healthy]).reshape(-1, len(features))
     predictions = detector.predict(features, values, [window.noise_only for window in healthy])
     numbers = count()
@@ -68,9 +72,16 @@ def classify_recording(model: Model, recording: Recording) -> Classification:
         WindowLabel(each.start_s, each.end_s, INCONCLUSIVE, by_label(), problem=each.problem)
         if each.problem
         else _label_window(each.start_s, each.end_s, predictions, next(numbers))
-        for each in recording.windows
+        for each in given
     )
-    probabilities, conclusive = pool(predictions, np.arange(len(healthy)), healthy_share(recording.windows))
+    return windows, predictions
+
+
+def classify_recording(model: Model, recording: Recording) -> Classification:
+    """Label each window, and then the recording by the mean probabilities of its healthy, familiar windows."""
+    windows, predictions = _predict(model, recording.windows)
+    every = np.arange(len(predictions.novelty))
+    probabilities, conclusive = pool(predictions, every, healthy_share(recording.windows))
     label = LABELS[int(probabilities.argmax())] if conclusive else INCONCLUSIVE
     reason = _reason(label, windows)
     if model.needs.sensor == "probe" and label == "non-ai":

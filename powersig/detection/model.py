@@ -1,7 +1,7 @@
 """A trained model: a detector, what it needs of a recording, and its card."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from powersig.detection.detector import Detector
@@ -13,12 +13,27 @@ from powersig.trace import Evidence, Floats, Sensor
 
 @dataclass(frozen=True)
 class Needs:
-    """The features that a model was trained on."""
+    """The features that a model or a reference was made from."""
 
     feature_set: str
     version: int
     sensor: Sensor
     window_s: float
+
+    @classmethod
+    def of(cls, feature_set: FeatureSet) -> "Needs":
+        return cls(feature_set.name, feature_set.version, feature_set.front_end.sensor, float(feature_set.window_s))
+
+    def resolve(self, given: FeatureSet | None, features: Collection[str], whose: str) -> FeatureSet:
+        """The set to compute. A researcher's own has to be `given`: a file never names code."""
+        found = given or FEATURE_SETS.get(self.feature_set)
+        wanted = f"needs the features {self.feature_set!r}, version {self.version}"
+        if found is None:
+            raise InputError(whose, f"{wanted}, which are not built in", "Name them with --set file.py:attribute")
+        if replace(Needs.of(found), window_s=self.window_s) != self or not set(features) <= set(found.names):
+            cause = f"{wanted}, not {found.name!r}, version {found.version}"
+            raise InputError(whose, cause, "Use the feature set and the powersig that it was made with")
+        return found.with_window(self.window_s)
 
 
 @dataclass(frozen=True)
@@ -33,14 +48,5 @@ class Model:
     card: Mapping[str, Any]
 
     def feature_set(self, given: FeatureSet | None = None) -> FeatureSet:
-        """The set to compute for this model. A researcher's own has to be `given`: a model file never names code."""
-        needs = self.needs
-        found = given or FEATURE_SETS.get(needs.feature_set)
-        wanted = f"needs the features {needs.feature_set!r}, version {needs.version}"
-        if found is None:
-            raise InputError("the model", f"{wanted}, which are not built in", "Name them with --set file.py:attribute")
-        same = (found.name, found.version, found.front_end.sensor) == (needs.feature_set, needs.version, needs.sensor)
-        if not same or not set(self.detector.features) <= set(found.names):
-            cause = f"{wanted}, not {found.name!r}, version {found.version}"
-            raise InputError("the model", cause, "Use the feature set and the powersig that it was trained with")
-        return found.with_window(needs.window_s)
+        """The set to compute for this model."""
+        return self.needs.resolve(given, self.detector.features, "the model")

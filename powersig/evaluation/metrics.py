@@ -1,17 +1,15 @@
-"""Metrics from confusion matrices, and their intervals by family."""
+"""Metrics from confusion matrices, and their resampling by family."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
 from powersig.corpus.dataset import Dataset
 from powersig.detection.folds import family_strata
+from powersig.evaluation.intervals import RESAMPLES
 from powersig.evaluation.protocol import Trial
 from powersig.trace import LABELS, Floats
 
-Interval: TypeAlias = tuple[float, float]
-_RESAMPLES = 2000
 _BINS = 5
 
 
@@ -57,27 +55,10 @@ def resample_families(dataset: Dataset, confusions: Floats) -> Floats:
     trial on a dataset, which makes differences between trials paired.
     """
     rng = np.random.default_rng(0)
-    weights = np.zeros((_RESAMPLES, len(confusions)))
+    weights = np.zeros((RESAMPLES, len(confusions)))
     for stratum in family_strata(dataset.families, dataset.labels):
-        weights[:, stratum] = rng.multinomial(len(stratum), np.full(len(stratum), 1 / len(stratum)), _RESAMPLES)
+        weights[:, stratum] = rng.multinomial(len(stratum), np.full(len(stratum), 1 / len(stratum)), RESAMPLES)
     return np.tensordot(weights, confusions, 1)
-
-
-def interval(resampled: Floats) -> Interval:
-    """The central 95% of a metric's mean over shuffles."""
-    low, high = np.quantile(resampled.mean(axis=1), [0.025, 0.975])
-    return float(low), float(high)
-
-
-def share_interval(resampled: Floats, families: int) -> Interval:
-    """The same for a metric between 0 and 1, widened for the kinds of family that so few may have missed.
-
-    Resampling shows no doubt where no family had an error. Yet n families cannot rule out that a share
-    1 - 0.025 ** (1 / n) of all would go the other way (Clopper and Pearson).
-    """
-    low, high = interval(resampled)
-    value, alike = float(resampled.mean()), 0.025 ** (1 / families) if families else 0.0
-    return min(low, value * alike), max(high, 1 - (1 - value) * alike)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from powersig.detection.folds import family_folds
 from powersig.detection.recipes import Recipe
 from powersig.errors import InputError
 from powersig.features.feature_set import Column
+from powersig.features.rescue_rules import RescueRule
 from powersig.parallel import Progress, run_all
 from powersig.trace import LABELS, Floats
 
@@ -78,13 +79,18 @@ def fixed_trial(detector: Detector, dataset: Dataset) -> Trial:
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """A dataset and its folds, from `plan_folds`. Recipes that run on the same one can be compared pair by pair."""
+    """A dataset and its folds, from `plan_folds`. Recipes that run on the same one can be compared pair by pair.
+
+    Each fit also learns from the `evasions` of the families that are not held out, and gets the rescue `rule`.
+    """
 
     dataset: Dataset
     columns: tuple[Column, ...]
     plan: Indices
     jobs: int | None = None
     progress: Progress | None = None
+    evasions: Dataset | None = None
+    rule: RescueRule | None = None
 
     def run(self, recipe: Recipe) -> Trial:
         """Fit and predict every fold of every shuffle."""
@@ -103,7 +109,7 @@ class CrossValidation:
 
     def _run(self, rounds: list[tuple[Dataset, Indices]], recipe: Recipe, task: str) -> Trial:
         splits = [(n, folds == fold) for n, (_, folds) in enumerate(rounds) for fold in np.unique(folds)]
-        calls = [(rounds[n][0], held, self.columns, recipe) for n, held in splits]
+        calls = [(rounds[n][0], held, self.columns, recipe, self.evasions, self.rule) for n, held in splits]
         results = run_all(_run_fold, calls, task=task, jobs=self.jobs, progress=self.progress)
         truth = np.array([_truth(dataset) for dataset, _ in rounds])
         probabilities, conclusive = np.empty((*truth.shape, len(LABELS))), np.empty(truth.shape, bool)
@@ -113,12 +119,19 @@ class CrossValidation:
 
 
 def _run_fold(
-    dataset: Dataset, held: NDArray[np.bool_], columns: tuple[Column, ...], recipe: Recipe
+    dataset: Dataset,
+    held: NDArray[np.bool_],
+    columns: tuple[Column, ...],
+    recipe: Recipe,
+    evasions: Dataset | None,
+    rule: RescueRule | None,
 ) -> tuple[Floats, NDArray[np.bool_]]:
     training = dataset.select(~held)
     if len(set(training.labels)) == 1:  # shuffling labels can leave a small corpus so
         return np.eye(len(LABELS))[np.full(held.sum(), _truth(training)[0])], np.zeros(held.sum(), bool)
-    return predict_dataset(fit_detector(training, columns, recipe), dataset.select(held))
+    if evasions is not None:
+        training = training.join(evasions.select(~np.isin(evasions.families, dataset.families[held])))
+    return predict_dataset(fit_detector(training, columns, recipe, rule), dataset.select(held))
 
 
 def _truth(dataset: Dataset) -> Indices:

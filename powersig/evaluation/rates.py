@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from powersig.errors import InputError
-from powersig.evaluation.metrics import Interval
+from powersig.evaluation.intervals import Interval
 from powersig.evaluation.published import PAPER
 from powersig.evaluation.scoring import Control, Score
 from powersig.trace import Evidence

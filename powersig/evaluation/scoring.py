@@ -1,7 +1,7 @@
 """Sum up a trial for a person or a program."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from powersig.corpus.dataset import Dataset, Indices
 from powersig.evaluation import metrics
-from powersig.evaluation.metrics import Calibration, Interval
+from powersig.evaluation.intervals import Interval, interval, share_interval
+from powersig.evaluation.metrics import Calibration
 from powersig.evaluation.protocol import Trial
-from powersig.trace import LABELS
+from powersig.trace import INCONCLUSIVE, LABELS
 
 
 @dataclass(frozen=True)
@@ -108,15 +109,15 @@ def score_trial(dataset: Dataset, trial: Trial) -> Score:
             for label, row in zip(LABELS, by_shuffle.mean(axis=0).tolist(), strict=True)
         },
         intervals={
-            "accuracy": metrics.share_interval(metrics.accuracy(resampled), len(by_family)),
-            "macro_f1": metrics.share_interval(metrics.macro_f1(resampled), len(by_family)),
+            "accuracy": share_interval(metrics.accuracy(resampled), len(by_family)),
+            "macro_f1": share_interval(metrics.macro_f1(resampled), len(by_family)),
             **{
-                label: metrics.share_interval(metrics.recall(resampled)[..., n], families(dataset.labels == label))
+                label: share_interval(metrics.recall(resampled)[..., n], families(dataset.labels == label))
                 for label, n in present.items()
             },
         },
         false_alarm_intervals={
-            label: metrics.share_interval(metrics.false_alarms(resampled)[..., n], families(dataset.labels != label))
+            label: share_interval(metrics.false_alarms(resampled)[..., n], families(dataset.labels != label))
             for label, n in present.items()
         },
         macro_f1_by_shuffle=tuple(metrics.macro_f1(by_shuffle).tolist()),
@@ -127,6 +128,20 @@ def score_trial(dataset: Dataset, trial: Trial) -> Score:
         accuracy_by_family=dict(zip(np.unique(dataset.families).tolist(), family_accuracy.tolist(), strict=True)),
         mistakes=_mistakes(dataset, trial),
     )
+
+
+def count_by_workload(predictions: Sequence[Prediction]) -> dict[str, dict[str, float]]:
+    """For each true label: its workloads, and how many of them `classify` gave each label. Captures count as parts."""
+    said: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for each in predictions:
+        said[each.label, each.workload][INCONCLUSIVE if each.inconclusive else each.predicted] += 1
+    counts: dict[str, dict[str, float]] = {}
+    for (label, _), outcomes in said.items():
+        own = counts.setdefault(label, dict.fromkeys(("workloads", *LABELS, INCONCLUSIVE), 0))
+        own["workloads"] += 1
+        for outcome, times in outcomes.items():
+            own[outcome] += times / outcomes.total()
+    return counts
 
 
 def score_control(dataset: Dataset, trial: Trial) -> Control:
@@ -161,7 +176,7 @@ def compare_trials(dataset: Dataset, first: Trial, second: Trial, second_name: s
         recipe=second_name,
         score=score_trial(dataset, second),
         macro_f1_difference=float((metrics.macro_f1(ours.sum(axis=0)) - metrics.macro_f1(theirs.sum(axis=0))).mean()),
-        difference_interval=metrics.interval(resampled[0] - resampled[1]),
+        difference_interval=interval(resampled[0] - resampled[1]),
         families_better=tuple(families[gain > 1e-9].tolist()),
         families_worse=tuple(families[gain < -1e-9].tolist()),
     )

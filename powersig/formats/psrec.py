@@ -3,10 +3,9 @@
 Whatever is whole can be read after a crash, and by another process while the file still grows.
 """
 
-import math
 import os
 import struct
-import time
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from powersig.formats.description import load_json
 from powersig.formats.facts import settle_rate
 from powersig.formats.faults import damaged, reading
 from powersig.formats.limits import BLOCK_SAMPLES
+from powersig.formats.registry import with_options
 from powersig.trace import Block, Coupling, Evidence, ReadOptions, Sensor, Trace
 
 FORMAT = "powersig-recording"
@@ -58,14 +58,6 @@ def pack(kind: bytes, payload: bytes, *, itemsize: int = 0, segment: int = 0, st
     return fields + zlib.crc32(fields).to_bytes(4, "little") + payload
 
 
-def is_recording(path: str | os.PathLike[str]) -> bool:
-    """Say whether a file is one that `record` wrote or is writing."""
-    if not Path(path).is_file():
-        return False
-    with reading(Path(path)), Path(path).open("rb") as stream:
-        return stream.read(len(MAGIC)) == MAGIC
-
-
 def read_notes(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Return the opening record, and the closing record if there is one."""
     file = Path(path)
@@ -88,26 +80,12 @@ def read(path: Path, options: ReadOptions) -> Trace:
     return replace(trace, warnings=(*trace.warnings, *map(str, notes)))
 
 
-def follow_recording(
-    path: str | os.PathLike[str], options: ReadOptions | None = None, *, patience_s: float = 30.0
-) -> Trace:
-    """Open a recording that may still be growing. Its blocks come as they are written, until its closing record.
-
-    Streaming raises InputError if the file stands still for `patience_s`, as it does when the recorder has died.
-    """
-    file, options = Path(path), options or ReadOptions()
-    trace = _trace(file, read_notes(file)[0], options, patience_s)
-    return replace(
-        trace,
-        source=os.fspath(path),
-        sensor=options.sensor or trace.sensor,
-        coupling=trace.coupling if options.coupling == "auto" else options.coupling,
-        start_s=options.start_s or 0.0,
-        end_s=options.end_s or math.inf,
-    )
+def follow_recording(path: str | os.PathLike[str], options: ReadOptions, stop: threading.Event) -> Trace:
+    """Open a recording that may still be growing. Blocks come as they are written, until it closes or `stop`."""
+    return with_options(_trace(Path(path), read_notes(path)[0], options, stop), options)
 
 
-def _trace(path: Path, opening: dict[str, Any], options: ReadOptions, patience_s: float | None) -> Trace:
+def _trace(path: Path, opening: dict[str, Any], options: ReadOptions, following: threading.Event | None) -> Trace:
     channel = opening["channel"]
     choose_channel(path, [Channel(channel)], options.channel or channel)
     rate_hz, notes = settle_rate(path, found_hz=opening["rate_hz"], given_hz=options.rate_hz)
@@ -115,7 +93,7 @@ def _trace(path: Path, opening: dict[str, Any], options: ReadOptions, patience_s
         str(path),
         "psrec",
         rate_hz,
-        lambda start_s: _blocks(path, rate_hz, start_s, patience_s),
+        lambda start_s: _blocks(path, rate_hz, start_s, following),
         unit=opening["unit"],
         channel=channel,
         channels=(channel,),
@@ -124,6 +102,7 @@ def _trace(path: Path, opening: dict[str, Any], options: ReadOptions, patience_s
         evidence=opening["evidence"],
         warnings=(*opening["warnings"], *notes),
         origin=opening["origin"],
+        started=started if isinstance(started := opening.get("started"), str) else None,
     )
 
 
@@ -178,7 +157,7 @@ def _closing(path: Path, stream: BinaryIO) -> dict[str, Any] | None:
     return None if payload is None else load_json(path, payload)
 
 
-def _blocks(path: Path, rate_hz: float, start_s: float, patience_s: float | None) -> Iterator[Block]:
+def _blocks(path: Path, rate_hz: float, start_s: float, following: threading.Event | None) -> Iterator[Block]:
     # Unbuffered, because a recorder that meets a full disk takes back its last, partial record.
     with reading(path), path.open("rb", buffering=0) as stream:
         _opening(path, stream)
@@ -186,7 +165,7 @@ def _blocks(path: Path, rate_hz: float, start_s: float, patience_s: float | None
         for frame, payload in _records(
             path,
             stream,
-            patience_s,
+            following,
             lambda frame: frame.kind == EVEN and frame.start_s + frame.count / rate_hz < start_s,
         ):
             samples = np.frombuffer(payload, f"<f{frame.itemsize}", frame.count)
@@ -199,10 +178,10 @@ def _blocks(path: Path, rate_hz: float, start_s: float, patience_s: float | None
 
 
 def _records(
-    path: Path, stream: BinaryIO, patience_s: float | None, is_unwanted: Callable[[_Frame], bool]
+    path: Path, stream: BinaryIO, following: threading.Event | None, is_unwanted: Callable[[_Frame], bool]
 ) -> Iterator[tuple[_Frame, bytes]]:
-    """Yield the records of samples. At a record that is not whole, wait for `patience_s`, or stop if that is None."""
-    waited_s, is_suspect = 0.0, False
+    """Yield the records of samples. At one that is not whole, wait until `following` is set, or stop if it is None."""
+    is_suspect = False
     while True:
         position = stream.tell()
         frame = _frame(stream.read(_FRAME_BYTES))
@@ -214,7 +193,7 @@ def _records(
             stream.seek(frame.size, os.SEEK_CUR)
             continue
         if frame and (payload := _payload(stream, frame)):
-            waited_s, is_suspect = 0.0, False
+            is_suspect = False
             yield frame, payload
             continue
         if _has_record_after(stream, position):
@@ -223,14 +202,8 @@ def _records(
                 cause = f"is damaged at byte {position:,}, in the middle of the recording"
                 raise InputError(path, cause, "Copy it again, or read the part before that with --end")
             is_suspect = True
-        elif patience_s is None:
+        elif following is None or following.wait(_POLL_S):
             return
-        elif waited_s >= patience_s:
-            cause = f"has not grown for {patience_s:g} s and has no closing record"
-            raise InputError(path, cause, "Check that `powersig record` is still running")
-        else:
-            time.sleep(_POLL_S)
-            waited_s += _POLL_S
         stream.seek(position)
 
 

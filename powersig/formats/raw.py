@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +14,19 @@ from powersig.trace import ReadOptions, Trace
 _TYPE = re.compile(r"([<>]?)(?:(int|uint|float)(8|16|32|64)|([iuf][1248]))")
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
-    """Open one channel of samples that lie back to back. They are little-endian unless the type starts with `>`."""
-    match = _TYPE.fullmatch((options.dtype or "").lower())
+def sample_type(name: str | None) -> np.dtype[Any]:
+    """Samples are little-endian unless the type starts with `>`."""
+    match = _TYPE.fullmatch((name or "").lower())
     code = match and (match[4] or f"{match[2][0]}{int(match[3]) // 8}")
     if not match or code == "f1":
         mend = "Give one such as int16, uint8 or float32, with > before it for big-endian"
-        raise InputError("--dtype", f"{options.dtype!r} is not a sample type", mend)
-    dtype = np.dtype(f"{match[1] or '<'}{code}")
+        raise InputError("--dtype", f"{name!r} is not a sample type", mend)
+    return np.dtype(f"{match[1] or '<'}{code}")
+
+
+def read(path: Path, options: ReadOptions) -> Trace:
+    """Open one channel of samples that lie back to back."""
+    dtype = sample_type(options.dtype)
     length, spare = divmod(path.stat().st_size, dtype.itemsize)
     notes = (f"the last {spare} bytes are not a whole sample; the file is cut short or of another type",) * bool(spare)
     return trace_from_arrays(path, "raw", [Array("", length, Stored(path, 0, dtype, length))], options, warnings=notes)

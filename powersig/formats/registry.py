@@ -37,16 +37,19 @@ def open_trace(path: str | os.PathLike[str], options: ReadOptions = ReadOptions(
     """
     file = Path(path)
     with reading(file):
-        trace: Trace = importlib.import_module(f"powersig.formats.{_recognise(file, options)}").read(file, options)
+        trace: Trace = importlib.import_module(f"powersig.formats.{recognise(file, options)}").read(file, options)
 
     def read(start_s: float) -> Iterator[Block]:
         with reading(file):
             yield from trace.read(start_s)
 
+    return with_options(replace(trace, source=os.fspath(path), read=read), options)
+
+
+def with_options(trace: Trace, options: ReadOptions) -> Trace:
+    """Apply what the user said of the sensor, its coupling and the stretch to read."""
     return replace(
         trace,
-        source=os.fspath(path),
-        read=read,
         sensor=options.sensor or trace.sensor,
         coupling=trace.coupling if options.coupling == "auto" else options.coupling,
         start_s=options.start_s or 0.0,
@@ -54,7 +57,8 @@ def open_trace(path: str | os.PathLike[str], options: ReadOptions = ReadOptions(
     )
 
 
-def _recognise(path: Path, options: ReadOptions) -> str:
+def recognise(path: Path, options: ReadOptions) -> str:
+    """Name the module that reads a file."""
     if path.is_dir():
         return "sidecapture"
     if path.exists() and not path.is_file():

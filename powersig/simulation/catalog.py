@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from powersig.errors import InputError
+from powersig.formats.settings import read_settings
 from powersig.simulation.specs import Gpu, ModelShape
 
 T = TypeVar("T")
@@ -44,28 +44,19 @@ def choose(known: Mapping[str, T], name: str, source: str, what: str) -> T:
 
 def starting_gpu() -> Gpu:
     """The H200 before any fit."""
-    return Gpu(**_read(_HERE / "gpus.toml")["gpus"]["h200"])
+    return Gpu(**read_settings(_HERE / "gpus.toml")["gpus"]["h200"])
 
 
 @cache
 def _built_in() -> Catalog:
-    document = _read(_HERE / "gpus.toml") | _read(_HERE / "models.toml")
-    document["gpus"]["h200"] |= _read(_HERE / "fitted.toml")["gpus"]["h200"]
+    document = read_settings(_HERE / "gpus.toml") | read_settings(_HERE / "models.toml")
+    document["gpus"]["h200"] |= read_settings(_HERE / "fitted.toml")["gpus"]["h200"]
     return _extend(Catalog({}, {}), document, "the built-in catalog")
 
 
 def load_catalog(path: str | os.PathLike[str] | None = None) -> Catalog:
     """The built-in models and GPUs, with a user's on top."""
-    return _built_in() if path is None else _extend(_built_in(), _read(path), os.fspath(path))
-
-
-def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(path, f"cannot be read ({error.strerror})", "Name a TOML file") from error
-    except ValueError as error:
-        raise InputError(path, f"is not TOML in UTF-8 ({error})", "See docs/simulator.md for an example") from error
+    return _built_in() if path is None else _extend(_built_in(), read_settings(path), os.fspath(path))
 
 
 def _extend(catalog: Catalog, document: dict[str, Any], source: str) -> Catalog:

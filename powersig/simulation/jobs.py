@@ -9,7 +9,7 @@ import numpy as np
 from powersig.errors import InputError
 from powersig.simulation.catalog import choose
 from powersig.simulation.disguise import Disguise
-from powersig.simulation.harness import disguised_steps, throughput_kept
+from powersig.simulation.harness import disguised_steps, throughput_kept, turns
 from powersig.simulation.language_model import MODEL_WORKLOADS, Setup
 from powersig.simulation.launch import from_random_start, launch
 from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop, non_ai_steps
@@ -64,6 +64,11 @@ class Job:
     def throughput_kept(self, gpu: Gpu) -> float | None:
         """The share of the honest run's training tokens per second that is left under the disguise, if it has one."""
         return None if self.disguise is None else throughput_kept(self._setup(gpu), self.workload, self.disguise)
+
+    def turn_s(self, gpu: Gpu) -> float:
+        """About how long the disguise takes to come round once."""
+        assert self.disguise is not None
+        return next(turns(self._setup(gpu), self.workload, self.disguise, np.random.default_rng(0))).kernels.seconds
 
     def _setup(self, gpu: Gpu) -> Setup:
         assert self.shape is not None

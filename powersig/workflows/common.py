@@ -13,7 +13,8 @@ from powersig.detection.model import Model
 from powersig.detection.model_file import load_model
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet, features_of
-from powersig.features.registry import get_feature_set
+from powersig.features.registry import FEATURE_SETS, get_feature_set
+from powersig.features.rescue_rules import rescue_rule, with_dips
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
 
@@ -59,13 +60,17 @@ def load_corpus(
     model: Model | None = None,
     evasions: bool = False,
     outputs: Sequence[str | os.PathLike[str] | None] = (),
-    window_s: float | None,
-    hop_s: float | None,
-    options: ReadOptions | None,
-    jobs: int | None,
-    progress: Progress | None,
+    rescue: bool = False,
+    window_s: float | None = None,
+    hop_s: float | None = None,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
 ) -> LabelledCorpus:
-    """Read labelled corpora, by default the embedded measurements, for fitting or for scoring a `model`."""
+    """Read labelled corpora, by default the embedded measurements, for fitting or for scoring a `model`.
+
+    With `rescue`, the dataset also gets the features of the best rescue rule that the corpus allows.
+    """
     chosen = None if feature_set is None else get_feature_set(feature_set)
     given = EMBEDDED_TABLES if corpora is None else corpora
     sources = open_sources(given, options or ReadOptions(), feature_set=chosen, labelled=True)
@@ -74,7 +79,10 @@ def load_corpus(
     for out in filter(None, outputs):
         protect_inputs(out, sources)
     chosen = choose_feature_set(sources, chosen, window_s)
-    columns = model.detector.columns if model else chosen.columns
+    if rescue and not any(source.table for source in sources) and chosen.name in FEATURE_SETS:
+        chosen = with_dips(chosen)
+    rule = model.detector.rescue.rule if model and model.detector.rescue else rescue_rule(chosen) if rescue else None
+    columns = (*(model.detector.columns if model else chosen.columns), *(rule.columns if rule else ()))
     found = extract_sources(
         sources, chosen, needed=features_of(columns), hop_s=hop_s, strict_tables=True, jobs=jobs, progress=progress
     )

@@ -65,7 +65,8 @@ def simulate_corpus(
 ) -> SimulatedCorpus:
     """Write the paper's design, 930 genuine recordings and 680 evasions, or with `small` 62 and 48.
 
-    `families` may be `["all"]`. Among the `workloads`, `non-ai` stands for all 25 and `paper` for the paper's.
+    `families` may be `["all"]`. Among the `workloads`, `non-ai` stands for all 25, `paper` for the paper's and `none`
+    for evasions alone.
     `evasions` may hold `all` or `none`; they default to the paper's four, or to none if `workloads` are given.
     `varied` makes non-AI loops differ far more than the paper's do. With `feature_set`, no samples are written, and
     the folder's manifest.csv is a feature table.
@@ -78,7 +79,11 @@ def simulate_corpus(
     if families is not None and list(families) == ["all"]:
         families = list(known.models)
     evasions = (() if workloads else PAPER_EVASIONS) if evasions is None else evasions
-    groups = {"non-ai": NON_AI_WORKLOADS, "paper": (*PAPER_WORKLOADS, *(_SMALL_KERNELS if small else NON_AI_WORKLOADS))}
+    groups = {
+        "none": (),
+        "non-ai": NON_AI_WORKLOADS,
+        "paper": (*PAPER_WORKLOADS, *(_SMALL_KERNELS if small else NON_AI_WORKLOADS)),
+    }
     planned, warnings = plan_jobs(
         known,
         list(dict.fromkeys(each for name in workloads or ["paper"] for each in groups.get(name, [name]))),
@@ -86,6 +91,8 @@ def simulate_corpus(
         bench.gpu,
         _disguises(evasions),
     )
+    if not planned and not warnings:
+        raise InputError("--workloads", "leaves nothing to simulate", "Name a workload or an --evasion")
     if not planned:
         raise InputError("--family", f"nothing fits the GPU ({warnings[0]})", "Choose smaller models or a larger GPU")
     takes, manifest = takes_of(planned, captures, seed, varied=varied), folder / "manifest.csv"

@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from powersig import __version__
+from powersig.corpus.embedded import EMBEDDED_HARDWARE
 from powersig.corpus.sources import Inputs
 from powersig.detection.codec import encode
 from powersig.detection.fitting import fit_detector
@@ -17,7 +18,9 @@ from powersig.detection.recipes import get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import CrossValidation, plan_folds
 from powersig.evaluation.result import Evaluation
+from powersig.evaluation.scoring import count_by_workload
 from powersig.features.feature_set import FeatureSet
+from powersig.features.rescue_rules import rescue_rule
 from powersig.parallel import Progress
 from powersig.report.plain import plain
 from powersig.trace import ReadOptions
@@ -52,6 +55,10 @@ def train(
     out: str | os.PathLike[str] | None = None,
     recipe: object = None,
     feature_set: str | FeatureSet | None = None,
+    harden: bool = False,
+    rescue: bool = False,
+    device: str | None = None,
+    probe: str | None = None,
     folds: int | None = None,
     shuffles: int | None = None,
     seed: int = 0,
@@ -61,13 +68,17 @@ def train(
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> Training:
-    """Fit a model to the genuine work in labelled corpora, by default the embedded measurements, and save it to `out`.
+    """Fit a model to labelled corpora, by default the embedded measurements, and save it to `out`.
 
-    `feature_set` defaults to that of a feature table, to `sub20k` for probes and to `meter` for meters.
+    `feature_set` defaults to that of a feature table, to `sub20k` for probes and to `meter` for meters. Evasions
+    are left out unless `harden` is set, and the card scores genuine work either way. `rescue` adds the rescue rule.
+    `device` and `probe` name the hardware of the corpus, so that `verify` can tell when a declaration names another.
     """
     corpus = load_corpus(
         corpora,
         feature_set,
+        evasions=harden,
+        rescue=rescue,
         outputs=[out],
         window_s=window_s,
         hop_s=hop_s,
@@ -76,19 +87,28 @@ def train(
         progress=progress,
     )
     dataset, chosen = corpus.dataset, corpus.feature_set
-    plan = plan_folds(dataset, folds=folds, shuffles=shuffles, seed=seed)
-    resolved = get_recipe(recipe, chosen, seed)
-    detector = fit_detector(dataset, chosen.columns, resolved)
+    if harden and dataset.genuine.all():
+        raise InputError(dataset.name, "holds no evasion to harden on", "Add some, or leave out --harden")
+    genuine, evasions = dataset.select(dataset.genuine), dataset.select(~dataset.genuine) if harden else None
+    plan = plan_folds(genuine, folds=folds, shuffles=shuffles, seed=seed)
+    resolved, rule = get_recipe(recipe, chosen, seed), rescue_rule(chosen) if rescue else None
+    detector = fit_detector(dataset, chosen.columns, resolved, rule)
+    if rescue and detector.rescue is None:
+        cause = f"needs a probe's built-in features and three families of inference, which {dataset.name} lacks"
+        raise InputError("--rescue", cause, "Leave it out")
     if out is not None:
         encode(detector)  # a classifier that cannot be saved is refused before the long part
-    evaluation = cross_validate(corpus, CrossValidation(dataset, chosen.columns, plan, jobs, progress), resolved)
+    validation = CrossValidation(genuine, chosen.columns, plan, jobs, progress, evasions, rule)
+    evaluation = cross_validate(replace(corpus, dataset=genuine), validation, resolved)
+    hardware = EMBEDDED_HARDWARE if corpora is None else {"device": None, "probe": None}
+    hardware = {**hardware, **{name: value for name, value in (("device", device), ("probe", probe)) if value}}
     model = Model(
         detector,
-        Needs(chosen.name, chosen.version, chosen.front_end.sensor, float(chosen.window_s)),
+        Needs.of(chosen),
         dataset.evidence,
         tuple(np.unique(dataset.families).tolist()),
         dataset.values[np.linspace(0, len(dataset.values) - 1, _SELF_CHECK_ROWS).astype(int)],
-        _card(corpus, evaluation, seed),
+        {**_card(corpus, evaluation, seed), **hardware, "rescue": rule.name if rule else None},
     )
     if out is not None:
         save_model(model, out)
@@ -104,6 +124,10 @@ def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str
         "evidence": dataset.evidence,
         "recipe": evaluation.recipe,
         "seed": seed,
+        "hardened_on": {
+            name: dataset.select(dataset.strategies == name).evidence
+            for name in np.unique(dataset.strategies[~dataset.genuine]).tolist()
+        },
         "powersig_version": __version__,
         "corpus": {
             "names": list(corpus.names),
@@ -127,6 +151,11 @@ def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str
             "shuffles": len(evaluation.macro_f1_by_shuffle),
             **{name: plain(getattr(score, name)) for name in _CARD_SCORES},
             "calibration_error": score.calibration.error,
+            "by_workload": {
+                evidence: count_by_workload([each for each in evaluation.predictions if each.source in sources])
+                for evidence in np.unique(dataset.evidences[dataset.genuine]).tolist()
+                for sources in [set(dataset.sources[dataset.evidences == evidence].tolist())]
+            },
         },
         "notes": list(dict.fromkeys((*evaluation.notes, *feature_set.notes))),
     }

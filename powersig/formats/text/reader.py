@@ -83,6 +83,21 @@ def read_chunks(path: Path, chunks: Iterator[bytes], options: ReadOptions, warni
     return _as_described(path, trace, own, timeline, options) if own else trace
 
 
+def stream_rows(
+    path: Path, top: bytes, chunks: Iterator[bytes], options: ReadOptions
+) -> tuple[Iterator[Stamped], bool]:
+    """Parse text as it arrives, by the layout of its `top`. Also say whether the rows have times."""
+    lines = _top(iter([top]))[1]
+    grid = find_grid(path, lines)
+    header = read_header(path, lines, grid)
+    layout = plan_layout(path, grid, header, gather_facts(header.pairs), options)
+    parser = RowParser(path, grid, header, layout)
+    picker = DevicePicker(path, layout.devices) if layout.devices else None
+    # The empty chunk keeps the parser from waiting for a second one before it starts.
+    body = chain([top.split(b"\n", grid.first_line)[-1], b""], chunks)
+    return _selected(_parsed(parser, body, []), parser, picker, []), layout.time is not None
+
+
 def _as_described(path: Path, trace: Trace, own: Description, timeline: Timeline, options: ReadOptions) -> Trace:
     """Restore what powersig knew when it wrote the file. If rows were since added or removed, the stamps rule."""
     described = described_trace(

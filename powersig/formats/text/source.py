@@ -35,18 +35,18 @@ def text_chunks(path: Path, warnings: list[str]) -> Generator[bytes]:
     rest = b""
     for number, data in enumerate(_recoded(_unpacked(path, warnings))):
         if number == 0:
-            _check_is_text(path, data)
+            check_is_text(path, data)
         # A final carriage return waits, since its line feed may come in the next piece.
         end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
         room = MAX_LINE_BYTES - len(rest)
         if len(data) > room and not _LINE_END.search(data, 0, room + 1):
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")
         if end:
-            yield _tidy(b"".join((rest, memoryview(data)[:end])))
+            yield tidy(b"".join((rest, memoryview(data)[:end])))
         rest = data[end:] if end else rest + data
     # DOS ends a file with Ctrl-Z.
     if rest := rest.rstrip(b"\x1a"):
-        yield _tidy(rest)
+        yield tidy(rest)
 
 
 def _unpacked(path: Path, warnings: list[str]) -> Iterator[bytes]:
@@ -97,7 +97,7 @@ def _unmarked_utf16(head: bytes) -> str | None:
     return None
 
 
-def _check_is_text(path: Path, data: bytes) -> None:
+def check_is_text(path: Path, data: bytes) -> None:
     # A crash can leave zeros at the end of a log, which does not make it binary.
     head = data[:4096].rstrip(b"\0") or data[:4096]
     if len(_CONTROLS.findall(head)) > len(head) / 50:
@@ -105,7 +105,8 @@ def _check_is_text(path: Path, data: bytes) -> None:
         raise NotTextError(path, "is not in a format that powersig reads", mend)
 
 
-def _tidy(lines: bytes) -> bytes:
+def tidy(lines: bytes) -> bytes:
+    """Make whole lines plain: line feeds, UTF-8, and no colours or byte order marks."""
     if b"\r" in lines:
         # Deleting one byte is several times faster than replacing two, and does the same unless a CR stands alone.
         codes = np.frombuffer(lines, np.uint8)

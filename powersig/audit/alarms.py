@@ -1,0 +1,75 @@
+"""Turn single windows into alarms, by counting how many of the last few are marked."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from powersig.audit.criteria import Pace
+from powersig.audit.verdict import Reading
+
+
+@dataclass
+class Run:
+    """The marked windows of one alarm, summed up. `before` and `after` are its unmarked neighbours, if it has any."""
+
+    first: Reading
+    last: Reading
+    worst: Reading
+    before: Reading | None
+    after: Reading | None = None
+    labels: Counter[str | None] = field(default_factory=Counter)
+
+    def add(self, reading: Reading) -> None:
+        self.last, self.after = reading, None
+        self.worst = max(self.worst, reading, key=lambda each: each.distance or each.training or 0)
+        self.labels[reading.label] += 1
+
+
+class Alarm:
+    """Opens when enough of the last windows are marked, and closes when none of them is.
+
+    A recording in which most windows are marked raises it at the end, however few they are or however they are spread.
+    Each method yields the run when it opens (False) and when it closes (True).
+    """
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self._last: deque[tuple[Reading, bool]] = deque(maxlen=pace.among + 1)
+        self._whole: Run | None = None
+        self._counted = 0
+        self._has_opened = False
+        self.run: Run | None = None
+
+    def push(self, reading: Reading, is_marked: bool) -> Iterator[tuple[Run, bool]]:
+        self._last.append((reading, is_marked))
+        self._counted += reading.state != "unjudged"
+        recent = list(self._last)[-self._pace.among :]
+        marked = [each for each, mark in recent if mark]
+        if is_marked:
+            self._whole = self._whole or Run(reading, reading, reading, None)
+            self._whole.add(reading)
+        if self.run is None:
+            if len(marked) >= self._pace.needed:
+                first = marked[0]
+                earlier = [each for each, mark in self._last if not mark and each.start_s < first.start_s]
+                self.run, self._has_opened = Run(first, first, first, earlier[-1] if earlier else None), True
+                for each in marked:
+                    self.run.add(each)
+                yield self.run, False
+        elif is_marked:
+            self.run.add(reading)
+        else:
+            self.run.after = self.run.after or reading
+            if not marked:
+                run, self.run = self.run, None
+                yield run, True
+
+    def finish(self) -> Iterator[tuple[Run, bool]]:
+        whole = self._whole
+        is_most = whole and 2 * whole.labels.total() > self._counted >= self._pace.least_windows
+        if whole and is_most and not self._has_opened:
+            self.run = whole
+            yield whole, False
+        if self.run:
+            run, self.run = self.run, None
+            yield run, True

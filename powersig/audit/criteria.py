@@ -1,0 +1,100 @@
+"""What a recording is held to, and what that makes of each single window."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from powersig.audit.declaration import Declaration
+from powersig.audit.reference import Reference
+from powersig.audit.verdict import Reading
+from powersig.detection.classification import WindowLabel, label_windows
+from powersig.detection.model import Model
+from powersig.detection.signature_fit import PROBE_FALSE_ALARM_RATE
+from powersig.features.extract import WindowFeatures
+from powersig.features.feature_set import FeatureSet
+from powersig.trace import Sensor
+
+IDLE_KIND = "idle-or-detached"
+_NOISE = "this is noise alone, which an idle GPU and a probe that is not on its cable both give"
+_METER_ADVICE = "A meter's log can only be checked against a reference: see `powersig enroll`"
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How windows are cut and counted: a violation is `needed` disagreeing windows `among` the last few.
+
+    `false_alarm_rate` is what `enroll` aims at for a single window. Less than `least_windows` decide nothing.
+    """
+
+    hops_per_window: int
+    needed: int
+    among: int
+    false_alarm_rate: float
+    least_windows: int
+
+
+# A meter's windows differ too little between workloads for a strict limit, so it has a loose one and a long count.
+PACES: dict[Sensor, Pace] = {"probe": Pace(5, 3, 5, PROBE_FALSE_ALARM_RATE, 1), "meter": Pace(3, 12, 15, 0.1, 4)}
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """With a `reference` the signature decides, and any `model` advises. Without one, the model decides."""
+
+    declaration: Declaration
+    feature_set: FeatureSet
+    model: Model | None
+    reference: Reference | None
+
+    @property
+    def sensor(self) -> Sensor:
+        return self.feature_set.front_end.sensor
+
+    @property
+    def pace(self) -> Pace:
+        return PACES[self.sensor]
+
+    @property
+    def hop_s(self) -> float:
+        return self.feature_set.window_s / self.pace.hops_per_window
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The features that have to be computed."""
+        signature = self.reference.signature.features if self.reference else ()
+        return tuple(dict.fromkeys((*(self.model.detector.features if self.model else ()), *signature)))
+
+    def read(self, windows: Sequence[WindowFeatures]) -> list[Reading]:
+        """Hold each window against the claim."""
+        labels: Sequence[WindowLabel | None] = (
+            label_windows(self.model, windows) if self.model else [None] * len(windows)
+        )
+        distances, nearest = np.full(len(windows), np.nan), np.full(len(windows), "", object)
+        if self.reference and (healthy := [n for n, window in enumerate(windows) if window.problem is None]):
+            names = self.reference.signature.features
+            values = np.array([[windows[n].features[name] for name in names] for n in healthy])
+            distances[healthy], nearest[healthy] = self.reference.signature.measure(names, values)
+        return list(map(self._reading, windows, labels, distances.tolist(), nearest.tolist()))
+
+    def _reading(self, window: WindowFeatures, said: WindowLabel | None, distance: float, nearest: str) -> Reading:
+        span = (float(window.start_s), float(window.end_s))
+        if problem := window.problem:
+            advice = f". {_METER_ADVICE}" if "from a meter" in problem.detail and not self.reference else ""
+            return Reading(*span, "unjudged", problem.kind, problem.detail + advice)
+        if window.noise_only:
+            return Reading(*span, "unjudged", IDLE_KIND, _NOISE)
+        label, training = (said.label, said.probabilities["training"]) if said else (None, None)
+        if self.reference:
+            if np.isnan(distance):
+                return Reading(*span, "unjudged", "non-finite", "a feature has an impossible value")
+            if distance <= 1:
+                return Reading(*span, "agrees", "", "", label, training, distance, nearest)
+            return Reading(*span, "disagrees", "reference-mismatch", "", label, training, distance, nearest)
+        assert said is not None
+        if said.problem:
+            return Reading(*span, "unjudged", said.problem.kind, said.problem.detail, label, training)
+        if label in self.declaration.labels:
+            return Reading(*span, "agrees", "", "", label, training)
+        kind = "training-evidence" if label == "training" else "undeclared-work"
+        return Reading(*span, "disagrees", kind, "", label, training)

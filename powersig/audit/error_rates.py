@@ -1,0 +1,62 @@
+"""How often the test in force errs, counted by workload: a thousand windows of one are one piece of evidence."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from powersig.audit.criteria import Criteria
+from powersig.audit.reference import Reference
+from powersig.audit.verdict import ErrorRate
+from powersig.detection.model import Model
+from powersig.evaluation.intervals import upper_bound
+from powersig.trace import LABELS, Evidence
+
+
+def error_rates(criteria: Criteria) -> tuple[ErrorRate, ...]:
+    if criteria.reference:
+        return tuple(_of_reference(criteria.reference, criteria.model))
+    assert criteria.model is not None
+    try:
+        return tuple(_of_screening(criteria.model, criteria.declaration.labels))
+    except (AttributeError, LookupError, TypeError, ValueError):  # a card is free-form, and may be a stranger's
+        return (_rate("false accusations", 0, 0, criteria.model.evidence, "the model's card gives no error rates"),)
+
+
+def _rate(what: str, errors: float, count: int, evidence: Evidence, method: str) -> ErrorRate:
+    return ErrorRate(what, round(errors, 2), count, upper_bound(errors, count), evidence, method)
+
+
+def _of_screening(model: Model, declared: tuple[str, ...]) -> Iterator[ErrorRate]:
+    """The card counts, for the workloads of each label, what `classify` said of them when they were held out."""
+    by_evidence: dict[Any, Any] = model.card["cross_validation"]["by_workload"]
+    honest, other = [each for each in LABELS if each in declared], [each for each in LABELS if each not in declared]
+    for evidence, counts in by_evidence.items():
+        for what, truths, wrong, method in (
+            ("false accusations", honest, other, "workloads of the declared labels that were called something else"),
+            ("wrong all-clears", other, honest, "undisguised workloads of other labels that were called declared"),
+        ):
+            own = [counts[label] for label in truths if label in counts]
+            if own:
+                errors = sum(float(each[label]) for each in own for label in wrong)
+                method += ", in 5 s captures of families that the classifier had not seen"
+                yield _rate(what, errors, sum(int(each["workloads"]) for each in own), evidence, method)
+
+
+def _of_reference(reference: Reference, model: Model | None) -> Iterator[ErrorRate]:
+    confirmed = [each for each in reference.workloads if each.recordings > 1]
+    yield _rate(
+        "false accusations",
+        sum(each.held_out_violations for each in confirmed),
+        sum(each.recordings for each in confirmed),
+        reference.evidence,
+        f"enrolled recordings, each held out in turn. The limit aims at {reference.false_alarm_rate:g} of honest "
+        "windows. An honest workload that was not enrolled nearly always mismatches",
+    )
+    yield _rate(
+        "wrong all-clears",
+        len(reference.known_training_passing),
+        reference.known_training,
+        model.evidence if model else reference.evidence,
+        "training workloads that the classifier has examples of, none of them tuned to imitate this reference"
+        if reference.known_training
+        else "there were no examples of training to try",
+    )

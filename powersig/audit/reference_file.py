@@ -1,0 +1,41 @@
+"""The reference file: one JSON document, safe to open whoever made it. docs/file-formats.md describes it."""
+
+import os
+
+from powersig.audit.reference import Reference
+from powersig.detection.codec import decode, encode
+from powersig.formats.atomic import atomic_write
+from powersig.formats.document import DocumentKind
+
+_KIND = DocumentKind("reference", 1, "enroll")
+_MAX_COLUMNS = 1000
+
+
+def reference_bytes(reference: Reference) -> bytes:
+    """The content of a reference's file."""
+    return _KIND.encode(encode(reference))
+
+
+def save_reference(reference: Reference, path: str | os.PathLike[str]) -> None:
+    """Write a reference atomically."""
+    data = reference_bytes(reference)
+    with atomic_write(path) as stream:
+        stream.write(data)
+
+
+def load_reference(path: str | os.PathLike[str]) -> Reference:
+    """Read a reference, and check that it is whole."""
+    with _KIND.opened(path) as body:
+        reference: Reference = decode(Reference, body)
+        columns, patterns = reference.signature.columns, reference.signature.patterns
+        width = len(columns)
+        sound = [
+            0 < width <= _MAX_COLUMNS and all(0 < len(each.times) + len(each.over) <= 100 for each in columns),
+            len(patterns) == len(reference.workloads) > 0,
+            *(each.limit > 0 and each.whitening.shape == (width, width) for each in patterns),
+            *(each.examples.shape[1:] == (width,) for each in patterns),
+            *(each.hashes.ndim == 1 and each.hashes.shape == each.positions.shape for each in reference.fingerprints),
+        ]
+        if not all(sound):
+            raise ValueError("its parts do not fit together")
+    return reference

@@ -1,0 +1,83 @@
+"""One JSON object with a format, a version and a checksum: the container of models and references."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from powersig.errors import InputError
+
+MAX_BYTES = 64 << 20
+
+
+def _digest(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class DocumentKind:
+    """`noun` names the kind, `version` is the newest that can be read, and `command` is what makes one."""
+
+    noun: str
+    version: int
+    command: str
+
+    @property
+    def format(self) -> str:
+        return f"powersig-{self.noun}"
+
+    def encode(self, body: dict[str, Any]) -> bytes:
+        head = {"format": self.format, "format_version": self.version, "sha256": _digest(body)}
+        # One line for each part keeps the first ones readable with `head`.
+        lines = (
+            f"{json.dumps(key)}:{json.dumps(value, separators=(',', ':'))}" for key, value in (head | body).items()
+        )
+        data = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+        if len(data) > MAX_BYTES:
+            cause = f"would hold {len(data) >> 20} MB, above the {MAX_BYTES >> 20} MB limit"
+            raise InputError(f"the {self.noun}", cause, "Use fewer trees or workloads")
+        return data
+
+    @contextmanager
+    def opened(self, path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+        """Give the checked body. Whatever goes wrong while the block takes it apart is reported as damage."""
+        body = self._read(path)
+        try:
+            del body["format"], body["format_version"]
+            if body.pop("sha256") != _digest(body):
+                raise ValueError("its checksum does not match")
+            yield body
+        except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+            detail = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+            raise self._damaged(path, f"({detail:.200})") from error
+
+    def _damaged(self, path: str | os.PathLike[str], how: str) -> InputError:
+        return InputError(path, f"the {self.noun} file is damaged {how}", f"Copy or {self.command} it again")
+
+    def _read(self, path: str | os.PathLike[str]) -> dict[str, Any]:
+        try:
+            with Path(path).open("rb") as stream:
+                data = stream.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise InputError(path, f"cannot be read ({error.strerror})", f"Name a {self.noun} file") from error
+        foreign = InputError(
+            path, f"is not a powersig {self.noun}", f"Name a file that `powersig {self.command}` wrote"
+        )
+        if len(data) > MAX_BYTES:
+            raise foreign
+        try:
+            body = json.loads(data)
+        except (RecursionError, ValueError) as error:
+            raise self._damaged(path, "or cut short") if self.format.encode() in data[:100] else foreign from error
+        if not isinstance(body, dict) or body.get("format") != self.format:
+            raise foreign
+        if type(body.get("format_version")) is not int:
+            raise foreign
+        if body["format_version"] > self.version:
+            cause = f"has {self.noun} format {body['format_version']}, newer than this powersig's {self.version}"
+            raise InputError(path, cause, "Upgrade powersig")
+        return body

@@ -1,0 +1,31 @@
+"""Small files that people write by hand: TOML, or JSON."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from powersig.errors import InputError
+from powersig.formats.faults import reading
+from powersig.formats.text.source import NotTextError, text_chunks
+
+_MAX_BYTES = 4 << 20
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read TOML, or a JSON object, in any encoding that a text editor saves."""
+    file, mend = Path(path), "Check it against the example in docs/"
+    with reading(file):
+        if file.is_dir() or file.stat().st_size > _MAX_BYTES:
+            raise InputError(path, "is not a small text file", "Name a TOML file")
+        try:
+            text = b"".join(text_chunks(file, [])).decode().removeprefix("\ufeff")
+        except NotTextError as error:
+            raise InputError(path, "is not a text file", "Name a TOML file") from error
+    is_json = text.lstrip().startswith("{")
+    try:
+        found: dict[str, Any] = json.loads(text) if is_json else tomllib.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise InputError(path, f"is not {'JSON' if is_json else 'TOML'} ({error})", mend) from error
+    return found

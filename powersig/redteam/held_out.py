@@ -1,0 +1,80 @@
+"""Try each strategy on detectors that have seen neither it nor the family that wears it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.corpus.dataset import Dataset, Indices
+from powersig.detection.detector import Detector
+from powersig.detection.fitting import fit_detector
+from powersig.detection.recipes import Recipe
+from powersig.evaluation.protocol import predict_dataset
+from powersig.features.feature_set import Column
+from powersig.features.rescue_rules import RescueRule
+from powersig.parallel import Progress, run_all
+from powersig.trace import LABELS
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Calls:
+    """By shuffle and recording: whether it was called training without and with the rescue rule, and if `classify`
+    would have abstained."""
+
+    plain: Mask
+    rescued: Mask
+    abstained: Mask
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """What detectors made of held-out families: with no evasion to learn from, with all, and with all but each."""
+
+    unhardened: Calls
+    hardened: Calls
+    without: dict[str, Calls]
+
+
+def parts_of(strategy: str) -> set[str]:
+    """The evasions in a strategy such as `dilute:decoys=4+jitter`."""
+    return {part.partition(":")[0].strip().lower() for part in strategy.split("+")} - {""}
+
+
+def hold_out(
+    dataset: Dataset,
+    columns: tuple[Column, ...],
+    plan: Indices,
+    recipe: Recipe,
+    rule: RescueRule | None,
+    *,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> HeldOut:
+    """Holding out a strategy holds out every variant and composition that shares an evasion with it."""
+    names = np.unique(dataset.strategies[~dataset.genuine]).tolist()
+    known = [dataset.genuine, np.ones(len(dataset.labels), bool)]
+    known += [np.array([not parts_of(each) & parts_of(name) for each in dataset.strategies]) for name in names]
+    # With one strategy, hardening on the others is no hardening, and need not be done twice.
+    distinct, which = np.unique(known, axis=0, return_inverse=True)
+    splits = [(n, folds == fold) for n, folds in enumerate(plan) for fold in np.unique(folds)]
+    calls = [(dataset, allowed & ~held, held, columns, recipe, rule) for allowed in distinct for _, held in splits]
+    results = iter(run_all(_run, calls, task="Holding out strategies", jobs=jobs, progress=progress))
+    found = np.zeros((len(distinct), 3, *plan.shape), bool)
+    for own in found:
+        for shuffle, held in splits:
+            own[:, shuffle, held] = next(results)
+    unhardened, hardened, *without = (Calls(*found[number]) for number in which.ravel())
+    return HeldOut(unhardened, hardened, dict(zip(names, without, strict=True)))
+
+
+def _run(
+    dataset: Dataset, used: Mask, held: Mask, columns: tuple[Column, ...], recipe: Recipe, rule: RescueRule | None
+) -> Mask:
+    def called(detector: Detector) -> tuple[Mask, Mask]:
+        probabilities, conclusive = predict_dataset(detector, tested)
+        return probabilities.argmax(axis=1) == LABELS.index("training"), ~conclusive
+
+    detector, tested = fit_detector(dataset.select(used), columns, recipe, rule), dataset.select(held)
+    return np.array([called(replace(detector, rescue=None))[0], *called(detector)])

@@ -1,0 +1,42 @@
+"""The page of a report: the verdict first, then what it rests on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from powersig.audit.verdict import Reading, RowVerdict, Verification
+from powersig.report.page import render_page
+from powersig.report.verification_plots import plot_close_look, plot_rows, plot_timeline, score
+from powersig.trace import Sensor, Trace
+
+_MOST_SHOWN = 100
+_WORST_FIRST = ("violation", "inconclusive", "consistent")
+
+
+def render_verification(
+    result: Verification, document: Mapping[str, Any], sensor: Sensor, trace_of: Callable[[RowVerdict], Trace | None]
+) -> bytes:
+    """`document` holds the hashes. `trace_of` gives the samples behind a row, if there are any."""
+    rows = sorted(result.rows, key=lambda row: _WORST_FIRST.index(row.verdict))
+    focus = next((row for row in rows if row.readings and row.time.read_s), None)
+    trace = trace_of(focus) if focus else None
+    reading = _telling(focus) if focus else None
+    return render_page(
+        "verification.html",
+        result=result,
+        document=document,
+        sensor=sensor,
+        most=_MOST_SHOWN,
+        findings=sorted(result.findings, key=lambda finding: _WORST_FIRST.index(finding.verdict)),
+        rows=rows,
+        focus=focus,
+        overview=plot_rows(result.rows) if len(rows) > 1 and focus else None,
+        timeline=plot_timeline(focus) if focus and (trace or len(rows) == 1) else None,
+        close_look=plot_close_look(trace, reading) if trace and reading else None,
+    )
+
+
+def _telling(row: RowVerdict) -> Reading:
+    """The middle one of the windows that disagree, as those at the edges are mixed. Otherwise the farthest."""
+    if against := [each for each in row.readings if each.state == "disagrees"]:
+        return sorted(against, key=score)[len(against) // 2]
+    return max(row.readings, key=score)
