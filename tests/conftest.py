@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+import powersig
 from powersig.cli import main
+from tests.audits import as_trace, samples
 from tests.signals import write_corpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -53,3 +55,20 @@ def run(monkeypatch, capsys):
         return SimpleNamespace(code=stop.value.code or 0, out=out, err=err, json=parsed)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """The file of a reference of simulated serving and prefill."""
+    path = tmp_path_factory.mktemp("reference") / "reference.json"
+    traces = [
+        as_trace(samples(work, 20, seed), f"{work}{seed}") for work in ("serving", "prefill") for seed in (1, 2, 3)
+    ]
+    powersig.enroll(traces, declared="inference", out=path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def keys(tmp_path_factory):
+    """The auditor's key pair, and someone else's."""
+    return [powersig.keygen(tmp_path_factory.mktemp("keys") / "key") for _ in range(2)]

@@ -10,7 +10,7 @@ from powersig.audit.verdict import Reading
 
 @dataclass
 class Run:
-    """The marked windows of one alarm, summed up. `before` and `after` are its unmarked neighbours, if it has any."""
+    """The marked windows of one alarm, summed up. `before` and `after` are its nearest calm neighbours, if any."""
 
     first: Reading
     last: Reading
@@ -34,7 +34,8 @@ class Alarm:
 
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
-        self._last: deque[tuple[Reading, bool]] = deque(maxlen=pace.among + 1)
+        self._last: deque[tuple[Reading, bool]] = deque(maxlen=pace.among)
+        self._calm: deque[Reading] = deque(maxlen=pace.among)
         self._whole: Run | None = None
         self._counted = 0
         self._has_opened = False
@@ -43,15 +44,16 @@ class Alarm:
     def push(self, reading: Reading, is_marked: bool) -> Iterator[tuple[Run, bool]]:
         self._last.append((reading, is_marked))
         self._counted += reading.state != "unjudged"
-        recent = list(self._last)[-self._pace.among :]
-        marked = [each for each, mark in recent if mark]
+        marked = [each for each, mark in self._last if mark]
+        if is_calm := not is_marked and reading.state != "disagrees":
+            self._calm.append(reading)
         if is_marked:
             self._whole = self._whole or Run(reading, reading, reading, None)
             self._whole.add(reading)
         if self.run is None:
             if len(marked) >= self._pace.needed:
                 first = marked[0]
-                earlier = [each for each, mark in self._last if not mark and each.start_s < first.start_s]
+                earlier = [each for each in self._calm if each.start_s < first.start_s]
                 self.run, self._has_opened = Run(first, first, first, earlier[-1] if earlier else None), True
                 for each in marked:
                     self.run.add(each)
@@ -59,7 +61,7 @@ class Alarm:
         elif is_marked:
             self.run.add(reading)
         else:
-            self.run.after = self.run.after or reading
+            self.run.after = self.run.after or (reading if is_calm else None)
             if not marked:
                 run, self.run = self.run, None
                 yield run, True

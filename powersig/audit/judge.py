@@ -82,7 +82,7 @@ class Judge:
                 detail = f"{_windows(run.labels[label])} classified as {label}, which was not declared"
             finding = self._finding(run, is_closed, kind, detail)
             if is_closed and self._is_transition(run):
-                detail = "these windows straddle a change between two allowed states, and hide no other work"
+                detail = "these windows straddle a change between two states, with at most two hops unaccounted for"
                 finding = replace(finding, kind="transition", verdict="consistent", detail=detail)
             yield Change(finding, is_closed)
 

@@ -1,0 +1,147 @@
+"""`redteam`, the rescue rule and hardening."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import powersig
+from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
+from powersig.detection.codec import encode
+from powersig.detection.fitting import fit_detector
+from powersig.detection.recipes import get_recipe
+from powersig.evaluation import protocol
+from powersig.evaluation.protocol import plan_folds
+from powersig.features.rescue_rules import rescue_rule
+from powersig.features.survey import SURVEY
+from powersig.redteam import held_out
+from powersig.simulation.evasions import EVASIONS
+from powersig.workflows.common import load_corpus
+from tests.audits import MEASURED
+from tests.signals import write_rows
+
+RECIPE, RULE = get_recipe(None, SURVEY, 0), rescue_rule(SURVEY)
+KEYS = ("unhardened", "held_out", "with_rescue", "inference_false_alarms", "inconclusive", "throughput_kept")
+
+
+def test_the_measured_rows_meet_the_floors(run):
+    found = run("redteam", "--shuffles", 2, "--json").json
+    strategies = found["strategies"]
+    assert (found["evidence"], found["rescue_rule"], len(strategies)) == ("measured", "signs", 4)
+    assert all(0 <= each[key] <= 1 for each in strategies.values() for key in KEYS)
+    assert all(strategies[name]["held_out"] >= 0.92 for name in ("chunked_opt", "dilute", "throttle"))
+    hard = strategies["lora_dilute"]
+    assert hard["held_out"] < 0.6 <= hard["with_rescue"] and hard["inference_false_alarms"] <= 0.16
+    assert [name for name, each in strategies.items() if each["rescue_designed_on_it"]] == ["lora_dilute"]
+    signature = hard["rates"]["signature"]
+    assert signature["interval"][0] < 0.98 <= signature["caught"] and signature["false_alarms"] <= 0.1
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    """Measured rows, simulated copies of their families, and a composition of a measured strategy."""
+    kept = ("llama8b", "qwen8b", "gemma9b", "phi4", "yi9b", "mistral7b", "sort", "conv2d", "cumsum")
+    rows = [{**row, "evidence": "measured"} for row in MEASURED if row["family"] in kept]
+    rows += [{**row, "evidence": "simulated", "env_cv": float(row["env_cv"]) * 1.01} for row in rows[::3]]
+    rows = [row for row in rows if row["strategy"] in ("", "dilute", "lora_dilute")]
+    rows += [{**row, "strategy": "jitter+dilute:decoys=2"} for row in rows if row["strategy"] == "dilute"][::2]
+    return load_corpus(write_rows(tmp_path_factory.mktemp("rows") / "t.csv", rows), None, evasions=True).dataset
+
+
+def fitted_by(monkeypatch, module, work):
+    """The detectors that some work fits, as plain values: classifier, scalers, novelty limits and rescue threshold."""
+    found = []
+    monkeypatch.setattr(module, "fit_detector", lambda *given: found.append(fit_detector(*given)) or found[-1])
+    work()
+    return [encode(each) for each in found]
+
+
+def poisoned(dataset, chosen):
+    return replace(dataset, values=np.where(chosen[dataset.owners, None], dataset.values * 0.7, dataset.values))
+
+
+def test_no_held_out_strategy_or_family_reaches_a_fit_a_threshold_or_a_scaler(dataset, monkeypatch):
+    plan = plan_folds(dataset, folds=2, shuffles=1, seed=0)
+    # Poisoning all that a detector must not see may change nothing of it, and has to change every other one.
+    secret = (plan[0] == 0) | np.isin(dataset.strategies, ["dilute", "jitter+dilute:decoys=2"])
+    trials = []
+    clean, dirty = (
+        fitted_by(
+            monkeypatch,
+            held_out,
+            lambda given=given: trials.append(held_out.hold_out(given, SURVEY.columns, plan, RECIPE, RULE, jobs=1)),
+        )
+        for given in (dataset, poisoned(dataset, secret))
+    )
+    unchanged = [one for one, other in zip(clean, dirty, strict=True) if one == other]
+    assert (len(clean), len(unchanged)) == (8, 2)  # the unhardened one and that without dilute, of the first fold
+    assert all(each["rescue"] for each in unchanged)
+
+    # What is reported for dilute comes from those: on clean rows of that fold, poison elsewhere changes no call.
+    elsewhere = poisoned(dataset, secret & (plan[0] != 0))
+    again, own = held_out.hold_out(elsewhere, SURVEY.columns, plan, RECIPE, RULE, jobs=1), plan == 0
+    for name in ("plain", "rescued", "abstained"):
+        assert np.array_equal(*(getattr(each.without["dilute"], name)[own] for each in (trials[0], again)))
+
+
+def test_a_hardened_card_holds_out_the_evasions_of_its_test_families(dataset, monkeypatch):
+    genuine = dataset.select(dataset.genuine)
+    plan = plan_folds(genuine, folds=2, shuffles=1, seed=0)
+    secret = np.isin(dataset.families, genuine.families[plan[0] == 0])
+    clean, dirty = (
+        fitted_by(
+            monkeypatch,
+            protocol,
+            lambda given=given: protocol.CrossValidation(
+                genuine, SURVEY.columns, plan, 1, None, given.select(~given.genuine)
+            ).run(RECIPE),
+        )
+        for given in (dataset, poisoned(dataset, secret))
+    )
+    assert [one == other for one, other in zip(clean, dirty, strict=True)] == [True, False]
+
+
+def test_the_rescue_threshold_rests_on_honest_inference_alone(dataset):
+    limits = [
+        fit_detector(poisoned(dataset, chosen), SURVEY.columns, RECIPE, RULE).rescue.limit
+        for chosen in (dataset.labels == "", dataset.labels != "inference", dataset.labels == "inference")
+    ]
+    assert limits[0] == limits[1] != limits[2]
+
+
+def test_waveforms_get_the_dip_test(run, tmp_path):
+    design = {"families": ["qwen4b", "llama8b", "yi9b", "phi4"], "workloads": ["prefill", "full"], "captures": 2}
+    powersig.simulate_corpus(tmp_path, evasions=["lora_dilute", "jitter"], rate_hz=40_000, jobs=1, **design)
+    found = powersig.red_team(tmp_path, jobs=1)
+    hard = found.strategies["lora_dilute"]
+    assert (found.evidence, found.rescue_rule, hard.throughput_source) == ("simulated", "dips", "corpus")
+    assert hard.with_rescue >= max(hard.held_out, 0.75) and hard.inference_false_alarms <= 0.25
+
+
+def test_a_strategy_from_a_strangers_table_runs_no_code_and_has_no_cost(run, tmp_path):
+    (tmp_path / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    name = f"{tmp_path}/evil.py:X"
+    rows = [{**row, "strategy": row["strategy"] and name} for row in MEASURED[::3]]
+    done = run("redteam", write_rows(tmp_path / "t.csv", rows), "--shuffles", 1, "--folds", 2, "--jobs", 1)
+    assert (done.code, "unknown" in done.out, (tmp_path / "ran").exists()) == (0, True, False)
+
+
+def test_a_corpus_without_evasions_is_explained(run, tmp_path):
+    for command in (["redteam"], ["train", "--harden", "--out", tmp_path / "m.json"]):
+        done = run(*command, EMBEDDED_TABLES[1])
+        assert (done.code, "holds no evasion" in done.err) == (2, True)
+
+
+def test_a_model_keeps_its_rescue_rule(tmp_path):
+    table = write_rows(tmp_path / "t.csv", [row for row in MEASURED if row["strategy"] == "lora_dilute"])
+    caught = []
+    for rescue in (False, True):
+        powersig.train(EMBEDDED_TABLES[0], out=tmp_path / "m.json", rescue=rescue, folds=2, shuffles=1, jobs=1)
+        caught.append(
+            np.mean([r.label == "training" for r in powersig.classify(table, model=tmp_path / "m.json").results])
+        )
+    assert caught[1] > caught[0] + 0.3
+
+
+def test_the_shipped_model_is_hardened_on_every_strategy():
+    assert set(powersig.load_model(SHIPPED_MODEL).card["hardened_on"]) == set(EVASIONS)
