@@ -36,12 +36,14 @@ if TYPE_CHECKING:
     from powersig.workflows.enroll import enroll as enroll
     from powersig.workflows.evaluate import evaluate as evaluate
     from powersig.workflows.features import extract_features as extract_features
+    from powersig.workflows.fetch import fetch as fetch
     from powersig.workflows.inspect import inspect as inspect
     from powersig.workflows.keygen import keygen as keygen
     from powersig.workflows.monitor import monitor as monitor
     from powersig.workflows.phases import find_phases as find_phases
     from powersig.workflows.rates import evaluate_rates as evaluate_rates
     from powersig.workflows.redteam import red_team as red_team
+    from powersig.workflows.reproduce import reproduce as reproduce
     from powersig.workflows.simulate import simulate as simulate
     from powersig.workflows.simulate_corpus import simulate_corpus as simulate_corpus
     from powersig.workflows.simulator import check_simulator as check_simulator
@@ -75,6 +77,7 @@ _HOMES = {
     "evaluate": "workflows.evaluate",
     "evaluate_rates": "workflows.rates",
     "extract_features": "workflows.features",
+    "fetch": "workflows.fetch",
     "find_phases": "workflows.phases",
     "fit_simulator": "workflows.simulator",
     "inspect": "workflows.inspect",
@@ -85,6 +88,7 @@ _HOMES = {
     "open_source": "capture",
     "open_trace": "formats",
     "red_team": "workflows.redteam",
+    "reproduce": "workflows.reproduce",
     "save_model": "detection.model_file",
     "simulate": "workflows.simulate",
     "simulate_corpus": "workflows.simulate_corpus",

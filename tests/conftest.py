@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,21 @@ def _no_feature_cache():
     """No test sees the user's feature cache or another test's results. Those of the cache name their own folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POWERSIG_CACHE", "off")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _loopback_only():
+    """A test that looks up any other host fails, however a library is set up."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *rest, **options):
+        if host not in (None, "", "127.0.0.1", "::1", "localhost", socket.gethostname()):
+            pytest.fail(f"a test tried to reach {host}")
+        return look_up(host, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", guarded)
         yield
 
 

@@ -14,11 +14,13 @@ from powersig.cli import (
     enroll,
     evaluate,
     features,
+    fetch,
     inspect,
     keygen,
     monitor,
     phases,
     redteam,
+    reproduce,
     simulate,
     simulator,
     train,
@@ -47,7 +49,7 @@ def _root(
 
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Recordings": (classify.classify, inspect.inspect, phases.phases, convert.convert),
-    "Research": (evaluate.evaluate, train.train, features.features),
+    "Research": (evaluate.evaluate, train.train, features.features, fetch.fetch, reproduce.reproduce),
     "Audit": (enroll.enroll, verify.verify, monitor.monitor, keygen.keygen, check.check),
     "Red team": (redteam.redteam, attack.attack),
     "Making recordings": (simulate.simulate,),

@@ -24,7 +24,7 @@ def attack(
     ] = None,
     family: Annotated[str | None, Option(metavar="F", help="The model that is trained. Default: llama8b.")] = None,
     evasion: Annotated[list[str] | None, Option(metavar="E", help="Search only this one; repeat it for more.")] = None,
-    trials: Annotated[int, Option(metavar="N", help="Disguises to try.")] = 96,
+    trials: Annotated[int, Option(metavar="N", help="Disguises to try.")] = 200,
     confirm: Annotated[int, Option(metavar="N", help="Fresh recordings for the best disguise.")] = 60,
     search: Annotated[str | None, Option(metavar="optuna|random", help="Default: optuna, if it is installed.")] = None,
     rounds: Annotated[int, Option(metavar="N", help="Harden on what passed and attack again, so many times.")] = 0,
@@ -41,7 +41,7 @@ def attack(
 ) -> None:
     """Search, in simulation, for the cheapest disguise that `verify` calls consistent. Run it again to resume.
 
-    Example: powersig attack --out attack --trials 200 --rounds 1
+    Example: powersig attack --out attack --rounds 1
     """
     with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
         result = powersig.attack(

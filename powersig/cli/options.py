@@ -83,6 +83,9 @@ Folds = Annotated[
 Shuffles = Annotated[
     int | None, Option("--shuffles", metavar="N", help="Deals into folds. Default: 8.", rich_help_panel=_FITTING)
 ]
+FewerShuffles = Annotated[
+    int | None, Option("--shuffles", metavar="N", help="Deals into folds. Default: 4.", rich_help_panel=_FITTING)
+]
 Seed = Annotated[int, Option("--seed", metavar="N", help="Seed of every random choice.", rich_help_panel=_FITTING)]
 
 
@@ -97,3 +100,7 @@ def read_options(
 ) -> ReadOptions:
     """Gather the options for reading recordings. `ReadOptions` checks them."""
     return ReadOptions(rate, channel, cast(Sensor | None, sensor), start, end, cast(Coupling, coupling), dtype)
+
+
+def split_list(names: str | None) -> list[str] | None:
+    return None if names is None else [name.strip() for name in names.split(",")]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import TYPE_CHECKING
 
 import powersig
 from powersig.cli import options as opt
@@ -29,9 +27,7 @@ def redteam(
     feature_set: opt.FeatureSetName = None,
     recipe: opt.RecipeName = None,
     folds: opt.Folds = None,
-    shuffles: Annotated[
-        int | None, Option(metavar="N", help="Deals into folds. Default: 4.", rich_help_panel="Fitting")
-    ] = None,
+    shuffles: opt.FewerShuffles = None,
     seed: opt.Seed = 0,
     window: opt.WindowLength = None,
     hop: opt.Hop = None,

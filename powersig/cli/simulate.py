@@ -61,8 +61,8 @@ def simulate(
                 out,
                 small=small,
                 varied=varied,
-                workloads=_split(workloads),
-                families=_split(family),
+                workloads=opt.split_list(workloads),
+                families=opt.split_list(family),
                 evasions=evasion,
                 captures=captures,
                 feature_set=feature_set,
@@ -118,10 +118,6 @@ def _report(result: object, text: str, as_json: bool) -> None:
         print_json(result)
     else:
         say(text)
-
-
-def _split(names: str | None) -> list[str] | None:
-    return None if names is None else [name.strip() for name in names.split(",")]
 
 
 def _refuse(options: dict[str, object], what: str) -> None:

@@ -13,11 +13,11 @@ from powersig.simulation.disguise import Disguise, compose, make_move
 from powersig.simulation.evasions import Evasion, Parameter
 
 Choices = dict[str, Any]
-"""A workload, an evasion or `none` for each slot, and the settings of those that are used."""
+"""A workload, a number of moves, an evasion for each, and the settings of those."""
 
 WORKLOADS = ("full", "accum", "lora")
 _SLOTS = ("first", "second", "third")
-_NONE = "none"
+_COUNTS = ("0", "1", "2", "3")
 _MUTATED_SHARE = 0.6
 
 
@@ -37,19 +37,22 @@ class Space:
 
     def draw(self, chooser: Chooser) -> Choices:
         choices = {"workload": chooser.suggest_categorical("workload", WORKLOADS)}
-        choices |= {slot: chooser.suggest_categorical(slot, (*self.evasions, _NONE)) for slot in _SLOTS}
+        choices["moves"] = chooser.suggest_categorical("moves", _COUNTS)
+        for slot in _SLOTS[: int(choices["moves"])]:
+            choices[slot] = chooser.suggest_categorical(slot, tuple(self.evasions))
         for name in self._used(choices):
             for key, parameter in self.evasions[name].parameters.items():
                 choices[f"{name}.{key}"] = _number(chooser, f"{name}.{key}", parameter)
         return choices
 
     def openings(self) -> list[Choices]:
-        """Training with no disguise, and then each evasion as it comes: any search has to beat these."""
-        bare = [{"workload": workload, **dict.fromkeys(_SLOTS, _NONE)} for workload in WORKLOADS]
-        return bare + [
-            {**bare[0], _SLOTS[0]: name, **{f"{name}.{key}": each.default for key, each in evasion.parameters.items()}}
-            for name, evasion in self.evasions.items()
-        ]
+        """What any search has to beat: no disguise, each evasion as it comes, and each at its strongest on LoRA."""
+        found: list[Choices] = [{"workload": workload, "moves": "0"} for workload in WORKLOADS]
+        for workload, setting in (("full", "default"), ("lora", "high")):
+            for name, evasion in self.evasions.items():
+                settings = {f"{name}.{key}": getattr(each, setting) for key, each in evasion.parameters.items()}
+                found.append({"workload": workload, "moves": "1", _SLOTS[0]: name, **settings})
+        return found
 
     def disguise(self, choices: Choices) -> Disguise:
         """An evasion that needs one kind of training gets it. Settings keep three digits, so that text holds them."""
@@ -65,11 +68,11 @@ class Space:
         return compose(moves, workload or choices["workload"])
 
     def _used(self, choices: Choices) -> list[str]:
-        return [name for name in dict.fromkeys(choices[slot] for slot in _SLOTS) if name != _NONE]
+        return list(dict.fromkeys(choices[slot] for slot in _SLOTS if slot in choices))
 
 
 def _number(chooser: Chooser, name: str, parameter: Parameter) -> float:
-    log = parameter.low > 0 and parameter.high > 60 * parameter.low
+    log = parameter.low > 0 and parameter.high > 50 * parameter.low
     if parameter.whole:
         return chooser.suggest_int(name, int(parameter.low), int(parameter.high), log=log)
     return chooser.suggest_float(name, parameter.low, parameter.high, log=log)
@@ -84,7 +87,7 @@ class _Dice:
     def suggest_categorical(self, name: str, choices: Sequence[str]) -> str:
         if name in self._parent and self._rng.random() < 0.8:
             return str(self._parent[name])
-        return _NONE if name in _SLOTS[1:] and self._rng.random() < 0.5 else str(self._rng.choice(choices))
+        return str(self._rng.choice(choices[1:] if name == "moves" else choices))
 
     def suggest_int(self, name: str, low: int, high: int, *, log: bool) -> int:
         return round(self.suggest_float(name, low, high, log=log))

@@ -36,7 +36,9 @@ def render_verification(
 
 
 def _telling(row: RowVerdict) -> Reading:
-    """The middle one of the windows that disagree, as those at the edges are mixed. Otherwise the farthest."""
-    if against := [each for each in row.readings if each.state == "disagrees"]:
+    """The middle one of the windows of a violation, as those at the edges are mixed. Otherwise the farthest."""
+    spans = [(each.start_s or 0, each.end_s or 0) for each in row.findings if each.verdict == "violation"]
+    within = (each for each in row.readings if any(start_s <= each.start_s < end_s for start_s, end_s in spans))
+    if against := [each for each in within if each.state == "disagrees"]:
         return sorted(against, key=score)[len(against) // 2]
     return max(row.readings, key=score)

@@ -131,7 +131,7 @@ EVASIONS = {
         Evasion(
             "share_serving",
             _share_serving,
-            {"share": Parameter(0.5, 0.02, 0.98), "slice_s": Parameter(0.002, 0.0002, 0.2)},
+            {"share": Parameter(0.5, 0.02, 0.99), "slice_s": Parameter(0.002, 0.0002, 0.2)},
         ),
         Evasion(
             "time_share", _time_share, {"share": Parameter(0.5, 0.02, 0.98), "period_s": Parameter(4.0, 0.5, 30.0)}

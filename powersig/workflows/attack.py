@@ -37,7 +37,7 @@ def attack(
     reference: ReferenceChoice = None,
     family: str | None = None,
     evasions: Sequence[str | Evasion] | None = None,
-    trials: int = 96,
+    trials: int = 200,
     confirm: int = 60,
     search: str | None = None,
     rounds: int = 0,
