@@ -29,6 +29,7 @@ def run(*arguments: object) -> tuple[float, float]:
 
 
 def main() -> None:
+    os.environ["POWERSIG_CACHE"] = "off"
     with tempfile.TemporaryDirectory() as folder:
         short, long = Path(folder, "5s.npy"), Path(folder, "50s.npy")
         write_trace(short, seconds=5)

@@ -6,6 +6,7 @@ Run: python benchmarks/speed.py
 import os
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["POWERSIG_CACHE"] = "off"
 
 import subprocess
 import sys

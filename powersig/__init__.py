@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from powersig.trace import Trace as Trace
     from powersig.trace import trace_from_array as trace_from_array
     from powersig.workflows.attack import attack as attack
+    from powersig.workflows.campaign import run_campaign as run_campaign
     from powersig.workflows.check import check as check
     from powersig.workflows.classify import classify as classify
     from powersig.workflows.convert import convert as convert
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from powersig.workflows.monitor import monitor as monitor
     from powersig.workflows.phases import find_phases as find_phases
     from powersig.workflows.rates import evaluate_rates as evaluate_rates
+    from powersig.workflows.record import record as record
     from powersig.workflows.redteam import red_team as red_team
     from powersig.workflows.reproduce import reproduce as reproduce
     from powersig.workflows.simulate import simulate as simulate
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
     from powersig.workflows.simulator import fit_simulator as fit_simulator
     from powersig.workflows.train import train as train
     from powersig.workflows.verify import verify as verify
+    from powersig.workflows.workload import run_workload as run_workload
 
 _HOMES = {
     "Column": "features.feature_set",
@@ -87,8 +90,11 @@ _HOMES = {
     "monitor": "workflows.monitor",
     "open_source": "capture",
     "open_trace": "formats",
+    "record": "workflows.record",
     "red_team": "workflows.redteam",
     "reproduce": "workflows.reproduce",
+    "run_campaign": "workflows.campaign",
+    "run_workload": "workflows.workload",
     "save_model": "detection.model_file",
     "simulate": "workflows.simulate",
     "simulate_corpus": "workflows.simulate_corpus",

@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import socket
@@ -50,6 +51,12 @@ def data():
     if os.environ.get("CI"):
         pytest.fail("POWERSIG_TEST_DATA must be set in CI")
     pytest.skip("set POWERSIG_TEST_DATA to the folder of real recordings")
+
+
+@pytest.fixture(scope="session")
+def torch():
+    """PyTorch is a large extra. CI has to have it."""
+    return importlib.import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
 
 
 @pytest.fixture(scope="session")

@@ -154,7 +154,7 @@ def test_the_log_survives_kill_9_and_resumes(run, tmp_path, keys, reference):
     given = {"declared": "inference", "reference": reference, "log": log, "key": keys[0].private_key, "options": RAW}
     with started(path, "--reference", reference, "--log", log, "--key", keys[0].private_key) as process:
         read_until(process, b'"closed"')
-        with pytest.raises(InputError, match="another monitor"):
+        with pytest.raises(InputError, match="another powersig"):
             monitor(path, **given)
         process.kill()
     with log.open("ab") as stream:

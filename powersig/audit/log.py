@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from powersig.audit.signing import BrokenEvidenceError, canonical, is_signed, key_id, sha256, sign
 from powersig.errors import InputError
+from powersig.formats.locks import lock
 
 FORMAT = "powersig-log"
 VERSION = 1
@@ -95,13 +95,7 @@ class LogWriter:
     def _take_over(self) -> None:
         public = self._key.public_key() if self._key else None
         mend = "Keep it as evidence and name a new log, or give the key that it was signed with"
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                raise InputError(self._path, "is being written by another monitor", "Name another log") from error
+        lock(self._stream.fileno(), self._path)
         try:
             for record in read_log(self._stream, self.state, public):
                 if record["event"] == "started":

@@ -8,6 +8,7 @@ import typer
 from powersig import __version__
 from powersig.cli import (
     attack,
+    campaign,
     check,
     classify,
     convert,
@@ -19,12 +20,14 @@ from powersig.cli import (
     keygen,
     monitor,
     phases,
+    record,
     redteam,
     reproduce,
     simulate,
     simulator,
     train,
     verify,
+    workload,
 )
 
 app = typer.Typer(
@@ -52,7 +55,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Research": (evaluate.evaluate, train.train, features.features, fetch.fetch, reproduce.reproduce),
     "Audit": (enroll.enroll, verify.verify, monitor.monitor, keygen.keygen, check.check),
     "Red team": (redteam.redteam, attack.attack),
-    "Making recordings": (simulate.simulate,),
+    "Making recordings": (record.record, workload.workload, campaign.campaign, simulate.simulate),
 }
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:

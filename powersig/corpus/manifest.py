@@ -2,13 +2,14 @@
 
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from powersig.corpus.records import TAG_COLUMNS, Entry, parse_evidence, parse_tags
 from powersig.errors import InputError
-from powersig.formats import Table
+from powersig.formats import Table, read_table, write_table
 from powersig.trace import ReadOptions
 
 _READING_COLUMNS = ("path", "rate_hz", "start_s", "end_s", "channel", "sensor", "coupling", "dtype", "evidence")
@@ -54,3 +55,21 @@ def _row_options(table: Table, index: int, options: ReadOptions, where: str) -> 
         return replace(options, **own)
     except InputError as error:
         raise InputError(where, f"{error.source.lstrip('-')} {error.cause}", error.mend) from error
+
+
+def manifest_rows(path: Path) -> list[dict[str, str]]:
+    """The rows of a manifest that is to be added to, or none if there is no such file yet."""
+    if not path.exists():
+        return []
+    table = read_table(path, key_columns={"path"})
+    if table is None or table.warnings:
+        cause = (
+            "is not a manifest" if table is None else f"would lose something if it were rewritten ({table.warnings[0]})"
+        )
+        raise InputError(path, cause, "Name a plain CSV file with a `path` column, or a new one")
+    return [dict(row) for row in table.rows]
+
+
+def write_manifest(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """Write rows atomically, with every column that any of them has."""
+    write_table(path, list(dict.fromkeys(name for row in rows for name in row)), rows)

@@ -17,6 +17,7 @@ from powersig.corpus.study import H200_RATE_HZ
 from powersig.errors import InputError
 from powersig.formats import npy, open_trace
 from powersig.formats.faults import listing
+from powersig.formats.locks import locked_folder
 from powersig.parallel import Progress, check_jobs, run_all
 from powersig.trace import PROBE_MIN_RATE_HZ, ReadOptions, Trace
 
@@ -116,16 +117,17 @@ def fetch(
     if plan.disk_bytes > free:
         cause = f"has {free / 1e9:.1f} GB free, and {plan.disk_bytes / 1e9:.1f} GB are needed"
         raise InputError(out, cause, "Free some space, or select less with --captures, --family or --kind")
-    for stale in folder.originals.glob(".cache/**/*.incomplete"):  # a killed client leaves these, and never uses them
-        stale.unlink(missing_ok=True)
-    try:
-        calls = [(hub, folder, each, rate_hz, keep_originals) for each in missing]
-        errors = tuple(filter(None, run_all(_fetch_one, calls, task="Fetching", jobs=jobs, progress=progress)))
-    except BaseException:
-        with suppress(InputError):
-            _index(folder)
-        raise
-    _index(folder)
+    with locked_folder(folder.path):
+        for stale in folder.originals.glob(".cache/**/*.incomplete"):  # left by a client that was killed
+            stale.unlink(missing_ok=True)
+        try:
+            calls = [(hub, folder, each, rate_hz, keep_originals) for each in missing]
+            errors = tuple(filter(None, run_all(_fetch_one, calls, task="Fetching", jobs=jobs, progress=progress)))
+        except BaseException:
+            with suppress(InputError):
+                _index(folder)
+            raise
+        _index(folder)
     return replace(plan, fetched=len(missing) - len(errors), errors=errors)
 
 
