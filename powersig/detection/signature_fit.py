@@ -19,6 +19,8 @@ Mask = NDArray[np.bool_]
 PROBE_FALSE_ALARM_RATE = 1e-4
 _MAX_EXAMPLES = 1000
 _MAX_FOLDS = 10
+# The windows of one day or recording share its drift, so for the limit's doubt they count as no more than these.
+_WINDOWS_PER_UNIT = 3
 # Recordings whose medians lie this many spreads apart show different workloads.
 _APART = 8.0
 # A window is a stray if its log distance is this many robust deviations above the median.
@@ -143,7 +145,7 @@ def fit_pattern(name: str, material: Material, assumed: Spread, false_alarm_rate
     mean = borrowed * assumed.log_mean + (1 - borrowed) * kept.mean()
     # Many windows of a few days understate how far the next day lies, so the assumed deviation is also the least.
     variance = max(assumed.log_deviation**2, (1 - borrowed) * float(((kept - mean) ** 2).mean()))
-    count = assumed.weight + own
+    count = assumed.weight + min(own, _WINDOWS_PER_UNIT * (len(np.unique(material.units)) - 1))
     bound = mean + stdtrit(count - 1, 1 - false_alarm_rate) * np.sqrt(variance * (1 + 1 / count))
     limit = float(np.exp(max(bound, np.quantile(kept, 1 - false_alarm_rate))))
     pattern = Pattern(name, _thinned(rows[~strays]), whitening, limit)
