@@ -46,6 +46,13 @@ def main() -> None:
 
         tasks: dict[str, Callable[[], object]] = {"baseline": lambda: baseline.features(path)}
         tasks |= {name: lambda name=name: features(name) for name in ("survey", "sub20k", "paper")}
+
+        def first_time() -> None:
+            os.environ["POWERSIG_CACHE"] = tempfile.mkdtemp(dir=folder)
+            features("survey")
+            os.environ["POWERSIG_CACHE"] = "off"
+
+        tasks["survey, to cache"] = first_time
         times = best_times(tasks | {"reading": lambda: read_only(path)}, rounds=9)
         print("\nFile to features       ms   times the baseline's speed   times the cost of reading")
         for name, seconds in times.items():

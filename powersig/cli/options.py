@@ -46,7 +46,9 @@ Dtype = Annotated[
 FeatureSetName = Annotated[
     str | None,
     Option(
-        "--set", metavar="NAME", help="Feature set: survey, sub20k, phases, paper, meter, or yours as file.py:name."
+        "--set",
+        metavar="NAME",
+        help="Feature set: survey, sub20k, phases, paper, meter, NAME+dips, or yours as file.py:name.",
     ),
 ]
 WindowLength = Annotated[

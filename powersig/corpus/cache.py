@@ -16,6 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from powersig.corpus.codec import decode_recording, encode_recording
 from powersig.corpus.records import Entry, Recording
 from powersig.errors import InputError
@@ -87,7 +89,7 @@ class FeatureCache:
             return str(known)
         changed_s = max(max(stat.st_mtime, stat.st_ctime) for stat in map(os.stat, files))
         is_settled = time.time() - changed_s > _SETTLE_S
-        digest = "+".join(map(file_sha256, files))
+        digest = "+".join(map(_content_hash, files))
         if is_settled and _identity(files) == identity:
             self._write("files", identity, digest)
         return digest
@@ -132,9 +134,10 @@ def open_cache(sets: Iterable[FeatureSet], *settings: object) -> FeatureCache | 
     return None if folder is None else FeatureCache(folder, _sha256(repr((_code(), described, settings)).encode()))
 
 
-def file_sha256(path: Path) -> str:
+def _content_hash(path: Path) -> str:
+    """SHA-256 would take twice as long as the features themselves. No verdict ever rests on this cache."""
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 @cache

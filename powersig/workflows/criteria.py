@@ -1,5 +1,6 @@
 """Open what a recording is held to, and name it all by its hashes."""
 
+import hashlib
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +11,6 @@ from powersig.audit.declaration import IDLE, Declared, parse_declaration
 from powersig.audit.reference import Reference
 from powersig.audit.reference_file import load_reference, reference_bytes
 from powersig.audit.signing import canonical, sha256
-from powersig.corpus.cache import file_sha256
 from powersig.corpus.embedded import SHIPPED_MODEL
 from powersig.detection.model import Model, Needs
 from powersig.detection.model_file import load_model, model_bytes
@@ -85,5 +85,5 @@ def hash_of(stored: Model | Reference | str | os.PathLike[str]) -> str:
     """Of a file, or of the file that an object would be saved as."""
     if isinstance(stored, Model | Reference):
         return sha256(model_bytes(stored) if isinstance(stored, Model) else reference_bytes(stored))
-    with reading(Path(stored)):
-        return file_sha256(Path(stored))
+    with reading(Path(stored)), Path(stored).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
