@@ -1,20 +1,24 @@
 # Needs Python 3.11 or later and make. Everything else goes into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 ROWS := $(BIN)/powersig simulate corpus --set survey
 UNMEASURED := share_serving time_share vary_work jitter power_cap fused_opt
 
-.PHONY: demo test lint setup model benchmarks
+.PHONY: demo test lint setup dev model benchmarks
 
 demo: setup
 	$(BIN)/powersig evaluate traces/llm-corpus.csv --out out/evaluation
-	$(BIN)/powersig train traces/llm-corpus.csv --shuffles 2 --out out/model.json --quiet
-	$(BIN)/powersig classify traces/small-model-corpus.csv --model out/model.json
+	for n in 1 2 3; do $(BIN)/powersig simulate prefill --seconds 15 --seed $$n --out out/honest$$n.npy || exit; done
+	$(BIN)/powersig enroll out/honest1.npy out/honest2.npy out/honest3.npy --declared inference --out out/reference.json
+	$(BIN)/powersig simulate lora --evasion lora_dilute --seconds 15 --out out/hidden.npy
+	$(BIN)/powersig verify out/hidden.npy --declared inference --reference out/reference.json --report out/report; \
+		test $$? = 1
 
-test: setup
+test: dev
 	$(BIN)/pytest -q -n auto --dist loadfile
 
-lint: setup
+lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -30,15 +34,16 @@ model: setup
 		--device "NVIDIA H200 NVL" --probe "Rogowski coil" --out models/h200.json
 
 benchmarks: setup
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/memory.py
-	$(BIN)/python benchmarks/text_reading.py
-	$(BIN)/python benchmarks/simulation.py
-	$(BIN)/python benchmarks/rate_agreement.py
+	for name in speed memory scaling monitoring text_reading simulation; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 setup: .venv/installed
+dev: .venv/installed-dev
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --editable ".[dev]"
 	touch $@

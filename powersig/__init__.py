@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from powersig.audit.reference import Reference as Reference
     from powersig.audit.reference_file import load_reference as load_reference
+    from powersig.audit.reference_file import save_reference as save_reference
     from powersig.capture import open_source as open_source
     from powersig.detection.model import Model as Model
     from powersig.detection.model_file import load_model as load_model
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from powersig.parallel import cluster as cluster
     from powersig.simulation.evasions import Evasion as Evasion
     from powersig.simulation.evasions import Parameter as Parameter
+    from powersig.simulation.schedule import Kernels as Kernels
+    from powersig.simulation.stage import Stage as Stage
     from powersig.trace import ReadOptions as ReadOptions
     from powersig.trace import Trace as Trace
     from powersig.trace import trace_from_array as trace_from_array
@@ -62,11 +65,13 @@ _HOMES = {
     "FeatureSet": "features.feature_set",
     "FrontEnd": "dsp.front_end",
     "InputError": "errors",
+    "Kernels": "simulation.schedule",
     "Model": "detection.model",
     "Parameter": "simulation.evasions",
     "PowersigError": "errors",
     "ReadOptions": "trace",
     "Reference": "audit.reference",
+    "Stage": "simulation.stage",
     "Trace": "trace",
     "Window": "dsp.front_end",
     "attack": "workflows.attack",
@@ -96,6 +101,7 @@ _HOMES = {
     "run_campaign": "workflows.campaign",
     "run_workload": "workflows.workload",
     "save_model": "detection.model_file",
+    "save_reference": "audit.reference_file",
     "simulate": "workflows.simulate",
     "simulate_corpus": "workflows.simulate_corpus",
     "trace_from_array": "trace",

@@ -56,8 +56,14 @@ def found(inputs, feature_set=SUB20K, options=RATE, **settings):
     return extract_sources(open_sources(inputs, options), feature_set, needed=(), **settings).outcomes
 
 
+def uncached(path):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POWERSIG_CACHE", "off")
+        return found(path)
+
+
 def test_a_second_run_gives_the_same_without_computing(path, computed):
-    fresh = found(path, cache=False)
+    fresh = uncached(path)
     assert fresh[0].windows[1].problem.kind == "too-short"
     assert found(path) == found(path) == fresh
     assert len(computed) == 2
@@ -67,12 +73,12 @@ def test_a_settled_file_is_not_even_hashed_again_and_an_edit_is_still_seen(path,
     monkeypatch.setattr(cache, "_SETTLE_S", 0.0)
     first = found(path)
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "file_sha256", None)
+        patch.setattr(cache, "_content_hash", None)
         assert found(path) == first
     time.sleep(0.05)
     shutil.copystat(path, stamp := save(path.with_name("stamp.npy")))
     shutil.copystat(stamp, save(path, seed=1))
-    assert found(path) == found(path, cache=False) != first
+    assert found(path) == uncached(path) != first
 
 
 def test_a_copy_is_served_under_its_own_name_tags_and_evidence(path, computed, tmp_path):
@@ -120,8 +126,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_kept(path, folder, monkeypa
     assert not list(folder.glob("features/*/*"))
 
 
-def test_bypass_off_and_a_set_of_ones_own_leave_no_trace(path, folder, monkeypatch):
-    found(path, cache=False)
+def test_off_and_a_set_of_ones_own_leave_no_trace(path, folder, monkeypatch):
     found(path, replace(SUB20K, compute=lambda window: SUB20K.compute(window)))
     monkeypatch.setenv("POWERSIG_CACHE", "off")
     monkeypatch.chdir(path.parent)

@@ -1,5 +1,7 @@
 """The command line's contract: JSON keys, exit codes and messages."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -197,3 +199,22 @@ def test_a_bug_exits_4(run, monkeypatch):
 def test_a_name_in_a_file_cannot_drive_the_terminal(run, tmp_path):
     done = run("classify", write_rows(tmp_path / "t.csv", [read_rows(LLM)[0] | {"source": "a\x1b[2Jb"}]))
     assert "a\\x1b[2Jb" in done.out
+
+
+def test_a_closed_pipe_is_quiet_and_no_verdict():
+    command = [sys.executable, "-m", "powersig", "verify", LLM, "--declared", "inference", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_ctrl_c_is_quiet(run, monkeypatch):
+    monkeypatch.setattr("powersig.workflows.classify.open_model", lambda *_: signal.default_int_handler(2, None))
+    done = run("classify", LLM)
+    assert (done.code, done.err.strip()) == (130, "")
+
+
+def test_the_shell_can_complete_a_command():
+    words = {"_POWERSIG_COMPLETE": "complete_bash", "COMP_WORDS": "powersig ver", "COMP_CWORD": "1"}
+    done = subprocess.run([sys.executable, "-m", "powersig"], env=os.environ | words, capture_output=True)
+    assert done.stdout.split() == [b"verify"]

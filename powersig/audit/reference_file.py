@@ -1,4 +1,4 @@
-"""The reference file: one JSON document, safe to open whoever made it. docs/file-formats.md describes it."""
+"""The reference file: one JSON document, safe to open whoever made it. docs/stored-files.md describes it."""
 
 import os
 

@@ -32,7 +32,7 @@ class Tally:
     error: InputError | None = None
 
     def warnings(self) -> list[str]:
-        found = [f"samples were lost: {self.lost_s:.3g} s in {self.gaps} gaps"] if self.gaps else []
+        found = [f"the samples break off {self.gaps} times, and {self.lost_s:.3g} s are lost"] if self.gaps else []
         found += [f"{self.overrange_samples:,} samples were over range"] if self.overrange_samples else []
         found += [f"{self.invalid_samples:,} readings failed"] if self.invalid_samples else []
         return found + ([f"the recording ended early: {self.error.cause}"] if self.error else [])

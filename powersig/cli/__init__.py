@@ -5,6 +5,7 @@ import sys
 
 EXIT_BAD_INPUT = 2
 EXIT_INTERNAL_ERROR = 4
+EXIT_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import typer
 
 import powersig
 from powersig.cli import options as opt
-from powersig.cli.output import finish
+from powersig.cli.output import finish, write_line
 from powersig.cli.signals import stop_on_signals
 
 
@@ -56,7 +56,7 @@ def monitor(
             model=model,
             log=log,
             key=key,
-            on_event=lambda event: typer.echo(json.dumps(event)),
+            on_event=lambda event: None if write_line(json.dumps(event)) else stop.set(),
             follow=follow,
             silence_s=silence,
             give_up_s=give_up,

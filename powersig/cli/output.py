@@ -1,6 +1,7 @@
 """Everything that reaches the terminal. Results go to stdout; progress, warnings and errors go to stderr."""
 
 import json
+import os
 import re
 import sys
 import time
@@ -10,7 +11,7 @@ from typing import Any
 
 import typer
 
-from powersig.cli import EXIT_BAD_INPUT
+from powersig.cli import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE
 from powersig.parallel import Progress
 from powersig.report.plain import plain
 
@@ -23,12 +24,27 @@ def printable(text: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
 
 
+def write_line(line: str) -> bool:
+    """Write to standard output, and say whether anyone still reads it."""
+    try:
+        typer.echo(line)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it ends
+        return False
+    return True
+
+
+def _print(line: str) -> None:
+    if not write_line(line):
+        raise typer.Exit(EXIT_CLOSED_PIPE)  # typer's own choice, 1, would read as a violation
+
+
 def say(text: object = "") -> None:
-    typer.echo(printable(text))
+    _print(printable(text))
 
 
 def print_json(result: Any) -> None:
-    typer.echo(json.dumps(plain(result), indent=2, allow_nan=False))
+    _print(json.dumps(plain(result), indent=2, allow_nan=False))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Iterable[int] = ()) -> None:
@@ -37,7 +53,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, righ
     widths, right = [max(map(len, column)) for column in zip(*lines, strict=True)], set(right)
     for number, line in enumerate(lines):
         cells = (cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(line))
-        typer.secho("  ".join(cells).rstrip(), bold=number == 0)
+        _print(typer.style("  ".join(cells).rstrip(), bold=number == 0))
 
 
 def print_error(error: object) -> None:

@@ -137,7 +137,7 @@ def open_cache(sets: Iterable[FeatureSet], *settings: object) -> FeatureCache | 
 def _content_hash(path: Path) -> str:
     """SHA-256 would take twice as long as the features themselves. No verdict ever rests on this cache."""
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 @cache

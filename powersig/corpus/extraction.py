@@ -66,19 +66,17 @@ def extract_sources(
     hop_s: float | None = None,
     cover_end: bool = False,
     strict_tables: bool = False,
-    cache: bool = True,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> Extraction:
     """Compute or read the features of every source. A table has to hold the `needed` ones.
 
-    An error in one input stops no other, unless it is in a table and `strict_tables` is set. Without `cache`, the
-    feature cache is neither read nor written, so every number comes from the samples.
+    An error in one input stops no other, unless it is in a table and `strict_tables` is set.
     """
     check_hop(feature_set.front_end, feature_set.window_s, hop_s)
     entries = [entry for source in sources for entry in source.entries]
     compute = partial(_extract, feature_set=feature_set, hop_s=hop_s, cover_end=cover_end)
-    kept = open_cache([feature_set], hop_s, cover_end) if cache and entries else None
+    kept = open_cache([feature_set], hop_s, cover_end) if entries else None
     found = compute_entries(compute, entries, kept, task="Computing features", jobs=jobs, progress=progress)
     computed = (each if isinstance(each, InputError) else each[0] for each in found)
     outcomes: list[Recording | InputError] = []

@@ -1,4 +1,4 @@
-"""The model file: one JSON document, safe to open whoever made it. docs/models.md describes it."""
+"""The model file: one JSON document, safe to open whoever made it. docs/stored-files.md describes it."""
 
 import os
 

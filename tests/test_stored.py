@@ -1,0 +1,53 @@
+"""What a release wrote has to open in every later one. Add files to tests/stored/, and never change one."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import powersig
+from powersig.corpus.fetched import FetchedFolder
+from powersig.redteam.search import Journal
+from powersig.simulation.disguise import parse_disguise
+from tests.formats.helpers import read
+
+STORED = Path(__file__).parent / "stored" / "1"
+GIVEN = {"model": STORED / "model.json", "reference": STORED / "reference.json"}
+
+
+@pytest.mark.parametrize("name", ["trace.npz", "trace.wav", "trace.csv", "trace.npy", "recording.psrec"])
+def test_a_recording(name):
+    trace, expected = powersig.open_trace(STORED / name), np.load(STORED / "trace.npy")
+    assert (trace.rate_hz, trace.unit, trace.evidence) == (40_000, "A", "simulated")
+    assert np.array_equal(read(STORED / name).samples, np.tile(expected, 1 + name.endswith("psrec")))
+
+
+def test_a_model():
+    model = powersig.load_model(GIVEN["model"])  # which checks its stored answers
+    assert (model.evidence, model.detector.rescue.rule.name, len(model.families)) == ("measured", "signs", 6)
+
+
+def test_a_reference_a_table_and_a_declaration():
+    result = powersig.verify(STORED / "table.csv", declared=STORED / "declaration.toml", **GIVEN)
+    assert [row.verdict for row in result.rows] == ["consistent", "violation"]
+    enrolled = powersig.load_reference(GIVEN["reference"])
+    assert [len(each.hashes) > 20 for each in enrolled.fingerprints] == [True, True]
+
+
+def test_a_report_and_a_log():
+    key = STORED / "key.pub"
+    report = powersig.check(STORED / "report", public_key=key, recording=STORED / "table.csv", **GIVEN)
+    log = powersig.check(STORED / "monitor.log", public_key=key, declared="inference", **GIVEN)
+    assert [(each.status, each.verdict) for each in (report, log)] == [("valid", "violation")] * 2
+
+
+def test_a_recipe_and_a_journal():
+    disguise = parse_disguise(STORED / "recipe.json")
+    assert (disguise.workload, str(disguise)) == ("lora", "dilute:decoys=16+jitter")
+    first, second = Journal(STORED / "search.json", {"seed": "0"}).outcomes.values()
+    assert (first.caught, second) == ({"screening": 3}, None)
+
+
+def test_the_features_of_a_fetched_trace():
+    kept = FetchedFolder(STORED / "fetched").read("other_sort", 0)
+    assert [len(each.windows[0].features) for each in kept.recordings] == [25, 32, 28]
