@@ -15,8 +15,9 @@ demo: setup
 	$(BIN)/powersig verify out/hidden.npy --declared inference --reference out/reference.json --report out/report; \
 		test $$? = 1
 
+# pytest fills the cores, so each test keeps to one unless it asks for more.
 test: dev
-	$(BIN)/pytest -q -n auto --dist loadfile
+	OMP_NUM_THREADS=1 LOKY_MAX_CPU_COUNT=1 $(BIN)/pytest -q -n auto --dist worksteal
 
 lint: dev
 	$(BIN)/ruff check

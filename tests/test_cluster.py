@@ -62,7 +62,8 @@ def test_commands_give_what_a_local_run_does(run, corpus, client, address, monke
     before = tasks_run(client)
     remote = run(*command, "--json", "--scheduler", address)
     assert tasks_run(client) > before
-    assert remote.json and remote == run(*command, "--json", "--jobs", 1)
+    local = run(*command, "--json", "--jobs", 1)
+    assert remote.json and (remote.code, remote.json) == (local.code, local.json)
 
 
 def test_a_simulated_corpus_is_the_same(run, address, tmp_path):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,6 +19,7 @@ from huggingface_hub.utils import _http
 import powersig
 from powersig import InputError, fetch
 from powersig.corpus.stores import tags_from_name
+from powersig.detection import recipes
 from powersig.simulation.catalog import PAPER_FAMILIES
 from powersig.simulation.evasions import PAPER_EVASIONS
 from powersig.simulation.non_ai import NON_AI_WORKLOADS
@@ -124,7 +126,13 @@ def test_it_states_the_size_first_and_a_dry_run_downloads_nothing(run, hub, tmp_
     assert "Choose from" in run("fetch", "h200", "--endpoint", hub.url, "--family", "gpt5", "--out", tmp_path).err
 
 
-def test_fetch_survives_kill_9_and_reproduce_runs_on_it(run, hub, tmp_path):
+@pytest.fixture
+def small_forests(monkeypatch):
+    """`reproduce` grows hundreds of forests. The manual's example runs them at their full size."""
+    monkeypatch.setattr(recipes, "RandomForestClassifier", partial(recipes.RandomForestClassifier, n_estimators=8))
+
+
+def test_fetch_survives_kill_9_and_reproduce_runs_on_it(run, hub, tmp_path, small_forests):
     out = tmp_path / "corpus"
     command = [sys.executable, "-m", "powersig", "fetch", "h200", "--out", out, "--endpoint", hub.url, "--jobs", "1"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
@@ -225,7 +233,7 @@ def test_a_full_disk_is_seen_before_and_survived_midway(hub, tmp_path, monkeypat
     assert (len(read_rows(tmp_path / "c/manifest.csv")), fetch("h200", **given).fetched) == (1, 1)
 
 
-def test_reproduce_on_the_embedded_rows_says_what_they_cannot_answer(run, tmp_path):
+def test_reproduce_on_the_embedded_rows_says_what_they_cannot_answer(run, tmp_path, small_forests):
     found = run("reproduce", "--out", tmp_path, "--folds", 2, "--shuffles", 1, "--json").json
     assert (found["evidence"], found["decimation"], found["parity"], len(found["unanswered"])) == (
         "measured",

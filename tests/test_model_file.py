@@ -52,7 +52,7 @@ def test_a_model_reads_back_with_the_same_answers(recipe, tmp_path):
 
 def test_the_shipped_model_is_what_the_documented_command_fits():
     corpora = [*EMBEDDED_TABLES, *sorted(SMALL.parent.glob("simulated-*"))]
-    fresh, shipped = powersig.train(corpora, folds=2, shuffles=1).model, load_model(SHIPPED_MODEL)
+    fresh, shipped = powersig.train(corpora, harden=True, folds=2, shuffles=1).model, load_model(SHIPPED_MODEL)
     assert fresh.card["corpus"] == shipped.card["corpus"]
     np.testing.assert_allclose(probabilities(shipped), probabilities(fresh), atol=0.01)
 

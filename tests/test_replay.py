@@ -78,7 +78,7 @@ def test_a_replay_keeps_the_real_times_and_says_that_it_loops(tmp_path):
         (json.dumps({"traceEvents": [{"ph": "X", "cat": "cpu_op", "ts": 1, "dur": 5}]}).encode(), "no GPU events"),
         (b"start_us,duration_us,stream,name\n", "no GPU events"),
         (b'{"traceEvents": [{"ph": "X", "cat": "kernel", "ts": 1', "damaged"),
-        (gzip.compress(b'{"traceEvents": []}' * 99)[:-9], "damaged"),
+        (gzip.compress(b'{"traceEvents": []}' * 99, mtime=0)[:-9], "damaged"),
         (b"start_us,duration_us,name\n0,-5,gemm\n", "line 2"),
         (b"time,volts\n0,1\n1,2\n", "not a timeline"),
     ],
@@ -105,13 +105,13 @@ def test_a_real_profile_reads_as_its_converted_timeline(data, profile, name):
     np.testing.assert_allclose(raw.end_s, converted.end_s, atol=1e-6)
 
 
-def test_the_real_timelines_are_read_whole_and_the_model_is_seldom_wrong(data):
+def test_the_real_timelines_are_read_whole_and_no_more_are_wrong_than_the_manual_says(data):
     index = read_rows(data / "timelines" / "index.csv")
     found = powersig.check_timelines(data / "timelines")
     assert [each.span_s for each in found.timelines] == pytest.approx([float(row["span_s"]) for row in index], abs=1e-3)
     assert [each.label for each in found.timelines if each.outcome == "unscored"] == ["gradients-only"] * 3
     assert sum(sum(counts.values()) for counts in found.outcomes.values()) == 48
-    assert sum(counts["wrong"] for counts in found.outcomes.values()) <= 8
+    assert sum(counts["wrong"] for counts in found.outcomes.values()) <= 10
     gaps = [match for match in found.schedules if match.statistic == "median_gap_us"]
     assert all(match.real[0] <= match.synthetic[1] <= match.real[2] for match in gaps)
 

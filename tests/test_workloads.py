@@ -189,7 +189,7 @@ def test_a_campaign_is_killed_resumes_and_trains_a_model(run, tmp_path):
         != sorted(row["path"] for row in rows)
     )
     assert all(bool(row["throughput_kept"]) == bool(row["strategy"]) for row in rows)
-    card = powersig.train(out, folds=2, jobs=1).model.card
+    card = powersig.train(out, folds=2, shuffles=1, jobs=1).model.card
     assert (card["evidence"], card["corpus"]["recordings"]) == ("simulated", {"training": 2, "inference": 2})
 
 

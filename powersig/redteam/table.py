@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -112,11 +113,16 @@ def _throughput(name: str, dataset: Dataset, own: Mask) -> tuple[float | None, s
     given = dataset.throughputs[own]
     if not np.isnan(given).all():
         return min(float(np.nanmean(given)), 1.0), "corpus"
-    catalog, counted = load_catalog(), []
+    counted = []
     if _PLAIN_STRATEGY.fullmatch(name) and parts_of(name) <= set(known_evasions()):
-        for family in sorted(set(dataset.families[own].tolist()) & set(catalog.models)):
+        for family in sorted(set(dataset.families[own].tolist()) & set(load_catalog().models)):
             with suppress(InputError):
-                disguise = parse_disguise(name)
-                job = Job(disguise.workload or "full", family, catalog.model(family), disguise=disguise)
-                counted.append(job.throughput_kept(catalog.gpu("h200")) or 0.0)
+                counted.append(_count_throughput(name, family))
     return (min(float(np.mean(counted)), 1.0), "counted") if counted else (None, None)
+
+
+@cache  # `reproduce` asks once for each recipe
+def _count_throughput(name: str, family: str) -> float:
+    catalog, disguise = load_catalog(), parse_disguise(name)
+    job = Job(disguise.workload or "full", family, catalog.model(family), disguise=disguise)
+    return job.throughput_kept(catalog.gpu("h200")) or 0.0
