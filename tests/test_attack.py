@@ -87,7 +87,8 @@ def test_looking_strange_is_no_win_and_a_recording_holds_a_whole_turn(monkeypatc
     assert min(lengths) > 30
 
 
-def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path):
+def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("powersig.workflows.attack._ENROLLED_S", 12.0)
     model, out = tmp_path / "model.json", tmp_path / "attack"
     powersig.train(EMBEDDED_TABLES[0], out=model, folds=2, shuffles=1, jobs=1)
     command = ("attack", "--out", out, "--model", model, "--evasion", "lora_dilute", "--trials", 8, "--confirm", 3)

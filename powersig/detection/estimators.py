@@ -133,5 +133,8 @@ def _fit_machine(
     rows = rows[chosen][:, view]
     centre, scale = rows.mean(axis=0), rows.std(axis=0)
     scale[scale < 1e-12] = 1
-    machine = SVC(C=penalty, gamma=width / len(view), class_weight="balanced")
-    return Scaled(view, centre, scale, kernel_scorer(machine.fit((rows - centre) / scale, classes[chosen])))
+    # The same as class_weight="balanced", whose checks of the labels take longer than the fit.
+    counts = np.bincount(classes[chosen])
+    weights = len(rows) / (len(counts) * counts[classes[chosen]])
+    machine = SVC(C=penalty, gamma=width / len(view)).fit((rows - centre) / scale, classes[chosen], weights)
+    return Scaled(view, centre, scale, kernel_scorer(machine))
