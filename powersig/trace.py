@@ -75,6 +75,10 @@ class Block:
     times_s: Floats | None = None
 
 
+class CutShort(str):
+    """A warning that the file's own structure shows its end to be missing. No audit can clear such a recording."""
+
+
 @dataclass(frozen=True)
 class Trace:
     """One channel of a recording. It holds no samples: `blocks` streams them, as often as it is called.

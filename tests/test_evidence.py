@@ -151,9 +151,24 @@ def test_every_kind_of_input_gets_a_page(tmp_path):
         assert sum(tag == "img" for tag, _ in parsed(tmp_path / "report/report.html").tags) == pictures
 
 
-def test_a_signed_report_is_not_replaced_by_an_unsigned_one(signed):
-    with pytest.raises(InputError, match="holds a signed report"):
-        verify(signed.given["recording"], declared="inference", report=signed.report)
+def test_a_signed_report_is_never_replaced(signed, keys):
+    for key in (None, keys[1].private_key):
+        with pytest.raises(InputError, match="holds a signed report"):
+            verify(signed.given["recording"], declared="inference", report=signed.report, key=key)
+
+
+def test_no_output_replaces_a_key_and_no_reference_or_model_a_file_of_another_kind(tmp_path, reference):
+    key, log = powersig.keygen(tmp_path / "key").private_key, tmp_path / "audit.log"
+    log.write_text('{"event":"started"}\n')
+    trace = as_trace(samples("prefill", 5))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match="is a private key"):
+        powersig.extract_features(trace, out=key)
+    with pytest.raises(InputError, match="is not a powersig reference"):
+        powersig.enroll([trace], declared="inference", out=log)
+    with pytest.raises(InputError, match="is not a powersig model"):
+        powersig.save_model(powersig.load_model(SHIPPED_MODEL), reference)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_private_key_is_private_and_never_overwritten(run, tmp_path):

@@ -223,3 +223,36 @@ def test_trimming_is_reported(tmp_path):
     path = save(joined(("prefill", 6), ("full", 5)), tmp_path / "t.npy")
     result = verify(path, declared="inference", options=ReadOptions(end_s=6))
     assert (result.verdict, kinds(result), result.time.read_s) == ("consistent", {"trimmed"}, pytest.approx(6))
+
+
+def test_a_file_that_lost_its_end_is_not_cleared(tmp_path, reference):
+    path = tmp_path / "cut.npy"
+    np.save(path, joined(("serving", 10), ("full", 10)))
+    path.write_bytes(path.read_bytes()[: int(0.4 * path.stat().st_size)])
+    given = {"declared": "inference", "reference": reference}
+    found = verify(path, options=ReadOptions(rate_hz=RATE_HZ), **given)
+    assert (found.verdict, kinds(found)) == ("inconclusive", {"cut-short"})
+    assert verify(path, options=ReadOptions(rate_hz=RATE_HZ, end_s=6), **given).verdict == "consistent"
+
+
+def test_a_table_does_not_hide_the_time_that_had_no_features(tmp_path, reference):
+    values = joined(("serving", 15)).copy()
+    values[int(5.5 * RATE_HZ) : int(9.5 * RATE_HZ)] = np.nan
+    powersig.extract_features(as_trace(values), feature_set="survey", out=tmp_path / "table.csv")
+    found = verify(tmp_path / "table.csv", declared="inference", reference=reference)
+    assert (found.verdict, kinds(found)) == ("inconclusive", {"gaps", "trimmed"})
+
+
+def test_a_recording_that_is_listed_twice_covers_the_period_once(tmp_path, reference):
+    save(joined(("serving", 10)), tmp_path / "a.npy")
+    (tmp_path / "twice.csv").write_text("path\na.npy\n./a.npy\n")
+    (tmp_path / "d.toml").write_text('labels = ["inference"]\nstart = 2026-03-01T08:00:00Z\nend = 2026-03-01T08:00:20Z')
+    found = verify(tmp_path / "twice.csv", declared=tmp_path / "d.toml", reference=reference)
+    assert (found.verdict, found.period_covered) == ("inconclusive", pytest.approx(0.5))
+
+
+@pytest.mark.parametrize("value", ['"no"', "false", "true", '" "'])
+def test_attached_needs_a_reason(tmp_path, value):
+    (tmp_path / "d.toml").write_text(f'labels = ["idle"]\nattached = {value}')
+    with pytest.raises(InputError, match="no reason"):
+        parse_declaration(tmp_path / "d.toml")

@@ -1,5 +1,7 @@
 """From the verdicts on single recordings to the answer to a declaration, with its error rates and limits."""
 
+import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,14 +26,16 @@ _SCREENING = (
 _METER = "A meter is judged over minutes. Work that lasts under about five minutes can pass unnoticed."
 
 
-def conclude(rows: Sequence[RowVerdict], criteria: Criteria, reference_summary: Any) -> Verification:
+def conclude(
+    rows: Sequence[RowVerdict], further: Sequence[Finding], criteria: Criteria, reference_summary: Any
+) -> Verification:
     """Add what is known about the input as a whole. The worst finding decides."""
     dropped: defaultdict[str, float] = defaultdict(float)
     for kind, time_s in (item for row in rows for item in row.time.dropped_s.items()):
         dropped[kind] += time_s
     time = TimeAccount(sum(row.time.read_s for row in rows), sum(row.time.used_s for row in rows), dict(dropped))
     covered, about_period = _coverage(rows, criteria)
-    findings = (*(each for row in rows for each in row.findings), *about_period, *standing_findings(criteria))
+    findings = (*(each for row in rows for each in row.findings), *further, *about_period, *standing_findings(criteria))
     verdict, reference = worst(each.verdict for each in findings), criteria.reference
     evidence = combine_evidence(row.evidence for row in rows if row.error is None)
     limits = [*_ALWAYS, *([] if reference else [_SCREENING]), *([_METER] if criteria.sensor == "meter" else [])]
@@ -42,7 +46,7 @@ def conclude(rows: Sequence[RowVerdict], criteria: Criteria, reference_summary: 
         verdict=verdict,
         mode="reference" if reference else "screening",
         claim=claim(criteria),
-        meaning=_meaning(verdict, findings, has_reference=reference is not None),
+        meaning=_meaning(verdict, findings, criteria),
         declaration=asdict(criteria.declaration),
         findings=findings,
         time=time,
@@ -94,19 +98,22 @@ def _coverage(rows: Sequence[RowVerdict], criteria: Criteria) -> tuple[float | N
     """The share of the declared period that was judged. Undated recordings get the benefit of the doubt."""
     if (period := criteria.declaration.period_s) is None:
         return None, []
-    spans, undated_s = [], 0.0
+    spans: list[tuple[float, float]] = []
+    undated: defaultdict[str, list[RowVerdict]] = defaultdict(list)
     for row in (row for row in rows if row.readings):
         began_s = None
         with suppress(ValueError):
             began_s = seconds_of(row.started or (len(rows) == 1 and criteria.declaration.recording_start) or "")
         if began_s is None:
-            undated_s += row.time.used_s
+            undated[os.path.realpath(row.source)].append(row)
         else:
             spans += [(began_s + start_s, began_s + end_s) for start_s, end_s in _judged(row)]
-    covered_s, reached_s = undated_s, period[0]
-    for start_s, end_s in sorted(spans):
-        covered_s += max(min(end_s, period[1]) - max(start_s, reached_s), 0)
-        reached_s = max(reached_s, end_s)
+    # A stretch of a file that is listed twice counts once.
+    undated_s = sum(
+        min(sum(row.time.used_s for row in own), _union_s([span for row in own for span in _judged(row)], 0, math.inf))
+        for own in undated.values()
+    )
+    covered_s = undated_s + _union_s(spans, *period)
     length_s, findings = period[1] - period[0], []
     if length_s - covered_s > criteria.hop_s:
         detail = f"{covered_s:,.0f} s were judged of the {length_s:,.0f} s of the declared period"
@@ -115,6 +122,15 @@ def _coverage(rows: Sequence[RowVerdict], criteria: Criteria) -> tuple[float | N
         detail = "the input does not say when it began, so only its length was held against the declared period"
         findings.append(Finding("undated", "consistent", detail))
     return min(covered_s / length_s, 1.0), findings
+
+
+def _union_s(spans: Sequence[tuple[float, float]], first_s: float, last_s: float) -> float:
+    """How much of the time from `first_s` to `last_s` lies in any of the spans."""
+    covered_s, reached_s = 0.0, first_s
+    for start_s, end_s in sorted(spans):
+        covered_s += max(min(end_s, last_s) - max(start_s, reached_s), 0)
+        reached_s = max(reached_s, end_s)
+    return covered_s
 
 
 def _judged(row: RowVerdict) -> Iterator[tuple[float, float]]:
@@ -127,10 +143,12 @@ def _judged(row: RowVerdict) -> Iterator[tuple[float, float]]:
     yield start_s, max(row.start_s + row.time.read_s, start_s)
 
 
-def _meaning(verdict: Verdict, findings: Sequence[Finding], *, has_reference: bool) -> str:
-    kinds = {each.kind for each in findings}
+def _meaning(verdict: Verdict, findings: Sequence[Finding], criteria: Criteria) -> str:
+    kinds, has_reference = {each.kind for each in findings}, criteria.reference is not None
     if verdict == "consistent":
         basis = "matches the enrolled work" if has_reference else "looks like the declared work to the classifier"
+        if criteria.sensor == "meter":
+            return f"Judged over five minutes at a time, the log {basis}. Anything briefer can differ unnoticed."
         return f"All the time that was examined {basis}. That does not prove that nothing else ran."
     if verdict == "inconclusive":
         reasons = ", ".join(dict.fromkeys(each.kind for each in findings if each.verdict == "inconclusive"))

@@ -15,6 +15,7 @@ from powersig.trace import LABELS
 IDLE = "idle"
 _ALLOWED = (*LABELS, IDLE)
 _TIMES = ("start", "end", "recording_start")
+_NO_REASON = ("", "0", "1", "false", "true", "no", "yes", "n", "y", "none", "unknown", "n/a", "-", "?")
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ def _from_mapping(given: Mapping[str, Any], where: str) -> Declaration:
         raise InputError(where, cause, f"List some of {', '.join(_ALLOWED)}, or name a declaration file")
     texts: dict[str, Any] = {key: value for key, value in given.items() if key != "labels" and value not in (None, "")}
     texts |= {key: _moment(texts[key], key, where) for key in _TIMES if key in texts}
+    if str(texts.get("attached")).strip().lower() in _NO_REASON and "attached" in texts:
+        mend = "Say how it is known that the probe stayed on, or leave the key out"
+        raise InputError(where, f"attached is {texts['attached']!r}, which is no reason", mend)
     if odd := [key for key, value in texts.items() if not isinstance(value, str)]:
         raise InputError(where, f"{odd[0]} is not text", "Put it in quotes")
     found = Declaration(tuple(label for label in _ALLOWED if label in labels), **texts)

@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 
 from powersig.audit.criteria import Criteria
 from powersig.audit.judge import Judge
 from powersig.audit.replay import ReplayWatch
 from powersig.audit.verdict import Change, Finding, Reading, RowVerdict, TimeAccount, worst
+from powersig.corpus.dataset import join_rows
 from powersig.corpus.records import Recording
 from powersig.features.extract import trace_warnings
 from powersig.features.rolling import stream_features
-from powersig.trace import Trace
+from powersig.trace import CutShort, Trace
 
 _BATCH = 256
 _MAX_READINGS = 2000
@@ -54,7 +55,15 @@ class Examination:
 
     def finish(self) -> list[Change]:
         """Close whatever is still open."""
-        return [*self._judge.finish(), *self._replays.finish()]
+        changes = [*self._judge.finish(), *self._replays.finish()]
+        trace = self._trace
+        reached_s = trace.start_s + self.time.read_s
+        if reached_s + self._criteria.hop_s < trace.end_s:  # or else the user's own end came first
+            for warning in (each for each in trace.warnings if isinstance(each, CutShort)):
+                changes.append(
+                    Change(Finding("cut-short", "inconclusive", str(warning), trace.source, reached_s), True)
+                )
+        return changes
 
 
 def examine_trace(trace: Trace, criteria: Criteria) -> RowVerdict:
@@ -74,6 +83,18 @@ def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
     findings += _closed(judge.finish())
     row = _row(recording.source, findings, judge.time, readings, windows[0].start_s)
     return replace(row, tags=recording.tags.columns(), evidence=recording.evidence, warnings=recording.warnings)
+
+
+def table_findings(rows: list[Recording], criteria: Criteria) -> Iterator[Finding]:
+    """A table holds only the windows that had features, so say what it leaves out of its recordings."""
+    if criteria.sensor == "probe":  # a meter's rows are joined, and the judge finds their gaps
+        for recording in join_rows(rows):
+            for one, following in pairwise(sorted(recording.windows, key=lambda window: window.start_s)):
+                if following.start_s - one.end_s > criteria.hop_s / 100:
+                    detail = "the table has no window for this time"
+                    yield Finding("gaps", "inconclusive", detail, recording.source, one.end_s, following.start_s)
+    detail = "only the table's windows were examined; a recording may go on before the first and after the last"
+    yield Finding("trimmed", "consistent", detail)
 
 
 def _closed(changes: Iterable[Change]) -> list[Finding]:

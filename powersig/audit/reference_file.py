@@ -4,28 +4,25 @@ import os
 
 from powersig.audit.reference import Reference
 from powersig.detection.codec import decode, encode
-from powersig.formats.atomic import atomic_write
 from powersig.formats.document import DocumentKind
 
-_KIND = DocumentKind("reference", 1, "enroll")
+REFERENCE_FILE = DocumentKind("reference", 1, "enroll")
 _MAX_COLUMNS = 1000
 
 
 def reference_bytes(reference: Reference) -> bytes:
     """The content of a reference's file."""
-    return _KIND.encode(encode(reference))
+    return REFERENCE_FILE.encode(encode(reference))
 
 
 def save_reference(reference: Reference, path: str | os.PathLike[str]) -> None:
     """Write a reference atomically."""
-    data = reference_bytes(reference)
-    with atomic_write(path) as stream:
-        stream.write(data)
+    REFERENCE_FILE.save(path, reference_bytes(reference))
 
 
 def load_reference(path: str | os.PathLike[str]) -> Reference:
     """Read a reference, and check that it is whole."""
-    with _KIND.opened(path) as body:
+    with REFERENCE_FILE.opened(path) as body:
         reference: Reference = decode(Reference, body)
         columns, patterns = reference.signature.columns, reference.signature.patterns
         width = len(columns)

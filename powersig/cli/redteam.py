@@ -66,8 +66,8 @@ def redteam(
         print_json(result)
     else:
         say(f"{result.corpus} ({result.evidence}): {result.recipe} on {result.feature_set} features")
-        shuffles = f", {result.shuffles} shuffles" if result.shuffles > 1 else ""
-        say(f"{result.folds} folds by family{shuffles}. In brackets: 95% bounds by family.")
+        repeats = f", {result.shuffles} shuffles" if result.shuffles > 1 else ""
+        say(f"{result.folds} folds by family{repeats}. In brackets: 95% bounds by family.")
         say()
         _print(result.strategies)
         print_notes(result.notes)

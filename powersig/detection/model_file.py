@@ -7,10 +7,9 @@ import numpy as np
 from powersig.detection.codec import decode, encode
 from powersig.detection.model import Model
 from powersig.detection.soundness import check_model
-from powersig.formats.atomic import atomic_write
 from powersig.formats.document import DocumentKind
 
-_KIND = DocumentKind("model", 1, "train")
+MODEL_FILE = DocumentKind("model", 1, "train")
 
 
 def _answers(model: Model) -> list[list[float]]:
@@ -22,19 +21,17 @@ def _answers(model: Model) -> list[list[float]]:
 def model_bytes(model: Model) -> bytes:
     """The content of a model's file."""
     fields = encode(model)
-    return _KIND.encode({"card": fields.pop("card"), **fields, "answers": _answers(model)})
+    return MODEL_FILE.encode({"card": fields.pop("card"), **fields, "answers": _answers(model)})
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     """Write a model atomically."""
-    data = model_bytes(model)
-    with atomic_write(path) as stream:
-        stream.write(data)
+    MODEL_FILE.save(path, model_bytes(model))
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
     """Read a model, and check that it is whole and still gives the answers that it gave when it was saved."""
-    with _KIND.opened(path) as body:
+    with MODEL_FILE.opened(path) as body:
         model: Model = decode(Model, body)
         check_model(model)
         with np.errstate(all="ignore"):

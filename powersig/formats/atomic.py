@@ -2,11 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from powersig.errors import InputError
+
+
+def first_bytes(path: str | os.PathLike[str]) -> bytes:
+    """Enough of a file to tell its kind, or nothing if there is no plain file to read."""
+    with suppress(OSError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as stream:
+                return stream.read(100)
+    return b""
 
 
 @contextmanager
@@ -17,6 +26,8 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     try:
         if target.exists() and not target.is_file():
             raise InputError(path, "is a folder or a device", "Name a file to write")
+        if b"PRIVATE KEY-----" in first_bytes(target):
+            raise InputError(path, "is a private key", "Write to another file")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("xb") as stream:

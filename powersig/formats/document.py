@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from powersig.errors import InputError
+from powersig.formats.atomic import atomic_write, first_bytes
 
 MAX_BYTES = 64 << 20
 
@@ -41,6 +42,17 @@ class DocumentKind:
             cause = f"would hold {len(data) >> 20} MB, above the {MAX_BYTES >> 20} MB limit"
             raise InputError(f"the {self.noun}", cause, "Use fewer trees or workloads")
         return data
+
+    def check_target(self, path: str | os.PathLike[str]) -> None:
+        """Refuse to replace a file of any other kind, such as a log, a key or a recording."""
+        head = first_bytes(path)
+        if head and self.format.encode() not in head:
+            raise InputError(path, f"exists, and is not a powersig {self.noun}", "Write to another file, or remove it")
+
+    def save(self, path: str | os.PathLike[str], data: bytes) -> None:
+        self.check_target(path)
+        with atomic_write(path) as stream:
+            stream.write(data)
 
     @contextmanager
     def opened(self, path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from powersig.errors import InputError
 from powersig.formats.units import Unit, parse_unit, simplify, split_name, stated_unit
-from powersig.trace import format_rate
+from powersig.trace import CutShort, format_rate
 
 # A bare "frequency" is as likely to be that of the signal.
 _RATE = re.compile(r"(sampl(e|ing))?rate|sampl(e|ing)freq(uency)?|fs|sr|srate|sfreq|abtastrate")
@@ -82,7 +82,7 @@ def count_warnings(*, stated: int | None, found: int) -> tuple[str, ...]:
     """Warn when a file holds fewer samples than its header says."""
     if stated is None or found >= stated:
         return ()
-    return (f"the header says {stated:,} samples but the file holds {found:,}; it may be cut short",)
+    return (CutShort(f"the header says {stated:,} samples but the file holds {found:,}; it may be cut short"),)
 
 
 def _quantity(text: str, symbol: str, default: Unit | None) -> float | None:

@@ -21,7 +21,7 @@ from powersig.formats.facts import settle_rate
 from powersig.formats.faults import damaged, reading
 from powersig.formats.limits import BLOCK_SAMPLES
 from powersig.formats.registry import with_options
-from powersig.trace import Block, Coupling, Evidence, ReadOptions, Sensor, Trace
+from powersig.trace import Block, Coupling, CutShort, Evidence, ReadOptions, Sensor, Trace
 
 FORMAT = "powersig-recording"
 VERSION = 1
@@ -73,7 +73,7 @@ def read(path: Path, options: ReadOptions) -> Trace:
         if next(iter(trace.read(0)), None) is None:
             raise InputError(path, "holds no whole block of samples", "Wait for the recorder, or record again")
         note = "has no closing record: it is still being written, or was cut short; all that is whole is read"
-        return replace(trace, warnings=(*trace.warnings, note))
+        return replace(trace, warnings=(*trace.warnings, CutShort(note)))
     notes = closing.get("warnings", [])
     if not isinstance(notes, list):
         raise damaged(path, "has a damaged closing record")

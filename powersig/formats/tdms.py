@@ -16,7 +16,7 @@ from powersig.errors import InputError
 from powersig.formats.arrays import Array, trace_from_arrays
 from powersig.formats.faults import damaged, import_extra, library_reading
 from powersig.formats.limits import BLOCK_SAMPLES
-from powersig.trace import ReadOptions, Trace
+from powersig.trace import CutShort, ReadOptions, Trace
 
 
 class _BoundedFile(io.BufferedReader):
@@ -44,7 +44,7 @@ def read(path: Path, options: ReadOptions) -> Trace:
             pairs = (("unit", "ns"),) * (channel.dtype.kind == "M") + tuple((key, str(value)) for key, value in stated)
             arrays.append(Array(name, len(channel), partial(_values, path, group.name, channel.name), pairs))
         if file.file_status.incomplete_final_segment or not _ends_on_a_segment(path):
-            notes = ("the last segment is cut short; reading what it holds",)
+            notes = (CutShort("the last segment is cut short; reading what it holds"),)
     if options.channel in unreadable:
         raise InputError(path, f"has no real numbers in its channel {options.channel!r}", "Choose another channel")
     return replace(trace_from_arrays(path, "tdms", arrays, options, warnings=notes), channels=tuple(names))

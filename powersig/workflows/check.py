@@ -151,8 +151,8 @@ def _recompute(document: dict[str, Any], given: _Given, recording: Input, passed
 
 
 def _outline(result: dict[str, Any]) -> tuple[Any, ...]:
-    """What has to come out the same on another machine. The last digits of a distance need not."""
-    kinds = {(each["kind"], each["verdict"]) for each in result["findings"]}
+    """What has to come out the same on another machine or release. Notes and the last digits of a distance need not."""
+    kinds = {(each["kind"], each["verdict"]) for each in result["findings"] if each["verdict"] != "consistent"}
     return result["verdict"], [row["verdict"] for row in result["rows"]], kinds
 
 

@@ -10,7 +10,7 @@ from powersig.audit.criteria import PACES
 from powersig.audit.declaration import Declared, parse_declaration
 from powersig.audit.enrolment import Enroller
 from powersig.audit.reference import Reference
-from powersig.audit.reference_file import save_reference
+from powersig.audit.reference_file import REFERENCE_FILE, save_reference
 from powersig.audit.replay import Fingerprints, ReplayWatch
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.extraction import choose_feature_set, open_entry, suitable_jobs
@@ -73,6 +73,7 @@ def enroll(
         raise error
     if out is not None:
         protect_inputs(out, sources)
+        REFERENCE_FILE.check_target(out)
     chosen = choose_feature_set(sources, given, None)
     is_free = given is None and not any(source.table for source in sources)
     if is_free and (model is not None or chosen.front_end.sensor == "probe"):

@@ -62,8 +62,8 @@ class ReportWriter:
         self._key = None if key is None else load_private_key(key)
         if self._folder.exists() and not self._folder.is_dir():
             raise InputError(folder, "is a file", "Name a folder for the report")
-        if key is None and (self._folder / ENVELOPE).exists():
-            raise InputError(folder, "holds a signed report", "Name another folder, or sign the new one with --key")
+        if (self._folder / ENVELOPE).exists():
+            raise InputError(folder, "holds a signed report", "Name another folder")
         for name in (PAGE, DOCUMENT, ENVELOPE):
             protect_inputs(self._folder / name, [source])
         self._hashes = hash_input(source)

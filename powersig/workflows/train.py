@@ -13,7 +13,7 @@ from powersig.corpus.sources import Inputs
 from powersig.detection.codec import encode
 from powersig.detection.fitting import fit_detector
 from powersig.detection.model import Model, Needs
-from powersig.detection.model_file import save_model
+from powersig.detection.model_file import MODEL_FILE, save_model
 from powersig.detection.recipes import get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import CrossValidation, plan_folds
@@ -97,6 +97,7 @@ def train(
         cause = f"needs a probe's built-in features and three families of inference, which {dataset.name} lacks"
         raise InputError("--rescue", cause, "Leave it out")
     if out is not None:
+        MODEL_FILE.check_target(out)
         encode(detector)  # a classifier that cannot be saved is refused before the long part
     validation = CrossValidation(genuine, chosen.columns, plan, jobs, progress, evasions, rule)
     evaluation = cross_validate(replace(corpus, dataset=genuine), validation, resolved)

@@ -7,7 +7,7 @@ from pathlib import Path
 from powersig.audit.conclusion import conclude
 from powersig.audit.criteria import Criteria
 from powersig.audit.declaration import Declared
-from powersig.audit.examine import examine_recording, examine_trace
+from powersig.audit.examine import examine_recording, examine_trace, table_findings
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, Verification
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.extraction import open_entry, suitable_jobs
@@ -49,13 +49,12 @@ def verify(
     options = options or ReadOptions()
     (source,) = open_sources([recording], options, feature_set=criteria.feature_set)
     writer = None if report is None else ReportWriter(report, key, source, options, bind(criteria, model, reference))
-    outcomes = _outcomes(source, criteria, jobs, progress)
+    outcomes, findings = _outcomes(source, criteria, jobs, progress)
     errors = tuple(each for each in outcomes if isinstance(each, InputError))
     if len(errors) == len(outcomes):
         raise errors[0]
-    result = conclude(
-        [_unread(e) if isinstance(e, InputError) else e for e in outcomes], criteria, plain(criteria.reference)
-    )
+    rows = [_unread(each) if isinstance(each, InputError) else each for each in outcomes]
+    result = conclude(rows, findings, criteria, plain(criteria.reference))
     result = replace(result, warnings=(*source.warnings, *result.warnings), errors=errors)
     if writer:
         writer.write(result, criteria)
@@ -64,16 +63,19 @@ def verify(
 
 def _outcomes(
     source: Source, criteria: Criteria, jobs: int | None, progress: Progress | None
-) -> list[RowVerdict | InputError]:
+) -> tuple[list[RowVerdict | InputError], list[Finding]]:
+    """Each row's verdict, and the findings that belong to no one row."""
     if source.table is None:
         calls = [(entry, Path.cwd(), criteria) for entry in source.entries]
         jobs = suitable_jobs(source.entries, jobs)
-        return [*run_all(_examine, calls, task="Verifying", jobs=jobs, progress=progress), *source.errors]
+        return [*run_all(_examine, calls, task="Verifying", jobs=jobs, progress=progress), *source.errors], []
     rows = table_recordings(source.table, criteria.feature_set, criteria.features)
+    read = [row for row in rows if isinstance(row, Recording)]
     if criteria.sensor == "meter":  # one window of a meter decides nothing
         errors = [row for row in rows if isinstance(row, InputError)]
-        rows = [*join_rows([row for row in rows if isinstance(row, Recording)]), *errors]
-    return [row if isinstance(row, InputError) else examine_recording(row, criteria) for row in rows]
+        rows = [*join_rows(read), *errors]
+    verdicts = [row if isinstance(row, InputError) else examine_recording(row, criteria) for row in rows]
+    return verdicts, list(table_findings(read, criteria))
 
 
 def _examine(entry: Entry, folder: Path, criteria: Criteria) -> RowVerdict | InputError:

@@ -11,6 +11,7 @@ import numpy as np
 from powersig.errors import InputError
 from powersig.formats.faults import check_expansion, damaged
 from powersig.formats.limits import MAX_LINE_BYTES
+from powersig.trace import CutShort
 
 _FIRST_BYTES = 1 << 16
 # What is made of a piece this large still fits a processor's cache.
@@ -69,7 +70,7 @@ def _unpacked(path: Path, warnings: list[str]) -> Iterator[bytes]:
         except EOFError:
             if not total:
                 raise
-            warnings.append("the compressed file is cut short; reading what it holds")
+            warnings.append(CutShort("the compressed file is cut short; reading what it holds"))
         except gzip.BadGzipFile as error:
             raise damaged(path, "holds damaged compressed data") from error
         yield bytes(pending)
