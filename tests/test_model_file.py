@@ -130,8 +130,9 @@ def test_a_failed_write_leaves_the_old_model(tmp_path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
-    (tmp_path / "m").write_text("old")
+    old = '{"format":"powersig-model"}'
+    (tmp_path / "m").write_text(old)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(InputError, match="No space left"):
         save_model(load_model(SHIPPED_MODEL), tmp_path / "m")
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("m", "old")]
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("m", old)]
