@@ -21,7 +21,7 @@ class Run:
 
     def add(self, reading: Reading) -> None:
         self.last, self.after = reading, None
-        self.worst = max(self.worst, reading, key=lambda each: each.distance or each.training or 0)
+        self.worst = max(self.worst, reading, key=lambda each: each.score)
         self.labels[reading.label] += 1
 
 

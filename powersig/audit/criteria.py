@@ -38,6 +38,11 @@ class Pace:
 PACES: dict[Sensor, Pace] = {"probe": Pace(5, 3, 5, PROBE_FALSE_ALARM_RATE, 1), "meter": Pace(3, 12, 15, 0.1, 4)}
 
 
+def hop_of(feature_set: FeatureSet) -> float:
+    """The seconds from one window to the next, in enrolment and in every audit."""
+    return feature_set.window_s / PACES[feature_set.front_end.sensor].hops_per_window
+
+
 @dataclass(frozen=True)
 class Criteria:
     """With a `reference` the signature decides, and any `model` advises. Without one, the model decides."""
@@ -57,7 +62,7 @@ class Criteria:
 
     @property
     def hop_s(self) -> float:
-        return self.feature_set.window_s / self.pace.hops_per_window
+        return hop_of(self.feature_set)
 
     @property
     def features(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from powersig import __version__
 from powersig.audit.alarms import Alarm
-from powersig.audit.criteria import PACES, Pace
+from powersig.audit.criteria import PACES, Pace, hop_of
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference import Enrolled, Reference
 from powersig.audit.verdict import Reading
@@ -102,7 +102,7 @@ class Enroller:
     def _usable(self, recording: Recording, columns: tuple[Column, ...]) -> list[WindowFeatures]:
         """Noise has no signature worth keeping, and a window beside it is half noise."""
         noise = np.array([(w.start_s, w.end_s) for w in recording.windows if w.noise_only]).reshape(-1, 2)
-        hop_s = 1.01 * self.feature_set.window_s / self._pace.hops_per_window
+        hop_s = 1.01 * hop_of(self.feature_set)
         kept = [
             window
             for window in sorted(recording.windows, key=lambda window: window.start_s)

@@ -119,7 +119,7 @@ def _gather(steps: Iterable[tuple[Reading, list[Change]]]) -> tuple[list[Reading
 
 def _worse(one: Reading, other: Reading) -> Reading:
     states = ("agrees", "unjudged", "disagrees")
-    return max(one, other, key=lambda each: (states.index(each.state), each.distance or each.training or 0))
+    return max(one, other, key=lambda each: (states.index(each.state), each.score))
 
 
 def _row(

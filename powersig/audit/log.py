@@ -13,8 +13,9 @@ from typing import Any, BinaryIO
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from powersig.audit.signing import BrokenEvidenceError, canonical, is_signed, key_id, sha256, sign
+from powersig.audit.signing import BrokenEvidenceError, is_signed, key_id, sha256, sign
 from powersig.errors import InputError
+from powersig.formats.document import canonical
 from powersig.formats.locks import lock
 
 FORMAT = "powersig-log"

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from powersig.errors import InputError, PowersigError
+from powersig.formats.document import canonical
 from powersig.formats.faults import reading
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -26,11 +27,6 @@ class BrokenEvidenceError(PowersigError):
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def canonical(value: Any) -> bytes:
-    """The one spelling of a JSON value that is hashed or signed."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
 
 
 def key_id(key: Ed25519PublicKey) -> str:

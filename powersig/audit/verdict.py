@@ -12,9 +12,14 @@ EXIT_CODES: dict[Verdict, int] = {"consistent": 0, "violation": 1, "inconclusive
 _BEST_FIRST: tuple[Verdict, ...] = ("consistent", "inconclusive", "violation")
 
 
+def severity(verdict: Verdict) -> int:
+    """The higher, the worse."""
+    return _BEST_FIRST.index(verdict)
+
+
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     """The verdict that decides among several."""
-    return max(verdicts, key=_BEST_FIRST.index, default="consistent")
+    return max(verdicts, key=severity, default="consistent")
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,11 @@ class Reading:
     training: float | None = None
     distance: float | None = None
     nearest: str | None = None
+
+    @property
+    def score(self) -> float:
+        """How far the window is from what was declared: its distance, or failing that its probability of training."""
+        return self.distance or self.training or 0.0
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ def verify(
 
 
 def _print(result: Verification) -> None:
+    from powersig.audit.verdict import severity
+
     time, several = result.time, len(result.rows) > 1
     basis = "against a reference" if result.reference else "screening"
     say(f"{result.verdict.upper()} ({basis}; {result.evidence} input). Claim: {result.claim}.")
@@ -75,9 +77,7 @@ def _print(result: Verification) -> None:
     say(f"{time.read_s:,.1f} s read, {time.used_s:,.1f} s used{dropped}.")
     if several:
         say("Rows: " + ", ".join(f"{count} {name}" for name, count in Counter(r.verdict for r in result.rows).items()))
-    if findings := sorted(
-        result.findings, key=lambda each: (each.verdict != "violation", each.verdict == "consistent")
-    ):
+    if findings := sorted(result.findings, key=lambda each: -severity(each.verdict)):
         say()
         rows = (
             [

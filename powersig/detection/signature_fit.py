@@ -94,15 +94,13 @@ class Material:
 class Fit:
     """A pattern and, for each window, its held-out distance as a multiple of the limit, and if it was left out.
 
-    `borrowed` is the share of the limit that rests on the assumed spread. A pattern `is_confirmed` if it was seen in
-    more than one recording.
+    `borrowed` is the share of the limit that rests on the assumed spread.
     """
 
     pattern: Pattern
     held_out: Floats
     strays: Mask
     borrowed: float
-    is_confirmed: bool
 
 
 def group_recordings(material: Material, names: Sequence[str], assumed: Spread) -> Indices:
@@ -149,7 +147,7 @@ def fit_pattern(name: str, material: Material, assumed: Spread, false_alarm_rate
     bound = mean + stdtrit(count - 1, 1 - false_alarm_rate) * np.sqrt(variance * (1 + 1 / count))
     limit = float(np.exp(max(bound, np.quantile(kept, 1 - false_alarm_rate))))
     pattern = Pattern(name, _thinned(rows[~strays]), whitening, limit)
-    return Fit(pattern, np.exp(logs) / limit, strays, borrowed, len(np.unique(material.recordings)) > 1)
+    return Fit(pattern, np.exp(logs) / limit, strays, borrowed)
 
 
 def _folds(material: Material) -> Indices:

@@ -9,13 +9,13 @@ from typing import BinaryIO
 from powersig.errors import InputError
 
 
-def first_bytes(path: str | os.PathLike[str]) -> bytes:
-    """Enough of a file to tell its kind, or nothing if there is no plain file to read."""
+def first_bytes(path: str | os.PathLike[str], count: int = 100) -> bytes | None:
+    """By default enough of a file to tell its kind. None if there is no plain file to read."""
     with suppress(OSError):
         if Path(path).is_file():
             with Path(path).open("rb") as stream:
-                return stream.read(100)
-    return b""
+                return stream.read(count)
+    return None
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     try:
         if target.exists() and not target.is_file():
             raise InputError(path, "is a folder or a device", "Name a file to write")
-        if b"PRIVATE KEY-----" in first_bytes(target):
+        if b"PRIVATE KEY-----" in (first_bytes(target) or b""):
             raise InputError(path, "is a private key", "Write to another file")
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -15,8 +15,13 @@ from powersig.formats.atomic import atomic_write, first_bytes
 MAX_BYTES = 64 << 20
 
 
+def canonical(value: Any) -> bytes:
+    """The one spelling of a JSON value that is hashed or signed."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+
+
 def _digest(body: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()).hexdigest()
+    return hashlib.sha256(canonical(body)).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ resource, so names and declarations from strangers stay text.
 
 import base64
 import io
-import os
 import unicodedata
 from functools import cache
 from typing import Any
@@ -16,7 +15,6 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from powersig import __version__
-from powersig.formats.atomic import atomic_write
 
 # Control and formatting characters, such as the one that makes text run backwards, and halves of surrogate pairs.
 _UNSEEN = ("Cc", "Cf", "Cs")
@@ -25,13 +23,6 @@ _UNSEEN = ("Cc", "Cf", "Cs")
 def render_page(template: str, **values: Any) -> bytes:
     """Fill a template. It can use the filters `picture` (a figure, with its description) and `percent`."""
     return _environment().get_template(template).render(values).encode()
-
-
-def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> None:
-    """Fill a template and write the page atomically."""
-    page = render_page(template, **values)
-    with atomic_write(path) as stream:
-        stream.write(page)
 
 
 def _picture(figure: Figure, description: str) -> Markup:

@@ -3,20 +3,19 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from powersig.audit.verdict import Reading, RowVerdict, Verification
+from powersig.audit.verdict import Reading, RowVerdict, Verification, severity
 from powersig.report.page import render_page
-from powersig.report.verification_plots import plot_close_look, plot_rows, plot_timeline, score
+from powersig.report.verification_plots import plot_close_look, plot_rows, plot_timeline
 from powersig.trace import Sensor, Trace
 
 _MOST_SHOWN = 100
-_WORST_FIRST = ("violation", "inconclusive", "consistent")
 
 
 def render_verification(
     result: Verification, document: Mapping[str, Any], sensor: Sensor, trace_of: Callable[[RowVerdict], Trace | None]
 ) -> bytes:
     """`document` holds the hashes. `trace_of` gives the samples behind a row, if there are any."""
-    rows = sorted(result.rows, key=lambda row: _WORST_FIRST.index(row.verdict))
+    rows = sorted(result.rows, key=lambda row: -severity(row.verdict))
     focus = next((row for row in rows if row.readings and row.time.read_s), None)
     trace = trace_of(focus) if focus else None
     reading = _telling(focus) if focus else None
@@ -26,7 +25,7 @@ def render_verification(
         document=document,
         sensor=sensor,
         most=_MOST_SHOWN,
-        findings=sorted(result.findings, key=lambda finding: _WORST_FIRST.index(finding.verdict)),
+        findings=sorted(result.findings, key=lambda finding: -severity(finding.verdict)),
         rows=rows,
         focus=focus,
         overview=plot_rows(result.rows) if len(rows) > 1 and focus else None,
@@ -40,5 +39,5 @@ def _telling(row: RowVerdict) -> Reading:
     spans = [(each.start_s or 0, each.end_s or 0) for each in row.findings if each.verdict == "violation"]
     within = (each for each in row.readings if any(start_s <= each.start_s < end_s for start_s, end_s in spans))
     if against := [each for each in within if each.state == "disagrees"]:
-        return sorted(against, key=score)[len(against) // 2]
-    return max(row.readings, key=score)
+        return sorted(against, key=lambda each: each.score)[len(against) // 2]
+    return max(row.readings, key=lambda each: each.score)

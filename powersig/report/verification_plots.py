@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -45,9 +46,12 @@ def plot_rows(rows: Sequence[RowVerdict]) -> Figure:
     """The middle window, by its score, of each recording or table row."""
     figure = new_figure(10, 3)
     axes = figure.subplots()
-    states = dict(zip(("consistent", "violation", "inconclusive"), ("agrees", "disagrees", "unjudged"), strict=True))
+    states: dict[str, Literal["agrees", "disagrees", "unjudged"]]
+    states = {"consistent": "agrees", "violation": "disagrees", "inconclusive": "unjudged"}
     drawn = {
-        number: replace(sorted(row.readings, key=score)[len(row.readings) // 2], state=states[row.verdict])  # type: ignore[arg-type]
+        number: replace(
+            sorted(row.readings, key=lambda each: each.score)[len(row.readings) // 2], state=states[row.verdict]
+        )
         for number, row in enumerate(rows, 1)
         if row.readings
     }
@@ -58,17 +62,12 @@ def plot_rows(rows: Sequence[RowVerdict]) -> Figure:
     return figure
 
 
-def score(reading: Reading) -> float:
-    """How far a window is from what was declared."""
-    return reading.distance or reading.training or 0.0
-
-
 def _draw_readings(axes: Axes, places: Sequence[float], readings: Sequence[Reading]) -> None:
     distances = [each.distance for each in readings if each.distance]
     floor = min([*distances, 0.3]) / 1.5 if distances else 0.0
     for state, (colour, marker) in _STATES.items():
         if own := [n for n, each in enumerate(readings) if each.state == state]:
-            heights = [max(score(readings[n]), floor) for n in own]
+            heights = [max(readings[n].score, floor) for n in own]
             size = 5 if len(readings) < 200 else 2
             axes.plot([places[n] for n in own], heights, marker, color=colour, markersize=size, label=state)
     if distances:

@@ -10,7 +10,7 @@ from powersig.audit.criteria import Criteria
 from powersig.audit.declaration import IDLE, Declared, parse_declaration
 from powersig.audit.reference import Reference
 from powersig.audit.reference_file import load_reference, reference_bytes
-from powersig.audit.signing import canonical, sha256
+from powersig.audit.signing import sha256
 from powersig.corpus.embedded import SHIPPED_MODEL
 from powersig.detection.model import Model, Needs
 from powersig.detection.model_file import load_model, model_bytes
@@ -18,6 +18,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
 from powersig.features.rescue_rules import DIPS_SUFFIX
+from powersig.formats.document import canonical
 from powersig.formats.faults import reading
 from powersig.workflows.common import ModelChoice, open_model
 

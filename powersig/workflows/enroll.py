@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from powersig.audit.criteria import PACES
+from powersig.audit.criteria import hop_of
 from powersig.audit.declaration import Declared, parse_declaration
 from powersig.audit.enrolment import Enroller
 from powersig.audit.reference import Reference
@@ -77,7 +77,7 @@ def enroll(
     chosen = choose_feature_set(sources, given, None)
     is_free = given is None and not any(source.table for source in sources)
     if is_free and (model is not None or chosen.front_end.sensor == "probe"):
-        chosen = open_model(model, None)[1]
+        model, chosen = open_model(model, None)
     screen, chosen = suitable_model(model, chosen)
     needed = (*features_of(chosen.columns), *(screen.detector.features if screen else ()))
 
@@ -103,7 +103,7 @@ def _observe(
     entry: Entry, folder: Path, feature_set: FeatureSet, needed: Sequence[str], most: int
 ) -> tuple[Recording, Fingerprints]:
     trace, notes = open_entry(entry, folder), Counter[str]()
-    watch, hop_s = ReplayWatch(trace), feature_set.window_s / PACES[feature_set.front_end.sensor].hops_per_window
+    watch, hop_s = ReplayWatch(trace), hop_of(feature_set)
     windows = tuple(stream_features(watch.trace, feature_set, hop_s=hop_s, needed=needed, notes=notes))
     if repeats := watch.finish():
         cause = f"loops from {repeats[0].finding.start_s:g} s on, which would make the work look steadier than it is"

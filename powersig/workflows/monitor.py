@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from powersig.capture import is_live, open_source
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.formats import open_trace
+from powersig.formats.atomic import first_bytes
 from powersig.formats.follow import STANDARD_INPUT, follow_trace
 from powersig.trace import ReadOptions, Trace
 from powersig.workflows.common import ModelChoice
@@ -109,12 +110,8 @@ def _open(source: str | os.PathLike[str] | Trace, options: ReadOptions, stop: th
 
 def _head(path: str, size: int) -> dict[str, Any] | None:
     """Enough of a file to know it again after it has grown."""
-    with suppress(OSError):
-        if Path(path).is_file():
-            with Path(path).open("rb") as stream:
-                data = stream.read(size)
-            return {"bytes": len(data), "sha256": sha256(data)}
-    return None
+    data = first_bytes(path, size)
+    return None if data is None else {"bytes": len(data), "sha256": sha256(data)}
 
 
 def _is_same_file(path: str, started: dict[str, Any]) -> bool:

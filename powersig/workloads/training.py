@@ -24,7 +24,7 @@ class Trainer:
         self._is_last_pass, self._updated = False, 0
         self.slices = 1
         self.on_updated: list[Callable[[float, float], None]] = []
-        self.trained_tokens, self.steps, self.loss = 0, 0, float("nan")
+        self.trained_tokens, self.loss = 0, float("nan")
 
     def fuse(self) -> None:
         for each in self._parameters:
@@ -46,7 +46,7 @@ class Trainer:
         ):
             self._update([each for each, _ in piece])
         wait_for(self._tokens.device)
-        self.steps, self.loss = self.steps + 1, float(sum(losses))
+        self.loss = float(sum(losses))
 
     def _update(self, some: Sequence[Any]) -> None:
         # AdamW keeps its state by parameter, so any of them can take their step without the others.
