@@ -10,6 +10,7 @@ from powersig.cli.output import finish, print_json, progress_display, say
 from powersig.errors import InputError
 from powersig.trace import format_rate
 
+_SERVING = "For `simulate serving`"
 _CORPUS = "For `simulate corpus`"
 _WORKLOAD_HELP = (
     "prefill, decode, graph_decode, serving, full, accum, lora, ddp, a non-AI name, a timeline file, or `corpus`."
@@ -28,6 +29,19 @@ def simulate(
     evasion: Annotated[list[str] | None, Option(metavar="E", help=_EVASION_HELP)] = None,
     batch: Annotated[int | None, Option(metavar="N", help="Sequences in a step, or a server's slots.")] = None,
     sequence: Annotated[int | None, Option(metavar="N", help="Tokens in a sequence. Default: 512.")] = None,
+    pause: Annotated[float | None, Option(metavar="S", help="The host's pause before every step of a model.")] = None,
+    request_rate: Annotated[
+        float | None,
+        Option(
+            metavar="HZ", help="Requests in a second. Default: enough for 70% of the slots.", rich_help_panel=_SERVING
+        ),
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None, Option(metavar="N", help="The mean length of a prompt. Default: 512.", rich_help_panel=_SERVING)
+    ] = None,
+    answer_tokens: Annotated[
+        int | None, Option(metavar="N", help="The mean length of an answer. Default: 200.", rich_help_panel=_SERVING)
+    ] = None,
     gpu: opt.GpuName = "h200",
     catalog: opt.CatalogFile = None,
     sensor: Annotated[str, Option(metavar="coil|clamp|meter", help="What records the current.")] = "coil",
@@ -54,8 +68,16 @@ def simulate(
 
     Example: powersig simulate lora --family qwen8b --out lora.npy
     """
+    of_one = {
+        "--batch": batch,
+        "--sequence": sequence,
+        "--pause": pause,
+        "--request-rate": request_rate,
+        "--prompt-tokens": prompt_tokens,
+        "--answer-tokens": answer_tokens,
+    }
     if workload == "corpus":
-        _refuse({"--batch": batch, "--sequence": sequence}, "a corpus")
+        _refuse(of_one, "a corpus")
         with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
             corpus = powersig.simulate_corpus(
                 out,
@@ -99,6 +121,10 @@ def simulate(
         evasion="+".join(evasion) if evasion else None,
         batch=batch,
         sequence=sequence,
+        pause_s=pause,
+        request_rate_hz=request_rate,
+        prompt_tokens=prompt_tokens,
+        answer_tokens=answer_tokens,
         gpu=gpu,
         catalog=catalog,
         sensor=sensor,

@@ -10,7 +10,7 @@ from powersig.errors import InputError
 from powersig.simulation.catalog import choose
 from powersig.simulation.disguise import Disguise
 from powersig.simulation.harness import disguised_steps, throughput_kept, turns
-from powersig.simulation.language_model import MODEL_WORKLOADS, Setup
+from powersig.simulation.language_model import MODEL_WORKLOADS, Setup, Traffic
 from powersig.simulation.launch import from_random_start, launch
 from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop, non_ai_steps
 from powersig.simulation.schedule import Schedule
@@ -28,7 +28,8 @@ Scheduler = Callable[[np.random.Generator], Iterator[Schedule]]
 class Job:
     """A built-in workload. `shape` and `batch` belong to a model's workloads, and `loop` to the non-AI ones.
 
-    Training may wear a `disguise`.
+    Training may wear a `disguise`. The GPU idles for `pause_s` before every step of a model. `serving` alone takes
+    `request_rate_hz`, and the mean lengths `prompt_tokens` and `answer_tokens`.
     """
 
     workload: str
@@ -38,6 +39,10 @@ class Job:
     sequence: int = 512
     loop: Loop = field(default_factory=Loop)
     disguise: Disguise | None = None
+    pause_s: float = 0.0
+    request_rate_hz: float | None = None
+    prompt_tokens: int | None = None
+    answer_tokens: int | None = None
 
     @property
     def label(self) -> str:
@@ -72,7 +77,8 @@ class Job:
 
     def _setup(self, gpu: Gpu) -> Setup:
         assert self.shape is not None
-        setup = Setup(self.family, self.shape, gpu, self.sequences, self.sequence)
+        traffic = Traffic(self.request_rate_hz, self.prompt_tokens, self.answer_tokens)
+        setup = Setup(self.family, self.shape, gpu, self.sequences, self.sequence, self.pause_s, traffic)
         setup.require_memory(MODEL_WORKLOADS[self.workload].bytes_per_parameter, self.workload)
         return setup
 

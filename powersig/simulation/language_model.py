@@ -1,8 +1,9 @@
 """Workloads of a language model, as endless streams of steps."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from itertools import repeat
 
 import numpy as np
@@ -20,17 +21,35 @@ DATA_PARALLEL_RANKS = 8
 _STATE_SHARE = 0.8
 _ANSWER_TOKENS = 200  # the mean length of a served answer
 _BUSY_SHARE = 0.7  # the share of a server's slots that its arrivals keep in use
+_STEP_TOKENS = 8192  # waiting prompts share a step up to about this many tokens, a usual budget of serving engines
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What a server is asked: requests in a second, and the mean lengths of their prompts and answers.
+
+    Without a rate, requests fill most of the slots. Prompts default to the job's sequence, and answers to 200 tokens.
+    """
+
+    request_rate_hz: float | None = None
+    prompt_tokens: int | None = None
+    answer_tokens: int | None = None
 
 
 @dataclass(frozen=True)
 class Setup:
-    """A model on a GPU. `batch` is sequences in a step, or a server's slots; `sequence` is tokens in each."""
+    """A model on a GPU. `batch` is sequences in a step, or a server's slots; `sequence` is tokens in each.
+
+    The GPU idles for `pause_s` before every step, on top of the little time that the host always takes.
+    """
 
     name: str
     shape: ModelShape
     gpu: Gpu
     batch: int
     sequence: int = 512
+    pause_s: float = 0.0
+    traffic: Traffic = field(default_factory=Traffic)
 
     def whole_sequences(self, *, lora: bool = False) -> Transformer:
         # With a causal mask, a token attends to half of its sequence on average.
@@ -40,10 +59,16 @@ class Setup:
     def tokens(self) -> int:
         return self.batch * self.sequence
 
+    @property
+    def context(self) -> int:
+        """The tokens that a sequence holds: where a server's lengths are given, a prompt and half an answer."""
+        prompt, answer = self.traffic.prompt_tokens, self.traffic.answer_tokens
+        return (prompt or self.sequence) + (answer or _ANSWER_TOKENS) // 2 if prompt or answer else self.sequence
+
     def step(self, parts: list[Kernels], training_tokens: int = 0, idle_s: float = 0.0) -> Step:
         """Make a step that begins after the host's pause."""
         kernels = Kernels.join(parts)
-        kernels.host_s[0] += self.gpu.step_pause_s + idle_s
+        kernels.host_s[0] += self.gpu.step_pause_s + self.pause_s + idle_s
         kernels.waits[0] = True
         return Step(kernels, training_tokens)
 
@@ -51,7 +76,7 @@ class Setup:
         # Activations count as little as checkpointing can make them, and the cache holds keys and values.
         shape = self.shape
         per_token = shape.layers * max(2 * shape.width, 4 * shape.kv_width)
-        needed_gb = (bytes_per_parameter * shape.parameters + self.tokens * per_token) / 1e9
+        needed_gb = (bytes_per_parameter * shape.parameters + self.batch * self.context * per_token) / 1e9
         if needed_gb > self.gpu.memory_gb:
             cause = f"needs about {needed_gb:,.0f} GB for {doing}, and the GPU has {self.gpu.memory_gb:g} GB"
             raise InputError(self.name, cause, "Choose a smaller model, batch or sequence, or a larger GPU")
@@ -69,33 +94,55 @@ def decode(setup: Setup, rng: np.random.Generator, *, fused: bool = False) -> It
 
 
 def serving(setup: Setup, rng: np.random.Generator) -> Iterator[Step]:
-    """Continuous batching: requests arrive at random, and each prompt joins a step of the running answers."""
+    """Continuous batching: requests arrive at random, and each prompt joins a step of the running answers.
 
-    @cache
-    def engine_step(running: int, prompt_tokens: int) -> Step:
+    Arrivals are a Poisson process, answers have geometric lengths, and requests wait in a queue for a free slot.
+    """
+    rate_hz, slots = setup.traffic.request_rate_hz, setup.batch
+    prompt, answer = setup.traffic.prompt_tokens or setup.sequence, setup.traffic.answer_tokens or _ANSWER_TOKENS
+    prompts_per_step = 1 if setup.traffic == Traffic() else max(_STEP_TOKENS // prompt, 1)
+
+    @lru_cache(maxsize=2048)
+    def engine_step(running: int, prompt_tokens: int) -> tuple[Step, float]:
         model = Transformer(
-            setup.shape, Roofline(setup.gpu), running + prompt_tokens, max(running, 1), setup.sequence, fused=True
+            setup.shape, Roofline(setup.gpu), running + prompt_tokens, max(running, 1), setup.context, fused=True
         )
-        return setup.step([model.forward(Phase.FORWARD if prompt_tokens else Phase.DECODE)])
+        step = setup.step([model.forward(Phase.FORWARD if prompt_tokens else Phase.DECODE)])
+        return step, float((step.kernels.duration_s + step.kernels.host_s + setup.gpu.gap_s).sum())
+
+    def steady_requests(rate_hz: float) -> int:
+        """Little's law: the least number of answers that finish as fast as requests come, or more than fit."""
+        prompt_s = engine_step(1, prompt)[1] - engine_step(1, 0)[1]
+
+        def keeps_up(running: int) -> bool:
+            return rate_hz * (answer * engine_step(running, 0)[1] / running + prompt_s) <= 1
+
+        running = 1 + bisect_left(range(1, slots + 1), True, key=keeps_up)
+        return 2 * slots if running > slots else int(rng.poisson(rate_hz * answer * engine_step(running, 0)[1]))
 
     def steps() -> Iterator[Step]:
-        running = max(round(_BUSY_SHARE * setup.batch), 1)
-        waiting = 0
+        # A recording finds the server at work, so it starts with its usual load.
+        requests = max(round(_BUSY_SHARE * slots), 1) if rate_hz is None else steady_requests(rate_hz)
+        running, waiting, step_s = min(requests, slots), max(requests - slots, 0), 0.0
         while True:
-            # Arrivals are counted in steps, so that the load is the same whatever the model's speed.
-            waiting += rng.poisson(_BUSY_SHARE * setup.batch / _ANSWER_TOKENS)
+            # Without a rate, arrivals are counted in steps, so that the load is the same whatever the model's speed.
+            waiting += rng.poisson(_BUSY_SHARE * slots / answer if rate_hz is None else rate_hz * step_s)
+            idle_s = 0.0
             if running == waiting == 0:
-                quiet_steps = rng.exponential(_ANSWER_TOKENS / (_BUSY_SHARE * setup.batch))
-                idle_s, waiting = quiet_steps * float(engine_step(1, 0).kernels.duration_s.sum()), 1
-            else:
-                idle_s = 0.0
-            joins = waiting > 0 and running < setup.batch
+                waiting = 1
+                if rate_hz is None:
+                    quiet_steps = rng.exponential(answer / (_BUSY_SHARE * slots))
+                    idle_s = quiet_steps * float(engine_step(1, 0)[0].kernels.duration_s.sum())
+                else:
+                    idle_s = rng.exponential(1 / rate_hz)
+            joins = min(waiting, slots - running, prompts_per_step)
             # Engines pad prompts to a few sizes, for which they have captured graphs.
-            prompt_tokens = max(setup.sequence * int(rng.integers(1, 8)) // 4, 1) if joins else 0
-            step = engine_step(running, prompt_tokens)
-            yield setup.step([step.kernels], idle_s=idle_s) if idle_s else step
+            prompt_tokens = sum(max(prompt * int(rng.integers(1, 8)) // 4, 1) for _ in range(joins))
+            step, step_s = engine_step(running, prompt_tokens)
+            # The workload's own pause is already in the step.
+            yield replace(setup, pause_s=0.0).step([step.kernels], idle_s=idle_s) if idle_s else step
             waiting -= joins
-            running += joins - int(rng.binomial(running, 1 / _ANSWER_TOKENS))
+            running += joins - int(rng.binomial(running, 1 / answer))
 
     return steps()
 

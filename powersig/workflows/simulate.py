@@ -8,12 +8,11 @@ from pathlib import Path
 from powersig.corpus.simulated import compact
 from powersig.errors import InputError
 from powersig.formats import write_trace
-from powersig.simulation.catalog import Catalog, load_catalog
+from powersig.simulation.catalog import load_catalog
 from powersig.simulation.disguise import Disguise, parse_disguise
 from powersig.simulation.evasions import Evasion
 from powersig.simulation.jobs import WORKLOADS, Job, render
-from powersig.simulation.language_model import TRAINING_WORKLOADS
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.simulation.language_model import MODEL_WORKLOADS, TRAINING_WORKLOADS
 from powersig.simulation.replay import replay_of
 from powersig.simulation.timeline_files import read_events
 from powersig.trace import Evidence, Sensor, Trace
@@ -21,7 +20,16 @@ from powersig.trace import Evidence, Sensor, Trace
 DEFAULT_SECONDS = 5.0
 DEFAULT_FAMILY = "llama8b"
 _LONGEST_WHOLE_S = 3600.0
-_MAX_TOKENS = 1 << 24
+_TOKENS = (1, 1 << 24)
+_RANGES = {
+    "--batch": _TOKENS,
+    "--sequence": _TOKENS,
+    "--pause": (0, 3600),
+    "--request-rate": (0.001, 1e6),
+    "--prompt-tokens": _TOKENS,
+    "--answer-tokens": _TOKENS,
+}
+_TRAFFIC = ("--request-rate", "--prompt-tokens", "--answer-tokens")
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,10 @@ def simulate(
     evasion: str | os.PathLike[str] | Evasion | Disguise | None = None,
     batch: int | None = None,
     sequence: int | None = None,
+    pause_s: float | None = None,
+    request_rate_hz: float | None = None,
+    prompt_tokens: int | None = None,
+    answer_tokens: int | None = None,
     gpu: str = "h200",
     catalog: str | os.PathLike[str] | None = None,
     sensor: str = "coil",
@@ -70,6 +82,8 @@ def simulate(
 
     `catalog` names a TOML file with further models and GPUs. `seconds` defaults to 5, or to all of a longer timeline.
     `evasion` disguises training: `dilute`, `dilute:decoys=4+jitter`, a recipe file or an `Evasion` of your own.
+    The GPU idles for `pause_s` before every step of a model. `serving` takes `request_rate_hz`, and the mean lengths
+    `prompt_tokens` and `answer_tokens`.
     """
     known, name = load_catalog(catalog), os.fspath(workload)
     board = known.gpu(gpu)
@@ -78,10 +92,9 @@ def simulate(
         raise InputError(
             name, "is neither a workload nor a file", f"Choose from {', '.join(WORKLOADS)}, or name a timeline"
         )
-    if name not in WORKLOADS or name in NON_AI_WORKLOADS:
-        for option, value in (("--family", family), ("--batch", batch), ("--sequence", sequence)):
-            if value is not None:
-                raise InputError(option, f"does not apply to {name}, which runs no model of powersig's", "Leave it out")
+    numbers = (batch, sequence, pause_s, request_rate_hz, prompt_tokens, answer_tokens)
+    given = {option: value for option, value in zip(_RANGES, numbers, strict=True) if value is not None}
+    _check_options(name, given, family)
     disguise = None if evasion is None else parse_disguise(evasion)
     if disguise is not None:
         if name not in TRAINING_WORKLOADS:
@@ -90,7 +103,21 @@ def simulate(
             warnings += (f"{evasion} is a disguise for {disguise.workload}, which is simulated in place of {name}",)
             name = disguise.workload or name
     if name in WORKLOADS:
-        job = replace(_job(known, name, family or DEFAULT_FAMILY, batch, sequence), disguise=disguise)
+        job = Job(name, name)
+        if name in MODEL_WORKLOADS:
+            family = family or DEFAULT_FAMILY
+            job = Job(
+                name,
+                family,
+                known.model(family),
+                batch,
+                sequence or Job.sequence,
+                disguise=disguise,
+                pause_s=pause_s or 0.0,
+                request_rate_hz=request_rate_hz,
+                prompt_tokens=prompt_tokens,
+                answer_tokens=answer_tokens,
+            )
         scheduler, seconds = job.scheduler(board), DEFAULT_SECONDS if seconds is None else seconds
     else:
         if out is not None and os.path.realpath(out) == os.path.realpath(name):
@@ -139,10 +166,16 @@ def simulate(
     )
 
 
-def _job(catalog: Catalog, workload: str, family: str, batch: int | None, sequence: int | None) -> Job:
-    if workload in NON_AI_WORKLOADS:
-        return Job(workload, workload)
-    for option, value in (("--batch", batch), ("--sequence", sequence)):
-        if value is not None and not 1 <= value <= _MAX_TOKENS:
-            raise InputError(option, f"{value} is out of range", f"Give 1 to {_MAX_TOKENS:,}")
-    return Job(workload, family, catalog.model(family), batch, sequence or Job.sequence)
+def _check_options(workload: str, numbers: dict[str, float], family: str | None) -> None:
+    """Refuse the options that a workload would ignore, and numbers that are out of range."""
+    for option in [*numbers, *(["--family"] if family is not None else [])]:
+        if option in _TRAFFIC and workload != "serving":
+            raise InputError(option, f"does not apply to {workload}", "Leave it out, or simulate serving")
+        if workload not in MODEL_WORKLOADS:
+            raise InputError(option, f"does not apply to {workload}, which runs no model of powersig's", "Leave it out")
+    if {"--sequence", "--prompt-tokens"} <= set(numbers):
+        raise InputError("--sequence", "and --prompt-tokens both give the length of a prompt", "Leave out one of them")
+    for option, value in numbers.items():
+        low, high = _RANGES[option]
+        if not low <= value <= high:
+            raise InputError(option, f"{value} is out of range", f"Give {low:,.10g} to {high:,.10g}")
