@@ -17,7 +17,7 @@ WAVE_EDGES = (34, 100, 1e3, 10e3, 20e3, 50e3, 100e3)
 WAVE_BANDS = ("34_100hz", "100hz_1khz", "1_10khz", "10_20khz", "20_50khz", "50_100khz")
 
 
-def survey(x: np.ndarray) -> dict[str, float]:
+def survey(x: np.ndarray, version: int = 2) -> dict[str, float]:
     """The 25 survey features of samples at 200 kS/s, written straight from their definition. The tests use it too."""
     x = x - x.mean()
     e = x[: len(x) // 400 * 400].reshape(-1, 400).std(axis=1)
@@ -27,8 +27,9 @@ def survey(x: np.ndarray) -> dict[str, float]:
     ac = ac / ac[0]
     start = int(np.argmax(ac <= 0))
     lag = start + int(np.argmax(ac[start : len(e) // 2]))
-    fe, pe = (a[1:] for a in signal.welch(e, 500, window=np.hanning(1024)))
-    fw, pw = (a[1:] for a in signal.welch(x, 200_000, window=np.hanning(65_536)))
+    first = 1 if version == 1 else 0  # version 1 has no 0 Hz bin
+    fe, pe = (a[first:] for a in signal.welch(e, 500, window=np.hanning(1024)))
+    fw, pw = (a[first:] for a in signal.welch(x, 200_000, window=np.hanning(65_536)))
     return {
         "env_cv": e.std(),
         "env_skew": stats.skew(e),
@@ -41,12 +42,15 @@ def survey(x: np.ndarray) -> dict[str, float]:
         "env_ac_peak": ac[lag],
         "env_ac_peak_lag_s": lag * 0.002,
         "env_spec_flatness": stats.gmean(pe) / pe.mean(),
-        **{f"env_frac_{n}hz": pe[(fe > lo) & (fe <= hi)].sum() / pe.sum() for n, (lo, hi) in ENVELOPE_BANDS.items()},
+        **{
+            f"env_frac_{n}hz": pe[(fe > lo) & (fe <= hi)].sum() / pe[fe > 0].sum()
+            for n, (lo, hi) in ENVELOPE_BANDS.items()
+        },
         "wav_spec_flatness": stats.gmean(pw) / pw.mean(),
         "wav_spec_centroid_hz": (fw * pw).sum() / pw.sum(),
         "wav_spec_rolloff95_hz": fw[np.argmax(np.cumsum(pw) >= 0.95 * pw.sum())],
         **{
-            f"wav_frac_{name}": pw[(fw > WAVE_EDGES[n]) & (fw <= WAVE_EDGES[n + 1])].sum() / pw.sum()
+            f"wav_frac_{name}": pw[(fw > WAVE_EDGES[n]) & (fw <= WAVE_EDGES[n + 1])].sum() / pw[fw > 0].sum()
             for n, name in enumerate(WAVE_BANDS)
         },
     }

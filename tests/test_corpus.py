@@ -11,6 +11,7 @@ from powersig.corpus.embedded import EMBEDDED_TABLES
 from powersig.corpus.sources import open_sources
 from powersig.corpus.stores import tags_from_name
 from tests.signals import read_rows, work, write_rows
+from tests.test_stored import STORED
 
 LLM, SMALL = EMBEDDED_TABLES
 QUICK = {"shuffles": 1, "control": False, "jobs": 1}
@@ -53,7 +54,8 @@ def test_a_feature_table_keeps_the_columns_and_scores_as_its_manifest(corpus, tm
 
 def test_a_table_of_other_windows_is_refused_by_a_model(corpus, tmp_path):
     powersig.extract_features(corpus, feature_set="survey", out=tmp_path / "t.csv", window_s=2.5)
-    assert "over 2.5 s, not survey v1 over 5 s" in str(powersig.classify(tmp_path / "t.csv").errors[0])
+    (error,) = powersig.classify(tmp_path / "t.csv", model=STORED / "model.json").errors
+    assert "over 2.5 s, not survey v1 over 5 s" in str(error)
 
 
 def test_the_manifest_stretch_always_applies(tmp_path):
@@ -125,5 +127,5 @@ def test_a_users_own_columns_are_not_misread(tmp_path):
 
 
 def test_a_table_cannot_be_given_another_window():
-    with pytest.raises(InputError, match="over 5 s, not survey v1 over 1 s"):
+    with pytest.raises(InputError, match="over 5 s, not survey v2 over 1 s"):
         powersig.train(SMALL, window_s=1)

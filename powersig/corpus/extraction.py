@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from powersig.corpus.cache import FeatureCache, open_cache
-from powersig.corpus.feature_table import table_feature_set, table_recordings
+from powersig.corpus.feature_table import in_version_of, table_feature_set, table_recordings
 from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import Source
 from powersig.dsp.half_filter import compiled_loop
@@ -44,11 +44,10 @@ class Extraction:
 
 
 def choose_feature_set(sources: Sequence[Source], chosen: FeatureSet | None, window_s: float | None) -> FeatureSet:
-    """Complete the user's choice: a table dictates the set and the window, else the first recording's sensor does."""
-    table = next((source.table for source in sources if source.table is not None), None)
-    if table is not None:
-        own_window_s = table.number(0, "window_s") if window_s is None else window_s
-        return (chosen or table_feature_set(table)).with_window(own_window_s)
+    """Complete the user's choice: tables dictate set, version and window, else the first recording's sensor does."""
+    if tables := [source.table for source in sources if source.table is not None]:
+        own_window_s = tables[0].number(0, "window_s") if window_s is None else window_s
+        return in_version_of(tables, chosen or table_feature_set(tables[0])).with_window(own_window_s)
     if chosen is None:
         chosen = DEFAULT_SETS["probe"]
         for entry in (entry for source in sources for entry in source.entries):

@@ -12,6 +12,7 @@ from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import FEATURE_SETS
 from powersig.features.rescue_rules import DIPS_SUFFIX
+from powersig.features.versions import differing_features, in_version
 from powersig.formats import Table, write_table
 
 _WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "noise_only", "evidence", "feature_set", "window_s")
@@ -26,6 +27,21 @@ def _tag(feature_set: FeatureSet) -> str:
     return f"{feature_set.name} v{feature_set.version}"
 
 
+def _version(tag: str, feature_set: FeatureSet) -> int | None:
+    """The version of a set that a row's tag names, if it names that set and powersig has that version."""
+    name, _, number = tag.rpartition(" v")
+    if feature_set.name not in (name, name.removesuffix(DIPS_SUFFIX)) or not re.fullmatch(r"-?\d{1,18}", number):
+        return None
+    return None if differing_features(feature_set, int(number)) is None else int(number)
+
+
+def in_version_of(tables: Sequence[Table], feature_set: FeatureSet) -> FeatureSet:
+    """The set in the newest version that the tables name. Those of the original extractor name none."""
+    tags = {row.get("feature_set", "") for table in tables for row in table.rows}
+    versions = [version for tag in tags if (version := _version(tag, feature_set)) is not None]
+    return in_version(feature_set, max(versions, default=feature_set.version))
+
+
 def table_feature_set(table: Table) -> FeatureSet:
     """Find which of powersig's sets a table holds."""
     best = max(FEATURE_SETS.values(), key=lambda each: len(set(each.names) & set(table.columns)))
@@ -36,7 +52,10 @@ def table_feature_set(table: Table) -> FeatureSet:
 
 
 def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[str]) -> list[Recording | InputError]:
-    """Read each row as a recording of one window, or as its error. Only the `needed` features have to be there."""
+    """Read each row as a recording of one window, or as its error. Only the `needed` features have to be there.
+
+    Rows of another version of the set are taken as they are. The first warns if a needed feature differs in it.
+    """
     if missing := [name for name in needed if column_name(name) not in table.columns]:
         listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         mend = f"Make the table with `powersig features --set {feature_set.name}`, or use the set that it was made with"
@@ -44,11 +63,20 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
     # A table that does not say how long its windows are has the set's usual ones.
     usual_s = FEATURE_SETS.get(feature_set.name, feature_set).window_s
     wanted = (_tag(feature_set), feature_set.window_s)
-    for index, row in enumerate(table.rows):
-        found = (row.get("feature_set") or wanted[0], table.number(index, "window_s") or usual_s)
-        if wanted not in (found, (found[0].replace(DIPS_SUFFIX, ""), found[1])):
-            cause = f"holds {found[0]} over {found[1]:g} s, not {wanted[0]} over {wanted[1]:g} s"
+    warnings: dict[str, str] = {}
+    for tag, window_s in dict.fromkeys(
+        (row.get("feature_set") or wanted[0], table.number(index, "window_s") or usual_s)
+        for index, row in enumerate(table.rows)
+    ):
+        version = feature_set.version if tag == wanted[0] else _version(tag, feature_set)
+        if version is None or window_s != wanted[1]:
+            cause = f"holds {tag} over {window_s:g} s, not {wanted[0]} over {wanted[1]:g} s"
             return [InputError(table.source, cause, "Compute the table again with `powersig features`")]
+        if differing := [name for name in differing_features(feature_set, version) or () if name in needed]:
+            warnings[tag] = (
+                f"the rows of {tag} in {table.source} are used as {wanted[0]}, which computes "
+                f"{', '.join(differing)} a little differently; for exact answers, compute them again"
+            )
     columns = {name: column_name(name) for name in feature_set.names if column_name(name) in table.columns}
     other = tuple(name for name in table.columns if name not in (*TAG_COLUMNS, *_WINDOW_COLUMNS, *columns.values()))
     outcomes: list[Recording | InputError] = []
@@ -72,7 +100,8 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
             problem,
             row.get("noise_only", "").lower() in ("1", "true"),
         )
-        outcomes.append(Recording(row.get("source") or where, parse_tags(row, other=other), (window,), evidence))
+        said = (warnings.pop(tag),) if (tag := row.get("feature_set", "")) in warnings else ()
+        outcomes.append(Recording(row.get("source") or where, parse_tags(row, other=other), (window,), evidence, said))
     return outcomes
 
 

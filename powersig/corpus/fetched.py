@@ -15,7 +15,9 @@ from powersig.corpus.stores import tags_from_name
 from powersig.corpus.study import study_sets
 from powersig.dsp.decimation import decimated
 from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
 from powersig.features.paper import PAPER
+from powersig.features.survey import SURVEY, SURVEY_1
 from powersig.formats import write_table, write_trace
 from powersig.formats.atomic import atomic_write
 from powersig.formats.faults import reading
@@ -32,6 +34,7 @@ class Kept:
     copy_rate_hz: float
     rate_hz: float
     recordings: list[Recording]
+    survey_version: int = SURVEY.version
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,11 @@ class FetchedFolder:
         try:
             with reading(path):
                 body = json.loads(path.read_bytes())
-            if body["format_version"] > VERSION or body["sets"] != _describe(body["rate_hz"]):
+            versions = [each.version for each in (SURVEY, SURVEY_1) if body["sets"] == _describe(body["rate_hz"], each)]
+            if body["format_version"] > VERSION or not versions:
                 raise InputError(path, "was written by a powersig with other features", "Use that one, or fetch anew")
             recordings = [decode_recording(each, self._entry(label, capture)) for each in body["features"]]
-            return Kept(body["copy_rate_hz"], body["rate_hz"], recordings)
+            return Kept(body["copy_rate_hz"], body["rate_hz"], recordings, versions[0])
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(path, "is damaged", "Delete it, and run `powersig fetch` again") from error
 
@@ -91,5 +95,5 @@ class FetchedFolder:
         write_feature_table(self.path / "paper.csv", [self.read(*each).recordings[1] for each in done], PAPER)
 
 
-def _describe(rate_hz: float) -> list[str]:
-    return [f"{each.name} v{each.version} at {own_hz:.10g}" for own_hz, each in study_sets(rate_hz)]
+def _describe(rate_hz: float, survey: FeatureSet = SURVEY) -> list[str]:
+    return [f"{each.name} v{each.version} at {own_hz:.10g}" for own_hz, each in study_sets(rate_hz, survey)]

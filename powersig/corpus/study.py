@@ -11,7 +11,7 @@ H200_RATE_HZ = 9_765_625.0
 _RATES_HZ = tuple(H200_RATE_HZ / 4**step for step in range(5))
 
 
-def study_sets(rate_hz: float) -> list[tuple[float, FeatureSet]]:
+def study_sets(rate_hz: float, survey: FeatureSet = SURVEY) -> list[tuple[float, FeatureSet]]:
     """`survey` at a recording's own rate, and the paper's set and powersig's at that and at each lower rate."""
     lower = [(each, chosen) for each in _RATES_HZ if each < 0.99 * rate_hz for chosen in (PAPER, SUB20K)]
-    return [(rate_hz, SURVEY), (rate_hz, with_dips(PAPER)), (rate_hz, with_dips(SUB20K)), *lower]
+    return [(rate_hz, survey), (rate_hz, with_dips(PAPER)), (rate_hz, with_dips(SUB20K)), *lower]

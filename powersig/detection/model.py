@@ -8,6 +8,7 @@ from powersig.detection.detector import Detector
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import FEATURE_SETS
+from powersig.features.versions import in_version
 from powersig.trace import Evidence, Floats, Sensor
 
 
@@ -25,11 +26,12 @@ class Needs:
         return cls(feature_set.name, feature_set.version, feature_set.front_end.sensor, float(feature_set.window_s))
 
     def resolve(self, given: FeatureSet | None, features: Collection[str], whose: str) -> FeatureSet:
-        """The set to compute. A researcher's own has to be `given`: a file never names code."""
+        """The set to compute, in this version. A researcher's own has to be `given`: a file never names code."""
         found = given or FEATURE_SETS.get(self.feature_set)
         wanted = f"needs the features {self.feature_set!r}, version {self.version}"
         if found is None:
             raise InputError(whose, f"{wanted}, which are not built in", "Name them with --set file.py:attribute")
+        found = in_version(found, self.version)
         if replace(Needs.of(found), window_s=self.window_s) != self or not set(features) <= set(found.names):
             cause = f"{wanted}, not {found.name!r}, version {found.version}"
             raise InputError(whose, cause, "Use the feature set and the powersig that it was made with")

@@ -15,10 +15,18 @@ _BATCH_SAMPLES = 1 << 18
 
 @dataclass(frozen=True)
 class Spectrum:
-    """The power in each bin above 0 Hz. The bins sum to about the signal's variance."""
+    """The power in each bin above 0 Hz. The bins sum to about the signal's variance.
+
+    `at_zero` is the 0 Hz bin. It is not empty: a segment whose mean was removed has one again under the taper.
+    """
 
     frequency_hz: Floats
     power: Floats
+    at_zero: float = 0.0
+
+    def from_zero(self) -> "Spectrum":
+        """The same with the 0 Hz bin as its first."""
+        return Spectrum(np.append(0.0, self.frequency_hz), np.append(self.at_zero, self.power))
 
     def between(self, low_hz: float, high_hz: float) -> "Spectrum":
         """The bins in (low, high]."""
@@ -65,10 +73,11 @@ def mean_periodogram(segments: Floats, rate_hz: float) -> Spectrum:
         # Without a `norm`, NumPy transforms float32 in double precision, at half the speed.
         parts = np.fft.rfft(batch, norm="forward").view(dtype)
         squares += np.einsum("ij,ij->j", parts, parts)
-    power = (squares[2::2] + squares[3::2]) * (2 * points / count / float(window @ window))
+    one_sided = 2 * points / count / float(window @ window)
+    power = (squares[2::2] + squares[3::2]) * one_sided
     if points % 2 == 0:
         power[-1] /= 2
-    return Spectrum(np.arange(1, len(power) + 1) * (rate_hz / points), power)
+    return Spectrum(np.arange(1, len(power) + 1) * (rate_hz / points), power, float(squares[0]) * one_sided / 2)
 
 
 def welch(samples: Floats, rate_hz: float, points: int) -> Spectrum:

@@ -29,20 +29,20 @@ def envelope_names(prefix: str) -> tuple[str, ...]:
     return tuple(f"{prefix}_{name}" for name in (*_SHAPE, *_RHYTHM, *(f"frac_{band}" for band in _BANDS_HZ)))
 
 
-def envelope_features(window: Window) -> list[float]:
+def envelope_features(window: Window, *, zero_bin: bool = False) -> list[float]:
     """Compute the features. docs/features.md defines each."""
-    return describe_envelope(relative_envelope(window))
+    return describe_envelope(relative_envelope(window), zero_bin=zero_bin)
 
 
-def describe_envelope(values: Floats) -> list[float]:
-    """Compute the features from an envelope that has been divided by its mean."""
+def describe_envelope(values: Floats, *, zero_bin: bool = False) -> list[float]:
+    """Compute the features from an envelope that has been divided by its mean. With `zero_bin`, flatness has 0 Hz."""
     p10, p25, p50, p75, p90, p99 = percentiles(values, (10, 25, 50, 75, 90, 99))
     p50 = max(p50, 1e-12)
     correlation = autocorrelation(values)
     peak, lag = repetition(correlation)
     spectrum = welch(values, 1 / FRAME_S, 1024)
     shape = [*moments(values), p10 / p50, p90 / p50, p99 / p50, (p75 - p25) / p50]
-    rhythm = [float(correlation[1]), peak, lag * FRAME_S, spectrum.flatness()]
+    rhythm = [float(correlation[1]), peak, lag * FRAME_S, (spectrum.from_zero() if zero_bin else spectrum).flatness()]
     return [*shape, *rhythm, *(spectrum.share(*band) for band in _BANDS_HZ.values())]
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from powersig.dsp import digest
@@ -11,7 +11,7 @@ from powersig.dsp.windows import sliding_windows
 from powersig.features.envelope import describe_envelope, envelope_names
 from powersig.features.extract import WindowFeatures, window_features
 from powersig.features.feature_set import FeatureSet, features_of
-from powersig.features.survey import BANDS_HZ, LOW_BANDS, POINTS, SURVEY
+from powersig.features.survey import BANDS_HZ, LOW_BANDS, POINTS, SURVEY, Survey
 from powersig.trace import Trace
 
 _BELOW_20_KHZ = (*envelope_names("env"), *LOW_BANDS)
@@ -33,10 +33,11 @@ def stream_features(
     `extract` to about 1e-4. `notes` counts the windows that each repair was made in, for `trace_warnings`.
     """
     length, condition = round(feature_set.window_s * feature_set.front_end.rate_hz), None
-    is_survey = (feature_set.compute, feature_set.front_end) == (SURVEY.compute, SURVEY.front_end)
     wanted = set(features_of(feature_set.columns) if needed is None else needed)
-    if is_survey and wanted <= set(_BELOW_20_KHZ) and length >= POINTS and length % digest.FRAME == 0:
-        feature_set = replace(feature_set, names=_BELOW_20_KHZ, compute=_compute, columns=(), views={})
+    fits = feature_set.front_end == SURVEY.front_end and length >= POINTS and length % digest.FRAME == 0
+    if isinstance(feature_set.compute, Survey) and fits and wanted <= set(_BELOW_20_KHZ):
+        compute = _FromDigest(feature_set.compute)
+        feature_set = replace(feature_set, names=_BELOW_20_KHZ, compute=compute, columns=(), views={})
         condition = partial(digest.DigestingConditioner, length=length)
     front_end, window_s = feature_set.front_end, feature_set.window_s
     for window in sliding_windows(
@@ -47,10 +48,14 @@ def stream_features(
         yield window_features(window, feature_set)
 
 
-def _compute(window: Window) -> dict[str, float]:
-    if not isinstance(window, digest.DigestedWindow):
-        return dict(SURVEY.compute(window))
-    spectrum, total = window.low_spectrum(POINTS)
-    shares = [float(spectrum.between(*BANDS_HZ[band]).power.sum()) / total for band in LOW_BANDS]
-    envelope = describe_envelope(window.envelope / float(window.envelope.mean()))
-    return dict(zip(_BELOW_20_KHZ, [*envelope, *shares], strict=True))
+@dataclass(frozen=True)
+class _FromDigest:
+    survey: Survey
+
+    def __call__(self, window: Window) -> dict[str, float]:
+        if not isinstance(window, digest.DigestedWindow):
+            return self.survey(window)
+        spectrum, total = window.low_spectrum(POINTS)
+        shares = [float(spectrum.between(*BANDS_HZ[band]).power.sum()) / total for band in LOW_BANDS]
+        envelope = describe_envelope(window.envelope / float(window.envelope.mean()), zero_bin=self.survey.zero_bin)
+        return dict(zip(_BELOW_20_KHZ, [*envelope, *shares], strict=True))

@@ -15,6 +15,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet, features_of
 from powersig.features.registry import FEATURE_SETS, get_feature_set
 from powersig.features.rescue_rules import rescue_rule, with_dips
+from powersig.features.versions import in_version
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
 
@@ -79,6 +80,8 @@ def load_corpus(
     for out in filter(None, outputs):
         protect_inputs(out, sources)
     chosen = choose_feature_set(sources, chosen, window_s)
+    if model:
+        chosen = in_version(chosen, model.needs.version)
     if rescue and not any(source.table for source in sources) and chosen.name in FEATURE_SETS:
         chosen = with_dips(chosen)
     rule = model.detector.rescue.rule if model and model.detector.rescue else rescue_rule(chosen) if rescue else None

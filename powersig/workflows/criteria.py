@@ -18,6 +18,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
 from powersig.features.rescue_rules import DIPS_SUFFIX
+from powersig.features.versions import in_version
 from powersig.formats.document import canonical
 from powersig.formats.faults import reading
 from powersig.workflows.common import ModelChoice, open_model
@@ -44,13 +45,17 @@ def open_criteria(
 
 
 def suitable_model(model: ModelChoice, feature_set: FeatureSet) -> tuple[Model | None, FeatureSet]:
-    """The model to use beside a signature on some features, and the set that serves both."""
+    """The model to use beside a signature on some features, and the set that serves both.
+
+    Where the two have different versions of one set, the signature's is computed: it decides, and the model advises.
+    """
     if model is None and feature_set.front_end.sensor == "meter":
         return None, feature_set
     loaded = model if isinstance(model, Model) else load_model(SHIPPED_MODEL if model is None else model)
     theirs, ours = loaded.needs, Needs.of(feature_set)
-    if _plain(theirs) == _plain(ours):
-        return loaded, loaded.feature_set() if theirs.feature_set.endswith(DIPS_SUFFIX) else feature_set
+    if _plain(theirs) == _plain(Needs.of(in_version(feature_set, theirs.version))):
+        has_dips = theirs.feature_set.endswith(DIPS_SUFFIX)
+        return loaded, in_version(loaded.feature_set(), ours.version) if has_dips else feature_set
     if model is None:
         return None, feature_set
     cause = f"needs {theirs.feature_set} over {theirs.window_s:g} s, not {ours.feature_set} over {ours.window_s:g} s"

@@ -91,7 +91,7 @@ def reproduce(
     shuffles = DEFAULT_SHUFFLES if shuffles is None else shuffles
     fastest = dict(zip(_RECIPES, next(iter(study.by_rate.values())), strict=True))
     results: dict[str, list[Result]] = {name: [] for name in _RECIPES}
-    notes = [_OWN_CHOICES]
+    notes = [_OWN_CHOICES, *study.notes]
     for rate_hz, corpora in study.by_rate.items():
         for (name, recipe), own in zip(_RECIPES.items(), corpora, strict=True):
             genuine = replace(own, dataset=own.dataset.select(own.dataset.genuine))

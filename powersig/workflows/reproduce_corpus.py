@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from powersig.corpus.study import study_sets
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.rescue_rules import rescue_rule
+from powersig.features.survey import SURVEY, ZERO_BIN_FEATURES
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
 from powersig.workflows.common import LabelledCorpus, load_corpus
@@ -27,11 +28,12 @@ from powersig.workflows.common import LabelledCorpus, load_corpus
 class StudyCorpus:
     """`by_rate` holds the corpus for the paper's recipe and for powersig's, fastest first. A table has no rate.
 
-    `survey` holds the features that can be compared with the embedded rows.
+    `survey` holds the features that can be compared with the embedded rows, and `notes` the limits of that.
     """
 
     by_rate: dict[float | None, tuple[LabelledCorpus, LabelledCorpus]]
     survey: Sequence[Recording]
+    notes: tuple[str, ...] = ()
 
 
 def open_study(
@@ -42,7 +44,14 @@ def open_study(
         kept = [folder.read(*each) for each in done]
         if len(rates := {each.rate_hz for each in kept}) > 1:
             raise InputError(corpus, "holds originals of several rates", "Fetch it anew")
-        return _assemble(os.fspath(corpus), study_sets(rates.pop()), [each.recordings for each in kept], ())
+        study = _assemble(os.fspath(corpus), study_sets(rates.pop()), [each.recordings for each in kept], ())
+        if earlier := sum(each.survey_version != SURVEY.version for each in kept):
+            note = (
+                f"{earlier} of {len(kept)} traces were fetched with survey version 1, which leaves 0 Hz out of "
+                f"{', '.join(ZERO_BIN_FEATURES)}. Those differ from the embedded rows; no score depends on them."
+            )
+            return replace(study, notes=(note,))
+        return study
     entries = () if corpus is None else open_sources(corpus, options, labelled=True)[0].entries
     if corpus is None or (rate_hz := _common_rate(entries)) is None:
         found = load_corpus(corpus, None, evasions=True, rescue=True, options=options, jobs=jobs, progress=progress)
