@@ -1,36 +1,20 @@
 """Make a schedule of a real timeline, looping its whole steps if it is shorter than the recording that is wanted."""
 
 import math
-import re
 from dataclasses import dataclass
-from functools import cache
 from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from powersig.simulation.jobs import Scheduler
+from powersig.simulation.kernel_names import kind_of
 from powersig.simulation.schedule import Kind, Phase, Schedule
 from powersig.simulation.timeline_files import Events
+from powersig.simulation.timeline_steps import find_steps
 from powersig.trace import Floats
 
-# A profile holds no counters, so a kernel's name has to tell its kind. The first match counts.
-_KIND_PATTERNS = (
-    (Kind.TRANSFER, r"nccl|rccl|memcpy.*(htod|dtoh|ptop|h2d|d2h|host)|cross_device_reduce|all_?reduce"),
-    (Kind.ATTENTION, r"flash|fmha|attention|attn|sdpa"),
-    (Kind.MEMORY, r"gemv|nchwtonhwc|nhwctonchw|splitkreduce"),
-    (
-        Kind.MATRIX,
-        r"gemm|cutlass|xmma|cijk_|nvjet|matmul|conv(?!er)|winograd|[wd]grad|s\d+cudnn|scudnn|wmma|tensorop|^bmm",
-    ),
-    (Kind.LATENCY, r"embedding|index|gather|scatter|atomic|histogram"),
-    (
-        Kind.MEMORY,
-        r"elementwise|reduce|norm|softmax|copy|memcpy|memset|fill|cat|pool|bn_|multi_tensor|triton|transpos|sort|scan"
-        r"|act|silu|gelu|rotary|rope|cache|upsample|dropout|at::native|axpy|stencil|laplac",
-    ),
-)
-
+__all__ = ["Replay", "kind_of", "replay_of"]
 
 _STRETCH_KERNELS = 20_000
 _STRETCH_S = 0.2
@@ -38,10 +22,14 @@ _STRETCH_S = 0.2
 
 @dataclass(frozen=True)
 class Replay:
-    """`steps` counts the whole steps that are looped: 1 where none repeats, and None if there is no loop."""
+    """`steps` counts the whole steps that are looped: 1 where none repeats, and None if there is no loop.
+
+    `left_out` counts the events before and after those steps.
+    """
 
     schedule: Schedule
     steps: int | None
+    left_out: int = 0
 
     @property
     def scheduler(self) -> Scheduler:
@@ -52,43 +40,29 @@ class Replay:
         return lambda rng: (stretch for _ in repeat(None) for stretch in stretches)
 
 
-@cache
-def kind_of(name: str) -> Kind:
-    """Guess a kernel's kind from its name. An unknown kernel is taken for general arithmetic."""
-    lowered = name.lower()
-    return next((kind for kind, pattern in _KIND_PATTERNS if re.search(pattern, lowered)), Kind.ARITHMETIC)
-
-
 def replay_of(events: Events, seconds: float) -> Replay:
     """Prepare to render a timeline for some time."""
     kinds = np.array([kind_of(name) for name in events.names])
     if events.end_s.max() >= seconds:
         return Replay(_flatten(events.start_s, events.end_s, kinds), None)
-    steps, kernels, period_s = _whole_steps(events)
-    schedule = _flatten(events.start_s[:kernels], events.end_s[:kernels], kinds[:kernels])
-    # The pause between the last step and the first is not in the file, so it is taken from the other steps.
-    schedule.gap_s[0] = max(steps * period_s - schedule.span_s, float(np.median(schedule.gap_s)))
-    return Replay(schedule, steps)
+    edges = events.marked_steps or find_steps(events)
+    steps, whole = len(edges) - 1, slice(edges[0], edges[-1])
+    if 2 * (events.end_s[whole].max() - events.start_s[whole][0]) < events.end_s.max() and not events.marked_steps:
+        whole = slice(None)  # a long prompt before a few tokens is most of the work, and no mere warm-up
+    schedule = _flatten(events.start_s[whole], events.end_s[whole], kinds[whole])
+    schedule.gap_s[0] = max(_pause_s(events, edges, schedule.span_s), float(np.median(schedule.gap_s)))
+    return Replay(schedule, steps, len(kinds) - len(kinds[whole]))
 
 
-def _whole_steps(events: Events) -> tuple[int, int, float]:
-    """Count the whole steps and their kernels, and give their period, by the rarest name that recurs evenly."""
-    _, name, counts = np.unique(events.names, return_inverse=True, return_counts=True)
-    total = len(name)
-    duration_s = events.end_s - events.start_s
-    for count in np.unique(counts[counts > 1]):
-        # With more than a trace of rarer kernels, what recurs is a layer and not a step.
-        if duration_s[counts[name] < count - 1 + (count == 2)].sum() > 0.005 * duration_s.sum():
-            break
-        for candidate in np.flatnonzero(counts == count)[:20]:
-            places = np.flatnonzero(name == candidate)
-            spacing = float(np.median(np.diff(places)))
-            if np.abs(np.diff(places) - spacing).max() <= 0.02 * spacing and (count + 1) * spacing > total:
-                steps = int(total / spacing + 0.02)
-                kernels = min(round(steps * spacing), total)
-                period_s = float(np.diff(events.start_s[places]).mean())
-                return steps, kernels, float(events.start_s[kernels]) / steps if kernels < total else period_s
-    return 1, total, 0.0
+def _pause_s(events: Events, edges: tuple[int, ...], span_s: float) -> float:
+    """The pause between the last step and the first, which is not in the file.
+
+    It is the mean of those between steps. A lone step takes the pause beside it, or else the host's time for it.
+    """
+    known = np.array(edges[1:-1] or [edge for edge in edges if 0 < edge < len(events.names)], np.intp)
+    if len(known) == 0:
+        return events.marked_s - span_s
+    return float(np.maximum(events.start_s[known] - np.maximum.accumulate(events.end_s)[known - 1], 0).mean())
 
 
 def _flatten(start_s: Floats, end_s: Floats, kinds: NDArray[np.int64]) -> Schedule:

@@ -133,8 +133,9 @@ def simulate(
         replay = replay_of(events, seconds)
         scheduler, steps, warnings = replay.scheduler, replay.steps, tuple(f"{name}: {w}" for w in events.warnings)
         if steps is not None:
-            what = f"its {steps} whole steps are" if steps > 1 else "it is taken for one step and"
-            warnings += (f"{name}: spans {span_s:.3g} s, so {what} looped; real work is less regular",)
+            what = f"its {steps} whole steps are" if steps > 1 else "its one step is"
+            rest = f", leaving out {replay.left_out:,} of its events" if replay.left_out else ""
+            warnings += (f"{name}: spans {span_s:.3g} s, so {what} looped{rest}; real work is less regular",)
     kept, board = (job.throughput_kept(board), job.board(board)) if job else (None, board)
     trace = render(
         scheduler, board, seconds=seconds, instrument=sensor, rate_hz=rate_hz, seed=seed, source=name, recorded=not job
