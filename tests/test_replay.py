@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import powersig
 from powersig import InputError
-from powersig.evaluation.timeline_check import schedule_statistics
+from powersig.evaluation.timeline_check import Replayed, schedule_statistics, training_auc
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.replay import kind_of, replay_of
 from powersig.simulation.roofline import Roofline
@@ -38,6 +39,15 @@ def stepped(steps, period_us=10_000):
         ("ncclDevKernel_AllReduce_Sum_f32", Kind.TRANSFER),
         ("Memcpy HtoD (Pageable -> Device)", Kind.TRANSFER),
         ("leapFrog(float3 *)", Kind.ARITHMETIC),
+        ("bodyInteraction(float4 *)", Kind.ARITHMETIC),
+        ("convect(double *)", Kind.ARITHMETIC),
+        ("triton_poi_fused_convolution_relu_3", Kind.MEMORY),
+        ("triton_tem_fused_mm_0", Kind.MATRIX),
+        ("vllm::reshape_and_cache_flash_kernel<half>", Kind.MEMORY),
+        ("vllm::rotary_embedding_kernel<half>", Kind.MEMORY),
+        ("SubTensorOpWithScalar1d", Kind.MEMORY),
+        ("scale_rows<cutlass::bfloat16_t>", Kind.ARITHMETIC),
+        ("cutlass::Kernel<cutlass_80_tensorop_bf16_s16816fprop>", Kind.MATRIX),
     ],
 )
 def test_a_name_tells_the_kind(name, kind):
@@ -103,6 +113,35 @@ def test_a_real_profile_reads_as_its_converted_timeline(data, profile, name):
     )
     assert len(raw.names) == len(converted.names)
     np.testing.assert_allclose(raw.end_s, converted.end_s, atol=1e-6)
+
+
+def replayed(label, chance):
+    return Replayed("t", label, "training", "right", False, 1.0, "", {}, {"training": chance})
+
+
+def test_the_auc_is_the_textbooks_and_no_probability_counts_as_a_tie():
+    rng = np.random.default_rng(0)
+    labels, chances = rng.choice(["training", "inference", "non-ai"], 40), rng.random(40).round(1)
+    timelines = [*map(replayed, labels, chances), replayed("gradients-only", 1.0)]
+    assert training_auc(timelines) == pytest.approx(roc_auc_score(labels == "training", chances))
+    assert training_auc([replayed("training", 0.9), replayed("training", None), replayed("non-ai", 0.1)]) == 0.75
+    assert training_auc([replayed("training", 0.9)]) is None
+
+
+def test_timelines_are_chosen_by_repository(run, tmp_path):
+    listed = [("a", "training", "x/one"), ("b", "non-ai", "x/two"), ("absent", "inference", "x/three")]
+    write_rows(tmp_path / "index.csv", [{"name": n, "label": label, "source_repo": r} for n, label, r in listed])
+    timeline(tmp_path / "a.csv", stepped(3, 23_300))
+    timeline(tmp_path / "b.csv", stepped(4, 13_700))
+    command = ("simulator", "timelines", tmp_path, "--jobs", 1)
+    found = run(*command, "--except-repositories", "x/three", "--json").json
+    assert [(each["repository"], each["steps"]) for each in found["timelines"]] == [("x/one", 3), ("x/two", 4)]
+    chances = [each["probabilities"]["training"] for each in found["timelines"]]
+    assert (found["auc"], sum(found["totals"].values())) == (roc_auc_score([True, False], chances), 2)
+    text = run(*command, "--repositories", "x/one,x/two").out
+    assert f"AUC of training against the rest: {found['auc']:.2f}" in text
+    assert "x/one, x/three, x/two" in run(*command, "--except-repositories", "x/tree").err
+    assert "leaves no timeline" in run(*command, "--repositories", "x/one", "--except-repositories", "x/one").err
 
 
 def test_the_real_timelines_are_read_whole_and_no_more_are_wrong_than_the_manual_says(data):

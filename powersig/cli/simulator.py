@@ -105,6 +105,10 @@ def fit(
 def timelines(
     folder: Annotated[str, Argument(metavar="FOLDER", help="Timelines, with an index.csv of `name` and `label`.")],
     model: opt.ModelFile = None,
+    repositories: Annotated[
+        str | None, Option(metavar="LIST", help="Only the timelines whose `source_repo` is one of these.")
+    ] = None,
+    except_repositories: Annotated[str | None, Option(metavar="LIST", help="Only the others.")] = None,
     gpu: opt.GpuName = "h200",
     catalog: opt.CatalogFile = None,
     jobs: opt.Jobs = None,
@@ -116,19 +120,31 @@ def timelines(
     Example: powersig simulator timelines profiles/
     """
     with progress_display(quiet=quiet) as progress:
-        result = powersig.check_timelines(folder, model=model, gpu=gpu, catalog=catalog, jobs=jobs, progress=progress)
+        result = powersig.check_timelines(
+            folder,
+            model=model,
+            repositories=opt.split_list(repositories),
+            except_repositories=opt.split_list(except_repositories),
+            gpu=gpu,
+            catalog=catalog,
+            jobs=jobs,
+            progress=progress,
+        )
     if as_json:
         print_json(result)
         return
     rows = (
-        [t.name, t.label, f"{t.span_s:.3g} s", "looped" if t.looped else "", t.called, t.outcome]
+        [t.name, t.label, f"{t.span_s:.3g} s", t.steps or "", _chance(t.probabilities["training"]), t.called, t.outcome]
         for t in result.timelines
     )
-    print_table(["timeline", "is", "span", "", "called", "outcome"], rows, right=(2,))
+    print_table(["timeline", "is", "span", "looped steps", "P(training)", "called", "outcome"], rows, right=(2, 3, 4))
     say()
-    counts = ([label, *outcomes.values()] for label, outcomes in result.outcomes.items())
+    counts = ([label, *outcomes.values()] for label, outcomes in {**result.outcomes, "all": result.totals}.items())
     print_table(["real timelines, simulated current", "right", "inconclusive", "wrong"], counts, right=(1, 2, 3))
     say()
+    if result.auc is not None:
+        say(f"AUC of training against the rest: {result.auc:.2f} (real timelines, simulated current)")
+        say()
     spreads = (
         [
             match.label,
@@ -138,6 +154,10 @@ def timelines(
         for match in result.schedules
     )
     print_table(["schedules", "median (10th-90th percentile)", "real", "synthetic"], spreads)
+
+
+def _chance(probability: float | None) -> str:
+    return "" if probability is None else f"{probability:.2f}"
 
 
 def _print_score(title: str, score: Score) -> None:

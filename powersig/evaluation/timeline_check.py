@@ -1,7 +1,7 @@
 """Hold the simulator and a model to real kernel timelines."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +19,15 @@ from powersig.simulation.timeline_files import read_events
 from powersig.trace import INCONCLUSIVE, LABELS
 
 _LONGEST_S = 60.0
+_OUTCOMES = ("right", INCONCLUSIVE, "wrong")
 
 
 @dataclass(frozen=True)
 class Replayed:
-    """What a model says of one replayed timeline. `outcome` is right, inconclusive, wrong or unscored."""
+    """What a model says of one replayed timeline. `outcome` is right, inconclusive, wrong or unscored.
+
+    `steps` counts those that are looped. The `probabilities` are None where no window could be read.
+    """
 
     name: str
     label: str
@@ -33,6 +37,9 @@ class Replayed:
     span_s: float
     reason: str
     statistics: Mapping[str, float]
+    probabilities: Mapping[str, float | None] = field(default_factory=dict)
+    repository: str = ""
+    steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,17 @@ class ScheduleMatch:
 
 @dataclass(frozen=True)
 class TimelineCheck:
-    """The timelines are real and the current is simulated. `outcomes[label][outcome]` counts timelines."""
+    """The timelines are real and the current is simulated. `outcomes[label][outcome]` counts timelines.
+
+    `totals[outcome]` counts them over all labels. `auc` is that of training against the rest: see `training_auc`.
+    """
 
     timelines: tuple[Replayed, ...]
     outcomes: Mapping[str, Mapping[str, int]]
     schedules: tuple[ScheduleMatch, ...]
     evidence: str = "simulated"
+    totals: Mapping[str, int] = field(default_factory=dict)
+    auc: float | None = None
 
 
 def schedule_statistics(schedule: Schedule) -> dict[str, float]:
@@ -67,7 +79,9 @@ def schedule_statistics(schedule: Schedule) -> dict[str, float]:
     }
 
 
-def replay_timeline(path: Path, name: str, label: str, model: Model, feature_set: FeatureSet, gpu: Gpu) -> Replayed:
+def replay_timeline(
+    path: Path, name: str, label: str, model: Model, feature_set: FeatureSet, gpu: Gpu, repository: str = ""
+) -> Replayed:
     """Render a timeline through a coil, for a window at least, and classify it."""
     events = read_events(path)
     span_s = float(events.end_s.max())
@@ -76,11 +90,32 @@ def replay_timeline(path: Path, name: str, label: str, model: Model, feature_set
     trace = render(replay.scheduler, gpu, seconds=seconds, recorded=True)
     said = classify_recording(model, Recording(name, Tags(), extract(trace, feature_set, cover_end=True).windows))
     outcome = INCONCLUSIVE if said.label == INCONCLUSIVE else "right" if said.label == label else "wrong"
-    statistics = schedule_statistics(replay.schedule)
-    looped = replay.steps is not None
     return Replayed(
-        name, label, said.label, outcome if label in LABELS else "unscored", looped, span_s, said.reason, statistics
+        name=name,
+        label=label,
+        called=said.label,
+        outcome=outcome if label in LABELS else "unscored",
+        looped=replay.steps is not None,
+        span_s=span_s,
+        reason=said.reason,
+        statistics=schedule_statistics(replay.schedule),
+        probabilities=said.probabilities,
+        repository=repository,
+        steps=replay.steps,
     )
+
+
+def training_auc(timelines: Sequence[Replayed]) -> float | None:
+    """The chance that training gets a higher probability of training than other work does, a tie counting half.
+
+    This is the Mann-Whitney statistic over all pairs of scored timelines, inconclusive ones too, and None without a
+    pair. A timeline with no probability ties with every other, so that abstaining cannot raise the figure.
+    """
+    scored = [each for each in timelines if each.label in LABELS]
+    scores = np.array([each.probabilities.get("training") for each in scored], float)
+    trains = np.array([each.label == "training" for each in scored], bool)
+    leads = np.subtract.outer(scores[trains], scores[~trains])
+    return float(np.mean(np.sign(np.nan_to_num(leads)) + 1) / 2) if leads.size else None
 
 
 def sum_up(timelines: Sequence[Replayed], jobs: Sequence[Job], gpu: Gpu) -> TimelineCheck:
@@ -91,9 +126,7 @@ def sum_up(timelines: Sequence[Replayed], jobs: Sequence[Job], gpu: Gpu) -> Time
         real = [each for each in timelines if each.label == label]
         if not real:
             continue
-        outcomes[label] = {
-            name: sum(each.outcome == name for each in real) for name in ("right", INCONCLUSIVE, "wrong")
-        }
+        outcomes[label] = {name: sum(each.outcome == name for each in real) for name in _OUTCOMES}
         streams = (job.scheduler(gpu)(rng) for job in jobs if job.label == label and job.workload != "idle")
         # The first stretch starts within a step, and the second is whole.
         synthetic = [schedule_statistics([next(stream), next(stream)][1]) for stream in streams]
@@ -101,4 +134,5 @@ def sum_up(timelines: Sequence[Replayed], jobs: Sequence[Job], gpu: Gpu) -> Time
             ours, theirs = ([each[name] for each in group] for group in ([r.statistics for r in real], synthetic))
             spreads = (tuple(np.percentile(values, (10, 50, 90)).tolist()) for values in (ours, theirs))
             matches.append(ScheduleMatch(label, name, *spreads))
-    return TimelineCheck(tuple(timelines), outcomes, tuple(matches))
+    totals = {name: sum(each.outcome == name for each in timelines) for name in _OUTCOMES}
+    return TimelineCheck(tuple(timelines), outcomes, tuple(matches), totals=totals, auc=training_auc(timelines))

@@ -1,6 +1,7 @@
 """`simulator check`, `simulator fit` and `simulator timelines`: hold the simulator to real measurements."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from powersig.workflows.common import ModelChoice, load_corpus, open_model
 PathName = str | os.PathLike[str]
 CAPTURES = 3
 ROUNDS = 6
+_REPOSITORY = "source_repo"
 _IN_SAMPLE = (
     "In-sample: the built-in constants were fitted to llm-corpus.csv. `powersig simulator fit --hold-out` scores "
     "families that the constants have not seen."
@@ -158,6 +160,8 @@ def check_timelines(
     folder: PathName,
     *,
     model: ModelChoice = None,
+    repositories: Sequence[str] | None = None,
+    except_repositories: Sequence[str] | None = None,
     gpu: str = "h200",
     catalog: PathName | None = None,
     jobs: int | None = None,
@@ -166,6 +170,7 @@ def check_timelines(
     """Replay and classify the timelines that a folder's index.csv lists by `name` and `label`.
 
     Each is the file NAME, NAME.csv or NAME.json, gzipped or not. One with any other label is listed and not scored.
+    `repositories` keeps, and `except_repositories` leaves out, those whose `source_repo` it names.
     """
     known, index = load_catalog(catalog), Path(folder, "index.csv")
     loaded, feature_set = open_model(model, None)
@@ -173,11 +178,27 @@ def check_timelines(
     if table is None or not table.rows or not {"name", "label"} <= set(table.columns):
         raise InputError(index, "does not list timelines", "Give it the columns name and label")
     calls = []
-    for row in table.rows:
+    rows = list(table.rows)
+    listed = sorted({row.get(_REPOSITORY, "") for row in rows} - {""})
+    for option, named, keeps in (
+        ("--repositories", repositories, True),
+        ("--except-repositories", except_repositories, False),
+    ):
+        if named is None:
+            continue
+        # A misspelt name would otherwise score the very timelines that were to stay unseen.
+        if unknown := [name for name in named if name not in listed]:
+            mend = f"Choose from {', '.join(listed)}" if listed else f"Give it a {_REPOSITORY} column"
+            raise InputError(option, f"{index} lists no repository {unknown[0]!r}", mend)
+        rows = [row for row in rows if (row.get(_REPOSITORY) in named) == keeps]
+        if not rows:
+            raise InputError(option, "leaves no timeline", "Name other repositories")
+    for row in rows:
         paths = [
             Path(folder, row["name"] + suffix).absolute() for suffix in ("", ".csv", ".csv.gz", ".json", ".json.gz")
         ]
         path = next((path for path in paths if path.is_file()), paths[0])
-        calls.append((path, row["name"], parse_label(row["label"]), loaded, feature_set, known.gpu(gpu)))
+        label, repository = parse_label(row["label"]), row.get(_REPOSITORY, "")
+        calls.append((path, row["name"], label, loaded, feature_set, known.gpu(gpu), repository))
     replayed = run_all(replay_timeline, calls, task="Replaying", jobs=jobs, progress=progress)
     return sum_up(replayed, plan_jobs(known, WORKLOADS, list(known.models), known.gpu(gpu))[0], known.gpu(gpu))
