@@ -97,7 +97,7 @@ def simulate_corpus(
         raise InputError("--family", f"nothing fits the GPU ({warnings[0]})", "Choose smaller models or a larger GPU")
     takes, manifest = takes_of(planned, captures, seed, varied=varied), folder / "manifest.csv"
     rate_hz = bench.trace(takes[0]).rate_hz  # this also checks the options before anything is written
-    _protect(manifest)
+    protect_manifest(manifest)
     takes = _with_costs(takes, bench, jobs, progress)
     chosen = None if feature_set is None else get_feature_set(feature_set)
     if chosen is None:
@@ -138,7 +138,7 @@ def _with_costs(takes: list[Take], bench: Bench, jobs: int | None, progress: Pro
     return [replace(take, throughput_kept=costs.get(take.tags.workload)) for take in takes]
 
 
-def _protect(manifest: Path) -> None:
+def protect_manifest(manifest: Path) -> None:
     """A simulated corpus can be made again, and a measured one cannot."""
     if manifest.is_file():
         table = read_table(manifest, key_columns={"evidence"})
