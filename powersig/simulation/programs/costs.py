@@ -73,7 +73,7 @@ def _traffic(role: Role, size_bytes: float) -> Kernel:
 
 
 def kernels_of(name: str, args: Sequence[Any], result: Any) -> list[Kernel]:
-    """The kernels of the aten operator `name`, which is not a view. An in-place operator costs the same as the other."""
+    """The kernels of the aten operator `name`, which is not a view. In place or not, it has the same rule."""
     name = name.removesuffix("_")
     if name in _HOST_ONLY or not any(t.numel() for t in tensors_in(result)):
         return []
@@ -93,6 +93,9 @@ def kernels_of(name: str, args: Sequence[Any], result: Any) -> list[Kernel]:
         return [*copy, _traffic(Role.SCATTERED, _stored(args[1:]) + 2 * _stored(args[-2:]))]
     if name in _PADDED_GRADIENTS:
         return [_traffic(Role.ELEMENTWISE, _stored(result)), _traffic(Role.ELEMENTWISE, 2 * _stored(args[0]))]
+    if name == "masked_fill" and result is not args[0]:
+        # It fills a copy.
+        return [_traffic(Role.ELEMENTWISE, 2 * _stored(result)), _traffic(Role.ELEMENTWISE, _stored(args, result))]
     reduces = name in _REDUCTIONS or any(word in name for word in _REDUCING_WORDS)
     return [_traffic(Role.REDUCTION if reduces else Role.ELEMENTWISE, _stored(args, result))]
 
@@ -175,6 +178,15 @@ def _nll_loss_backward(args: Sequence[Any], result: Any) -> list[Kernel]:
     return [_traffic(Role.ELEMENTWISE, _stored(result)), *_nll_loss(args[1:], result)]
 
 
+def _softmax_backward(args: Sequence[Any], result: Any) -> list[Kernel]:
+    # CUDA multiplies the gradient by the output in a kernel of its own.
+    return [_traffic(Role.ELEMENTWISE, _stored(args, result)), _traffic(Role.REDUCTION, _stored(args, result))]
+
+
+def _max_pool_backward(args: Sequence[Any], result: Any) -> list[Kernel]:
+    return [_traffic(Role.ELEMENTWISE, _stored(result)), _traffic(Role.REDUCTION, _stored(args[0], args[-1], result))]
+
+
 def _two_pass_backward(args: Sequence[Any], result: Any) -> list[Kernel]:
     # The sums over gradient and input come first, and then both are read again.
     return [_traffic(Role.REDUCTION, 5 * _stored(args[1]))]
@@ -188,6 +200,8 @@ _RULES: dict[str, Callable[[Sequence[Any], Any], list[Kernel]]] = {
     "native_group_norm": _group_norm,
     "native_group_norm_backward": _two_pass_backward,
     "native_layer_norm_backward": _layer_norm_backward,
+    "_softmax_backward_data": _softmax_backward,
+    "max_pool2d_with_indices_backward": _max_pool_backward,
     "_grouped_mm": _grouped_product,
     "embedding_dense_backward": _embedding_backward,
     "_embedding_bag": _embedding_bag,

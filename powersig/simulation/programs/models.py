@@ -22,8 +22,9 @@ _LARGEST_CONFIG_BYTES = 1 << 24
 _LORA_RANK = 16
 
 
-def require_torch() -> None:
-    for package in ("torch", "transformers"):
+def require_torch(*others: str) -> None:
+    """Say how to get the torch extra, if PyTorch or one of the extra's `others` is missing."""
+    for package in ("torch", *others):
         import_extra(Path("tracing a model"), package, extra="torch")
 
 
@@ -82,7 +83,7 @@ def trace_config(config: Any, *, sequence: int = 512, lora: bool = False) -> Pro
     the blocks gets an adapter of rank 16 and the rest is frozen. Nothing is downloaded, and no code of the model's
     authors is run.
     """
-    require_torch()
+    require_torch("transformers")
     source = os.fspath(config) if isinstance(config, str | os.PathLike) else type(config).__name__
     if not 2 <= sequence <= _LONGEST:
         raise InputError(source, f"a sequence of {sequence} tokens cannot be traced", f"Give 2 to {_LONGEST:,}")
@@ -175,9 +176,9 @@ def _check_sizes(source: str, settings: dict[str, Any]) -> None:
         if isinstance(value, dict):
             _check_sizes(source, value)
             continue
-        if key.endswith(("layers", "layer", "depths", "depth", "repeats", "blocks", "depth_coefficient")):
+        if str(key).endswith(("layers", "layer", "depths", "depth", "repeats", "blocks", "depth_coefficient")):
             limit = _MOST_LAYERS
-        elif key.endswith(("experts", "heads", "head")):
+        elif str(key).endswith(("experts", "heads", "head")):
             limit = _MOST_EXPERTS
         elif key == "num_labels":
             limit = _MOST_LABELS

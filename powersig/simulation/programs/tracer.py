@@ -47,6 +47,8 @@ def integers(*shape: int) -> Any:
 def squared_error(output: Any) -> Any:
     """A loss for a model that has none: every float that it returns is pulled towards a target."""
     parts = [functional.mse_loss(t, torch.empty_like(t)) for t in tensors_in(output) if t.requires_grad]
+    if not parts:
+        raise ValueError("it has no output that depends on a trained parameter")
     return sum(parts[1:], parts[0])
 
 

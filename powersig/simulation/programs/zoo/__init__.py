@@ -37,7 +37,7 @@ def draw_program(family: str, rng: np.random.Generator) -> Program:
     """
     if family not in FAMILIES:
         raise InputError(family, "there is no such family of architectures", f"Choose one of {', '.join(FAMILIES)}")
-    require_torch()
+    require_torch("transformers")
     from powersig.simulation.programs.adapters import add_adapters
     from powersig.simulation.programs.tracer import Subject, trace
 
@@ -52,5 +52,5 @@ def draw_program(family: str, rng: np.random.Generator) -> Program:
         return subject
 
     program = trace(build, name=family, family=family, group=FAMILIES[family])
-    size = f"{program.parameters / 1e6:.4g}m-{program.tokens}t{'-lora' if lora else ''}"
+    size = f"{round(program.parameters / 1e6, 1):g}m-{program.tokens}t{'-lora' if lora else ''}"
     return replace(program, name=f"{family}-{size}-{rng.bytes(3).hex()}")
