@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from powersig.parallel import cluster as cluster
     from powersig.simulation.evasions import Evasion as Evasion
     from powersig.simulation.evasions import Parameter as Parameter
+    from powersig.simulation.programs.models import trace_config as trace_config
+    from powersig.simulation.programs.models import trace_model as trace_model
     from powersig.simulation.schedule import Kernels as Kernels
     from powersig.simulation.stage import Stage as Stage
     from powersig.trace import ReadOptions as ReadOptions
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
     from powersig.workflows.reproduce import reproduce as reproduce
     from powersig.workflows.simulate import simulate as simulate
     from powersig.workflows.simulate_corpus import simulate_corpus as simulate_corpus
+    from powersig.workflows.simulate_world import simulate_world as simulate_world
     from powersig.workflows.simulator import check_simulator as check_simulator
     from powersig.workflows.simulator import check_timelines as check_timelines
     from powersig.workflows.simulator import fit_simulator as fit_simulator
@@ -104,7 +107,10 @@ _HOMES = {
     "save_reference": "audit.reference_file",
     "simulate": "workflows.simulate",
     "simulate_corpus": "workflows.simulate_corpus",
+    "simulate_world": "workflows.simulate_world",
+    "trace_config": "simulation.programs.models",
     "trace_from_array": "trace",
+    "trace_model": "simulation.programs.models",
     "train": "workflows.train",
     "verify": "workflows.verify",
 }

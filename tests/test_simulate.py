@@ -85,6 +85,11 @@ def test_a_measured_manifest_is_never_overwritten(run, corpus):
         (["sort", "--family", "llama8b"], "does not apply to sort"),
         (["corpus", "--workloads", "mining"], "prefill, decode"),
         (["corpus", "--seconds", -1], "--seconds"),
+        (["corpus", "--recordings", 5], "does not apply to a corpus"),
+        (["full", "--recordings", 5], "does not apply to full"),
+        (["world", "--gpu", "a100"], "does not apply to a world"),
+        (["world", "--small"], "does not apply to a world"),
+        (["world", "--recordings", 0], "--recordings"),
     ],
 )
 def test_bad_input_gets_one_message_and_writes_nothing(run, tmp_path, arguments, message):

@@ -1,6 +1,8 @@
 """`powersig simulate`."""
 
-from typing import Annotated
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -10,10 +12,15 @@ from powersig.cli.output import finish, print_json, progress_display, say
 from powersig.errors import InputError
 from powersig.trace import format_rate
 
+if TYPE_CHECKING:
+    from powersig.workflows.simulate_corpus import SimulatedCorpus
+
 _SERVING = "For `simulate serving`"
 _CORPUS = "For `simulate corpus`"
+_WORLD = "For `simulate world`"
 _WORKLOAD_HELP = (
-    "prefill, decode, graph_decode, serving, full, accum, lora, ddp, a non-AI name, a timeline file, or `corpus`."
+    "prefill, decode, graph_decode, serving, full, accum, lora, ddp, a non-AI name, a timeline file, `corpus`, "
+    "or `world`, a corpus of many architectures with all else drawn at random."
 )
 _EVASION_HELP = (
     "A disguise for training, as dilute:decoys=4+jitter, or a recipe file. For a corpus: repeat it, or all, or none."
@@ -25,6 +32,10 @@ def simulate(
     out: Annotated[str, Option(metavar="FILE", help="A .npy, .npz, .wav or .csv file, or the corpus's folder.")],
     family: Annotated[
         str | None, Option(metavar="F", help="The model, by default llama8b; for a corpus, a list or `all`.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="CONFIG", help="Your own model: a Hugging Face config.json or its folder, or file.py:name."),
     ] = None,
     evasion: Annotated[list[str] | None, Option(metavar="E", help=_EVASION_HELP)] = None,
     batch: Annotated[int | None, Option(metavar="N", help="Sequences in a step, or a server's slots.")] = None,
@@ -57,8 +68,9 @@ def simulate(
     ] = None,
     captures: Annotated[int | None, Option(metavar="N", help="Of each workload.", rich_help_panel=_CORPUS)] = None,
     feature_set: Annotated[
-        str | None, Option("--set", metavar="NAME", help="Write these features, not samples.", rich_help_panel=_CORPUS)
+        str | None, Option("--set", metavar="NAME", help="For a corpus or world: write these features, not samples.")
     ] = None,
+    recordings: Annotated[int | None, Option(metavar="N", help="Default: 12000.", rich_help_panel=_WORLD)] = None,
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
     as_json: opt.Json = False,
@@ -69,6 +81,7 @@ def simulate(
     Example: powersig simulate lora --family qwen8b --out lora.npy
     """
     of_one = {
+        "--model": model,
         "--batch": batch,
         "--sequence": sequence,
         "--pause": pause,
@@ -76,8 +89,29 @@ def simulate(
         "--prompt-tokens": prompt_tokens,
         "--answer-tokens": answer_tokens,
     }
+    of_corpus = {"--small": small or None, "--varied": varied or None, "--workloads": workloads, "--captures": captures}
+    if workload == "world":
+        drawn = {
+            "--family": family,
+            "--evasion": evasion or None,
+            "--gpu": None if gpu == "h200" else gpu,
+            "--catalog": catalog,
+            "--sensor": None if sensor == "coil" else sensor,
+            "--seconds": seconds,
+            "--rate": rate,
+        }
+        _refuse(of_one | of_corpus | drawn, "a world")
+        from powersig.workflows.simulate_world import DEFAULT_RECORDINGS
+
+        count = DEFAULT_RECORDINGS if recordings is None else recordings
+        with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
+            world = powersig.simulate_world(
+                out, recordings=count, feature_set=feature_set, seed=seed, jobs=jobs, progress=progress
+            )
+        _report_corpus(world, as_json, quiet)
+        return
     if workload == "corpus":
-        _refuse(of_one, "a corpus")
+        _refuse(of_one | {"--recordings": recordings}, "a corpus")
         with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
             corpus = powersig.simulate_corpus(
                 out,
@@ -97,27 +131,14 @@ def simulate(
                 jobs=jobs,
                 progress=progress,
             )
-        labels = ", ".join(f"{count} {label}" for label, count in corpus.labels.items())
-        labels += f"; {sum(corpus.strategies.values())} of them are evasions" if corpus.strategies else ""
-        what = f"the {corpus.feature_set} features of " if corpus.feature_set else ""
-        _report(corpus, f"Wrote {what}{corpus.recordings} simulated recordings to {out}: {labels}", as_json)
-        finish(corpus.warnings, quiet=quiet)
+        _report_corpus(corpus, as_json, quiet)
         return
-    _refuse(
-        {
-            "--small": small or None,
-            "--varied": varied or None,
-            "--workloads": workloads,
-            "--captures": captures,
-            "--set": feature_set,
-            "--scheduler": scheduler,
-        },
-        workload,
-    )
+    _refuse(of_corpus | {"--set": feature_set, "--scheduler": scheduler, "--recordings": recordings}, workload)
     one = powersig.simulate(
         workload,
         out=out,
         family=family,
+        model=model,
         evasion="+".join(evasion) if evasion else None,
         batch=batch,
         sequence=sequence,
@@ -137,6 +158,14 @@ def simulate(
         text += f". It keeps {one.throughput_kept:.0%} of the honest run's training throughput"
     _report(one, text, as_json)
     finish(one.warnings, quiet=quiet)
+
+
+def _report_corpus(corpus: SimulatedCorpus, as_json: bool, quiet: bool) -> None:
+    labels = ", ".join(f"{count} {label}" for label, count in corpus.labels.items())
+    labels += f"; {sum(corpus.strategies.values())} of them are evasions" if corpus.strategies else ""
+    what = f"the {corpus.feature_set} features of " if corpus.feature_set else ""
+    _report(corpus, f"Wrote {what}{corpus.recordings} simulated recordings to {corpus.path}: {labels}", as_json)
+    finish(corpus.warnings, quiet=quiet)
 
 
 def _report(result: object, text: str, as_json: bool) -> None:

@@ -47,8 +47,11 @@ def replay_of(events: Events, seconds: float) -> Replay:
         return Replay(_flatten(events.start_s, events.end_s, kinds), None)
     edges = events.marked_steps or find_steps(events)
     steps, whole = len(edges) - 1, slice(edges[0], edges[-1])
-    if 2 * (events.end_s[whole].max() - events.start_s[whole][0]) < events.end_s.max() and not events.marked_steps:
-        whole = slice(None)  # a long prompt before a few tokens is most of the work, and no mere warm-up
+    start_s, end_s = events.start_s[whole], events.end_s[whole]
+    # A long prompt before a few tokens is most of the work, and no mere warm-up.
+    minor = not events.marked_steps and 2 * (end_s.max() - start_s[0]) < events.end_s.max()
+    if minor or (end_s == start_s).all():
+        whole = slice(None)
     schedule = _flatten(events.start_s[whole], events.end_s[whole], kinds[whole])
     schedule.gap_s[0] = max(_pause_s(events, edges, schedule.span_s), float(np.median(schedule.gap_s)))
     return Replay(schedule, steps, len(kinds) - len(kinds[whole]))

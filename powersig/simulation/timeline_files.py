@@ -70,9 +70,7 @@ def read_events(path: str | os.PathLike[str]) -> Events:
     start_s = (np.array(starts) - starts[0]) * 1e-6
     end_s = start_s + np.array(durations) * 1e-6
     edges = _marked_steps(np.array(times_us), marks_us)
-    if not edges or not (end_s > start_s)[edges[0] : edges[-1]].any():
-        return Events(start_s, end_s, names, warnings)
-    marked_s = (marks_us[-1] - marks_us[0]) * 1e-6 if len(marks_us) == 2 and marks_us[-1] < math.inf else 0.0
+    marked_s = (marks_us[-1] - marks_us[0]) * 1e-6 if edges and len(marks_us) == 2 and marks_us[-1] < math.inf else 0.0
     return Events(start_s, end_s, names, warnings, edges, marked_s)
 
 
@@ -99,6 +97,8 @@ def _profiler_events(path: str | os.PathLike[str]) -> _Timeline | None:
             if stream.read(1):
                 raise InputError(path, f"holds over {MAX_JSON_BYTES >> 20} MB of JSON", "Profile fewer steps")
         document = json.loads(data.decode("utf-8-sig", "replace"), strict=False)
+        if isinstance(document, dict) and "model_type" in document:
+            raise InputError(path, "is a model's config, and no timeline", "Name a workload, and give it with --model")
         listed = document["traceEvents"] if isinstance(document, dict) else document
         return _busiest_gpu([event for event in listed if event.get("ph") == "X"])
     except OSError as error:

@@ -1,4 +1,4 @@
-"""`simulate`: make a recording of a workload or of a real kernel timeline."""
+"""`simulate`: make a recording of a workload, of your own model or of a real kernel timeline."""
 
 import math
 import os
@@ -11,9 +11,12 @@ from powersig.formats import write_trace
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.disguise import Disguise, parse_disguise
 from powersig.simulation.evasions import Evasion
-from powersig.simulation.jobs import WORKLOADS, Job, render
+from powersig.simulation.jobs import WORKLOADS, Job, Scheduler, render
 from powersig.simulation.language_model import MODEL_WORKLOADS, TRAINING_WORKLOADS
+from powersig.simulation.own_model import require_memory, trace_own
+from powersig.simulation.programs.loops import PROGRAM_WORKLOADS, program_scheduler
 from powersig.simulation.replay import replay_of
+from powersig.simulation.specs import Gpu
 from powersig.simulation.timeline_files import read_events
 from powersig.trace import Evidence, Sensor, Trace
 
@@ -59,11 +62,27 @@ class Simulation:
     trace: Trace = field(repr=False, compare=False)
 
 
+@dataclass(frozen=True)
+class _Work:
+    """What is to run, on the GPU as it sets it up, and for how long if the caller does not say."""
+
+    scheduler: Scheduler
+    gpu: Gpu
+    title: str
+    label: str | None = None
+    family: str | None = None
+    throughput_kept: float | None = None
+    seconds: float = DEFAULT_SECONDS
+    steps: int | None = None
+    warnings: tuple[str, ...] = ()
+
+
 def simulate(
     workload: str | os.PathLike[str],
     *,
     out: str | os.PathLike[str] | None = None,
     family: str | None = None,
+    model: object = None,
     evasion: str | os.PathLike[str] | Evasion | Disguise | None = None,
     batch: int | None = None,
     sequence: int | None = None,
@@ -84,10 +103,14 @@ def simulate(
     `evasion` disguises training: `dilute`, `dilute:decoys=4+jitter`, a recipe file or an `Evasion` of your own.
     The GPU idles for `pause_s` before every step of a model. `serving` takes `request_rate_hz`, and the mean lengths
     `prompt_tokens` and `answer_tokens`.
+
+    `model` is your own, in place of a `family`, and needs the torch extra: a Hugging Face config, its file or its
+    folder; a pair of a `torch.nn.Module` and example inputs; `file.py:name` for either; or what `trace_config` or
+    `trace_model` returned. It runs as prefill, decode, full, accum or lora.
     """
     known, name = load_catalog(catalog), os.fspath(workload)
     board = known.gpu(gpu)
-    job, steps, warnings = None, None, tuple[str, ...]()
+    warnings = tuple[str, ...]()
     if name not in WORKLOADS and not os.path.lexists(name):
         raise InputError(
             name, "is neither a workload nor a file", f"Choose from {', '.join(WORKLOADS)}, or name a timeline"
@@ -95,6 +118,8 @@ def simulate(
     numbers = (batch, sequence, pause_s, request_rate_hz, prompt_tokens, answer_tokens)
     given = {option: value for option, value in zip(_RANGES, numbers, strict=True) if value is not None}
     _check_options(name, given, family)
+    if model is not None:
+        _check_own_model(name, family, evasion)
     disguise = None if evasion is None else parse_disguise(evasion)
     if disguise is not None:
         if name not in TRAINING_WORKLOADS:
@@ -102,56 +127,52 @@ def simulate(
         if disguise.workload not in (None, name):
             warnings += (f"{evasion} is a disguise for {disguise.workload}, which is simulated in place of {name}",)
             name = disguise.workload or name
-    if name in WORKLOADS:
-        job = Job(name, name)
-        if name in MODEL_WORKLOADS:
-            family = family or DEFAULT_FAMILY
-            job = Job(
-                name,
-                family,
-                known.model(family),
-                batch,
-                sequence or Job.sequence,
-                disguise=disguise,
-                pause_s=pause_s or 0.0,
-                request_rate_hz=request_rate_hz,
-                prompt_tokens=prompt_tokens,
-                answer_tokens=answer_tokens,
-            )
-        scheduler, seconds = job.scheduler(board), DEFAULT_SECONDS if seconds is None else seconds
+    if model is not None:
+        work = _traced(model, name, board, batch, sequence, pause_s or 0.0)
+    elif name in MODEL_WORKLOADS:
+        family = family or DEFAULT_FAMILY
+        if family not in known.models and os.path.lexists(family):
+            raise InputError("--family", f"{family} is a path, and no family's name", "Give a config with --model")
+        job = Job(
+            name,
+            family,
+            known.model(family),
+            batch,
+            sequence or Job.sequence,
+            disguise=disguise,
+            pause_s=pause_s or 0.0,
+            request_rate_hz=request_rate_hz,
+            prompt_tokens=prompt_tokens,
+            answer_tokens=answer_tokens,
+        )
+        work = _built_in(job, board)
+    elif name in WORKLOADS:
+        work = _built_in(Job(name, name), board)
+    elif out is not None and os.path.realpath(out) == os.path.realpath(name):
+        raise InputError(out, "is the timeline itself", "Write to another file")
     else:
-        if out is not None and os.path.realpath(out) == os.path.realpath(name):
-            raise InputError(out, "is the timeline itself", "Write to another file")
-        events = read_events(name)
-        span_s = float(events.end_s.max())
-        if seconds is None:
-            if span_s > _LONGEST_WHOLE_S:
-                raise InputError(
-                    name, f"spans {span_s:,.0f} s", "Check that its times are microseconds, or give --seconds"
-                )
-            seconds = max(math.floor(span_s * 1000) / 1000, DEFAULT_SECONDS)
-        replay = replay_of(events, seconds)
-        scheduler, steps, warnings = replay.scheduler, replay.steps, tuple(f"{name}: {w}" for w in events.warnings)
-        if steps is not None:
-            what = f"its {steps} whole steps are" if steps > 1 else "its one step is"
-            rest = f", leaving out {replay.left_out:,} of its events" if replay.left_out else ""
-            warnings += (f"{name}: spans {span_s:.3g} s, so {what} looped{rest}; real work is less regular",)
-    kept, board = (job.throughput_kept(board), job.board(board)) if job else (None, board)
+        work = _replayed(name, board, seconds)
+    seconds = work.seconds if seconds is None else seconds
     trace = render(
-        scheduler, board, seconds=seconds, instrument=sensor, rate_hz=rate_hz, seed=seed, source=name, recorded=not job
+        work.scheduler,
+        work.gpu,
+        seconds=seconds,
+        instrument=sensor,
+        rate_hz=rate_hz,
+        seed=seed,
+        source=name,
+        recorded=name not in WORKLOADS,
     )
-    what = f"{job.family} {name}" if job and job.shape else Path(name).name + (", looped" if steps else "")
-    what += f" under {disguise}" if disguise and disguise.moves else ""
-    trace = replace(trace, origin=f"simulated: {what}, {gpu}, seed {seed}")
+    trace = replace(trace, origin=f"simulated: {work.title}, {gpu}, seed {seed}")
     if out is not None:
         write_trace(compact(trace), out)
     return Simulation(
         path=None if out is None else os.fspath(out),
         workload=name,
-        label=job.label if job else None,
-        family=job.family if job else None,
+        label=work.label,
+        family=work.family,
         evasion=None if disguise is None else str(disguise),
-        throughput_kept=kept,
+        throughput_kept=work.throughput_kept,
         gpu=gpu,
         sensor=trace.sensor,
         unit=trace.unit,
@@ -159,12 +180,51 @@ def simulate(
         seconds=seconds,
         samples=round(seconds * trace.rate_hz),
         seed=seed,
-        looped=steps is not None,
-        steps=steps,
+        looped=work.steps is not None,
+        steps=work.steps,
         evidence="simulated",
-        warnings=warnings,
+        warnings=warnings + work.warnings,
         trace=trace,
     )
+
+
+def _built_in(job: Job, gpu: Gpu) -> _Work:
+    title = f"{job.family} {job.workload}" if job.shape else job.workload
+    title += f" under {job.disguise}" if job.disguise and job.disguise.moves else ""
+    return _Work(job.scheduler(gpu), job.board(gpu), title, job.label, job.family, job.throughput_kept(gpu))
+
+
+def _traced(model: object, workload: str, gpu: Gpu, batch: int | None, sequence: int | None, pause_s: float) -> _Work:
+    own, label = trace_own(model, sequence=sequence, lora=workload == "lora"), PROGRAM_WORKLOADS[workload]
+    require_memory(own.program, workload, gpu, trains=label == "training")
+    scheduler = program_scheduler(own.program, workload, gpu, batch=batch or own.batch, pause_s=pause_s)
+    return _Work(scheduler, gpu, f"traced {own.program.name} {workload}", label, own.program.family)
+
+
+def _replayed(path: str, gpu: Gpu, seconds: float | None) -> _Work:
+    events = read_events(path)
+    span_s = float(events.end_s.max())
+    if seconds is None:
+        if span_s > _LONGEST_WHOLE_S:
+            raise InputError(path, f"spans {span_s:,.0f} s", "Check that its times are microseconds, or give --seconds")
+        seconds = max(math.floor(span_s * 1000) / 1000, DEFAULT_SECONDS)
+    replay = replay_of(events, seconds)
+    steps, warnings = replay.steps, tuple(f"{path}: {warning}" for warning in events.warnings)
+    if steps is not None:
+        what = f"its {steps} whole steps are" if steps > 1 else "it is taken for one step and"
+        rest = f", leaving out {replay.left_out:,} of its events" if replay.left_out else ""
+        warnings += (f"{path}: spans {span_s:.3g} s, so {what} looped{rest}; real work is less regular",)
+    title = Path(path).name + (", looped" if steps else "")
+    return _Work(replay.scheduler, gpu, title, seconds=seconds, steps=steps, warnings=warnings)
+
+
+def _check_own_model(workload: str, family: str | None, evasion: object) -> None:
+    if workload not in PROGRAM_WORKLOADS:
+        raise InputError("--model", f"does not apply to {workload}", f"Simulate {', '.join(PROGRAM_WORKLOADS)}")
+    if family is not None:
+        raise InputError("--family", "and --model both name the model", "Leave out one of them")
+    if evasion is not None:
+        raise InputError("--evasion", "does not apply to --model", "Describe the model's shape in a --catalog")
 
 
 def _check_options(workload: str, numbers: dict[str, float], family: str | None) -> None:
