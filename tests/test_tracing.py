@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -157,7 +158,7 @@ def test_a_decoder_from_its_config(config):
     [
         ({"model_type": "bert", **TEXT}, "encoder", False),
         ({"model_type": "t5", "num_layers": 1}, "encoder", True),
-        ({"model_type": "vit", **TEXT}, "vision", False),
+        ({"model_type": "vit", "num_hidden_layers": 2}, "vision", False),
         ({"model_type": "resnet", "depths": [1, 1, 1, 1]}, "cnn", False),
         (LLAMA | {"model_type": "mixtral"}, "experts", True),
     ],
@@ -182,6 +183,13 @@ def test_each_kind_of_config_is_traced(config, settings, group, generates):
 def test_a_bad_config_is_refused(config, settings, cause):
     with pytest.raises(InputError, match=cause):
         trace_config(config(settings), sequence=16)
+
+
+def test_the_example_in_the_manual_runs(torch, capsys):
+    # Here and not in a new process, as other pages' examples are, because that would import PyTorch once more.
+    page = (Path(__file__).parent.parent / "docs" / "tracing.md").read_text()
+    exec(page.partition("```py\n")[2].partition("```")[0], {})
+    assert "kernels in the backward pass" in capsys.readouterr().out
 
 
 def test_without_pytorch_the_families_are_known_and_the_extra_is_named():

@@ -184,6 +184,8 @@ def _check_sizes(source: str, settings: dict[str, Any]) -> None:
             limit = _MOST_LABELS
         else:
             continue
+        # Other keys may index a layer from the end.
+        least = 0 if key.startswith(("num_", "n_")) else -limit
         for count in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(count, int | float) and not -1 <= count <= limit:
-                raise InputError(source, f"{key} is {count}", f"Give a count of at most {limit:,}")
+            if isinstance(count, int | float) and not least <= count <= limit:
+                raise InputError(source, f"{key} is {count}", f"Give a count from 0 to {limit:,}")

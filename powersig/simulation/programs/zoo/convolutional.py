@@ -1,5 +1,8 @@
 """Convolutional networks that the transformers library lacks."""
 
+# PyTorch is optional, so its classes have no types here.
+# mypy: allow-subclassing-any
+
 from itertools import pairwise
 from typing import Any
 

@@ -1,5 +1,8 @@
 """Denoisers. Inference is one step of sampling, and training predicts the noise that was added to a picture."""
 
+# PyTorch is optional, so its classes have no types here.
+# mypy: allow-subclassing-any
+
 from typing import Any
 
 import numpy as np
@@ -130,10 +133,10 @@ class _Stage(nn.Module):
         )
         self.time = nn.Sequential(nn.SiLU(), nn.Linear(_TIME_WIDTH, width))
         self.skip = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
-        self.norm = nn.LayerNorm(width) if attends else None
+        self.norm: Any = nn.LayerNorm(width) if attends else None
         self.attention = _Attention(width, width // 64) if attends else None
-        self.cross_attention = _Attention(width, width // 64) if attends and words else None
-        self.mlp = _mlp(width, 4 * width, width) if attends and words else None
+        self.cross_attention: Any = _Attention(width, width // 64) if attends and words else None
+        self.mlp: Any = _mlp(width, 4 * width, width) if attends and words else None
 
     def forward(self, x: Any, time: Any) -> Any:
         x = self.skip(x) + self.second(self.first(x) + self.time(time)[:, :, None, None])

@@ -1,5 +1,8 @@
 """Language models as people write them for themselves, outside any library."""
 
+# PyTorch is optional, so its classes have no types here.
+# mypy: allow-subclassing-any
+
 import math
 from typing import Any
 

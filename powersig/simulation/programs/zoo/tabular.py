@@ -1,5 +1,8 @@
 """Recommenders, and the plain multilayer perceptron. An item is one example, so their batches run to thousands."""
 
+# PyTorch is optional, so its classes have no types here.
+# mypy: allow-subclassing-any
+
 from itertools import pairwise
 from typing import Any
 
@@ -28,7 +31,7 @@ def draw(family: str, rng: np.random.Generator) -> Subject:
             lambda batch: mlp(floats(batch, inputs)),
             lambda batch: functional.cross_entropy(mlp(floats(batch, inputs)), integers(batch)),
         )
-    model = {"dlrm": _Dlrm, "dcn": _CrossNetwork, "two_tower": _TwoTowers}[family](rng, hidden)
+    model: Any = {"dlrm": _Dlrm, "dcn": _CrossNetwork, "two_tower": _TwoTowers}[family](rng, hidden)
     return Subject(
         model, 1, model, lambda batch: functional.binary_cross_entropy_with_logits(model(batch), floats(batch, 1))
     )
