@@ -73,7 +73,8 @@ def simulated(workload: str, batch: int, sequence: int) -> Trace:
 
 def envelope(trace: Trace) -> Floats:
     """The standard deviation of each 2 ms frame, in amperes."""
-    return np.concatenate([block.samples for block in trace.blocks()]).reshape(-1, _FRAME).std(axis=1)
+    samples = np.concatenate([block.samples for block in trace.blocks()])
+    return np.asarray(samples.reshape(-1, _FRAME).std(axis=1))
 
 
 def step_statistics(frames: Floats) -> dict[str, float]:

@@ -100,7 +100,7 @@ def simulate(
             "--seconds": seconds,
             "--rate": rate,
         }
-        _refuse(of_one | of_corpus | drawn, "a world")
+        _refuse({**of_one, **of_corpus, **drawn}, "a world")
         from powersig.workflows.simulate_world import DEFAULT_RECORDINGS
 
         count = DEFAULT_RECORDINGS if recordings is None else recordings

@@ -73,7 +73,7 @@ def find_steps(events: Events) -> tuple[int, ...]:
 def _bursts(places: _Indices) -> _Indices:
     """Count a name once where it comes many times in a row, as an optimizer's does."""
     distances = np.diff(places)
-    return places[np.append(True, distances > _EXACT * distances.max())]
+    return np.append(places[0], places[1:][distances > _EXACT * distances.max()])
 
 
 def _even_run(places: _Indices) -> _Indices:
