@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from powersig.dsp import health
 from powersig.dsp.coupling import COIL_CORNER_HZ
 from powersig.dsp.front_end import FrontEnd, Window
+from powersig.dsp.mains import find_hum
 from powersig.dsp.probe import SLOW_RATE_HZ, ProbeConditioner
 from powersig.dsp.resample import LowPass, Resampler
 from powersig.dsp.spectrum import FRAME_S, Spectrum, frames, mean_periodogram
@@ -169,17 +170,19 @@ class DigestingConditioner(ProbeConditioner):
         raw = self._check_raw(first, len(samples))
         if raw.unusable:
             return Window(start_s, end_s, problem=raw.unusable)
+        if hum := find_hum(samples, self.rate_hz):  # it is fitted to each window anew, so windows share nothing
+            return self._conditioned(samples, start_s, raw, hum)
         is_dc, note = True, tuple[str, ...]()
         if self._trace.coupling != "dc":
             digest = self._plain.move(samples, first)
             if not (found := self._standardised(digest)):
-                return super().window(samples, first, start_s)
+                return self._conditioned(samples, start_s, raw, None)
             level, scale, slow = found
             is_dc, note = self._coupling(slow, level, scale)
         if is_dc:
             digest = self._passed.move(samples, first)
             if not (found := self._standardised(digest)):
-                return super().window(samples, first, start_s)
+                return self._conditioned(samples, start_s, raw, None)
             level, scale, slow = found
         envelope = digest.envelope() / scale
         # The rhythm is asked first, as work always has one and its samples then need not be looked at.

@@ -11,7 +11,7 @@ METER_MIN_RATE_HZ = 0.45  # a reading every 2 s, and polling is never quite on t
 MAX_INVALID_SHARE: dict[Sensor, float] = {"probe": 1e-4, "meter": 0.1}
 _MAX_CLIPPED_SHARE = 0.005
 _MAX_STUCK_SHARE = 0.2
-_MAX_HUM_SHARE = 0.5
+MAX_HUM_SHARE = 0.5
 _SHARES = np.array([0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99])
 _GAUSSIAN = np.array([-2.326, -1.645, -0.674, 0, 0.674, 1.645, 2.326])
 
@@ -98,10 +98,13 @@ def check_hum(slow: Spectrum, variance: float) -> Problem | None:
         reach_hz = [(n * mains_hz, 0.2 * n + 2 * float(slow.frequency_hz[0])) for n in range(1, 8)]
         lines = [float(slow.between(line - reach, line + reach).power.sum()) for line, reach in reach_hz]
         # Hum shows at the mains frequency or, rectified, at twice that. A lone higher line is a layer rhythm.
-        if sum(lines) > _MAX_HUM_SHARE * variance and sum(lines[:2]) > 0.2 * sum(lines):
-            share = min(sum(lines) / variance, 1)
-            return Problem("mains-hum", f"{share:.0%} of the power is {mains_hz} Hz hum; check probe and grounding")
+        if sum(lines) > MAX_HUM_SHARE * variance and sum(lines[:2]) > 0.2 * sum(lines):
+            return hum_dominates(min(sum(lines) / variance, 1), mains_hz)
     return None
+
+
+def hum_dominates(share: float, mains_hz: int) -> Problem:
+    return Problem("mains-hum", f"{share:.0%} of the power is {mains_hz} Hz hum; check probe and grounding")
 
 
 def is_noise(samples: Floats, rate_hz: float) -> bool:

@@ -1,4 +1,4 @@
-"""The front end for current probes: bridge invalid samples, resample, and check each window."""
+"""The front end for current probes: bridge invalid samples, resample, remove mains hum, and check each window."""
 
 import math
 from collections import Counter
@@ -11,6 +11,7 @@ from powersig.dsp.backlog import Backlog
 from powersig.dsp.coupling import high_pass, passes_dc
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.half import all_finite, widen
+from powersig.dsp.mains import Hum, find_hum
 from powersig.dsp.resample import Resampler
 from powersig.dsp.spectrum import Spectrum, frames, mean_periodogram
 from powersig.trace import Block, Floats, Trace
@@ -64,7 +65,12 @@ class ProbeConditioner:
         raw = self._check_raw(first, len(samples))
         if raw.unusable:
             return Window(start_s, end_s, problem=raw.unusable)
+        return self._conditioned(samples, start_s, raw, find_hum(samples, self.rate_hz))
 
+    def _conditioned(self, samples: Floats, start_s: float, raw: RawHealth, hum: Hum | None) -> Window:
+        end_s = start_s + len(samples) / self.rate_hz
+        if hum:  # first, or it would hide the slow power that shows a probe to be DC-coupled
+            hum.subtract(samples, self.rate_hz)
         level = float(samples.mean())
         samples -= level
         scale = _normalise(samples)
@@ -81,7 +87,8 @@ class ProbeConditioner:
         if self._front_end.excerpt_s:
             scaled = widen(raw.excerpts)
             scaled /= scale
-        problem, notes = raw.clipped or health.check_hum(slow, 1.0), raw.notes + note
+        problem = raw.clipped or (hum.problem(scale) if hum else None) or health.check_hum(slow, 1.0)
+        notes = raw.notes + note + ((hum.note,) if hum else ())
         rate_hz = self._front_end.rate_hz
         noise_only = health.is_noise(samples, max(rate_hz, 1000))
         return Window(start_s, end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, noise_only)
