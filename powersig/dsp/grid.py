@@ -27,6 +27,8 @@ _BLOCKS = 48
 # Radians of the fundamental at a window's ends. Over 5 s: 0.08 Hz beside the first guess, and 0.03 Hz/s of drift.
 _SLOPES, _BENDS = np.linspace(-1.2, 1.2, 49), np.linspace(-0.6, 0.6, 25)
 _DEGREE = 4
+# About 0.3 rad of drift and 0.1 rad of each higher term are expected. That keeps a faint line from following noise.
+_PRIOR = np.diag([1e-6, 1e-6, 5, 50, 50])
 
 
 @dataclass(frozen=True)
@@ -142,9 +144,15 @@ def follow_cycles(means: Floats, rate_hz: float, candidate: Candidate) -> Floats
         beside = np.abs(np.fft.fft(turned - np.outer(shares, sums), 512, axis=0)[8:-8]) ** 2
         clear = HARMONICS * (power > np.maximum(_LINE_SNR, beside.max(axis=0)))
         pull, stiffness = (turned * sums.conj()).imag @ clear, float(power @ (clear * HARMONICS))
-        # The prior, of 0.1 rad for each higher term, keeps a faint line from being bent to fit the noise.
-        prior = np.diag([1e-6, 1e-6, 5, 50, 50])
-        terms += np.linalg.solve(stiffness * (basis.T * shares) @ basis + prior, basis.T @ pull - prior @ terms)
+        curvature = stiffness * (basis.T * shares) @ basis + _PRIOR
+        terms += np.linalg.solve(curvature, basis.T @ pull - _PRIOR @ terms)
+    # Terms that are within three standard errors of zero only fit noise, which high harmonics magnify. They are dropped
+    # from the top down, and the others take up what they shared with them.
+    for size in range(_DEGREE + 1, 2, -1):
+        covariance = np.linalg.inv(2 * curvature[:size, :size])
+        if terms[size - 1] ** 2 > 9 * covariance[-1, -1]:
+            break
+        terms[:size] -= covariance[-1] * terms[size - 1] / covariance[-1, -1]
     return np.asarray(starts_s - legendre.legval(edges, terms) / (2 * np.pi * mains_hz))
 
 

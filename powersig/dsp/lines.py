@@ -20,7 +20,7 @@ NOISE_PEAK = 6  # the largest of a few hundred bins of noise, over their mean
 _TRANSFER_MARGIN = 10  # a workload's lines scatter this much about what their lines in the loudness predict
 # Steps in time with the mains beat at a depth of 12% or more, and what subtracting leaves of hum at up to 6%.
 _BEAT_PROMINENCE, _BEAT_DEPTH = 3, 0.08
-_SHARP, _SHARP_DEPTH = 30, 0.02  # a line in the loudness, over the median beside it, and its least depth
+_SHARP, _SHARP_DEPTH = 12, 0.02  # a line in the loudness, over the median beside it, and its least depth
 _COMB_TEETH, _COMB_MARGIN = 6, 2  # by chance, one or two of the harmonics meet such a line
 SURE = 1.5
 LOW = 7  # a few lines above this harmonic are far more often a layer rhythm or a loop of kernels than hum
@@ -97,7 +97,7 @@ class Lines:
 
 
 def evidence(standing: Floats) -> float:
-    """How far lines of some `standing` speak for hum: by what they exceed `SURE`, if they form a pattern that hum has."""
+    """How far lines of some `standing` speak for hum: by what they exceed `SURE`, in a pattern that hum has."""
     excess = np.maximum(standing - SURE, 0)
     lines = HARMONICS[excess > 0]
     is_buzz = len(lines) >= 4 and np.gcd.reduce(lines) <= 2

@@ -17,6 +17,8 @@ from powersig.dsp.lines import HARMONICS, LOW, SURE, Lines, evidence
 from powersig.dsp.spectrum import FRAME_S, frames
 from powersig.trace import Floats
 
+NOTES = {grid_hz: f"{grid_hz} Hz mains hum was removed" for grid_hz in grid.GRIDS_HZ}
+
 _SHORTEST_S = 1.0  # a shorter window cannot tell a line from its surroundings
 _SEARCH_HZ, _FIT_HZ, _TOP_HZ = 4000, 20_000, 7500
 _POINTS, _CELL, _TABLE = 512, 4, 1 << 15  # points to a cycle for the fit, to a cell of loudness, and for subtracting
@@ -37,10 +39,6 @@ class Hum:
     starts_s: Floats
     amplitudes: NDArray[np.complex128]
     left: float
-
-    @property
-    def note(self) -> str:
-        return f"{self.grid_hz} Hz mains hum was removed"
 
     def subtract(self, samples: Floats, rate_hz: float) -> None:
         """Take the hum off the samples that it was found in, in place."""
@@ -108,7 +106,8 @@ def _plausible(lines: Lines, standing: Floats) -> NDArray[np.bool_]:
     strongest_above = np.maximum.accumulate((lines.power * sure)[::-1])[::-1]
     vouched = 2 * strongest_above[np.minimum(np.arange(len(sure)) // 3, LOW)]
     chosen = sure | ((lines.power > 4 * lines.noise()) & (lines.power < vouched))
-    chosen[: len(standing)] &= standing > 0.2
+    # Above the harmonics whose loudness is known, only its width gives the work's line away.
+    chosen &= np.append(standing > 0.2, (lines.power > lines.around.max(axis=1) / 2)[len(standing) :])
     return np.asarray(chosen)
 
 
@@ -133,10 +132,11 @@ def _average(rows: Floats, mains_hz: float, count: int) -> tuple[NDArray[np.comp
 
     weights = np.interp(np.arange(rows.size) / _CELL, np.arange(weights.size), weights.ravel()).reshape(rows.shape)
     steps = np.diff(rows.ravel(), prepend=rows[0, 0]).reshape(rows.shape)
-    mean = (steps * weights).sum(axis=0) / weights.sum(axis=0)
+    weights /= weights.mean(axis=0)  # as the mean counts them, so that the spectrum about a line shows its error
+    mean = (steps * weights).mean(axis=0)
     differenced = 1 - np.exp(-2j * np.pi * np.arange(1, count + 1) / _POINTS)
     amplitudes = 2 * np.fft.rfft(mean, norm="forward")[1 : count + 1] / differenced
-    around = _around((steps - mean) * weights, count) / np.abs(differenced[:, np.newaxis] * weights.mean()) ** 2
+    around = _around((steps - mean) * weights, count) / np.abs(differenced[:, np.newaxis]) ** 2
     padded = around.shape[1] - 1
     away = np.abs(np.arange(padded + 1) - padded // 2) * (len(rows) / padded)
     lines = Lines(np.abs(amplitudes) ** 2, around, _around(loudness, len(HARMONICS)), away)

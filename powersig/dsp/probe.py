@@ -11,7 +11,7 @@ from powersig.dsp.backlog import Backlog
 from powersig.dsp.coupling import high_pass, passes_dc
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.half import all_finite, widen
-from powersig.dsp.mains import Hum, find_hum
+from powersig.dsp.mains import NOTES, Hum, find_hum
 from powersig.dsp.resample import Resampler
 from powersig.dsp.spectrum import Spectrum, frames, mean_periodogram
 from powersig.trace import Block, Floats, Trace
@@ -88,7 +88,7 @@ class ProbeConditioner:
             scaled = widen(raw.excerpts)
             scaled /= scale
         problem = raw.clipped or (hum.problem(scale) if hum else None) or health.check_hum(slow, 1.0)
-        notes = raw.notes + note + ((hum.note,) if hum else ())
+        notes = raw.notes + note + ((NOTES[hum.grid_hz],) if hum and not problem else ())
         rate_hz = self._front_end.rate_hz
         noise_only = health.is_noise(samples, max(rate_hz, 1000))
         return Window(start_s, end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, noise_only)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from powersig.dsp import health
+from powersig.dsp import health, mains
 from powersig.dsp.front_end import Window
 from powersig.dsp.half import all_finite, widen
 from powersig.dsp.windows import sliding_windows
@@ -26,7 +26,7 @@ class Inspection:
     """One channel of a recording. `first`, `min` and `max` are over the valid samples, and None if there are none.
 
     `samples` counts time points, valid or not. `duration_s` includes any gaps. `problems` holds the kinds of the
-    health problems, which `warnings` describes after those from reading the file.
+    health problems, which `warnings` describes after those from reading the file, and before any hum that was removed.
     """
 
     source: str
@@ -75,7 +75,8 @@ def inspect(
     """Describe a recording in constant memory. `plot` names a picture of its waveform, envelope and spectrum."""
     trace = open_recording(recording, options, out=plot)
     totals = add_up(trace)
-    troubled = troubled_windows(trace, totals)
+    notes: Counter[str] = Counter()
+    troubled = troubled_windows(trace, totals, notes)
     if plot is not None:
         from powersig.report.figures import save_figure
         from powersig.report.inspect_plot import plot_trace
@@ -105,7 +106,11 @@ def inspect(
         invalid_samples=totals.invalid,
         overrange_samples=totals.overrange,
         problems=tuple(dict.fromkeys(window.problem.kind for window in troubled if window.problem)),
-        warnings=(*trace.warnings, *describe_problems(troubled)),
+        warnings=(
+            *trace.warnings,
+            *describe_problems(troubled),
+            *(f"{_windows(n)}: {note}" for note, n in notes.items()),
+        ),
     )
 
 
@@ -143,15 +148,26 @@ def add_up(trace: Trace) -> Totals:
     return totals
 
 
-def troubled_windows(trace: Trace, totals: Totals) -> list[Window]:
-    """Run the health checks that `classify` would, and return the stretches that fail them, without samples."""
+def _windows(count: int) -> str:
+    return f"{count:,} window" + "s" * (count != 1)
+
+
+def troubled_windows(trace: Trace, totals: Totals, notes: Counter[str] | None = None) -> list[Window]:
+    """Run the health checks that `classify` would, and return the stretches that fail them, without samples.
+
+    `notes` counts the other windows by what is said of the hum that was removed from them.
+    """
     needs = SURVEY if trace.sensor == "probe" else METER
     longest_s = totals.longest_segment / trace.rate_hz
     unfit = health.check_sensor(trace, trace.sensor)
     if not unfit and longest_s >= needs.window_s / 2:
         with np.errstate(all="ignore"):
-            windows = sliding_windows(trace, needs.front_end, window_s=needs.window_s, cover_end=True)
-            troubled = [Window(each.start_s, each.end_s, problem=each.problem) for each in windows if each.problem]
+            troubled = []
+            for each in sliding_windows(trace, needs.front_end, window_s=needs.window_s, cover_end=True):
+                if each.problem:
+                    troubled.append(Window(each.start_s, each.end_s, problem=each.problem))
+                elif notes is not None:
+                    notes.update(note for note in each.notes if note in mains.NOTES.values())
         if longest_s >= needs.window_s:
             return troubled
         problems = [window.problem for window in troubled]
