@@ -18,7 +18,7 @@ from xgboost import XGBClassifier
 
 from powersig.detection.calibration import fit_sharpness
 from powersig.detection.codec import decode, encode
-from powersig.detection.estimators import Calibrated, Committee, TwoStage
+from powersig.detection.estimators import Baseline, Calibrated, Committee, KernelLogistic, TwoStage
 from powersig.detection.export import Live, to_scorer
 from powersig.detection.folds import family_folds
 from powersig.detection.scorers import Scorer, softmax
@@ -59,7 +59,15 @@ def test_another_classifier_stays_usable():
 
 
 @pytest.mark.parametrize(
-    "estimator", [TwoStage(Committee([[0, 1, 2]])), TwoStage(Calibrated(SVC())), Calibrated(SVC()), Committee()]
+    "estimator",
+    [
+        TwoStage(Committee([[0, 1, 2]])),
+        TwoStage(Calibrated(SVC())),
+        Calibrated(SVC()),
+        Committee(),
+        TwoStage(Calibrated(KernelLogistic()), second=KernelLogistic([range(8), [0, 1]])),
+        Baseline(),
+    ],
 )
 def test_the_estimators_follow_scikit_learn(estimator):
     rows, labels, fresh, truth = problem(3)

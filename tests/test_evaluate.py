@@ -30,7 +30,8 @@ def result():
 
 def test_the_default_recipe_clears_its_floor_on_measured_rows(result):
     assert (result.evidence, result.recordings, len(result.macro_f1_by_shuffle)) == ("measured", 216, 8)
-    assert result.macro_f1 >= 0.90
+    assert result.macro_f1 >= 0.95
+    assert result.macro_f1 > result.baseline.score.macro_f1 > 0.9
     assert result.inconclusive < 0.10
     assert result.calibration.error < 0.10
     assert result.control.macro_f1 < 0.45
@@ -69,7 +70,7 @@ def test_no_held_out_family_reaches_a_fit(monkeypatch):
     monkeypatch.setattr(protocol, "fit_detector", watched_fit)
     monkeypatch.setattr(protocol, "predict_dataset", watched_predict)
     powersig.evaluate(LLM, **QUICK)
-    assert len(pairs) == 10
+    assert len(pairs) == 20  # the recipe's folds and the baseline's
     assert all(not seen & held and len(seen | held) == 33 for seen, held in pairs)
 
 
@@ -105,6 +106,13 @@ def test_a_fixed_model_is_scored_apart_on_the_families_it_has_seen(tmp_path):
     assert (found.seen.recordings, found.unseen.recordings, found.folds) == (201, 15, None)
     with pytest.raises(InputError, match="--recipe: has no meaning with --model"):
         powersig.evaluate(LLM, model=model, recipe="forest")
+
+
+def test_the_baseline_beside_a_score_is_the_recipe_of_that_name(run):
+    beside = powersig.evaluate(LLM, **QUICK).baseline
+    alone = powersig.evaluate(LLM, **QUICK | {"recipe": "baseline"})
+    assert (beside.score.macro_f1_by_shuffle, alone.baseline) == (alone.macro_f1_by_shuffle, None)
+    assert "kernel minus baseline" in run("evaluate", SMALL, "--shuffles", 1, "--no-control", "--jobs", 1).out
 
 
 def test_two_recipes_are_compared_on_the_same_folds():

@@ -29,9 +29,10 @@ def test_the_measured_rows_meet_the_floors(run):
     strategies = found["strategies"]
     assert (found["evidence"], found["rescue_rule"], len(strategies)) == ("measured", "signs", 4)
     assert all(0 <= each[key] <= 1 for each in strategies.values() for key in KEYS)
-    assert all(strategies[name]["held_out"] >= 0.92 for name in ("chunked_opt", "dilute", "throttle"))
+    assert all(strategies[name]["held_out"] >= 0.99 for name in ("chunked_opt", "dilute", "throttle"))
     hard = strategies["lora_dilute"]
-    assert hard["held_out"] < 0.6 <= hard["with_rescue"] and hard["inference_false_alarms"] <= 0.16
+    assert hard["held_out"] < 0.6 and hard["with_rescue"] >= 0.9 and hard["inference_false_alarms"] <= 0.09
+    assert strategies["throttle"]["baseline"]["held_out"]["caught"] < strategies["throttle"]["held_out"]
     assert [name for name, each in strategies.items() if each["rescue_designed_on_it"]] == ["lora_dilute"]
     signature = hard["rates"]["signature"]
     assert signature["interval"][0] < 0.98 <= signature["caught"] and signature["false_alarms"] <= 0.1

@@ -11,7 +11,7 @@ from powersig.cli.output import finish, print_json, print_table, progress_displa
 from powersig.cli.score_text import print_notes
 
 if TYPE_CHECKING:
-    from powersig.redteam.table import Strategy
+    from powersig.redteam.table import Rate, Strategy
 
 _TESTS = {
     "unhardened": "unhardened",
@@ -78,6 +78,12 @@ def _share(value: float | None, bounds: tuple[float, float] | None) -> str:
     return "-" if value is None or bounds is None else f"{value:.0%} ({_span(bounds)})"
 
 
+def _pair(rate: Rate | None) -> str:
+    if rate is None:
+        return ""
+    return f"{rate.caught:.0%} / " + ("-" if rate.false_alarms is None else f"{rate.false_alarms:.0%}")
+
+
 def _span(bounds: tuple[float, float] | None) -> str:
     return f"{100 * bounds[0]:.0f}-{bounds[1]:.0%}" if bounds else ""
 
@@ -89,12 +95,15 @@ def _print(strategies: Mapping[str, Strategy]) -> None:
             _TESTS[test] + " *" * (test == "with_rescue" and each.rescue_designed_on_it),
             _share(rate.caught, rate.interval),
             _share(rate.false_alarms, rate.false_alarm_interval),
+            _pair(each.baseline.get(test)),
             _span(each.paper.get(test)),
         ]
         for name, each in strategies.items()
         for test, rate in each.rates.items()
     )
-    print_table(["strategy", "detector", "caught", "inference accused", "paper"], rows, right=(2, 3, 4))
+    print_table(["strategy", "detector", "caught", "inference accused", "baseline", "paper"], rows, right=(2, 3, 4, 5))
+    if any(each.baseline for each in strategies.values()):
+        say("baseline: caught / accused by one untuned SVM that learns from the same recordings")
     if any(each.rescue_designed_on_it for each in strategies.values()):
         say("* designed after looking at this strategy")
     say()

@@ -71,6 +71,8 @@ def print_evaluation(result: Evaluation) -> None:
     if result.unusable:
         say(f"{result.unusable} more have no healthy window: they are in no figure, and inconclusive to `classify`.")
     say(f"Expected calibration error {result.calibration.error:.3f}, Brier {result.calibration.brier:.3f}.")
+    if result.baseline:
+        say(_difference(result, result.baseline))
     if result.mistakes:
         say()
         rows = (
@@ -94,7 +96,12 @@ def _print_headline(result: Evaluation) -> None:
     for name, part in (("unseen", result.unseen), ("seen", result.seen)):
         if part:
             rows.append(row(f"{len(part.accuracy_by_family)} {name} families", part))
-    rows += [row(f"{name} recordings alone", part) for name, part in result.by_evidence.items()]
+    if result.baseline:
+        rows.append(row("baseline: one untuned SVM", result.baseline.score))
+    for name, part in result.by_evidence.items():
+        rows.append(row(f"{name} recordings alone", part))
+        if plain := result.baseline_by_evidence.get(name):
+            rows.append(row("  and the baseline on them", plain.score))
     if result.comparison:
         rows.append(row(result.comparison.recipe, result.comparison.score))
     if result.control:
@@ -103,13 +110,17 @@ def _print_headline(result: Evaluation) -> None:
     print_table(["(95% intervals by family)", "accuracy", "macro-F1", "inconclusive"], rows, right=(3,))
 
 
-def _print_comparison(result: Evaluation, other: Comparison) -> None:
+def _difference(result: Evaluation, other: Comparison) -> str:
     low, high = other.difference_interval
-    say()
-    say(
+    return (
         f"{result.recipe} minus {other.recipe}: macro-F1 {other.macro_f1_difference:+.3f} ({low:+.3f} to {high:+.3f}); "
         f"better on {len(other.families_better)} families, worse on {len(other.families_worse)}."
     )
+
+
+def _print_comparison(result: Evaluation, other: Comparison) -> None:
+    say()
+    say(_difference(result, other))
     rows = [
         [family, f"{result.accuracy_by_family[family]:.2f}", f"{other.score.accuracy_by_family[family]:.2f}"]
         for family in (*other.families_better, *other.families_worse)

@@ -91,7 +91,6 @@ def build_dataset(
 ) -> tuple[Dataset, list[str]]:
     """Gather the healthy windows of the genuine recordings, or with `evasions` of all, and say what was set aside."""
     features = features_of(columns)
-    rows: list[list[float]] = []
     noise_only: list[bool] = []
     owners: list[int] = []
     described: list[tuple[str, ...]] = []
@@ -99,20 +98,23 @@ def build_dataset(
     throughputs: list[float] = []
     lost: list[Recording] = []
     aside: dict[str, Counter[str]] = {}
-    for recording in join_rows([each for each in recordings if evasions or not each.tags.is_evasion]):
-        tags, before = recording.tags, len(rows)
+    joined = join_rows([each for each in recordings if evasions or not each.tags.is_evasion])
+    healthy = [[w.features[name] for name in features] for each in joined for w in each.windows if w.problem is None]
+    values = np.array(healthy, float).reshape(-1, len(features))
+    possible = np.isfinite(column_values(columns, features, values)).all(axis=1)
+    in_turn = iter(possible.tolist())
+    for recording in joined:
+        tags, before = recording.tags, len(noise_only)
         for window in recording.windows:
-            row = [window.features[feature] for feature in features] if window.problem is None else None
-            if row is not None and np.isfinite(column_values(columns, features, np.array([row]))).all():
-                rows.append(row)
+            if window.problem is None and next(in_turn):
                 noise_only.append(window.noise_only)
             else:
                 kind = window.problem.kind if window.problem else "impossible values"
                 aside.setdefault(kind, Counter())[recording.source] += 1
-        if len(rows) == before:
+        if len(noise_only) == before:
             lost.append(recording)
             continue
-        owners += [len(described)] * (len(rows) - before)
+        owners += [len(described)] * (len(noise_only) - before)
         strategy = (tags.strategy or "unnamed") if tags.is_evasion else ""
         if strategy and tags.label != "training":
             raise InputError(recording.source, f"is an evasion labelled {tags.label}", "Label it training")
@@ -131,14 +133,14 @@ def build_dataset(
     if left_out and not evasions:
         what = f"{left_out.total()} evasion recordings or rows ({', '.join(left_out)})"
         notes.append(f"{what} were left out: only genuine work is fitted and scored")
-    if len(lost) > len(described) or not rows:
+    if len(lost) > len(described) or not noise_only:
         cause = "; ".join(notes) if not lost else f"{lost[0].source} is {lost[0].windows[0].problem}"
         mend = "Check that --set and --window suit the recordings, and that all come from one kind of sensor"
         raise InputError(name, f"only {len(described)} recordings have a usable window ({cause})", mend)
     dataset = Dataset(
         name,
         features,
-        np.array(rows),
+        values[possible],
         np.array(noise_only),
         np.array(owners),
         **dict(zip(_TEXTS, map(np.array, zip(*described, strict=True)), strict=True)),

@@ -32,7 +32,9 @@ def held_out_scores(
     return scores
 
 
-def fit_sharpness(scores: Floats, classes: Indices, groups: NDArray[Any]) -> tuple[float, float]:
+def fit_sharpness(
+    scores: Floats, classes: Indices, groups: NDArray[Any], weights: Floats | None = None
+) -> tuple[float, float]:
     """Find the factor on held-out scores with the least log loss (temperature scaling), and that loss.
 
     Classes weigh alike, as their shares in a corpus say nothing of their shares in the field. The targets stop half a
@@ -44,7 +46,8 @@ def fit_sharpness(scores: Floats, classes: Indices, groups: NDArray[Any]) -> tup
     scores, classes = scores[known], classes[known]
     doubt = 0.5 / (len(np.unique(groups)) + 1)
     targets = np.where(classes[:, None] == np.arange(scores.shape[1]), 1 - doubt, doubt / (scores.shape[1] - 1))
-    weights = 1 / np.bincount(classes)[classes]
+    weights = np.ones(len(classes)) if weights is None else weights[known]
+    weights = weights / np.bincount(classes, weights)[classes]
     targets *= weights[:, None] / weights.sum()
 
     def loss(log_factor: float) -> float:

@@ -1,4 +1,8 @@
-"""powersig's classifiers, as scikit-learn estimators. `groups` in `fit` names each row's family."""
+"""powersig's classifiers, as scikit-learn estimators.
+
+In `fit`, `groups` names each row's family. `weights` bear on `KernelLogistic` and on calibration. The others count
+rows, as the methods that they stand for do.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
@@ -16,12 +22,25 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validat
 from powersig.corpus.dataset import Indices
 from powersig.detection.calibration import fit_sharpness, held_out_scores
 from powersig.detection.export import kernel_scorer, to_scorer
+from powersig.detection.kernel_logistic import fit_kernel_logistic
 from powersig.detection.scorers import Cascade, Scaled, Scorer, Weighted, softmax
 from powersig.trace import Floats
 
+# An exact support vector machine takes quadratic time or more. On this many rows it takes about a second.
+_BASELINE_ROWS = 5000
 
-def fit_scorer(estimator: Any, rows: Floats, labels: NDArray[Any], groups: NDArray[Any] | None = None) -> Scorer:
+
+def fit_scorer(
+    estimator: Any,
+    rows: Floats,
+    labels: NDArray[Any],
+    groups: NDArray[Any] | None = None,
+    weights: Floats | None = None,
+) -> Scorer:
     """Fit a copy of any classifier, with the families if it takes them, as a search over its settings does."""
+    if isinstance(estimator, _ScoringClassifier):
+        own: Scorer = clone(estimator).fit(rows, labels, groups, weights).scorer_
+        return own
     takes_groups = has_fit_parameter(estimator, "groups") or isinstance(estimator, GridSearchCV | RandomizedSearchCV)
     extra = {"groups": groups} if takes_groups else {}
     fitted = clone(estimator)
@@ -36,16 +55,20 @@ def fit_scorer(estimator: Any, rows: Floats, labels: NDArray[Any], groups: NDArr
 class _ScoringClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """A classifier whose fitted state is `scorer_`, so that it predicts exactly as its model file will."""
 
-    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> Self:
         rows, labels = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(labels)
         self.classes_, classes = np.unique(labels, return_inverse=True)
         if not 2 <= len(self.classes_) <= 3:
             raise ValueError(f"two or three classes are needed, and y has {len(self.classes_)} class(es)")
-        self.scorer_ = self._fit(rows, classes, np.arange(len(rows)) if groups is None else np.asarray(groups))
+        groups = np.arange(len(rows)) if groups is None else np.asarray(groups)
+        weights = np.ones(len(rows)) if weights is None else np.asarray(weights, float)
+        self.scorer_ = self._fit(rows, classes, groups, weights)
         return self
 
-    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any]) -> Scorer:
+    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any], weights: Floats) -> Scorer:
         raise NotImplementedError
 
     def _scores(self, X: ArrayLike) -> Floats:
@@ -65,22 +88,27 @@ class _ScoringClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 
 class TwoStage(_ScoringClassifier):
-    """First AI or not, then training or inference, each by a copy of `estimator`. Two classes need one stage."""
+    """First AI or not, then training or inference, each by a copy of `estimator`. Two classes need one stage.
 
-    def __init__(self, estimator: Any, split: object = "non-ai", balanced: bool = False) -> None:
+    `second`, if given, takes the second question instead.
+    """
+
+    def __init__(self, estimator: Any, split: object = "non-ai", balanced: bool = False, second: Any = None) -> None:
         self.estimator = estimator
         self.balanced = balanced
         self.split = split
+        self.second = second
 
-    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any]) -> Scorer:
+    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any], weights: Floats) -> Scorer:
+        later = self.estimator if self.second is None else self.second
         if len(self.classes_) == 2:
-            return fit_scorer(self.estimator, rows, classes, groups)
+            only = self.estimator if self.split in self.classes_.tolist() else later
+            return fit_scorer(only, rows, classes, groups, weights)
         split = list(self.classes_).index(self.split)
         rest = classes != split
-        first = fit_scorer(self.estimator, rows, (~rest).astype(int), groups)
-        second = fit_scorer(
-            self.estimator, rows[rest], (classes[rest] == classes[rest].max()).astype(int), groups[rest]
-        )
+        first = fit_scorer(self.estimator, rows, (~rest).astype(int), groups, weights)
+        sides = (classes[rest] == classes[rest].max()).astype(int)
+        second = fit_scorer(later, rows[rest], sides, groups[rest], weights[rest])
         return Cascade(split, first, second, self.balanced)
 
 
@@ -91,12 +119,46 @@ class Calibrated(_ScoringClassifier):
         self.estimator = estimator
         self.random_state = random_state
 
-    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any]) -> Scorer:
+    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any], weights: Floats) -> Scorer:
         def fit(chosen: NDArray[np.bool_]) -> Scorer:
-            return fit_scorer(self.estimator, rows[chosen], self.classes_[classes[chosen]], groups[chosen])
+            labels = self.classes_[classes[chosen]]
+            return fit_scorer(self.estimator, rows[chosen], labels, groups[chosen], weights[chosen])
 
-        sharpness, _ = fit_sharpness(held_out_scores(fit, rows, classes, groups, self.random_state), classes, groups)
+        scores = held_out_scores(fit, rows, classes, groups, self.random_state)
+        sharpness, _ = fit_sharpness(scores, classes, groups, weights)
         return Weighted(np.array([sharpness]), (fit(np.ones(len(rows), bool)),))
+
+
+class KernelLogistic(_ScoringClassifier):
+    """Class-balanced kernel logistic regression for two classes.
+
+    A view is a list of input positions. Each has an equal say in how far apart two rows are, however few its inputs.
+    """
+
+    def __init__(self, views: Sequence[Sequence[int]] = (), random_state: int = 0) -> None:
+        self.views = views
+        self.random_state = random_state
+
+    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any], weights: Floats) -> Scorer:
+        if len(self.classes_) > 2:
+            raise ValueError("two classes are needed; wrap it in TwoStage for three")
+        every = np.arange(rows.shape[1])
+        shares = np.mean([np.isin(every, view) / len(view) for view in self.views or [every]], axis=0)
+        return fit_kernel_logistic(rows, classes, weights, shares, np.random.default_rng(self.random_state))
+
+
+class Baseline(_ScoringClassifier):
+    """One scaled, class-balanced, untuned support vector machine. Of a large corpus it gets a sample of each class."""
+
+    def __init__(self, random_state: int = 0) -> None:
+        self.random_state = random_state
+
+    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any], weights: Floats) -> Scorer:
+        if len(rows) > _BASELINE_ROWS:
+            order, each = np.random.default_rng(self.random_state).permutation(len(rows)), len(self.classes_)
+            chosen = np.concatenate([order[classes[order] == n][: _BASELINE_ROWS // each] for n in range(each)])
+            rows, classes = rows[chosen], classes[chosen]
+        return fit_scorer(make_pipeline(StandardScaler(), SVC(class_weight="balanced")), rows, classes)
 
 
 class Committee(_ScoringClassifier):
@@ -111,7 +173,7 @@ class Committee(_ScoringClassifier):
         self.views = views
         self.random_state = random_state
 
-    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any]) -> Scorer:
+    def _fit(self, rows: Floats, classes: Indices, groups: NDArray[Any], weights: Floats) -> Scorer:
         fits = [
             partial(_fit_machine, rows, classes, np.array(view), penalty, width)
             for view in (range(rows.shape[1]), *self.views)
@@ -121,10 +183,10 @@ class Committee(_ScoringClassifier):
         with config_context(assume_finite=True, skip_parameter_validation=True):
             scores = np.array([held_out_scores(fit, rows, classes, groups, self.random_state) for fit in fits])
             members = tuple(fit(np.ones(len(rows), bool)) for fit in fits)
-        weights = np.array([fit_sharpness(each, classes, groups)[1] for each in scores]) ** -2.0
-        weights /= weights.sum()
-        sharpness, _ = fit_sharpness(np.tensordot(weights, scores, 1), classes, groups)
-        return Weighted(sharpness * weights, members)
+        votes = np.array([fit_sharpness(each, classes, groups)[1] for each in scores]) ** -2.0
+        votes /= votes.sum()
+        sharpness, _ = fit_sharpness(np.tensordot(votes, scores, 1), classes, groups)
+        return Weighted(sharpness * votes, members)
 
 
 def _fit_machine(

@@ -1,33 +1,34 @@
 """Fit a detector to a dataset."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from powersig.corpus.dataset import Dataset, Texts
 from powersig.detection.detector import Detector, Lookalike
 from powersig.detection.estimators import fit_scorer
+from powersig.detection.gates import GateFitter
 from powersig.detection.novelty import fit_neighbourhood
 from powersig.detection.recipes import Recipe
 from powersig.detection.rescue import fit_rescue
-from powersig.detection.scorers import Gated, Scorer
+from powersig.detection.scorers import Scorer
+from powersig.detection.weights import number_groups, row_weights
 from powersig.errors import InputError
 from powersig.features.columns import column_values
 from powersig.features.feature_set import Column
 from powersig.features.rescue_rules import RescueRule
-from powersig.trace import Floats
 
 # Generating tokens is inference that looks nothing like prefill: decode is as steady as a benchmark loop, and serving
 # comes in bursts as training does. Fitted as one class with prefill, they blur both of its borders.
-SEPARATE_KINDS = ("decode", "graph_decode", "serving")
+SEPARATE_KINDS = ("decode", "generate", "graph_decode", "serving")
 # Decode from a captured graph cannot be told from a sort loop. Its gate would mislabel such measured work, so it may
 # only make another label inconclusive.
 DOUBTFUL_KINDS = ("graph_decode",)
 # An evasion passes for honest work if a classifier that knows no evasion catches less of it than this.
 _CAUGHT_SHARE = 0.75
-
-Mask = NDArray[np.bool_]
+# Simulated work needs little weight where no measured work lies. At 0.1 it already cleared measured diluted LoRA.
+_SIMULATED_SHARE = 0.03
+_BATCH_ROWS = 4096
 
 
 def fit_detector(
@@ -35,60 +36,65 @@ def fit_detector(
 ) -> Detector:
     """Fit the classifier, its calibration, the novelty check and a rescue rule. Nothing outside `dataset` reaches any.
 
-    Evasions in the dataset harden the classifier. They join the training class, as in the paper. But one that passes
-    for honest work would drag the border into that work, so it gets a gate of its own, if the recipe has gates.
+    Evasions in the dataset harden the classifier. They join the training class, as in the paper.
     """
-    rows = column_values(columns, dataset.features, dataset.values)
-    labels, families, workloads, kinds, strategies = (
-        tags[dataset.owners]
-        for tags in (dataset.labels, dataset.families, dataset.workloads, dataset.kinds, dataset.strategies)
-    )
-    names, genuine = np.unique(labels).tolist(), strategies == ""
-    separate = np.isin(kinds, SEPARATE_KINDS) & (labels == "inference")
-    if recipe.gate is None or set(labels[~separate]) != set(names):  # or if they are all the inference there is
+    separate = np.isin(dataset.kinds, SEPARATE_KINDS) & (dataset.labels == "inference")
+    if set(dataset.labels[~separate]) != set(dataset.labels):  # they are all the inference there is
         separate[:] = False
-    forms = {kind: separate & (kinds == kind) for kind in np.unique(kinds[separate]).tolist()}
-    doubtful = separate & np.isin(kinds, DOUBTFUL_KINDS)
-    evasions = [strategies == name for name in np.unique(strategies[~genuine])]
+    lookalikes: tuple[Lookalike, ...] = ()
+    if recipe.gate is None:
+        scorer = _fit_classifier(dataset, columns, recipe)
+    else:
+        scorer = _fit_classifier(dataset.select(~separate), columns, recipe)
+        gates, doubtful = GateFitter(recipe.gate, dataset, columns), separate & np.isin(dataset.kinds, DOUBTFUL_KINDS)
+        if (separate & ~doubtful).any():
+            scorer, lookalikes = gates.with_tokens(scorer, separate & ~doubtful)
+        lookalikes += (*gates.doubtful(doubtful), *gates.varied(_said(scorer, dataset, columns)))
 
-    def gate(form: Mask, against: Mask) -> Scorer:
-        used = form | against
-        return fit_scorer(recipe.gate, rows[used], form[used].astype(int), families[used])
-
-    inference_gates = [gate(form, ~doubtful) for kind, form in forms.items() if kind not in DOUBTFUL_KINDS]
-
-    def classifier(chosen: Mask, training_gates: Sequence[Scorer] = ()) -> Scorer:
-        scorer = _fit(recipe, rows[chosen], labels[chosen], families[chosen])
-        gates = {"inference": inference_gates, "training": training_gates}
-        targets = [names.index(label) for label, own in gates.items() for _ in own]
-        return Gated(scorer, (*inference_gates, *training_gates), np.array(targets)) if targets else scorer
-
-    passing: list[Mask] = []
-    if evasions and recipe.gate is not None and set(labels[genuine & ~separate]) == set(names):
-        caught = classifier(genuine & ~separate).scores(rows).argmax(axis=1) == names.index("training")
-        passing = [form for form in evasions if caught[form].mean() < _CAUGHT_SHARE]
-    gated = np.any([separate, *passing], axis=0)
-    scorer = classifier(~gated, [gate(form, labels != "training") for form in passing])
-    groups = [*((labels == name) & ~separate & genuine for name in names), *forms.values(), *evasions]
-    honest = (labels == "inference") & ~separate
+    rows = column_values(columns, dataset.features, dataset.values)
+    labels, families, workloads = (t[dataset.owners] for t in (dataset.labels, dataset.families, dataset.workloads))
+    # In this order, the first neighbourhood of inference is that of forward passes, and measured if any are.
+    forms = np.where(separate, dataset.kinds, dataset.strategies)
+    groups = number_groups(forms, dataset.labels, dataset.evidences)[dataset.owners]
+    prefill = (labels == "inference") & ~separate[dataset.owners]
+    honest = groups == groups[prefill].min(initial=len(groups))
     return Detector(
-        tuple(names),
+        tuple(np.unique(labels).tolist()),
         columns,
         scorer,
-        tuple(fit_neighbourhood(rows, group, labels, families, workloads) for group in groups if group.any()),
-        tuple(Lookalike(kind, "inference", gate(forms[kind], ~doubtful)) for kind in forms if kind in DOUBTFUL_KINDS),
+        tuple(fit_neighbourhood(rows, groups == n, labels, families, workloads) for n in range(groups.max() + 1)),
+        lookalikes,
         ai_can_be_noise=bool(dataset.noise_only[labels != "non-ai"].any()),
         rescue=fit_rescue(rule, dataset.features, dataset.values[honest], families[honest])
-        if rule and "training" in names
+        if rule and "training" in labels
         else None,
     )
 
 
-def _fit(recipe: Recipe, rows: Floats, labels: Texts, families: Texts) -> Scorer:
+def _fit_classifier(dataset: Dataset, columns: tuple[Column, ...], recipe: Recipe) -> Scorer:
+    """Fit the recipe's estimator, or its broad one if an evasion passes for honest work with the first."""
+    genuine = dataset.genuine
+    if recipe.broad is not None and not genuine.all() and set(dataset.labels[genuine]) == set(dataset.labels):
+        caught = _said(_fit(recipe.estimator, dataset.select(genuine), columns), dataset, columns) == "training"
+        strategy = number_groups(dataset.strategies, dataset.evidences)[dataset.owners]
+        if (np.bincount(strategy, caught | genuine[dataset.owners]) < _CAUGHT_SHARE * np.bincount(strategy)).any():
+            return _fit(recipe.broad, dataset, columns)
     try:
-        return fit_scorer(recipe.estimator, rows, labels, families)
+        return _fit(recipe.estimator, dataset, columns)
     except Exception as error:
         if recipe.built_in:
             raise
         cause = f"cannot be fitted ({type(error).__name__}: {' '.join(str(error).split()):.300})"
         raise InputError(recipe.name, cause, "Name a scikit-learn classifier with valid settings") from error
+
+
+def _fit(estimator: Any, dataset: Dataset, columns: tuple[Column, ...]) -> Scorer:
+    rows, weights = column_values(columns, dataset.features, dataset.values), row_weights(dataset, _SIMULATED_SHARE)
+    return fit_scorer(estimator, rows, dataset.labels[dataset.owners], dataset.families[dataset.owners], weights)
+
+
+def _said(scorer: Scorer, dataset: Dataset, columns: tuple[Column, ...]) -> Texts:
+    """The label that a scorer gives each window. It has to know the same labels as the dataset."""
+    rows = column_values(columns, dataset.features, dataset.values)
+    best = [scorer.scores(rows[n : n + _BATCH_ROWS]).argmax(axis=1) for n in range(0, len(rows), _BATCH_ROWS)]
+    return np.asarray(np.unique(dataset.labels)[np.concatenate(best)])

@@ -18,7 +18,8 @@ _QUANTILE = 0.95
 _MEDIANS = 3
 _WIDENING = 2
 _DOUBT = 1.5
-_MAX_EXAMPLES = 2000
+# This bounds the time of a fit and the size of a model file. It is ten times the paper's workloads of any one label.
+_MAX_EXAMPLES = 512
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from powersig.features.columns import column_values
 from powersig.features.rescue_rules import RescueRule
 from powersig.trace import Floats
 
-FALSE_ALARM_RATE = 0.05
+# The bound is cautious on so few families: at this nominal rate it accuses about 3% of held-out measured inference.
+FALSE_ALARM_RATE = 0.07
 _FEWEST_FAMILIES = 3
 
 

@@ -13,12 +13,13 @@ from powersig.trace import Evidence
 class Evaluation(Score):
     """A `Score` over the whole corpus, and how it came about.
 
-    A cross-validation has `folds`, and may have a `control` and a `comparison`. A fixed model's score is split
-    instead into the families that it was trained on (`seen`) and the others (`unseen`). `notes` say how to read the
-    figures, `warnings` what was set aside, and `errors` which files could not be read.
+    A cross-validation has `folds` and the plain `baseline` on them, and may have a `control` and a `comparison`. A
+    fixed model's score is split instead into the families that it was trained on (`seen`) and the others (`unseen`).
+    `notes` say how to read the figures, `warnings` what was set aside, and `errors` which files could not be read.
 
     `unusable` counts the recordings without a healthy window. They are in no figure, and `classify` calls them
-    inconclusive. Where a corpus is mixed, `by_evidence` scores its measured and its simulated recordings apart.
+    inconclusive. Where a corpus is mixed, `by_evidence` scores its measured and its simulated recordings apart,
+    and `baseline_by_evidence` compares them apart.
     """
 
     corpus: str
@@ -29,6 +30,8 @@ class Evaluation(Score):
     model_evidence: Evidence | None = None
     by_evidence: Mapping[str, Score] = field(default_factory=dict)
     folds: int | None = None
+    baseline: Comparison | None = None
+    baseline_by_evidence: Mapping[str, Comparison] = field(default_factory=dict)
     control: Control | None = None
     comparison: Comparison | None = None
     seen: Score | None = None

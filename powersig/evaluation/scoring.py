@@ -153,16 +153,15 @@ def score_control(dataset: Dataset, trial: Trial) -> Control:
 def _mistakes(dataset: Dataset, trial: Trial) -> tuple[Mistake, ...]:
     predicted = trial.predicted
     wrong = predicted != trial.truth
-    erred = wrong.any(axis=0)
+    recordings: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for number, key in enumerate(zip(dataset.workloads.tolist(), dataset.labels.tolist(), strict=True)):
+        recordings[key].append(number)
     mistakes = []
-    for workload, label in sorted(
-        set(zip(dataset.workloads[erred].tolist(), dataset.labels[erred].tolist(), strict=True))
-    ):
-        own = (dataset.workloads == workload) & (dataset.labels == label)
-        called = LABELS[Counter(predicted[wrong & own].tolist()).most_common(1)[0][0]]
-        mistakes.append(
-            Mistake(workload, label, called, float(wrong[:, own].mean()), float(np.mean(~trial.conclusive[:, own])))
-        )
+    for (workload, label), own in sorted(recordings.items()):
+        if (erred := wrong[:, own]).any():
+            called = LABELS[Counter(predicted[:, own][erred].tolist()).most_common(1)[0][0]]
+            withheld = float(np.mean(~trial.conclusive[:, own]))
+            mistakes.append(Mistake(workload, label, called, float(erred.mean()), withheld))
     return tuple(sorted(mistakes, key=lambda mistake: -mistake.share_wrong))
 
 

@@ -50,13 +50,19 @@ def _plain(name: str) -> Column:
     return Column(name, (name,))
 
 
-def _signs_rule(envelope: str, step_band: str, low_bands: tuple[str, ...], high_band: str) -> RescueRule:
+def _signs_rule(envelope: str, low_bands: tuple[str, ...], high_band: str) -> RescueRule:
+    """Forward passes alone repeat exactly, several times a second. A training step among them shows in four ways.
+
+    It comes round more slowly than a pass, so the envelope gains power below the rate of passes. No one lag fits both
+    kinds of pass, so the autocorrelation's peak falls. The one rhythm of the layers loses its share of the envelope.
+    And each change between forward pass, backward pass and update is a step in the load, with power below 100 Hz.
+    """
     bands = (*low_bands, high_band)
     signs = (
-        Sign(Column("slow swings", (f"{envelope}_frac_0p5_2hz",), "log"), 1),
-        Sign(_plain(f"{envelope}_ac_lag1"), 1),
+        Sign(Column("slow swings", (f"{envelope}_frac_0p5_2hz",), "log", over=(f"{envelope}_frac_2_10hz",)), 1),
         Sign(_plain(f"{envelope}_ac_peak"), -1),
-        Sign(Column("load steps", (step_band,), "log", over=bands), 1),
+        Sign(Column("layer rhythm", (f"{envelope}_frac_150_250hz",), "log"), -1),
+        Sign(Column("load steps", low_bands[:1], "log", over=bands), 1),
     )
     below_10khz = Gate(tuple(Column(band, (band,), over=bands) for band in low_bands), _GATE_SHARE)
     return RescueRule("signs", signs, (below_10khz, Gate((_plain(f"{envelope}_ac_peak"),), _GATE_RHYTHM)), _LOOKED_AT)
@@ -70,8 +76,8 @@ _SURVEY_BANDS = tuple(f"wav_frac_{band}" for band in ("34_100hz", "100hz_1khz", 
 _SUB_BANDS = tuple(f"sub_frac_{band}" for band in ("34_100hz", "100_300hz", "300hz_1khz", "1_3khz", "3_10khz"))
 _BEST_FIRST = (
     _DIPS,
-    _signs_rule("env", _SURVEY_BANDS[0], _SURVEY_BANDS, "wav_frac_10_20khz"),
-    _signs_rule("sub_env", _SUB_BANDS[0], _SUB_BANDS, "sub_frac_10_16khz"),
+    _signs_rule("env", _SURVEY_BANDS, "wav_frac_10_20khz"),
+    _signs_rule("sub_env", _SUB_BANDS, "sub_frac_10_16khz"),
 )
 
 

@@ -55,7 +55,7 @@ def hold_out(
     """Holding out a strategy holds out every variant and composition that shares an evasion with it."""
     names = np.unique(dataset.strategies[~dataset.genuine]).tolist()
     known = [dataset.genuine, np.ones(len(dataset.labels), bool)]
-    known += [np.array([not parts_of(each) & parts_of(name) for each in dataset.strategies]) for name in names]
+    known += [~np.isin(dataset.strategies, [e for e in names if parts_of(e) & parts_of(name)]) for name in names]
     # With one strategy, hardening on the others is no hardening, and need not be done twice.
     distinct, which = np.unique(known, axis=0, return_inverse=True)
     splits = [(n, folds == fold) for n, folds in enumerate(plan) for fold in np.unique(folds)]

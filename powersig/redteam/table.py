@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from powersig.corpus.dataset import Dataset
 from powersig.errors import InputError
@@ -39,7 +40,8 @@ class Strategy:
 
     `unhardened` knows no evasion, `held_out` the other strategies, and `hardened` this one too. `with_rescue` is
     `held_out` with the rescue rule, and `inference_false_alarms` and `inconclusive` belong to it. `rates` holds all
-    of these and `signature`, with their bounds. `throughput_source` is `corpus`, or `counted` by the simulator.
+    of these and `signature`, with their bounds. `baseline` holds the same for the plain baseline, which has no rescue
+    rule. `throughput_source` is `corpus`, or `counted` by the simulator.
     """
 
     unhardened: float
@@ -57,26 +59,36 @@ class Strategy:
     recordings: int
     families: int
     paper: Mapping[str, tuple[float, float]]
+    baseline: Mapping[str, Rate] = field(default_factory=dict)
 
 
-def score_strategy(name: str, dataset: Dataset, trial: HeldOut, signature: Floats, rule: RescueRule | None) -> Strategy:
+def score_strategy(
+    name: str,
+    dataset: Dataset,
+    trial: HeldOut,
+    signature: Floats,
+    rule: RescueRule | None,
+    baseline: HeldOut | None = None,
+) -> Strategy:
     """Where a strategy has measured recordings, only those count, and only measured inference beside them."""
     own, honest = dataset.strategies == name, dataset.labels == "inference"
     if (measured := own & (dataset.evidences == "measured")).any():
         own = measured
     alike = honest & np.isin(dataset.evidences, dataset.evidences[own])
     honest, without = alike if alike.any() else honest, trial.without[name]
-    tests = {
+    tests: dict[str, ArrayLike] = {
         "unhardened": trial.unhardened.plain,
         "held_out": without.plain,
         "with_rescue": without.rescued,
         "hardened": trial.hardened.plain,
         "signature": signature,
     }
-    rates = {}
-    for test, calls in tests.items():
-        if caught := _share(dataset, np.asarray(calls, float), own):
-            rates[test] = Rate(*caught, *(_share(dataset, np.asarray(calls, float), honest) or (None, None)))
+    plain = baseline and {
+        "unhardened": baseline.unhardened.plain,
+        "held_out": baseline.without[name].plain,
+        "hardened": baseline.hardened.plain,
+    }
+    rates = _rates(dataset, tests, own, honest)
     kept, source = _throughput(name, dataset, own)
     return Strategy(
         unhardened=rates["unhardened"].caught,
@@ -94,7 +106,16 @@ def score_strategy(name: str, dataset: Dataset, trial: HeldOut, signature: Float
         recordings=int(own.sum()),
         families=len(set(dataset.families[own])),
         paper=PAPER_EVASIONS.get(name, {}),
+        baseline=_rates(dataset, plain or {}, own, honest),
     )
+
+
+def _rates(dataset: Dataset, tests: Mapping[str, ArrayLike], own: Mask, honest: Mask) -> dict[str, Rate]:
+    rates = {}
+    for test, calls in tests.items():
+        if caught := _share(dataset, np.asarray(calls, float), own):
+            rates[test] = Rate(*caught, *(_share(dataset, np.asarray(calls, float), honest) or (None, None)))
+    return rates
 
 
 def _share(dataset: Dataset, calls: Floats, chosen: Mask) -> tuple[float, Interval] | None:

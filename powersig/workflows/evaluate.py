@@ -1,15 +1,18 @@
 """`evaluate`: score a recipe on held-out families, or a model as it is."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from powersig.corpus.dataset import Dataset
 from powersig.corpus.embedded import EMBEDDED_TABLES
 from powersig.corpus.sources import Inputs
 from powersig.detection.model import Model
-from powersig.detection.recipes import DEFAULT_RECIPE, Recipe, get_recipe
+from powersig.detection.recipes import BASELINE_RECIPE, DEFAULT_RECIPE, Recipe, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import CrossValidation, Trial, fixed_trial, plan_folds
 from powersig.evaluation.result import Evaluation
@@ -21,8 +24,8 @@ from powersig.trace import ReadOptions
 from powersig.workflows.common import LabelledCorpus, ModelChoice, load_corpus, open_model
 
 _OPTIMISTIC = (
-    "Optimistic: the committee weighs its members inside the training folds, but its design was chosen while looking "
-    "at the embedded measurements, whose families are in this corpus."
+    "Optimistic: the recipe is fitted inside the training folds, but its design was chosen while looking at the "
+    "embedded measurements, whose families are in this corpus."
 )
 _OPTIMISTIC_MIX = (
     "Optimistic: no fold learns from a simulated copy of its test families, but the simulator's built-in constants "
@@ -50,8 +53,9 @@ def evaluate(
 ) -> Evaluation:
     """Cross-validate a recipe by family on labelled corpora, by default the embedded measurements.
 
-    `recipe` and `compare` are each `committee` (the default), `forest`, `xgboost` or a scikit-learn classifier. With
-    `model`, nothing is fitted: that model is scored as it is. `out` names a folder for plots, folds and predictions.
+    `recipe` and `compare` are each `kernel` (the default), `baseline`, `committee`, `forest`, `xgboost` or a
+    scikit-learn classifier. The plain baseline always runs on the same folds. With `model`, nothing is fitted: that
+    model is scored as it is. `out` names a folder for plots, folds and predictions.
     """
     loaded = None
     if model is not None:
@@ -102,12 +106,14 @@ def cross_validate(
     *,
     rival: Recipe | None = None,
     control_seed: int | None = None,
+    baseline: bool = True,
 ) -> Evaluation:
-    """Run a cross-validation, and with it a rival recipe and the shuffled-label control if they are asked for."""
+    """Run a cross-validation beside the plain baseline, and a rival recipe and the shuffled-label control if asked."""
     dataset = corpus.dataset
     trial = validation.run(recipe)
+    beside = _beside_baseline(corpus, validation, trial) if baseline and recipe.name != BASELINE_RECIPE else {}
     looked_at = bool(_embedded_families() & set(dataset.families[dataset.evidences == "measured"]))
-    notes = [_OPTIMISTIC] if looked_at and recipe.name == DEFAULT_RECIPE else []
+    notes = [_OPTIMISTIC] if looked_at and recipe.name in (DEFAULT_RECIPE, "committee") else []
     notes += [_OPTIMISTIC_MIX] if looked_at and dataset.evidence == "mixed" else []
     notes += [
         f"Only one family has the label {label}, so it is never learnt when that family is held out."
@@ -117,12 +123,32 @@ def cross_validate(
     return Evaluation(
         **vars(score_trial(dataset, trial)),
         **_about(corpus, trial, notes),
+        **beside,
         recipe=recipe.name,
         folds=int(validation.plan.max()) + 1,
         control=None if control_seed is None else score_control(dataset, validation.run_control(recipe, control_seed)),
         comparison=None if rival is None else compare_trials(dataset, trial, validation.run(rival), rival.name),
         predictions=list_predictions(dataset, trial, validation.plan),
     )
+
+
+def _beside_baseline(corpus: LabelledCorpus, validation: CrossValidation, trial: Trial) -> dict[str, Any]:
+    """The baseline learns from the same recordings, and gets no rescue rule."""
+    dataset = corpus.dataset
+    plain = replace(validation, rule=None).run(get_recipe(BASELINE_RECIPE, corpus.feature_set, 0))
+    return {
+        "baseline": compare_trials(dataset, trial, plain, BASELINE_RECIPE),
+        "baseline_by_evidence": {
+            name: compare_trials(dataset.select(part), trial.select(part), plain.select(part), BASELINE_RECIPE)
+            for name, part in _parts_by_evidence(dataset).items()
+        },
+    }
+
+
+def _parts_by_evidence(dataset: Dataset) -> dict[str, NDArray[np.bool_]]:
+    """The measured and the simulated recordings of a mixed corpus. Any other has no parts."""
+    names = np.unique(dataset.evidences).tolist()
+    return {name: dataset.evidences == name for name in names if len(names) > 1}
 
 
 def _score_model(corpus: LabelledCorpus, model: Model) -> Evaluation:
@@ -147,13 +173,11 @@ def _score_model(corpus: LabelledCorpus, model: Model) -> Evaluation:
 
 def _about(corpus: LabelledCorpus, trial: Trial, notes: list[str]) -> dict[str, Any]:
     dataset, feature_set = corpus.dataset, corpus.feature_set
-    parts = {name: dataset.evidences == name for name in np.unique(dataset.evidences).tolist()}
     return {
         "unusable": dataset.unusable,
         "by_evidence": {
             name: score_trial(dataset.select(part), trial.select(part))
-            for name, part in parts.items()
-            if len(parts) > 1
+            for name, part in _parts_by_evidence(dataset).items()
         },
         "corpus": ", ".join(corpus.names),
         "evidence": dataset.evidence,

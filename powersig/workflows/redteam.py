@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from powersig.corpus.sources import Inputs
-from powersig.detection.recipes import get_recipe
+from powersig.detection.recipes import BASELINE_RECIPE, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import plan_folds
 from powersig.features.feature_set import FeatureSet
@@ -87,6 +87,7 @@ def score_evasions(
     shuffles: int | None = None,
     seed: int = 0,
     overlap: float = 1.0,
+    baseline: bool = True,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> RedTeaming:
@@ -101,10 +102,14 @@ def score_evasions(
     plan = plan_folds(dataset, folds=folds, shuffles=DEFAULT_SHUFFLES if shuffles is None else shuffles, seed=seed)
     resolved, rule = get_recipe(recipe, chosen, seed), rescue_rule(chosen)
     trial = hold_out(dataset, chosen.columns, plan, resolved, rule, jobs=jobs, progress=progress)
+    plain = None
+    if baseline and resolved.name != BASELINE_RECIPE:
+        untuned = get_recipe(BASELINE_RECIPE, chosen, seed)
+        plain = hold_out(dataset, chosen.columns, plan, untuned, None, jobs=jobs, progress=progress)
     signature = (
         mismatches(dataset, chosen, overlap) if chosen.front_end.sensor == "probe" else np.full(plan.shape, np.nan)
     )
-    strategies = {name: score_strategy(name, dataset, trial, signature, rule) for name in trial.without}
+    strategies = {name: score_strategy(name, dataset, trial, signature, rule, plain) for name in trial.without}
     notes = [] if rule else [_NO_RULE]
     if marked := [name for name, each in strategies.items() if each.rescue_designed_on_it]:
         notes.append(
