@@ -49,7 +49,7 @@ def seconds_to_fit(recipe: str, recordings: list[Recording]) -> float:
 
 def main() -> None:
     sources = open_sources(EMBEDDED_TABLES, ReadOptions(), feature_set=SURVEY, labelled=True)
-    originals = list(extract_sources(sources, SURVEY, jobs=1).recordings)
+    originals = list(extract_sources(sources, SURVEY, needed=SURVEY.names, jobs=1).recordings)
     recordings = copies(originals, SIZES[-1], np.random.default_rng(0))
     for recipe in (DEFAULT_RECIPE, BASELINE_RECIPE):
         times = [seconds_to_fit(recipe, recordings[:size]) for size in SIZES]

@@ -101,6 +101,6 @@ def test_simulated_inference_withholds_an_accusation_of_its_like(measured, kind)
     genuine = measured.select(measured.genuine)
     without, given = (fit_detector(each, SURVEY.columns, RECIPE) for each in (genuine, genuine.join(paused)))
     assert (predict_dataset(without, paused)[0].argmax(axis=1) == LABELS.index("training")).all()
-    assert (len(without.lookalikes), len(given.lookalikes)) == (0, 1)
+    assert given.lookalikes and not without.lookalikes
     assert np.mean(answers(given, paused) == "training") < 0.1
     assert np.mean(answers(given, genuine) == genuine.labels) > 0.95

@@ -21,7 +21,7 @@ Mask = NDArray[np.bool_]
 _FEWEST_ACCUSED = 30
 # How many times the usual odds a gate needs: to withhold an accusation, and to overrule measurement on simulation's
 # word. Both were chosen on the measured rows; docs/redteam.md shows the trade.
-_DOUBT_ODDS = 2.0
+_DOUBT_ODDS = 5.0
 _SIMULATED_ODDS = 30.0
 
 
