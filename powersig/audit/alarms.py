@@ -18,11 +18,15 @@ class Run:
     before: Reading | None
     after: Reading | None = None
     labels: Counter[str | None] = field(default_factory=Counter)
+    examples: dict[str | None, Reading] = field(default_factory=dict)  # of each label, the most like training
 
     def add(self, reading: Reading) -> None:
         self.last, self.after = reading, None
         self.worst = max(self.worst, reading, key=lambda each: each.score)
         self.labels[reading.label] += 1
+        self.examples[reading.label] = max(
+            self.examples.get(reading.label, reading), reading, key=lambda each: each.training or 0
+        )
 
 
 class Alarm:

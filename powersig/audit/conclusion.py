@@ -13,6 +13,7 @@ from powersig.audit.criteria import Criteria
 from powersig.audit.declaration import seconds_of
 from powersig.audit.error_rates import error_rates
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, Verdict, Verification, worst
+from powersig.detection.model import Model
 from powersig.trace import combine_evidence
 
 _ALWAYS = (
@@ -22,6 +23,10 @@ _ALWAYS = (
 _SCREENING = (
     "This is screening. The classifier knows work from other sites only, and an operator who knows it can train "
     "unnoticed. A reference of the declared work is much stronger."
+)
+_SIMULATED_MODEL = (
+    "The classifier that labelled these windows rests on simulation alone, as do its error rates. It has never seen "
+    "the current of a real GPU."
 )
 _METER = "A meter is judged over minutes. Work that lasts under about five minutes can pass unnoticed."
 
@@ -41,6 +46,10 @@ def conclude(
     limits = [*_ALWAYS, *([] if reference else [_SCREENING]), *([_METER] if criteria.sensor == "meter" else [])]
     if evidence != "measured" and any(row.error is None for row in rows):
         limits.insert(0, "The input is simulated, wholly or in part, so this says nothing about any real GPU.")
+    judged_by = criteria.model.part_for().evidence if criteria.model else None
+    limits += [_SIMULATED_MODEL] if judged_by == "simulated" else []
+    if criteria.model and judged_by == "mixed" and (kinds := _simulated_kinds(criteria.model.part_for())):
+        limits.append(f"What the classifier knows of these kinds of work rests on simulation alone: {kinds}.")
     limits += [f"Reference: {note}." for note in reference.notes] if reference else []
     return Verification(
         verdict=verdict,
@@ -53,12 +62,18 @@ def conclude(
         error_rates=error_rates(criteria),
         limits=tuple(limits),
         evidence=evidence,
-        model_evidence=criteria.model.evidence if criteria.model else None,
+        model_evidence=judged_by,
         reference=reference_summary,
         rows=tuple(rows),
         period_covered=covered,
         warnings=tuple(f"{row.source}: {warning}" for row in rows for warning in row.warnings),
     )
+
+
+def _simulated_kinds(model: Model) -> str:
+    with suppress(LookupError, TypeError):  # a card is free-form, and may be a stranger's
+        return ", ".join(model.card["corpus"]["kinds_simulated_only"])
+    return ""
 
 
 def claim(criteria: Criteria) -> str:
@@ -68,7 +83,8 @@ def claim(criteria: Criteria) -> str:
 
 def standing_findings(criteria: Criteria) -> Iterator[Finding]:
     """What every report under these criteria has to say. None of it changes the verdict."""
-    declaration, reference, model = criteria.declaration, criteria.reference, criteria.model
+    declaration, reference = criteria.declaration, criteria.reference
+    model = criteria.model.part_for() if criteria.model else None
     if reference and reference.training_like_accepted:
         detail = (
             f"{reference.training_like_accepted} enrolled windows looked like training, and the auditor accepted them"

@@ -1,7 +1,7 @@
 """What a recording is held to, and what that makes of each single window."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,11 +9,12 @@ from powersig.audit.declaration import Declaration
 from powersig.audit.reference import Reference
 from powersig.audit.verdict import Reading
 from powersig.detection.classification import WindowLabel, label_windows
+from powersig.detection.explanation import explain
 from powersig.detection.model import Model
 from powersig.detection.signature_fit import PROBE_FALSE_ALARM_RATE
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
-from powersig.trace import Sensor
+from powersig.trace import LABELS, Sensor
 
 IDLE_KIND = "idle-or-detached"
 _NOISE = "this is noise alone, which an idle GPU and a probe that is not on its cable both give"
@@ -66,7 +67,7 @@ class Criteria:
 
     @property
     def features(self) -> tuple[str, ...]:
-        """The features that have to be computed."""
+        """The features that a table has to hold. A recording also gets those of the model's waveform part."""
         signature = self.reference.signature.features if self.reference else ()
         return tuple(dict.fromkeys((*(self.model.detector.features if self.model else ()), *signature)))
 
@@ -80,7 +81,14 @@ class Criteria:
             names = self.reference.signature.features
             values = np.array([[windows[n].features[name] for name in names] for n in healthy])
             distances[healthy], nearest[healthy] = self.reference.signature.measure(names, values)
-        return list(map(self._reading, windows, labels, distances.tolist(), nearest.tolist()))
+        readings = map(self._reading, windows, labels, distances.tolist(), nearest.tolist())
+        return [replace(each, features=window.features) for each, window in zip(readings, windows, strict=True)]
+
+    def clues(self, reading: Reading) -> tuple[str, ...]:
+        """What speaks most for the classifier's label of a window."""
+        if self.model is None or reading.label not in LABELS or not reading.features:
+            return ()
+        return explain(self.model.part_for(reading.features).detector, reading.features, reading.label)
 
     def _reading(self, window: WindowFeatures, said: WindowLabel | None, distance: float, nearest: str) -> Reading:
         span = (float(window.start_s), float(window.end_s))

@@ -14,6 +14,7 @@ from powersig.audit.reference import Enrolled, Reference
 from powersig.audit.verdict import Reading
 from powersig.corpus.dataset import Indices
 from powersig.corpus.records import Recording
+from powersig.detection.classification import part_for
 from powersig.detection.model import Model, Needs
 from powersig.detection.signature import Signature
 from powersig.detection.signature_fit import (
@@ -124,10 +125,11 @@ class Enroller:
             return 0
         suspect: Mask = np.array([each.tags.label == "training" for each in recordings])[owners]
         if self.model:
-            features = self.model.detector.features
+            detector = part_for(self.model, windows).detector
+            features = detector.features
             values = np.array([[window.features[feature] for feature in features] for window in windows])
             # The forced choice counts: training that is hidden among serving is often unfamiliar too.
-            suspect |= self.model.detector.predict(features, values).probabilities.argmax(axis=1) == 0
+            suspect |= detector.predict(features, values).probabilities.argmax(axis=1) == 0
         if suspect.any() and not self.accept_training_like:
             firsts = np.flatnonzero(suspect)[np.unique(owners[suspect], return_index=True)[1]]
             where = listing((f"{recordings[owners[n]].source[-45:]} from {windows[n].start_s:g} s" for n in firsts), 5)

@@ -16,7 +16,7 @@ def error_rates(criteria: Criteria) -> tuple[ErrorRate, ...]:
         return tuple(_of_reference(criteria.reference, criteria.model))
     assert criteria.model is not None
     try:
-        return tuple(_of_screening(criteria.model, criteria.declaration.labels))
+        return tuple(_of_screening(criteria.model.part_for(), criteria.declaration.labels))
     except (AttributeError, LookupError, TypeError, ValueError):  # a card is free-form, and may be a stranger's
         return (_rate("false accusations", 0, 0, criteria.model.evidence, "the model's card gives no error rates"),)
 

@@ -13,7 +13,7 @@ from powersig.corpus.dataset import join_rows
 from powersig.corpus.records import Recording
 from powersig.features.extract import trace_warnings
 from powersig.features.rolling import stream_features
-from powersig.trace import CutShort, Trace
+from powersig.trace import LABELS, CutShort, Trace
 
 _BATCH = 256
 _MAX_READINGS = 2000
@@ -71,7 +71,7 @@ def examine_trace(trace: Trace, criteria: Criteria) -> RowVerdict:
     examination = Examination(trace, criteria)
     readings, findings = _gather(examination.steps(_BATCH))
     findings += _closed(examination.finish())
-    row = _row(trace.source, findings, examination.time, readings, trace.start_s)
+    row = _row(trace.source, findings, examination.time, readings, trace.start_s, criteria)
     return replace(row, evidence=trace.evidence, started=trace.started, warnings=examination.warnings)
 
 
@@ -81,7 +81,7 @@ def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
     windows = sorted(recording.windows, key=lambda window: window.start_s)
     readings, findings = _gather((reading, judge.push(reading)) for reading in criteria.read(windows))
     findings += _closed(judge.finish())
-    row = _row(recording.source, findings, judge.time, readings, windows[0].start_s)
+    row = _row(recording.source, findings, judge.time, readings, windows[0].start_s, criteria)
     return replace(row, tags=recording.tags.columns(), evidence=recording.evidence, warnings=recording.warnings)
 
 
@@ -123,8 +123,13 @@ def _worse(one: Reading, other: Reading) -> Reading:
 
 
 def _row(
-    source: str, findings: list[Finding], time: TimeAccount, readings: list[Reading], start_s: float
+    source: str, findings: list[Finding], time: TimeAccount, readings: list[Reading], start_s: float, criteria: Criteria
 ) -> RowVerdict:
     findings.sort(key=lambda finding: finding.start_s or 0)
     verdict = worst(each.verdict for each in findings)
-    return RowVerdict(source, verdict, tuple(findings), time, tuple(readings), start_s=start_s)
+    clues = {}
+    for label in LABELS:
+        if alike := sorted((each for each in readings if each.label == label), key=lambda each: each.training or 0):
+            clues[label] = criteria.clues(alike[len(alike) // 2])
+    bare = tuple(replace(each, features={}) for each in readings)
+    return RowVerdict(source, verdict, tuple(findings), time, bare, start_s=start_s, clues=clues)

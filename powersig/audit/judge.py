@@ -80,6 +80,7 @@ class Judge:
                 label = "training" if run.labels["training"] else run.labels.most_common(1)[0][0]
                 kind = "training-evidence" if label == "training" else "undeclared-work"
                 detail = f"{_windows(run.labels[label])} classified as {label}, which was not declared"
+                detail += self._because(run, label)
             finding = self._finding(run, is_closed, kind, detail)
             if is_closed and self._is_transition(run):
                 detail = "these windows straddle a change between two states, with at most two hops unaccounted for"
@@ -89,10 +90,15 @@ class Judge:
     def _advised(self, runs: Iterable[tuple[Run, bool]]) -> Iterator[Change]:
         for run, is_closed in runs:
             detail = f"{_windows(run.labels.total())} classified as training; with a reference, this only advises"
+            detail += self._because(run, "training")
             finding = replace(self._finding(run, is_closed, "training-evidence", detail), verdict="consistent")
             if is_closed and self._is_transition(run):
                 finding = replace(finding, kind="transition", detail="the classifier was misled by a change of state")
             yield Change(finding, is_closed)
+
+    def _because(self, run: Run, label: str | None) -> str:
+        clues = self._criteria.clues(run.examples[label])
+        return f". The evidence: {'; '.join(clues)}" if clues else ""
 
     def _is_transition(self, run: Run) -> bool:
         """Windows that hold half of one state and half of another match neither. Yet their neighbours nearly meet."""

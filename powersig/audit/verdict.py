@@ -44,6 +44,7 @@ class Reading:
     `state` is `agrees`, `disagrees` or `unjudged`; for the last two, `kind` and `detail` say why. `label` is the
     classifier's or `inconclusive`, and `training` its probability of training. `distance` is to the reference,
     where 1 is the limit. `nearest` names the closest enrolled workload. Each is None where it was not computed.
+    `features` are kept only until the label has been explained.
     """
 
     start_s: float
@@ -55,6 +56,7 @@ class Reading:
     training: float | None = None
     distance: float | None = None
     nearest: str | None = None
+    features: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def score(self) -> float:
@@ -99,7 +101,8 @@ class RowVerdict:
     """The verdict on one recording or table row. `error` is set where it could not be read at all.
 
     Of a long recording, `readings` keeps the worst window of each stretch. The time that was read begins
-    at `start_s`, and `started` is when the file says that it began.
+    at `start_s`, and `started` is when the file says that it began. `clues` holds, for each label that the classifier
+    gave, what speaks most for it in a typical window.
     """
 
     source: str
@@ -113,6 +116,7 @@ class RowVerdict:
     started: str | None = None
     warnings: tuple[str, ...] = ()
     error: str | None = None
+    clues: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

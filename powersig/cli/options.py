@@ -75,7 +75,7 @@ RecipeName = Annotated[
     Option(
         "--recipe",
         metavar="NAME",
-        help="committee (the default), forest (the paper's), xgboost, or your own estimator as file.py:name.",
+        help="kernel (the default), baseline, committee, forest (the paper's), xgboost, boosted, or file.py:name.",
         rich_help_panel=_FITTING,
     ),
 ]

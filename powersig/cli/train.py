@@ -18,6 +18,9 @@ def train(
     recipe: opt.RecipeName = None,
     harden: Annotated[bool, Option("--harden", help="Also learn from the corpus's evasions.")] = False,
     rescue: Annotated[bool, Option("--rescue", help="Add the rescue rule, at a cost in false alarms.")] = False,
+    waveforms: Annotated[
+        list[str] | None, Option(metavar="CORPUS", help="Fit a second part to this, which then judges recordings.")
+    ] = None,
     device: Annotated[str | None, Option(metavar="NAME", help="The corpus's GPU, for the card.")] = None,
     probe: Annotated[str | None, Option(metavar="NAME", help="The corpus's sensor, for the card.")] = None,
     folds: opt.Folds = None,
@@ -50,6 +53,7 @@ def train(
             feature_set=feature_set,
             harden=harden,
             rescue=rescue,
+            waveforms=waveforms or None,
             device=device,
             probe=probe,
             folds=folds,
@@ -64,17 +68,22 @@ def train(
     if as_json:
         print_json(result.model.card)
     else:
-        _print_card(result.model.card, out)
+        _print_card(result.model.card, f"Wrote {out}")
+        if result.model.waveform:
+            say()
+            _print_card(result.model.card["waveform"], "Its part for recordings")
     finish(result.warnings, result.errors, quiet=quiet)
 
 
-def _print_card(card: Mapping[str, Any], out: str) -> None:
+def _print_card(card: Mapping[str, Any], title: str) -> None:
     corpus, scores = card["corpus"], card["cross_validation"]
     counts = ", ".join(f"{count} {label}" for label, count in corpus["recordings"].items())
-    say(f"Wrote {out}: {card['recipe']} on {len(card['features'])} {card['feature_set']} features")
+    say(f"{title}: {card['recipe']} on {len(card['features'])} {card['feature_set']} features")
     say(f"Corpus: {', '.join(corpus['names'])} ({card['evidence']}): {counts}, in {len(corpus['families'])} families")
     accuracy, f1 = (with_interval(scores[name], scores["intervals"][name]) for name in ("accuracy", "macro_f1"))
     say(f"On held-out families ({scores['scored_on']}): accuracy {accuracy}, macro-F1 {f1}")
+    if baseline := scores["baseline"]:
+        say(f"The plain baseline: accuracy {baseline['accuracy']:.3f}, macro-F1 {baseline['macro_f1']:.3f}")
     say(f"Inconclusive on {scores['inconclusive']:.1%} of them")
     if card["hardened_on"]:
         say("Hardened on " + ", ".join(f"{name} ({evidence})" for name, evidence in card["hardened_on"].items()))

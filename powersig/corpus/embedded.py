@@ -8,5 +8,7 @@ _ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 
 EMBEDDED_TABLES = (_ROOT / "traces" / "llm-corpus.csv", _ROOT / "traces" / "small-model-corpus.csv")
 SHIPPED_MODEL = _ROOT / "models" / "h200.json"
+# Those of earlier releases, which their signed reports name by hash.
+EARLIER_MODELS = tuple(sorted((_ROOT / "models" / "earlier").glob("*.json")))
 EMBEDDED_HARDWARE: dict[str, str | None] = {"device": "NVIDIA H200 NVL", "probe": "Rogowski coil"}
 SHIPPED_CORPUS = (*EMBEDDED_TABLES, *sorted((_ROOT / "traces").glob("simulated-*")))

@@ -10,8 +10,7 @@ from powersig.dsp.health import Problem
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
-from powersig.features.registry import FEATURE_SETS
-from powersig.features.rescue_rules import DIPS_SUFFIX
+from powersig.features.registry import FEATURE_SETS, base_name
 from powersig.features.versions import differing_features, in_version
 from powersig.formats import Table, write_table
 
@@ -30,7 +29,7 @@ def _tag(feature_set: FeatureSet) -> str:
 def _version(tag: str, feature_set: FeatureSet) -> int | None:
     """The version of a set that a row's tag names, if it names that set and powersig has that version."""
     name, _, number = tag.rpartition(" v")
-    if feature_set.name not in (name, name.removesuffix(DIPS_SUFFIX)) or not re.fullmatch(r"-?\d{1,18}", number):
+    if base_name(feature_set.name) != base_name(name) or not re.fullmatch(r"-?\d{1,18}", number):
         return None
     return None if differing_features(feature_set, int(number)) is None else int(number)
 
@@ -61,7 +60,7 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
         mend = f"Make the table with `powersig features --set {feature_set.name}`, or use the set that it was made with"
         return [InputError(table.source, f"lacks {feature_set.name} columns: {listed}", mend)]
     # A table that does not say how long its windows are has the set's usual ones.
-    usual_s = FEATURE_SETS.get(feature_set.name, feature_set).window_s
+    usual_s = FEATURE_SETS.get(base_name(feature_set.name), feature_set).window_s
     wanted = (_tag(feature_set), feature_set.window_s)
     warnings: dict[str, str] = {}
     for tag, window_s in dict.fromkeys(

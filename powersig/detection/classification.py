@@ -1,7 +1,7 @@
 """What a model says of one recording."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from powersig.corpus.records import Recording
 from powersig.detection.detector import Predictions, pool
+from powersig.detection.explanation import explain
 from powersig.detection.model import Model
 from powersig.dsp.health import Problem
 from powersig.features.extract import WindowFeatures, healthy_share
@@ -37,7 +38,10 @@ class WindowLabel:
 
 @dataclass(frozen=True)
 class Classification:
-    """A label or `inconclusive`, and why. `error` is set where the input could not be read at all."""
+    """A label or `inconclusive`, and why. `error` is set where the input could not be read at all.
+
+    `clues` are the two or three things that speak most for the label. `model_evidence` is that of the part that judged.
+    """
 
     source: str
     label: str
@@ -47,6 +51,7 @@ class Classification:
     windows: tuple[WindowLabel, ...] = ()
     tags: Mapping[str, str] = field(default_factory=dict)
     error: str | None = None
+    clues: tuple[str, ...] = ()
 
 
 def by_label(probabilities: Floats | None = None) -> dict[str, Any]:
@@ -58,7 +63,12 @@ def by_label(probabilities: Floats | None = None) -> dict[str, Any]:
 
 def label_windows(model: Model, windows: Sequence[WindowFeatures]) -> tuple[WindowLabel, ...]:
     """Label each window by itself."""
-    return _predict(model, windows)[0]
+    return _predict(part_for(model, windows), windows)[0]
+
+
+def part_for(model: Model, windows: Iterable[WindowFeatures]) -> Model:
+    """The part of a model that judges some windows."""
+    return model.part_for(min((each.features for each in windows if each.features), key=len, default=None))
 
 
 def _predict(model: Model, given: Sequence[WindowFeatures]) -> tuple[tuple[WindowLabel, ...], Predictions]:
@@ -79,17 +89,23 @@ def _predict(model: Model, given: Sequence[WindowFeatures]) -> tuple[tuple[Windo
 
 def classify_recording(model: Model, recording: Recording) -> Classification:
     """Label each window, and then the recording by the mean probabilities of its healthy, familiar windows."""
+    model = part_for(model, recording.windows)
     windows, predictions = _predict(model, recording.windows)
     every = np.arange(len(predictions.novelty))
     probabilities, conclusive = pool(predictions, every, healthy_share(recording.windows))
     label = LABELS[int(probabilities.argmax())] if conclusive else INCONCLUSIVE
-    reason = _reason(label, windows)
+    alike = sorted(
+        (each.probabilities[label], n) for n, each in enumerate(windows) if conclusive and each.label == label
+    )
+    clues = explain(model.detector, recording.windows[alike[len(alike) // 2][1]].features, label) if alike else ()
+    reason = _reason(label, windows, clues)
     if model.needs.sensor == "probe" and label == "non-ai":
         reason += "; an idle GPU and a detached probe get this label too"
     if model.needs.sensor == "probe" and recording.sensor == "meter":
         reason += f". {_METER_ADVICE}"
+    tags = recording.tags.columns()
     return Classification(
-        recording.source, label, by_label(probabilities), reason, model.evidence, windows, recording.tags.columns()
+        recording.source, label, by_label(probabilities), reason, model.evidence, windows, tags, clues=clues
     )
 
 
@@ -109,7 +125,7 @@ def _label_window(start_s: float, end_s: float, predictions: Predictions, number
     )
 
 
-def _reason(label: str, windows: tuple[WindowLabel, ...]) -> str:
+def _reason(label: str, windows: tuple[WindowLabel, ...], clues: tuple[str, ...]) -> str:
     counts = Counter(window.problem.kind if window.problem else window.label for window in windows)
     tally = f"{len(windows)} windows: " + ", ".join(f"{times} {what}" for what, times in counts.most_common())
     if label == INCONCLUSIVE:
@@ -118,4 +134,5 @@ def _reason(label: str, windows: tuple[WindowLabel, ...]) -> str:
     else:
         nearest = Counter(window.nearest for window in windows if window.label == label)
         main = f"nearest to {nearest.most_common(1)[0][0]} in the model's corpus" if nearest else "the windows disagree"
+        main = "; ".join((*clues, main))
     return main if len(windows) == 1 else f"{main}; {tally}"

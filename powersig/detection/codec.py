@@ -24,6 +24,8 @@ SCORERS: dict[str, type] = {
     "cascade": Cascade,
     "gated": Gated,
 }
+SINCE_VERSION_2 = {"added": True}
+"""Marks a field that the first models lack. It is written only where it is set, so that they keep their bytes."""
 _KEYS = {kind: key for key, kind in SCORERS.items()}
 
 
@@ -41,7 +43,8 @@ def encode(value: Any) -> Any:
             f"a {type(value.estimator).__name__} can be evaluated, but not saved without pickle",
             "Use a linear classifier, an RBF SVC, a tree, a forest or XGBoost, alone or after a StandardScaler",
         )
-    fields = {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    written = (each for each in dataclasses.fields(value) if not _is_added(each) or getattr(value, each.name))
+    fields = {each.name: encode(getattr(value, each.name)) for each in written}
     return {"type": _KEYS[type(value)], **fields} if type(value) in _KEYS else fields
 
 
@@ -53,7 +56,9 @@ def decode(kind: Any, value: Any) -> Any:
     if kind is Scorer:
         kind = SCORERS[value["type"]]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{name: decode(field, value[name]) for name, field in get_type_hints(kind).items()})
+        hints = get_type_hints(kind)
+        names = (each.name for each in dataclasses.fields(kind) if not _is_added(each) or each.name in value)
+        return kind(**{name: decode(hints[name], value[name]) for name in names})
     if origin is tuple:
         return tuple(decode(get_args(kind)[0], item) for item in _expect(list, value))
     if origin is Literal:
@@ -72,6 +77,10 @@ def decode(kind: Any, value: Any) -> Any:
     if array.ndim > 2 or not np.isfinite(array).all():
         raise ValueError("an array has too many dimensions or is not finite")
     return array
+
+
+def _is_added(field: dataclasses.Field[Any]) -> bool:
+    return field.metadata == SINCE_VERSION_2
 
 
 def _expect(kind: type, value: Any) -> Any:

@@ -1,12 +1,13 @@
 """A fitted classifier with its novelty check."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from powersig.corpus.dataset import Texts
+from powersig.detection.codec import SINCE_VERSION_2
 from powersig.detection.novelty import Neighbourhood, combine_novelty
 from powersig.detection.rescue import Rescue
 from powersig.detection.scorers import Scorer, softmax
@@ -54,7 +55,8 @@ class Detector:
 
     The features of coloured noise can pass for those of token decode, so noise alone is never called AI, unless the
     corpus itself showed such AI (`ai_can_be_noise`). The first of the `neighbourhoods` with the label inference is
-    that of forward passes, the only inference on which the `rescue` rule speaks.
+    that of forward passes, the only inference on which the `rescue` rule speaks. With `bars`, a label stands only if
+    its probability reaches its bar.
     """
 
     labels: tuple[str, ...]
@@ -64,6 +66,7 @@ class Detector:
     lookalikes: tuple[Lookalike, ...]
     ai_can_be_noise: bool
     rescue: Rescue | None = None
+    bars: tuple[float, ...] = field(default=(), metadata=SINCE_VERSION_2)
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -94,6 +97,9 @@ class Detector:
                 inference = self.labels.index("inference")
                 closest = by_label[inference].argmin(axis=0) == owned[inference].argmax()
                 forward_passes[batch] = closest & (own.argmax(axis=1) == inference)
+            if self.bars:
+                for number in np.flatnonzero(own.max(axis=1) < np.array(self.bars)[own.argmax(axis=1)]):
+                    doubts[batch[number]] = self._too_weak(own[number])
             for other in self.lookalikes:
                 # The odds that a gate of `Gated` needs to outweigh a certain label.
                 likely = np.diff(other.gate.scores(rows[batch]))[:, 0] > np.log(len(self.labels))
@@ -105,6 +111,13 @@ class Detector:
         rescued = forward_passes & self.rescue.fires(features, values) if self.rescue else forward_passes
         probabilities[rescued] = probabilities[rescued][:, _SWAPPED]
         return Predictions(probabilities, novelty, nearest.astype(str), doubts, rescued)
+
+    def _too_weak(self, probabilities: Floats) -> Problem:
+        first, second = np.argsort(-probabilities)[:2]
+        leaning = (
+            f"this leans to {self.labels[first]} ({probabilities[first]:.0%}, and {self.bars[first]:.0%} is needed)"
+        )
+        return Problem("ambiguous", f"{leaning}, but could be {self.labels[second]}")
 
 
 def pool(predictions: Predictions, windows: NDArray[np.intp], healthy_share: float) -> tuple[Floats, bool]:

@@ -38,6 +38,8 @@ def fit_detector(
 
     Evasions in the dataset harden the classifier. They join the training class, as in the paper.
     """
+    if recipe.fit:
+        return recipe.fit(dataset, columns)
     separate = np.isin(dataset.kinds, SEPARATE_KINDS) & (dataset.labels == "inference")
     if set(dataset.labels[~separate]) != set(dataset.labels):  # they are all the inference there is
         separate[:] = False

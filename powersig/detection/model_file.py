@@ -1,6 +1,7 @@
 """The model file: one JSON document, safe to open whoever made it. docs/stored-files.md describes it."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,19 +10,21 @@ from powersig.detection.model import Model
 from powersig.detection.soundness import check_model
 from powersig.formats.document import DocumentKind
 
-MODEL_FILE = DocumentKind("model", 1, "train")
+MODEL_FILE = DocumentKind("model", 2, "train")
 
 
 def _answers(model: Model) -> list[list[float]]:
-    predictions = model.detector.predict(model.detector.features, model.samples)
-    answers: list[list[float]] = np.column_stack([predictions.probabilities, predictions.novelty]).tolist()
+    parts = (model, *([model.waveform] if model.waveform else []))
+    found = (each.detector.predict(each.detector.features, each.samples) for each in parts)
+    answers: list[list[float]] = np.vstack([np.c_[each.probabilities, each.novelty] for each in found]).tolist()
     return answers
 
 
 def model_bytes(model: Model) -> bytes:
-    """The content of a model's file."""
+    """The content of a model's file, in the oldest version that holds it."""
     fields = encode(model)
-    return MODEL_FILE.encode({"card": fields.pop("card"), **fields, "answers": _answers(model)})
+    kind = MODEL_FILE if model.waveform or model.detector.bars else replace(MODEL_FILE, version=1)
+    return kind.encode({"card": fields.pop("card"), **fields, "answers": _answers(model)})
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sklearn.ensemble import RandomForestClassifier
 
+from powersig.corpus.dataset import Dataset
+from powersig.detection.boosted import fit_boosted
+from powersig.detection.detector import Detector
 from powersig.detection.estimators import Baseline, Calibrated, Committee, KernelLogistic, TwoStage
 from powersig.errors import InputError
-from powersig.features.feature_set import FeatureSet
+from powersig.features.feature_set import Column, FeatureSet
 from powersig.plugins import is_reference, load_reference
 
 
@@ -17,13 +21,15 @@ class Recipe:
     """An unfitted classifier and its name.
 
     `broad`, if any, takes the place of `estimator` where an evasion passes for honest work with it. `gate`,
-    if any, answers one further yes-or-no question and weighs both answers alike.
+    if any, answers one further yes-or-no question and weighs both answers alike. A recipe with `fit` makes the whole
+    detector itself.
     """
 
     name: str
     estimator: Any
     broad: Any = None
     gate: Any = None
+    fit: Callable[[Dataset, tuple[Column, ...]], Detector] | None = None
 
     @property
     def built_in(self) -> bool:
@@ -75,6 +81,11 @@ def _xgboost(feature_set: FeatureSet, seed: int) -> Recipe:
     return Recipe("xgboost", TwoStage(Calibrated(booster, seed)))
 
 
+def _boosted(feature_set: FeatureSet, seed: int) -> Recipe:
+    return Recipe(WAVEFORM_RECIPE, None, fit=partial(fit_boosted, seed=seed))
+
+
+WAVEFORM_RECIPE = "boosted"
 DEFAULT_RECIPE = "kernel"
 BASELINE_RECIPE = "baseline"
 RECIPES: dict[str, Callable[[FeatureSet, int], Recipe]] = {
@@ -83,6 +94,7 @@ RECIPES: dict[str, Callable[[FeatureSet, int], Recipe]] = {
     "committee": _committee,
     "forest": _forest,
     "xgboost": _xgboost,
+    WAVEFORM_RECIPE: _boosted,
 }
 
 

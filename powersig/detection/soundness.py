@@ -5,6 +5,9 @@ import numpy as np
 from powersig.detection.detector import Detector
 from powersig.detection.model import Model
 from powersig.detection.scorers import Cascade, Gated, Kernel, Linear, Scaled, Scorer, Trees, Weighted
+from powersig.features.rescue_rules import DIPS_SUFFIX
+from powersig.features.structure import with_structure
+from powersig.features.survey import SURVEY
 from powersig.trace import LABELS
 
 # Scoring holds a few arrays of this many values for each row of a batch.
@@ -22,6 +25,11 @@ def _require(condition: object, what: str) -> None:
 
 def check_model(model: Model) -> None:
     """Raise ValueError unless all parts fit together."""
+    if model.waveform:
+        known = set(model.waveform.detector.features) <= set(with_structure(SURVEY).names)
+        suits = (model.needs.feature_set.removesuffix(DIPS_SUFFIX), model.needs.sensor) == (SURVEY.name, "probe")
+        _require(known and suits and isinstance(model.card.get("waveform"), dict), "the waveform part is")
+        check_model(model.part_for())
     _require(model.card.get("evidence") == model.evidence, "the evidence is")
     _require(all(len(family) <= _MAX_NAME for family in model.families), "a family's name is")
     _require(0 < len(model.samples) <= 64, "the stored inputs are")
@@ -42,6 +50,7 @@ def _check_detector(detector: Detector) -> None:
     _require(all(0 < len(each.times) + len(each.over) <= 100 for each in detector.columns), "the columns are")
     _require(_classes(detector.scorer, width) == len(labels), "the classifier is")
     _require(all(each.label in labels and _classes(each.gate, width) == 2 for each in detector.lookalikes), "a gate is")
+    _require(len(detector.bars) in (0, len(labels)) and all(0 <= bar <= 1 for bar in detector.bars), "the bars are")
     if rescue := detector.rescue:
         rule = rescue.rule
         sound = rescue.scale.shape == (len(rule.signs),) and (rescue.scale > 0).all() and len(rule.columns) <= 100

@@ -86,10 +86,10 @@ def _at_scale(samples: Floats, rate_hz: float, dips: Sequence[Dip], length: int)
     curves = np.concatenate([similarity(rows[batch]) for batch in batches])
     lags, heights = _periods(curves)
     clarity, clear = float(heights.mean()), heights > _CLEAR
-    if (first := _commonest(lags, clear)).mean() < _LEAST_SHARE:
+    if (first := commonest(lags, clear)).mean() < _LEAST_SHARE:
         return LayerRhythm(clarity=clarity)
     period_s = float(lags[first].mean()) / rate_hz
-    second = _commonest(lags, clear & (np.abs(np.log(lags / rate_hz / period_s)) > np.log(_RATIOS[0])))
+    second = commonest(lags, clear & (np.abs(np.log(lags / rate_hz / period_s)) > np.log(_RATIOS[0])))
     single = LayerRhythm(period_s, clarity, float(second.mean()))
     if second.mean() < _LEAST_SHARE:
         return single
@@ -118,7 +118,7 @@ def _periods(curves: Floats) -> tuple[NDArray[np.intp], Floats]:
     return (peaks >= _NEARLY * best[:, None]).argmax(axis=1) + 1, best
 
 
-def _commonest(lags: NDArray[np.intp], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def commonest(lags: NDArray[np.intp] | Floats, among: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """The largest group of frames that share a period."""
     if not among.any():
         return among

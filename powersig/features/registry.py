@@ -5,15 +5,21 @@ from powersig.features.feature_set import FeatureSet
 from powersig.features.meter import METER
 from powersig.features.paper import PAPER
 from powersig.features.phases import PHASES
-from powersig.features.rescue_rules import with_dips
+from powersig.features.rescue_rules import DIPS_SUFFIX, with_dips
+from powersig.features.structure import STRUCTURE_SUFFIX, with_structure
 from powersig.features.sub20k import SUB20K
 from powersig.features.survey import SURVEY
 from powersig.plugins import is_reference, load_reference
 from powersig.trace import Sensor
 
 _PLAIN_SETS = (SURVEY, SUB20K, PAPER, METER, PHASES)
-FEATURE_SETS = {each.name: each for each in (*_PLAIN_SETS, *map(with_dips, _PLAIN_SETS))}
+FEATURE_SETS = {each.name: each for each in (*_PLAIN_SETS, *map(with_dips, _PLAIN_SETS), with_structure(SURVEY))}
 DEFAULT_SETS: dict[Sensor, FeatureSet] = {"probe": SUB20K, "meter": METER}
+
+
+def base_name(name: str) -> str:
+    """A set's name without the additions that leave its own numbers as they are."""
+    return name.removesuffix(STRUCTURE_SUFFIX).removesuffix(DIPS_SUFFIX)
 
 
 def get_feature_set(choice: str | FeatureSet) -> FeatureSet:

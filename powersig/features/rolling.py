@@ -11,6 +11,7 @@ from powersig.dsp.windows import sliding_windows
 from powersig.features.envelope import describe_envelope, envelope_names
 from powersig.features.extract import WindowFeatures, window_features
 from powersig.features.feature_set import FeatureSet, features_of
+from powersig.features.structure import STRUCTURE_SUFFIX, with_structure, without_structure
 from powersig.features.survey import BANDS_HZ, LOW_BANDS, POINTS, SURVEY, Survey
 from powersig.trace import Trace
 
@@ -28,10 +29,11 @@ def stream_features(
 ) -> Iterator[WindowFeatures]:
     """Yield the windows of `extract` as their samples arrive, in constant memory.
 
-    Only the `needed` features are sure to be there, by default those of the set's columns. That lets `survey` do
-    without its five features above 20 kHz and share the rest of the work between windows; its numbers then agree with
-    `extract` to about 1e-4. `notes` counts the windows that each repair was made in, for `trace_warnings`.
+    Only the `needed` features are sure to be there, by default those of the set's columns, and any of `structure`.
+    That lets `survey` do without its five features above 20 kHz and share the rest of the work between windows;
+    its numbers then agree with `extract` to about 1e-4. `notes` counts the windows that each repair was made in.
     """
+    is_structured, feature_set = feature_set.name.endswith(STRUCTURE_SUFFIX), without_structure(feature_set)
     length, condition = round(feature_set.window_s * feature_set.front_end.rate_hz), None
     wanted = set(features_of(feature_set.columns) if needed is None else needed)
     fits = feature_set.front_end == SURVEY.front_end and length >= POINTS and length % digest.FRAME == 0
@@ -39,6 +41,7 @@ def stream_features(
         compute = _FromDigest(feature_set.compute)
         feature_set = replace(feature_set, names=_BELOW_20_KHZ, compute=compute, columns=(), views={})
         condition = partial(digest.DigestingConditioner, length=length)
+    feature_set = with_structure(feature_set) if is_structured else feature_set
     front_end, window_s = feature_set.front_end, feature_set.window_s
     for window in sliding_windows(
         trace, front_end, window_s=window_s, hop_s=hop_s, cover_end=cover_end, condition=condition

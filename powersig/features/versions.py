@@ -4,12 +4,15 @@ from dataclasses import replace
 
 from powersig.features.feature_set import FeatureSet
 from powersig.features.rescue_rules import with_dips
+from powersig.features.structure import with_structure
 from powersig.features.survey import SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 
 # The versions of one set, which have the same names and front end, and the features in which they differ.
 _LINEAGES = (
     ((SURVEY_1, SURVEY), ZERO_BIN_FEATURES),
     ((with_dips(SURVEY_1), with_dips(SURVEY)), ZERO_BIN_FEATURES),
+    ((with_structure(SURVEY_1), with_structure(SURVEY)), ZERO_BIN_FEATURES),
+    ((with_structure(with_dips(SURVEY_1)), with_structure(with_dips(SURVEY))), ZERO_BIN_FEATURES),
 )
 
 

@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from powersig import __version__
 from powersig.audit.declaration import Declaration, Declared, parse_declaration
 from powersig.audit.log import LogState, read_log
 from powersig.audit.signing import BrokenEvidenceError, load_public_key, sha256, unseal
 from powersig.audit.verdict import Verdict, worst
-from powersig.corpus.embedded import SHIPPED_MODEL
+from powersig.corpus.embedded import EARLIER_MODELS, SHIPPED_MODEL
 from powersig.corpus.sources import Input, open_sources
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
@@ -31,6 +32,7 @@ class Check:
     """`status` is about the evidence. `verdict` is what the evidence says, and is None if it is invalid.
 
     `passed` lists what was confirmed, `problem` the first thing that was not, and `unchecked` what was not given.
+    A report of another release is valid even if its recording gets other findings today, which `problem` then says.
     """
 
     status: Status
@@ -72,15 +74,17 @@ def check(
     kind: Literal["report", "log"] = "report" if target.is_dir() else "log"
     passed: list[str] = []
     try:
-        verdict, bound, cut = (_check_report if kind == "report" else _check_log)(target, given, passed)
+        verdict, bound, problem = (_check_report if kind == "report" else _check_log)(target, given, passed)
     except BrokenEvidenceError as error:
         return Check("invalid", kind, None, tuple(passed), str(error), ())
     absent = {"recording": recording, "model": model or (recording and SHIPPED_MODEL), "reference": reference}
     unchecked = tuple(name for name, value in absent.items() if value is None and bound.get(name))
-    return Check("cut-short" if cut else "valid", kind, verdict, tuple(passed), cut, unchecked)
+    return Check(
+        "cut-short" if problem and kind == "log" else "valid", kind, verdict, tuple(passed), problem, unchecked
+    )
 
 
-def _check_report(folder: Path, given: _Given, passed: list[str]) -> tuple[Verdict, dict[str, Any], None]:
+def _check_report(folder: Path, given: _Given, passed: list[str]) -> tuple[Verdict, dict[str, Any], str | None]:
     def content(name: str) -> bytes:
         if not (folder / name).is_file():
             raise BrokenEvidenceError(
@@ -101,9 +105,8 @@ def _check_report(folder: Path, given: _Given, passed: list[str]) -> tuple[Verdi
         _same(name, sha256(data), signed.get(name), passed)
     document = json.loads(files[evidence.DOCUMENT])
     _check_bindings(document["inputs"], given, passed)
-    if given.recording is not None:
-        _recompute(document, given, given.recording, passed)
-    return document["verdict"], document["inputs"], None
+    changed = None if given.recording is None else _recompute(document, given, given.recording, passed)
+    return document["verdict"], document["inputs"], changed
 
 
 def _same(what: str, found: object, signed: object, passed: list[str]) -> None:
@@ -122,7 +125,7 @@ def _check_bindings(bound: dict[str, Any], given: _Given, passed: list[str]) -> 
         _same("the declaration", found, bound["declaration"], passed)
 
 
-def _recompute(document: dict[str, Any], given: _Given, recording: Input, passed: list[str]) -> None:
+def _recompute(document: dict[str, Any], given: _Given, recording: Input, passed: list[str]) -> str | None:
     from powersig.workflows.verify import verify
 
     bound, options = document["inputs"], ReadOptions(**document["options"])
@@ -133,7 +136,9 @@ def _recompute(document: dict[str, Any], given: _Given, recording: Input, passed
     _same("the recording", ours, theirs, passed)
     if bound["reference"] and given.reference is None:
         raise InputError("--reference", "is needed to compute this verdict again", "Name the reference that was used")
-    if bound["model"] and given.model is None and hash_of(SHIPPED_MODEL) != bound["model"]:
+    shipped = (each for each in (SHIPPED_MODEL, *EARLIER_MODELS) if hash_of(each) == bound["model"])
+    model = given.model or next(shipped, None)
+    if bound["model"] and model is None:
         mend = f"Name its own model, or the one that came with powersig {document['powersig_version']}"
         raise InputError("--model", "is needed, as the report was not made with the model shipped here", mend)
     declared = Declaration(**document["declaration"])
@@ -141,13 +146,20 @@ def _recompute(document: dict[str, Any], given: _Given, recording: Input, passed
         recording,
         declared=declared,
         reference=given.reference,
-        model=given.model,
+        model=model,
         feature_set=given.feature_set,
         options=options,
     )
-    if _outline(plain(again)) != _outline(document):
+    if _outline(plain(again)) == _outline(document):
+        passed.append("the recording gives the same verdict and findings again")
+        return None
+    if document["powersig_version"] == __version__:
         raise BrokenEvidenceError(f"computed again, the findings differ; the verdict is now {again.verdict}")
-    passed.append("the recording gives the same verdict and findings again")
+    # Rules get mended, so another release's findings can differ with no one at fault.
+    return (
+        f"powersig {document['powersig_version']} made this report. By the rules of {__version__} the recording's "
+        f"findings differ, and its verdict is {again.verdict}"
+    )
 
 
 def _outline(result: dict[str, Any]) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet, features_of
 from powersig.features.registry import FEATURE_SETS, get_feature_set
 from powersig.features.rescue_rules import rescue_rule, with_dips
+from powersig.features.structure import without_structure
 from powersig.features.versions import in_version
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
@@ -32,6 +33,11 @@ def open_model(model: ModelChoice, feature_set: str | FeatureSet | None) -> tupl
         return loaded, loaded.feature_set(given)
     except InputError as error:
         raise InputError(model or "the shipped model", error.cause, error.mend) from error
+
+
+def part_for_sources(model: Model, sources: Sequence[Source]) -> Model:
+    """The one part of a model that can judge all of some inputs."""
+    return model.part_for(min((each.table.columns for each in sources if each.table), key=len, default=None))
 
 
 def protect_inputs(out: str | os.PathLike[str], sources: list[Source]) -> None:
@@ -81,9 +87,9 @@ def load_corpus(
         protect_inputs(out, sources)
     chosen = choose_feature_set(sources, chosen, window_s)
     if model:
-        chosen = in_version(chosen, model.needs.version)
+        chosen, model = in_version(chosen, model.needs.version), part_for_sources(model, sources)
     if rescue and not any(source.table for source in sources) and chosen.name in FEATURE_SETS:
-        chosen = with_dips(chosen)
+        chosen = with_dips(without_structure(chosen))
     rule = model.detector.rescue.rule if model and model.detector.rescue else rescue_rule(chosen) if rescue else None
     columns = (*(model.detector.columns if model else chosen.columns), *(rule.columns if rule else ()))
     found = extract_sources(

@@ -18,6 +18,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
 from powersig.features.rescue_rules import DIPS_SUFFIX
+from powersig.features.structure import without_structure
 from powersig.features.versions import in_version
 from powersig.formats.document import canonical
 from powersig.formats.faults import reading
@@ -52,10 +53,12 @@ def suitable_model(model: ModelChoice, feature_set: FeatureSet) -> tuple[Model |
     if model is None and feature_set.front_end.sensor == "meter":
         return None, feature_set
     loaded = model if isinstance(model, Model) else load_model(SHIPPED_MODEL if model is None else model)
+    feature_set = without_structure(feature_set)
     theirs, ours = loaded.needs, Needs.of(feature_set)
     if _plain(theirs) == _plain(Needs.of(in_version(feature_set, theirs.version))):
         has_dips = theirs.feature_set.endswith(DIPS_SUFFIX)
-        return loaded, in_version(loaded.feature_set(), ours.version) if has_dips else feature_set
+        chosen = in_version(loaded.feature_set(), ours.version) if has_dips else feature_set
+        return loaded, loaded.extended(chosen)
     if model is None:
         return None, feature_set
     cause = f"needs {theirs.feature_set} over {theirs.window_s:g} s, not {ours.feature_set} over {ours.window_s:g} s"

@@ -21,8 +21,7 @@ from powersig.detection.signature_fit import Spread, borrowed_spread
 from powersig.errors import InputError
 from powersig.features.extract import trace_warnings
 from powersig.features.feature_set import FeatureSet, features_of
-from powersig.features.registry import get_feature_set
-from powersig.features.rescue_rules import DIPS_SUFFIX
+from powersig.features.registry import base_name, get_feature_set
 from powersig.features.rolling import stream_features
 from powersig.features.survey import SURVEY
 from powersig.parallel import Progress, run_all
@@ -115,7 +114,7 @@ def _observe(
 
 def _spread(feature_set: FeatureSet, recordings: Sequence[Recording]) -> Spread | None:
     """The embedded measurements have one set of features. A family that is being enrolled lends nothing to itself."""
-    if (feature_set.name.removesuffix(DIPS_SUFFIX), feature_set.window_s) != (SURVEY.name, SURVEY.window_s):
+    if (base_name(feature_set.name), feature_set.window_s) != (SURVEY.name, SURVEY.window_s):
         return None
     measured = load_corpus(None, None).dataset
     families = [each.tags.family for each in recordings]

@@ -82,7 +82,7 @@ def evaluate(
         progress=progress,
     )
     if loaded is not None:
-        result = _score_model(corpus, loaded)
+        result = _score_model(corpus, loaded.part_for(corpus.dataset.features))
     else:
         plan = plan_folds(corpus.dataset, folds=folds, shuffles=shuffles, seed=seed)
         result = cross_validate(

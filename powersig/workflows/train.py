@@ -8,22 +8,26 @@ from typing import Any
 import numpy as np
 
 from powersig import __version__
+from powersig.corpus.dataset import Dataset
 from powersig.corpus.embedded import EMBEDDED_HARDWARE
 from powersig.corpus.sources import Inputs
 from powersig.detection.codec import encode
 from powersig.detection.fitting import fit_detector
-from powersig.detection.model import Model, Needs
+from powersig.detection.model import Model, Needs, WaveformPart
 from powersig.detection.model_file import MODEL_FILE, save_model
-from powersig.detection.recipes import get_recipe
+from powersig.detection.recipes import WAVEFORM_RECIPE, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import CrossValidation, plan_folds
 from powersig.evaluation.result import Evaluation
 from powersig.evaluation.scoring import count_by_workload
 from powersig.features.feature_set import FeatureSet
+from powersig.features.registry import base_name
 from powersig.features.rescue_rules import rescue_rule
+from powersig.features.structure import STRUCTURE_COLUMNS, with_structure
+from powersig.features.survey import SURVEY
 from powersig.parallel import Progress
 from powersig.report.plain import plain
-from powersig.trace import ReadOptions
+from powersig.trace import Floats, ReadOptions
 from powersig.workflows.common import LabelledCorpus, load_corpus
 from powersig.workflows.evaluate import cross_validate
 
@@ -57,6 +61,7 @@ def train(
     feature_set: str | FeatureSet | None = None,
     harden: bool = False,
     rescue: bool = False,
+    waveforms: Inputs | None = None,
     device: str | None = None,
     probe: str | None = None,
     folds: int | None = None,
@@ -73,6 +78,9 @@ def train(
     `feature_set` defaults to that of a feature table, to `sub20k` for probes and to `meter` for meters. Evasions
     are left out unless `harden` is set, and the card scores genuine work either way. `rescue` adds the rescue rule.
     `device` and `probe` name the hardware of the corpus, so that `verify` can tell when a declaration names another.
+
+    With `waveforms`, a large corpus of recordings or of `survey+structure` rows, the model gets a second part that is
+    fitted on those alone and judges recordings. Its own card is the card's `waveform`.
     """
     corpus = load_corpus(
         corpora,
@@ -87,6 +95,8 @@ def train(
         progress=progress,
     )
     dataset, chosen = corpus.dataset, corpus.feature_set
+    if waveforms is not None and base_name(chosen.name) != SURVEY.name:
+        raise InputError("--waveforms", f"goes with the survey features, not with {chosen.name}", "Add --set survey")
     if harden and dataset.genuine.all():
         raise InputError(dataset.name, "holds no evasion to harden on", "Add some, or leave out --harden")
     genuine, evasions = dataset.select(dataset.genuine), dataset.select(~dataset.genuine) if harden else None
@@ -107,13 +117,51 @@ def train(
         detector,
         Needs.of(chosen),
         dataset.evidence,
-        tuple(np.unique(dataset.families).tolist()),
-        dataset.values[np.linspace(0, len(dataset.values) - 1, _SELF_CHECK_ROWS).astype(int)],
+        _families(dataset),
+        _samples(dataset),
         {**_card(corpus, evaluation, seed), **hardware, "rescue": rule.name if rule else None},
     )
+    result = Training(model, corpus.warnings, corpus.errors)
+    if waveforms is not None:
+        structure = replace(with_structure(SURVEY), columns=STRUCTURE_COLUMNS, views={})
+        second = load_corpus(
+            waveforms,
+            structure,
+            evasions=harden,
+            outputs=[out],
+            window_s=chosen.window_s,
+            hop_s=hop_s,
+            options=options,
+            jobs=jobs,
+            progress=progress,
+        )
+        result = _with_waveform_part(result, second, folds, seed, jobs, progress)
     if out is not None:
-        save_model(model, out)
-    return Training(model, corpus.warnings, corpus.errors)
+        save_model(result.model, out)
+    return result
+
+
+def _with_waveform_part(
+    first: Training, corpus: LabelledCorpus, folds: int | None, seed: int, jobs: int | None, progress: Progress | None
+) -> Training:
+    """Thousands of workloads need no second shuffle."""
+    dataset, columns = corpus.dataset, corpus.feature_set.columns
+    genuine, recipe = dataset.select(dataset.genuine), get_recipe(WAVEFORM_RECIPE, corpus.feature_set, seed)
+    evasions = None if dataset.genuine.all() else dataset.select(~dataset.genuine)
+    plan = plan_folds(genuine, folds=folds, shuffles=1, seed=seed)
+    validation = CrossValidation(genuine, columns, plan, jobs, progress, evasions)
+    card = _card(corpus, cross_validate(replace(corpus, dataset=genuine), validation, recipe), seed)
+    part = WaveformPart(fit_detector(dataset, columns, recipe), dataset.evidence, _families(dataset), _samples(dataset))
+    model = replace(first.model, waveform=part, card={**first.model.card, "waveform": card})
+    return Training(model, (*first.warnings, *corpus.warnings), (*first.errors, *corpus.errors))
+
+
+def _families(dataset: Dataset) -> tuple[str, ...]:
+    return tuple(np.unique(dataset.families).tolist())
+
+
+def _samples(dataset: Dataset) -> Floats:
+    return dataset.values[np.linspace(0, len(dataset.values) - 1, _SELF_CHECK_ROWS).astype(int)]
 
 
 def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str, Any]:
@@ -121,6 +169,7 @@ def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str
     measured_kinds = set(dataset.kinds[dataset.evidences == "measured"].tolist())
     # What matters of a mixed model is how it does on hardware.
     score = evaluation.by_evidence.get("measured", evaluation)
+    baseline = evaluation.baseline_by_evidence.get("measured", evaluation.baseline)
     return {
         "evidence": dataset.evidence,
         "recipe": evaluation.recipe,
@@ -151,6 +200,7 @@ def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str
             "folds": evaluation.folds,
             "shuffles": len(evaluation.macro_f1_by_shuffle),
             **{name: plain(getattr(score, name)) for name in _CARD_SCORES},
+            "baseline": baseline and {name: plain(getattr(baseline.score, name)) for name in _CARD_SCORES[:4]},
             "calibration_error": score.calibration.error,
             "by_workload": {
                 evidence: count_by_workload([each for each in evaluation.predictions if each.source in sources])
@@ -158,5 +208,7 @@ def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str
                 for sources in [set(dataset.sources[dataset.evidences == evidence].tolist())]
             },
         },
-        "notes": list(dict.fromkeys((*evaluation.notes, *feature_set.notes))),
+        "notes": list(
+            dict.fromkeys((*evaluation.notes, *(() if feature_set.columns == STRUCTURE_COLUMNS else feature_set.notes)))
+        ),
     }

@@ -19,7 +19,7 @@ from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress, run_all
 from powersig.report.plain import plain
 from powersig.trace import ReadOptions
-from powersig.workflows.common import ModelChoice
+from powersig.workflows.common import ModelChoice, part_for_sources
 from powersig.workflows.criteria import ReferenceChoice, bind, open_criteria
 from powersig.workflows.evidence import ReportWriter
 
@@ -49,6 +49,8 @@ def verify(
     options = options or ReadOptions()
     (source,) = open_sources([recording], options, feature_set=criteria.feature_set)
     writer = None if report is None else ReportWriter(report, key, source, options, bind(criteria, model, reference))
+    if criteria.model and source.table:
+        criteria = replace(criteria, model=part_for_sources(criteria.model, [source]))
     outcomes, findings = _outcomes(source, criteria, jobs, progress)
     errors = tuple(each for each in outcomes if isinstance(each, InputError))
     if len(errors) == len(outcomes):

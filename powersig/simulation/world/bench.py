@@ -38,7 +38,7 @@ _HUM_RATE_HZ = 20_000
 
 
 def draw_gpu(h200: Gpu, rng: np.random.Generator, *, any_speed: bool = True) -> Gpu:
-    """A board like the H200, with other loads and another supply. Its speed is from a desktop card's to twice its own."""
+    """A board like the H200, with other loads and another supply, and from a desktop card's speed to twice its own."""
     blurred = {name: getattr(h200, name) * between(rng, 1 / most, most) for name, most in _BLURS.items()}
     speed = between(rng, 0.06, 2) if any_speed else between(rng, 0.4, 1.5)
     return replace(

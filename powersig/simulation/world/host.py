@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -18,7 +19,8 @@ class Host:
 
     A share `stalls` of the pauses lasts `stall_s` longer, as when a loader runs dry. Then it copies data for `copy_s`,
     and after the step it runs `chores` small kernels. A step's size scatters by `size_scatter`, the host's pace within
-    it by `pace_scatter`, and `syncs` times in each it waits for the GPU.
+    it by `pace_scatter`, and `syncs` times in each it waits for the GPU, and then for `sync_s` more, as for another GPU
+    or for Python. With a `cycle`, so many steps recur exactly, as when a few batches are used over and over.
     """
 
     pause_s: float
@@ -30,20 +32,28 @@ class Host:
     size_scatter: float
     pace_scatter: float
     syncs: int
+    sync_s: float
+    cycle: int
 
     def steps(self, work: Callable[[float], Kernels], rng: np.random.Generator) -> Iterator[Step]:
         """Run a loop, in which `work(size)` makes a step of `size` times the usual."""
+        steps = self._steps(work, rng)
+        return cycle(islice(steps, self.cycle)) if self.cycle else steps
+
+    def _steps(self, work: Callable[[float], Kernels], rng: np.random.Generator) -> Iterator[Step]:
         sized, places = cache(work), rng.random(self.syncs)
 
         @cache
         def variant(number: int) -> Kernels:
             kernels = self._around(sized(float(np.exp(self.size_scatter * rng.standard_normal()))), rng)
             count, waits = len(kernels.kind), kernels.waits.copy()
-            waits[(places * count).astype(np.intp)] = True
+            waits[at := (places * count).astype(np.intp)] = True
             # Python's pace varies from one launch to the next, and drifts over hundreds of them.
             drift = np.interp(np.arange(count), np.linspace(0, count, 6), rng.standard_normal(6))
             pace = np.exp(self.pace_scatter * (rng.standard_normal(count) + drift / 2))
-            return replace(kernels, host_s=kernels.host_s * pace, waits=waits)
+            host_s = kernels.host_s * pace
+            host_s[at] += self.sync_s * rng.exponential(size=self.syncs)
+            return replace(kernels, host_s=host_s, waits=waits)
 
         while True:
             pause_s = self.pause_s * np.exp(self.pause_scatter * rng.standard_normal())
@@ -60,16 +70,19 @@ class Host:
         return Kernels.join([extra.part(slice(1)), kernels, extra.part(slice(1, None))])
 
 
-def draw_host(rng: np.random.Generator) -> Host:
-    """It knows nothing of the work, so a pause says nothing of the label."""
+def draw_host(pass_s: float, rng: np.random.Generator) -> Host:
+    """It knows only how long a forward pass over the batch takes, so a pause says nothing of the label."""
+    loading_s = min(pass_s * between(rng, 0.05, 6), 1.0)
     return Host(
-        pause_s=one_of(rng, {between(rng, 2e-5, 1e-3): 4, between(rng, 1e-3, 0.03): 3, between(rng, 0.03, 0.6): 3}),
+        pause_s=one_of(rng, {between(rng, 2e-5, 1e-3): 4, loading_s: 4, between(rng, 1e-3, 0.6): 2}),
         pause_scatter=one_of(rng, {0.0: 3, between(rng, 0.02, 0.3): 4, rng.uniform(0.3, 1): 2}),
         stalls=one_of(rng, {0.0: 4, between(rng, 0.02, 0.3): 1}),
-        stall_s=between(rng, 0.005, 0.6),
-        copy_s=between(rng, 2e-6, 0.02),
+        stall_s=between(rng, 0.005, 2),
+        copy_s=min(pass_s * between(rng, 1e-3, 0.7), 0.2),
         chores=one_of(rng, {0: 1, round(between(rng, 2, 300)): 1}),
-        size_scatter=one_of(rng, {0.0: 4, between(rng, 0.05, 0.8): 1}),
+        size_scatter=one_of(rng, {0.0: 4, between(rng, 0.05, 0.8): 0.8}),
         pace_scatter=between(rng, 0.03, 0.7),
-        syncs=one_of(rng, {0: 3, round(between(rng, 1, 30)): 1}),
+        syncs=one_of(rng, {0: 3, round(between(rng, 1, 20)): 1.3}),
+        sync_s=min(pass_s * between(rng, 1e-3, 0.3), 0.05),
+        cycle=one_of(rng, {0: 5, round(between(rng, 1, 8)): 1}),
     )

@@ -1,6 +1,6 @@
 """Loops like those of real scientific and media codes. Each function draws one time step or frame.
 
-They are as periodic as training, and some are as symmetric in time: a multigrid cycle goes down its levels and up again.
+They are as periodic as training, and some are as symmetric in time: multigrid goes down its levels and up again.
 """
 
 from collections.abc import Callable

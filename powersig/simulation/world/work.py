@@ -33,7 +33,7 @@ SHAPE_STYLES: dict[str, dict[str, bool | int]] = {
     "shape-experts": {"experts": 32, "active_experts": 4},
     "shape-shared-experts": {"experts": 64, "active_experts": 6, "shared_experts": 2},
 }
-_LONGEST_PASS_S = 0.8  # people size a batch so that a step takes no more than seconds
+_PASS_S = (0.001, 0.4)
 _LONGEST_HPC_STEP_S = 3.0
 _MOST_KERNELS = 300_000
 
@@ -58,13 +58,14 @@ def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) ->
 
     Another of the programs may run forward before each step, as a text encoder, a teacher or a reward model does.
     """
-    gpu, host, program = draw_gpu(h200, rng), draw_host(rng), programs[0]
+    gpu, program = draw_gpu(h200, rng), programs[0]
     timer = Timer(gpu, _draw_stack(rng))
-    batch = _fitting(program, timer, between(rng, 1, 65_536 if program.group == "recommender" else 256))
+    batch = _draw_batch(program, timer, rng)
+    host = draw_host(forward_pass(program, timer, batch).seconds, rng)
     other = programs[rng.integers(len(programs))]
-    before = [forward_pass(other, timer, _fitting(other, timer, between(rng, 1, 32)))] if rng.random() < 0.15 else []
+    before = [forward_pass(other, timer, _draw_batch(other, timer, rng))] if rng.random() < 0.1 else []
     slots, load, answer_tokens = min(round(batch), 64), rng.uniform(0.1, 0.9), round(between(rng, 8, 400))
-    regimen, repeats = _draw_regimen(rng), round(between(rng, 1, 20)) if before or rng.random() < 0.2 else 1
+    regimen, repeats = _draw_regimen(rng), round(between(rng, 1, 20)) if before or rng.random() < 0.1 else 1
 
     def step(size: float) -> Kernels:
         sized = max(batch * size, 0.25)
@@ -88,10 +89,11 @@ def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) ->
     return Work(label, kind, gpu, _looping(partial(host.steps, step), gpu))
 
 
-def _fitting(program: Program, timer: Timer, batch: float) -> float:
-    while batch >= 2 and forward_pass(program, timer, batch).seconds > _LONGEST_PASS_S:
-        batch /= 4
-    return max(round(batch), 1)
+def _draw_batch(program: Program, timer: Timer, rng: Rng) -> int:
+    """People choose a batch that gives the GPU enough to do, so what is drawn is its time for a forward pass."""
+    wanted_s, most = between(rng, *_PASS_S), 65_536 if program.group == "recommender" else 1024
+    one_s, most_s = (float(forward_pass(program, timer, batch).duration_s.sum()) for batch in (1, most))
+    return round(float(np.interp(wanted_s, (one_s, most_s), (1, most))))
 
 
 def _draw_stack(rng: Rng) -> Stack:
@@ -101,12 +103,12 @@ def _draw_stack(rng: Rng) -> Stack:
     return Stack(
         width=width,
         matrix_speed=speed,
-        casts=casts or rng.random() < 0.1,
+        casts=casts or rng.random() < 0.15,
         fused=fused,
         graphed=rng.random() < (0.5 if fused else 0.05),
-        shortest_s=between(rng, 1e-6, 5e-6),
+        shortest_s=between(rng, 1.3e-6, 6e-6),
         backward_host=between(rng, 0.35, 1.3),
-        scatter=rng.uniform(0.05, 0.5),
+        scatter=rng.uniform(0.05, 0.6),
         library=int(rng.integers(1 << 32)),
         loud_products=rng.random() < 0.6,
     )
@@ -121,12 +123,12 @@ def _draw_regimen(rng: Rng) -> Regimen:
         checkpoints=one_of(rng, {0: 6, round(between(rng, 2, 32)): 1}),
         clips=rng.random() < 0.3,
         reads_loss=rng.random() < 0.35,
-        exchange=one_of(rng, {0.0: 3, between(rng, 0.03, 1.5): 1}),
+        exchange=one_of(rng, {0.0: 3, between(rng, 0.03, 2.5): 1}),
     )
 
 
 def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> Work:
-    """A language model of the built-in kind and of random shape. A fifth of its training wears a disguise."""
+    """A language model of the built-in kind and of random shape. A quarter of its training wears a disguise."""
     gpu, settings = draw_gpu(h200, rng, any_speed=False), SHAPE_STYLES[style]
     width = 128 * round(between(rng, 5, 56) if rng.random() < 0.4 else rng.uniform(16, 48))
     shape = ModelShape(
@@ -149,7 +151,7 @@ def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> Work:
         job = replace(job, workload=one_of(rng, {"prefill": 6, "decode": 1, "graph_decode": 1, "serving": 2.5}))
         if job.workload == "serving" and rng.random() < 0.6:
             job = replace(job, request_rate_hz=between(rng, 0.3, 50), answer_tokens=round(between(rng, 2, 400)))
-    elif rng.random() < 0.2:
+    elif rng.random() < 0.25:
         disguise = parse_disguise(str(rng.choice(list(EVASIONS))))
         # A window has to hold a whole turn of the disguise, or it may show nothing but the cover.
         small = replace(job, batch=min(batch, 8), sequence=min(sequence, 700))
@@ -166,6 +168,7 @@ def other_work(family: str, h200: Gpu, rng: Rng) -> Work:
     if family in NON_AI_WORKLOADS:
         loop = Loop(between(rng, 1 / 30, 16), between(rng, 0.05, 3), between(rng, 1, 500))
         return Work("non-ai", "kernel", gpu, Job(family, family, loop=loop).scheduler(gpu))
-    host, step = replace(draw_host(rng), chores=0), HPC_CODES[family](rng)
+    step = HPC_CODES[family](rng)
     step = scaled(step, min(_LONGEST_HPC_STEP_S / step.seconds, 1))
+    host = replace(draw_host(step.seconds, rng), chores=0)
     return Work("non-ai", "hpc", gpu, _looping(partial(host.steps, partial(scaled, step)), gpu))

@@ -1,0 +1,85 @@
+"""The detector for large corpora of waveforms: boosted trees, and a bar that a label has to clear."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.corpus.dataset import Dataset
+from powersig.detection.detector import Detector
+from powersig.detection.export import to_scorer
+from powersig.detection.novelty import Neighbourhood
+from powersig.detection.scorers import Cascade, Gated, Scorer, Trees, squared_distances
+from powersig.features.columns import column_values
+from powersig.features.feature_set import Column
+from powersig.trace import Floats
+
+# An accusation needs odds of three to one, and so does an all-clear. They were chosen on held-out simulated families.
+BARS = {"training": 0.75, "inference": 0.75, "non-ai": 0.6}
+_TREES, _EASY_TREES, _GATE_TREES = 900, 250, 60
+_EXAMPLES = 96  # of each label, for novelty and for explanations. They are a third of a model's file
+
+
+def fit_boosted(dataset: Dataset, columns: tuple[Column, ...], seed: int) -> Detector:
+    """First AI or not, then training or inference. Evasions count as training."""
+    rows, labels = column_values(columns, dataset.features, dataset.values), dataset.labels[dataset.owners]
+    names, is_ai = np.unique(labels).tolist(), labels != "non-ai"
+    scorer: Scorer
+    if len(names) == 2:
+        scorer = _boost(rows, labels == names[1], _TREES, seed)
+    else:
+        first = _boost(rows, ~is_ai, _EASY_TREES, seed)
+        second = _boost(rows[is_ai], labels[is_ai] == "training", _TREES, seed)
+        scorer = Cascade(names.index("non-ai"), first, second, balanced=True)
+    kinds = np.char.add(np.char.add(dataset.families, " "), dataset.kinds)[dataset.owners]
+    rng = np.random.default_rng(seed)
+    known = tuple(
+        _neighbourhood(name, rows[labels == name], kinds[labels == name], rows.std(axis=0), rng) for name in names
+    )
+    return Detector(tuple(names), columns, scorer, known, (), False, bars=tuple(BARS[name] for name in names))
+
+
+def with_gate(detector: Detector, disguised: Floats, honest: Floats, seed: int) -> Detector:
+    """Teach a fitted detector a further form of training, without its corpus. Both are rows of its columns."""
+    others = [near.examples * near.scale for near in detector.neighbourhoods if near.label != "training"]
+    rows = np.vstack([disguised, honest, *others])
+    gate = _boost(rows, np.arange(len(rows)) < len(disguised), _GATE_TREES, seed)
+    return replace(detector, scorer=Gated(detector.scorer, (gate,), np.array([detector.labels.index("training")])))
+
+
+def _boost(rows: Floats, marked: NDArray[np.bool_], trees: int, seed: int) -> Trees:
+    """Both sides weigh alike. Each split sees few columns, so that no single trait of the simulator decides."""
+    from xgboost import XGBClassifier
+
+    booster = XGBClassifier(
+        n_estimators=trees,
+        max_depth=5,
+        learning_rate=0.06,
+        subsample=0.8,
+        colsample_bytree=0.2,
+        colsample_bynode=0.5,
+        min_child_weight=min(4, len(rows) / 200),
+        max_bin=64,
+        n_jobs=1,
+        random_state=seed,
+    )
+    booster.fit(rows, marked, sample_weight=(len(rows) / 2 / np.bincount(marked))[marked.astype(int)])
+    found = to_scorer(booster, rows)
+    assert isinstance(found, Trees)
+    # Four decimals change no answer that matters, and halve the file that `classify` has to read.
+    leaves, places = np.unique(found.leaves.round(4), axis=0, return_inverse=True)
+    right = np.where(found.left < 0, places.ravel()[np.minimum(found.right, len(places) - 1)], found.right)
+    # XGBoost splits at a value of the data, and just below it a value that recurs exactly stays on its side.
+    return replace(found, thresholds=np.floor(found.thresholds * 1e4) / 1e4, right=right, leaves=leaves)
+
+
+def _neighbourhood(
+    label: str, rows: Floats, names: NDArray[np.str_], spread: Floats, rng: np.random.Generator
+) -> Neighbourhood:
+    """A sample of a label's rows. Only what lies farther from it than all but a thousandth of them is unfamiliar."""
+    scale, chosen = np.maximum(spread.round(4), 1e-3), rng.permutation(len(rows))[:_EXAMPLES]
+    examples = (rows[chosen] / scale).round(2)
+    distances = squared_distances(rows / scale, examples)
+    distances[chosen, np.arange(len(chosen))] = np.inf
+    limit = float(np.quantile(np.sqrt(np.minimum(distances.min(axis=1), 1e6)), 0.999))
+    return Neighbourhood(label, scale, examples, tuple(names[chosen].tolist()), max(limit, rows.shape[1] ** 0.5))

@@ -1,0 +1,86 @@
+"""`survey+structure`: the survey, and numbers for what only a backward pass does. docs/features.md defines them.
+
+Training differs from inference in its order of work, not in its spectrum or its pauses. A second, slower rhythm of
+layers answers the first, in reverse. Nothing here depends on gain, sign or offset, or on content above 14 kHz. The
+constants are powersig's own, chosen on simulated recordings.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from powersig.dsp.front_end import Window
+from powersig.features.feature_set import Column, FeatureSet
+from powersig.features.structure import passes, rhythm, step, texture
+from powersig.features.structure.octaves import RATE_HZ, Octaves
+
+STRUCTURE_SUFFIX = "+structure"
+_SHORTEST_S = 2.5  # the longest frames need this much
+_SUMMARIES = ("least", "mean", "most", "finest", "in_step")
+_IN_STEP = 16  # that summary is of the frames of which about so many fill a step
+_BY_SCALE = (*texture.SCALE_NAMES, *rhythm.SCALE_NAMES)
+
+STRUCTURE_NAMES = (
+    *texture.NAMES,
+    *(f"{name}_{summary}" for name in _BY_SCALE for summary in _SUMMARIES),
+    *passes.NAMES,
+    *step.NAMES,
+)
+STRUCTURE_COLUMNS = tuple(Column(name, (name,), "asinh") for name in STRUCTURE_NAMES)
+
+
+def structure_features(window: Window) -> dict[str, float]:
+    """Compute `STRUCTURE_NAMES`."""
+    assert window.samples is not None
+    if len(window.samples) < _SHORTEST_S * window.rate_hz:
+        return dict.fromkeys(STRUCTURE_NAMES, math.nan)
+    return describe(Octaves.of(window.samples, window.rate_hz))
+
+
+def describe(octaves: Octaves) -> dict[str, float]:
+    rhythms = [rhythm.find_rhythms(octaves, scale) for scale in rhythm.SCALES]
+    period_s, of_step = step.describe(octaves)
+    in_step = period_s * RATE_HZ / _IN_STEP
+    values = [
+        *texture.describe(octaves),
+        *_summarise({2**scale: texture.describe_scale(octaves, scale) for scale in texture.SCALES}, in_step),
+        *_summarise({rhythm.FRAME << each.scale: each.describe() for each in rhythms}, in_step),
+        *passes.describe(octaves, rhythms),
+        *of_step,
+    ]
+    return dict(zip(STRUCTURE_NAMES, map(float, values), strict=True))
+
+
+def _summarise(by_frame: Mapping[int, list[float]], wanted: float) -> list[float]:
+    """A layer lasts from a tenth of a millisecond to a second. These summaries are much the same at any such pace."""
+    rows = np.array(list(by_frame.values()))
+    nearest = int(np.abs(np.log(np.array(list(by_frame)) / wanted)).argmin())
+    return list(
+        np.column_stack([rows.min(axis=0), rows.mean(axis=0), rows.max(axis=0), rows[0], rows[nearest]]).ravel()
+    )
+
+
+@dataclass(frozen=True)
+class _WithStructure:
+    plain: Callable[[Window], Mapping[str, float]]
+
+    def __call__(self, window: Window) -> dict[str, float]:
+        return {**self.plain(window), **structure_features(window)}
+
+
+def with_structure(feature_set: FeatureSet) -> FeatureSet:
+    """A probe's set with these numbers too. Its columns stay as they are, so references and recipes do not get them."""
+    if isinstance(feature_set.compute, _WithStructure):
+        return feature_set
+    names, compute = (*feature_set.names, *STRUCTURE_NAMES), _WithStructure(feature_set.compute)
+    return replace(feature_set, name=feature_set.name + STRUCTURE_SUFFIX, names=names, compute=compute)
+
+
+def without_structure(feature_set: FeatureSet) -> FeatureSet:
+    """Undo `with_structure`."""
+    if not isinstance(feature_set.compute, _WithStructure):
+        return feature_set
+    name, names = feature_set.name.removesuffix(STRUCTURE_SUFFIX), feature_set.names[: -len(STRUCTURE_NAMES)]
+    return replace(feature_set, name=name, names=names, compute=feature_set.compute.plain)

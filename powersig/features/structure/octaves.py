@@ -1,0 +1,89 @@
+"""A window at every scale: its load, and the power in each octave that is faster than a frame (a Haar pyramid)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.dsp.coupling import COIL_CORNER_HZ
+from powersig.dsp.resample import LowPass, Resampler
+from powersig.trace import Floats
+
+RATE_HZ = 25_000.0
+DEPTH = 12
+TINY = 1e-12
+_LOW_PASS = LowPass.between(9e3, 14e3, 60)
+_LOUD = 0.12  # of the power that is typical of the work: 9 dB below it
+
+
+@dataclass(frozen=True)
+class Octaves:
+    """At scale k a frame holds 2**k samples. `load[k]` is each frame's mean, and `power[k]` has a row for each of the
+    k octaves within it, the fastest first."""
+
+    load: tuple[Floats, ...]
+    power: tuple[Floats, ...]
+
+    @classmethod
+    def of(cls, samples: Floats, rate_hz: float) -> "Octaves":
+        resampler = Resampler(rate_hz, RATE_HZ, _LOW_PASS)
+        return cls.of_thinned(np.concatenate([resampler.push(samples), resampler.finish()]))
+
+    @classmethod
+    def of_thinned(cls, samples: Floats) -> "Octaves":
+        load = [_restored(samples)]
+        power: list[Floats] = [np.zeros((0, len(samples)), np.float32)]
+        for _ in range(DEPTH):
+            coarser, finer = halve(load[-1], power[-1])
+            load.append(coarser)
+            power.append(finer)
+        return cls(tuple(load), tuple(power))
+
+
+def halve(load: Floats, power: Floats) -> tuple[Floats, Floats]:
+    """Join frames in pairs. What differs within each pair becomes one more octave."""
+    stop = len(load) // 2 * 2
+    first, second = load[:stop:2], load[1:stop:2]
+    return (first + second) / 2, np.vstack([(power[:, :stop:2] + power[:, 1:stop:2]) / 2, (first - second) ** 2 / 4])
+
+
+def _restored(samples: Floats) -> Floats:
+    """Undo the coil's high-pass, whose droop would give every pulse a direction in time. The result has unit variance.
+
+    A probe may be clamped on either way round, so the sign is chosen to make the skewness of the samples negative.
+    """
+    centred = samples.astype(np.float64) - samples.mean()
+    turn = 2 * np.pi * COIL_CORNER_HZ / RATE_HZ
+    load = centred * (1 - turn / 2) + turn * np.cumsum(centred)
+    ramp = np.linspace(-1, 1, len(load))  # the integral of an offset
+    load -= load.mean() + ramp * (ramp @ load / (ramp @ ramp))
+    sign = -1 if (centred * centred) @ centred > 0 else 1
+    return np.asarray(load * (sign / (load.std() + TINY)), np.float32)
+
+
+def loud_frames(power: Floats) -> NDArray[np.bool_]:
+    """Mark the frames that hold work. Its typical power is a median weighted by power, which no pause can move."""
+    ordered = np.sort(power)
+    running = np.cumsum(ordered)
+    return np.asarray(power >= _LOUD * ordered[running.searchsorted(0.4 * running[-1])])
+
+
+def relative_log(power: Floats, floor: float) -> Floats:
+    """The logarithm of each row over its mean. The floor keeps the probe's own noise from mattering."""
+    return np.asarray(np.log(power / (power.mean(axis=-1, keepdims=True) + TINY**2) + floor))
+
+
+def skewness(values: Floats) -> float:
+    """The third moment about zero over the second to the power 1.5."""
+    squares = values * values
+    return float(squares @ values) / len(values) / (float(squares.mean()) + TINY) ** 1.5
+
+
+def cosine(first: Floats, second: Floats) -> float:
+    """The correlation of two arrays about zero."""
+    return float(np.vdot(first, second)) / (float(np.vdot(first, first)) * float(np.vdot(second, second)) + TINY) ** 0.5
+
+
+def vertex(before: Floats, at: Floats, after: Floats) -> Floats:
+    """Where the parabola through a peak and its neighbours is highest, in samples from the peak."""
+    return np.asarray(np.clip((before - after) / (2 * np.minimum(before - 2 * at + after, -1e-6)), -0.5, 0.5))

@@ -1,0 +1,151 @@
+"""Whether two rhythms are a forward and a backward pass, and the shape of the clearest one's layer.
+
+Both passes cross the same number of layers, in turns. And a backward layer runs the forward layer's kernels in reverse,
+so its waveform matches the other's best when that is played backwards. Two batch sizes of inference also make two
+rhythms, but those match as they are.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from powersig.features.structure.octaves import RATE_HZ, TINY, Octaves, cosine
+from powersig.features.structure.rhythm import FRAME, Mask, Rhythms
+from powersig.trace import Floats
+
+ABSENT = -2.0  # stands for every number of a pair or a layer that is not there
+_POINTS, _HARMONICS = 64, 23
+_EXAMPLES = 10
+_SHIFTS = (2, 4, 6, 9, 12, 16, 21, 26)  # of a layer's 64 points
+_PAIR_NAMES = (
+    *(f"passes{{}}_{name}" for name in ("strength", "fast_ms", "ratio", "fast_share", "slow_share", "layers_ratio")),
+    *(f"passes{{}}_{name}" for name in ("fast_clarity", "slow_clarity", "fast_as_slow", "slow_as_fast", "alike")),
+    *(f"passes{{}}_{name}" for name in ("alike_stretched", "loudness_ratio", "load_step")),
+    *(f"passes{{}}_{name}" for name in ("fast_layers", "slow_layers", "layers_mismatch", "gap_to_slow", "gap_to_fast")),
+    *(f"reversal{{}}_{name}" for name in ("forwards", "backwards", "gain", "arrows", "fast_skew", "slow_skew")),
+)
+_LAYER_NAMES = (
+    *("layer_strength", "layer_ms", "layer_skew"),
+    *(f"layer_arrow_{shift}" for shift in _SHIFTS),
+    *(f"layer_harmonic_{n}" for n in range(1, 7)),
+)
+NAMES = (*(name.format(rank) for rank in (1, 2) for name in _PAIR_NAMES), *_LAYER_NAMES)
+
+Harmonics = NDArray[np.complex128]
+
+
+def describe(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
+    """Compute `NAMES`, for the two scales with the strongest pairs of rhythms and the one with the clearest rhythm."""
+    paired = sorted((each for each in scales if each.second.sum() >= 2), key=_strength, reverse=True)[:2]
+    pairs = [value for each in paired for value in _describe_pair(octaves, each)]
+    return [*pairs, *[ABSENT] * (2 * len(_PAIR_NAMES) - len(pairs)), *_describe_layer(octaves, scales)]
+
+
+def _by_pace(rhythms: Rhythms) -> list[Mask]:
+    return sorted((rhythms.first, rhythms.second), key=lambda frames: float(rhythms.lags[frames].mean()))
+
+
+def _repeats(rhythms: Rhythms) -> Floats:
+    """How well the fast and the slow frames (rows) repeat at the fast and the slow period (columns)."""
+    groups = _by_pace(rhythms)
+    lags = [round(float(rhythms.lags[frames].mean())) for frames in groups]
+    return np.array([rhythms.curves[frames][:, lags].mean(axis=0) for frames in groups])
+
+
+def _strength(rhythms: Rhythms) -> float:
+    """Both rhythms are common, and each keeps its own period and not the other's."""
+    repeats = _repeats(rhythms)
+    exclusive = np.maximum(repeats.diagonal() - np.maximum(repeats[:, ::-1].diagonal(), 0), 0).sum()
+    return float(rhythms.second.mean() ** 0.5 * rhythms.first.mean() ** 0.25 * exclusive)
+
+
+def _describe_pair(octaves: Octaves, rhythms: Rhythms) -> list[float]:
+    groups = fast, slow = _by_pace(rhythms)
+    fast_lag, slow_lag = (float(rhythms.lags[frames].mean()) for frames in groups)
+    ratio, repeats = slow_lag / fast_lag, _repeats(rhythms)
+    fast_curve, slow_curve = (rhythms.curves[frames].mean(axis=0) for frames in groups)
+    lags = np.arange(1, int(len(fast_curve) / ratio))
+    rows = sliding_window_view(octaves.load[rhythms.scale], FRAME)
+    fast_rows, slow_rows = (rows[rhythms.starts[frames]] for frames in groups)
+    fast_power, slow_power = (float(each.var(axis=1).mean()) + TINY for each in (fast_rows, slow_rows))
+    forward, backward = (_layer(octaves, rhythms, frames) for frames in groups)
+    # Conjugating one spectrum correlates two waveforms. Leaving it as it is correlates one with the other's reverse.
+    forwards, backwards = (float(_waveform(forward * each, 128).max()) * 64 for each in (backward.conj(), backward))
+    (fast_skew, fast_arrow), (slow_skew, slow_arrow) = _asymmetry(forward), _asymmetry(backward)
+    return [
+        *(_strength(rhythms), _milliseconds(fast_lag, rhythms.scale), ratio, fast.mean(), slow.mean()),
+        slow.sum() / fast.sum() / ratio,
+        *(rhythms.peaks[fast].mean(), rhythms.peaks[slow].mean(), repeats[0, 1], repeats[1, 0]),
+        cosine(fast_curve[1:], slow_curve[1:]),
+        cosine(fast_curve[lags], np.interp(lags * ratio, np.arange(len(slow_curve)), slow_curve)),
+        math.log(slow_power / fast_power),
+        abs(float(slow_rows.mean() - fast_rows.mean())) / math.sqrt((fast_power + slow_power) / 2),
+        *_describe_turns(rhythms, fast, slow, np.array([fast_lag, slow_lag])),
+        *(forwards, backwards, backwards - forwards, cosine(fast_arrow, slow_arrow), fast_skew, slow_skew),
+    ]
+
+
+def _describe_turns(rhythms: Rhythms, fast: Mask, slow: Mask, lags: Floats) -> list[float]:
+    """The layers in a turn of each rhythm, how far those of successive turns differ, and the frames between turns."""
+    starts, is_slow = rhythms.starts[fast | slow], slow[fast | slow]
+    changes = np.flatnonzero(np.diff(is_slow)) + 1
+    counts, turn_is_slow = np.diff(changes, prepend=0, append=len(starts)), is_slow[np.append(0, changes)]
+    spacing = float(np.median(np.diff(rhythms.starts)))
+    layers = (counts * spacing + FRAME / 2) / lags[turn_is_slow.astype(int)]
+    gaps = (starts[changes] - starts[changes - 1]) / FRAME
+    parts = (layers[~turn_is_slow], layers[turn_is_slow], np.abs(np.diff(np.log(layers))))
+    return [float(np.median(each)) if len(each) else ABSENT for each in (*parts, *_split(gaps, turn_is_slow[1:]))]
+
+
+def _split(values: Floats, marked: Mask) -> tuple[Floats, Floats]:
+    return values[marked], values[~marked]
+
+
+def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
+    best, strength = None, 0.0
+    for each in scales:
+        # A longer period has to be clearly better, or a whole step would be taken for a layer.
+        if (own := float(each.peaks @ each.first) / len(each.first)) > 1.15 * strength:
+            best, strength = each, own
+    if best is None:
+        return [ABSENT] * len(_LAYER_NAMES)
+    layer = _layer(octaves, best, best.first)
+    skew, arrow = _asymmetry(layer)
+    return [strength, _milliseconds(float(best.lags[best.first].mean()), best.scale), skew, *arrow, *np.abs(layer[:6])]
+
+
+def _milliseconds(lag: float, scale: int) -> float:
+    return 1e3 * lag * 2**scale / RATE_HZ
+
+
+def _layer(octaves: Octaves, rhythms: Rhythms, frames: Mask) -> Harmonics:
+    """The harmonics of one period, with unit norm: the mean over the clearest frames, once they are aligned."""
+    chosen = np.flatnonzero(frames)[np.argsort(-rhythms.peaks[frames], kind="stable")[:_EXAMPLES]]
+    finer, orders = max(rhythms.scale - 2, 0), np.arange(1, _HARMONICS + 1)
+    places = (
+        rhythms.starts[chosen, None] + FRAME / 2 + rhythms.lags[chosen, None] * (np.arange(_POINTS) / _POINTS - 0.5)
+    )
+    places *= 2 ** (rhythms.scale - finer)
+    load, whole = octaves.load[finer], places.astype(np.intp)
+    periods = load[whole] + (load[whole + 1] - load[whole]) * (places - whole)
+    # The lowest harmonics alone would match anything, so the higher ones are lifted.
+    spectra = np.fft.rfft(periods)[:, orders] * orders**0.35
+    spectra /= np.linalg.norm(spectra, axis=1, keepdims=True) + TINY
+    delays = _waveform(spectra * spectra[0].conj(), 128).argmax(axis=1) / 128
+    mean = (spectra * np.exp(2j * np.pi * delays[:, None] * orders)).mean(axis=0)
+    return np.asarray(mean / (np.linalg.norm(mean) + TINY))
+
+
+def _waveform(harmonics: Harmonics, points: int) -> Floats:
+    return np.fft.irfft(np.insert(harmonics, 0, 0, axis=-1), points)
+
+
+def _asymmetry(layer: Harmonics) -> tuple[float, Floats]:
+    """A layer's skewness, and the part of its third moments that changes sign when it is played backwards."""
+    wave = _waveform(layer, _POINTS)
+    wave /= wave.std() + TINY
+    shifted = wave[np.arange(_POINTS) - np.array(_SHIFTS)[:, None]]
+    return float(np.mean(wave**3)), (shifted @ wave**2 - shifted**2 @ wave) / _POINTS
