@@ -25,14 +25,17 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Run this after any change to the simulator, the survey features or the default recipe.
+# Run this after any change to the simulator, the features or the recipes.
 model: setup
+	$(INSTALL) --editable ".[torch]"
 	$(ROWS) --out traces/simulated-paper --captures 1 --evasion none
 	$(ROWS) --out traces/simulated-tokens --captures 1 --workloads decode,graph_decode,serving --family all
 	$(ROWS) --out traces/simulated-loops --captures 2 --workloads non-ai --varied
 	$(ROWS) --out traces/simulated-evasions --captures 1 --workloads none $(addprefix --evasion ,$(UNMEASURED))
+	$(BIN)/powersig simulate sweep --set survey --out traces/simulated-sweep
+	$(BIN)/powersig simulate world --set survey+structure --out out/world
 	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --harden \
-		--device "NVIDIA H200 NVL" --probe "Rogowski coil" --out models/h200.json
+		--waveforms out/world --device "NVIDIA H200 NVL" --probe "Rogowski coil" --out models/h200.json
 
 benchmarks: setup
 	for name in speed memory scaling monitoring text_reading simulation; do $(BIN)/python benchmarks/$$name.py || exit; done

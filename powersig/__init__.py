@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from powersig.workflows.reproduce import reproduce as reproduce
     from powersig.workflows.simulate import simulate as simulate
     from powersig.workflows.simulate_corpus import simulate_corpus as simulate_corpus
+    from powersig.workflows.simulate_corpus import simulate_sweep as simulate_sweep
     from powersig.workflows.simulate_world import simulate_world as simulate_world
     from powersig.workflows.simulator import check_simulator as check_simulator
     from powersig.workflows.simulator import check_timelines as check_timelines
@@ -107,6 +108,7 @@ _HOMES = {
     "save_reference": "audit.reference_file",
     "simulate": "workflows.simulate",
     "simulate_corpus": "workflows.simulate_corpus",
+    "simulate_sweep": "workflows.simulate_corpus",
     "simulate_world": "workflows.simulate_world",
     "trace_config": "simulation.programs.models",
     "trace_from_array": "trace",

@@ -88,7 +88,7 @@ def test_train_then_classify_and_evaluate(run, corpus, recording, tmp_path):
 
 def test_the_text_output_shows_what_a_researcher_needs(run, tmp_path):
     text = run("evaluate", SMALL, "--compare", "committee", *QUICK).out
-    for part in ("(measured)", "0.955", "shuffled labels", "false alarms", "workload got wrong", "committee minus"):
+    for part in ("(measured)", "0.955", "shuffled labels", "false alarms", "workload got wrong", "kernel minus"):
         assert part in text
     assert "On held-out families" in run("train", SMALL, "--out", tmp_path / "m", *QUICK).out
 

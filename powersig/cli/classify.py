@@ -44,5 +44,6 @@ def classify(
             ]
             for each in read
         )
-        print_table(["source", "label", *LABELS, f"reason (model evidence: {found.evidence})"], rows, right=(2, 3, 4))
+        evidence = ", ".join(dict.fromkeys(each.model_evidence for each in read))
+        print_table(["source", "label", *LABELS, f"reason (model evidence: {evidence})"], rows, right=(2, 3, 4))
     finish(found.warnings, found.errors, quiet=quiet)

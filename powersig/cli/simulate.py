@@ -90,7 +90,7 @@ def simulate(
         "--answer-tokens": answer_tokens,
     }
     of_corpus = {"--small": small or None, "--varied": varied or None, "--workloads": workloads, "--captures": captures}
-    if workload == "world":
+    if workload in ("world", "sweep"):
         drawn = {
             "--family": family,
             "--evasion": evasion or None,
@@ -100,14 +100,11 @@ def simulate(
             "--seconds": seconds,
             "--rate": rate,
         }
-        _refuse({**of_one, **of_corpus, **drawn}, "a world")
-        from powersig.workflows.simulate_world import DEFAULT_RECORDINGS
-
-        count = DEFAULT_RECORDINGS if recordings is None else recordings
+        _refuse({**of_one, **of_corpus, **drawn}, f"a {workload}")
+        draw = powersig.simulate_world if workload == "world" else powersig.simulate_sweep
+        count = {} if recordings is None else {"recordings": recordings}
         with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
-            world = powersig.simulate_world(
-                out, recordings=count, feature_set=feature_set, seed=seed, jobs=jobs, progress=progress
-            )
+            world = draw(out, **count, feature_set=feature_set, seed=seed, jobs=jobs, progress=progress)
         _report_corpus(world, as_json, quiet)
         return
     if workload == "corpus":

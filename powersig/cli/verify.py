@@ -91,8 +91,13 @@ def _print(result: Verification) -> None:
         print_table(["finding", "weight", "when", "what"], rows)
         if len(findings) > _MAX_FINDINGS:
             say(f"and {len(findings) - _MAX_FINDINGS} more; --json gives them all")
+    if not several and not result.reference and result.verdict != "violation":  # a violation's finding holds them
+        for label, clues in result.rows[0].clues.items():
+            say(f"What speaks for {label}: {'; '.join(clues)}.")
     print_notes([result.meaning])
     say()
+    if result.model_evidence == "simulated" and not result.reference:
+        say("The classifier rests on simulation alone.")
     for rate in (rate for rate in result.error_rates if rate.upper is not None):
         counted = f"{rate.errors:g} of {rate.workloads} ({rate.evidence})"
         say(f"{rate.what.capitalize()}: {counted}; at most {rate.upper:.0%}, with 95% confidence")

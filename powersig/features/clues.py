@@ -70,6 +70,13 @@ def _kernels(f: Features) -> str:
     return f"the load switches most at a pace of about {_time(0.08 * 2**octave)}, which reflects the mix of kernels"
 
 
+def _pulses(f: Features) -> str:
+    if not f["pulses_count"]:
+        return "the load has hardly any pulses"
+    in_runs = f["pulses_high_drift16"] > 0.3
+    return f"the load's pulses {'come in runs of wider and narrower ones' if in_runs else 'keep one mix of widths'}"
+
+
 def _lulls(f: Features) -> str:
     return f"the current swings strongly for {f['lulls_loud_share_mean']:.0%} of the time"
 
@@ -114,6 +121,7 @@ _TRAITS: tuple[tuple[str, Callable[[Features], str]], ...] = (
     (r"texture_", _texture),
     (r"arrow_", _arrow),
     (r"kernels_", _kernels),
+    (r"pulses_", _pulses),
     (r"lulls_", _lulls),
     (r"(sub_)?env_(frac|depth)_(0p5_2|2_10)hz", _swings),
     (r"(sub_)?env_(frac|depth)_", _flutter),

@@ -97,7 +97,7 @@ def reproduce(
             genuine = replace(own, dataset=own.dataset.select(own.dataset.genuine))
             plan = plan_folds(genuine.dataset, folds=folds, shuffles=shuffles, seed=seed)
             validation = CrossValidation(genuine.dataset, own.feature_set.columns, plan, jobs, progress)
-            e = cross_validate(genuine, validation, get_recipe(recipe, own.feature_set, seed))
+            e = cross_validate(genuine, validation, get_recipe(recipe, own.feature_set, seed), baseline=False)
             results[name].append(
                 Result(recipe, e.feature_set, rate_hz, e.accuracy, e.macro_f1, e.recall, e.false_alarms, e.intervals)
             )
@@ -105,7 +105,7 @@ def reproduce(
     dataset, evasions = fastest["powersig"].dataset, {}
     for name, own in () if dataset.genuine.all() else fastest.items():
         scored = score_evasions(
-            own, _RECIPES[name], folds=folds, shuffles=shuffles, seed=seed, jobs=jobs, progress=progress
+            own, _RECIPES[name], folds=folds, shuffles=shuffles, seed=seed, baseline=False, jobs=jobs, progress=progress
         )
         evasions[name], notes = scored.strategies, [*notes, *scored.notes]
     embedded = extract_sources(open_sources(EMBEDDED_TABLES[0], ReadOptions()), SURVEY, needed=SURVEY.names)

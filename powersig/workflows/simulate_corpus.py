@@ -1,4 +1,4 @@
-"""`simulate corpus`: write a labelled corpus of simulated recordings."""
+"""`simulate corpus` and `simulate sweep`: write a labelled corpus of simulated recordings."""
 
 import os
 from collections import Counter
@@ -9,6 +9,7 @@ from pathlib import Path
 from powersig.corpus.feature_table import write_feature_table
 from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN
 from powersig.corpus.simulated import PAPER_WORKLOADS, Bench, Take, plan_jobs, takes_of
+from powersig.corpus.sweep import sweep_takes
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
@@ -22,6 +23,8 @@ from powersig.simulation.non_ai import NON_AI_WORKLOADS
 from powersig.trace import Evidence
 from powersig.workflows.simulate import DEFAULT_SECONDS
 
+SWEEP_RECORDINGS = 1500
+_MOST_RECORDINGS = 1_000_000
 _CAPTURES, _SMALL_CAPTURES = 10, 2
 # Every third of the paper's families, and every fourth of its kernels.
 _SMALL_FAMILIES, _SMALL_KERNELS = PAPER_FAMILIES[::3], tuple(NON_AI_WORKLOADS)[::4]
@@ -95,10 +98,48 @@ def simulate_corpus(
         raise InputError("--workloads", "leaves nothing to simulate", "Name a workload or an --evasion")
     if not planned:
         raise InputError("--family", f"nothing fits the GPU ({warnings[0]})", "Choose smaller models or a larger GPU")
-    takes, manifest = takes_of(planned, captures, seed, varied=varied), folder / "manifest.csv"
-    rate_hz = bench.trace(takes[0]).rate_hz  # this also checks the options before anything is written
-    protect_manifest(manifest)
-    takes = _with_costs(takes, bench, jobs, progress)
+    takes = takes_of(planned, captures, seed, varied=varied)
+    bench.trace(takes[0])  # this checks the options before anything is written
+    protect_manifest(folder / "manifest.csv")
+    return _write(out, bench, _with_costs(takes, bench, jobs, progress), feature_set, warnings, jobs, progress)
+
+
+def simulate_sweep(
+    out: str | os.PathLike[str],
+    *,
+    recordings: int = SWEEP_RECORDINGS,
+    feature_set: str | FeatureSet | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> SimulatedCorpus:
+    """Simulate the catalog's language models on an H200, at batch 1-64, length 128-8,192 and pauses of 0-300 ms.
+
+    With `feature_set`, no samples are written, and the folder's manifest.csv is a feature table.
+    """
+    check_draws(recordings, seed)
+    protect_manifest(Path(out, "manifest.csv"))
+    bench = Bench(load_catalog().gpu("h200"))
+    return _write(out, bench, sweep_takes(recordings, seed), feature_set, (), jobs, progress)
+
+
+def check_draws(recordings: int, seed: int) -> None:
+    if not 1 <= recordings <= _MOST_RECORDINGS:
+        raise InputError("--recordings", f"{recordings} is out of range", f"Give 1 to {_MOST_RECORDINGS:,}")
+    if seed < 0:
+        raise InputError("--seed", f"{seed} is negative", "Give a whole number from 0 up")
+
+
+def _write(
+    out: str | os.PathLike[str],
+    bench: Bench,
+    takes: list[Take],
+    feature_set: str | FeatureSet | None,
+    warnings: Sequence[str],
+    jobs: int | None,
+    progress: Progress | None,
+) -> SimulatedCorpus:
+    manifest = Path(out, "manifest.csv")
     chosen = None if feature_set is None else get_feature_set(feature_set)
     if chosen is None:
         _write_recordings(manifest, bench, takes, jobs, progress)
@@ -117,7 +158,7 @@ def simulate_corpus(
         labels=dict(Counter(take.job.label for take in takes)),
         strategies=dict(Counter(take.tags.strategy for take in takes if take.job.disguise)),
         families=tuple(dict.fromkeys(take.job.family for take in takes)),
-        rate_hz=rate_hz,
+        rate_hz=bench.trace(takes[0]).rate_hz,
         seconds=bench.seconds,
         feature_set=chosen.name if chosen else None,
         evidence="simulated",

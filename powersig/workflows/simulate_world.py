@@ -15,10 +15,9 @@ from powersig.features.registry import get_feature_set
 from powersig.formats import write_table
 from powersig.parallel import Progress, run_all
 from powersig.simulation.supply import RATE_HZ
-from powersig.workflows.simulate_corpus import SimulatedCorpus, protect_manifest
+from powersig.workflows.simulate_corpus import SimulatedCorpus, check_draws, protect_manifest
 
-DEFAULT_RECORDINGS = 14_000
-_MOST_RECORDINGS = 1_000_000
+DEFAULT_RECORDINGS = 12_000
 _RECORDING_BYTES = 2 * SECONDS * RATE_HZ
 
 
@@ -36,10 +35,7 @@ def simulate_world(
     Each recording takes 2 MB. With `feature_set`, no samples are written, and the folder's manifest.csv is a feature
     table. It needs the `torch` extra.
     """
-    if not 1 <= recordings <= _MOST_RECORDINGS:
-        raise InputError("--recordings", f"{recordings} is out of range", f"Give 1 to {_MOST_RECORDINGS:,}")
-    if seed < 0:
-        raise InputError("--seed", f"{seed} is negative", "Give a whole number from 0 up")
+    check_draws(recordings, seed)
     chosen = None if feature_set is None else get_feature_set(feature_set)
     if chosen and (chosen.front_end.sensor != "probe" or chosen.window_s > SECONDS):
         raise InputError("--set", f"{chosen.name} does not suit {SECONDS:g} s from a probe", "Choose survey+structure")

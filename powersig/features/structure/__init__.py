@@ -13,7 +13,7 @@ import numpy as np
 
 from powersig.dsp.front_end import Window
 from powersig.features.feature_set import Column, FeatureSet
-from powersig.features.structure import passes, rhythm, step, texture
+from powersig.features.structure import passes, pulses, rhythm, step, texture
 from powersig.features.structure.octaves import RATE_HZ, Octaves
 
 STRUCTURE_SUFFIX = "+structure"
@@ -27,6 +27,7 @@ STRUCTURE_NAMES = (
     *(f"{name}_{summary}" for name in _BY_SCALE for summary in _SUMMARIES),
     *passes.NAMES,
     *step.NAMES,
+    *pulses.NAMES,
 )
 STRUCTURE_COLUMNS = tuple(Column(name, (name,), "asinh") for name in STRUCTURE_NAMES)
 
@@ -49,6 +50,7 @@ def describe(octaves: Octaves) -> dict[str, float]:
         *_summarise({rhythm.FRAME << each.scale: each.describe() for each in rhythms}, in_step),
         *passes.describe(octaves, rhythms),
         *of_step,
+        *pulses.describe(octaves),
     ]
     return dict(zip(STRUCTURE_NAMES, map(float, values), strict=True))
 

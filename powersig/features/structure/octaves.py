@@ -11,6 +11,7 @@ from powersig.trace import Floats
 
 RATE_HZ = 25_000.0
 DEPTH = 12
+PAUSE_SCALE = 5  # frames of 1.3 ms
 TINY = 1e-12
 _LOW_PASS = LowPass.between(9e3, 14e3, 60)
 _LOUD = 0.12  # of the power that is typical of the work: 9 dB below it
@@ -38,6 +39,17 @@ class Octaves:
             load.append(coarser)
             power.append(finer)
         return cls(tuple(load), tuple(power))
+
+    def pauses(self) -> tuple[NDArray[np.bool_], int]:
+        """Mark the pauses at `PAUSE_SCALE`, and give the sign that makes the load rise from them.
+
+        A pause is as quiet as the quietest frames, and far below the loudest.
+        """
+        loudness, load = np.log(self.power[PAUSE_SCALE][:3].sum(axis=0) + TINY), self.load[PAUSE_SCALE]
+        floor, top = np.percentile(loudness, (1, 98))
+        quiet = loudness < min(floor + 1, top - 1.5)
+        quiet[1:-1] |= quiet[2:] & quiet[:-2] & (loudness[1:-1] < floor + 1.6)
+        return quiet, -1 if quiet.any() and load[quiet].mean() > load.mean() else 1
 
 
 def halve(load: Floats, power: Floats) -> tuple[Floats, Floats]:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.features.structure.octaves import RATE_HZ, TINY, Octaves, cosine, halve, relative_log, vertex
+from powersig.features.structure.octaves import PAUSE_SCALE, RATE_HZ, TINY, Octaves, cosine, halve, relative_log, vertex
 from powersig.trace import Floats
 
 _SCALE = 3  # frames of 0.32 ms
@@ -41,17 +41,9 @@ def describe(octaves: Octaves) -> tuple[float, list[float]]:
 
 
 def _without_pauses(octaves: Octaves) -> tuple[Floats, Floats, float]:
-    """The load and two bands where the GPU works, with one frame of each pause left to mark it, and that share.
-
-    A pause is as quiet as the quietest frames, and far below the loudest. It also shows which way the load rises.
-    """
-    loudness = np.log(octaves.power[_SCALE + 2][:_SCALE].sum(axis=0) + TINY)
-    floor, top = np.percentile(loudness, (1, 98))
-    quiet = loudness < min(floor + 1, top - 1.5)
-    quiet[1:-1] |= quiet[2:] & quiet[:-2] & (loudness[1:-1] < floor + 1.6)
-    coarse = octaves.load[_SCALE + 2]
-    sign = -1 if quiet.any() and coarse[quiet].mean() > coarse.mean() else 1
-    kept = np.repeat(~quiet, 4)
+    """The load and two bands where the GPU works, with one frame of each pause left to mark it, and that share."""
+    quiet, sign = octaves.pauses()
+    kept = np.repeat(~quiet, 2 ** (PAUSE_SCALE - _SCALE))
     kept[1:] |= kept[:-1].copy()
     load, power = octaves.load[_SCALE][: len(kept)][kept], octaves.power[_SCALE][:, : len(kept)][:, kept]
     load, variance = load - load.mean(), float(load.var() + power.sum(axis=0).mean()) + TINY

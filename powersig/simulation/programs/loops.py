@@ -31,15 +31,16 @@ class Regimen:
     """How a model is trained.
 
     There are `passes` to an update. With `checkpoints`, the forward pass is computed again in so many pieces. With
-    `clips`, the gradients' norm is taken first, and with `reads_loss` the host waits for the loss before the backward
-    pass. `exchange` is the time that other GPUs keep this one waiting, as a share of the backward pass.
+    `clips`, the gradients' norm is taken first, and with `waits` the host waits for the GPU after each pass, as it does
+    to read the loss or a timer. `exchange` is the time that other GPUs keep this one waiting, as a share of the
+    backward pass.
     """
 
     optimizer: Optimizer = Optimizer()  # noqa: RUF009 - it is frozen
     passes: int = 1
     checkpoints: int = 0
     clips: bool = False
-    reads_loss: bool = False
+    waits: bool = False
     exchange: float = 0.0
 
 
@@ -59,7 +60,7 @@ def training_step(program: Program, timer: Timer, batch: float, regimen: Regimen
     backward = timer.kernels(program.backward, batch, Phase.BACKWARD)
     if regimen.checkpoints:
         backward = _recomputing(program, forward, backward, regimen.checkpoints)
-    if regimen.reads_loss:
+    if regimen.waits:
         backward = backward.delayed(timer.gpu.step_pause_s)
     trained = program.trained.astype(float)
     adding = _spread(backward, timer.streams(6 * timer.stack.width * trained[::-1], Phase.BACKWARD))
@@ -71,7 +72,8 @@ def training_step(program: Program, timer: Timer, batch: float, regimen: Regimen
         passes[-1] = Kernels.join([_spread(passes[-1], waits), waits])
     clipping = [timer.update(trained, Optimizer(2, 4, regimen.optimizer.grouped))] if regimen.clips else []
     parts = [part for each in passes for part in (forward, each)]
-    return Kernels.join([*parts, *clipping, timer.update(trained, regimen.optimizer)])
+    update = Kernels.join([*clipping, timer.update(trained, regimen.optimizer)])
+    return Kernels.join([*parts, update.delayed(timer.gpu.step_pause_s) if regimen.waits else update])
 
 
 def _spread(kernels: Kernels, others: Kernels) -> Kernels:

@@ -70,19 +70,19 @@ class Host:
         return Kernels.join([extra.part(slice(1)), kernels, extra.part(slice(1, None))])
 
 
-def draw_host(pass_s: float, rng: np.random.Generator) -> Host:
-    """It knows only how long a forward pass over the batch takes, so a pause says nothing of the label."""
-    loading_s = min(pass_s * between(rng, 0.05, 6), 1.0)
+def draw_host(step_s: float, rng: np.random.Generator) -> Host:
+    """It knows only how long a step takes, so the share of pauses says nothing of the label."""
+    loading_s = min(step_s * between(rng, 0.02, 4), 1.0)
     return Host(
         pause_s=one_of(rng, {between(rng, 2e-5, 1e-3): 4, loading_s: 4, between(rng, 1e-3, 0.6): 2}),
         pause_scatter=one_of(rng, {0.0: 3, between(rng, 0.02, 0.3): 4, rng.uniform(0.3, 1): 2}),
         stalls=one_of(rng, {0.0: 4, between(rng, 0.02, 0.3): 1}),
         stall_s=between(rng, 0.005, 2),
-        copy_s=min(pass_s * between(rng, 1e-3, 0.7), 0.2),
+        copy_s=min(step_s * between(rng, 1e-3, 0.4), 0.2),
         chores=one_of(rng, {0: 1, round(between(rng, 2, 300)): 1}),
-        size_scatter=one_of(rng, {0.0: 4, between(rng, 0.05, 0.8): 0.8}),
+        size_scatter=one_of(rng, {0.0: 4, between(rng, 0.05, 0.8): 0.6}),
         pace_scatter=between(rng, 0.03, 0.7),
         syncs=one_of(rng, {0: 3, round(between(rng, 1, 20)): 1.3}),
-        sync_s=min(pass_s * between(rng, 1e-3, 0.3), 0.05),
+        sync_s=min(step_s * between(rng, 1e-3, 0.2), 0.05),
         cycle=one_of(rng, {0: 5, round(between(rng, 1, 8)): 1}),
     )

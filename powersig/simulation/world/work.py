@@ -33,7 +33,8 @@ SHAPE_STYLES: dict[str, dict[str, bool | int]] = {
     "shape-experts": {"experts": 32, "active_experts": 4},
     "shape-shared-experts": {"experts": 64, "active_experts": 6, "shared_experts": 2},
 }
-_PASS_S = (0.001, 0.4)
+_PASS_S = (0.001, 0.3)
+_GENERATORS = {"inference": 5, "decode": 1, "generate": 2, "serving": 2}
 _LONGEST_HPC_STEP_S = 3.0
 _MOST_KERNELS = 300_000
 
@@ -59,13 +60,20 @@ def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) ->
     Another of the programs may run forward before each step, as a text encoder, a teacher or a reward model does.
     """
     gpu, program = draw_gpu(h200, rng), programs[0]
-    timer = Timer(gpu, _draw_stack(rng))
-    batch = _draw_batch(program, timer, rng)
-    host = draw_host(forward_pass(program, timer, batch).seconds, rng)
-    other = programs[rng.integers(len(programs))]
-    before = [forward_pass(other, timer, _draw_batch(other, timer, rng))] if rng.random() < 0.1 else []
-    slots, load, answer_tokens = min(round(batch), 64), rng.uniform(0.1, 0.9), round(between(rng, 8, 400))
-    regimen, repeats = _draw_regimen(rng), round(between(rng, 1, 20)) if before or rng.random() < 0.1 else 1
+    timer, regimen = Timer(gpu, _draw_stack(rng)), _draw_regimen(rng)
+    if label == "training":
+        kind = "lora" if program.trained.sum() < program.parameters / 2 else "accum" if regimen.passes > 1 else "full"
+    else:
+        kind = one_of(rng, _GENERATORS) if program.decode else "inference"
+    # At equal batches, training would give itself away by longer steps, and at equal steps by shorter kernels.
+    batch = _draw_batch(program, timer, rng, 1 if label == "training" else rng.uniform(1, 4))
+    slots, answer_tokens = min(batch, 64), round(between(rng, 8, 400))
+    if kind == "serving":
+        steps = partial(served_steps, program, timer, slots, rng.uniform(0.1, 0.9), answer_tokens)
+        return Work(label, kind, gpu, _looping(steps, gpu))
+    other = programs[-1]
+    before = [forward_pass(other, timer, _draw_batch(other, timer, rng, 1))] if rng.random() < 0.08 else []
+    repeats = round(between(rng, 1, 20)) if before or rng.random() < 0.08 else 1
 
     def step(size: float) -> Kernels:
         sized = max(batch * size, 0.25)
@@ -78,20 +86,12 @@ def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) ->
             return Kernels.join([*before, own, token.repeated(min(answer_tokens, _MOST_KERNELS // len(token.kind)))])
         return Kernels.join([*before, own.repeated(max(min(repeats, int(2 / own.seconds)), 1))])
 
-    if label == "training":
-        kind = "lora" if program.trained.sum() < program.parameters / 2 else "accum" if regimen.passes > 1 else "full"
-    else:
-        kind = (
-            one_of(rng, {"inference": 5, "decode": 1, "generate": 2, "serving": 2}) if program.decode else "inference"
-        )
-    if kind == "serving":
-        return Work(label, kind, gpu, _looping(partial(served_steps, program, timer, slots, load, answer_tokens), gpu))
-    return Work(label, kind, gpu, _looping(partial(host.steps, step), gpu))
+    return Work(label, kind, gpu, _looping(partial(draw_host(step(1).seconds, rng).steps, step), gpu))
 
 
-def _draw_batch(program: Program, timer: Timer, rng: Rng) -> int:
+def _draw_batch(program: Program, timer: Timer, rng: Rng, factor: float) -> int:
     """People choose a batch that gives the GPU enough to do, so what is drawn is its time for a forward pass."""
-    wanted_s, most = between(rng, *_PASS_S), 65_536 if program.group == "recommender" else 1024
+    wanted_s, most = factor * between(rng, *_PASS_S), 65_536 if program.group == "recommender" else 1024
     one_s, most_s = (float(forward_pass(program, timer, batch).duration_s.sum()) for batch in (1, most))
     return round(float(np.interp(wanted_s, (one_s, most_s), (1, most))))
 
@@ -122,7 +122,7 @@ def _draw_regimen(rng: Rng) -> Regimen:
         passes=one_of(rng, {1: 8, 2: 1, 4: 1, 8: 0.5}),
         checkpoints=one_of(rng, {0: 6, round(between(rng, 2, 32)): 1}),
         clips=rng.random() < 0.3,
-        reads_loss=rng.random() < 0.35,
+        waits=rng.random() < 0.35,
         exchange=one_of(rng, {0.0: 3, between(rng, 0.03, 2.5): 1}),
     )
 
