@@ -7,6 +7,7 @@ import numpy as np
 
 from powersig.corpus.records import Recording, Tags
 from powersig.features.rolling import stream_features
+from powersig.features.structure import with_structure
 from powersig.features.survey import SURVEY
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.disguise import parse_disguise
@@ -74,5 +75,5 @@ def recording(
     work: str, seconds: float, seed: int, day: int, drift: float, episodes: tuple[Episode, ...] = (), hop_s: float = 1
 ) -> Recording:
     made = trace(work, seconds, seed=seed, gpu=gpu_on(day, drift), episodes=episodes)
-    windows = tuple(stream_features(made, SURVEY, hop_s=hop_s))
+    windows = tuple(stream_features(made, with_structure(SURVEY), hop_s=hop_s))
     return Recording(made.source, Tags(workload=work, other={"day": str(day)}), windows, "simulated", sensor="probe")

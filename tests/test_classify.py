@@ -90,7 +90,7 @@ def test_the_shipped_model_needs_only_its_twenty_columns(tmp_path):
 def test_a_recording_and_its_table_get_the_same_answer(corpus, tmp_path):
     np.save(tmp_path / "clipped.npy", stretches("training").clip(-1, 1))
     inputs, options = [corpus, tmp_path / "clipped.npy"], ReadOptions(rate_hz=RATE_HZ)
-    powersig.extract_features(inputs, feature_set="survey", options=options, out=tmp_path / "t.csv")
+    powersig.extract_features(inputs, feature_set="survey+structure", options=options, out=tmp_path / "t.csv")
     direct, stored = powersig.classify(inputs, options=options), powersig.classify(tmp_path / "t.csv")
     assert [(r.label, r.reason, r.probabilities) for r in stored.results] == [
         (r.label, r.reason, r.probabilities) for r in direct.results

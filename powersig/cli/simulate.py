@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 _SERVING = "For `simulate serving`"
 _CORPUS = "For `simulate corpus`"
-_WORLD = "For `simulate world`"
+_WORLD = "For `simulate world` and `sweep`"
 _WORKLOAD_HELP = (
     "prefill, decode, graph_decode, serving, full, accum, lora, ddp, a non-AI name, a timeline file, `corpus`, "
-    "or `world`, a corpus of many architectures with all else drawn at random."
+    "`sweep` (language models of any batch, length and pause) or `world` (many architectures, and all else at random)."
 )
 _EVASION_HELP = (
     "A disguise for training, as dilute:decoys=4+jitter, or a recipe file. For a corpus: repeat it, or all, or none."
@@ -68,9 +68,11 @@ def simulate(
     ] = None,
     captures: Annotated[int | None, Option(metavar="N", help="Of each workload.", rich_help_panel=_CORPUS)] = None,
     feature_set: Annotated[
-        str | None, Option("--set", metavar="NAME", help="For a corpus or world: write these features, not samples.")
+        str | None, Option("--set", metavar="NAME", help="For any corpus: write these features, not samples.")
     ] = None,
-    recordings: Annotated[int | None, Option(metavar="N", help="Default: 12000.", rich_help_panel=_WORLD)] = None,
+    recordings: Annotated[
+        int | None, Option(metavar="N", help="Default: 12000 or 1500.", rich_help_panel=_WORLD)
+    ] = None,
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
     as_json: opt.Json = False,

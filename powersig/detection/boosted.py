@@ -26,10 +26,10 @@ def fit_boosted(dataset: Dataset, columns: tuple[Column, ...], seed: int) -> Det
     names, is_ai = np.unique(labels).tolist(), labels != "non-ai"
     scorer: Scorer
     if len(names) == 2:
-        scorer = _boost(rows, labels == names[1], _TREES, seed)
+        scorer = boost(rows, labels == names[1], _TREES, seed)
     else:
-        first = _boost(rows, ~is_ai, _EASY_TREES, seed)
-        second = _boost(rows[is_ai], labels[is_ai] == "training", _TREES, seed)
+        first = boost(rows, ~is_ai, _EASY_TREES, seed)
+        second = boost(rows[is_ai], labels[is_ai] == "training", _TREES, seed)
         scorer = Cascade(names.index("non-ai"), first, second, balanced=True)
     kinds = np.char.add(np.char.add(dataset.families, " "), dataset.kinds)[dataset.owners]
     rng = np.random.default_rng(seed)
@@ -43,11 +43,11 @@ def with_gate(detector: Detector, disguised: Floats, honest: Floats, seed: int) 
     """Teach a fitted detector a further form of training, without its corpus. Both are rows of its columns."""
     others = [near.examples * near.scale for near in detector.neighbourhoods if near.label != "training"]
     rows = np.vstack([disguised, honest, *others])
-    gate = _boost(rows, np.arange(len(rows)) < len(disguised), _GATE_TREES, seed)
+    gate = boost(rows, np.arange(len(rows)) < len(disguised), _GATE_TREES, seed)
     return replace(detector, scorer=Gated(detector.scorer, (gate,), np.array([detector.labels.index("training")])))
 
 
-def _boost(rows: Floats, marked: NDArray[np.bool_], trees: int, seed: int) -> Trees:
+def boost(rows: Floats, marked: NDArray[np.bool_], trees: int, seed: int) -> Trees:
     """Both sides weigh alike. Each split sees few columns, so that no single trait of the simulator decides."""
     from xgboost import XGBClassifier
 

@@ -46,7 +46,7 @@ def _step(f: Features) -> str:
     if f["step_clarity"] < 0.3:
         return "the work does not come in regular steps"
     even = "changes character from part to part" if f["step_tilt_spread"] > 0.2 else "is much the same throughout"
-    return f"a cycle of {_time(f['step_ms'])} recurs, not counting pauses, and {even}"
+    return f"a cycle of {_time(f['step_ms'])} recurs, not counting quiet stretches, and {even}"
 
 
 def _mirror(f: Features) -> str:

@@ -31,7 +31,7 @@ class FeatureSet:
     """A named, versioned function from a window to numbers. Raise `version` whenever a number would change.
 
     `compute` returns a value for each of `names`. `columns` are what classifiers get, by default each feature as it
-    is. `views` are groups of column names that make physical sense together; the default recipe fits a member to
+    is. `views` are groups of column names that make physical sense together; the `committee` recipe fits a member to
     each. `notes` are limits that go into the card of every model trained on the set.
     """
 

@@ -43,7 +43,8 @@ class Octaves:
     def pauses(self) -> tuple[NDArray[np.bool_], int]:
         """Mark the pauses at `PAUSE_SCALE`, and give the sign that makes the load rise from them.
 
-        A pause is as quiet as the quietest frames, and far below the loudest.
+        A pause is as quiet as the quietest frames, and far below the loudest. Where the GPU never rests, a long and
+        even kernel passes for one.
         """
         loudness, load = np.log(self.power[PAUSE_SCALE][:3].sum(axis=0) + TINY), self.load[PAUSE_SCALE]
         floor, top = np.percentile(loudness, (1, 98))

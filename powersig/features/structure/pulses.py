@@ -43,7 +43,7 @@ def describe(octaves: Octaves) -> list[float]:
 
 
 def _describe_series(values: Floats) -> list[float]:
-    """Compute `_TRAITS`. The drift is the spread of means over runs of pulses, and the arrow their changes' skewness."""
+    """Compute `_TRAITS`. Drift is the spread of means over runs of pulses, and the arrow their changes' skewness."""
     p10, median, p90, p99 = np.percentile(values, (10, 50, 90, 99))
     centred = values - values.mean()
     sums = np.append(0, np.cumsum(centred, dtype=np.float64))

@@ -55,7 +55,10 @@ def draw_gpu(h200: Gpu, rng: np.random.Generator, *, any_speed: bool = True) -> 
 
 @dataclass(frozen=True)
 class Probe:
-    """A coil that passes `corner_hz` to `bandwidth_hz`, and picks up mains harmonics of these amplitudes."""
+    """A coil that passes `corner_hz` to `bandwidth_hz`, and picks up mains harmonics of these amplitudes.
+
+    The bandwidth must not be exactly a quarter of the rate, where the filter would lose a pole.
+    """
 
     corner_hz: float
     bandwidth_hz: float

@@ -1,0 +1,144 @@
+"""The part of a model that judges recordings by their structure, and the reasons that it gives."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import powersig
+from powersig.corpus.embedded import EARLIER_MODELS, EMBEDDED_TABLES, SHIPPED_MODEL
+from powersig.corpus.simulated import Bench
+from powersig.corpus.sweep import sweep_takes
+from powersig.detection.classification import classify_recording
+from powersig.detection.detector import Detector
+from powersig.detection.explanation import explain
+from powersig.detection.model_file import model_bytes
+from powersig.detection.novelty import Neighbourhood
+from powersig.detection.scorers import Linear
+from powersig.features.feature_set import Column
+from powersig.simulation.catalog import load_catalog
+from tests.audits import as_trace, samples
+from tests.test_model_file import resealed
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return powersig.load_model(SHIPPED_MODEL)
+
+
+def test_the_sweep_accuses_little_and_catches_most(shipped):
+    bench, said = Bench(load_catalog().gpu("h200")), {"training": Counter(), "inference": Counter()}
+    for take in (take for take in sweep_takes(100, 77) if not take.job.disguise):
+        said[take.job.label][classify_recording(shipped, bench.recording(take, shipped.feature_set())).label] += 1
+    assert said["inference"]["training"] + said["inference"]["non-ai"] <= 0.03 * said["inference"].total()
+    assert said["training"]["training"] >= 0.85 * said["training"].total()
+
+
+@pytest.mark.parametrize("change", [{"batch": 32}, {"sequence": 2048}, {"pause_s": 0.005}, {"pause_s": 0.3}])
+def test_honest_prefill_that_changes_is_still_inference(shipped, change):
+    (result,) = powersig.classify(powersig.simulate("prefill", **change).trace, model=shipped).results
+    assert result.label == "inference"
+
+
+def test_a_label_comes_with_its_reasons_and_what_they_rest_on(shipped):
+    (result,) = powersig.classify(as_trace(samples("full", 5)), model=shipped).results
+    assert (result.label, result.model_evidence) == ("training", "simulated")
+    assert 2 <= len(result.clues) <= 3
+    assert "take turns with about as many beats each" in result.reason
+
+
+def test_a_report_gives_the_reasons_and_says_that_they_rest_on_simulation(shipped, tmp_path):
+    result = powersig.verify(as_trace(samples("full", 7)), declared="inference", model=shipped, report=tmp_path)
+    (finding,) = (each for each in result.findings if each.kind == "training-evidence")
+    assert "take turns" in finding.detail
+    assert {rate.evidence for rate in result.error_rates} == {"simulated"} == {result.model_evidence}
+    page = (tmp_path / "report.html").read_text()
+    assert "rests on simulation alone" in page
+    assert result.rows[0].clues["training"][0] in page
+
+
+def test_a_table_of_survey_numbers_is_judged_by_the_other_part(shipped):
+    found = powersig.classify(EMBEDDED_TABLES[1], model=shipped).results
+    assert found == powersig.classify(EMBEDDED_TABLES[1], model=replace(shipped, waveform=None)).results
+    assert {each.model_evidence for each in found} == {"mixed"}
+    assert all(each.clues for each in found if each.label != "inconclusive")
+    verified = powersig.verify(EMBEDDED_TABLES[1], declared="inference", model=shipped)
+    assert verified.model_evidence == "mixed"
+    assert "measured" in {rate.evidence for rate in verified.error_rates}
+
+
+def toy(**more):
+    near = tuple(
+        Neighbourhood(label, np.ones(3), np.full((1, 3), level), ("one",), 100.0)
+        for label, level in (("inference", 0.0), ("training", 1.0))
+    )
+    columns = tuple(Column(name, (name,)) for name in "abc")
+    return Detector(
+        ("inference", "training"), columns, Linear(np.array([[1.0, 3, -2]]), np.zeros(1)), near, (), False, **more
+    )
+
+
+def test_reasons_come_by_weight_and_none_speaks_against_the_label():
+    assert explain(toy(), {"a": 1, "b": 2, "c": 0.5}, "training") == ("b is 2", "a is 1")
+
+
+def test_a_label_below_its_bar_is_withheld():
+    odds = np.array([[np.log(each), 0, 0] for each in (2, 4, 0.6)])
+    found = toy(bars=(0.6, 0.75)).predict("abc", odds)
+    assert found.familiar.tolist() == [False, True, True]
+    assert "leans to training (67%, and 75% is needed)" in str(found.doubts[0])
+
+
+def test_train_adds_a_waveform_part_that_reads_back(corpus, tmp_path):
+    given = {"folds": 2, "shuffles": 1, "jobs": 1}
+    trained = powersig.train(EMBEDDED_TABLES[1], waveforms=corpus, out=tmp_path / "m.json", **given).model
+    loaded = powersig.load_model(tmp_path / "m.json")
+    assert json.loads((tmp_path / "m.json").read_text())["format_version"] == 2
+    assert model_bytes(loaded) == model_bytes(trained)
+    assert loaded.card["waveform"]["cross_validation"]["baseline"]["macro_f1"] > 0
+    scored = powersig.evaluate(corpus, model=loaded, jobs=1)
+    assert (scored.recipe, scored.accuracy) == ("boosted", 1)
+    with pytest.raises(powersig.InputError, match="goes with the survey features"):
+        powersig.train(corpus, waveforms=corpus, **given)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda body: body["waveform"]["detector"]["bars"].pop(),
+        lambda body: body["waveform"]["detector"]["columns"][0].update(times=["unknown"]),
+        lambda body: body["waveform"]["detector"]["scorer"]["second"]["bias"].reverse(),
+        lambda body: body["card"].pop("waveform"),
+    ],
+)
+def test_a_damaged_waveform_part_is_refused(damage, tmp_path):
+    body = json.loads(SHIPPED_MODEL.read_text())
+    damage(body)
+    with pytest.raises(powersig.InputError, match="damaged"):
+        powersig.load_model(resealed(body, tmp_path / "m.json"))
+
+
+def test_the_shipped_file_is_small_and_an_earlier_model_keeps_its_bytes():
+    assert SHIPPED_MODEL.stat().st_size < 10e6
+    assert model_bytes(powersig.load_model(EARLIER_MODELS[0])) == EARLIER_MODELS[0].read_bytes()
+
+
+def test_a_report_of_an_earlier_shipped_model_checks_without_naming_it(keys, tmp_path):
+    table, key = EMBEDDED_TABLES[1], keys[0]
+    powersig.verify(table, declared="inference", model=EARLIER_MODELS[0], report=tmp_path, key=key.private_key)
+    found = powersig.check(tmp_path, public_key=key.public_key, recording=table)
+    assert (found.status, found.problem) == ("valid", None)
+    assert "same verdict" in found.passed[-1]
+
+
+def test_another_verdict_by_newer_rules_is_no_forgery(keys, tmp_path, monkeypatch):
+    table, key = EMBEDDED_TABLES[1], keys[0]
+    powersig.verify(table, declared="inference", report=tmp_path, key=key.private_key)
+    monkeypatch.setattr("powersig.audit.examine.worst", lambda _: "inconclusive")
+    assert powersig.check(tmp_path, public_key=key.public_key, recording=table).status == "invalid"
+    monkeypatch.setattr("powersig.workflows.check.__version__", "9.0.0")
+    found = powersig.check(tmp_path, public_key=key.public_key, recording=table)
+    assert (found.status, found.verdict) == ("valid", "violation")
+    assert "By the rules of 9.0.0" in found.problem
