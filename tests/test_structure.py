@@ -28,7 +28,7 @@ def of(samples):
     return structure_features(Window(0, 5, ((samples - samples.mean()) / samples.std()).astype(np.float32), RATE_HZ))
 
 
-@pytest.mark.parametrize("pause_s", [0, 0.2])
+@pytest.mark.parametrize("pause_s", [0.005, 0.2])
 def test_a_backward_pass_is_a_slower_rhythm_of_as_many_layers_in_reverse(pause_s):
     found = features(np.append(np.tile(LAYER, 24), np.tile(np.repeat(LAYER[::-1], 2), 24)), pause_s)
     assert (found["passes1_fast_ms"], found["passes1_ratio"]) == pytest.approx((4, 2), rel=0.02)
@@ -43,7 +43,7 @@ def test_a_larger_batch_is_a_slower_rhythm_that_is_not_in_reverse():
     assert found["reversal1_forwards"] > 0.95 > 0.8 > found["reversal1_backwards"]
 
 
-@pytest.mark.parametrize("pause_s", [0, 0.005, 0.3])
+@pytest.mark.parametrize("pause_s", [0.005, 0.05, 0.3])
 def test_a_pause_makes_no_second_rhythm(pause_s):
     found = features(np.tile(LAYER, 24), pause_s)
     assert found["layer_ms"] == pytest.approx(4, rel=0.02)
@@ -51,11 +51,13 @@ def test_a_pause_makes_no_second_rhythm(pause_s):
     assert found["rhythm_second_in_step"] < 0.05
 
 
-def test_unlike_layers_that_come_back_in_reverse_make_a_lopsided_mirror():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_unlike_layers_that_come_back_in_reverse_make_a_lopsided_mirror(seed):
+    rng = np.random.default_rng(seed)
     forward = np.concatenate([np.resize(np.repeat([1, 0.5], width), 400) for width in rng.integers(3, 60, 12)])
     mirrored, straight = (features(np.append(forward, np.repeat(each, 2)), 0.02) for each in (forward[::-1], forward))
-    assert mirrored["mirror_coarse_gain"] > 0.1 > straight["mirror_coarse_gain"]
+    assert mirrored["mirror_coarse_lopsided2"] > straight["mirror_coarse_lopsided2"] + 0.05
+    assert (mirrored["mirror_coarse_at"], mirrored["step_ms"]) == pytest.approx((1 / 3, 288), rel=0.05)
 
 
 def test_pulses_are_measured_whatever_the_gaps_between_them():

@@ -5,6 +5,7 @@ about twice as long, which makes the step a lopsided palindrome. A pause is cut 
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,24 @@ NAMES = (
     *(f"step_{track}_{trait}" for track in _TRACKS for trait in _TRAITS),
     *(f"mirror_{detail}_{name}" for detail in ("coarse", "fine") for name in _MIRROR_NAMES),
 )
+
+
+class _Period(NamedTuple):
+    """A peak of the autocorrelation, and the variance at the scale where it was found."""
+
+    frames: float
+    clarity: float
+    variance: float
+
+    @property
+    def weight(self) -> float:
+        """What hardly varies at its scale is an alias of something faster."""
+        return self.clarity * min(self.variance / 0.1, 1)
+
+    def repeats(self, shorter: "_Period") -> bool:
+        """Whether it is only a run of the shorter periods: they are as clear, or nearly so and far stronger."""
+        needed = 0.55 if shorter.variance > 6 * self.variance else 0.85
+        return self.frames > 1.5 * shorter.frames and shorter.clarity > needed * self.clarity
 
 
 def describe(octaves: Octaves) -> tuple[float, list[float]]:
@@ -53,7 +72,7 @@ def _without_pauses(octaves: Octaves) -> tuple[Floats, Floats, float]:
 def _find_period(load: Floats, power: Floats) -> tuple[float, float]:
     """The longest clear period in frames, and its autocorrelation. Without one, all frames count as one step.
 
-    At each scale only the first peak counts, so that a multiple of the step is never taken for it.
+    A multiple of the step is no step, so at each scale only the first peak counts.
     """
     found, tracks, frame = [], np.vstack([power, load]), 1
     while tracks.shape[1] >= 20:
@@ -70,13 +89,14 @@ def _find_period(load: Floats, power: Floats) -> tuple[float, float]:
         lag = int((rises >= 0.7 * rises.max()).argmax()) + 1
         if lag >= 7 and (rise := float(rises[lag - 1])) > 0:
             period = (lag + float(vertex(*curve[lag - 1 : lag + 2]))) * frame
-            # What hardly varies at this scale is an alias of something faster.
-            found.append((period, rise, rise * min(float(covariance[0]) / 0.1, 1)))
+            found.append(_Period(period, rise, float(covariance[0])))
         tracks, frame = (tracks[:, :-1:2] + tracks[:, 1::2]) / 2, 2 * frame
-    if not found:
+    own_periods = [each for each in found if not any(each.repeats(shorter) for shorter in found)]
+    if not own_periods:
         return len(load), 0.0
-    clear = [each for each in found if each[2] >= 0.45 * max(weight for *_, weight in found)]
-    return max((each for each in clear if each[0] > 0.7 * max(clear)[0]), key=lambda each: each[1])[:2]
+    clear = [each for each in own_periods if each.weight >= 0.45 * max(other.weight for other in own_periods)]
+    best = max((each for each in clear if each.frames > 0.7 * max(clear).frames), key=lambda each: each.clarity)
+    return best.frames, best.clarity
 
 
 def _mean_step(load: Floats, power: Floats, period: float) -> tuple[Floats, float]:
