@@ -102,7 +102,7 @@ def build_dataset(
     healthy = [[w.features[name] for name in features] for each in joined for w in each.windows if w.problem is None]
     values = np.array(healthy, float).reshape(-1, len(features))
     possible = np.isfinite(column_values(columns, features, values)).all(axis=1)
-    in_turn = iter(possible.tolist())
+    in_turn = iter(np.ravel(possible))
     for recording in joined:
         tags, before = recording.tags, len(noise_only)
         for window in recording.windows:

@@ -114,10 +114,8 @@ class Detector:
 
     def _too_weak(self, probabilities: Floats) -> Problem:
         first, second = np.argsort(-probabilities)[:2]
-        leaning = (
-            f"this leans to {self.labels[first]} ({probabilities[first]:.0%}, and {self.bars[first]:.0%} is needed)"
-        )
-        return Problem("ambiguous", f"{leaning}, but could be {self.labels[second]}")
+        odds = f"{probabilities[first]:.0%}, and {self.bars[first]:.0%} is needed"
+        return Problem("ambiguous", f"this leans to {self.labels[first]} ({odds}), but could be {self.labels[second]}")
 
 
 def pool(predictions: Predictions, windows: NDArray[np.intp], healthy_share: float) -> tuple[Floats, bool]:

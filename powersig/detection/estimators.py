@@ -143,7 +143,7 @@ class KernelLogistic(_ScoringClassifier):
         if len(self.classes_) > 2:
             raise ValueError("two classes are needed; wrap it in TwoStage for three")
         every = np.arange(rows.shape[1])
-        shares = np.mean([np.isin(every, view) / len(view) for view in self.views or [every]], axis=0)
+        shares = np.mean([np.isin(every, view) / len(view) for view in self.views or [range(len(every))]], axis=0)
         return fit_kernel_logistic(rows, classes, weights, shares, np.random.default_rng(self.random_state))
 
 

@@ -14,7 +14,7 @@ MODEL_FILE = DocumentKind("model", 2, "train")
 
 
 def _answers(model: Model) -> list[list[float]]:
-    parts = (model, *([model.waveform] if model.waveform else []))
+    parts = [model, model.part_for()] if model.waveform else [model]
     found = (each.detector.predict(each.detector.features, each.samples) for each in parts)
     answers: list[list[float]] = np.vstack([np.c_[each.probabilities, each.novelty] for each in found]).tolist()
     return answers

@@ -161,7 +161,7 @@ def _families(dataset: Dataset) -> tuple[str, ...]:
 
 
 def _samples(dataset: Dataset) -> Floats:
-    return dataset.values[np.linspace(0, len(dataset.values) - 1, _SELF_CHECK_ROWS).astype(int)]
+    return np.asarray(dataset.values[np.linspace(0, len(dataset.values) - 1, _SELF_CHECK_ROWS).astype(int)])
 
 
 def _card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A window at every scale: its load, and the power in each octave that is faster than a frame (a Haar pyramid)."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,12 +90,14 @@ def relative_log(power: Floats, floor: float) -> Floats:
 def skewness(values: Floats) -> float:
     """The third moment about zero over the second to the power 1.5."""
     squares = values * values
-    return float(squares @ values) / len(values) / (float(squares.mean()) + TINY) ** 1.5
+    return float(squares @ values) / len(values) / math.pow(float(squares.mean()) + TINY, 1.5)
 
 
 def cosine(first: Floats, second: Floats) -> float:
     """The correlation of two arrays about zero."""
-    return float(np.vdot(first, second)) / (float(np.vdot(first, first)) * float(np.vdot(second, second)) + TINY) ** 0.5
+    return float(np.vdot(first, second)) / math.sqrt(
+        float(np.vdot(first, first)) * float(np.vdot(second, second)) + TINY
+    )
 
 
 def vertex(before: Floats, at: Floats, after: Floats) -> Floats:

@@ -96,12 +96,9 @@ def _describe_turns(rhythms: Rhythms, fast: Mask, slow: Mask, lags: Floats) -> l
     spacing = float(np.median(np.diff(rhythms.starts)))
     layers = (counts * spacing + FRAME / 2) / lags[turn_is_slow.astype(int)]
     gaps = (starts[changes] - starts[changes - 1]) / FRAME
-    parts = (layers[~turn_is_slow], layers[turn_is_slow], np.abs(np.diff(np.log(layers))))
-    return [float(np.median(each)) if len(each) else ABSENT for each in (*parts, *_split(gaps, turn_is_slow[1:]))]
-
-
-def _split(values: Floats, marked: Mask) -> tuple[Floats, Floats]:
-    return values[marked], values[~marked]
+    mismatches, to_slow = np.abs(np.diff(np.log(layers))), turn_is_slow[1:]
+    parts = (layers[~turn_is_slow], layers[turn_is_slow], mismatches, gaps[to_slow], gaps[~to_slow])
+    return [float(np.median(each)) if len(each) else ABSENT for each in parts]
 
 
 def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
@@ -118,7 +115,7 @@ def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
 
 
 def _milliseconds(lag: float, scale: int) -> float:
-    return 1e3 * lag * 2**scale / RATE_HZ
+    return 1e3 * lag * (1 << scale) / RATE_HZ
 
 
 def _layer(octaves: Octaves, rhythms: Rhythms, frames: Mask) -> Harmonics:

@@ -50,8 +50,8 @@ def _describe_series(values: Floats) -> list[float]:
     means = [(sums[run:] - sums[:-run]) / run if len(values) > 3 * run else np.zeros(run + 1) for run in _RUNS]
     # Long pulses count for more, as they are the ones that the probe resolves.
     bins = ((values - values.min()) * (_BINS_PER_OCTAVE / np.log(2))).astype(np.intp)
-    shares = np.bincount(bins, np.exp(centred / 2), 2 * _BINS_PER_OCTAVE)
-    shares /= shares.sum()
+    weights = np.bincount(bins, np.exp(centred / 2), 2 * _BINS_PER_OCTAVE)
+    shares = weights / weights.sum()
     peaks = shares - np.convolve(shares, np.ones(5) / 5, "same")
     return [
         *(median, median - p10, p90 - median, p99 - p90),

@@ -4,7 +4,10 @@ A pause lowers all bands together. A change of pass alters their balance, so mos
 The skewness of increments is the usual test of whether a series looks the same backwards (Ramsey and Rothman, 1996).
 """
 
+import math
+
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.features.structure.octaves import DEPTH, TINY, Octaves, cosine, loud_frames, relative_log, skewness
 from powersig.trace import Floats
@@ -59,7 +62,7 @@ def describe_scale(octaves: Octaves, scale: int) -> list[float]:
         return np.asarray((values - (values @ weights / count)[..., np.newaxis]) * weights)
 
     def spread(values: Floats) -> float:
-        return (float(np.vdot(values, values)) / count) ** 0.5
+        return math.sqrt(float(np.vdot(values, values)) / count)
 
     own, moved = centred(bands), centred(load)
     common = own.mean(axis=0)
@@ -76,7 +79,7 @@ def describe_scale(octaves: Octaves, scale: int) -> list[float]:
     ]
 
 
-def _within(marked: np.ndarray) -> np.ndarray:
+def _within(marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """The marked frames whose neighbours are marked too. The others hold an edge."""
     inner = marked.copy()
     inner[1:] &= marked[:-1]

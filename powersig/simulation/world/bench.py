@@ -70,12 +70,13 @@ class Probe:
         rate_hz = current.rate_hz
         high = signal.butter(1, self.corner_hz, "highpass", fs=rate_hz)
         low = signal.butter(1, self.bandwidth_hz, fs=rate_hz)
+        above, below = map(np.convolve, high, low)
 
         def read(start_s: float) -> Iterator[Block]:
             band = None
             for block in current.read(start_s):
                 count = len(block.samples)
-                band = band or RecursiveFilter(*map(np.convolve, high, low), level=float(block.samples[:1000].mean()))
+                band = band or RecursiveFilter(above, below, level=float(block.samples[:1000].mean()))
                 samples = band(np.pad(block.samples, (0, -count % ROW), "edge"))[:count]
                 yield Block(
                     samples + self._hum(block.start_s, count, rate_hz) if self.hum_a else samples, block.start_s

@@ -72,7 +72,7 @@ def _factorisation(rng: Rng) -> Kernels:
 def _spectral(rng: Rng) -> Kernels:
     """Three-dimensional transforms with their transposes, a product in Fourier space, and the way back."""
     pass_s = between(rng, 2e-5, 2e-2)
-    transform = _some(rng, rng.integers(2, 7), pass_s, (*_GENERAL, Kind.TRANSFER, Kind.LATENCY))
+    transform = _some(rng, int(rng.integers(2, 7)), pass_s, (*_GENERAL, Kind.TRANSFER, Kind.LATENCY))
     fields = _times(rng, 9)
     back = transform.part(slice(None, None, -1))
     return Kernels.join([transform.repeated(fields), _some(rng, _times(rng, 6), pass_s), back.repeated(fields)])
