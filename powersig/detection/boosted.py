@@ -14,9 +14,10 @@ from powersig.features.columns import column_values
 from powersig.features.feature_set import Column
 from powersig.trace import Floats
 
-# An accusation needs odds of three to one, and so does an all-clear. They were chosen on held-out simulated families.
-BARS = {"training": 0.75, "inference": 0.75, "non-ai": 0.6}
-_TREES, _EASY_TREES, _GATE_TREES = 900, 250, 60
+# Chosen on held-out simulated families and half of the real timelines, so that each label is given to a few percent
+# of other work. Inference needs most, as training that shows no structure passes for it.
+BARS = {"training": 0.8, "inference": 0.9, "non-ai": 0.85}
+_TREES, _EASY_TREES, _GATE_TREES = 900, 500, 60
 _EXAMPLES = 96  # of each label, for novelty and for explanations. They are a third of a model's file
 
 
@@ -76,10 +77,10 @@ def boost(rows: Floats, marked: NDArray[np.bool_], trees: int, seed: int) -> Tre
 def _neighbourhood(
     label: str, rows: Floats, names: NDArray[np.str_], spread: Floats, rng: np.random.Generator
 ) -> Neighbourhood:
-    """A sample of a label's rows. Only what lies farther from it than all but a thousandth of them is unfamiliar."""
+    """A sample of a label's rows. Only what lies farther from it than all but a hundredth of them is unfamiliar."""
     scale, chosen = np.maximum(spread.round(4), 1e-3), rng.permutation(len(rows))[:_EXAMPLES]
     examples = (rows[chosen] / scale).round(2)
     distances = squared_distances(rows / scale, examples)
     distances[chosen, np.arange(len(chosen))] = np.inf
-    limit = float(np.quantile(np.sqrt(np.minimum(distances.min(axis=1), 1e6)), 0.999))
+    limit = float(np.quantile(np.sqrt(np.minimum(distances.min(axis=1), 1e6)), 0.99))
     return Neighbourhood(label, scale, examples, tuple(names[chosen].tolist()), max(limit, rows.shape[1] ** 0.5))
