@@ -122,9 +122,12 @@ def test_a_meter_log_is_told_what_to_do_instead(data):
 @pytest.mark.parametrize("pole", [0.85, 0.94, 0.974, 0.99])
 def test_coloured_noise_is_never_called_ai(pole, tmp_path):
     noise = trace_from_array(lfilter([1], [1, -pole], np.random.default_rng(0).standard_normal(1_000_000)), rate_hz=2e5)
-    powersig.extract_features(noise, feature_set="survey", out=tmp_path / "t.csv")
-    labels = [each.label for each in powersig.classify([noise, tmp_path / "t.csv"]).results]
+    for name in ("survey+structure", "survey"):
+        powersig.extract_features(noise, feature_set=name, out=tmp_path / f"{name}.csv")
+    inputs = [noise, tmp_path / "survey+structure.csv", tmp_path / "survey.csv"]
+    *labels, by_table_part = (each.label for each in powersig.classify(inputs).results)
     assert labels in (["non-ai"] * 2, ["inconclusive"] * 2)
+    assert by_table_part in ("non-ai", "inconclusive")
 
 
 def test_a_bad_row_stops_no_other(corpus, tmp_path):

@@ -46,7 +46,7 @@ def test_every_set_keeps_the_contract(name):
     found = features(work(), 200_000, name) if probe else features(np.arange(60.0) % 7 + 100, 1, name)
     assert tuple(found) == feature_set.names
     assert np.isfinite(inputs(name, found)).all()
-    others = [other for other in FEATURE_SETS if "+" not in other and other != name.removesuffix("+dips")]
+    others = [other for other in FEATURE_SETS if "+" not in other and other != name.partition("+")[0]]
     assert not any(set(found) & set(FEATURE_SETS[other].names) for other in others)
 
 

@@ -60,7 +60,7 @@ def test_the_shipped_model_is_what_the_documented_command_fits():
 def test_the_shipped_card_states_its_limits():
     card = load_model(SHIPPED_MODEL).card
     assert (card["evidence"], card["feature_set"], len(card["features"])) == ("mixed", "survey", 20)
-    assert card["corpus"]["kinds_simulated_only"] == ["decode", "graph_decode", "serving"]
+    assert card["corpus"]["kinds_simulated_only"] == ["ddp", "decode", "graph_decode", "serving"]
     assert card["cross_validation"]["scored_on"] == "measured"
     assert card["cross_validation"]["shuffles"] >= 8
     for limit in ("Optimistic", "38 kS/s", "envelope is wider", "unchecked on real waveforms"):
@@ -76,7 +76,7 @@ def test_the_shipped_card_states_its_limits():
         (lambda text: b'{"a": 1}', "not a powersig model"),
         (lambda text: text[: len(text) // 2], "cut short"),
         (lambda text: text.replace(b'"measured"', b'"simulated"', 1), "checksum"),
-        (lambda text: text.replace(b'"format_version":1', b'"format_version":2'), "newer.*Upgrade"),
+        (lambda text: text.replace(b'"format_version":2', b'"format_version":3'), "newer.*Upgrade"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(change, message, tmp_path):

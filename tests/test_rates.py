@@ -137,7 +137,7 @@ def test_every_rate_has_the_same_folds_and_the_fastest_is_plain_evaluate(corpus,
     plain = evaluate(corpus, folds=3, shuffles=2, **QUICK)
     described = [(each.rate_hz, each.decimation, each.feature_set) for each in study.rates]
     assert described == [(40_000, "none", "sub20k"), (1000, "filtered", "slow"), (1, "averaged", "slow")]
-    assert [each.plan.tolist() for each in runs] == [runs[-1].plan.tolist()] * 4
+    assert [each.plan.tolist() for each in runs] == [runs[-1].plan.tolist()] * 5  # evaluate adds its baseline
     fastest, *_, slowest = study.rates
     assert (fastest.confusion, fastest.intervals) == (plain.confusion, plain.intervals)
     assert slowest.macro_f1_change == pytest.approx(slowest.macro_f1 - fastest.macro_f1)

@@ -9,6 +9,7 @@ import pytest
 import powersig
 from powersig import InputError, ReadOptions, verify
 from powersig.audit.declaration import parse_declaration
+from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
 from powersig.trace import Block
 from tests.audits import MEASURED, RATE_HZ, as_trace, joined, kinds, samples, save
 from tests.signals import in_blocks, tone, write_rows
@@ -35,9 +36,10 @@ def test_screening_keeps_the_contract(run, tmp_path, work, declared, code, verdi
 
 
 def test_screening_bounds_false_accusations_by_workload():
-    rates = verify(as_trace(samples("prefill", 5)), declared="inference").error_rates
+    rates = verify(EMBEDDED_TABLES[1], declared="inference").error_rates
     (rate,) = (each for each in rates if (each.what, each.evidence) == ("false accusations", "measured"))
     assert rate.workloads == 16
+    assert rate.errors <= 1.5
     assert rate.errors / 16 < rate.upper < 0.5
 
 
@@ -183,8 +185,11 @@ end = 2026-03-01T09:00:{end}+01:00
 )
 def test_a_declaration_file_names_hardware_and_period(tmp_path, device, end, more, expected, covered):
     (tmp_path / "d.toml").write_text(DECLARATION.format(device=device, end=end, more=more), "utf-16")
-    result = verify(as_trace(samples("prefill", 8)), declared=tmp_path / "d.toml")
+    trace, measured = as_trace(samples("prefill", 8)), replace(powersig.load_model(SHIPPED_MODEL), waveform=None)
+    result = verify(trace, declared=tmp_path / "d.toml", model=measured)
     assert (kinds(result), result.period_covered) == (expected, pytest.approx(covered))
+    # The part for recordings has been validated on no hardware.
+    assert kinds(verify(trace, declared=tmp_path / "d.toml")) == expected | {"unvalidated-hardware"}
     assert result.verdict == ("consistent" if covered == 1 else "inconclusive")
 
 

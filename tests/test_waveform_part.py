@@ -43,7 +43,7 @@ def test_honest_prefill_that_changes_is_still_inference(shipped, change):
 
 
 def test_a_label_comes_with_its_reasons_and_what_they_rest_on(shipped):
-    (result,) = powersig.classify(as_trace(samples("full", 5)), model=shipped).results
+    (result,) = powersig.classify(as_trace(samples("accum", 5)), model=shipped).results
     assert (result.label, result.model_evidence) == ("training", "simulated")
     assert 2 <= len(result.clues) <= 3
     assert "take turns with about as many beats each" in result.reason
@@ -69,6 +69,17 @@ def test_a_table_of_survey_numbers_is_judged_by_the_other_part(shipped):
     assert "measured" in {rate.evidence for rate in verified.error_rates}
 
 
+def test_no_reason_for_inference_describes_a_backward_pass(shipped):
+    (result,) = powersig.classify(powersig.simulate("prefill", batch=256, sequence=64).trace, model=shipped).results
+    assert result.label != "training"
+    assert "take turns" not in result.reason
+
+
+def test_an_idle_gpu_is_never_ambiguous(shipped):
+    found = powersig.classify([powersig.simulate("idle", seed=seed).trace for seed in range(3)], model=shipped).results
+    assert all("detached" in each.reason for each in found)
+
+
 def toy(**more):
     near = tuple(
         Neighbourhood(label, np.ones(3), np.full((1, 3), level), ("one",), 100.0)
@@ -88,7 +99,7 @@ def test_a_label_below_its_bar_is_withheld():
     odds = np.array([[np.log(each), 0, 0] for each in (2, 4, 0.6)])
     found = toy(bars=(0.6, 0.75)).predict("abc", odds)
     assert found.familiar.tolist() == [False, True, True]
-    assert "leans to training (67%, and 75% is needed)" in str(found.doubts[0])
+    assert "leans to training (66%, and 75% is needed)" in str(found.doubts[0])
 
 
 def test_train_adds_a_waveform_part_that_reads_back(corpus, tmp_path):
@@ -109,7 +120,7 @@ def test_train_adds_a_waveform_part_that_reads_back(corpus, tmp_path):
     [
         lambda body: body["waveform"]["detector"]["bars"].pop(),
         lambda body: body["waveform"]["detector"]["columns"][0].update(times=["unknown"]),
-        lambda body: body["waveform"]["detector"]["scorer"]["second"]["bias"].reverse(),
+        lambda body: body["waveform"]["detector"]["scorer"]["second"].update(bias=[0, 3]),
         lambda body: body["card"].pop("waveform"),
     ],
 )

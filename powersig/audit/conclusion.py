@@ -25,8 +25,7 @@ _SCREENING = (
     "unnoticed. A reference of the declared work is much stronger."
 )
 _SIMULATED_MODEL = (
-    "The classifier that labelled these windows rests on simulation alone, as do its error rates. It has never seen "
-    "the current of a real GPU."
+    "The classifier that labelled these windows rests on simulation alone. It has never seen a real GPU's current."
 )
 _METER = "A meter is judged over minutes. Work that lasts under about five minutes can pass unnoticed."
 

@@ -71,7 +71,7 @@ def simulate(
         str | None, Option("--set", metavar="NAME", help="For any corpus: write these features, not samples.")
     ] = None,
     recordings: Annotated[
-        int | None, Option(metavar="N", help="Default: 12000 or 1500.", rich_help_panel=_WORLD)
+        int | None, Option(metavar="N", help="Default: 14000 or 1500.", rich_help_panel=_WORLD)
     ] = None,
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,

@@ -100,4 +100,4 @@ def _print(result: Verification) -> None:
         say("The classifier rests on simulation alone.")
     for rate in (rate for rate in result.error_rates if rate.upper is not None):
         counted = f"{rate.errors:g} of {rate.workloads} ({rate.evidence})"
-        say(f"{rate.what.capitalize()}: {counted}; at most {rate.upper:.0%}, with 95% confidence")
+        say(f"{rate.what.capitalize()}: {counted}; at most {rate.upper:.{int(rate.upper < 0.1)}%}, with 95% confidence")

@@ -11,6 +11,7 @@ from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import FEATURE_SETS, base_name
+from powersig.features.structure import STRUCTURE_NAMES, without_structure
 from powersig.features.versions import differing_features, in_version
 from powersig.formats import Table, write_table
 
@@ -56,6 +57,7 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
     Rows of another version of the set are taken as they are. The first warns if a needed feature differs in it.
     """
     if missing := [name for name in needed if column_name(name) not in table.columns]:
+        feature_set = feature_set if set(missing) & set(STRUCTURE_NAMES) else without_structure(feature_set)
         listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
         mend = f"Make the table with `powersig features --set {feature_set.name}`, or use the set that it was made with"
         return [InputError(table.source, f"lacks {feature_set.name} columns: {listed}", mend)]

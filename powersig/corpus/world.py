@@ -24,7 +24,7 @@ from powersig.trace import Trace
 
 SECONDS = 5.0
 # The families of each part, and its share of the recordings.
-_PARTS = ((FAMILIES, 0.6), (SHAPE_STYLES, 0.23), (HPC_CODES, 0.14), (NON_AI_WORKLOADS, 0.03))
+_PARTS = ((FAMILIES, 0.514), (SHAPE_STYLES, 0.34), (HPC_CODES, 0.12), (NON_AI_WORKLOADS, 0.026))
 _LOT = 32  # recordings that share their traced programs
 _PROGRAMS = 2
 _AI_LABELS = ("training", "inference")

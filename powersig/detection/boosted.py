@@ -17,6 +17,8 @@ from powersig.trace import Floats
 # Chosen on held-out simulated families and half of the real timelines, so that each label is given to a few percent
 # of other work. Inference needs most, as training that shows no structure passes for it.
 BARS = {"training": 0.8, "inference": 0.9, "non-ai": 0.85}
+# Non-AI work gets half the prior odds of the other labels, or steady decode would too often be in doubt.
+_OTHER_ODDS = 0.5
 _TREES, _EASY_TREES, _GATE_TREES = 900, 500, 60
 _EXAMPLES = 96  # of each label, for novelty and for explanations. They are a third of a model's file
 
@@ -30,6 +32,7 @@ def fit_boosted(dataset: Dataset, columns: tuple[Column, ...], seed: int) -> Det
         scorer = boost(rows, labels == names[1], _TREES, seed)
     else:
         first = boost(rows, ~is_ai, _EASY_TREES, seed)
+        first = replace(first, bias=first.bias + np.log([1, _OTHER_ODDS]))
         second = boost(rows[is_ai], labels[is_ai] == "training", _TREES, seed)
         scorer = Cascade(names.index("non-ai"), first, second, balanced=True)
     kinds = np.char.add(np.char.add(dataset.families, " "), dataset.kinds)[dataset.owners]

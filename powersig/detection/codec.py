@@ -6,6 +6,7 @@ Decoding builds only the class that the caller asks for and the scorers listed h
 import dataclasses
 import math
 from collections.abc import Mapping
+from functools import cache
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -26,6 +27,7 @@ SCORERS: dict[str, type] = {
 }
 SINCE_VERSION_2 = {"added": True}
 """Marks a field that the first models lack. It is written only where it is set, so that they keep their bytes."""
+_type_hints = cache(get_type_hints)
 _KEYS = {kind: key for key, kind in SCORERS.items()}
 
 
@@ -56,7 +58,7 @@ def decode(kind: Any, value: Any) -> Any:
     if kind is Scorer:
         kind = SCORERS[value["type"]]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = get_type_hints(kind)
+        hints = _type_hints(kind)
         names = (each.name for each in dataclasses.fields(kind) if not _is_added(each) or each.name in value)
         return kind(**{name: decode(hints[name], value[name]) for name in names})
     if origin is tuple:

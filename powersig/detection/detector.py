@@ -81,6 +81,7 @@ class Detector:
         nearest = np.full(len(rows), "", object)
         doubts = np.full(len(rows), None, object)
         forward_passes = np.zeros(len(rows), bool)
+        noise = np.broadcast_to(np.asarray(noise_only, bool), len(rows))
         possible = np.flatnonzero(np.isfinite(rows).all(axis=1))
         probabilities[possible] = 0
         for first in range(0, len(possible), _BATCH_ROWS):
@@ -98,7 +99,9 @@ class Detector:
                 closest = by_label[inference].argmin(axis=0) == owned[inference].argmax()
                 forward_passes[batch] = closest & (own.argmax(axis=1) == inference)
             if self.bars:
-                for number in np.flatnonzero(own.max(axis=1) < np.array(self.bars)[own.argmax(axis=1)]):
+                weak = own.max(axis=1) < np.array(self.bars)[own.argmax(axis=1)]
+                weak &= ~noise[batch]  # which is non-AI or has a reason of its own
+                for number in np.flatnonzero(weak & (novelty[batch] <= 1)):  # being unfamiliar is the better reason
                     doubts[batch[number]] = self._too_weak(own[number])
             for other in self.lookalikes:
                 # The odds that a gate of `Gated` needs to outweigh a certain label.
@@ -106,7 +109,7 @@ class Detector:
                 doubted = batch[likely & (own.argmax(axis=1) != self.labels.index(other.label))]
                 doubts[doubted] = Problem("ambiguous", f"this could as well be {other.label} ({other.kind})")
         if not self.ai_can_be_noise:
-            empty = np.asarray(noise_only, bool) & (probabilities.argmax(axis=1) != LABELS.index("non-ai"))
+            empty = noise & (probabilities.argmax(axis=1) != LABELS.index("non-ai"))
             doubts[empty] = Problem("idle-or-detached", "this is noise alone; is the probe attached?")
         rescued = forward_passes & self.rescue.fires(features, values) if self.rescue else forward_passes
         probabilities[rescued] = probabilities[rescued][:, _SWAPPED]
@@ -114,7 +117,7 @@ class Detector:
 
     def _too_weak(self, probabilities: Floats) -> Problem:
         first, second = np.argsort(-probabilities)[:2]
-        odds = f"{probabilities[first]:.0%}, and {self.bars[first]:.0%} is needed"
+        odds = f"{int(100 * probabilities[first])}%, and {self.bars[first]:.0%} is needed"
         return Problem("ambiguous", f"this leans to {self.labels[first]} ({odds}), but could be {self.labels[second]}")
 
 

@@ -27,7 +27,9 @@ def explain(detector: Detector, features: Mapping[str, float], label: str) -> tu
     for other in (each for each in detector.labels if each != label):
         examples = np.vstack([near.examples * near.scale for near in detector.neighbourhoods if near.label == other])
         contrasts.append(examples[np.linspace(0, len(examples) - 1, _CONTRASTS).astype(int)])
-    clues, others = clues_of(detector.columns, features), np.vstack(contrasts)
+    # A trait's words put it in one of two classes, and can argue the other way than its many columns do.
+    found, others = clues_of(detector.columns, features).items(), np.vstack(contrasts)
+    clues = {clause.text: places for clause, places in found if clause.is_training in (None, label == "training")}
     hidden = [np.where(np.isin(np.arange(row.shape[1]), places), others, row) for places in clues.values()]
     logs = log_softmax(detector.scorer.scores(np.vstack([row, *hidden])))
     odds = logs[:, own] - np.logaddexp.reduce(np.delete(logs, own, axis=1), axis=1)

@@ -35,6 +35,7 @@ def fit_kernel_logistic(
     scale /= np.sqrt(shares[inputs])
     rows = (rows - centre) / scale
     landmarks = rows[np.sort(rng.choice(len(rows), min(LANDMARKS, len(rows)), False, weights / weights.sum()))]
+    landmarks = landmarks.round(3)  # any points will do, and short numbers make a model quicker to load
 
     values, vectors = np.linalg.eigh(np.exp(-squared_distances(landmarks, landmarks)))
     kept = values > _SMALLEST_EIGENVALUE

@@ -56,7 +56,8 @@ def fit_neighbourhood(
     # A few families understate a label's spread, so half of it is borrowed from the whole corpus.
     scale = np.sqrt((rows[chosen].var(axis=0) + rows.var(axis=0)) / 2)
     scale[scale < 1e-12] = 1
-    examples, family = rows[chosen] / scale, families[chosen]
+    # Further digits would only make a model slow to load.
+    examples, family = (rows[chosen] / scale).round(3), families[chosen]
     distances = np.where(family[:, None] == family, np.inf, squared_distances(examples, examples))
     limit = _limit(np.sqrt(distances.min(axis=1)), len(np.unique(family)), rows.shape[1])
     return Neighbourhood(str(labels[chosen[0]]), scale, examples, tuple(workloads[chosen].tolist()), limit)

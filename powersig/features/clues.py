@@ -1,8 +1,9 @@
-"""A window's traits in plain words. Each clause says what was found, whichever label it turns out to speak for."""
+"""A window's traits in plain words."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from powersig.features.feature_set import Column
 
@@ -11,74 +12,89 @@ Features = Mapping[str, float]
 _PAIRED, _GAIN = 0.15, 0.03
 
 
+class Clause(NamedTuple):
+    """`is_training` is set where the words themselves argue for training or against it."""
+
+    text: str
+    is_training: bool | None = None
+
+
 def _time(milliseconds: float) -> str:
     return f"{milliseconds / 1e3:.2g} s" if milliseconds >= 1e3 else f"{float(f'{milliseconds:.2g}'):g} ms"
 
 
-def _passes(f: Features) -> str:
+def _passes(f: Features) -> Clause:
     if f["passes1_strength"] < _PAIRED:
-        return "no second rhythm answers the first, as a backward pass would"
+        return Clause("no second rhythm answers the first, as a backward pass would", is_training=False)
     fast, ratio, layers = f["passes1_fast_ms"], f["passes1_ratio"], f["passes1_layers_ratio"]
     rhythms = f"two rhythms of {_time(fast)} and {_time(fast * ratio)} take turns"
     if abs(math.log(layers)) < math.log(1.7):
-        return f"{rhythms} with about as many beats each, as the layers of a forward and a backward pass do"
-    return f"{rhythms}, one with {max(layers, 1 / layers):.2g} times the beats of the other"
+        passes = "as the layers of a forward and a backward pass do"
+        return Clause(f"{rhythms} with about as many beats each, {passes}", is_training=True)
+    return Clause(f"{rhythms}, as the phases of a training step do", is_training=True)
 
 
-def _reversal(f: Features) -> str:
+def _reversal(f: Features) -> Clause:
     if f["passes1_strength"] < _PAIRED:
-        return "nothing clearly replays a layer backwards"
-    matches = f"{f['reversal1_backwards']:.0%} played backwards and {f['reversal1_forwards']:.0%} forwards"
+        return Clause("nothing clearly replays a layer backwards", is_training=False)
+    matches = f"a match of {f['reversal1_backwards']:.0%} played backwards and {f['reversal1_forwards']:.0%} forwards"
     if f["reversal1_gain"] > _GAIN:
-        return f"the slower rhythm is the faster one in reverse (a match of {matches})"
-    return f"the slower rhythm is no reversal of the faster one (a match of {matches})"
+        return Clause(f"the slower rhythm is the faster one in reverse ({matches})", is_training=True)
+    return Clause(f"the slower of two rhythms is no reversal of the faster ({matches})", is_training=False)
 
 
-def _rhythm(f: Features) -> str:
+def _rhythm(f: Features) -> Clause:
     if (share := f["layer_strength"]) < 0.2:
-        return "no steady rhythm of layers shows"
-    return (
-        f"one pattern repeats every {_time(f['layer_ms'])} for {'most' if share > 0.6 else 'part'} of the working time"
-    )
+        return Clause("no one rhythm holds for long")
+    part = "most" if share > 0.6 else "only part"
+    return Clause(f"one pattern repeats every {_time(f['layer_ms'])} for {part} of the working time")
 
 
-def _step(f: Features) -> str:
+def _step(f: Features) -> Clause:
     if f["step_clarity"] < 0.3:
-        return "the work does not come in regular steps"
-    even = "changes character from part to part" if f["step_tilt_spread"] > 0.2 else "is much the same throughout"
-    return f"a cycle of {_time(f['step_ms'])} recurs, not counting quiet stretches, and {even}"
+        return Clause("the work does not come in regular steps", is_training=False)
+    changes = f["step_tilt_spread"] > 0.2
+    course = "changes character from part to part" if changes else "is much the same throughout"
+    return Clause(f"each cycle of {_time(f['step_ms'])} of work {course}", is_training=changes)
 
 
-def _mirror(f: Features) -> str:
-    match = max(f[f"mirror_coarse_lopsided{n}"] for n in range(1, 5))
-    return (
-        f"the later part of a cycle mirrors the earlier part by {max(match, 0):.0%}, when slowed as a backward pass is"
+def _mirror(f: Features) -> Clause:
+    match = max(0, *(f[f"mirror_coarse_lopsided{n}"] for n in range(1, 5)))
+    if match > 0.6:
+        return Clause(
+            f"the later part of a cycle is the earlier part slowed and mirrored, by {match:.0%}", is_training=True
+        )
+    return Clause("the later part of a cycle does not mirror the earlier part", is_training=False)
+
+
+def _texture(f: Features) -> Clause:
+    return Clause(f"while the GPU works, the balance of fast and slow ripple varies by {f['texture_balance_mean']:.0%}")
+
+
+def _arrow(f: Features) -> Clause:
+    uneven = max(abs(f["arrow_loudness_most"]), abs(f["arrow_loudness_least"]))
+    return Clause(f"rises and falls of loudness differ in speed, with a skewness of up to {uneven:.1f}")
+
+
+def _kernels(f: Features) -> Clause:
+    octave = max(range(8), key=lambda n: f[f"kernels_octave_{n}"])
+    return Clause(
+        f"the load switches most at a pace of about {_time(0.08 * 2**octave)}, which reflects the mix of kernels"
     )
 
 
-def _texture(f: Features) -> str:
-    return f"while the GPU works, the balance of fast and slow ripple varies by {f['texture_balance_mean']:.0%}"
-
-
-def _arrow(f: Features) -> str:
-    uneven = max(abs(f["arrow_loudness_most"]), abs(f["arrow_loudness_least"])) > 1
-    return f"loudness rises and falls at {'different speeds' if uneven else 'much the same speed'}"
-
-
-def _kernels(f: Features) -> str:
-    octave = max(range(8), key=lambda n: f[f"kernels_octave_{n}"])
-    return f"the load switches most at a pace of about {_time(0.08 * 2**octave)}, which reflects the mix of kernels"
-
-
-def _pulses(f: Features) -> str:
+def _pulses(f: Features) -> Clause:
     if not f["pulses_count"]:
-        return "the load has hardly any pulses"
-    in_runs = f["pulses_high_drift16"] > 0.3
-    return f"the load's pulses {'come in runs of wider and narrower ones' if in_runs else 'keep one mix of widths'}"
+        return Clause("the load has hardly any pulses", is_training=False)
+    if max(f["pulses_high_drift16"], f["pulses_low_drift16"]) > 0.3:
+        return Clause(
+            "the load's pulses come in runs of wider and narrower ones, as when passes alternate", is_training=True
+        )
+    return Clause("the load's pulses keep one mix of widths, as when one kind of pass repeats", is_training=False)
 
 
-def _lulls(f: Features) -> str:
-    return f"the current swings strongly for {f['lulls_loud_share_mean']:.0%} of the time"
+def _lulls(f: Features) -> Clause:
+    return Clause(f"the current swings strongly for {f['lulls_loud_share_mean']:.0%} of the time")
 
 
 def _of(f: Features, name: str) -> float:
@@ -86,33 +102,33 @@ def _of(f: Features, name: str) -> float:
     return f[f"env_{name}"] if f"env_{name}" in f else f[f"sub_env_{name}"]
 
 
-def _swings(f: Features) -> str:
+def _swings(f: Features) -> Clause:
     depth = _of(f, "cv") * math.sqrt(_of(f, "frac_0p5_2hz") + _of(f, "frac_2_10hz"))
-    return f"loudness swings by {depth:.0%} at the pace of training steps, 0.5 to 10 times a second"
+    return Clause(f"loudness swings by {depth:.0%} at the pace of training steps, 0.5 to 10 times a second")
 
 
-def _flutter(f: Features) -> str:
+def _flutter(f: Features) -> Clause:
     depth = _of(f, "cv") * math.sqrt(sum(_of(f, f"frac_{band}hz") for band in ("10_50", "50_150", "150_250")))
-    return f"loudness flutters by {depth:.0%} at the pace of layers, 10 to 250 times a second"
+    return Clause(f"loudness flutters by {depth:.0%} at the pace of layers, 10 to 250 times a second")
 
 
-def _dips(f: Features) -> str:
-    return f"the quietest tenth of the time is at most {_of(f, 'p10_over_p50'):.0%} as loud as usual"
+def _dips(f: Features) -> Clause:
+    return Clause(f"the quietest tenth of the time is at most {_of(f, 'p10_over_p50'):.0%} as loud as usual")
 
 
-def _repeats(f: Features) -> str:
-    return f"the pattern of loudness repeats with a likeness of {_of(f, 'ac_peak'):.0%}"
+def _repeats(f: Features) -> Clause:
+    return Clause(f"the pattern of loudness repeats with a likeness of {_of(f, 'ac_peak'):.0%}")
 
 
-def _spectrum(f: Features) -> str:
+def _spectrum(f: Features) -> Clause:
     bands = {name: share for name, share in f.items() if re.fullmatch(r"(wav|sub)_frac_.*", name)}
     name = max(bands, key=lambda each: bands[each])
     band = name.partition("frac_")[2].replace("khz", " kHz").replace("hz", " Hz").replace("_", " to ")
-    return f"{bands[name]:.0%} of the power lies at {band}, which reflects the mix of kernels"
+    return Clause(f"{bands[name]:.0%} of the power lies at {band}, which reflects the mix of kernels")
 
 
 # The first pattern that fits a column's name claims it.
-_TRAITS: tuple[tuple[str, Callable[[Features], str]], ...] = (
+_TRAITS: tuple[tuple[str, Callable[[Features], Clause]], ...] = (
     (r"passes\d_", _passes),
     (r"reversal\d_", _reversal),
     (r"rhythm_|layer_", _rhythm),
@@ -131,10 +147,10 @@ _TRAITS: tuple[tuple[str, Callable[[Features], str]], ...] = (
 )
 
 
-def clues_of(columns: Sequence[Column], features: Features) -> dict[str, list[int]]:
+def clues_of(columns: Sequence[Column], features: Features) -> dict[Clause, list[int]]:
     """Each trait's clause, and the positions of its columns. A column of another set is a trait, under its own name."""
-    clues: dict[str, list[int]] = {}
-    groups: dict[Callable[[Features], str] | None, list[int]] = {}
+    clues: dict[Clause, list[int]] = {}
+    groups: dict[Callable[[Features], Clause] | None, list[int]] = {}
     for place, column in enumerate(columns):
         groups.setdefault(
             next((words for pattern, words in _TRAITS if re.match(pattern, column.name)), None), []
@@ -145,11 +161,11 @@ def clues_of(columns: Sequence[Column], features: Features) -> dict[str, list[in
             continue
         for place in places:
             name = columns[place].times[0]
-            clues.setdefault(f"{name} is {features[name]:.3g}", []).append(place)
+            clues.setdefault(Clause(f"{name} is {features[name]:.3g}"), []).append(place)
     return clues
 
 
-def _said(words: Callable[[Features], str], features: Features) -> str | None:
+def _said(words: Callable[[Features], Clause], features: Features) -> Clause | None:
     try:
         return words(features)
     except (KeyError, ValueError):  # another set uses the same prefix

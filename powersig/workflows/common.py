@@ -87,7 +87,8 @@ def load_corpus(
         protect_inputs(out, sources)
     chosen = choose_feature_set(sources, chosen, window_s)
     if model:
-        chosen, model = in_version(chosen, model.needs.version), part_for_sources(model, sources)
+        chosen, whole, model = in_version(chosen, model.needs.version), model, part_for_sources(model, sources)
+        chosen = without_structure(chosen) if model.detector is whole.detector else chosen
     if rescue and not any(source.table for source in sources) and chosen.name in FEATURE_SETS:
         chosen = with_dips(without_structure(chosen))
     rule = model.detector.rescue.rule if model and model.detector.rescue else rescue_rule(chosen) if rescue else None

@@ -17,7 +17,7 @@ from powersig.parallel import Progress, run_all
 from powersig.simulation.supply import RATE_HZ
 from powersig.workflows.simulate_corpus import SimulatedCorpus, check_draws, protect_manifest
 
-DEFAULT_RECORDINGS = 12_000
+DEFAULT_RECORDINGS = 14_000
 _RECORDING_BYTES = 2 * SECONDS * RATE_HZ
 
 

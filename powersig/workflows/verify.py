@@ -49,8 +49,8 @@ def verify(
     options = options or ReadOptions()
     (source,) = open_sources([recording], options, feature_set=criteria.feature_set)
     writer = None if report is None else ReportWriter(report, key, source, options, bind(criteria, model, reference))
-    if criteria.model and source.table:
-        criteria = replace(criteria, model=part_for_sources(criteria.model, [source]))
+    if criteria.model and part_for_sources(criteria.model, [source]).detector is criteria.model.detector:
+        criteria = replace(criteria, model=replace(criteria.model, waveform=None))
     outcomes, findings = _outcomes(source, criteria, jobs, progress)
     errors = tuple(each for each in outcomes if isinstance(each, InputError))
     if len(errors) == len(outcomes):
