@@ -1,5 +1,7 @@
 """Arguments in, text out. A command imports its workflow only when it runs, so `--help` loads no scientific library."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -12,6 +14,9 @@ def main() -> None:
     """Run the command line. Bad input exits 2, and a bug exits 4 so that a crash is never read as a verdict."""
     # The work is spread over processes. Threads within one only spin on matrices this small.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and a model's arrays make many objects and no garbage. Searching them, also at exit, would be wasted time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     from powersig.cli.app import app
     from powersig.cli.output import print_error
     from powersig.errors import PowersigError

@@ -52,6 +52,8 @@ def encode(value: Any) -> Any:
 
 def decode(kind: Any, value: Any) -> Any:
     """Build a value of a type from JSON values. Raises KeyError, TypeError or ValueError if they do not fit it."""
+    if kind in (str, int, bool):  # first, as a model holds thousands of names
+        return _expect(kind, value)
     origin = get_origin(kind)
     if origin is UnionType:  # something or None
         return None if value is None else decode(get_args(kind)[0], value)
@@ -62,7 +64,8 @@ def decode(kind: Any, value: Any) -> Any:
         names = (each.name for each in dataclasses.fields(kind) if not _is_added(each) or each.name in value)
         return kind(**{name: decode(hints[name], value[name]) for name in names})
     if origin is tuple:
-        return tuple(decode(get_args(kind)[0], item) for item in _expect(list, value))
+        inner = get_args(kind)[0]
+        return tuple(decode(inner, item) for item in _expect(list, value))
     if origin is Literal:
         if value not in get_args(kind):
             raise ValueError(f"expected one of {get_args(kind)}")
@@ -73,8 +76,6 @@ def decode(kind: Any, value: Any) -> Any:
         if not math.isfinite(value):
             raise ValueError("a number is not finite")
         return float(value)
-    if kind in (str, int, bool):
-        return _expect(kind, value)
     array = np.array(_expect(list, value), np.int64 if kind == Integers else np.float64)
     if array.ndim > 2 or not np.isfinite(array).all():
         raise ValueError("an array has too many dimensions or is not finite")

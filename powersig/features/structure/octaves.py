@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from powersig.dsp.coupling import COIL_CORNER_HZ
 from powersig.dsp.resample import LowPass, Resampler
+from powersig.features.statistics import percentiles
 from powersig.trace import Floats
 
 RATE_HZ = 25_000.0
@@ -48,7 +49,7 @@ class Octaves:
         even kernel passes for one.
         """
         loudness, load = np.log(self.power[PAUSE_SCALE][:3].sum(axis=0) + TINY), self.load[PAUSE_SCALE]
-        floor, top = np.percentile(loudness, (1, 98))
+        floor, top = percentiles(loudness, (1, 98))
         quiet = loudness < min(floor + 1, top - 1.5)
         quiet[1:-1] |= quiet[2:] & quiet[:-2] & (loudness[1:-1] < floor + 1.6)
         return quiet, -1 if quiet.any() and load[quiet].mean() > load.mean() else 1

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from powersig.features.statistics import percentiles
 from powersig.features.structure.octaves import RATE_HZ, TINY, Octaves, cosine
 from powersig.features.structure.rhythm import FRAME, Mask, Rhythms
 from powersig.trace import Floats
@@ -93,12 +94,12 @@ def _describe_turns(rhythms: Rhythms, fast: Mask, slow: Mask, lags: Floats) -> l
     starts, is_slow = rhythms.starts[fast | slow], slow[fast | slow]
     changes = np.flatnonzero(np.diff(is_slow)) + 1
     counts, turn_is_slow = np.diff(changes, prepend=0, append=len(starts)), is_slow[np.append(0, changes)]
-    spacing = float(np.median(np.diff(rhythms.starts)))
+    spacing = percentiles(np.diff(rhythms.starts).astype(float), (50,))[0]
     layers = (counts * spacing + FRAME / 2) / lags[turn_is_slow.astype(int)]
     gaps = (starts[changes] - starts[changes - 1]) / FRAME
     mismatches, to_slow = np.abs(np.diff(np.log(layers))), turn_is_slow[1:]
     parts = (layers[~turn_is_slow], layers[turn_is_slow], mismatches, gaps[to_slow], gaps[~to_slow])
-    return [float(np.median(each)) if len(each) else ABSENT for each in parts]
+    return [percentiles(each, (50,))[0] if len(each) else ABSENT for each in parts]
 
 
 def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:

@@ -6,6 +6,7 @@ backward pass has two products for each of the forward pass's, and its pulses gr
 
 import numpy as np
 
+from powersig.features.statistics import percentiles
 from powersig.features.structure.octaves import TINY, Octaves, cosine, skewness
 from powersig.trace import Floats
 
@@ -44,7 +45,7 @@ def describe(octaves: Octaves) -> list[float]:
 
 def _describe_series(values: Floats) -> list[float]:
     """Compute `_TRAITS`. Drift is the spread of means over runs of pulses, and the arrow their changes' skewness."""
-    p10, median, p90, p99 = np.percentile(values, (10, 50, 90, 99))
+    p10, median, p90, p99 = percentiles(values, (10, 50, 90, 99))
     centred = values - values.mean()
     sums = np.append(0, np.cumsum(centred, dtype=np.float64))
     means = [(sums[run:] - sums[:-run]) / run if len(values) > 3 * run else np.zeros(run + 1) for run in _RUNS]

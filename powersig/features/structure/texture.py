@@ -9,6 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from powersig.features.statistics import percentiles
 from powersig.features.structure.octaves import DEPTH, TINY, Octaves, cosine, loud_frames, relative_log, skewness
 from powersig.trace import Floats
 
@@ -35,7 +36,7 @@ SCALE_NAMES = (
 def describe(octaves: Octaves) -> list[float]:
     """Compute `NAMES`."""
     power = octaves.power[-1].mean(axis=1)
-    low, *inner, high = np.percentile(octaves.load[2][::3], (0.2, *_PERCENTS, 99.8))
+    low, *inner, high = percentiles(octaves.load[2][::3], (0.2, *_PERCENTS, 99.8))
     loads = [octaves.load[scale] for scale in _EDGE_SCALES]
     changes = [np.abs(np.diff(load)) for load in loads]
     return [
