@@ -98,6 +98,7 @@ def _print(result: Verification) -> None:
     say()
     if result.model_evidence == "simulated" and not result.reference:
         say("The classifier rests on simulation alone.")
-    for rate in (rate for rate in result.error_rates if rate.upper is not None):
-        counted = f"{rate.errors:g} of {rate.workloads} ({rate.evidence})"
-        say(f"{rate.what.capitalize()}: {counted}; at most {rate.upper:.{int(rate.upper < 0.1)}%}, with 95% confidence")
+    for rate in result.error_rates:
+        if rate.upper is not None:
+            counted, digits = f"{rate.errors:g} of {rate.workloads} ({rate.evidence})", int(rate.upper < 0.1)
+            say(f"{rate.what.capitalize()}: {counted}; at most {rate.upper:.{digits}%}, with 95% confidence")
