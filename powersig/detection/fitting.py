@@ -28,6 +28,9 @@ DOUBTFUL_KINDS = ("graph_decode",)
 _CAUGHT_SHARE = 0.75
 # Simulated work needs little weight where no measured work lies. At 0.1 it already cleared measured diluted LoRA.
 _SIMULATED_SHARE = 0.03
+# Simulated loops lie next to measured prefill of small batches, and calling that non-AI accuses it too. Chosen on the
+# measured rows.
+_MIXED_BARS = {"non-ai": 0.75}
 _BATCH_ROWS = 4096
 
 
@@ -70,6 +73,7 @@ def fit_detector(
         rescue=fit_rescue(rule, dataset.features, dataset.values[honest], families[honest])
         if rule and "training" in labels
         else None,
+        bars=tuple(_MIXED_BARS.get(name, 0.0) for name in np.unique(labels)) if dataset.evidence == "mixed" else (),
     )
 
 
