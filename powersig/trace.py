@@ -5,10 +5,13 @@ This module imports no scientific library, so that the command line can use it a
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from zoneinfo import ZoneInfo
 
 from powersig.errors import InputError
 
@@ -23,6 +26,7 @@ else:
 Sensor = Literal["probe", "meter"]
 Coupling = Literal["auto", "ac", "dc"]
 Evidence = Literal["measured", "simulated", "mixed"]
+NoteKind = Literal["cut-short", "lost-samples", "left-out", "trimmed", "clock-stepped"]
 
 LABELS = ("training", "inference", "non-ai")
 INCONCLUSIVE = "inconclusive"
@@ -37,6 +41,7 @@ class ReadOptions:
 
     `start_s` and `end_s` count from the first sample. `coupling` says whether a probe passes DC.
     `dtype` names the type of a file of bare samples, as NumPy spells it: `int16`, `float32`, `>i2`.
+    `timezone` is the IANA zone of time stamps that name none.
     """
 
     rate_hz: float | None = None
@@ -46,6 +51,7 @@ class ReadOptions:
     end_s: float | None = None
     coupling: Coupling = "auto"
     dtype: str | None = None
+    timezone: str | None = None
 
     def __post_init__(self) -> None:
         if self.rate_hz is not None and not 0 < self.rate_hz < math.inf:
@@ -58,6 +64,11 @@ class ReadOptions:
             raise InputError("--sensor", f"{self.sensor!r} is not a sensor kind", "Choose probe or meter")
         if self.coupling not in get_args(Coupling):
             raise InputError("--coupling", f"{self.coupling!r} is not a coupling", "Choose auto, ac or dc")
+        try:
+            ZoneInfo(self.timezone) if self.timezone is not None else None
+        except (LookupError, OSError, ValueError) as error:
+            mend = "Give an IANA name, such as Europe/Berlin or UTC"
+            raise InputError("--timezone", f"{self.timezone!r} is not a time zone", mend) from error
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,25 @@ class Block:
     times_s: Floats | None = None
 
 
+@dataclass(frozen=True)
+class Note:
+    """Something that limits what a trace can show. Audits read the `kind`, and people the `detail`.
+
+    | Kind | Means |
+    |---|---|
+    | cut-short | The source's own structure shows that its end is missing |
+    | lost-samples | Samples are missing, and no gap shows where |
+    | left-out | The source also holds the `devices`, which were not opened |
+    | trimmed | This was made from a stretch of a longer recording |
+    | clock-stepped | The stamps ran backwards at `start_s`. Time goes on from there, so later dates are off |
+    """
+
+    kind: NoteKind
+    detail: str
+    start_s: float | None = None
+    devices: tuple[str, ...] = ()
+
+
 class CutShort(str):
     """A warning that the file's own structure shows its end to be missing. No audit can clear such a recording."""
 
@@ -85,7 +115,9 @@ class Trace:
 
     `read(start_s)` yields the blocks in order. It may skip those that end before `start_s`, and need not.
     `origin` says what a file that powersig wrote was made from, and is empty for any other. `started` is the
-    first sample's time in ISO 8601, where the recorder noted it.
+    first sample's time in ISO 8601, where the source tells it; it has no offset if its zone is unknown.
+    `device` names the GPU or probe, such as `GPU 3`, where the source does. Its first sample came `offset_s` after
+    the first of any device of the source. `warnings` are for people, and `notes` are those that limit a verdict.
     """
 
     source: str
@@ -103,19 +135,44 @@ class Trace:
     warnings: tuple[str, ...] = ()
     origin: str = ""
     started: str | None = None
+    notes: tuple[Note, ...] = ()
+    device: str = ""
+    offset_s: float = 0.0
+
+    def noting(self, *remarks: str | Note) -> Trace:
+        """The same trace with more warnings and notes. A note's detail is a warning too."""
+        texts = (each.detail if isinstance(each, Note) else each for each in remarks)
+        notes = (each for each in remarks if isinstance(each, Note))
+        return replace(self, warnings=(*self.warnings, *texts), notes=(*self.notes, *notes))
 
     def blocks(self) -> Iterator[Block]:
         """Stream the samples whose time lies in [start_s, end_s)."""
         for block in self.read(self.start_s):
-            first, stop = self._index(block, self.start_s), self._index(block, self.end_s)
-            if stop - first == len(block.samples):
-                yield block
-            elif first < stop:
-                times_s = None if block.times_s is None else block.times_s[first:stop]
-                start_s = block.start_s + first / self.rate_hz if times_s is None else float(times_s[0])
-                yield Block(block.samples[first:stop], start_s, block.segment, times_s)
-            if stop < len(block.samples):
+            if part := self.within(block):
+                yield part
+            if self.is_past(block):
                 return
+
+    def within(self, block: Block) -> Block | None:
+        """The part of a block that lies in [start_s, end_s)."""
+        first, stop = self._index(block, self.start_s), self._index(block, self.end_s)
+        if stop - first == len(block.samples):
+            return block
+        if first >= stop:
+            return None
+        times_s = None if block.times_s is None else block.times_s[first:stop]
+        start_s = block.start_s + first / self.rate_hz if times_s is None else float(times_s[0])
+        return Block(block.samples[first:stop], start_s, block.segment, times_s)
+
+    def is_past(self, block: Block) -> bool:
+        """Whether a block reaches `end_s`."""
+        return self._index(block, self.end_s) < len(block.samples)
+
+    def end_of(self, block: Block) -> float:
+        """The time at which the sample after a block is due."""
+        if block.times_s is None:
+            return block.start_s + len(block.samples) / self.rate_hz
+        return float(block.times_s[-1]) + 1 / self.rate_hz
 
     def _index(self, block: Block, time_s: float) -> int:
         """Count the block's samples that come before a time."""
@@ -124,6 +181,20 @@ class Trace:
         # The margin keeps a sample that falls exactly on the time from being lost to rounding.
         position = (time_s - block.start_s) * self.rate_hz - 1e-4
         return math.ceil(min(max(position, 0), len(block.samples)))
+
+
+DeviceStream: TypeAlias = Iterator[tuple[Trace, Block | Note]]
+"""All devices of a source that can be read only once, as their samples arrive.
+
+A trace here only describes its device, and is the same object each time; nothing calls its `read`. Blocks are already
+cut to its stretch. A note that was not known when the device first appeared comes as an item of its own.
+"""
+
+
+def interleave(traces: Sequence[Trace]) -> DeviceStream:
+    """Stream some traces abreast."""
+    streams = (zip(repeat(trace), trace.blocks()) for trace in traces)
+    return heapq.merge(*streams, key=lambda item: item[0].offset_s + item[1].start_s)
 
 
 def trace_from_array(

@@ -42,6 +42,10 @@ Dtype = Annotated[
     str | None,
     Option("--dtype", metavar="TYPE", help="Type of the samples in a raw file, as int16.", rich_help_panel=_READING),
 ]
+Timezone = Annotated[
+    str | None,
+    Option("--timezone", metavar="ZONE", help="Of stamps that name none, as Europe/Berlin.", rich_help_panel=_READING),
+]
 
 FeatureSetName = Annotated[
     str | None,
@@ -99,9 +103,12 @@ def read_options(
     end: float | None,
     coupling: str,
     dtype: str | None,
+    timezone: str | None = None,
 ) -> ReadOptions:
     """Gather the options for reading recordings. `ReadOptions` checks them."""
-    return ReadOptions(rate, channel, cast(Sensor | None, sensor), start, end, cast(Coupling, coupling), dtype)
+    return ReadOptions(
+        rate, channel, cast(Sensor | None, sensor), start, end, cast(Coupling, coupling), dtype, timezone
+    )
 
 
 def split_list(names: str | None) -> list[str] | None:

@@ -38,12 +38,26 @@ def open_trace(path: str | os.PathLike[str], options: ReadOptions = ReadOptions(
     file = Path(path)
     with reading(file):
         trace: Trace = importlib.import_module(f"powersig.formats.{recognise(file, options)}").read(file, options)
+    return _guarded(trace, path, options)
 
+
+def _guarded(trace: Trace, path: str | os.PathLike[str], options: ReadOptions) -> Trace:
     def read(start_s: float) -> Iterator[Block]:
-        with reading(file):
+        with reading(Path(path)):
             yield from trace.read(start_s)
 
     return with_options(replace(trace, source=os.fspath(path), read=read), options)
+
+
+def open_traces(path: str | os.PathLike[str], options: ReadOptions = ReadOptions()) -> list[Trace]:  # noqa: B008
+    """Open every device of a recording in one pass, in the order of their indices, or the one that `options` names."""
+    file = Path(path)
+    with reading(file):
+        module = importlib.import_module(f"powersig.formats.{recognise(file, options)}")
+        found: list[Trace] = (
+            module.read_all(file, options) if hasattr(module, "read_all") else [module.read(file, options)]
+        )
+    return [_guarded(trace, path, options) for trace in found]
 
 
 def with_options(trace: Trace, options: ReadOptions) -> Trace:
