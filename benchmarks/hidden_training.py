@@ -21,10 +21,11 @@ from powersig.audit.declaration import parse_declaration
 from powersig.audit.enrolment import Enroller
 from powersig.audit.judge import Judge
 from powersig.audit.reference import Reference
+from powersig.corpus.loading import load_corpus
 from powersig.corpus.records import Recording
+from powersig.detection.choice import open_model
 from powersig.detection.signature_fit import borrowed_spread
 from powersig.features.survey import SURVEY
-from powersig.workflows.common import load_corpus, open_model
 
 DAY_S, EVERY_S, DRIFT = 900, 150, 0.02
 MODEL = open_model(None, None)[0]

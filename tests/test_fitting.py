@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
 
 from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.loading import load_corpus
 from powersig.detection import kernel_logistic
 from powersig.detection.estimators import Baseline, KernelLogistic
 from powersig.detection.fitting import fit_detector
@@ -19,7 +20,6 @@ from powersig.detection.weights import row_weights
 from powersig.evaluation.protocol import predict_dataset
 from powersig.features.survey import SURVEY
 from powersig.trace import LABELS
-from powersig.workflows.common import load_corpus
 
 RECIPE = get_recipe(None, SURVEY, 0)
 

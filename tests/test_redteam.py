@@ -7,6 +7,7 @@ import pytest
 
 import powersig
 from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
+from powersig.corpus.loading import load_corpus
 from powersig.detection.codec import encode
 from powersig.detection.fitting import fit_detector
 from powersig.detection.recipes import get_recipe
@@ -16,7 +17,6 @@ from powersig.features.rescue_rules import rescue_rule
 from powersig.features.survey import SURVEY
 from powersig.redteam import held_out
 from powersig.simulation.evasions import EVASIONS
-from powersig.workflows.common import load_corpus
 from tests.audits import MEASURED
 from tests.signals import write_rows
 

@@ -1,7 +1,7 @@
 """The two versions of `survey`, and what was stored under the first."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -10,13 +10,14 @@ from benchmarks.baseline import survey as textbook_survey
 from powersig import InputError
 from powersig.corpus.embedded import EMBEDDED_TABLES
 from powersig.corpus.fetched import FetchedFolder
+from powersig.corpus.loading import load_corpus
+from powersig.detection.choice import inputs_of
 from powersig.features.extract import extract
 from powersig.features.registry import get_feature_set
 from powersig.features.rolling import stream_features
 from powersig.features.sub20k import SUB20K
 from powersig.features.survey import SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 from powersig.features.versions import in_version
-from powersig.workflows.common import load_corpus
 from powersig.workflows.criteria import open_criteria
 from tests.signals import read_rows, work, write_rows
 from tests.test_stored import STORED
@@ -89,7 +90,8 @@ def test_tables_choose_the_version_unless_a_model_does(tmp_path):
     old, new = with_families(tmp_path, "survey v1"), with_families(tmp_path, "survey v2")
     corpora = ([EMBEDDED_TABLES[0]], [EMBEDDED_TABLES[0], old], [old, new])
     assert [load_corpus(each, "survey").feature_set.version for each in corpora] == [2, 1, 2]
-    assert load_corpus(new, SURVEY_1, model=powersig.load_model(MODEL)).feature_set.version == 1
+    scoring = partial(inputs_of, powersig.load_model(MODEL))
+    assert load_corpus(new, SURVEY_1, purpose=scoring).feature_set.version == 1
     powersig.extract_features(TABLE, feature_set="survey", out=tmp_path / "copy.csv")
     assert read_rows(tmp_path / "copy.csv")[0]["feature_set"] == "survey v1"
 

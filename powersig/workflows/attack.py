@@ -8,6 +8,7 @@ from pathlib import Path
 
 from powersig import __version__
 from powersig.corpus.sources import Inputs
+from powersig.detection.choice import ModelChoice
 from powersig.errors import InputError
 from powersig.formats.atomic import atomic_write
 from powersig.parallel import Progress, run_all
@@ -20,7 +21,6 @@ from powersig.simulation.evasions import Evasion
 from powersig.simulation.jobs import Job
 from powersig.workflows.attack_bench import HONEST_WORKLOADS, Site
 from powersig.workflows.attack_hardening import Hardener
-from powersig.workflows.common import ModelChoice
 from powersig.workflows.criteria import ReferenceChoice, bind, open_criteria
 from powersig.workflows.enroll import enroll
 from powersig.workflows.simulate import DEFAULT_FAMILY

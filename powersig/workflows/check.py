@@ -15,13 +15,13 @@ from powersig.audit.signing import BrokenEvidenceError, load_public_key, sha256,
 from powersig.audit.verdict import Verdict, worst
 from powersig.corpus.embedded import EARLIER_MODELS, SHIPPED_MODEL
 from powersig.corpus.sources import Input, open_sources
+from powersig.detection.choice import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.formats.faults import reading
 from powersig.report.plain import plain
 from powersig.trace import ReadOptions
 from powersig.workflows import evidence
-from powersig.workflows.common import ModelChoice
 from powersig.workflows.criteria import ReferenceChoice, hash_declaration, hash_of
 
 Status = Literal["valid", "cut-short", "invalid"]

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from powersig.corpus.extraction import extract_sources
 from powersig.corpus.sources import Inputs, open_sources
+from powersig.detection.choice import ModelChoice, open_model
 from powersig.detection.classification import Classification, by_label, classify_recording
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress
 from powersig.trace import INCONCLUSIVE, Evidence, ReadOptions
-from powersig.workflows.common import ModelChoice, open_model
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from powersig.audit.reference import Reference
 from powersig.audit.reference_file import load_reference, reference_bytes
 from powersig.audit.signing import sha256
 from powersig.corpus.embedded import SHIPPED_MODEL
+from powersig.detection.choice import ModelChoice, open_model
 from powersig.detection.model import Model, Needs
 from powersig.detection.model_file import load_model, model_bytes
 from powersig.errors import InputError
@@ -22,7 +23,6 @@ from powersig.features.structure import without_structure
 from powersig.features.versions import in_version
 from powersig.formats.document import canonical
 from powersig.formats.faults import reading
-from powersig.workflows.common import ModelChoice, open_model
 
 ReferenceChoice: TypeAlias = Reference | str | os.PathLike[str] | None
 

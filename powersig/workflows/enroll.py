@@ -15,8 +15,11 @@ from powersig.audit.replay import Fingerprints, ReplayWatch
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.extraction import choose_feature_set, open_entry, suitable_jobs
 from powersig.corpus.feature_table import table_recordings
+from powersig.corpus.loading import load_corpus
+from powersig.corpus.outputs import protect_inputs
 from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import Inputs, open_sources
+from powersig.detection.choice import ModelChoice, open_model
 from powersig.detection.signature_fit import Spread, borrowed_spread
 from powersig.errors import InputError
 from powersig.features.extract import trace_warnings
@@ -26,7 +29,6 @@ from powersig.features.rolling import stream_features
 from powersig.features.survey import SURVEY
 from powersig.parallel import Progress, run_all
 from powersig.trace import ReadOptions
-from powersig.workflows.common import ModelChoice, load_corpus, open_model, protect_inputs
 from powersig.workflows.criteria import suitable_model
 
 _MAX_FINGERPRINTS = 60_000

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 
 from powersig.corpus.dataset import Dataset
 from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.loading import LabelledCorpus, load_corpus
 from powersig.corpus.sources import Inputs
+from powersig.detection.choice import ModelChoice, inputs_of, open_model
 from powersig.detection.model import Model
 from powersig.detection.recipes import BASELINE_RECIPE, DEFAULT_RECIPE, Recipe, get_recipe
 from powersig.errors import InputError
@@ -21,7 +24,6 @@ from powersig.features.feature_set import FeatureSet
 from powersig.formats import read_table
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
-from powersig.workflows.common import LabelledCorpus, ModelChoice, load_corpus, open_model
 
 _OPTIMISTIC = (
     "Optimistic: the recipe is fitted inside the training folds, but its design was chosen while looking at the "
@@ -73,7 +75,7 @@ def evaluate(
     corpus = load_corpus(
         corpora,
         feature_set,
-        model=loaded,
+        purpose=None if loaded is None else partial(inputs_of, loaded),
         outputs=() if out is None else [Path(out, name) for name in ("predictions.csv", "folds.csv")],
         window_s=window_s,
         hop_s=hop_s,

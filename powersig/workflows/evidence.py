@@ -14,12 +14,12 @@ from powersig.audit.signing import key_id, load_private_key, seal
 from powersig.audit.verdict import RowVerdict, Verification
 from powersig.corpus.cache import recording_files
 from powersig.corpus.extraction import open_entry
+from powersig.corpus.outputs import protect_inputs
 from powersig.corpus.sources import Source
 from powersig.errors import InputError
 from powersig.formats.atomic import atomic_write
 from powersig.report.plain import plain
 from powersig.trace import ReadOptions, Trace
-from powersig.workflows.common import protect_inputs
 from powersig.workflows.criteria import Bindings, hash_of
 
 FORMAT = "powersig-report"

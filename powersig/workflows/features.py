@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from powersig.corpus.extraction import choose_feature_set, extract_sources
 from powersig.corpus.feature_table import write_feature_table
+from powersig.corpus.outputs import protect_inputs
 from powersig.corpus.records import Recording
 from powersig.corpus.sources import Inputs, open_sources
 from powersig.dsp.health import Problem
@@ -14,7 +15,6 @@ from powersig.features.feature_set import FeatureSet, features_of
 from powersig.features.registry import get_feature_set
 from powersig.parallel import Progress
 from powersig.trace import Evidence, ReadOptions
-from powersig.workflows.common import protect_inputs
 
 
 @dataclass(frozen=True)

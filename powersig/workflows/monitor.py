@@ -19,13 +19,13 @@ from powersig.audit.signing import load_private_key, sha256
 from powersig.audit.verdict import Change, Finding
 from powersig.audit.watch import Event, Monitoring, Patience, Watch
 from powersig.capture import is_live, open_source
+from powersig.detection.choice import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.formats import open_trace
 from powersig.formats.atomic import first_bytes
 from powersig.formats.follow import STANDARD_INPUT, follow_trace
 from powersig.trace import ReadOptions, Trace
-from powersig.workflows.common import ModelChoice
 from powersig.workflows.criteria import ReferenceChoice, bind, open_criteria
 
 _SILENCE_S = {"probe": 5.0, "meter": 60.0}

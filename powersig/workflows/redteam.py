@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from powersig.corpus.loading import LabelledCorpus, load_corpus
 from powersig.corpus.sources import Inputs
 from powersig.detection.recipes import BASELINE_RECIPE, get_recipe
 from powersig.errors import InputError
@@ -16,7 +17,6 @@ from powersig.redteam.enrolled import mismatches
 from powersig.redteam.held_out import hold_out
 from powersig.redteam.table import Strategy, score_strategy
 from powersig.trace import Evidence, ReadOptions
-from powersig.workflows.common import LabelledCorpus, load_corpus
 
 DEFAULT_SHUFFLES = 4
 _NO_RULE = "These features allow no rescue rule, so `with_rescue` equals `held_out`."

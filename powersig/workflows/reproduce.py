@@ -10,6 +10,7 @@ import numpy as np
 
 from powersig.corpus.embedded import EMBEDDED_TABLES
 from powersig.corpus.extraction import extract_sources
+from powersig.corpus.loading import LabelledCorpus
 from powersig.corpus.sources import open_sources
 from powersig.detection.recipes import DEFAULT_RECIPE, get_recipe
 from powersig.errors import InputError
@@ -24,7 +25,6 @@ from powersig.parallel import Progress
 from powersig.redteam.table import Strategy
 from powersig.report.plain import plain
 from powersig.trace import Evidence, ReadOptions, format_rate
-from powersig.workflows.common import LabelledCorpus
 from powersig.workflows.evaluate import cross_validate
 from powersig.workflows.redteam import DEFAULT_SHUFFLES, score_evasions
 from powersig.workflows.reproduce_corpus import StudyCorpus, open_study

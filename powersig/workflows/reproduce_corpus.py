@@ -11,6 +11,7 @@ from powersig.corpus.cache import open_cache
 from powersig.corpus.dataset import build_dataset
 from powersig.corpus.extraction import compute_entries, open_entry
 from powersig.corpus.fetched import FetchedFolder
+from powersig.corpus.loading import LabelledCorpus, load_corpus
 from powersig.corpus.multirate import extract_at_rates, suits_probe_sets
 from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import open_sources
@@ -21,7 +22,6 @@ from powersig.features.rescue_rules import rescue_rule
 from powersig.features.survey import SURVEY, ZERO_BIN_FEATURES
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
-from powersig.workflows.common import LabelledCorpus, load_corpus
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,11 @@ import numpy as np
 
 from powersig.corpus.dataset import Dataset
 from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.loading import load_corpus
 from powersig.corpus.records import parse_label
 from powersig.corpus.simulated import plan_jobs
 from powersig.corpus.sources import Inputs
+from powersig.detection.choice import ModelChoice, open_model
 from powersig.detection.folds import family_folds
 from powersig.errors import InputError
 from powersig.evaluation import simulator_check as check
@@ -25,7 +27,6 @@ from powersig.formats.atomic import atomic_write
 from powersig.parallel import Progress, run_all
 from powersig.simulation.catalog import Catalog, load_catalog, starting_gpu
 from powersig.simulation.jobs import WORKLOADS
-from powersig.workflows.common import ModelChoice, load_corpus, open_model
 
 PathName = str | os.PathLike[str]
 CAPTURES = 3

@@ -10,6 +10,7 @@ import numpy as np
 from powersig import __version__
 from powersig.corpus.dataset import Dataset
 from powersig.corpus.embedded import EMBEDDED_HARDWARE
+from powersig.corpus.loading import LabelledCorpus, load_corpus
 from powersig.corpus.sources import Inputs
 from powersig.detection.codec import encode
 from powersig.detection.fitting import fit_detector
@@ -28,7 +29,6 @@ from powersig.features.survey import SURVEY
 from powersig.parallel import Progress
 from powersig.report.plain import plain
 from powersig.trace import Floats, ReadOptions
-from powersig.workflows.common import LabelledCorpus, load_corpus
 from powersig.workflows.evaluate import cross_validate
 
 _SELF_CHECK_ROWS = 8

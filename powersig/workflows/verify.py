@@ -14,12 +14,12 @@ from powersig.corpus.extraction import open_entry, suitable_jobs
 from powersig.corpus.feature_table import table_recordings
 from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import Input, Source, open_sources
+from powersig.detection.choice import ModelChoice, part_for_sources
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress, run_all
 from powersig.report.plain import plain
 from powersig.trace import ReadOptions
-from powersig.workflows.common import ModelChoice, part_for_sources
 from powersig.workflows.criteria import ReferenceChoice, bind, open_criteria
 from powersig.workflows.evidence import ReportWriter
 
