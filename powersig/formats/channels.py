@@ -9,6 +9,7 @@ from pathlib import Path
 from powersig.errors import InputError
 from powersig.formats.faults import excerpt, listing
 from powersig.formats.units import Unit, simplify, split_name
+from powersig.trace import Note
 
 _TIME = re.compile(
     r"(elapsed|rel|relative|unix|epoch|utc|local|wall|sample|date|host|abs|absolute)?"
@@ -87,35 +88,61 @@ def find_channel(channels: Sequence[Channel], wanted: str) -> int | None:
     return None
 
 
+def choose_channels(
+    path: Path, channels: Sequence[Channel], wanted: str | None, *, others: Sequence[str] = ()
+) -> tuple[list[int], tuple[str | Note, ...]]:
+    """Choose the channel asked for, else all that tie for best, which are the file's devices.
+
+    Power is best, then current, then any waveform. Returns indices in the order of the devices, and remarks for
+    `Trace.noting`. `others` names the file's remaining columns, for a message.
+    """
+    if wanted is None:
+        if min(ranks := [_rank(channel) for channel in channels]) >= _Rank.UNKNOWN and _Rank.UNRELATED in ranks:
+            mend = "Log power.draw.instant, or name a column with --channel"
+            found = listing([*others, *(channel.name for channel in channels)])
+            raise InputError(path, f"has no power or current column; its columns are: {found}", mend)
+        best = best_channels(channels)
+        return best, averaging_warnings(channels[best[0]])
+    index = find_channel(channels, wanted)
+    if index is None:
+        names = listing(channel.name or "(unnamed)" for channel in channels)
+        raise InputError(path, f"has no single channel named {wanted!r}", f"Give --channel one of: {names}")
+    names_of = device_names(channels)
+    rivals = [names_of[other] for other in best_channels(channels) if other != index]
+    # Another quantity of the same device, such as its averaged power, leaves no device out.
+    is_alone = len(best_channels(channels)) == 1
+    return [index], (*averaging_warnings(channels[index]), *(() if is_alone else left_out(rivals)))
+
+
 def choose_channel(
     path: Path, channels: Sequence[Channel], wanted: str | None, *, others: Sequence[str] = ()
-) -> tuple[int, tuple[str, ...]]:
-    """Choose the channel asked for, else power, else current, else the first. Returns its index and any warnings.
+) -> tuple[int, tuple[str | Note, ...]]:
+    """Choose as `choose_channels` does, but only the first device. A note names the rest."""
+    (first, *rest), remarks = choose_channels(path, channels, wanted, others=others)
+    return first, (*remarks, *left_out([device_names(channels)[index] for index in rest]))
 
-    `others` names the file's remaining columns, for a message.
-    """
-    names = listing(channel.name or "(unnamed)" for channel in channels)
-    if wanted is not None:
-        index = find_channel(channels, wanted)
-        if index is None:
-            raise InputError(path, f"has no single channel named {wanted!r}", f"Give --channel one of: {names}")
-        return index, _averaging_warnings(channels[index])
+
+def best_channels(channels: Sequence[Channel]) -> list[int]:
+    """Find the channels that tie for best, in the order of their devices."""
     ranks = [_rank(channel) for channel in channels]
-    if min(ranks) >= _Rank.UNKNOWN and _Rank.UNRELATED in ranks:
-        mend = "Log power.draw.instant, or name a column with --channel"
-        found = listing([*others, *(channel.name for channel in channels)])
-        raise InputError(path, f"has no power or current column; its columns are: {found}", mend)
     # A blank column of power still beats a full column of something else: the answer is then "no readings".
     order = [
         (rank > _Rank.CURRENT, rank >= _Rank.UNKNOWN, channel.is_blank, rank)
         for rank, channel in zip(ranks, channels, strict=True)
     ]
-    equals = [index for index, place in enumerate(order) if place == min(order)]
-    warnings = _averaging_warnings(channels[equals[0]])
-    if len(equals) > 1:
-        rivals = listing(channels[index].name for index in equals)
-        warnings += (f"has {len(equals)} channels ({rivals}); reading the first. Choose with --channel",)
-    return equals[0], warnings
+    return [index for index, place in enumerate(order) if place == min(order)]
+
+
+def device_names(channels: Sequence[Channel]) -> list[str]:
+    """Give `Trace.device` for each channel: the GPU in its name, else its name if it has rivals, else nothing."""
+    best = best_channels(channels)
+    return [channel.name if len(best) > 1 else "" for channel in channels]
+
+
+def left_out(devices: Sequence[str]) -> tuple[Note, ...]:
+    """Note the devices of a source that were not opened, if there are any."""
+    detail = f"also holds {listing(devices)}, not read here. Choose with --channel"
+    return (Note("left-out", detail, devices=tuple(devices)),) if devices else ()
 
 
 def _rank(channel: Channel) -> _Rank:
@@ -139,7 +166,7 @@ def _last_word(name: str) -> str:
     return words[-1] if words else ""
 
 
-def _averaging_warnings(channel: Channel) -> tuple[str, ...]:
+def averaging_warnings(channel: Channel) -> tuple[str, ...]:
     if "powerdraw" not in simplify(channel.name) or "instant" in channel.name.casefold():
         return ()
     name = excerpt(channel.name)

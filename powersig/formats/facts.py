@@ -8,7 +8,7 @@ from pathlib import Path
 
 from powersig.errors import InputError
 from powersig.formats.units import Unit, parse_unit, simplify, split_name, stated_unit
-from powersig.trace import CutShort, format_rate
+from powersig.trace import Note, format_rate
 
 # A bare "frequency" is as likely to be that of the signal.
 _RATE = re.compile(r"(sampl(e|ing))?rate|sampl(e|ing)freq(uency)?|fs|sr|srate|sfreq|abtastrate")
@@ -78,11 +78,11 @@ def settle_rate(
     return found_hz, (f"{both}; the file's rate is used",)
 
 
-def count_warnings(*, stated: int | None, found: int) -> tuple[str, ...]:
-    """Warn when a file holds fewer samples than its header says."""
+def count_warnings(*, stated: int | None, found: int) -> tuple[Note, ...]:
+    """Note that a file holds fewer samples than its header says."""
     if stated is None or found >= stated:
         return ()
-    return (CutShort(f"the header says {stated:,} samples but the file holds {found:,}; it may be cut short"),)
+    return (Note("cut-short", f"the header says {stated:,} samples but the file holds {found:,}; it may be cut short"),)
 
 
 def _quantity(text: str, symbol: str, default: Unit | None) -> float | None:

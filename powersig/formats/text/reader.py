@@ -79,7 +79,7 @@ def read_chunks(path: Path, chunks: Iterator[bytes], options: ReadOptions, warni
     notes += [*parser.skipped.warnings(), *parser.spoiled.warnings(), *parser.joined.warnings()]
     notes += count_warnings(stated=facts.samples, found=timeline.length)
     sensor = infer_sensor(timeline.rate_hz, unit)
-    trace = Trace(str(path), "text", timeline.rate_hz, timeline.read, unit, name, names, sensor, warnings=tuple(notes))
+    trace = Trace(str(path), "text", timeline.rate_hz, timeline.read, unit, name, names, sensor).noting(*notes)
     return _as_described(path, trace, own, timeline, options) if own else trace
 
 
