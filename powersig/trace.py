@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 from zoneinfo import ZoneInfo
 
 from powersig.errors import InputError
@@ -21,7 +21,13 @@ if TYPE_CHECKING:
 
     Floats: TypeAlias = NDArray[np.floating[Any]]
 else:
-    Floats = Any
+
+    @runtime_checkable
+    class Floats(Protocol):
+        """Stands for an array without importing NumPy, so that stored JSON can be checked against a field's type."""
+
+        def __array__(self): ...
+
 
 Sensor = Literal["probe", "meter"]
 Coupling = Literal["auto", "ac", "dc"]
@@ -54,8 +60,9 @@ class ReadOptions:
     timezone: str | None = None
 
     def __post_init__(self) -> None:
-        if self.rate_hz is not None and not 0 < self.rate_hz < math.inf:
-            raise InputError("--rate", f"{self.rate_hz:g} is not a sample rate", "Give samples per second, above 0")
+        if self.rate_hz is not None and not 1e-6 <= self.rate_hz <= 1e13:  # no instrument is slower or faster
+            mend = "Give samples per second, from 1e-6 to 1e13"
+            raise InputError("--rate", f"{self.rate_hz:g} is not a sample rate", mend)
         if self.start_s is not None and not 0 <= self.start_s < math.inf:
             raise InputError("--start", f"{self.start_s:g} is not a time", "Give seconds from the first sample")
         if self.end_s is not None and not self.end_s > (self.start_s or 0):

@@ -4,12 +4,9 @@ Decoding builds only the class that the caller asks for and the scorers listed h
 """
 
 import dataclasses
-import math
-from collections.abc import Mapping
-from functools import cache
-from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from powersig.detection.scorers import Cascade, Gated, Integers, Kernel, Linear, Scaled, Scorer, Trees, Weighted
@@ -26,8 +23,7 @@ SCORERS: dict[str, type] = {
     "gated": Gated,
 }
 SINCE_VERSION_2 = {"added": True}
-"""Marks a field that the first models lack. It is written only where it is set, so that they keep their bytes."""
-_type_hints = cache(get_type_hints)
+"""Marks a field that the first models lack. It is left out while it has its default, so they keep their bytes."""
 _KEYS = {kind: key for key, kind in SCORERS.items()}
 
 
@@ -45,48 +41,24 @@ def encode(value: Any) -> Any:
             f"a {type(value.estimator).__name__} can be evaluated, but not saved without pickle",
             "Use a linear classifier, an RBF SVC, a tree, a forest or XGBoost, alone or after a StandardScaler",
         )
-    written = (each for each in dataclasses.fields(value) if not _is_added(each) or getattr(value, each.name))
-    fields = {each.name: encode(getattr(value, each.name)) for each in written}
+    pairs = ((each, encode(getattr(value, each.name))) for each in dataclasses.fields(value))
+    fields = {each.name: held for each, held in pairs if each.metadata != SINCE_VERSION_2 or held != _default(each)}
     return {"type": _KEYS[type(value)], **fields} if type(value) in _KEYS else fields
 
 
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return encode(field.default if field.default_factory is dataclasses.MISSING else field.default_factory())
+
+
 def decode(kind: Any, value: Any) -> Any:
-    """Build a value of a type from JSON values. Raises KeyError, TypeError or ValueError if they do not fit it."""
-    if kind in (str, int, bool):  # first, as a model holds thousands of names
-        return _expect(kind, value)
-    origin = get_origin(kind)
-    if origin is UnionType:  # something or None
-        return None if value is None else decode(get_args(kind)[0], value)
+    """Build a value of a type from JSON values. Call it within `DocumentKind.opened`, which reports any misfit."""
+    return msgspec.convert(value, kind, dec_hook=_scorer_or_array)
+
+
+def _scorer_or_array(kind: Any, value: Any) -> Any:
     if kind is Scorer:
-        kind = SCORERS[value["type"]]
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = _type_hints(kind)
-        names = (each.name for each in dataclasses.fields(kind) if not _is_added(each) or each.name in value)
-        return kind(**{name: decode(hints[name], value[name]) for name in names})
-    if origin is tuple:
-        inner = get_args(kind)[0]
-        return tuple(decode(inner, item) for item in _expect(list, value))
-    if origin is Literal:
-        if value not in get_args(kind):
-            raise ValueError(f"expected one of {get_args(kind)}")
-        return value
-    if origin is Mapping:
-        return _expect(dict, value)
-    if kind is float:
-        if not math.isfinite(value):
-            raise ValueError("a number is not finite")
-        return float(value)
-    array = np.array(_expect(list, value), np.int64 if kind == Integers else np.float64)
-    if array.ndim > 2 or not np.isfinite(array).all():
-        raise ValueError("an array has too many dimensions or is not finite")
+        return decode(SCORERS[value["type"]], value)
+    array = np.array(value, np.int64 if kind == Integers else np.float64)
+    if not 0 < array.ndim <= 2 or not np.isfinite(array).all():
+        raise ValueError("expected a vector or a matrix of finite numbers")
     return array
-
-
-def _is_added(field: dataclasses.Field[Any]) -> bool:
-    return field.metadata == SINCE_VERSION_2
-
-
-def _expect(kind: type, value: Any) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
-    return value

@@ -5,7 +5,7 @@ A scorer maps rows of inputs to one score for each class. The softmax of the sco
 
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ Integers = NDArray[np.int64]
 _PROBABILITY_FLOOR = 1e-3
 
 
+@runtime_checkable
 class Scorer(Protocol):
     def scores(self, rows: Floats) -> Floats:
         """One row of class scores for each row of inputs."""

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import ValidationError
+
 from powersig.errors import InputError
 from powersig.formats.atomic import atomic_write, first_bytes
 
@@ -68,7 +70,7 @@ class DocumentKind:
             if body.pop("sha256") != _digest(body):
                 raise ValueError("its checksum does not match")
             yield body
-        except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        except (ArithmeticError, LookupError, RecursionError, TypeError, ValidationError, ValueError) as error:
             detail = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
             raise self._damaged(path, f"({detail:.200})") from error
 
