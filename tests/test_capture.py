@@ -6,6 +6,9 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import UTC, datetime
+from functools import partial
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,12 +18,12 @@ import pytest
 
 import powersig
 from powersig import ReadOptions, record
-from powersig.capture import background
+from powersig.capture import background, open_devices
 from powersig.capture.losses import timed_blocks
 from powersig.formats.psrec import read_notes
-from powersig.trace import Block
+from powersig.trace import Block, Note
 from tests.audits import RATE_HZ, samples, save
-from tests.drivers import FULL_COUNT, FakeNvml, FakeScope
+from tests.drivers import FULL_COUNT, FakeNvml, FakeScope, install_nvml, uuid_of
 from tests.formats.helpers import read
 from tests.signals import read_rows
 
@@ -29,11 +32,11 @@ SLOW = ReadOptions(rate_hz=99_000)
 
 @pytest.fixture
 def plug(monkeypatch, tmp_path):
-    """Install a library for the 6000E alone, or none."""
+    """Install a library for this scope alone, or none."""
 
     def plug(scope):
         def load(path):
-            if scope is None or "ps6000a" not in str(path):
+            if scope is None or scope.driver not in str(path):
                 raise OSError(f"{path}: no such file")
             return scope
 
@@ -46,17 +49,7 @@ def plug(monkeypatch, tmp_path):
 
 @pytest.fixture
 def driver(monkeypatch):
-    def install(library):
-        def load(name):
-            if library is None:
-                raise OSError(f"{name}: no such file")
-            return library
-
-        for name, value in {"CDLL": load, "nvmlLib": None, "_nvmlGetFunctionPointer_cache": {}}.items():
-            monkeypatch.setattr(pynvml, name, value)
-        return library
-
-    return install
+    return partial(install_nvml, monkeypatch)
 
 
 def test_a_scope_gives_every_sample_at_its_real_rate_and_marks_over_range(plug, tmp_path):
@@ -75,6 +68,28 @@ def test_a_scope_gives_every_sample_at_its_real_rate_and_marks_over_range(plug, 
         "JR000/0001",
     )
     assert any("over range" in each for each in trace.warnings) and any("aliases" in each for each in trace.warnings)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "bits", "range_v"),
+    [
+        ("5464E", "", 16, 5),
+        ("5464E", ":bits=12,amps_per_volt=100", 16, 1),
+        ("5464E+", ":bits=8,range=2", 8, 2),
+        ("3417E", ":amps_per_volt=10", 10, 10),
+        ("6424E", "", 12, 5),
+    ],
+)
+def test_a_scope_opens_at_bits_that_it_has_and_in_a_range_of_100_amperes(
+    plug, tmp_path, model, settings, bits, range_v
+):
+    scope = plug(FakeScope(model))
+    made = record(f"picoscope{settings}", out=tmp_path / "t.psrec", seconds=0.05, options=SLOW)
+    instrument = read_notes(made.path)[0]["instrument"]
+    assert (scope.bits, instrument["bits"], instrument["range_v"]) == (bits, bits, range_v)
+    assert any("next finer" in each for each in made.warnings) == ("bits=12" in settings)
+    full_scale = range_v * instrument.get("amps_per_volt", 1)
+    assert read(made.path).samples[99] == pytest.approx(99 * 256 / FULL_COUNT * full_scale, rel=1e-3)
 
 
 def test_samples_that_a_scope_loses_without_a_word_become_a_gap(plug, tmp_path):
@@ -116,7 +131,11 @@ def test_a_scope_that_is_pulled_out_leaves_a_sound_recording(run, plug, tmp_path
     done = run(
         "record", "picoscope", "--rate", 99_000, "--out", tmp_path / "t.psrec", "--label", "non-ai", "--family", "x"
     )
-    assert (done.code, "stopped streaming" in done.err, (tmp_path / "manifest.csv").exists()) == (2, True, False)
+    assert (done.code, "stopped streaming (Pico Not Responding" in done.err, (tmp_path / "manifest.csv").exists()) == (
+        2,
+        True,
+        False,
+    )
     assert any("ended early" in each for each in powersig.inspect(tmp_path / "t.psrec").warnings)
 
 
@@ -134,6 +153,93 @@ def test_nvml_says_when_it_has_only_an_average(driver):
     assert [("average" in each, "2 GPUs" in each) for each in trace.warnings] == [(True, False), (False, True)]
 
 
+def by_device(items):
+    found = {}
+    for trace, item in items:
+        assert found.setdefault(trace.device, (trace, []))[0] is trace
+        found[trace.device][1].append(item)
+    return found
+
+
+def test_nvml_streams_every_gpu_with_its_date_until_it_is_closed(driver):
+    library, before = driver(FakeNvml(count=4, forbidden=[1])), datetime.now(UTC)
+    stream = open_devices("nvml", ReadOptions(rate_hz=200))
+    found = by_device(islice(stream, 9))
+    assert {name: [block.samples[0] for block in blocks] for name, (_, blocks) in found.items()} == {
+        f"GPU {n}": [350 + n] * 3 for n in (0, 2, 3)
+    }
+    for trace, _ in found.values():
+        assert [(note.kind, note.devices) for note in trace.notes] == [("left-out", ("GPU 1",))]
+        assert -0.01 < (datetime.fromisoformat(trace.started) - before).total_seconds() < 30
+    assert library.users == 1
+    stream.close()
+    assert library.users == 0
+
+
+@pytest.mark.parametrize(("source", "channel"), [("nvml:1", None), (f"nvml:GPU-{uuid_of(1)}", None), ("nvml", "GPU 1")])
+def test_a_chosen_gpu_names_the_others_and_is_recorded_alone(driver, tmp_path, source, channel):
+    driver(FakeNvml(count=3))
+    options = ReadOptions(rate_hz=200, channel=channel, end_s=0.02)
+    ((trace, blocks),) = by_device(open_devices(source, options)).values()
+    assert (trace.device, blocks[0].samples[0], trace.notes[0].devices) == ("GPU 1", 351, ("GPU 0", "GPU 2"))
+    made = record(source, out=tmp_path / "t.psrec", seconds=0.02, options=options)
+    assert (made.warnings, made.node, [each.name for each in tmp_path.iterdir()]) == ((), None, ["t.psrec"])
+    assert powersig.open_trace(made.path).notes == ()
+
+
+def test_the_other_gpus_go_on_when_one_is_lost(driver):
+    driver(FakeNvml(lost_after={0: 3, 1: 6}))
+    seen = []
+    with pytest.raises(powersig.InputError, match="GPU 1 stopped answering"):
+        for item in open_devices("nvml", ReadOptions(rate_hz=200)):
+            seen.append(item)
+    (_, first), (_, second) = by_device(seen).values()
+    assert ([type(each) for each in first], first[-1].kind, len(second)) == ([Block, Block, Note], "cut-short", 5)
+
+
+def test_a_node_is_recorded_as_a_file_for_each_gpu_and_their_list(run, driver, tmp_path):
+    driver(FakeNvml(count=3))
+    command = ("record", "nvml", "--rate", 100, "--seconds", 0.1, "--out", tmp_path / "a.psrec", "--json")
+    done = run(*command, "--label", "training", "--family", "x")
+    rows = read_rows(tmp_path / done.json["node"])
+    assert [tuple(row.values()) for row in rows] == [
+        ("a.psrec", "GPU 0"),
+        ("a.1.psrec", "GPU 1"),
+        ("a.2.psrec", "GPU 2"),
+    ]
+    for number, row in enumerate(rows):
+        trace = powersig.open_trace(tmp_path / row["path"])
+        assert (set(read(trace.source).samples), trace.started) == ({350 + number}, done.json["started"])
+        assert {trace.device, *trace.notes[0].devices} == set(done.json["devices"]) and trace.device == row["device"]
+    assert [row["path"] for row in read_rows(tmp_path / "manifest.csv")] == ["a.psrec"]
+    assert "only GPU 0 is labelled" in done.err
+    (tmp_path / "a.psrec").unlink()
+    assert "a.1.psrec: exists" in run(*command).err
+
+
+def test_a_lone_gpu_is_recorded_as_one_file(driver, tmp_path):
+    driver(FakeNvml(count=1))
+    made = record("nvml", out=tmp_path / "t.psrec", seconds=0.02, options=ReadOptions(rate_hz=200))
+    assert (made.warnings, made.devices, [each.name for each in tmp_path.iterdir()]) == ((), {}, ["t.psrec"])
+
+
+def test_a_replay_plays_every_device_of_its_file_abreast(tmp_path):
+    rows = (f"2026/03/01 10:00:{second:02}.000, {n}, {100 * n + second + 50} W" for second in range(20) for n in (0, 1))
+    (tmp_path / "log.csv").write_text("\n".join(["timestamp, index, power.draw [W]", *rows, ""]))
+    items = list(open_devices(f"replay:{tmp_path / 'log.csv'},speed=inf,loops=2", ReadOptions(end_s=30)))
+    assert [block.start_s for _, block in items] == pytest.approx(np.repeat(np.arange(30), 2))
+    trace, blocks = by_device(items)["GPU 1"]
+    assert [(block.samples[0], block.segment) for block in blocks] == [(150 + n % 20, n // 20) for n in range(30)]
+    assert trace.started.startswith("2026-03-01T10:00:00")
+
+
+def test_a_replay_carries_the_notes_of_its_file(tmp_path):
+    whole = record(f"replay:{save(samples('full', 1), tmp_path / 'a.npy')},speed=inf,loops=1", out=tmp_path / "a.psrec")
+    (tmp_path / "cut.psrec").write_bytes((tmp_path / "a.psrec").read_bytes()[: whole.size_bytes // 2])
+    ((trace, _),) = by_device(open_devices(f"replay:{tmp_path / 'cut.psrec'},speed=inf,loops=1")).values()
+    assert [note.kind for note in trace.notes] == ["cut-short"]
+
+
 def test_a_gpu_that_falls_off_the_bus_is_an_alarm(driver):
     driver(FakeNvml(statuses=[0, 0, pynvml.NVML_ERROR_GPU_IS_LOST]))
     noise = np.random.default_rng(0).normal(300, 5, (2, 600))
@@ -149,10 +255,14 @@ def test_a_gpu_that_falls_off_the_bus_is_an_alarm(driver):
     [
         ("picoscope", None, None, "Install PicoSDK"),
         ("picoscope", FakeScope(is_plugged=False), None, "Plug in"),
+        ("picoscope:bits=12", FakeScope("3417E"), None, "Resolution Not Supported"),
         ("picoscope:range=3", FakeScope(), None, "no range of 3 V"),
         ("picoscope:gain=3", FakeScope(), None, "not a setting"),
         ("nvml", None, None, "Install NVIDIA's driver"),
         ("nvml:2", None, FakeNvml(), "from 0 to 1"),
+        ("nvml:GPU-1234", None, FakeNvml(), "there is no GPU"),
+        ("nvml", None, FakeNvml(count=0), "the driver sees 0"),
+        ("nvml", None, FakeNvml(forbidden=[0, 1]), "GPU 0 cannot be opened"),
         ("scope", None, None, "not a live source"),
     ],
 )

@@ -2,8 +2,9 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from powersig.errors import InputError
 from powersig.trace import Block
@@ -13,12 +14,14 @@ MAX_BACKLOG_BYTES = 256 << 20
 _BLOCK_BYTES = 500
 SILENCE_S = 10.0
 
+B = TypeVar("B", bound=Block)
+
 
 def in_background(
-    name: str, acquire: Callable[[], Iterable[Block]], stop: Callable[[], None], *, period_s: float = 0.0
-) -> Iterator[Block]:
+    name: str, acquire: Callable[[], Iterable[B]], stop: Callable[[], None], *, period_s: float = 0.0
+) -> Generator[B]:
     """Stream what `acquire` yields on a thread. `stop` asks it to end. Blocks that find no room become a gap."""
-    waiting: queue.SimpleQueue[Block | BaseException | None] = queue.SimpleQueue()
+    waiting: queue.SimpleQueue[B | BaseException | None] = queue.SimpleQueue()
     taken_bytes = 0
 
     def work() -> None:

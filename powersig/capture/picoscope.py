@@ -4,8 +4,9 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ import numpy as np
 
 from powersig.capture.background import in_background
 from powersig.capture.losses import timed_blocks
-from powersig.capture.source import Source, parse_settings, positive
+from powersig.capture.source import Acquisition, Source, not_read, parse_settings, positive
 from powersig.errors import InputError
 from powersig.formats.faults import import_extra
-from powersig.trace import Block, Floats, ReadOptions, Trace, format_rate
+from powersig.trace import Floats, ReadOptions, Trace, format_rate
 
 # The paper's rate. A scope has no filter before its converter, so a slow one folds the regulator's line into the band.
 _RATE_HZ = 10e6
@@ -24,7 +25,10 @@ _ALIASING_HZ = 2e6
 _DRIVERS = ("ps6000a", "psospa", "ps5000a")
 _CHANNELS = tuple("ABCDEFGH")
 _RANGES_V = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0)  # in the order of the SDK's codes
-_BITS = ("8", "10", "12", "14", "15", "16")
+# No scope has all of these: a 5000E has only 16 bits, a 5000E+ 8 and 16, and a 3000E 8 and 10.
+_BITS = (8, 10, 12, 14, 15, 16)
+# By default the range takes in twice the 50 A of a 600 W card, through the published rig's coil of 50 mV/A.
+_PEAK_A, _AMPS_PER_VOLT = 100.0, 20.0
 _BUFFER_S, _POLL_S = 1.0, 0.02
 
 
@@ -32,13 +36,13 @@ _BUFFER_S, _POLL_S = 1.0, 0.02
 class _Settings:
     channel: str
     range_v: float
-    bits: int
+    bits: int | None
     serial: str | None
     amps_per_volt: float | None
     ac_input: bool
 
 
-def connect(name: str, argument: str, options: ReadOptions) -> Source:
+def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Source:
     """Open the first scope that is found, or the one with the `serial` that the settings give."""
     settings = _settings(name, argument, options)
     sdk = import_extra(Path(name), "pypicosdk", extra="picoscope")
@@ -55,7 +59,7 @@ def connect(name: str, argument: str, options: ReadOptions) -> Source:
 
     with warnings.catch_warnings(record=True) as remarks:
         warnings.simplefilter("always", UserWarning)
-        scope = _open_scope(name, sdk, settings)
+        scope, bits = _open_scope(name, sdk, settings)
     try:
         with _faults(name, sdk, "refuses these settings", "Check --rate, --channel, range and bits in its data sheet"):
             coupling = sdk.COUPLING.AC if settings.ac_input else sdk.COUPLING.DC
@@ -65,23 +69,31 @@ def connect(name: str, argument: str, options: ReadOptions) -> Source:
             # The driver rounds the interval, and tells the real one only when it starts.
             with new_session() as trial:
                 rate_hz = 1e9 / trial.actual_sample_interval
-            values = _conversion_table(settings, scope.max_adc_value)
+            values = _conversion_table(settings, bits, scope.max_adc_value)
     except BaseException:
         _close(scope)
         raise
 
-    def read(_: float) -> Iterator[Block]:
+    def acquire() -> Acquisition:
         session = new_session()
 
         def chunks() -> Iterator[tuple[Floats, float]]:
-            with _faults(name, sdk, "stopped streaming", "Check its cable and its power supply"), session:
-                for chunk in session:
-                    arrived_s = time.monotonic()
-                    yield _convert(chunk.data[code], values, bool(chunk.overflowed)), arrived_s
+            with _faults(name, sdk, "stopped streaming", "Check its cable and its power supply"):
+                try:
+                    for chunk in session:
+                        arrived_s = time.monotonic()
+                        yield _convert(chunk.data[code], values, bool(chunk.overflowed)), arrived_s
+                finally:
+                    # The SDK closes a scope that fails. Stopping it then fails too, which would hide the cause.
+                    with suppress(sdk.PicoSDKException):
+                        session.stop()
 
-        return in_background(name, lambda: timed_blocks(chunks(), rate_hz), session.request_stop)
+        with closing(in_background(name, lambda: timed_blocks(chunks(), rate_hz), session.request_stop)) as blocks:
+            yield from ((0, block) for block in blocks)
 
     notes = [str(each.message) for each in remarks if issubclass(each.category, UserWarning)]
+    if settings.bits not in (None, bits):
+        notes.append(f"the scope runs at {bits} bits, the next finer that it has to {settings.bits}")
     if abs(rate_hz / asked_hz - 1) > 0.05:
         notes.append(f"the scope runs at {format_rate(rate_hz)}, the nearest that it has to {format_rate(asked_hz)}")
     if rate_hz < _ALIASING_HZ:
@@ -89,20 +101,20 @@ def connect(name: str, argument: str, options: ReadOptions) -> Source:
             f"at {format_rate(rate_hz)} the regulator's ripple aliases, unless a filter stands before the scope"
         )
     instrument: dict[str, str | float] = {"kind": "picoscope", "model": model, "serial": serial, "driver": driver}
-    instrument |= {"range_v": settings.range_v, "bits": settings.bits, "input": "ac" if settings.ac_input else "dc"}
+    instrument |= {"range_v": settings.range_v, "bits": bits, "input": "ac" if settings.ac_input else "dc"}
     instrument |= {"amps_per_volt": settings.amps_per_volt} if settings.amps_per_volt else {}
     trace = Trace(
         name,
         "picoscope",
         rate_hz,
-        read,
+        not_read,
         unit="A" if settings.amps_per_volt else "V",
         channel=settings.channel,
         channels=(settings.channel,),
         warnings=tuple(notes),
         origin=f"PicoScope {model} {serial}",
     )
-    return Source(trace, instrument, lambda: _close(scope))
+    return Source((trace,), (instrument,), acquire, lambda: _close(scope))
 
 
 def _settings(name: str, argument: str, options: ReadOptions) -> _Settings:
@@ -110,35 +122,43 @@ def _settings(name: str, argument: str, options: ReadOptions) -> _Settings:
     channel = (options.channel or "A").upper()
     if channel not in _CHANNELS:
         raise InputError(name, f"has no channel {options.channel!r}", "Give --channel a letter, from A")
-    range_v = positive(name, "range", given.get("range", "1"))
+    gain = positive(name, "amps_per_volt", given["amps_per_volt"]) if "amps_per_volt" in given else None
+    usual_v = next((each for each in _RANGES_V if each * (gain or _AMPS_PER_VOLT) >= _PEAK_A), _RANGES_V[-1])
+    range_v = positive(name, "range", given["range"]) if "range" in given else usual_v
     if range_v not in _RANGES_V:
         ranges = ", ".join(f"{each:g}" for each in _RANGES_V)
         raise InputError(name, f"has no range of {range_v:g} V", f"Choose from {ranges}")
-    for key, choices in (("bits", _BITS), ("input", ("dc", "ac"))):
-        if given.setdefault(key, choices[0]) not in choices:
+    for key, choices in (("bits", tuple(map(str, _BITS))), ("input", ("dc", "ac"))):
+        if given.get(key, choices[0]) not in choices:
             raise InputError(name, f"{given[key]!r} does not suit {key}", f"Choose from {', '.join(choices)}")
-    gain = positive(name, "amps_per_volt", given["amps_per_volt"]) if "amps_per_volt" in given else None
-    return _Settings(channel, range_v, int(given["bits"]), given.get("serial"), gain, given["input"] == "ac")
+    bits = int(given["bits"]) if "bits" in given else None
+    return _Settings(channel, range_v, bits, given.get("serial"), gain, given.get("input") == "ac")
 
 
-def _open_scope(name: str, sdk: Any, settings: _Settings) -> Any:
-    """Try each driver in turn. The SDK's own search fails as a whole if one of them is not installed."""
+def _open_scope(name: str, sdk: Any, settings: _Settings) -> tuple[Any, int]:
+    """Give a scope and its bits: the finest that it has, or the nearest that is no coarser than was asked for.
+
+    Each driver is tried in turn, since the SDK's own search fails as a whole if one of them is not installed. So is
+    each resolution, since a scope tells what it is only once it is open, and opens only at one that it has.
+    """
     scopes = [scope for driver in _DRIVERS if (scope := _load_driver(sdk, driver)) is not None]
     if not scopes:
         mend = f"Install PicoSDK from picotech.com/downloads, with the driver for your scope: {', '.join(_DRIVERS)}"
         raise InputError(name, "Pico's driver is not installed", mend)
+    resolutions = _BITS[::-1] if settings.bits is None else _BITS[_BITS.index(settings.bits) :]
     refusals = []
-    for scope in scopes:
+    for scope, bits in product(scopes, resolutions):
         try:
-            scope.open_unit(settings.serial, sdk.constants.resolution_map[f"{settings.bits}bit"])
+            scope.open_unit(settings.serial, sdk.constants.resolution_map[f"{bits}bit"])
         except sdk.PicoSDKException as error:
             refusals.append(f"{type(scope).__name__}: {error}")
             _close(scope)
         else:
-            return scope
+            return scope, bits
     which = f"with the serial {settings.serial} " if settings.serial else ""
     mend = "Plug in a 3000E, 5000D, 5000E or 6000E, close other programs that use it, and check serial and bits"
-    raise InputError(name, f"no scope {which}opens at {settings.bits} bits ({'; '.join(refusals)})", mend)
+    fine = f" at {settings.bits} bits or more" if settings.bits else ""
+    raise InputError(name, f"no scope {which}opens{fine} ({'; '.join(dict.fromkeys(refusals))})", mend)
 
 
 def _load_driver(sdk: Any, driver: str) -> Any:
@@ -167,13 +187,13 @@ def _faults(name: str, sdk: Any, cause: str, mend: str) -> Iterator[None]:
         raise InputError(name, f"the scope {cause} ({error})", mend) from error
 
 
-def _conversion_table(settings: _Settings, full_count: int) -> Floats:
+def _conversion_table(settings: _Settings, bits: int, full_count: int) -> Floats:
     """The value of every 16-bit code, with an infinity at each end of the range."""
     counts = np.arange(1 << 16, dtype=np.uint16).view(np.int16).astype(np.float64)
     full_scale = settings.range_v * (settings.amps_per_volt or 1)
     values = np.where(np.abs(counts) >= full_count, np.copysign(np.inf, counts), counts / full_count * full_scale)
     # Half precision keeps apart every level of a 10-bit converter, in half the space.
-    is_coarse = settings.bits <= 10 and 1e-3 < full_scale < 6e4
+    is_coarse = bits <= 10 and 1e-3 < full_scale < 6e4
     return values.astype(np.float16 if is_coarse else np.float32)
 
 

@@ -1,22 +1,34 @@
 """A recording played as if it were live, so that everything downstream can be tried without hardware."""
 
+import heapq
 import itertools
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
-from powersig.capture.source import Source, block_end_s, parse_settings, positive
+from powersig.capture.source import Acquisition, Source, not_read, parse_settings, positive
 from powersig.errors import InputError
-from powersig.formats import open_trace
+from powersig.formats import open_trace, open_traces
 from powersig.trace import Block, ReadOptions, Trace
 
 _BLOCK_S = 0.1
+_DUE = attrgetter("due_s")
 
 
-def connect(name: str, argument: str, options: ReadOptions) -> Source:
+class _Piece(NamedTuple):
+    """A short block of the device at a `place`, which is whole at `due_s` after the first sample of any device."""
+
+    due_s: float
+    place: int
+    block: Block
+
+
+def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Source:
     """Open `FILE[,speed=X][,loops=N]`. It plays in real time, and for ever, unless those say otherwise."""
     tail = None if Path(argument).exists() else re.search(r"(,\w+=[^,/\\]*)+$", argument)
     path = argument[: tail.start()] if tail else argument
@@ -29,37 +41,50 @@ def connect(name: str, argument: str, options: ReadOptions) -> Source:
     )
     if loops < math.inf and loops % 1:
         raise InputError(name, f"{loops:g} is not a number of loops", "Give a whole number")
-    played = open_trace(path, replace(options, start_s=None, end_s=None))
-    trace = replace(
-        played,
-        source=name,
-        format="replay",
-        read=lambda _: _paced(_looped(played, loops), played.rate_hz, speed),
-        end_s=math.inf,
-        origin=f"replay of {played.origin or Path(path).name}",
+    whole = replace(options, start_s=None, end_s=None)
+    played = open_traces(path, whole) if every else [open_trace(path, whole)]
+    earliest_s = min(each.offset_s for each in played)
+    played = [replace(each, offset_s=each.offset_s - earliest_s) for each in played]
+    traces = tuple(
+        replace(
+            each,
+            source=name,
+            format="replay",
+            read=not_read,
+            end_s=math.inf,
+            origin=f"replay of {each.origin or Path(path).name}",
+        )
+        for each in played
     )
-    return Source(trace, {"kind": "replay", "file": Path(path).name}, speed=speed)
+
+    def acquire() -> Acquisition:
+        began = time.monotonic()
+        for due_s, place, block in _looped(played, loops):
+            time.sleep(max(began + due_s / speed - time.monotonic(), 0))
+            yield place, block
+
+    instrument = {"kind": "replay", "file": Path(path).name}
+    return Source(traces, (instrument,) * len(traces), acquire, speed=speed, is_played=True)
 
 
-def _looped(played: Trace, loops: float) -> Iterator[Block]:
-    """Cut the recording into short blocks. Each pass is a new segment, because its end does not lead to its start."""
-    length = max(round(played.rate_hz * _BLOCK_S), 1)
-    offset_s, first_segment = 0.0, 0
+def _looped(played: Sequence[Trace], loops: float) -> Iterator[_Piece]:
+    """All devices start each pass together, and in a new segment, because the end does not lead to the start."""
+    shift_s, segments = 0.0, [0] * len(played)
     for _ in itertools.count() if loops == math.inf else range(int(loops)):
         piece = None
-        for block in played.blocks():
-            for first in range(0, len(block.samples), length):
-                times_s = None if block.times_s is None else block.times_s[first : first + length] + offset_s
-                start_s = offset_s + block.start_s + first / played.rate_hz if times_s is None else float(times_s[0])
-                piece = Block(block.samples[first : first + length], start_s, first_segment + block.segment, times_s)
-                yield piece
+        for piece in heapq.merge(*(_pieces(each, n, shift_s, segments[n]) for n, each in enumerate(played)), key=_DUE):
+            segments[piece.place] = piece.block.segment + 1
+            yield piece
         if piece is None:
-            raise InputError(played.source, "has no samples to replay", "Name another recording")
-        offset_s, first_segment = block_end_s(piece, played.rate_hz), piece.segment + 1
+            raise InputError(played[0].source, "has no samples to replay", "Name another recording")
+        shift_s = piece.due_s
 
 
-def _paced(blocks: Iterator[Block], rate_hz: float, speed: float) -> Iterator[Block]:
-    began = time.monotonic()
-    for block in blocks:
-        time.sleep(max(began + block_end_s(block, rate_hz) / speed - time.monotonic(), 0))
-        yield block
+def _pieces(played: Trace, place: int, shift_s: float, first_segment: int) -> Iterator[_Piece]:
+    length = max(round(played.rate_hz * _BLOCK_S), 1)
+    for block in played.blocks():
+        for first in range(0, len(block.samples), length):
+            times_s = None if block.times_s is None else block.times_s[first : first + length] + shift_s
+            start_s = shift_s + block.start_s + first / played.rate_hz if times_s is None else float(times_s[0])
+            short = Block(block.samples[first : first + length], start_s, first_segment + block.segment, times_s)
+            yield _Piece(played.offset_s + played.end_of(short), place, short)

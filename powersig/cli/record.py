@@ -14,7 +14,9 @@ _ROW = "The manifest's row"
 
 
 def record(
-    source: Annotated[str, Argument(metavar="SOURCE", help="picoscope[:SETTINGS], nvml[:INDEX] or replay:FILE.")],
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="picoscope[:SETTINGS], nvml (all GPUs), nvml:INDEX or replay:FILE.")
+    ],
     out: Annotated[str, Option(metavar="FILE", help="A new file that ends in .psrec.")],
     command: Annotated[list[str] | None, Argument(metavar="[-- COMMAND]", help="Record while this runs.")] = None,
     seconds: Annotated[float | None, Option(metavar="S", help="Default: until the command ends, or Ctrl-C.")] = None,
@@ -58,4 +60,6 @@ def record(
     else:
         row = f", and added it to {result.manifest}" if result.manifest else ""
         say(f"Wrote {result.seconds:.1f} s at {format_rate(result.rate_hz)} to {out} ({result.evidence}){row}")
+        if result.node:
+            say(f"That is the first of {len(result.devices)} devices. Give `verify` all of them as {result.node}")
     finish(result.warnings, result.errors, quiet=quiet)

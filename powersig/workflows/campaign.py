@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from powersig import __version__
 from powersig.capture import connect
 from powersig.capture.recorder import record_source
 from powersig.corpus.manifest import manifest_rows, write_manifest
@@ -104,8 +103,8 @@ def _capture(
         worker.stdin.write(json.dumps(capture.work) + "\n")
         worker.stdin.flush()
         answer()
-        notes = {"powersig_version": __version__, "tags": capture.tags.columns(), "work": capture.work}
-        tally = record_source(source, partial, notes, lambda _: not stop.is_set() and worker.poll() is None)
+        notes = {"tags": capture.tags.columns(), "work": capture.work}
+        (tally,) = record_source(source, [partial], notes, lambda _: not stop.is_set() and worker.poll() is None)
         worker.stdin.close()
         ended = answer()
     if tally.error:
@@ -113,7 +112,7 @@ def _capture(
     if stop.is_set():
         return None
     partial.replace(path)
-    warnings += [f"{path}: {warning}" for warning in (*source.trace.warnings, *tally.warnings())]
+    warnings += [f"{path}: {warning}" for warning in (*source.traces[0].warnings, *tally.warnings())]
     return {"day": tally.started[:10], **{name: "" if value is None else str(value) for name, value in ended.items()}}
 
 
