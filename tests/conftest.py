@@ -12,6 +12,7 @@ from hypothesis import settings
 import powersig
 from powersig.cli import main
 from tests.audits import as_trace, samples
+from tests.release import missing_keys
 from tests.signals import write_corpus
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -75,6 +76,7 @@ def run(monkeypatch, capsys):
             main()
         out, err = capsys.readouterr()
         parsed = json.loads(out) if "--json" in arguments and out else None
+        assert parsed is None or not list(missing_keys(arguments, parsed))
         return SimpleNamespace(code=stop.value.code or 0, out=out, err=err, json=parsed)
 
     return run
