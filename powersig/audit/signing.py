@@ -1,4 +1,7 @@
-"""Ed25519 keys, and in-toto Statements in DSSE envelopes (github.com/secure-systems-lab/dsse)."""
+"""Ed25519 keys, and in-toto Statements in DSSE envelopes (github.com/secure-systems-lab/dsse).
+
+A signature in this module is a digital signature, and has nothing to do with that of enrolled work.
+"""
 
 import base64
 import hashlib
@@ -82,7 +85,7 @@ def load_public_key(path: str | os.PathLike[str]) -> Ed25519PublicKey:
 
 
 def _bound(payload_type: str, payload: bytes) -> bytes:
-    """DSSE's pre-authentication encoding. The type keeps a signature from being valid for anything else."""
+    """DSSE's pre-authentication encoding. The type keeps a digital signature from being valid for anything else."""
     return b"DSSEv1 %d %b %d %b" % (len(payload_type), payload_type.encode(), len(payload), payload)
 
 
@@ -90,16 +93,16 @@ def sign(key: Ed25519PrivateKey, payload_type: str, payload: bytes) -> bytes:
     return key.sign(_bound(payload_type, payload))
 
 
-def is_signed(key: Ed25519PublicKey, signature: bytes, payload_type: str, payload: bytes) -> bool:
+def is_signed(key: Ed25519PublicKey, digital_signature: bytes, payload_type: str, payload: bytes) -> bool:
     try:
-        key.verify(signature, _bound(payload_type, payload))
+        key.verify(digital_signature, _bound(payload_type, payload))
     except InvalidSignature:
         return False
     return True
 
 
-def _envelope(payload: bytes, signature: bytes, key: Ed25519PublicKey) -> bytes:
-    signatures = [{"keyid": key_id(key), "sig": base64.b64encode(signature).decode()}]
+def _envelope(payload: bytes, digital_signature: bytes, key: Ed25519PublicKey) -> bytes:
+    signatures = [{"keyid": key_id(key), "sig": base64.b64encode(digital_signature).decode()}]
     body = {"payload": base64.b64encode(payload).decode(), "payloadType": PAYLOAD_TYPE, "signatures": signatures}
     return canonical(body) + b"\n"
 
@@ -113,15 +116,39 @@ def seal(key: Ed25519PrivateKey, subjects: Mapping[str, bytes], predicate_type: 
 
 
 def unseal(envelope: bytes, key: Ed25519PublicKey) -> dict[str, Any]:
-    """The Statement in an envelope. Even the bytes that DSSE leaves unsigned have to be as `seal` wrote them."""
+    """The Statement in an envelope that this key signed, perhaps among others.
+
+    As DSSE asks, the JSON may be laid out in any way, and either base64 alphabet may be used.
+    """
     try:
-        body = json.loads(envelope)
-        payload, signature = base64.b64decode(body["payload"]), base64.b64decode(body["signatures"][0]["sig"])
-    except (LookupError, RecursionError, TypeError, ValueError) as error:
+        body = json.loads(envelope, object_pairs_hook=_without_repeats)
+        payload, payload_type = _from_base64(body["payload"]), body["payloadType"]
+        signed = [
+            each for each in body["signatures"] if is_signed(key, _from_base64(each["sig"]), PAYLOAD_TYPE, payload)
+        ]
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise BrokenEvidenceError("the envelope is damaged") from error
-    if not is_signed(key, signature, PAYLOAD_TYPE, payload):
+    if not signed:
         raise BrokenEvidenceError("the signature does not match: it was made with another key, or something changed")
-    if envelope != _envelope(payload, signature, key):
+    # The key's id is optional and unsigned. A wrong one would still mislead whoever reads the file.
+    hints = {name: value for name, value in signed[0].items() if name != "sig" and value}
+    if payload_type != PAYLOAD_TYPE or hints not in ({}, {"keyid": key_id(key)}):
         raise BrokenEvidenceError("the envelope was changed")
     statement: dict[str, Any] = json.loads(payload)
     return statement
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of two payloads in one envelope, another program might show the one that was not checked."""
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return found
+
+
+def _from_base64(text: str) -> bytes:
+    """Decode either alphabet, padded or not. The decoder ignores stray characters and spare bits, and this does not."""
+    content = base64.urlsafe_b64decode(text + "==")
+    spellings = [encode(content).decode() for encode in (base64.b64encode, base64.urlsafe_b64encode)]
+    if text not in (*spellings, *(each.rstrip("=") for each in spellings)):
+        raise ValueError("not base64")
+    return content
