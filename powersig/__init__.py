@@ -24,13 +24,18 @@ if TYPE_CHECKING:
     from powersig.features.feature_set import FeatureSet as FeatureSet
     from powersig.features.transformer import FeatureExtractor as FeatureExtractor
     from powersig.formats import open_trace as open_trace
+    from powersig.formats import open_traces as open_traces
     from powersig.parallel import cluster as cluster
     from powersig.simulation.evasions import Evasion as Evasion
     from powersig.simulation.evasions import Parameter as Parameter
+    from powersig.simulation.plan import StepPlan as StepPlan
     from powersig.simulation.programs.models import trace_config as trace_config
     from powersig.simulation.programs.models import trace_model as trace_model
     from powersig.simulation.schedule import Kernels as Kernels
+    from powersig.simulation.schedule import Kind as Kind
+    from powersig.simulation.schedule import Phase as Phase
     from powersig.simulation.stage import Stage as Stage
+    from powersig.trace import Note as Note
     from powersig.trace import ReadOptions as ReadOptions
     from powersig.trace import Trace as Trace
     from powersig.trace import trace_from_array as trace_from_array
@@ -53,8 +58,9 @@ if TYPE_CHECKING:
     from powersig.workflows.reproduce import reproduce as reproduce
     from powersig.workflows.simulate import simulate as simulate
     from powersig.workflows.simulate_corpus import simulate_corpus as simulate_corpus
+    from powersig.workflows.simulate_corpus import simulate_disguises as simulate_disguises
     from powersig.workflows.simulate_corpus import simulate_sweep as simulate_sweep
-    from powersig.workflows.simulate_world import simulate_world as simulate_world
+    from powersig.workflows.simulate_corpus import simulate_world as simulate_world
     from powersig.workflows.simulator import check_simulator as check_simulator
     from powersig.workflows.simulator import check_timelines as check_timelines
     from powersig.workflows.simulator import fit_simulator as fit_simulator
@@ -70,12 +76,16 @@ _HOMES = {
     "FrontEnd": "dsp.front_end",
     "InputError": "errors",
     "Kernels": "simulation.schedule",
+    "Kind": "simulation.schedule",
     "Model": "detection.model",
+    "Note": "trace",
     "Parameter": "simulation.evasions",
+    "Phase": "simulation.schedule",
     "PowersigError": "errors",
     "ReadOptions": "trace",
     "Reference": "audit.reference",
     "Stage": "simulation.stage",
+    "StepPlan": "simulation.plan",
     "Trace": "trace",
     "Window": "dsp.front_end",
     "attack": "workflows.attack",
@@ -99,6 +109,7 @@ _HOMES = {
     "monitor": "workflows.monitor",
     "open_source": "capture",
     "open_trace": "formats",
+    "open_traces": "formats",
     "record": "workflows.record",
     "red_team": "workflows.redteam",
     "reproduce": "workflows.reproduce",
@@ -108,8 +119,9 @@ _HOMES = {
     "save_reference": "audit.reference_file",
     "simulate": "workflows.simulate",
     "simulate_corpus": "workflows.simulate_corpus",
+    "simulate_disguises": "workflows.simulate_corpus",
     "simulate_sweep": "workflows.simulate_corpus",
-    "simulate_world": "workflows.simulate_world",
+    "simulate_world": "workflows.simulate_corpus",
     "trace_config": "simulation.programs.models",
     "trace_from_array": "trace",
     "trace_model": "simulation.programs.models",

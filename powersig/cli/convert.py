@@ -24,14 +24,15 @@ def convert(
     end: opt.End = None,
     coupling: opt.CouplingKind = "auto",
     dtype: opt.Dtype = None,
+    timezone: opt.Timezone = None,
     as_json: opt.Json = False,
     quiet: opt.Quiet = False,
 ) -> None:
-    """Write a compact, decimated copy that keeps its rate, unit, gaps and origin.
+    """Write a compact, decimated copy that keeps its rate, unit, date, gaps, notes and origin.
 
     Example: powersig convert capture.mat --out capture.npz
     """
-    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
+    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype, timezone)
     made = powersig.convert(file, out, to_rate_hz=to_rate, options=options)
     if as_json:
         print_json(made)

@@ -25,6 +25,7 @@ def inspect(
     end: opt.End = None,
     coupling: opt.CouplingKind = "auto",
     dtype: opt.Dtype = None,
+    timezone: opt.Timezone = None,
     as_json: opt.Json = False,
     quiet: opt.Quiet = False,
 ) -> None:
@@ -32,7 +33,7 @@ def inspect(
 
     Example: powersig inspect capture.mat --plot capture.png
     """
-    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
+    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype, timezone)
     found = powersig.inspect(file, plot=plot, options=options)
     if as_json:
         print_json(found)
@@ -52,10 +53,13 @@ def _rows(found: "Inspection") -> list[tuple[str, str]]:
         ("Origin", found.origin),
         ("Channel", found.channel),
         ("Channels", ", ".join(found.channels) if len(found.channels) > 1 else ""),
+        ("Devices", ", ".join(found.devices) + " (the first is shown)" * (len(found.devices) > 1)),
+        ("Started", found.started or ""),
         ("Sensor", f"{found.sensor}, {found.evidence}"),
         ("Rate", format_rate(found.rate_hz) + (" on average, unevenly spaced" if found.uneven else "")),
         ("Samples", f"{found.samples:,}: {found.invalid_samples:,} invalid, {found.overrange_samples:,} over range"),
         ("Length", f"{found.duration_s:.6g} s" + (f" in {found.segments:,} segments" if found.segments > 1 else "")),
         ("Values", values),
         ("Problems", ", ".join(found.problems) or "none"),
+        ("Notes", ", ".join(dict.fromkeys(note.kind for note in found.notes))),
     ]

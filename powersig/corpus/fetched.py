@@ -4,7 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from powersig.corpus.codec import decode_recording, encode_recording
@@ -35,6 +37,17 @@ class Kept:
     rate_hz: float
     recordings: list[Recording]
     survey_version: int = SURVEY.version
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """The parts of a file in `features/` that are read back."""
+
+    format_version: int
+    rate_hz: float
+    copy_rate_hz: float
+    sets: list[str]
+    features: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -78,13 +91,13 @@ class FetchedFolder:
         path = self.path / "features" / label / f"{capture}.json"
         try:
             with reading(path):
-                body = json.loads(path.read_bytes())
-            versions = [each.version for each in (SURVEY, SURVEY_1) if body["sets"] == _describe(body["rate_hz"], each)]
-            if body["format_version"] > VERSION or not versions:
+                body = msgspec.convert(json.loads(path.read_bytes()), _Stored)
+            versions = [each.version for each in (SURVEY, SURVEY_1) if body.sets == _describe(body.rate_hz, each)]
+            if body.format_version > VERSION or not versions:
                 raise InputError(path, "was written by a powersig with other features", "Use that one, or fetch anew")
-            recordings = [decode_recording(each, self._entry(label, capture)) for each in body["features"]]
-            return Kept(body["copy_rate_hz"], body["rate_hz"], recordings, versions[0])
-        except (LookupError, TypeError, ValueError) as error:
+            recordings = [decode_recording(each, self._entry(label, capture)) for each in body.features]
+            return Kept(body.copy_rate_hz, body.rate_hz, recordings, versions[0])
+        except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
             raise InputError(path, "is damaged", "Delete it, and run `powersig fetch` again") from error
 
     def write_index(self, done: Sequence[tuple[str, int]]) -> None:

@@ -121,6 +121,7 @@ def decimated(trace: Trace, rates_hz: Sequence[float | None]) -> list[Trace]:
 def _filled(block: Block) -> Block:
     if all_finite(block.samples):
         return block
+    # Holding the last valid sample keeps a clipped peak a peak.
     valid = np.isfinite(block.samples)
-    level = block.samples[valid].mean(dtype=np.float64) if valid.any() else 0.0
-    return replace(block, samples=np.where(valid, block.samples, block.samples.dtype.type(level)))
+    latest = np.maximum.accumulate(np.where(valid, np.arange(len(valid)), valid.argmax()))
+    return replace(block, samples=block.samples[latest] if valid.any() else np.zeros_like(block.samples))

@@ -1,8 +1,9 @@
-"""Make a trace from a container of named arrays: find the samples, the time axis and the rate among them."""
+"""Make traces from a container of named arrays: find the samples, the time axis and the rate among them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.channels import Channel, choose_channel, is_counter, is_device, is_time, unit_in_name
+from powersig.formats import channels as names
 from powersig.formats.facts import Facts, count_warnings, gather_facts, settle_rate
 from powersig.formats.faults import excerpt
 from powersig.formats.stored import Reader, Stored, as_floats, even_blocks
 from powersig.formats.timebase import Stamped, build_timeline, epoch_scale
 from powersig.formats.units import Unit
-from powersig.trace import Floats, ReadOptions, Trace, infer_sensor
+from powersig.trace import Floats, Note, ReadOptions, Trace, infer_sensor
 
+Pairs = Sequence[tuple[str, str]]
 MAX_LANES = 64
+# Unix times from 2001 to 2065. LabVIEW counts from 1904, so its times lie above these.
+_DATED_S = (1e9, 3e9)
 
 
 @dataclass(frozen=True)
 class Array:
-    """A named row of numbers. A sample is `value * scale + offset`. `pairs` are its own keys and values."""
+    """A named row of numbers. A sample is `value * scale + offset`. `pairs` are its own keys and values.
+
+    `start_s` is its first sample's Unix time, if the file states one. Times are `is_local` if their zone is unknown.
+    """
 
     name: str
     length: int
@@ -33,6 +40,9 @@ class Array:
     scale: float = 1.0
     offset: float = 0.0
     lane: int | None = None
+    start_s: float = 0.0
+    is_local: bool = False
+    notes: tuple[Note, ...] = ()
 
     @property
     def leaf(self) -> str:
@@ -69,72 +79,75 @@ def stored_arrays(name: str, shape: Sequence[int], whole: Stored, *, column_majo
     return split_lanes(name, shape, reader)
 
 
-def trace_from_arrays(
-    path: Path,
-    kind: str,
-    arrays: Sequence[Array],
-    options: ReadOptions,
-    *,
-    pairs: Iterable[tuple[str, str]] = (),
-    warnings: tuple[str, ...] = (),
-) -> Trace:
-    """Choose among a file's arrays. Single numbers, and `pairs`, are searched for the rate and the unit."""
-    scalars = [(array.leaf, str(array.head()[0].item())) for array in arrays if array.length == 1]
+def traces_from_arrays(
+    path: Path, kind: str, arrays: Sequence[Array], options: ReadOptions, alone: bool, pairs: Pairs = ()
+) -> list[Trace]:
+    """Open the arrays that tie for best, or the first `alone`. Single numbers and `pairs` may give rate and unit."""
+    shared = [*pairs, *((array.leaf, str(array.head()[0].item())) for array in arrays if array.length == 1)]
     vectors = [array for array in arrays if array.length > 1]
     axes = [array for array in vectors if _is_axis(array)]
-    signals = [array for array in vectors if array not in axes and not _is_bookkeeping(path, array, vectors)]
+    signals = [array for array in vectors if array not in axes and not _is_bookkeeping(path, array, vectors, axes)]
     if not signals:
         raise InputError(path, "holds no array of samples", f"Save a vector of numbers, or up to {MAX_LANES} of them")
     if options.channel is None:
         # Short vectors beside long ones are settings, such as a range or a date.
         longest = max(array.length for array in signals)
         signals = [array for array in signals if array.length > min(16, longest // 4)]
-    shared = [*pairs, *scalars]
     facts = [gather_facts([*array.pairs, *shared]) for array in signals]
     channels = [
-        Channel(array.name, unit_in_name(array.leaf) or stated.unit or Unit())
+        names.Channel(array.name, names.unit_in_name(array.leaf) or stated.unit or Unit())
         for array, stated in zip(signals, facts, strict=True)
     ]
     # Tektronix calls every array `data`, and names the channel beside it.
     if len(channels) == 1 and options.channel != channels[0].name:
         channels = [replace(channels[0], name=dict(shared).get("waveformSource") or channels[0].name)]
-    index, notes = choose_channel(path, channels, options.channel)
-    signal, unit, stated = signals[index], channels[index].unit, facts[index]
-    warnings += notes + count_warnings(stated=stated.samples, found=signal.length)
+    chosen, remarks = names.choose_channels(path, channels, options.channel)
+    devices, titles, found = names.device_names(channels), tuple(channel.name for channel in channels), []
+    if alone:
+        chosen, remarks = chosen[:1], (*remarks, *names.left_out([devices[index] for index in chosen[1:]]))
+    for index in chosen:
+        trace = _timed(path, signals[index], channels[index].unit, facts[index], axes, options).noting(*remarks)
+        # Only oscilloscopes name their interval so, and PicoScope stores no unit that would show it.
+        sensor = "probe" if kind == "wav" or "Tinterval" in dict(shared) else infer_sensor(trace.rate_hz, trace.unit)
+        found.append(
+            replace(trace, format=kind, channel=titles[index], channels=titles, sensor=sensor, device=devices[index])
+        )
+    # A channel that has no date began with the first of those that have.
+    first_s = min((trace.offset_s for trace in found if trace.started), default=min(each.offset_s for each in found))
+    return [replace(trace, offset_s=max(trace.offset_s - first_s, 0.0)) for trace in found]
+
+
+def _timed(path: Path, signal: Array, unit: Unit, stated: Facts, axes: Sequence[Array], options: ReadOptions) -> Trace:
+    """Give a signal its rate and date. Its `offset_s` is the first sample's time on the file's own clock."""
     if stated.time_unit and stated.time_unit.symbol == "Hz":
         raise InputError(path, "holds a spectrum, not samples in time", "Export the waveform instead")
 
     def samples(first: int) -> Iterator[Floats]:
-        for values in signal.read(first):
-            yield as_floats(values, signal.scale * unit.scale, signal.offset * unit.scale)
+        return (as_floats(each, signal.scale * unit.scale, signal.offset * unit.scale) for each in signal.read(first))
 
-    if axis := _axis_of(signal, axes):
-        rows = _stamped(axis, samples, stated)
+    # The time axis has the same length, and is best in the same group.
+    fitting, group = [axis for axis in axes if axis.length == signal.length], signal.name.rpartition("/")[0]
+    remarks: tuple[str | Note, ...]
+    if axis := min(fitting, key=lambda axis: axis.name.rpartition("/")[0] != group, default=None):
+        origin = axis.head()[0]
+        time_unit = names.unit_in_name(axis.leaf) or gather_facts(axis.pairs).unit or stated.time_unit
+        scale = axis.scale * (time_unit.scale if time_unit else epoch_scale(float(origin)) or 1.0)
+        rows, start_s = _stamped(axis, origin, scale, samples), float(origin) * scale
         timeline = build_timeline(path, rows, stated_hz=stated.rate_hz, given_hz=options.rate_hz, place="sample")
-        rate_hz, read, notes = timeline.rate_hz, timeline.read, timeline.warnings
-        if axis.lane is not None:
-            notes += ("the first column rises steadily, so it is read as time in seconds",)
+        rate_hz, read, remarks = timeline.rate_hz, timeline.read, timeline.warnings
+        remarks += ("the first column rises steadily, so it is read as time in seconds",) * (axis.lane is not None)
     else:
-        rate_hz, notes = settle_rate(path, found_hz=stated.rate_hz, given_hz=options.rate_hz)
-        read = partial(even_blocks, samples, rate_hz, [(0, 0.0)])
-    # Only oscilloscopes name their interval so, and PicoScope stores no unit that would show it.
-    is_scope = any(name == "Tinterval" for name, _ in scalars)
-    return Trace(
-        str(path),
-        kind,
-        rate_hz,
-        read,
-        unit=unit.symbol,
-        channel=channels[index].name,
-        channels=tuple(channel.name for channel in channels),
-        sensor="probe" if is_scope else infer_sensor(rate_hz, unit.symbol),
-        warnings=warnings + notes,
-    )
+        rate_hz, remarks = settle_rate(path, found_hz=stated.rate_hz, given_hz=options.rate_hz)
+        read, start_s = partial(even_blocks, samples, rate_hz, [(0, 0.0)]), signal.start_s
+    zone, is_dated = None if axis and axis.is_local else UTC, _DATED_S[0] <= start_s < _DATED_S[1]
+    started = datetime.fromtimestamp(start_s, UTC).replace(tzinfo=zone).isoformat() if is_dated else None
+    trace = Trace(str(path), "", rate_hz, read, unit.symbol, started=started, offset_s=start_s)
+    return trace.noting(*signal.notes, *count_warnings(stated=stated.samples, found=signal.length), *remarks)
 
 
 def _is_axis(array: Array) -> bool:
     if array.lane is None and array.leaf.lower() != "x":
-        return is_time(array.leaf)
+        return names.is_time(array.leaf)
     if array.lane:
         return False
     head = array.head()
@@ -145,13 +158,15 @@ def _counts_rows(values: NDArray[Any]) -> bool:
     return bool(values[0] in (0, 1) and np.array_equal(values, int(values[0]) + np.arange(len(values))))
 
 
-def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array]) -> bool:
+def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Sequence[Array]) -> bool:
     """Recognise row numbers and GPU numbers, which are not signals."""
     if sum(other.length == array.length for other in vectors) < 2:
         return False
-    if (array.lane == 0 or (array.lane is None and is_counter(array.leaf))) and _counts_rows(array.head()):
+    if (array.lane == 0 or (array.lane is None and names.is_counter(array.leaf))) and _counts_rows(array.head()):
         return True
-    if not is_device(array.leaf) or (head := array.head()).dtype.kind == "f":
+    head = array.head()
+    is_number = head.dtype.kind != "f" or bool(np.isin(head, range(MAX_LANES)).all())
+    if not ((names.is_device(array.leaf) and is_number) or (len(vectors) - len(axes) > 1 and takes_turns(head))):
         return False
     if any((values != head[0]).any() for values in array.read(0)):
         cause = f"mixes the samples of several devices, as its array {excerpt(array.name)!r} shows"
@@ -159,17 +174,15 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array]) -> bool:
     return True
 
 
-def _axis_of(signal: Array, axes: Sequence[Array]) -> Array | None:
-    """Find the time axis of the same length, preferring one in the same group."""
-    fitting = [axis for axis in axes if axis.length == signal.length]
-    group = signal.name.rpartition("/")[0]
-    return min(fitting, key=lambda axis: axis.name.rpartition("/")[0] != group, default=None)
+def takes_turns(values: NDArray[Any]) -> bool:
+    """Recognise GPU numbers under any name: small whole numbers that each come once in every round."""
+    # A round is as long as it takes the first value to return.
+    size = int(np.argmax(values[1 : MAX_LANES + 1] == values[0])) + 1 if len(values) > 8 else 0
+    is_round = size > 1 and len(set(values[:size].tolist()) & set(range(MAX_LANES))) == size
+    return is_round and bool((values[size:] == values[:-size]).all())
 
 
-def _stamped(axis: Array, samples: Reader, stated: Facts) -> Iterator[Stamped]:
-    origin = axis.head()[0]
-    unit = unit_in_name(axis.leaf) or gather_facts(axis.pairs).unit or stated.time_unit
-    scale = axis.scale * (unit.scale if unit else epoch_scale(float(origin)) or 1.0)
+def _stamped(axis: Array, origin: np.number[Any], scale: float, samples: Reader) -> Iterator[Stamped]:
     pieces, spare, position = iter(samples(0)), np.empty(0), 0
     for stamps in axis.read(0):
         with np.errstate(all="ignore"):

@@ -2,36 +2,41 @@
 
 import json
 import math
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, fields
+from datetime import datetime
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
+import msgspec
 import numpy as np
 
 from powersig.errors import InputError
 from powersig.formats.channels import Channel, choose_channel
 from powersig.formats.facts import count_warnings, settle_rate
-from powersig.formats.faults import damaged
+from powersig.formats.faults import damaged, excerpt
 from powersig.formats.limits import MAX_METADATA_BYTES
-from powersig.formats.stored import Reader, even_blocks
-from powersig.trace import Block, Coupling, Evidence, ReadOptions, Sensor, Trace
+from powersig.formats.stored import Reader, as_floats, even_blocks
+from powersig.trace import Block, Coupling, Evidence, Note, ReadOptions, Sensor, Trace
 
 FORMAT = "powersig-trace"
-VERSION = 1
+VERSION = 2
+_T = TypeVar("_T")
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+# Release 0.1 stored no notes. These are its words for a cut, in WAV, in SideCapture and in all other formats.
+_CUT_IN_RELEASE_1 = re.compile(r".* samples but the file holds |its record gives the shape |.* cut short")
 
 
-@dataclass(frozen=True)
-class Description:
-    """Everything about a trace but its samples. `segments` holds each one's first index and start time.
+@dataclass(frozen=True, kw_only=True)
+class About:
+    """The fields of a trace that every stored form of it keeps. On their own they open a .psrec file."""
 
-    `scale` turns stored values into the unit. `head_crc32` ties a sidecar to the start of its file.
-    """
-
-    rate_hz: float
-    samples: int
+    format: ClassVar[str] = "powersig-recording"
+    rate_hz: _Positive
     unit: str
     channel: str
     sensor: Sensor
@@ -39,14 +44,59 @@ class Description:
     evidence: Evidence
     origin: str
     warnings: tuple[str, ...]
+    notes: tuple[Note, ...] = ()
+    started: str | None = None
+    device: str = ""
+
+    @classmethod
+    def of(cls, trace: Trace, **more: Any) -> Self:
+        return cls(**(_shared(trace) | {"rate_hz": float(trace.rate_hz)} | more))
+
+    @classmethod
+    def parse(cls, path: Path, document: dict[str, Any]) -> Self:
+        """Check what a file holds, which may be damaged, from a newer powersig, or from before there were notes."""
+        version = document.get("version")
+        if isinstance(version, int) and version > VERSION:
+            cause = f"was written by a newer powersig ({cls.format} version {version}; this one reads up to {VERSION})"
+            raise InputError(path, cause, "Upgrade powersig")
+        if document.get("format") != cls.format or version not in (1, 2) or (version == 2 and "notes" not in document):
+            raise damaged(path, "has a damaged powersig description")
+        found = checked(path, document, cls)
+        cuts = [{"kind": "cut-short", "detail": each} for each in found.warnings if _CUT_IN_RELEASE_1.match(each)]
+        return found if "notes" in document or not cuts else checked(path, document | {"notes": cuts}, cls)
+
+    def __post_init__(self) -> None:
+        if self.started is not None:
+            datetime.fromisoformat(self.started)
+
+    def to_json(self, **more: Any) -> bytes:
+        """Serialise. Only a file with notes needs version 2, which a powersig that would lose them refuses."""
+        return json.dumps({"format": self.format, "version": 2 if self.notes else 1, **asdict(self), **more}).encode()
+
+    def trace(self, path: Path, kind: str, options: ReadOptions, read: Callable[[float], Iterable[Block]]) -> Trace:
+        if options.channel not in (None, self.device):
+            choose_channel(path, [Channel(self.channel)], options.channel)
+        _, remarks = settle_rate(path, found_hz=self.rate_hz, given_hz=options.rate_hz)
+        return Trace(str(path), kind, read=read, channels=(self.channel,), **_shared(self)).noting(*remarks)
+
+
+def _shared(holder: Trace | About) -> dict[str, Any]:
+    return {field.name: getattr(holder, field.name) for field in fields(About)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description(About):
+    """Everything about a whole trace but its samples. `segments` holds each one's first index and start time.
+
+    `scale` turns stored values into the unit. `head_crc32` ties a sidecar to the start of its file.
+    """
+
+    format: ClassVar[str] = FORMAT
+    samples: int
     segments: tuple[tuple[int, float], ...]
     uneven: bool
-    scale: float = 1.0
+    scale: _Positive = 1.0
     head_crc32: int | None = None
-
-    def to_json(self) -> bytes:
-        """Serialise, with the format's name and version first."""
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}).encode()
 
 
 def load_json(path: Path, content: bytes | None = None) -> dict[str, Any]:
@@ -57,76 +107,32 @@ def load_json(path: Path, content: bytes | None = None) -> dict[str, Any]:
     if len(content) > MAX_METADATA_BYTES:
         raise damaged(path, f"has more than {MAX_METADATA_BYTES >> 20} MB of metadata")
     try:
-        document = json.loads(content)
+        # Not msgspec's parser, which refuses the NaN that Python programs write.
+        return checked(path, json.loads(content), dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise damaged(path, "has metadata that is not valid JSON") from error
-    if not isinstance(document, dict):
-        raise damaged(path, "has metadata that is not a JSON object")
-    return document
 
 
-def parse_description(path: Path, document: dict[str, Any]) -> Description:
-    """Check a description, which may be damaged or from a newer powersig."""
-    version = document.get("version")
-    if isinstance(version, int) and version > VERSION:
-        cause = f"was written by a newer powersig (trace version {version}; this one reads up to {VERSION})"
-        raise InputError(path, cause, "Upgrade powersig")
+def checked(path: Path, value: Any, kind: type[_T]) -> _T:
+    """Build a value of a type from a file's JSON values, or say where they do not fit it."""
     try:
-        known = {field.name: document[field.name] for field in fields(Description) if field.name in document}
-        known["segments"] = tuple((int(first), float(start_s)) for first, start_s in known["segments"])
-        known["warnings"] = tuple(known["warnings"])
-        found = Description(**known)
-        is_sound = (
-            document["format"] == FORMAT
-            and version == VERSION
-            and all(isinstance(text, str) for text in (found.unit, found.channel, found.origin, *found.warnings))
-            and isinstance(found.samples, int)
-            and all(0 < float(number) == number < math.inf for number in (found.rate_hz, found.scale))
-            and found.sensor in get_args(Sensor)
-            and found.coupling in get_args(Coupling)
-            and found.evidence in get_args(Evidence)
-            and found.segments[0] == (0, 0.0)
-            and all(a[0] < b[0] and a[1] <= b[1] < math.inf for a, b in pairwise(found.segments))
-        )
-    except (KeyError, IndexError, TypeError, ValueError, OverflowError):
-        is_sound = False
-    if not is_sound:
-        raise damaged(path, "has a damaged powersig description")
-    return found
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise damaged(path, f"has damaged metadata ({excerpt(str(error), 120)})") from error
 
 
 def described_trace(
-    path: Path,
-    kind: str,
-    description: Description,
-    options: ReadOptions,
-    *,
-    length: int,
-    samples: Reader,
-    times: Reader | None = None,
+    path: Path, kind: str, own: Description, options: ReadOptions, *, length: int, samples: Reader, times: Reader | None
 ) -> Trace:
     """Make the trace of a file that powersig wrote. `times` must come in the same pieces as `samples`."""
-    if description.uneven and times is None:
-        raise damaged(path, "has lost its time stamps")
-    choose_channel(path, [Channel(description.channel)], options.channel or description.channel)
-    rate_hz, notes = settle_rate(path, found_hz=description.rate_hz, given_hz=options.rate_hz)
-    read = partial(even_blocks, samples, rate_hz, description.segments)
-    if description.uneven and times is not None:
-        read = partial(_timed_blocks, path, samples, times, description)
-    return Trace(
-        str(path),
-        kind,
-        rate_hz,
-        read,
-        unit=description.unit,
-        channel=description.channel,
-        channels=(description.channel,),
-        sensor=description.sensor,
-        coupling=description.coupling,
-        evidence=description.evidence,
-        warnings=description.warnings + notes + count_warnings(stated=description.samples, found=length),
-        origin=description.origin,
-    )
+    is_ordered = all(a[0] < b[0] and a[1] <= b[1] < math.inf for a, b in pairwise(own.segments))
+    if own.segments[:1] != ((0, 0.0),) or not is_ordered or (own.uneven and times is None):
+        raise damaged(path, "has damaged or lost times")
+    floats: Reader = lambda first: (as_floats(values, own.scale) for values in samples(first))  # noqa: E731
+    read = partial(even_blocks, floats, own.rate_hz, own.segments)
+    if own.uneven and times is not None:
+        read = partial(_timed_blocks, path, floats, times, own)
+    return own.trace(path, kind, options, read).noting(*count_warnings(stated=own.samples, found=length))
 
 
 def _timed_blocks(path: Path, samples: Reader, times: Reader, description: Description, _: float) -> Iterator[Block]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,32 +11,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import Array, split_lanes, trace_from_arrays
-from powersig.formats.faults import check_expansion, damaged, excerpt, import_extra, library_reading
-from powersig.formats.limits import BLOCK_SAMPLES, MAX_ARRAYS, MAX_PIECE_BYTES
+from powersig.formats.arrays import Array, split_lanes, traces_from_arrays
+from powersig.formats.faults import check_expansion, excerpt, import_extra, library_reading
+from powersig.formats.limits import BLOCK_SAMPLES, MAX_ARRAYS, MAX_DEPTH, MAX_PIECE_BYTES
 from powersig.formats.units import simplify
-from powersig.trace import ReadOptions, Trace
+from powersig.trace import Note, ReadOptions, Trace
 
 # Keysight and netCDF store counts, with these attributes to turn them into the unit.
 _SCALES, _OFFSETS = ("yinc", "scalefactor"), ("yorg", "addoffset")
 _FILL = "fillvalue"
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
-    """Open one dataset. Its rate and unit may be attributes of it or of a group above it, or datasets of one value."""
+def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+    """Open the datasets. Rate and unit may be attributes of one or of a group above it, or datasets of one value."""
     h5py = import_extra(path, "h5py", extra="hdf5")
     arrays: list[Array] = []
     pairs: list[tuple[str, str]] = []
     names: list[str] = []
 
-    def note(name: str) -> None:
+    def enlist(name: str) -> None:
         names.append(name)
-        if len(names) > MAX_ARRAYS:
-            raise damaged(path, f"holds more than {MAX_ARRAYS:,} objects")
+        if len(names) > MAX_ARRAYS or name.count("/") >= MAX_DEPTH:
+            cause = f"holds more than {MAX_ARRAYS:,} objects, or groups nested more than {MAX_DEPTH} deep"
+            raise InputError(path, cause, "Save the recording in a file of its own")
 
     with library_reading(path, "HDF5"), h5py.File(path, "r") as file:
         # Visiting follows no link to another file.
-        file.visit(note)
+        file.visit(enlist)
         for name in names:
             dataset = file[name]
             if not isinstance(dataset, h5py.Dataset) or not dataset.size or name.startswith("#"):
@@ -50,7 +52,7 @@ def read(path: Path, options: ReadOptions) -> Trace:
                 pairs.append((name.rpartition("/")[2], _text(dataset[()])))
             else:
                 arrays += _arrays(path, h5py, name, dataset, stated)
-    return trace_from_arrays(path, "hdf5", arrays, options, pairs=pairs)
+    return traces_from_arrays(path, "hdf5", arrays, options, alone, pairs)
 
 
 def _arrays(path: Path, h5py: Any, name: str, dataset: Any, stated: tuple[tuple[str, str], ...]) -> list[Array]:
@@ -62,7 +64,10 @@ def _arrays(path: Path, h5py: Any, name: str, dataset: Any, stated: tuple[tuple[
     scale = next((float(known[key]) for key in _SCALES if key in known and is_counts), 1.0)
     offset = next((float(known[key]) for key in _OFFSETS if key in known and is_counts), 0.0)
     fill = float(known[_FILL]) if _FILL in known and dataset.dtype.kind in "fiu" else None
-    shape = dataset.shape
+    shape, chunk = dataset.shape, dataset.chunks
+    # The library gives a fill value for whatever was set aside and never written, as when the writer died.
+    is_holed = chunk and dataset.id.get_num_chunks() < np.prod(np.ceil(np.divide(shape, chunk)))
+    notes = (Note("lost-samples", f"parts of {excerpt(name)} were never written"),) if is_holed else ()
 
     def values(column: str, axis: int, lane: int, first: int) -> Iterator[NDArray[Any]]:
         with library_reading(path, "HDF5"), h5py.File(path, "r") as file:
@@ -75,7 +80,7 @@ def _arrays(path: Path, h5py: Any, name: str, dataset: Any, stated: tuple[tuple[
 
     types = {column: dataset.dtype[column] for column in dataset.dtype.names or ()} or {"": dataset.dtype}
     return [
-        Array(array.name, array.length, array.read, stated, scale, offset, array.lane)
+        replace(array, pairs=stated, scale=scale, offset=offset, notes=notes)
         for column, dtype in types.items()
         if dtype.kind in "fiu" and column not in ("real", "imag")
         for array in split_lanes(f"{name}/{column}".rstrip("/"), shape, partial(partial, values, column))

@@ -3,8 +3,11 @@
 import math
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,47 +20,44 @@ from powersig.formats.stored import Stored, as_floats, even_blocks
 from powersig.formats.units import parse_unit, stated_unit
 from powersig.trace import Floats, ReadOptions, Trace
 
-# Byte offsets in the descriptor.
-_WORDS, _ORDER, _LENGTHS, _COUNT, _SPARSING, _SEGMENTS = 32, 34, 36, 116, 136, 144
-_GAIN, _INTERVAL, _UNIT, _TIME_UNIT, _SOURCE = 156, 176, 196, 244, 344
-_DESCRIPTOR_BYTES = 346
+# Each field's type and byte offset. The lengths are those of the descriptor, user text, a reserve, trigger times,
+# interleaving times, a reserve and the samples. The trigger is its second, minute, hour, day, month and year.
+_FIELDS: Any = {
+    **{"words": ("u2", 32), "lengths": ("7u4", 36), "count": ("u4", 116), "sparsing": ("u4", 136)},
+    **{"sweeps": ("u4", 144), "gain": ("2f4", 156), "interval_s": ("f4", 176), "delay_s": ("f8", 180)},
+    **{"unit": ("S48", 196), "time_unit": ("S48", 244), "trigger": ("f8,u1,u1,u1,u1,u2", 296), "source": ("u2", 344)},
+}
 
 
 def read(path: Path, options: ReadOptions) -> Trace:
     """Open a single sweep, or a sequence, whose sweeps become segments at their trigger times."""
     with path.open("rb") as stream:
-        head = stream.read(512)
-        start = head.index(b"WAVEDESC")
-        head = head[start:]
-        order = "<" if head[_ORDER : _ORDER + 1] == b"\1" else ">"
-        (source,) = struct.unpack_from(f"{order}H", head, _SOURCE)
-        # The descriptor, user text, a reserve, trigger times, interleaving times, a reserve, and the samples.
-        lengths = struct.unpack_from(f"{order}7I", head, _LENGTHS)
-        (sweeps,) = struct.unpack_from(f"{order}I", head, _SEGMENTS)
+        stream.seek(start := stream.read(512).index(b"WAVEDESC"))
+        if len(head := stream.read(346)) < 346:
+            raise EOFError
+        order = "<" if head[34] == 1 else ">"
+        stated = np.frombuffer(head, np.dtype(_FIELDS).newbyteorder(order))[0]
+        lengths, count, sweeps = (stated[name].tolist() for name in ("lengths", "count", "sweeps"))
         stream.seek(start + sum(lengths[:3]))
         triggers = stream.read(min(lengths[3], MAX_METADATA_BYTES))
-    dtype = np.dtype(order + ("i1" if head[_WORDS : _WORDS + 2] == b"\0\0" else "i2"))
-    (count,) = struct.unpack_from(f"{order}I", head, _COUNT)
-    gain, level = struct.unpack_from(f"{order}2f", head, _GAIN)
-    (interval_s,) = struct.unpack_from(f"{order}f", head, _INTERVAL)
-    is_sound = lengths[0] >= _DESCRIPTOR_BYTES and lengths[6] == count * dtype.itemsize
-    if not (is_sound and interval_s > 0 and gain != 0 and math.isfinite(gain + level)):
+    dtype, (gain, level) = np.dtype(order + ("i2" if stated["words"] else "i1")), stated["gain"].tolist()
+    is_sound = lengths[0] >= len(head) and lengths[6] == count * dtype.itemsize
+    if not (is_sound and stated["interval_s"] > 0 and gain != 0 and math.isfinite(gain + level)):
         raise damaged(path, "has a damaged descriptor")
-    if (time_unit := parse_unit(_text(head, _TIME_UNIT))) and time_unit.symbol != "s":
-        raise InputError(
-            path, f"has {time_unit.symbol} on its horizontal axis, not time", "Export the waveform instead"
-        )
-
+    if (axis := parse_unit(_text(stated["time_unit"]))) and axis.symbol != "s":
+        raise InputError(path, f"has {axis.symbol} on its horizontal axis, not time", "Export the waveform instead")
     offset = start + sum(lengths[:6])
     length = min(count, (path.stat().st_size - offset) // dtype.itemsize)
     if length <= 0:
         raise damaged(path, "is cut short before its samples")
-    unit, name = stated_unit(_text(head, _UNIT)), f"C{source + 1}" if source < 8 else "waveform"
+    unit, name = stated_unit(_text(stated["unit"])), f"C{stated['source'] + 1}" if stated["source"] < 8 else "waveform"
     choose_channel(path, [Channel(name)], options.channel)
-    rate_hz, notes = settle_rate(path, found_hz=1 / interval_s, given_hz=options.rate_hz)
-    notes += count_warnings(stated=count, found=length)
-    if (sparsing := struct.unpack_from(f"{order}I", head, _SPARSING)[0]) > 1:
-        notes += (f"was saved with a sparsing factor of {sparsing}; check the rate",)
+    rate_hz, remarks = settle_rate(path, found_hz=1 / float(stated["interval_s"]), given_hz=options.rate_hz)
+    if stated["sparsing"] > 1:
+        remarks += (f"was saved with a sparsing factor of {stated['sparsing']}; check the rate",)
+    (seconds, *date), started = stated["trigger"].tolist(), None
+    with suppress(OverflowError, ValueError):  # a waveform that was computed has no trigger
+        started = (datetime(*date[::-1]) + timedelta(seconds=seconds + float(stated["delay_s"]))).isoformat()
     segments = [(0, 0.0)]
     if sweeps > 1:
         if len(triggers) < 16 * sweeps or count % sweeps:
@@ -72,8 +72,9 @@ def read(path: Path, options: ReadOptions) -> Trace:
             yield as_floats(values, gain * unit.scale, -level * unit.scale)
 
     blocks = partial(even_blocks, samples, rate_hz, segments)
-    return Trace(str(path), "lecroy", rate_hz, blocks, unit.symbol, name, (name,), warnings=notes)
+    trace = Trace(str(path), "lecroy", rate_hz, blocks, unit.symbol, name, (name,), started=started)
+    return trace.noting(*remarks, *count_warnings(stated=count, found=length))
 
 
-def _text(descriptor: bytes, offset: int) -> str:
-    return descriptor[offset : offset + 48].partition(b"\0")[0].decode("latin-1")
+def _text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode("latin-1")

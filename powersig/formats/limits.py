@@ -7,6 +7,7 @@ MAX_HEADER_BYTES = 4 << 20
 MAX_TABLE_BYTES = 256 << 20
 MAX_METADATA_BYTES = 16 << 20
 MAX_ARRAYS = 4096
+MAX_DEPTH = 64
 MAX_DEVICES = 1024
 # Libraries unpack a stored piece, such as an HDF5 chunk, in one go.
 MAX_PIECE_BYTES = 1 << 30

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from powersig.formats.arrays import Array, stored_arrays, trace_from_arrays
+from powersig.formats.arrays import Array, stored_arrays, traces_from_arrays
 from powersig.formats.faults import damaged, excerpt
 from powersig.formats.limits import MAX_ARRAYS
 from powersig.formats.stored import Stored
@@ -15,15 +15,15 @@ _TYPES = ("f8", "f4", "i4", "i2", "u2", "u1")
 _TEXT = 1
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
-    """Open one array. Each follows a header of five integers: type, rows, columns, complex, length of the name."""
+def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+    """Open the arrays. Each follows a header of five integers: type, rows, columns, complex, length of the name."""
     arrays: list[Array] = []
     pairs: list[tuple[str, str]] = []
     size = path.stat().st_size
     with path.open("rb") as stream:
         for _ in range(MAX_ARRAYS):
             if not (head := stream.read(20)):
-                return trace_from_arrays(path, "mat4", arrays, options, pairs=pairs)
+                return traces_from_arrays(path, "mat4", arrays, options, alone, pairs)
             order = "<" if head[2:4] == b"\0\0" else ">"
             code, rows, columns, is_complex, name_bytes = struct.unpack(f"{order}5I", head)
             precision, kind = divmod(code - 1000 * (order == ">"), 10)

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from powersig.formats.arrays import Array, stored_arrays, trace_from_arrays
+from powersig.formats.arrays import Array, stored_arrays, traces_from_arrays
 from powersig.formats.faults import check_expansion, damaged
 from powersig.formats.limits import MAX_ARRAYS
 from powersig.formats.stored import Stored
@@ -153,8 +153,8 @@ class _Walker:
                 self.matrix(element, whole, f"{name}/{member}", depth + 1)
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
-    """Open one array. The fields of a structure are named `structure/field`."""
+def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+    """Open the arrays. The fields of a structure are named `structure/field`."""
     file_bytes = path.stat().st_size
     with path.open("rb") as file:
         walker = _Walker(path, "<" if file.read(128).endswith(b"IM") else ">")
@@ -171,4 +171,4 @@ def read(path: Path, options: ReadOptions) -> Trace:
                     walker.tag(element)
                 walker.matrix(element, Stored(path, 0, np.dtype("u1"), 0, opener=partial(opener, True)), "", 0)
             file.seek(start + size)
-    return trace_from_arrays(path, "mat5", walker.arrays, options, pairs=walker.pairs)
+    return traces_from_arrays(path, "mat5", walker.arrays, options, alone, walker.pairs)

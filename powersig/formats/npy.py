@@ -4,51 +4,54 @@ import io
 import math
 import warnings
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy_format
+from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import MAX_LANES, Array, stored_arrays, trace_from_arrays
-from powersig.formats.description import FORMAT, described_trace, load_json, parse_description
+from powersig.formats.arrays import MAX_LANES, Array, stored_arrays, traces_from_arrays
+from powersig.formats.atomic import first_bytes
+from powersig.formats.description import FORMAT, Description, described_trace, load_json
 from powersig.formats.facts import count_warnings
 from powersig.formats.faults import damaged, library_reading
-from powersig.formats.stored import Reader, Stored, as_floats
-from powersig.trace import ReadOptions, Trace
+from powersig.formats.stored import Stored
+from powersig.trace import Note, ReadOptions, Trace
 
 CHECKED_HEAD_BYTES = 65_536
+NEEDS_SIDECAR = b"#notes\n"  # a comment in the padding that ends the header, which NumPy passes over
 _MAX_HEADER_BYTES = 16_384
 
 
 @dataclass(frozen=True)
 class Header:
-    """The start of a .npy file. The values begin at `offset`."""
+    """The start of a .npy file. The values lie from `offset` to `end`."""
 
     shape: tuple[int, ...]
     column_major: bool
     dtype: np.dtype[Any]
     offset: int
+    end: int
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
+def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
     """Open a .npy file. Its rate comes from a sidecar, a time column or the user."""
-    arrays, notes = load_arrays(path)
-    sidecar = sidecar_of(path)
-    document = load_json(sidecar) if sidecar.is_file() else {}
+    arrays, sidecar = load_arrays(path), sidecar_of(path)
+    document, head = load_json(sidecar) if sidecar.is_file() else {}, first_bytes(path, CHECKED_HEAD_BYTES) or b""
     if document.get("format") != FORMAT:
-        pairs = [(key, str(value)) for key, value in document.items()]
-        return trace_from_arrays(path, "npy", arrays, options, pairs=pairs, warnings=notes)
-    description = parse_description(sidecar, document)
-    with path.open("rb") as stream:
-        if zlib.crc32(stream.read(CHECKED_HEAD_BYTES)) != description.head_crc32:
-            cause = f"does not match its sidecar {sidecar.name}, so it was changed or cut short"
-            raise InputError(path, cause, "Write it again, or remove the sidecar and give --rate")
-    times = arrays[0].read if len(arrays) > 1 else None
-    samples = floats_of(arrays[-1].read)
-    return described_trace(path, "npy", description, options, length=arrays[-1].length, samples=samples, times=times)
+        if NEEDS_SIDECAR in head[:128]:
+            cause = f"has lost its sidecar {sidecar.name}, whose notes limit what it can show"
+            raise InputError(path, cause, "Keep the two files together")
+        return traces_from_arrays(path, "npy", arrays, options, alone, [(k, str(v)) for k, v in document.items()])
+    own, last, times = Description.parse(sidecar, document), arrays[-1], arrays[0].read if arrays[1:] else None
+    if zlib.crc32(head) != own.head_crc32:
+        cause = f"does not match its sidecar {sidecar.name}, so it was changed or cut short"
+        raise InputError(path, cause, "Write it again, or remove the sidecar and give --rate")
+    return [described_trace(path, "npy", own, options, length=last.length, samples=last.read, times=times)]
 
 
 def sidecar_of(path: Path) -> Path:
@@ -56,29 +59,24 @@ def sidecar_of(path: Path) -> Path:
     return path.with_name(path.name + ".json")
 
 
-def floats_of(values: Reader) -> Reader:
-    """Make a reader give native floats."""
-    return lambda first: map(as_floats, values(first))
-
-
-def load_arrays(path: Path) -> tuple[list[Array], tuple[str, ...]]:
-    """List the channels of a .npy file, with a warning if it is not as long as it says."""
+def load_arrays(path: Path) -> list[Array]:
+    """List the channels of a .npy file, with a note if it is not as long as it says."""
     with path.open("rb") as stream:
         header = read_header(path, stream)
-    shape, notes = header.shape, tuple[str, ...]()
-    spare_bytes = path.stat().st_size - header.offset - math.prod(shape) * header.dtype.itemsize
-    if spare_bytes > 0:
-        notes = (f"{spare_bytes:,} bytes follow the array and are not read; was np.save called more than once?",)
-    elif spare_bytes < 0:
+    shape, notes = header.shape, tuple[Note, ...]()
+    if (spare := path.stat().st_size - header.end) > 0:
+        detail = f"{spare:,} bytes follow the array and are not read; was np.save called more than once?"
+        notes = (Note("lost-samples", detail),)
+    elif spare < 0:
         if len(shape) != 1:
-            raise damaged(path, f"is cut short by {-spare_bytes:,} bytes")
-        shape = ((path.stat().st_size - header.offset) // header.dtype.itemsize,)
+            raise damaged(path, f"is cut short by {-spare:,} bytes")
+        shape = (shape[0] + spare // header.dtype.itemsize,)
         notes = count_warnings(stated=header.shape[0], found=shape[0])
     arrays = header_arrays("", replace(header, shape=shape), Stored(path, header.offset, header.dtype, 0))
     if not arrays:
         cause = f"holds an array of shape {shape} and type {header.dtype}, which is not a recording"
         raise InputError(path, cause, f"Save real numbers, as a vector or as up to {MAX_LANES} columns")
-    return arrays, notes
+    return [replace(array, notes=notes) for array in arrays]
 
 
 def read_header(path: Path, stream: IO[bytes]) -> Header:
@@ -90,7 +88,7 @@ def read_header(path: Path, stream: IO[bytes]) -> Header:
         shape, column_major, dtype = parse(head)
     if min(shape, default=0) < 0:
         raise damaged(path, "has a damaged header")
-    return Header(shape, column_major, dtype, head.tell())
+    return Header(shape, column_major, dtype, head.tell(), head.tell() + math.prod(shape) * dtype.itemsize)
 
 
 def header_arrays(name: str, header: Header, whole: Stored) -> list[Array]:
@@ -101,22 +99,15 @@ def header_arrays(name: str, header: Header, whole: Stored) -> list[Array]:
         return []
     records = replace(whole, length=header.shape[0])
 
-    def field_reader(field: str) -> Reader:
-        return lambda first: (_as_numbers(rows[field] if field else rows) for rows in records(first))
+    def field_array(field: str, dtype: np.dtype[Any]) -> Array:
+        # Dates and durations are read as counts of nanoseconds.
+        steps = (f"{dtype.kind}8[ns]", np.dtype(np.int64)) if dtype.kind in "Mm" else (dtype, dtype)
+
+        def values(first: int) -> Iterator[NDArray[Any]]:
+            return ((rows[field] if field else rows).astype(steps[0]).view(steps[1]) for rows in records(first))
+
+        pairs = (("unit", "ns"),) * (dtype.kind in "Mm")
+        return Array(f"{name}/{field}".strip("/"), records.length, values, pairs, is_local=dtype.kind == "M")
 
     types = {field: header.dtype[field] for field in header.dtype.names or ()} or {"": header.dtype}
-    return [
-        Array(f"{name}/{field}".strip("/"), records.length, field_reader(field), _time_unit(dtype))
-        for field, dtype in types.items()
-        if dtype.kind in "fiuMm" and records.length
-    ]
-
-
-def _as_numbers(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    if values.dtype.kind in "Mm":
-        return values.astype(f"{values.dtype.kind}8[ns]").view(np.int64)
-    return values.copy()
-
-
-def _time_unit(dtype: np.dtype[Any]) -> tuple[tuple[str, str], ...]:
-    return (("unit", "ns"),) if dtype.kind in "Mm" else ()
+    return [field_array(field, dtype) for field, dtype in types.items() if dtype.kind in "fiuMm" and records.length]

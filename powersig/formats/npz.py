@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import IO
 
 from powersig.errors import InputError
-from powersig.formats.arrays import Array, trace_from_arrays
-from powersig.formats.description import described_trace, load_json, parse_description
+from powersig.formats.arrays import Array, traces_from_arrays
+from powersig.formats.description import Description, described_trace, load_json
 from powersig.formats.faults import check_expansion, damaged, excerpt, library_reading
 from powersig.formats.limits import MAX_ARRAYS, MAX_METADATA_BYTES
-from powersig.formats.npy import floats_of, header_arrays, read_header
+from powersig.formats.npy import header_arrays, read_header
 from powersig.formats.stored import Stored
 from powersig.trace import ReadOptions, Trace
 
 DESCRIPTION_MEMBER = "powersig.json"
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
+def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
     """Open an archive of arrays. Pickled members are passed over, never loaded."""
     arrays: list[Array] = []
-    pairs = []
+    pairs, content = [], None
     with library_reading(path, "zip"), zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         if not 0 < len(members) <= MAX_ARRAYS:
@@ -38,24 +38,20 @@ def read(path: Path, options: ReadOptions) -> Trace:
                     stream.seek(header.offset)
                     text = stream.read(400).decode("utf-32-le" if header.dtype.kind == "U" else "latin-1", "replace")
                     pairs.append((name, text.rstrip("\0")))
-            size = header.offset + math.prod(header.shape) * header.dtype.itemsize
-            if not header.dtype.hasobject and size != member.file_size:
+            if not header.dtype.hasobject and header.end != member.file_size:
                 raise damaged(path, f"has an array, {excerpt(name)}, that is not as long as it says")
             whole = Stored(path, header.offset, header.dtype, 0, opener=partial(_opened, path, member.filename))
             arrays += header_arrays(name, header, whole)
-        content = None
         if DESCRIPTION_MEMBER in archive.namelist():
             with archive.open(DESCRIPTION_MEMBER) as stream:
                 content = stream.read(MAX_METADATA_BYTES + 1)
     if content is None:
-        return trace_from_arrays(path, "npz", arrays, options, pairs=pairs)
-    description, named = parse_description(path, load_json(path, content)), {array.name: array for array in arrays}
-    if "samples" not in named:
+        return traces_from_arrays(path, "npz", arrays, options, alone, pairs)
+    own, named = Description.parse(path, load_json(path, content)), {array.name: array for array in arrays}
+    if not (samples := named.get("samples")):
         raise damaged(path, "has lost its samples")
-    samples, times = floats_of(named["samples"].read), named["time_s"].read if "time_s" in named else None
-    return described_trace(
-        path, "npz", description, options, length=named["samples"].length, samples=samples, times=times
-    )
+    times = named["time_s"].read if "time_s" in named else None
+    return [described_trace(path, "npz", own, options, length=samples.length, samples=samples.read, times=times)]
 
 
 @contextmanager

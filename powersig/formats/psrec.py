@@ -3,28 +3,27 @@
 Whatever is whole can be read after a crash, and by another process while the file still grows.
 """
 
+import math
 import os
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, get_args
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from powersig.errors import InputError
-from powersig.formats.channels import Channel, choose_channel
-from powersig.formats.description import load_json
-from powersig.formats.facts import settle_rate
+from powersig.formats.description import About, checked, load_json
 from powersig.formats.faults import damaged, reading
 from powersig.formats.limits import BLOCK_SAMPLES
 from powersig.formats.registry import with_options
-from powersig.trace import Block, Coupling, CutShort, Evidence, ReadOptions, Sensor, Trace
+from powersig.formats.timebase import GAP_STEPS
+from powersig.trace import Block, Note, ReadOptions, Trace
 
-FORMAT = "powersig-recording"
-VERSION = 1
 SUFFIX = ".psrec"
 MAGIC = b"\x89PSREC\r\n"
 OPENING, EVEN, TIMED, CLOSING = b"H", b"S", b"T", b"E"
@@ -52,6 +51,12 @@ class _Frame:
         return self.size // (self.itemsize + 8 * (self.kind == TIMED))
 
 
+@dataclass(frozen=True)
+class _Closing:
+    samples: int = 0
+    warnings: tuple[str, ...] = ()
+
+
 def pack(kind: bytes, payload: bytes, *, itemsize: int = 0, segment: int = 0, start_s: float = 0.0) -> bytes:
     """Make one record."""
     fields = _FIELDS.pack(_SYNC, kind, itemsize, len(payload), segment, start_s, zlib.crc32(payload))
@@ -67,43 +72,23 @@ def read_notes(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, 
 
 def read(path: Path, options: ReadOptions) -> Trace:
     """Open a recording as far as it is whole."""
-    opening, closing = read_notes(path)
-    trace = _trace(path, opening, options, None)
-    if closing is None:
-        if next(iter(trace.read(0)), None) is None:
-            raise InputError(path, "holds no whole block of samples", "Wait for the recorder, or record again")
-        note = "has no closing record: it is still being written, or was cut short; all that is whole is read"
-        return replace(trace, warnings=(*trace.warnings, CutShort(note)))
-    notes = closing.get("warnings", [])
-    if not isinstance(notes, list):
-        raise damaged(path, "has a damaged closing record")
-    return replace(trace, warnings=(*trace.warnings, *map(str, notes)))
+    trace, closing = _trace(path, options, None), read_notes(path)[1]
+    if closing is not None:
+        return trace.noting(*checked(path, closing, _Closing).warnings)
+    if next(iter(trace.read(0)), None) is None:
+        raise InputError(path, "holds no whole block of samples", "Wait for the recorder, or record again")
+    detail = "has no closing record: it is still being written, or was cut short; all that is whole is read"
+    return trace.noting(Note("cut-short", detail))
 
 
 def follow_recording(path: str | os.PathLike[str], options: ReadOptions, stop: threading.Event) -> Trace:
     """Open a recording that may still be growing. Blocks come as they are written, until it closes or `stop`."""
-    return with_options(_trace(Path(path), read_notes(path)[0], options, stop), options)
+    return with_options(_trace(Path(path), options, stop), options)
 
 
-def _trace(path: Path, opening: dict[str, Any], options: ReadOptions, following: threading.Event | None) -> Trace:
-    channel = opening["channel"]
-    choose_channel(path, [Channel(channel)], options.channel or channel)
-    rate_hz, notes = settle_rate(path, found_hz=opening["rate_hz"], given_hz=options.rate_hz)
-    return Trace(
-        str(path),
-        "psrec",
-        rate_hz,
-        lambda start_s: _blocks(path, rate_hz, start_s, following),
-        unit=opening["unit"],
-        channel=channel,
-        channels=(channel,),
-        sensor=opening["sensor"],
-        coupling=opening["coupling"],
-        evidence=opening["evidence"],
-        warnings=(*opening["warnings"], *notes),
-        origin=opening["origin"],
-        started=started if isinstance(started := opening.get("started"), str) else None,
-    )
+def _trace(path: Path, options: ReadOptions, following: threading.Event | None) -> Trace:
+    about = About.parse(path, read_notes(path)[0])
+    return about.trace(path, "psrec", options, partial(_blocks, path, about.rate_hz, following))
 
 
 def _frame(data: bytes) -> _Frame | None:
@@ -126,23 +111,7 @@ def _opening(path: Path, stream: BinaryIO) -> dict[str, Any]:
     payload = _payload(stream, frame) if frame and frame.kind == OPENING else None
     if payload is None:
         raise damaged(path, "has a damaged or cut opening record")
-    found = load_json(path, payload)
-    version = found.get("version")
-    if isinstance(version, int) and version > VERSION:
-        cause = f"was written by a newer powersig (recording version {version}; this one reads up to {VERSION})"
-        raise InputError(path, cause, "Upgrade powersig")
-    is_sound = (
-        (found.get("format"), version) == (FORMAT, VERSION)
-        and isinstance(found.get("rate_hz"), float)
-        and isinstance(found.get("warnings"), list)
-        and all(isinstance(text, str) for text in (*map(found.get, ("unit", "channel", "origin")), *found["warnings"]))
-        and found.get("sensor") in get_args(Sensor)
-        and found.get("coupling") in get_args(Coupling)
-        and found.get("evidence") in get_args(Evidence)
-    )
-    if not is_sound:
-        raise damaged(path, "has a damaged opening record")
-    return found
+    return load_json(path, payload)
 
 
 def _closing(path: Path, stream: BinaryIO) -> dict[str, Any] | None:
@@ -150,50 +119,50 @@ def _closing(path: Path, stream: BinaryIO) -> dict[str, Any] | None:
     tail = stream.read()
     position = tail.rfind(_SYNC + CLOSING)
     frame = _frame(tail[position : position + _FRAME_BYTES]) if position >= 0 else None
-    if frame is None:
-        return None
     stream.seek(first + position + _FRAME_BYTES)
-    payload = _payload(stream, frame)
-    return None if payload is None else load_json(path, payload)
+    return load_json(path, payload) if frame and (payload := _payload(stream, frame)) else None
 
 
-def _blocks(path: Path, rate_hz: float, start_s: float, following: threading.Event | None) -> Iterator[Block]:
+def _blocks(path: Path, rate_hz: float, following: threading.Event | None, start_s: float) -> Iterator[Block]:
     # Unbuffered, because a recorder that meets a full disk takes back its last, partial record.
     with reading(path), path.open("rb", buffering=0) as stream:
         _opening(path, stream)
-        segment, last_s = 0, 0.0
-        for frame, payload in _records(
-            path,
-            stream,
-            following,
-            lambda frame: frame.kind == EVEN and frame.start_s + frame.count / rate_hz < start_s,
-        ):
+        segment, holes, last_s, due_s = 0, 0, 0.0, math.inf
+        for frame, payload in _records(path, stream, following, rate_hz, start_s):
             samples = np.frombuffer(payload, f"<f{frame.itemsize}", frame.count)
             times_s = np.frombuffer(payload, "<f8", frame.count, samples.nbytes) if frame.kind == TIMED else None
             marks_s = np.array([last_s, frame.start_s, *(() if times_s is None else times_s)])
             if frame.segment < segment or not (np.isfinite(marks_s).all() and (np.diff(marks_s) >= 0).all()):
                 raise damaged(path, "has records that are out of order")
+            # Each record stands alone, so only their times show that some were taken out.
+            holes += frame.segment == segment and frame.start_s > due_s
             segment, last_s = frame.segment, float(marks_s[-1])
-            yield Block(samples, frame.start_s, segment, times_s)
+            due_s = last_s + (frame.count + 1 if times_s is None else GAP_STEPS) / rate_hz
+            yield Block(samples, frame.start_s, segment + holes, times_s)
 
 
 def _records(
-    path: Path, stream: BinaryIO, following: threading.Event | None, is_unwanted: Callable[[_Frame], bool]
+    path: Path, stream: BinaryIO, following: threading.Event | None, rate_hz: float, start_s: float
 ) -> Iterator[tuple[_Frame, bytes]]:
     """Yield the records of samples. At one that is not whole, wait until `following` is set, or stop if it is None."""
-    is_suspect = False
+    is_suspect, count = False, 0
     while True:
         position = stream.tell()
         frame = _frame(stream.read(_FRAME_BYTES))
-        if frame and frame.kind == CLOSING:
-            return
-        if frame and (frame.kind not in (EVEN, TIMED) or frame.itemsize not in (2, 4, 8) or not frame.count):
+        is_samples = frame and frame.kind in (EVEN, TIMED) and frame.itemsize in (2, 4, 8) and frame.count
+        if frame and not is_samples and frame.kind != CLOSING:
             raise damaged(path, f"has an unknown record at byte {position:,}")
-        if frame and is_unwanted(frame) and stream.tell() + frame.size <= os.fstat(stream.fileno()).st_size:
+        is_early = frame and frame.kind == EVEN and frame.start_s + frame.count / rate_hz < start_s
+        if frame and is_early and stream.tell() + frame.size <= os.fstat(stream.fileno()).st_size:
             stream.seek(frame.size, os.SEEK_CUR)
+            count += frame.count
             continue
         if frame and (payload := _payload(stream, frame)):
-            is_suspect = False
+            if frame.kind == CLOSING:
+                if count < (stated := checked(path, load_json(path, payload), _Closing).samples):
+                    raise damaged(path, f"holds {count:,} of the {stated:,} samples that were recorded")
+                return
+            is_suspect, count = False, count + frame.count
             yield frame, payload
             continue
         if _has_record_after(stream, position):

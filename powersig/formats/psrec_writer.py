@@ -11,6 +11,7 @@ from typing import Any
 from powersig.errors import InputError
 from powersig.formats import psrec
 from powersig.formats.atomic import atomic_write
+from powersig.formats.description import About
 from powersig.formats.limits import BLOCK_SAMPLES
 from powersig.trace import Block, Trace
 
@@ -20,14 +21,11 @@ _SYNC_EVERY_S = 1.0
 class RecordingWriter:
     """Appends blocks. Each reaches the operating system at once, and the disk within about a second.
 
-    The file appears with its opening record whole, which holds what `trace` says about itself, and `notes`.
+    The file appears with its opening record whole, which holds what `trace` says about itself, and `more`.
     """
 
-    def __init__(self, path: str | os.PathLike[str], trace: Trace, notes: Mapping[str, Any] | None = None) -> None:
-        names = ("unit", "channel", "sensor", "coupling", "evidence", "origin", "warnings")
-        opening = {"format": psrec.FORMAT, "version": psrec.VERSION, "rate_hz": float(trace.rate_hz)}
-        opening |= {name: getattr(trace, name) for name in names} | dict(notes or {})
-        head = psrec.MAGIC + psrec.pack(psrec.OPENING, json.dumps(opening).encode())
+    def __init__(self, path: str | os.PathLike[str], trace: Trace, more: Mapping[str, Any] | None = None) -> None:
+        head = psrec.MAGIC + psrec.pack(psrec.OPENING, About.of(trace).to_json(**more or {}))
         with atomic_write(path) as stream:
             stream.write(head)
         try:
@@ -35,7 +33,7 @@ class RecordingWriter:
         except OSError as error:
             raise InputError(path, f"cannot be written ({error.strerror})", "Check its permissions") from error
         self._rate_hz, self._synced = trace.rate_hz, time.monotonic()
-        self.size_bytes = len(head)
+        self.size_bytes, self._samples = len(head), 0
 
     def append(self, block: Block) -> None:
         """Add a block, whole or not at all. Raises OSError if it does not fit, and leaves the file sound."""
@@ -49,14 +47,15 @@ class RecordingWriter:
                 payload += block.times_s[first : first + BLOCK_SAMPLES].astype("<f8").tobytes()
             records.append(psrec.pack(kind, payload, itemsize=samples.itemsize, segment=block.segment, start_s=start_s))
         self._write(b"".join(records))
+        self._samples += len(block.samples)
         if time.monotonic() - self._synced >= _SYNC_EVERY_S:
             os.fsync(self._stream.fileno())
             self._synced = time.monotonic()
 
-    def close(self, notes: Mapping[str, Any] | None = None) -> bool:
+    def close(self, more: Mapping[str, Any] | None = None) -> bool:
         """Add the closing record, and say whether there was room for it. The samples can be read either way."""
         with self._stream, suppress(OSError):
-            self._write(psrec.pack(psrec.CLOSING, json.dumps(dict(notes or {})).encode()))
+            self._write(psrec.pack(psrec.CLOSING, json.dumps({"samples": self._samples, **(more or {})}).encode()))
             os.fsync(self._stream.fileno())
             return True
         return False

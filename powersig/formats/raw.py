@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from powersig.errors import InputError
-from powersig.formats.arrays import Array, trace_from_arrays
+from powersig.formats.arrays import Array, traces_from_arrays
 from powersig.formats.stored import Stored
-from powersig.trace import ReadOptions, Trace
+from powersig.trace import Note, ReadOptions, Trace
 
 _TYPE = re.compile(r"([<>]?)(?:(int|uint|float)(8|16|32|64)|([iuf][1248]))")
 
@@ -28,5 +28,6 @@ def read(path: Path, options: ReadOptions) -> Trace:
     """Open one channel of samples that lie back to back."""
     dtype = sample_type(options.dtype)
     length, spare = divmod(path.stat().st_size, dtype.itemsize)
-    notes = (f"the last {spare} bytes are not a whole sample; the file is cut short or of another type",) * bool(spare)
-    return trace_from_arrays(path, "raw", [Array("", length, Stored(path, 0, dtype, length))], options, warnings=notes)
+    cut = Note("cut-short", f"the last {spare} bytes are not a whole sample; the file is cut short or of another type")
+    array = Array("", length, Stored(path, 0, dtype, length), notes=(cut,) * bool(spare))
+    return traces_from_arrays(path, "raw", [array], options, True)[0]

@@ -5,14 +5,17 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 from powersig.errors import InputError
 from powersig.formats.faults import reading
 from powersig.formats.stores import record_of
 from powersig.trace import Block, ReadOptions, Trace
 
-# Each module has `read(path, options) -> Trace`, and is imported only when a file needs it. The first match wins.
+# A module has `read(path, options) -> Trace`, or `read_all(path, options, alone=False) -> list[Trace]` if its format
+# holds several devices, or both. It is imported only when a file needs it. The first match wins.
 SIGNATURES = {
     "npy": rb"\x93NUMPY",
     "npz": rb"PK\x03\x04",
@@ -35,10 +38,18 @@ def open_trace(path: str | os.PathLike[str], options: ReadOptions = ReadOptions(
 
     Raises InputError for any file that cannot be used, either here or while it streams.
     """
-    file = Path(path)
-    with reading(file):
-        trace: Trace = importlib.import_module(f"powersig.formats.{recognise(file, options)}").read(file, options)
+    with reading(file := Path(path)):
+        module = importlib.import_module(f"powersig.formats.{recognise(file, options)}")
+        trace = module.read(file, options) if hasattr(module, "read") else module.read_all(file, options, True)[0]
     return _guarded(trace, path, options)
+
+
+def open_traces(path: str | os.PathLike[str], options: ReadOptions = ReadOptions()) -> list[Trace]:  # noqa: B008
+    """Open every device of a recording in one pass, in the order of their indices, or the one that `options` names."""
+    with reading(file := Path(path)):
+        module = importlib.import_module(f"powersig.formats.{recognise(file, options)}")
+        found = module.read_all(file, options) if hasattr(module, "read_all") else [module.read(file, options)]
+    return [_guarded(trace, path, options) for trace in found]
 
 
 def _guarded(trace: Trace, path: str | os.PathLike[str], options: ReadOptions) -> Trace:
@@ -49,19 +60,10 @@ def _guarded(trace: Trace, path: str | os.PathLike[str], options: ReadOptions) -
     return with_options(replace(trace, source=os.fspath(path), read=read), options)
 
 
-def open_traces(path: str | os.PathLike[str], options: ReadOptions = ReadOptions()) -> list[Trace]:  # noqa: B008
-    """Open every device of a recording in one pass, in the order of their indices, or the one that `options` names."""
-    file = Path(path)
-    with reading(file):
-        module = importlib.import_module(f"powersig.formats.{recognise(file, options)}")
-        found: list[Trace] = (
-            module.read_all(file, options) if hasattr(module, "read_all") else [module.read(file, options)]
-        )
-    return [_guarded(trace, path, options) for trace in found]
-
-
 def with_options(trace: Trace, options: ReadOptions) -> Trace:
-    """Apply what the user said of the sensor, its coupling and the stretch to read."""
+    """Apply what the user said of the sensor, its coupling, the time zone and the stretch to read."""
+    if trace.started and options.timezone and not (local := datetime.fromisoformat(trace.started)).tzinfo:
+        trace = replace(trace, started=local.replace(tzinfo=ZoneInfo(options.timezone)).isoformat())
     return replace(
         trace,
         sensor=options.sensor or trace.sensor,

@@ -1,13 +1,16 @@
 """SideCapture stores: `channels/<name>/<shard>/<capture>.npy`, described by `records/<shard>/<capture>.json`."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from powersig.errors import InputError
-from powersig.formats.description import load_json
-from powersig.formats.faults import damaged, reading
+from powersig.formats.description import checked, load_json
+from powersig.formats.faults import reading
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,15 @@ class Capture:
     path: Path
     store: Path
     index: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """The parts of a capture's record that are read."""
+
+    channels: Annotated[dict[str, Any], Meta(min_length=1)]
+    primary_channel: Any = None
+    health: Any = None
 
 
 def find_captures(folder: str | os.PathLike[str]) -> list[Capture]:
@@ -60,18 +72,11 @@ def _store_captures(store: Path) -> list[Capture]:
 def _primary_channel(store: Path, records: list[Path]) -> str:
     names = sorted(folder.name for folder in (store / "channels").iterdir() if folder.is_dir())
     for record in records if len(names) > 1 else ():
-        try:
-            if (name := load_record(record).get("primary_channel")) in names:
+        with suppress(InputError):  # one damaged record must not hide the store; opening that capture reports it
+            if (name := load_record(record).primary_channel) in names:
                 return str(name)
-        except InputError:
-            # One damaged record must not hide the store. Opening that capture reports it.
-            continue
     return names[0] if names and "power" not in names else "power"
 
 
-def load_record(path: Path) -> dict[str, Any]:
-    """Read a capture's record."""
-    record = load_json(path)
-    if not isinstance(record.get("channels"), dict) or not record["channels"]:
-        raise damaged(path, "is a SideCapture record that lists no channels")
-    return record
+def load_record(path: Path) -> Record:
+    return checked(path, load_json(path), Record)

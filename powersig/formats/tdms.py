@@ -2,6 +2,10 @@
 
 import io
 import logging
+import math
+import re
+import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,10 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import Array, trace_from_arrays
-from powersig.formats.faults import damaged, import_extra, library_reading
+from powersig.formats.arrays import Array, traces_from_arrays
+from powersig.formats.faults import damaged, excerpt, import_extra, library_reading
 from powersig.formats.limits import BLOCK_SAMPLES
-from powersig.trace import CutShort, ReadOptions, Trace
+from powersig.trace import Note, ReadOptions, Trace
+
+_SECONDS_TO_1970 = 2_082_844_800  # from 1904
+# In a segment's metadata: an object's path, or the name of a property of timing after its length.
+_TOKEN = re.compile(rb"((?:/'(?:[^'\0]|'')*+'){1,2})|(?:[\x0c\r]\0\0\0|\0\0\0[\x0c\r])wf_(?:increment|start_time)")
 
 
 class _BoundedFile(io.BufferedReader):
@@ -26,38 +34,65 @@ class _BoundedFile(io.BufferedReader):
         return super().read(min(size, Path(self.name).stat().st_size) if size and size > 1 << 20 else size)
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
-    """Open one channel of real numbers. Channels are named `group/channel` where there are several groups."""
-    arrays, unreadable, notes = [], [], tuple[str, ...]()
+def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+    """Open the channels of real numbers. They are named `group/channel` where there are several groups."""
     with _opened(path) as file:
-        groups = [group for group in file.groups() if group.channels()]
-        names = []
-        for group, channel in [(each, member) for each in groups for member in each.channels()]:
-            name = f"{group.name}/{channel.name}" if len(groups) > 1 else channel.name
-            names.append(name)
+        groups, arrays = [group for group in file.groups() if group.channels()], []
+        members = {f"{g.name}/{c.name}" if groups[1:] else c.name: (g, c) for g in groups for c in g.channels()}
+        history, is_whole = _walk(path, [channel.path for _, channel in members.values()])
+        cut = () if is_whole else (Note("cut-short", "the last segment is cut short; reading what it holds"),)
+        for name, (group, channel) in members.items():
             if len(channel) > path.stat().st_size:
                 raise damaged(path, "is cut short, or claims more samples than it could hold")
-            if channel.dtype.kind not in "fiuM" or not len(channel):
-                unreadable.append(name)
-                continue
-            stated = [*channel.properties.items(), *group.properties.items(), *file.properties.items()]
-            pairs = (("unit", "ns"),) * (channel.dtype.kind == "M") + tuple((key, str(value)) for key, value in stated)
-            arrays.append(Array(name, len(channel), partial(_values, path, group.name, channel.name), pairs))
-        if file.file_status.incomplete_final_segment or not _ends_on_a_segment(path):
-            notes = (CutShort("the last segment is cut short; reading what it holds"),)
-    if options.channel in unreadable:
-        raise InputError(path, f"has no real numbers in its channel {options.channel!r}", "Choose another channel")
-    return replace(trace_from_arrays(path, "tdms", arrays, options, warnings=notes), channels=tuple(names))
+            if channel.dtype.kind in "fiuM" and len(channel):
+                stated = [*channel.properties.items(), *group.properties.items(), *file.properties.items()]
+                pairs = (("unit", "ns"),) * (channel.dtype.kind == "M") + tuple((k, str(v)) for k, v in stated)
+                array = Array(name, len(channel), partial(_values, path, group.name, channel.name), pairs, notes=cut)
+                arrays.append(_timed(path, array, channel.properties, history[channel.path]))
+            elif name == options.channel:
+                raise InputError(path, f"has no real numbers in its channel {name!r}", "Choose another channel")
+    return [replace(each, channels=(*members,)) for each in traces_from_arrays(path, "tdms", arrays, options, alone)]
 
 
-def _ends_on_a_segment(path: Path) -> bool:
-    """Follow the segments' lengths, since npTDMS passes silently over one that is cut within its first bytes."""
+def _walk(path: Path, owners: list[str]) -> tuple[dict[str, dict[str, list[float]]], bool]:
+    """List each channel's increments and start times, and say whether the file ends with a whole segment.
+
+    npTDMS keeps only a property's last value, and passes silently over a segment that is cut within its first bytes.
+    """
+    read_property = import_extra(path, "nptdms.tdms_segment", extra="tdms").read_property
+    history: dict[str, dict[str, list[float]]] = {owner: defaultdict(list) for owner in owners}
     position, size = 0, path.stat().st_size
-    with path.open("rb") as stream:
+    with _BoundedFile(io.FileIO(str(path))) as stream:
         while len(lead := stream.read(28)) == 28:
-            position += 28 + int.from_bytes(lead[12:20], "big" if lead[4] & 0x40 else "little")
+            order = ">" if lead[4] & 0x40 else "<"
+            segment_bytes, metadata_bytes = struct.unpack(f"{order}2Q", lead[12:])
+            metadata, stated = stream.read(min(metadata_bytes, segment_bytes)), None
+            for match in _TOKEN.finditer(metadata) if len(metadata) == metadata_bytes else ():
+                if match[1]:
+                    stated = history.get(match[1].decode(errors="replace"))
+                elif stated is not None:
+                    key, value = read_property(io.BytesIO(metadata[match.start() : match.end() + 99]), order)
+                    if isinstance(value, float) or hasattr(value, "seconds"):
+                        number = value if isinstance(value, float) else value.seconds + value.second_fractions / 2**64
+                        stated[key].append(float(number))
+            position += 28 + segment_bytes
             stream.seek(min(position, size))
-    return position == size
+    return history, position == size
+
+
+def _timed(path: Path, array: Array, last: dict[str, Any], history: dict[str, list[float]]) -> Array:
+    """Date a channel, and refuse or note one whose segments do not make one even run."""
+    steps_s, starts_s = history["wf_increment"], history["wf_start_time"]
+    if steps_s and not math.isclose(min(steps_s), max(steps_s), rel_tol=1e-4):
+        cause = f"changes its rate: {excerpt(array.name)} has steps of {min(steps_s):g} to {max(steps_s):g} s"
+        raise InputError(path, cause, "Save each rate in a file of its own")
+    # One percent allows for a host's clock that is not the converter's.
+    filled = array.length - min(last.get("wf_samples", 0), array.length)
+    if steps_s and starts_s and starts_s[-1] - starts_s[0] > 1.01 * steps_s[0] * filled:
+        detail = f"the segments of {excerpt(array.name)} span more time than its samples fill"
+        array = replace(array, notes=(*array.notes, Note("lost-samples", detail)))
+    start_s = starts_s[0] - _SECONDS_TO_1970 + last.get("wf_start_offset", 0) if starts_s else 0.0
+    return replace(array, start_s=max(start_s, 0.0))
 
 
 @contextmanager

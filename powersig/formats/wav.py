@@ -7,7 +7,7 @@ it at zero or too small: they would drop those samples without a word.
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import MAX_LANES, Array, trace_from_arrays
-from powersig.formats.description import described_trace, load_json, parse_description
+from powersig.formats.arrays import MAX_LANES, Array, traces_from_arrays
+from powersig.formats.description import Description, described_trace, load_json
 from powersig.formats.faults import damaged
 from powersig.formats.limits import MAX_ARRAYS, MAX_METADATA_BYTES
-from powersig.formats.stored import Reader, Stored, as_floats
-from powersig.trace import ReadOptions, Trace
+from powersig.formats.stored import Stored, as_floats
+from powersig.trace import Note, ReadOptions, Trace
 
 DESCRIPTION_CHUNK = b"psig"
 FLOAT_TAG = 3
@@ -28,8 +28,8 @@ _EXTENSIBLE_TAG = 0xFFFE
 _TYPES = {(1, 1): "u1", (1, 2): "<i2", (1, 3): "V3", (1, 4): "<i4", (FLOAT_TAG, 4): "<f4", (FLOAT_TAG, 8): "<f8"}
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
-    """Open one channel. Integers are scaled so that full scale is 1."""
+def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+    """Open the channels. Integers are scaled so that full scale is 1."""
     with path.open("rb") as stream:
         chunks, offset, stated_bytes = _walk(path, stream)
         held_bytes = path.stat().st_size - offset
@@ -41,26 +41,24 @@ def read(path: Path, options: ReadOptions) -> Trace:
         (tag,) = struct.unpack_from("<H", chunks[b"fmt "], 24)
     if not 0 < lanes <= MAX_LANES or frame_bytes % lanes or (tag, frame_bytes // lanes) not in _TYPES:
         raise InputError(path, "is a compressed or damaged WAV file", "Save it as PCM or floating-point WAV")
-    length, notes = (stated_bytes if is_whole else held_bytes) // frame_bytes, tuple[str, ...]()
+    length, remarks = (stated_bytes if is_whole else held_bytes) // frame_bytes, list[str | Note]()
     if not is_whole:
-        notes = (
-            f"the header says {stated_bytes // frame_bytes:,} samples but the file holds {length:,}; all are read",
-        )
+        detail = f"the header says {stated_bytes // frame_bytes:,} samples but the file holds {length:,}; all are read"
+        # A size that is too small was never brought up to date, unless it has only wrapped round at 4 GB.
+        remarks.append(detail if held_bytes % 2**32 == stated_bytes else Note("cut-short", detail))
     if bytes_per_s != rate_hz * frame_bytes % 2**32:
-        notes += ("the header's sample rate and byte rate disagree; check the rate",)
-
+        remarks.append("the header's sample rate and byte rate disagree; check the rate")
     dtype = np.dtype(_TYPES[tag, frame_bytes // lanes])
-    readers = [_normalised(Stored(path, offset, dtype, length, lanes, lane), dtype) for lane in range(lanes)]
+    readers = [partial(_normalised, Stored(path, offset, dtype, length, lanes, lane)) for lane in range(lanes)]
     if DESCRIPTION_CHUNK in chunks:
-        own = parse_description(path, load_json(path, chunks[DESCRIPTION_CHUNK]))
-        samples: Reader = lambda first: (as_floats(values, own.scale) for values in readers[0](first))  # noqa: E731
-        trace = described_trace(path, "wav", replace(own, samples=length), options, length=length, samples=samples)
-        return replace(trace, warnings=trace.warnings + notes)
-    arrays = [Array(f"channel {lane + 1}", length, reader) for lane, reader in enumerate(readers)]
+        own = Description.parse(path, load_json(path, chunks[DESCRIPTION_CHUNK]))
+        trace = described_trace(path, "wav", own, options, length=length, samples=readers[0], times=None)
+        return [trace if length < own.samples else trace.noting(*remarks)]
     if not rate_hz:
         raise damaged(path, "gives a sample rate of 0")
-    trace = trace_from_arrays(path, "wav", arrays, options, pairs=[("rate", str(rate_hz))], warnings=notes)
-    return replace(trace, sensor="probe")
+    arrays = [Array(f"channel {lane + 1}", length, reader) for lane, reader in enumerate(readers)]
+    found = traces_from_arrays(path, "wav", arrays, options, alone, [("rate", str(rate_hz))])
+    return [trace.noting(*remarks) for trace in found]
 
 
 def _walk(path: Path, stream: BinaryIO) -> tuple[dict[bytes, bytes], int, int]:
@@ -97,16 +95,9 @@ def _only_chunks_follow(stream: BinaryIO, position: int, end: int) -> bool:
     return False
 
 
-def _normalised(stored: Stored, dtype: np.dtype[Any]) -> Reader:
-    def read_from(first: int) -> Iterator[NDArray[Any]]:
-        for values in stored(first):
-            if dtype.kind == "V":
-                wide = np.zeros((len(values), 4), np.uint8)
-                wide[:, 1:] = values.view(np.uint8).reshape(-1, 3)
-                yield wide.view("<i4").ravel() / 2.0**31
-            elif dtype.kind == "f":
-                yield values
-            else:
-                yield as_floats(values) / 2.0 ** (8 * dtype.itemsize - 1) - (dtype.kind == "u")
-
-    return read_from
+def _normalised(stored: Stored, first: int) -> Iterator[NDArray[Any]]:
+    for values in stored(first):
+        if values.dtype.kind == "V":  # 24 bits, which become the top of 32
+            values = np.pad(values.view(np.uint8).reshape(-1, 3), ((0, 0), (1, 0))).view("<i4").ravel()
+        kind = values.dtype.kind
+        yield values if kind == "f" else as_floats(values) / 2.0 ** (8 * values.itemsize - 1) - (kind == "u")

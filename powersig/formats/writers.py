@@ -10,9 +10,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -21,7 +21,7 @@ from powersig.errors import InputError
 from powersig.formats.atomic import atomic_write
 from powersig.formats.description import Description
 from powersig.formats.limits import max_unpacked_bytes
-from powersig.formats.npy import CHECKED_HEAD_BYTES, sidecar_of
+from powersig.formats.npy import CHECKED_HEAD_BYTES, NEEDS_SIDECAR, sidecar_of
 from powersig.formats.npz import DESCRIPTION_MEMBER
 from powersig.formats.spool import Spool
 from powersig.formats.stored import even_blocks
@@ -49,6 +49,8 @@ def write_trace(trace: Trace, path: str | os.PathLike[str]) -> Description:
     writer = _WRITERS[check_suffix(path)]
     try:
         recording = _record(trace)
+    except OverflowError as error:
+        raise InputError(trace.source, "has dates past the year 9999", "Check its time stamps") from error
     except OSError as error:
         cause = f"cannot be written, as a temporary file failed ({error.strerror or error})"
         raise InputError(path, cause, "Free some space, or set TMPDIR to a folder that has it") from error
@@ -83,31 +85,20 @@ def _record(trace: Trace) -> _Recording:
         if times is not None:
             even_s = block.start_s + np.arange(len(block.samples)) / trace.rate_hz
             times.append((even_s if block.times_s is None else block.times_s) - first.start_s)
-    description = Description(
-        rate_hz=float(trace.rate_hz),
-        samples=samples.length,
-        unit=trace.unit,
-        channel=trace.channel,
-        sensor=trace.sensor,
-        coupling=trace.coupling,
-        evidence=trace.evidence,
-        origin=trace.origin or Path(trace.source).name,
-        warnings=trace.warnings,
-        segments=tuple(segments),
-        uneven=times is not None,
-    )
-    return _Recording(description, samples, times)
+    # The copy's clock starts at its own first sample.
+    shift_s, origin = float(first.start_s), trace.origin or Path(trace.source).name
+    notes = tuple(replace(each, start_s=each.start_s and max(each.start_s - shift_s, 0.0)) for each in trace.notes)
+    if trace.started and shift_s:
+        trace = replace(trace, started=(datetime.fromisoformat(trace.started) + timedelta(seconds=shift_s)).isoformat())
+    layout = {"samples": samples.length, "segments": tuple(segments), "uneven": times is not None}
+    return _Recording(Description.of(trace, origin=origin, notes=notes, **layout), samples, times)
 
 
-def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    header = io.BytesIO()
+def _npy_bytes(*columns: Spool, ending: bytes = b"\n") -> Iterator[bytes]:
+    dtype, header = np.result_type(*(column.dtype for column in columns)), io.BytesIO()
+    shape = (columns[0].length, len(columns)) if columns[1:] else (columns[0].length,)
     npy_format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": len(shape) > 1, "shape": shape})
-    return header.getvalue()
-
-
-def _npy_bytes(*columns: Spool) -> Iterator[bytes]:
-    dtype = np.result_type(*(column.dtype for column in columns))
-    yield _npy_header(dtype, (columns[0].length, len(columns)) if len(columns) > 1 else (columns[0].length,))
+    yield header.getvalue()[: -len(ending)] + ending
     for column in columns:
         for values in column():
             yield values.astype(dtype, copy=False).tobytes()
@@ -119,7 +110,7 @@ def _write_npy(path: Path, recording: _Recording) -> None:
         raise InputError(path, "cannot hold an uneven recording of under three samples", "Write .npz instead")
     head = b""
     with atomic_write(sidecar_of(path)) as sidecar, atomic_write(path) as stream:
-        for data in _npy_bytes(*columns):
+        for data in _npy_bytes(*columns, ending=NEEDS_SIDECAR if recording.description.notes else b"\n"):
             stream.write(data)
             head += data[: CHECKED_HEAD_BYTES - len(head)]
         sidecar.write(replace(recording.description, head_crc32=zlib.crc32(head)).to_json() + b"\n")
@@ -169,6 +160,7 @@ def _write_wav(path: Path, recording: _Recording) -> None:
 
 def _write_csv(path: Path, recording: _Recording) -> None:
     description, position = recording.description, 0
+    digits = max(12, round(math.log10(description.rate_hz)) + 3)
     # Nine digits restore a float32, and the shortest form that restores a float64 is repr's.
     row = "%r,%r\n" if recording.samples.dtype == np.float64 else "%r,%.9g\n"
     with atomic_write(path) as stream:
@@ -179,9 +171,7 @@ def _write_csv(path: Path, recording: _Recording) -> None:
                 count = len(block.samples)
                 even_s = block.start_s + np.arange(count) / description.rate_hz
                 times_s = recording.times.take(position, count) if recording.times else even_s
-                cells = np.column_stack(
-                    [times_s.round(max(12, round(math.log10(description.rate_hz)) + 3)), block.samples]
-                )
+                cells = np.column_stack([times_s.round(digits), block.samples])
                 for start in range(0, count, _CSV_ROWS):
                     part = cells[start : start + _CSV_ROWS]
                     target.write((row * len(part) % tuple(part.ravel().tolist())).encode())

@@ -86,7 +86,7 @@ def test_a_flat_recording_is_not_taken_for_a_bomb(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
         ({"rate_hz": "x"}, "damaged"),
         ({"segments": []}, "damaged"),
         ({"head_crc32": 1}, "match"),

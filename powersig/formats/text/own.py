@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
-from powersig.formats.description import FORMAT, Description, load_json, parse_description
+from powersig.formats.description import FORMAT, Description, load_json
 from powersig.formats.units import parse_unit
 
 _LINE_CHARACTERS = 30_000  # a spreadsheet's cell holds 32,767
@@ -31,4 +31,4 @@ def header_lines(description: Description) -> list[str]:
 def find_description(path: Path, lines: Sequence[str]) -> Description | None:
     """Read the description from the lines above the samples. None if powersig did not write the file."""
     encoded = "".join(match[1] for line in lines if (match := _LINE.match(line)))
-    return parse_description(path, load_json(path, unquote_to_bytes(encoded))) if encoded else None
+    return Description.parse(path, load_json(path, unquote_to_bytes(encoded))) if encoded else None
