@@ -11,7 +11,10 @@ PAGE = 5
 
 
 class FakeHub(ThreadingHTTPServer):
-    """`faults` maps (method, part of a path) to what goes wrong with the next requests: a status, `cut` or `flip`."""
+    """`faults` maps (method, part of a path) to what goes wrong with the next requests: a status, `cut` or `flip`.
+
+    Large files are on Xet storage, whose own service is on this server too and refuses every request.
+    """
 
     def __init__(self, files, revision):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -29,7 +32,7 @@ def _entry(path, content):
     entry = {"type": "file", "path": path, "size": len(content)}
     entry["oid"] = hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
     lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
-    return entry | ({"lfs": lfs} if path.endswith(".npy") else {})
+    return entry | ({"lfs": lfs, "xetHash": lfs["oid"]} if path.endswith(".npy") else {})
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -46,6 +49,12 @@ class _Handler(BaseHTTPRequestHandler):
         fault = next((each.pop(0) for each in queues if each), None)
         if isinstance(fault, tuple):
             return self.answer(*fault)
+        if "/xet-read-token/" in url.path:
+            access = {"casUrl": f"{hub.url}/cas", "accessToken": "made-up", "exp": 2**32}
+            names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
+            return self.answer(200, dict(zip(names, access.values(), strict=True)), json.dumps(access).encode())
+        if url.path.startswith("/cas/"):
+            return self.answer(403, {})
         if f"/tree/{hub.revision}" in url.path:
             first = int(parse_qs(url.query).get("cursor", [0])[0])
             page = [_entry(*item) for item in sorted(hub.files.items())[first : first + PAGE]]
@@ -56,6 +65,9 @@ class _Handler(BaseHTTPRequestHandler):
         if content is None:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         headers = {"X-Repo-Commit": hub.revision, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        if url.path.endswith(".npy"):
+            headers["X-Xet-Hash"] = headers["ETag"].strip('"')
+            headers["X-Xet-Refresh-Route"] = f"{hub.url}/api/datasets/a/b/xet-read-token/{hub.revision}"
         start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
@@ -62,7 +62,7 @@ class Hub:
         """Put a file at its own path below a folder. The client checks only the size, so the hash is checked here."""
         local = folder / file.path
         for _ in range(_ATTEMPTS):
-            with self._faults(file.path):
+            with self._faults(file.path), _over_plain_http():
                 if not local.is_file():
                     hf_hub_download(
                         self.repository,
@@ -106,9 +106,23 @@ class Hub:
             return InputError(self.repository, "keeps refusing for too many requests", mend)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return InputError(name, "does not fit: the disk is full", f"Free some space, and {_RESUME}")
-        if status == 404 or "Consistency check failed" in str(error):
+        # The client reports a wrong size as a bare OSError, which the system never raises without a number.
+        if status == 404 or (type(error) is OSError and error.errno is None):
             return BadFileError(name, "is listed, but does not arrive whole", f"Later, {_RESUME}")
-        if isinstance(error, OSError) or type(error).__module__.startswith(("httpx", "huggingface_hub")):
+        if isinstance(error, OSError | RuntimeError) or type(error).__module__.startswith(("httpx", "huggingface_hub")):
             cause = f"cannot be fetched ({type(error).__name__}: {excerpt(str(error), 150)})"
             return InputError(name, cause, f"Check the connection and the folder, and {_RESUME}")
         return None
+
+
+@contextmanager
+def _over_plain_http() -> Iterator[None]:
+    """The Hub serves files on Xet storage over HTTP too, where a fault has a status and a 429 is waited out.
+
+    The Xet client raises a bare `RuntimeError` whatever went wrong, and its reuse of chunks gains nothing on noise.
+    """
+    before, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_DISABLE_XET = before
