@@ -159,7 +159,7 @@ def test_a_damaged_item_is_computed_and_written_again(path, folder, computed, da
 def test_the_study_over_rates_is_cached(corpus, folder, monkeypatch):
     first = powersig.evaluate_rates(corpus, [40_000, 100], folds=3, shuffles=1, control=False, jobs=1)
     monkeypatch.setattr(extraction, "open_trace", None)
-    monkeypatch.setattr("powersig.workflows.rates.open_entry", lambda e, _: powersig.open_trace(e.source, e.options))
+    monkeypatch.setattr("powersig.corpus.at_rates.open_entry", lambda e, _: powersig.open_trace(e.source, e.options))
     assert powersig.evaluate_rates(corpus, [40_000, 100], folds=3, shuffles=1, control=False, jobs=1) == first
 
 

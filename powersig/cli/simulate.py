@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -13,17 +15,18 @@ from powersig.errors import InputError
 from powersig.trace import format_rate
 
 if TYPE_CHECKING:
-    from powersig.workflows.simulate_corpus import SimulatedCorpus
+    from powersig.corpus.simulated_folder import SimulatedCorpus
 
 _SERVING = "For `simulate serving`"
 _CORPUS = "For `simulate corpus`"
-_WORLD = "For `simulate world` and `sweep`"
+_WORLD = "For `simulate world`, `sweep` and `disguises`"
 _WORKLOAD_HELP = (
     "prefill, decode, graph_decode, serving, full, accum, lora, ddp, a non-AI name, a timeline file, `corpus`, "
-    "`sweep` (language models of any batch, length and pause) or `world` (many architectures, and all else at random)."
+    "`sweep` (language models of any batch, length and pause), `world` (many architectures, and all else at random) "
+    "or `disguises` (random disguises, or ones near each --evasion, with controls)."
 )
 _EVASION_HELP = (
-    "A disguise for training, as dilute:decoys=4+jitter, or a recipe file. For a corpus: repeat it, or all, or none."
+    "A disguise for training, as dilute:decoys=4+jitter, or its file. For a corpus: repeat it, or all, or none."
 )
 
 
@@ -71,7 +74,7 @@ def simulate(
         str | None, Option("--set", metavar="NAME", help="For any corpus: write these features, not samples.")
     ] = None,
     recordings: Annotated[
-        int | None, Option(metavar="N", help="Default: 14000 or 1500.", rich_help_panel=_WORLD)
+        int | None, Option(metavar="N", help="Default: 14000, 1500 or 3000.", rich_help_panel=_WORLD)
     ] = None,
     jobs: opt.Jobs = None,
     scheduler: opt.Scheduler = None,
@@ -92,21 +95,25 @@ def simulate(
         "--answer-tokens": answer_tokens,
     }
     of_corpus = {"--small": small or None, "--varied": varied or None, "--workloads": workloads, "--captures": captures}
-    if workload in ("world", "sweep"):
+    if workload in ("world", "sweep", "disguises"):
         drawn = {
             "--family": family,
-            "--evasion": evasion or None,
+            "--evasion": evasion if evasion and workload != "disguises" else None,
             "--gpu": None if gpu == "h200" else gpu,
             "--catalog": catalog,
             "--sensor": None if sensor == "coil" else sensor,
             "--seconds": seconds,
             "--rate": rate,
         }
-        _refuse({**of_one, **of_corpus, **drawn}, f"a {workload}")
-        draw = powersig.simulate_world if workload == "world" else powersig.simulate_sweep
+        _refuse({**of_one, **of_corpus, **drawn}, workload if workload == "disguises" else f"a {workload}")
+        draws: dict[str, Callable[..., SimulatedCorpus]] = {
+            "world": powersig.simulate_world,
+            "sweep": powersig.simulate_sweep,
+            "disguises": partial(powersig.simulate_disguises, near=evasion or ()),
+        }
         count = {} if recordings is None else {"recordings": recordings}
         with powersig.cluster(scheduler), progress_display(quiet=quiet) as progress:
-            world = draw(out, **count, feature_set=feature_set, seed=seed, jobs=jobs, progress=progress)
+            world = draws[workload](out, **count, feature_set=feature_set, seed=seed, jobs=jobs, progress=progress)
         _report_corpus(world, as_json, quiet)
         return
     if workload == "corpus":
@@ -155,6 +162,8 @@ def simulate(
     text = f"Wrote {one.seconds:g} s at {format_rate(one.rate_hz)} to {out} ({one.trace.origin})"
     if one.throughput_kept is not None:
         text += f". It keeps {one.throughput_kept:.0%} of the honest run's training throughput"
+    if one.learning:
+        text += f", and changes what is learnt: {'; '.join(one.learning)}"
     _report(one, text, as_json)
     finish(one.warnings, quiet=quiet)
 

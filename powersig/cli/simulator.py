@@ -115,7 +115,7 @@ def timelines(
     as_json: opt.Json = False,
     quiet: opt.Quiet = False,
 ) -> None:
-    """Replay and classify real kernel timelines, and set the simulator's own schedules beside them.
+    """Simulate and classify real kernel timelines, and set the simulator's own schedules beside them.
 
     Example: powersig simulator timelines profiles/
     """

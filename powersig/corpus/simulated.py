@@ -4,7 +4,6 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from powersig.corpus.records import THROUGHPUT_COLUMN, Recording, Tags
 from powersig.errors import InputError
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
-from powersig.formats import write_trace
 from powersig.simulation.catalog import Catalog, choose
 from powersig.simulation.disguise import Disguise
 from powersig.simulation.jobs import WORKLOADS, Job, render
@@ -82,9 +80,6 @@ class Bench:
     def recording(self, take: Take, feature_set: FeatureSet) -> Recording:
         """The features of a take, without writing its samples anywhere."""
         return Recording(take.name, take.tags, extract(self.trace(take), feature_set).windows, "simulated")
-
-    def write(self, take: Take, path: Path) -> None:
-        write_trace(compact(self.trace(take)), path)
 
 
 def compact(trace: Trace) -> Trace:

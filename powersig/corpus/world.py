@@ -3,15 +3,10 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
-from powersig.corpus.records import Recording, Tags
-from powersig.corpus.simulated import compact
-from powersig.features.extract import extract
-from powersig.features.feature_set import FeatureSet
-from powersig.formats import write_trace
+from powersig.corpus.records import Tags
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.jobs import render
 from powersig.simulation.non_ai import NON_AI_WORKLOADS
@@ -60,21 +55,6 @@ class Lot:
             )
             trace = replace(draw_probe(rng).listen(current), source=name)
             yield Tags(name, "0", work.label, self.family, work.kind, work.strategy), trace
-
-    def recordings(self, feature_set: FeatureSet) -> list[Recording]:
-        """Their features, without writing samples anywhere."""
-        return [
-            Recording(trace.source, tags, extract(trace, feature_set).windows, "simulated")
-            for tags, trace in self.takes()
-        ]
-
-    def write(self, folder: Path) -> list[Tags]:
-        """Write each as FAMILY/WORKLOAD.npy."""
-        written = []
-        for tags, trace in self.takes():
-            write_trace(compact(trace), folder / tags.family / f"{tags.workload}.npy")
-            written.append(tags)
-        return written
 
 
 def plan_world(recordings: int, seed: int) -> list[Lot]:

@@ -16,6 +16,7 @@ from powersig.features.rescue_rules import RescueRule
 from powersig.parallel import Progress, run_all
 from powersig.trace import LABELS, Floats
 
+# The paper has five folds, and averages over eight runs.
 DEFAULT_FOLDS = 5
 DEFAULT_SHUFFLES = 8
 _FEWEST_DEFAULT_FOLDS = 3
@@ -97,7 +98,10 @@ class CrossValidation:
         return self._run([(self.dataset, folds) for folds in self.plan], recipe, f"Cross-validating {recipe.name}")
 
     def run_control(self, recipe: Recipe, seed: int) -> Trial:
-        """Do the same with the labels shuffled among workloads. Anything above chance would betray a leak."""
+        """Do the same with the labels shuffled among workloads. Anything above chance would betray a leak.
+
+        This is the null of a permutation test. Its three rounds show the level of chance, and give no p-value.
+        """
         dataset, rng = self.dataset, np.random.default_rng(seed)
         keys = np.column_stack([dataset.families, dataset.workloads, dataset.labels])
         workloads, owner = np.unique(keys, axis=0, return_inverse=True)
@@ -116,6 +120,24 @@ class CrossValidation:
         for (n, held), result in zip(splits, results, strict=True):
             probabilities[n, held], conclusive[n, held] = result
         return Trial(truth, probabilities, conclusive)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How to cross-validate, whatever the dataset. None leaves `folds` and `shuffles` to `plan_folds`."""
+
+    folds: int | None = None
+    shuffles: int | None = None
+    seed: int = 0
+    jobs: int | None = None
+    progress: Progress | None = None
+
+    def over(self, dataset: Dataset, columns: tuple[Column, ...], rule: RescueRule | None = None) -> CrossValidation:
+        """Deal a dataset's genuine work into folds. Its evasions are learnt from, and never scored."""
+        genuine = dataset.select(dataset.genuine)
+        evasions = None if dataset.genuine.all() else dataset.select(~dataset.genuine)
+        plan = plan_folds(genuine, folds=self.folds, shuffles=self.shuffles, seed=self.seed)
+        return CrossValidation(genuine, columns, plan, self.jobs, self.progress, evasions, rule)
 
 
 def _run_fold(

@@ -1,17 +1,20 @@
 """Hold the simulator to measured rows: feature by feature, and by fitting a classifier to one and scoring the other."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from powersig.corpus.dataset import Dataset, build_dataset
+from powersig.corpus.loading import LabelledCorpus
 from powersig.corpus.simulated import PAPER_WORKLOADS, Bench, job_for, plan_jobs, takes_of
 from powersig.detection.detector import Detector
 from powersig.detection.fitting import fit_detector
+from powersig.detection.folds import family_folds
 from powersig.detection.recipes import get_recipe
-from powersig.evaluation.protocol import fixed_trial
-from powersig.evaluation.scoring import Score
+from powersig.errors import InputError
+from powersig.evaluation.protocol import Trial, fixed_trial
+from powersig.evaluation.scoring import Score, score_trial
 from powersig.features.survey import SURVEY
 from powersig.parallel import Progress, run_all
 from powersig.simulation.catalog import PAPER_FAMILIES, Catalog
@@ -72,6 +75,45 @@ def simulable(catalog: Catalog, measured: Dataset) -> Dataset:
     """The measured recordings of workloads that the simulator knows."""
     pairs = zip(measured.families.tolist(), measured.kinds.tolist(), strict=True)
     return measured.select(np.array([job_for(catalog, family, kind) is not None for family, kind in pairs]))
+
+
+def measured_rows(corpus: LabelledCorpus, catalog: Catalog) -> tuple[Dataset, Dataset, tuple[str, ...]]:
+    """A corpus that was read whole and is measured throughout, the part of it that can be simulated, and warnings."""
+    if corpus.errors:
+        raise corpus.errors[0]
+    dataset = replace(corpus.dataset, name=", ".join(corpus.names))
+    if dataset.evidence != "measured":
+        raise InputError(dataset.name, "holds simulated recordings", "Give measured ones alone")
+    known = simulable(catalog, dataset)
+    if len(known.labels) == 0:
+        mend = "Give a `kind` column (inference, full, accum, lora or kernel), and add your models with --catalog"
+        raise InputError(dataset.name, "holds no workload that the simulator knows", mend)
+    unknown = len(dataset.labels) - len(known.labels)
+    left_out = [f"{unknown} recordings have no simulated counterpart"] if unknown else []
+    return dataset, known, (*corpus.warnings, *left_out)
+
+
+def compare_with_measured(measured: Dataset, simulated: Dataset, gpu: str) -> SimulatorCheck:
+    """Match their features, and classify each by the other."""
+    return SimulatorCheck(
+        corpus=measured.name,
+        gpu=gpu,
+        features=match_features(measured, simulated),
+        simulated_to_measured=score_trial(measured, fixed_trial(default_detector(simulated), measured)),
+        measured_to_simulated=score_kinds(default_detector(measured), simulated),
+        notes=(),
+        warnings=(),
+    )
+
+
+def score_held_out(measured: Dataset, simulate_like: Callable[[Dataset], Dataset]) -> Score:
+    """Score each half of the families by a classifier that learnt only from a simulation of the other half."""
+    half = family_folds(measured.families, measured.labels, 2, np.random.default_rng(0)) == 0
+    first, second = (
+        fixed_trial(default_detector(simulate_like(measured.select(seen))), measured) for seen in (half, ~half)
+    )
+    probabilities = np.where(half[:, None], second.probabilities, first.probabilities)
+    return score_trial(measured, Trial(first.truth, probabilities, np.where(half, second.conclusive, first.conclusive)))
 
 
 def match_features(measured: Dataset, simulated: Dataset) -> tuple[FeatureMatch, ...]:

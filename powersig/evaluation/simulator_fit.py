@@ -1,5 +1,6 @@
 """Fit the simulator's constants to measured rows. Every constant is physical and shared by all workloads."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,7 @@ from powersig.corpus.dataset import Dataset
 from powersig.corpus.simulated import Bench, Take, job_for, takes_of
 from powersig.features.columns import column_values
 from powersig.features.survey import SURVEY
+from powersig.formats.atomic import atomic_write
 from powersig.parallel import Progress, run_all
 from powersig.simulation.catalog import Catalog
 from powersig.simulation.specs import Gpu
@@ -59,7 +61,9 @@ def fit_constants(
 ) -> SimulatorFit:
     """Robust least squares on the logarithms of the constants. The simulator must know all of the dataset's work.
 
-    Every try uses the same seeds, so that differences come from the constants.
+    Every try uses the same seeds, so that differences come from the constants. SciPy's trust-region
+    solver minimises a soft L1 loss, with slopes from finite differences and a ridge towards the start. The loss's
+    scale (0.7 deviations), the ridge, the step and the bounds were chosen by trial on the embedded measurements.
     """
     rows = column_values(COLUMNS, dataset.features, dataset.values)
     pairs, workload = np.unique(
@@ -105,3 +109,10 @@ def fit_constants(
     ).x
     before, after = (float(np.abs(known[point.tobytes()]).mean()) for point in (origin, best))
     return SimulatorFit({name: float(f"{value:.3g}") for name, value in constants(best).items()}, before, after)
+
+
+def save_constants(fit: SimulatorFit, gpu: str, out: str | os.PathLike[str]) -> None:
+    """Write a catalog that gives the GPU of this name the fitted constants."""
+    lines = [f"{name} = {value}" for name, value in fit.constants.items()]
+    with atomic_write(out) as stream:
+        stream.write("\n".join(["# Written by `powersig simulator fit`.", f'[gpus."{gpu}"]', *lines, ""]).encode())

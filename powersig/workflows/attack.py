@@ -19,11 +19,11 @@ from powersig.simulation.catalog import choose, load_catalog
 from powersig.simulation.disguise import Disguise, get_evasion, known_evasions, recipe_text
 from powersig.simulation.evasions import Evasion
 from powersig.simulation.jobs import Job
+from powersig.simulation.planning import DEFAULT_FAMILY
 from powersig.workflows.attack_bench import HONEST_WORKLOADS, Site
 from powersig.workflows.attack_hardening import Hardener
 from powersig.workflows.criteria import ReferenceChoice, bind, open_criteria
 from powersig.workflows.enroll import enroll
-from powersig.workflows.simulate import DEFAULT_FAMILY
 
 _CAPTURES = 3
 _ENROLLED, _ENROLLED_S = 4, 60.0

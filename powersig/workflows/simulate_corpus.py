@@ -1,50 +1,32 @@
-"""`simulate corpus` and `simulate sweep`: write a labelled corpus of simulated recordings."""
+"""`simulate corpus`, `simulate sweep` and `simulate world`: write a labelled corpus of simulated recordings."""
 
 import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
-from powersig.corpus.feature_table import write_feature_table
-from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN
-from powersig.corpus.simulated import PAPER_WORKLOADS, Bench, Take, plan_jobs, takes_of
+from powersig.corpus.designs import bench_design, choose_jobs, with_costs, world_design
+from powersig.corpus.disguises import disguise_design
+from powersig.corpus.outputs import protect_manifest
+from powersig.corpus.simulated import Bench, takes_of
+from powersig.corpus.simulated_folder import SimulatedCorpus, write_corpus
 from powersig.corpus.sweep import sweep_takes
+from powersig.corpus.world import SECONDS
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
-from powersig.formats import read_table, write_table
-from powersig.parallel import Progress, run_all
-from powersig.simulation.catalog import PAPER_FAMILIES, load_catalog
-from powersig.simulation.disguise import Disguise, known_evasions, parse_disguise
-from powersig.simulation.evasions import PAPER_EVASIONS, Evasion
-from powersig.simulation.jobs import Job
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
-from powersig.trace import Evidence
-from powersig.workflows.simulate import DEFAULT_SECONDS
+from powersig.parallel import Progress
+from powersig.simulation.catalog import load_catalog
+from powersig.simulation.disguise import parse_disguise
+from powersig.simulation.evasions import Evasion
+from powersig.simulation.planning import DEFAULT_SECONDS
 
 SWEEP_RECORDINGS = 1500
+WORLD_RECORDINGS = 14_000
+DISGUISE_RECORDINGS = 3000
 _MOST_RECORDINGS = 1_000_000
 _CAPTURES, _SMALL_CAPTURES = 10, 2
-# Every third of the paper's families, and every fourth of its kernels.
-_SMALL_FAMILIES, _SMALL_KERNELS = PAPER_FAMILIES[::3], tuple(NON_AI_WORKLOADS)[::4]
-
-
-@dataclass(frozen=True)
-class SimulatedCorpus:
-    """What was written. The folder, or its manifest, is a corpus."""
-
-    path: str
-    manifest: str
-    recordings: int
-    labels: Mapping[str, int]
-    strategies: Mapping[str, int]
-    families: tuple[str, ...]
-    rate_hz: float
-    seconds: float
-    feature_set: str | None
-    evidence: Evidence
-    warnings: tuple[str, ...]
 
 
 def simulate_corpus(
@@ -74,34 +56,17 @@ def simulate_corpus(
     `varied` makes non-AI loops differ far more than the paper's do. With `feature_set`, no samples are written, and
     the folder's manifest.csv is a feature table.
     """
-    known, folder = load_catalog(catalog), Path(out)
+    known = load_catalog(catalog)
     bench = Bench(known.gpu(gpu), DEFAULT_SECONDS if seconds is None else seconds, sensor, rate_hz)
     captures = (_SMALL_CAPTURES if small else _CAPTURES) if captures is None else captures
     if captures < 1 or seed < 0:
         raise InputError("--captures" if captures < 1 else "--seed", "is too low", "Give a positive whole number")
-    if families is not None and list(families) == ["all"]:
-        families = list(known.models)
-    evasions = (() if workloads else PAPER_EVASIONS) if evasions is None else evasions
-    groups = {
-        "none": (),
-        "non-ai": NON_AI_WORKLOADS,
-        "paper": (*PAPER_WORKLOADS, *(_SMALL_KERNELS if small else NON_AI_WORKLOADS)),
-    }
-    planned, warnings = plan_jobs(
-        known,
-        list(dict.fromkeys(each for name in workloads or ["paper"] for each in groups.get(name, [name]))),
-        list(dict.fromkeys(families or (_SMALL_FAMILIES if small else PAPER_FAMILIES))),
-        bench.gpu,
-        _disguises(evasions),
-    )
-    if not planned and not warnings:
-        raise InputError("--workloads", "leaves nothing to simulate", "Name a workload or an --evasion")
-    if not planned:
-        raise InputError("--family", f"nothing fits the GPU ({warnings[0]})", "Choose smaller models or a larger GPU")
+    planned, warnings = choose_jobs(known, bench.gpu, workloads, families, evasions, small=small)
     takes = takes_of(planned, captures, seed, varied=varied)
-    bench.trace(takes[0])  # this checks the options before anything is written
-    protect_manifest(folder / "manifest.csv")
-    return _write(out, bench, _with_costs(takes, bench, jobs, progress), feature_set, warnings, jobs, progress)
+    bench.trace(takes[0])  # this checks the options before the long part
+    protect_manifest(Path(out, "manifest.csv"))
+    design = bench_design(bench, with_costs(takes, bench, jobs, progress))
+    return write_corpus(out, replace(design, warnings=tuple(warnings)), feature_set, jobs, progress)
 
 
 def simulate_sweep(
@@ -117,83 +82,56 @@ def simulate_sweep(
 
     With `feature_set`, no samples are written, and the folder's manifest.csv is a feature table.
     """
-    check_draws(recordings, seed)
-    protect_manifest(Path(out, "manifest.csv"))
-    bench = Bench(load_catalog().gpu("h200"))
-    return _write(out, bench, sweep_takes(recordings, seed), feature_set, (), jobs, progress)
+    _check_draws(recordings, seed)
+    design = bench_design(Bench(load_catalog().gpu("h200")), sweep_takes(recordings, seed))
+    return write_corpus(out, design, feature_set, jobs, progress)
 
 
-def check_draws(recordings: int, seed: int) -> None:
+def simulate_world(
+    out: str | os.PathLike[str],
+    *,
+    recordings: int = WORLD_RECORDINGS,
+    feature_set: str | FeatureSet | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> SimulatedCorpus:
+    """Simulate traced PyTorch programs, language models and scientific codes on random hosts, GPUs and probes.
+
+    Each recording takes 2 MB. With `feature_set`, no samples are written, and the folder's manifest.csv is a feature
+    table. It needs the `torch` extra.
+    """
+    _check_draws(recordings, seed)
+    chosen = None if feature_set is None else get_feature_set(feature_set)
+    if chosen and (chosen.front_end.sensor != "probe" or chosen.window_s > SECONDS):
+        raise InputError("--set", f"{chosen.name} does not suit {SECONDS:g} s from a probe", "Choose survey+structure")
+    if not (find_spec("torch") and find_spec("transformers")):
+        mend = 'In the powersig checkout, run: pip install ".[torch]"'
+        raise InputError("simulate world", "needs the torch extra, which is not installed", mend)
+    return write_corpus(out, world_design(recordings, seed), chosen, jobs, progress)
+
+
+def simulate_disguises(
+    out: str | os.PathLike[str],
+    *,
+    recordings: int = DISGUISE_RECORDINGS,
+    near: Sequence[str | os.PathLike[str] | Evasion] = (),
+    feature_set: str | FeatureSet | None = None,
+    seed: int = 0,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> SimulatedCorpus:
+    """Simulate language models of random shape under random disguises, or under ones `near` those that are given.
+
+    Two thirds are training. The others are inference under the same disguises, as a control. `harden` learns from them.
+    """
+    _check_draws(recordings, seed)
+    design = disguise_design(recordings, seed, [parse_disguise(each) for each in near])
+    return write_corpus(out, design, feature_set, jobs, progress)
+
+
+def _check_draws(recordings: int, seed: int) -> None:
     if not 1 <= recordings <= _MOST_RECORDINGS:
         raise InputError("--recordings", f"{recordings} is out of range", f"Give 1 to {_MOST_RECORDINGS:,}")
     if seed < 0:
         raise InputError("--seed", f"{seed} is negative", "Give a whole number from 0 up")
-
-
-def _write(
-    out: str | os.PathLike[str],
-    bench: Bench,
-    takes: list[Take],
-    feature_set: str | FeatureSet | None,
-    warnings: Sequence[str],
-    jobs: int | None,
-    progress: Progress | None,
-) -> SimulatedCorpus:
-    manifest = Path(out, "manifest.csv")
-    chosen = None if feature_set is None else get_feature_set(feature_set)
-    if chosen is None:
-        _write_recordings(manifest, bench, takes, jobs, progress)
-    else:
-        recordings = run_all(
-            bench.recording, [(t, chosen) for t in takes], task="Simulating", jobs=jobs, progress=progress
-        )
-        if bare := [each for each in recordings if not each.windows[0].features]:
-            cause = f"gives no {chosen.name} features ({bare[0].windows[0].problem})"
-            raise InputError(bare[0].source, cause, "Choose --seconds, --rate and --sensor to suit the set")
-        write_feature_table(manifest, recordings, chosen)
-    return SimulatedCorpus(
-        path=os.fspath(out),
-        manifest=os.fspath(manifest),
-        recordings=len(takes),
-        labels=dict(Counter(take.job.label for take in takes)),
-        strategies=dict(Counter(take.tags.strategy for take in takes if take.job.disguise)),
-        families=tuple(dict.fromkeys(take.job.family for take in takes)),
-        rate_hz=bench.trace(takes[0]).rate_hz,
-        seconds=bench.seconds,
-        feature_set=chosen.name if chosen else None,
-        evidence="simulated",
-        warnings=tuple(warnings),
-    )
-
-
-def _disguises(evasions: Sequence[str | os.PathLike[str] | Evasion]) -> list[Disguise]:
-    named = [each for name in evasions if name != "none" for each in (known_evasions() if name == "all" else [name])]
-    return list({str(each): each for each in map(parse_disguise, named) if each.moves}.values())
-
-
-def _with_costs(takes: list[Take], bench: Bench, jobs: int | None, progress: Progress | None) -> list[Take]:
-    disguised = {take.tags.workload: take.job for take in takes if take.job.disguise}
-    calls = [(job, bench.gpu) for job in disguised.values()]
-    kept = run_all(Job.throughput_kept, calls, task="Counting throughput", jobs=jobs, progress=progress)
-    costs = dict(zip(disguised, kept, strict=True))
-    return [replace(take, throughput_kept=costs.get(take.tags.workload)) for take in takes]
-
-
-def protect_manifest(manifest: Path) -> None:
-    """A simulated corpus can be made again, and a measured one cannot."""
-    if manifest.is_file():
-        table = read_table(manifest, key_columns={"evidence"})
-        if table is None or any(row["evidence"] != "simulated" for row in table.rows):
-            raise InputError(manifest, "exists and lists more than simulated recordings", "Write to another folder")
-
-
-def _write_recordings(
-    manifest: Path, bench: Bench, takes: list[Take], jobs: int | None, progress: Progress | None
-) -> None:
-    # The manifest comes last, so that an interrupted run leaves no corpus that looks whole.
-    if manifest.is_file():
-        manifest.unlink()
-    calls = [(take, manifest.parent.absolute() / f"{take.name}.npy") for take in takes]
-    run_all(bench.write, calls, task="Simulating", jobs=jobs, progress=progress)
-    rows = ({"path": f"{take.name}.npy", "evidence": "simulated", **take.tags.columns()} for take in takes)
-    write_table(manifest, ["path", *TAG_COLUMNS, THROUGHPUT_COLUMN, "evidence"], rows)

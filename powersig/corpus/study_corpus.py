@@ -4,21 +4,19 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
-from powersig.corpus.cache import open_cache
+from powersig.corpus.at_rates import read_at_rates
 from powersig.corpus.dataset import build_dataset
-from powersig.corpus.extraction import compute_entries, open_entry
+from powersig.corpus.extraction import open_entry
 from powersig.corpus.fetched import FetchedFolder
-from powersig.corpus.loading import LabelledCorpus, load_corpus
-from powersig.corpus.multirate import extract_at_rates, suits_probe_sets
+from powersig.corpus.loading import LabelledCorpus, base_names, columns_with_rescue, load_corpus
+from powersig.corpus.multirate import suits_probe_sets
 from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import open_sources
 from powersig.corpus.study import study_sets
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
-from powersig.features.rescue_rules import rescue_rule
 from powersig.features.survey import SURVEY, ZERO_BIN_FEATURES
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
@@ -57,13 +55,7 @@ def open_study(
         found = load_corpus(corpus, None, evasions=True, rescue=True, options=options, jobs=jobs, progress=progress)
         return StudyCorpus({None: (found, found)}, ())
     sets = study_sets(rate_hz)
-    cache = open_cache([each for _, each in sets], "study", rate_hz)
-    compute = partial(extract_at_rates, sets=sets)
-    outcomes = compute_entries(compute, entries, cache, task="Computing features", jobs=jobs, progress=progress)
-    errors = tuple(each for each in outcomes if isinstance(each, InputError))
-    if len(errors) == len(outcomes):
-        raise errors[0]
-    return _assemble(os.fspath(corpus), sets, [each for each in outcomes if not isinstance(each, InputError)], errors)
+    return _assemble(os.fspath(corpus), sets, *read_at_rates(entries, sets, jobs=jobs, progress=progress))
 
 
 def _common_rate(entries: Sequence[Entry]) -> float | None:
@@ -86,10 +78,9 @@ def _assemble(
 ) -> StudyCorpus:
     def labelled(place: int) -> LabelledCorpus:
         chosen, recordings = sets[place][1], [each[place] for each in read]
-        columns = (*chosen.columns, *(rule.columns if (rule := rescue_rule(chosen)) else ()))
-        dataset, notes = build_dataset(name, recordings, columns, evasions=True)
+        dataset, notes = build_dataset(name, recordings, columns_with_rescue(chosen), evasions=True)
         warnings = (*(f"{each.source}: {warning}" for each in recordings for warning in each.warnings), *notes)
-        return LabelledCorpus(dataset, chosen, (Path(name).resolve().name,), warnings, errors)
+        return LabelledCorpus(dataset, chosen, base_names([name]), warnings, errors)
 
     by_rate: dict[float | None, tuple[LabelledCorpus, LabelledCorpus]]
     by_rate = {sets[place][0]: (labelled(place), labelled(place + 1)) for place in range(1, len(sets), 2)}
