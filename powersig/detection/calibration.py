@@ -1,4 +1,8 @@
-"""Make scores into probabilities that hold on families which the classifier has not seen."""
+"""Make scores into probabilities that hold on families which the classifier has not seen.
+
+The method is temperature scaling (Guo, Pleiss, Sun and Weinberger, "On Calibration of Modern Neural Networks", 2017):
+one factor on all scores, which changes no label. It is fitted to scores from a cross-validation by family.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +16,7 @@ from powersig.detection.folds import family_folds
 from powersig.detection.scorers import Scorer, log_softmax
 from powersig.trace import Floats
 
-INNER_FOLDS = 5
+INNER_FOLDS = 5  # as many as the paper's outer folds; not tuned
 
 
 def held_out_scores(
@@ -38,7 +42,9 @@ def fit_sharpness(
     """Find the factor on held-out scores with the least log loss (temperature scaling), and that loss.
 
     Classes weigh alike, as their shares in a corpus say nothing of their shares in the field. The targets stop half a
-    family short of certainty: a dozen families without an error do not show that there will never be one.
+    family short of certainty: a dozen families without an error do not show that there will never be one. Platt (1999)
+    softens his targets for the same reason. The amount here is the Jeffreys estimate of an error rate after no error
+    in n families, 0.5 / (n + 1). The search's bounds, e^-5 to e^3, only keep it finite.
     """
     known = ~np.isnan(scores[:, 0])
     if not known.any():

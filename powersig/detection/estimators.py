@@ -167,6 +167,7 @@ class Committee(_ScoringClassifier):
     A view is a list of input positions; all inputs together always make one. With a dozen families to learn from, a
     machine on a few inputs that belong together generalises better than one on all, but which few depends on the
     question. Picking the one best member would chase a single hard family, so each weighs by its inverse squared loss.
+    That weighting and the two settings of each machine were chosen by trial on the embedded measurements.
     """
 
     def __init__(self, views: Sequence[Sequence[int]] = (), random_state: int = 0) -> None:

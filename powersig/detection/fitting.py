@@ -24,7 +24,8 @@ SEPARATE_KINDS = ("decode", "generate", "graph_decode", "serving")
 # Decode from a captured graph cannot be told from a sort loop. Its gate would mislabel such measured work, so it may
 # only make another label inconclusive.
 DOUBTFUL_KINDS = ("graph_decode",)
-# An evasion passes for honest work if a classifier that knows no evasion catches less of it than this.
+# An evasion passes for honest work if a classifier that knows no evasion catches less of it than this. It has no
+# derivation, and was settled while looking at the measured rows, as the next was.
 _CAUGHT_SHARE = 0.75
 # Simulated work needs little weight where no measured work lies. At 0.1 it already cleared measured diluted LoRA.
 _SIMULATED_SHARE = 0.03

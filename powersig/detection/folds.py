@@ -1,4 +1,4 @@
-"""Deal whole families into folds."""
+"""Deal whole families into folds: stratified, grouped k-fold cross-validation, as in the paper's protocol."""
 
 from typing import Any
 

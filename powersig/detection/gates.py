@@ -1,4 +1,8 @@
-"""Yes-or-no classifiers for the inference that a detector's main classifier cannot hold."""
+"""Yes-or-no classifiers for the inference that a detector's main classifier cannot hold.
+
+A gate is a one-against-the-rest classifier for one form of a label, with its odds divided by a cost ratio. The
+arrangement is powersig's own, and its constants were set by trial, not derived.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -3,6 +3,9 @@
 Nystroem's method maps a row x to k(x, L) K(L, L)^(-1/2), where L are the landmarks and k(x, y) = exp(-D(x, y)). D is a
 weighted mean of the squared differences of the standardised inputs. Ridge-penalised logistic regression on that map is
 the kernel machine itself if every row is a landmark, and otherwise the best one that rests on the landmarks.
+
+See Williams and Seeger, "Using the Nystroem Method to Speed Up Kernel Machines", 2001. The landmarks are drawn at
+random by weight. D has a mean of 2 between two rows, which is the width that scikit-learn's `gamma="scale"` gives.
 """
 
 import numpy as np

@@ -1,5 +1,15 @@
 """The novelty check: is a window as near to the corpus's examples of its label as an unseen family usually is?
 
+The method is nearest-neighbour novelty detection. A window's score for a label is its Euclidean distance, over
+standardised inputs, to the nearest example of that label, divided by a limit. The limit comes from leave-one-family-out
+distances d, from each example to the nearest one of another family:
+
+    limit = max(min(quantile(d, 0.95), 3 median(d)) (1 + 2 / families), 0.5 sqrt(inputs))
+
+The distance is the standard one, and the formula for the limit is powersig's own. It promises no rate of false alarms;
+`evaluate` measures that as `inconclusive`. 0.95 is the customary level. The other constants were chosen by trial on the
+embedded measurements, so the share that is withheld on those is optimistic.
+
 Labels are checked apart because they spread differently. Non-AI kernels lie far from each other, so one limit for all
 would pass nearly anything as training or inference. A window's novelty is the mean over the labels, weighted by their
 probabilities, so a hesitant `non-ai` cannot hide behind that label's wide limit.
@@ -15,9 +25,14 @@ from powersig.detection.scorers import squared_distances
 from powersig.trace import Floats
 
 _QUANTILE = 0.95
-_MEDIANS = 3
+# One or two odd kernels must not set a limit within which a test tone is familiar.
+_MOST_MEDIANS = 3
+# The fewer the families, the likelier it is that the next one lies farther out than any of them.
 _WIDENING = 2
-_DOUBT = 1.5
+# If the families happen to be near copies, this many standard deviations in every input are still no novelty.
+_LEAST_DEVIATIONS = 0.5
+# The most that a label which was not chosen counts for, as a multiple of its limit.
+_UNCHOSEN_CAP = 1.5
 # This bounds the time of a fit and the size of a model file. It is ten times the paper's workloads of any one label.
 _MAX_EXAMPLES = 512
 
@@ -44,7 +59,7 @@ def combine_novelty(distances: Floats, probabilities: Floats) -> Floats:
     A label that was not chosen counts for little more than its limit: a window is rightly far from a wrong label.
     """
     chosen = probabilities == probabilities.max(axis=1, keepdims=True)
-    return np.asarray((probabilities * np.where(chosen, distances, np.minimum(distances, _DOUBT))).sum(axis=1))
+    return np.asarray((probabilities * np.where(chosen, distances, np.minimum(distances, _UNCHOSEN_CAP))).sum(axis=1))
 
 
 def fit_neighbourhood(
@@ -66,8 +81,5 @@ def fit_neighbourhood(
 def _limit(distances: Floats, families: int, inputs: int) -> float:
     if families == 1:
         return float(np.sqrt(inputs))  # one standard deviation in every input
-    # One or two odd kernels must not set a limit within which a test tone is familiar.
-    usual = min(float(np.quantile(distances, _QUANTILE)), _MEDIANS * float(np.median(distances)))
-    # The fewer the families, the likelier it is that the next one lies farther out than any of them.
-    # And if they happen to be near copies, half a standard deviation in every input is still no novelty.
-    return max(usual * (1 + _WIDENING / families), 0.5 * float(np.sqrt(inputs)))
+    usual = min(float(np.quantile(distances, _QUANTILE)), _MOST_MEDIANS * float(np.median(distances)))
+    return max(usual * (1 + _WIDENING / families), _LEAST_DEVIATIONS * float(np.sqrt(inputs)))

@@ -1,4 +1,9 @@
-"""The rescue rule: a second look at windows that the classifier takes for forward passes."""
+"""The rescue rule: a second look at windows that the classifier takes for forward passes.
+
+The idea is that of Gargiulo and Kulp, arXiv 2609.00309. Their statistic and threshold are not known to us. Here the
+statistic is a mean of standardised signs, and the threshold a one-sided prediction bound on honest inference. The bound
+assumes a normal statistic, and counts families and not windows as its observations.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,14 +16,15 @@ from powersig.features.columns import column_values
 from powersig.features.rescue_rules import RescueRule
 from powersig.trace import Floats
 
+# Chosen by trial on the embedded measurements, on which the rule is also scored.
 # The bound is cautious on so few families: at this nominal rate it accuses about 3% of held-out measured inference.
 FALSE_ALARM_RATE = 0.07
-_FEWEST_FAMILIES = 3
+_FEWEST_FAMILIES = 3  # with two, the bound would rest on one degree of freedom
 
 
 @dataclass(frozen=True)
 class Rescue:
-    """The rule fires where its gates are open and the mean of its signs, each over its `scale`, exceeds `limit`."""
+    """The rule fires where its conditions hold and the mean of its signs, each over its `scale`, exceeds `limit`."""
 
     rule: RescueRule
     scale: Floats
@@ -26,7 +32,7 @@ class Rescue:
 
     def fires(self, features: Sequence[str], values: Floats) -> NDArray[np.bool_]:
         strength = (_signs(self.rule, features, values) / self.scale).mean(axis=1)
-        return np.asarray(_open(self.rule, features, values) & (strength > self.limit))
+        return np.asarray(_applies(self.rule, features, values) & (strength > self.limit))
 
 
 def _signs(rule: RescueRule, features: Sequence[str], values: Floats) -> Floats:
@@ -34,7 +40,7 @@ def _signs(rule: RescueRule, features: Sequence[str], values: Floats) -> Floats:
     return np.asarray(column_values([sign.column for sign in rule.signs], features, values) * directions)
 
 
-def _open(rule: RescueRule, features: Sequence[str], values: Floats) -> NDArray[np.bool_]:
+def _applies(rule: RescueRule, features: Sequence[str], values: Floats) -> NDArray[np.bool_]:
     return np.asarray(np.all([column_values(g.columns, features, values).sum(axis=1) > g.floor for g in rule.gates], 0))
 
 
@@ -45,7 +51,7 @@ def fit_rescue(rule: RescueRule, features: Sequence[str], honest: Floats, famili
     """
     from scipy.special import stdtrit
 
-    used = _open(rule, features, honest)
+    used = _applies(rule, features, honest)
     signs, count = _signs(rule, features, honest[used]), len(np.unique(families[used]))
     if count < _FEWEST_FAMILIES:
         return None

@@ -1,4 +1,8 @@
-"""How much each window of a corpus counts in a fit."""
+"""How much each window of a corpus counts in a fit.
+
+A window's weight is the inverse of the size of its cluster, the workload, as is usual for clustered data. The cap on
+simulated work is powersig's own.
+"""
 
 import numpy as np
 
@@ -6,6 +10,7 @@ from powersig.corpus.dataset import Dataset, Indices, Texts
 from powersig.trace import Floats
 
 # A label with fewer measured workloads than this is known too poorly to do without simulation, which fills the gap.
+# The number is a judgement, and no estimate: the embedded measurements have 13 workloads of their rarest label.
 _ENOUGH_WORKLOADS = 8
 
 

@@ -1,4 +1,10 @@
-"""Bounds on figures that rest on few families."""
+"""Bounds on figures that rest on few families.
+
+Intervals are percentile intervals of a cluster bootstrap, with the family as the cluster (Efron and Tibshirani, "An
+Introduction to the Bootstrap", 1993). They cover the choice of families, and not the refitting of the classifier. The
+exact binomial bounds are those of Clopper and Pearson (Biometrika 26, 1934). Joining the two is powersig's own device,
+and only ever widens. The level, 95%, is the customary one.
+"""
 
 from typing import TypeAlias
 
@@ -8,7 +14,7 @@ from scipy.special import betaincinv
 from powersig.trace import Floats
 
 Interval: TypeAlias = tuple[float, float]
-RESAMPLES = 2000
+RESAMPLES = 2000  # which leaves 50 beyond each end of an interval
 
 
 def interval(resampled: Floats) -> Interval:

@@ -10,7 +10,7 @@ from powersig.evaluation.intervals import RESAMPLES
 from powersig.evaluation.protocol import Trial
 from powersig.trace import LABELS, Floats
 
-_BINS = 5
+_BINS = 5  # fewer than the usual 10 to 15, as a corpus has only some dozens of independent workloads
 
 
 def family_confusions(dataset: Dataset, trial: Trial) -> Floats:
@@ -80,7 +80,10 @@ class Calibration:
 
 
 def calibration(trial: Trial) -> Calibration:
-    """Compare confidence with accuracy, in bins that each hold as many predictions."""
+    """Compare confidence with accuracy, in bins that each hold as many predictions.
+
+    The scores are Brier's (1950), and the expected calibration error: the mean gap between the two, over the bins.
+    """
     brier = float(((trial.probabilities - np.eye(len(LABELS))[trial.truth]) ** 2).sum(axis=2).mean())
     confidence, right = trial.probabilities.max(axis=2).ravel(), (trial.predicted == trial.truth).ravel()
     bins = tuple(
