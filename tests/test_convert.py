@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 import soundfile
@@ -8,7 +6,6 @@ import powersig
 from powersig.errors import InputError
 from powersig.trace import Block, ReadOptions, Trace
 from tests.formats.helpers import read
-from tests.test_inspect import run
 
 RATE_HZ = 800_000
 
@@ -54,18 +51,30 @@ def test_a_copy_is_as_healthy_as_its_original(tmp_path, spoil, problems):
     assert bool(powersig.inspect(original).problems) == bool(problems)
 
 
+@pytest.mark.parametrize("rate_hz", [200_000, 38_001, 100])
+def test_invalid_samples_stay_where_they_were(tmp_path, rate_hz):
+    samples = np.random.default_rng(0).normal(size=RATE_HZ // 2)
+    samples[160_000:240_000] = np.nan
+    powersig.convert(probe(samples, samples), tmp_path / "a.npz", to_rate_hz=rate_hz)
+    got = read(tmp_path / "a.npz")
+    invalid = np.isnan(got.samples)
+    assert invalid.mean() == pytest.approx(0.2, abs=0.002)
+    assert np.abs(got.times_s[invalid] % 100 - 0.25).max() <= 0.05 + 1 / rate_hz
+
+
 def test_a_wav_plays_at_the_true_pitch(tmp_path):
     samples = 40 * tone(440, np.arange(RATE_HZ) / RATE_HZ)
     samples[9] = np.nan
     powersig.convert(probe(samples), tmp_path / "a.wav")
+    assert [note.kind for note in powersig.open_trace(tmp_path / "a.wav").notes] == ["lost-samples"]
     sound, rate_hz = soundfile.read(tmp_path / "a.wav")
     assert (rate_hz, np.abs(np.fft.rfft(sound)).argmax()) == (48_000, 440) and 0.5 < np.abs(sound).max() <= 1
 
 
-def test_a_meter_is_copied_or_averaged(tmp_path):
+def test_a_meter_is_copied_or_averaged(tmp_path, run):
     (tmp_path / "a.csv").write_text("time_s,power_w\n" + "".join(f"{n / 10},{n // 10}\n" for n in range(100)))
     done = run("convert", tmp_path / "a.csv", "--out", tmp_path / "b.csv", "--json")
-    assert json.loads(done.stdout)["samples"] == 100
+    assert done.json["samples"] == 100
     powersig.convert(tmp_path / "b.csv", tmp_path / "c.npz", to_rate_hz=1, options=ReadOptions(start_s=2))
     got = read(tmp_path / "c.npz")
     assert (list(got.samples), got.trace.unit) == (list(range(2, 10)), "W")

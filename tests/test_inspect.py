@@ -1,7 +1,3 @@
-import json
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from matplotlib.image import imread
@@ -14,10 +10,6 @@ from powersig.trace import Block, ReadOptions, Trace
 RATE_HZ = 50_000
 
 
-def run(*arguments):
-    return subprocess.run([sys.executable, "-m", "powersig", *map(str, arguments)], capture_output=True, text=True)
-
-
 def probe(samples):
     blocks = [Block(samples[n : n + 30_001], n / RATE_HZ) for n in range(0, len(samples), 30_001)]
     return Trace("made", "test", RATE_HZ, lambda _: blocks, unit="A")
@@ -27,20 +19,20 @@ def noise(seconds):
     return np.random.default_rng(0).normal(size=round(seconds * RATE_HZ))
 
 
-def test_the_json_contract(tmp_path):
+def test_the_json_contract(tmp_path, run):
     (tmp_path / "a.csv").write_text("Time (ms),I (mA)\n0,\n1,500\n2,-Infinity\n3,-250\n90,750\n", "utf-8")
     done = run("inspect", tmp_path / "a.csv", "--json")
-    found = json.loads(done.stdout)
+    found = done.json
     expected = {"samples": 5, "channel": "I (mA)", "unit": "A", "first": 0.5, "min": -0.25, "max": 0.75}
     expected |= {"invalid_samples": 1, "overrange_samples": 1, "segments": 2, "rate_hz": pytest.approx(1000)}
     assert {key: found[key] for key in expected} == expected
-    assert done.returncode == 0 and found["warnings"][0] in done.stderr
-    assert "2 segments" in run("inspect", tmp_path / "a.csv", "--quiet").stdout
+    assert done.code == 0 and found["warnings"][0] in done.err
+    assert "2 segments" in run("inspect", tmp_path / "a.csv", "--quiet").out
 
 
-def test_bad_input_exits_2_with_one_line(tmp_path):
+def test_bad_input_exits_2_with_one_line(tmp_path, run):
     done = run("inspect", tmp_path / "absent.csv")
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and "absent.csv" in done.stderr
+    assert (done.code, done.out, done.err.count("\n")) == (2, "", 1) and "absent.csv" in done.err
 
 
 @pytest.mark.parametrize(

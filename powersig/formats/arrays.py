@@ -166,7 +166,7 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Se
         return True
     head = array.head()
     is_number = head.dtype.kind != "f" or bool(np.isin(head, range(MAX_LANES)).all())
-    if not ((names.is_device(array.leaf) and is_number) or (len(vectors) - len(axes) > 1 and takes_turns(head))):
+    if not ((names.is_device(array.leaf) and is_number) or any(takes_turns(head, axis.head()) for axis in axes)):
         return False
     if any((values != head[0]).any() for values in array.read(0)):
         cause = f"mixes the samples of several devices, as its array {excerpt(array.name)!r} shows"
@@ -174,12 +174,13 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Se
     return True
 
 
-def takes_turns(values: NDArray[Any]) -> bool:
-    """Recognise GPU numbers under any name: small whole numbers that each come once in every round."""
-    # A round is as long as it takes the first value to return.
-    size = int(np.argmax(values[1 : MAX_LANES + 1] == values[0])) + 1 if len(values) > 8 else 0
-    is_round = size > 1 and len(set(values[:size].tolist()) & set(range(MAX_LANES))) == size
-    return is_round and bool((values[size:] == values[:-size]).all())
+def takes_turns(values: NDArray[Any], stamps: NDArray[Any]) -> bool:
+    """Recognise GPU numbers under any name: small whole numbers that each come once in every burst of stamps."""
+    size = int(np.argmax(values[1 : MAX_LANES + 1] == values[0])) + 1 if len(values) == len(stamps) > 2 else 0
+    if size < 2 or len(set(values[:size].tolist()) & set(range(MAX_LANES))) < size:
+        return False
+    within, between = (np.median(np.diff(stamps)[place::size]) for place in (0, size - 1))
+    return bool((values[size:] == values[:-size]).all() and between > 2 * within)
 
 
 def _stamped(axis: Array, origin: np.number[Any], scale: float, samples: Reader) -> Iterator[Stamped]:

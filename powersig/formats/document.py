@@ -83,18 +83,15 @@ class DocumentKind:
                 data = stream.read(MAX_BYTES + 1)
         except OSError as error:
             raise InputError(path, f"cannot be read ({error.strerror})", f"Name a {self.noun} file") from error
-        foreign = InputError(
-            path, f"is not a powersig {self.noun}", f"Name a file that `powersig {self.command}` wrote"
-        )
+        mend = f"Name a file that `powersig {self.command}` wrote"
+        foreign = InputError(path, f"is not a powersig {self.noun}", mend)
         if len(data) > MAX_BYTES:
             raise foreign
         try:
             body = json.loads(data)
         except (RecursionError, ValueError) as error:
             raise self._damaged(path, "or cut short") if self.format.encode() in data[:100] else foreign from error
-        if not isinstance(body, dict) or body.get("format") != self.format:
-            raise foreign
-        if type(body.get("format_version")) is not int:
+        if not isinstance(body, dict) or (body.get("format"), type(body.get("format_version"))) != (self.format, int):
             raise foreign
         if body["format_version"] > self.version:
             cause = f"has {self.noun} format {body['format_version']}, newer than this powersig's {self.version}"

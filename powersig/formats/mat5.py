@@ -3,15 +3,17 @@
 scipy would load each array whole and allocates whatever size a header claims, so the elements are walked here.
 """
 
+import io
 import math
 import struct
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -27,66 +29,42 @@ _STRUCT, _CHAR, _NUMERIC = 2, 4, range(6, 16)
 _COMPLEX_OR_LOGICAL = 0x0A00
 _PIECE_BYTES = 1 << 20
 _MAX_DEPTH = 8
+_BYTE = np.dtype("u1")
 
 
-class _Element:
-    """The bytes of one top-level element, unpacked if need be. It moves only forwards."""
+class _Unpacked(io.RawIOBase):
+    """The bytes of a compressed element, which starts at the file's position. It moves only forwards."""
 
-    def __init__(self, file: BinaryIO, size: int, *, is_packed: bool) -> None:
-        self._file, self._left = file, size
-        self._unpacker = zlib.decompressobj() if is_packed else None
-        self.position = 0
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._unpacker, self._position = file, zlib.decompressobj(), 0
 
-    def read(self, count: int) -> bytes:
-        data = b""
-        while len(data) < count:
-            data += (piece := self._next(count - len(data)))
-            if not piece:
+    def readinto(self, buffer: Any) -> int:
+        filled = 0
+        while filled < len(buffer) and not self._unpacker.eof:
+            packed = self._unpacker.unconsumed_tail or self._file.read(1 << 16)
+            data = self._unpacker.decompress(packed, len(buffer) - filled)
+            if not (packed or data or self._unpacker.eof):
                 raise EOFError
-        self.position += count
-        return data
+            buffer[filled : filled + len(data)] = data
+            filled += len(data)
+        self._position += filled
+        return filled
 
-    def readinto(self, buffer: memoryview) -> int:
-        buffer[:] = self.read(len(buffer))
-        return len(buffer)
-
-    def seek(self, position: int) -> None:
-        if self._unpacker is None and 0 <= position - self.position <= self._left:
-            self._file.seek(position - self.position, 1)
-            self._left, self.position = self._left - (position - self.position), position
-        while self.position < position:
-            self.read(min(position - self.position, _PIECE_BYTES))
-
-    def verify(self) -> None:
-        """Unpack the rest, since zlib's checksum comes last."""
-        while self._unpacker and self._next(_PIECE_BYTES):
+    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
+        while whence == io.SEEK_SET and self.read(min(max(position - self._position, 0), _PIECE_BYTES)):
             continue
+        return self._position
 
-    def _next(self, count: int) -> bytes:
-        if self._unpacker is None:
-            return self._raw(count)
-        while not self._unpacker.eof:
-            packed = self._unpacker.unconsumed_tail or self._raw(1 << 16)
-            if data := self._unpacker.decompress(packed, count):
-                return data
-            if not packed and not self._unpacker.eof:
-                raise EOFError
-        return b""
 
-    def _raw(self, count: int) -> bytes:
-        data = self._file.read(min(count, self._left))
-        self._left -= len(data)
-        return data
+_Element: TypeAlias = BinaryIO | _Unpacked
 
 
 @contextmanager
-def _opened(path: Path, start: int, size: int, is_packed: bool, is_checked: bool) -> Iterator[_Element]:
+def _unpacking(path: Path, start: int) -> Iterator[_Unpacked]:
     with path.open("rb") as file:
         file.seek(start)
-        element = _Element(file, size, is_packed=is_packed)
-        yield element
-        if is_checked:
-            element.verify()
+        yield (element := _Unpacked(file))
+        element.seek(sys.maxsize)  # zlib's checksum comes last
 
 
 @dataclass
@@ -103,10 +81,10 @@ class _Walker:
         """Read a tag: the type, the size, and where the next tag is. Up to four bytes are packed into the tag."""
         (word,) = struct.unpack(f"{self.order}I", element.read(4))
         if word >> 16:
-            return word & 0xFFFF, word >> 16, element.position + 4
+            return word & 0xFFFF, word >> 16, element.tell() + 4
         (size,) = struct.unpack(f"{self.order}I", element.read(4))
         check_expansion(self.path, packed_bytes=self.path.stat().st_size, unpacked_bytes=size)
-        return word, size, element.position + size + -size % 8
+        return word, size, element.tell() + size + -size % 8
 
     def small(self, element: _Element) -> bytes:
         _, size, end = self.tag(element)
@@ -117,6 +95,7 @@ class _Walker:
         return data
 
     def matrix(self, element: _Element, whole: Stored, name: str, depth: int) -> None:
+        """Collect one variable. `whole` stands for the bytes up to the end of its top-level element."""
         self.visits += 1
         if self.visits > MAX_ARRAYS:
             raise damaged(self.path, f"holds more than {MAX_ARRAYS:,} arrays")
@@ -135,11 +114,12 @@ class _Walker:
             text = element.read(min(size, 200)).replace(b"\0", b"").decode(errors="replace")
             self.pairs.append((name.rpartition("/")[2], text))
             return
-        if code not in _TYPES or size != math.prod(shape) * np.dtype(_TYPES[code]).itemsize:
+        is_inside = element.tell() + size <= whole.length
+        if code not in _TYPES or size != math.prod(shape) * np.dtype(_TYPES[code]).itemsize or not is_inside:
             raise damaged(self.path, "has an array that is not as long as it says")
         # MATLAB gives the array of its objects no name.
         if name:
-            stored = Stored(self.path, element.position, np.dtype(self.order + _TYPES[code]), 0, opener=whole.opener)
+            stored = replace(whole, offset=element.tell(), dtype=np.dtype(self.order + _TYPES[code]))
             self.arrays += stored_arrays(name, shape, stored, column_major=True)
 
     def fields(self, element: _Element, whole: Stored, name: str, depth: int) -> None:
@@ -165,10 +145,10 @@ def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trac
                 raise damaged(path, f"is cut short: an array needs {size:,} bytes and {file_bytes - start:,} are left")
             if code not in (_MATRIX, _COMPRESSED):
                 raise damaged(path, f"has a damaged header at byte {start - 8:,}")
-            opener = partial(_opened, path, start, size, code == _COMPRESSED)
-            with opener(False) as element:
-                if code == _COMPRESSED:
-                    walker.tag(element)
-                walker.matrix(element, Stored(path, 0, np.dtype("u1"), 0, opener=partial(opener, True)), "", 0)
+            if code == _COMPRESSED:
+                end = walker.tag(element := _Unpacked(file))[2]
+                walker.matrix(element, Stored(path, 0, _BYTE, end, opener=partial(_unpacking, path, start)), "", 0)
+            else:
+                walker.matrix(file, Stored(path, 0, _BYTE, start + size), "", 0)
             file.seek(start + size)
     return traces_from_arrays(path, "mat5", walker.arrays, options, alone, walker.pairs)

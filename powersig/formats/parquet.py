@@ -4,9 +4,11 @@ import io
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
@@ -34,9 +36,10 @@ def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trac
         numbers = [field.name for field in schema if types.is_integer(field.type) or types.is_floating(field.type)]
         if not 0 < len(names) <= MAX_COLUMNS:
             raise InputError(path, f"has {len(names):,} columns of single values", "Save one sample in each row")
-        has_rivals = sum(not is_time(name) for name in numbers) > 1
-        head = next(file.iter_batches(1024, columns=numbers, use_threads=False), None) if has_rivals else None
-        turns = [name for name in numbers if head and takes_turns(head[name].to_numpy(zero_copy_only=False))]
+        clocks = [*filter(is_time, numbers), *(field.name for field in schema if types.is_timestamp(field.type))][:1]
+        batches = file.iter_batches(1024, columns=list({*clocks, *numbers}), use_threads=False)
+        head = {name: np.asarray(batch[name]) for batch in islice(batches, 1) for name in batch.schema.names}
+        turns = [name for clock in clocks for name in numbers if head and takes_turns(head[name], head[clock])]
     if names == numbers and not turns and not any(map(is_device, names)):
         arrays = [Array(name, length, partial(_column, path, name)) for name in names if not name.startswith("__index")]
         return traces_from_arrays(path, "parquet", arrays, options, alone, pairs)

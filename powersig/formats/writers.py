@@ -7,9 +7,9 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import chain
 from pathlib import Path
@@ -32,15 +32,6 @@ from powersig.trace import Trace
 _CSV_ROWS = 16_384
 
 
-@dataclass(frozen=True)
-class _Recording:
-    """A trace that has been streamed once, so that its length and gaps are known before any header is written."""
-
-    description: Description
-    samples: Spool
-    times: Spool | None
-
-
 def write_trace(trace: Trace, path: str | os.PathLike[str]) -> Description:
     """Write the trace's samples from `start_s` to `end_s`, atomically, in the format that the suffix names.
 
@@ -48,14 +39,14 @@ def write_trace(trace: Trace, path: str | os.PathLike[str]) -> Description:
     """
     writer = _WRITERS[check_suffix(path)]
     try:
-        recording = _record(trace)
+        description, samples, times = _record(trace)
     except OverflowError as error:
         raise InputError(trace.source, "has dates past the year 9999", "Check its time stamps") from error
     except OSError as error:
         cause = f"cannot be written, as a temporary file failed ({error.strerror or error})"
         raise InputError(path, cause, "Free some space, or set TMPDIR to a folder that has it") from error
-    writer(Path(path), recording)
-    return recording.description
+    writer(Path(path), description, samples, times)
+    return description
 
 
 def check_suffix(path: str | os.PathLike[str]) -> str:
@@ -66,7 +57,8 @@ def check_suffix(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
-def _record(trace: Trace) -> _Recording:
+def _record(trace: Trace) -> tuple[Description, Spool, Spool | None]:
+    """Stream a trace once, so that its length and gaps are known before any header is written."""
     blocks = trace.blocks()
     first = next(blocks, None)
     if first is None:
@@ -91,7 +83,7 @@ def _record(trace: Trace) -> _Recording:
     if trace.started and shift_s:
         trace = replace(trace, started=(datetime.fromisoformat(trace.started) + timedelta(seconds=shift_s)).isoformat())
     layout = {"samples": samples.length, "segments": tuple(segments), "uneven": times is not None}
-    return _Recording(Description.of(trace, origin=origin, notes=notes, **layout), samples, times)
+    return Description.of(trace, origin=origin, notes=notes, **layout), samples, times
 
 
 def _npy_bytes(*columns: Spool, ending: bytes = b"\n") -> Iterator[bytes]:
@@ -104,22 +96,22 @@ def _npy_bytes(*columns: Spool, ending: bytes = b"\n") -> Iterator[bytes]:
             yield values.astype(dtype, copy=False).tobytes()
 
 
-def _write_npy(path: Path, recording: _Recording) -> None:
-    columns = [recording.times, recording.samples] if recording.times else [recording.samples]
-    if recording.times and recording.samples.length < 3:
+def _write_npy(path: Path, description: Description, samples: Spool, times: Spool | None) -> None:
+    columns = [times, samples] if times else [samples]
+    if times and samples.length < 3:
         raise InputError(path, "cannot hold an uneven recording of under three samples", "Write .npz instead")
     head = b""
     with atomic_write(sidecar_of(path)) as sidecar, atomic_write(path) as stream:
-        for data in _npy_bytes(*columns, ending=NEEDS_SIDECAR if recording.description.notes else b"\n"):
+        for data in _npy_bytes(*columns, ending=NEEDS_SIDECAR if description.notes else b"\n"):
             stream.write(data)
             head += data[: CHECKED_HEAD_BYTES - len(head)]
-        sidecar.write(replace(recording.description, head_crc32=zlib.crc32(head)).to_json() + b"\n")
+        sidecar.write(replace(description, head_crc32=zlib.crc32(head)).to_json() + b"\n")
 
 
-def _write_npz(path: Path, recording: _Recording) -> None:
+def _write_npz(path: Path, description: Description, samples: Spool, times: Spool | None) -> None:
     rate = Spool()
-    rate.append(np.array([recording.description.rate_hz]))
-    members = {"samples": recording.samples, "rate_hz": rate} | ({"time_s": recording.times} if recording.times else {})
+    rate.append(np.array([description.rate_hz]))
+    members = {"samples": samples, "rate_hz": rate} | ({"time_s": times} if times else {})
     size = sum(spool.length * spool.dtype.itemsize + 128 for spool in members.values())
     with atomic_write(path) as stream:
         for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
@@ -128,7 +120,7 @@ def _write_npz(path: Path, recording: _Recording) -> None:
             # Members carry no date, so the same trace always gives the same bytes.
             with zipfile.ZipFile(stream, "w", method, compresslevel=1) as archive:
                 with archive.open(DESCRIPTION_MEMBER, "w") as member:
-                    member.write(recording.description.to_json())
+                    member.write(description.to_json())
                 for name, spool in members.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         member.writelines(_npy_bytes(spool))
@@ -137,12 +129,11 @@ def _write_npz(path: Path, recording: _Recording) -> None:
                 return
 
 
-def _write_wav(path: Path, recording: _Recording) -> None:
-    description = recording.description
+def _write_wav(path: Path, description: Description, samples: Spool, times: Spool | None) -> None:
     if description.uneven:
         raise InputError(path, "cannot hold unevenly spaced samples", "Write .npz or .csv, or resample first")
     # Players expect values up to 1. A power of two gets there without changing a digit.
-    peak = max(float(np.abs(values[np.isfinite(values)]).max(initial=0)) for values in recording.samples())
+    peak = max(float(np.abs(values[np.isfinite(values)]).max(initial=0)) for values in samples())
     scale = math.ldexp(1.0, min(math.frexp(peak)[1], 1023))
     text = replace(description, scale=scale).to_json()
     text += b" " * (len(text) % 2)
@@ -154,23 +145,22 @@ def _write_wav(path: Path, recording: _Recording) -> None:
     chunks += struct.pack("<4sI", DESCRIPTION_CHUNK, len(text)) + text + struct.pack("<4sI", b"data", size)
     with atomic_write(path) as stream:
         stream.write(struct.pack("<4sI4s", b"RIFF", 4 + len(chunks) + size, b"WAVE") + chunks)
-        for values in recording.samples():
+        for values in samples():
             stream.write((values.astype(np.float64) / scale).astype("<f4").tobytes())
 
 
-def _write_csv(path: Path, recording: _Recording) -> None:
-    description, position = recording.description, 0
-    digits = max(12, round(math.log10(description.rate_hz)) + 3)
+def _write_csv(path: Path, description: Description, samples: Spool, times: Spool | None) -> None:
+    position, digits = 0, max(12, round(math.log10(description.rate_hz)) + 3)
     # Nine digits restore a float32, and the shortest form that restores a float64 is repr's.
-    row = "%r,%r\n" if recording.samples.dtype == np.float64 else "%r,%.9g\n"
+    row = "%r,%r\n" if samples.dtype == np.float64 else "%r,%.9g\n"
     with atomic_write(path) as stream:
         is_packed = path.suffix.lower() == ".gz"
         with gzip.GzipFile("", "wb", 3, stream, mtime=0) if is_packed else nullcontext(stream) as target:
             target.write("".join(f"{line}\n" for line in header_lines(description)).encode())
-            for block in even_blocks(recording.samples, description.rate_hz, description.segments, 0):
+            for block in even_blocks(samples, description.rate_hz, description.segments, 0):
                 count = len(block.samples)
                 even_s = block.start_s + np.arange(count) / description.rate_hz
-                times_s = recording.times.take(position, count) if recording.times else even_s
+                times_s = times.take(position, count) if times else even_s
                 cells = np.column_stack([times_s.round(digits), block.samples])
                 for start in range(0, count, _CSV_ROWS):
                     part = cells[start : start + _CSV_ROWS]
@@ -178,10 +168,4 @@ def _write_csv(path: Path, recording: _Recording) -> None:
                 position += count
 
 
-_WRITERS: dict[str, Callable[[Path, _Recording], None]] = {
-    ".npz": _write_npz,
-    ".npy": _write_npy,
-    ".wav": _write_wav,
-    ".csv": _write_csv,
-    ".csv.gz": _write_csv,
-}
+_WRITERS = {".npz": _write_npz, ".npy": _write_npy, ".wav": _write_wav, ".csv": _write_csv, ".csv.gz": _write_csv}

@@ -8,6 +8,7 @@ import soundfile
 
 from powersig.errors import InputError
 from powersig.formats import limits, write_trace
+from powersig.formats.locks import locked_folder
 from powersig.trace import Block, Trace
 from tests.formats.helpers import drain, read
 
@@ -105,3 +106,10 @@ def test_what_cannot_be_written_is_refused(tmp_path):
         write_trace(make_trace(), tmp_path / "a.xyz")
     with pytest.raises(InputError, match="unevenly"):
         write_trace(make_trace(uneven=True), tmp_path / "a.wav")
+
+
+def test_a_locked_folder_is_refused_until_it_is_free(tmp_path):
+    with locked_folder(tmp_path), pytest.raises(InputError, match="in use"), locked_folder(tmp_path):
+        pass
+    with locked_folder(tmp_path):
+        assert [path.stat().st_size for path in tmp_path.iterdir()] == [0]
