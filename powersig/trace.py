@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
@@ -112,10 +113,6 @@ class Note:
     devices: tuple[str, ...] = ()
 
 
-class CutShort(str):
-    """A warning that the file's own structure shows its end to be missing. No audit can clear such a recording."""
-
-
 @dataclass(frozen=True)
 class Trace:
     """One channel of a recording. It holds no samples: `blocks` streams them, as often as it is called.
@@ -151,6 +148,10 @@ class Trace:
         texts = (each.detail if isinstance(each, Note) else each for each in remarks)
         notes = (each for each in remarks if isinstance(each, Note))
         return replace(self, warnings=(*self.warnings, *texts), notes=(*self.notes, *notes))
+
+    def notes_within(self, reached_s: float) -> tuple[Note, ...]:
+        """The notes on what was read up to a time. A missing end is nothing to a stretch that was to end before it."""
+        return tuple(note for note in self.notes if note.kind != "cut-short" or reached_s < self.end_s)
 
     def blocks(self) -> Iterator[Block]:
         """Stream the samples whose time lies in [start_s, end_s)."""
@@ -222,6 +223,12 @@ def trace_from_array(
             yield Block(array[first : first + (1 << 18)], first / rate_hz)
 
     return Trace(source, "array", rate_hz, read, unit=unit, sensor=sensor or infer_sensor(rate_hz, unit))
+
+
+def device_name(text: str) -> str:
+    """Spell a GPU's index as traces do, however it was typed. Any other name stays as it is."""
+    match = re.fullmatch(r"(?:gpu)?[\s_:-]*(\d{1,4})(?:[.,]0+)?", text.strip(), re.IGNORECASE)
+    return f"GPU {int(match[1])}" if match else text.strip()
 
 
 def infer_sensor(rate_hz: float, unit: str) -> Sensor:

@@ -1,7 +1,7 @@
 """Make traces from a container of named arrays: find the samples, the time axis and the rate among them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -22,6 +22,7 @@ from powersig.trace import Floats, Note, ReadOptions, Trace, infer_sensor
 
 Pairs = Sequence[tuple[str, str]]
 MAX_LANES = 64
+_GPU_NUMBERS = set(range(MAX_LANES))
 # Unix times from 2001 to 2065. LabVIEW counts from 1904, so its times lie above these.
 _DATED_S = (1e9, 3e9)
 
@@ -164,9 +165,11 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Se
         return False
     if (array.lane == 0 or (array.lane is None and names.is_counter(array.leaf))) and _counts_rows(array.head()):
         return True
-    head = array.head()
-    is_number = head.dtype.kind != "f" or bool(np.isin(head, range(MAX_LANES)).all())
-    if not ((names.is_device(array.leaf) and is_number) or any(takes_turns(head, axis.head()) for axis in axes)):
+    if not (axes or names.is_device(array.leaf)):
+        return False
+    head, clocks = array.head(), (axis.head() for axis in axes if axis.length == array.length)
+    is_number = head.dtype.kind != "f" or set(head.tolist()) <= _GPU_NUMBERS
+    if not ((names.is_device(array.leaf) and is_number) or takes_turns(head, clocks)):
         return False
     if any((values != head[0]).any() for values in array.read(0)):
         cause = f"mixes the samples of several devices, as its array {excerpt(array.name)!r} shows"
@@ -174,13 +177,13 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Se
     return True
 
 
-def takes_turns(values: NDArray[Any], stamps: NDArray[Any]) -> bool:
-    """Recognise GPU numbers under any name: small whole numbers that each come once in every burst of stamps."""
-    size = int(np.argmax(values[1 : MAX_LANES + 1] == values[0])) + 1 if len(values) == len(stamps) > 2 else 0
-    if size < 2 or len(set(values[:size].tolist()) & set(range(MAX_LANES))) < size:
+@np.errstate(all="ignore")
+def takes_turns(values: NDArray[Any], clocks: Iterable[NDArray[Any]]) -> bool:
+    """Recognise GPU numbers under any name: small whole numbers that each come once in every burst of time stamps."""
+    size = int(np.argmax(values[1 : MAX_LANES + 1] == values[0])) + 1 if len(values) > 2 else 0
+    if size < 2 or len(set(values[:size].tolist()) & _GPU_NUMBERS) < size or (values[size:] != values[:-size]).any():
         return False
-    within, between = (np.median(np.diff(stamps)[place::size]) for place in (0, size - 1))
-    return bool((values[size:] == values[:-size]).all() and between > 2 * within)
+    return any(np.median(steps[size - 1 :: size]) > 2 * np.median(steps[::size]) for steps in map(np.diff, clocks))
 
 
 def _stamped(axis: Array, origin: np.number[Any], scale: float, samples: Reader) -> Iterator[Stamped]:

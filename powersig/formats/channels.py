@@ -1,9 +1,12 @@
 """Tell from their names what a file's columns hold, and choose the one to read."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from powersig.errors import InputError
@@ -13,18 +16,26 @@ from powersig.trace import Note
 
 _TIME = re.compile(
     r"(elapsed|rel|relative|unix|epoch|utc|local|wall|sample|date|host|abs|absolute)?"
-    r"(time|times|timestamps?|stamp|elapsed|epoch)(utc|local|unix|epoch|iso|axis|elapsed)?"
+    r"(time|times|timestamps?|stamp|elapsed|epoch|runtime)(utc|local|unix|epoch|iso|axis|elapsed|process|wall)?"
     r"|t|ts|xaxis|xvalue|date|zeit|zeitstempel|uhrzeit|temps|heure|tiempo|tempo|tijd|tid|czas|aika|cas|čas|idő|zaman"
     r"|время|时间|時間|시간"
 )
-_COUNTER = re.compile(r"|x|n|no|nr|row|id|idx|index|seq|sequence|unnamed0|samples?(no|nr|num|number|index|idx|id)?")
+_COUNTER = re.compile(
+    r"|x|n|no|nr|row|id|idx|index|seq|sequence|step|unnamed0|samples?(no|nr|num|number|index|idx|id)?"
+)
 _DEVICE = re.compile(
     r"(gpu|device|dev|card|entity)(id|idx|index|num|number)?|index|idx|minornumber"
     r"|(gpu)?(uuid|serial|busid)|pcibusid|channel|sensor"
 )
 _POWER = re.compile(r"power|pwr|watt|leistung|puissance|poten[czt]|vermogen")
 _CURRENT = re.compile(r"current|strom|courant|corriente|corrente|stroom")
-_SETTING = re.compile(r"limit|lim$|(?<![a-z])(max|min|cap|tdp)(?![a-z])|management|mode(?!l)|state|throttl|viol|reason")
+_SETTING = re.compile(
+    r"limit|lim$|(?<![a-z])(max|min|cap|tdp)(?![a-z])|management|mode(?!l)|state|throttl|viol|reason|percent|pct|factor"
+)
+_GPU = re.compile(r"(?<![a-z])(?:gpu|card|nvidia|cuda)[\s_.:=#\[-]*(\d{1,3})(?![\da-z])", re.IGNORECASE)
+# Prometheus writes NAME{key="value"}, and Grafana may leave out the name or the quotes.
+_LABEL = re.compile(r'(\w+)[=:]\s*"?([^",}]*)')
+HOST_WORDS = ("hostname", "host", "nodename", "node", "server", "instance")
 _METRIC = re.compile(
     r"temp|tmptr|util|usage|memory|clock|clk|(?<![a-z])fan|pcie?|energy|totec|gract|smact|gputl|mcutl|^(sm|mem|fb)$"
 )
@@ -33,11 +44,26 @@ _WAVEFORM = re.compile(r"value|signal|data|sample|trace|wave|ampl|volt|probe|^(c
 
 @dataclass(frozen=True)
 class Channel:
-    """A column or array that could be the recording. `is_blank` marks one that starts with no readings."""
+    """A column or array that could be the recording. `is_blank` marks one that starts with no readings.
+
+    `place` is its host and its GPU, where they come from elsewhere than its name.
+    """
 
     name: str
     unit: Unit = Unit()  # noqa: RUF009
     is_blank: bool = False
+    place: tuple[str, str] | None = None
+
+    @cached_property
+    def owner(self) -> tuple[str, str]:
+        """The host and the GPU, each empty if unknown."""
+        return self.place or locate(self.name)
+
+    @property
+    def order(self) -> tuple[str, float]:
+        """Sorts by host, node2 before node10, and then by the GPU's index."""
+        host, index = self.owner[0], self.owner[1].removeprefix("GPU ")
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(9), host), int(index) if index.isdecimal() else math.inf
 
 
 class _Rank(IntEnum):
@@ -68,8 +94,36 @@ def is_device(name: str) -> bool:
 
 def unit_in_name(name: str) -> Unit | None:
     """Find the unit that a name states, or implies because NVIDIA's tools report it in watts."""
-    implied = Unit("W") if re.search(r"powerdraw|^pwr$|dcgmfidevpowerusage", simplify(name)) else None
+    name = without_labels(name)
+    implied = Unit("W") if re.search(r"powerdraw|^pwr$|dcgmfidevpowerusage|powerwatts$", simplify(name)) else None
     return split_name(name)[1] or implied
+
+
+def is_power(channel: Channel) -> bool:
+    """Say whether a channel is a reading of power."""
+    return _rank(channel) < _Rank.CURRENT
+
+
+def without_labels(name: str) -> str:
+    """Reduce the name of a Prometheus series to that of its metric, keeping any other name whole."""
+    stem, brace, labels = name.partition("{")
+    return stem.strip() or dict(_LABEL.findall(labels)).get("__name__", "") if brace and any(locate(name)) else name
+
+
+def locate(name: str) -> tuple[str, str]:
+    """Find the host and the GPU, as `GPU 3`, in a name. Each is empty if the name does not tell."""
+    labels = {key.casefold(): value.strip() for key, value in _LABEL.findall(name.partition("{")[2])}
+    indices = _GPU.findall(f"{labels.get('device', '')} {name.partition('{')[0]}")
+    gpu = labels.get("gpu") or labels.get("minor_number") or "".join(indices[-1:]) or labels.get("uuid", "")
+    return next(filter(None, map(labels.get, HOST_WORDS)), ""), gpu_label(gpu)
+
+
+def gpu_label(name: str) -> str:
+    """Spell `3`, `gpu3`, `GPU[3]` and `card3` as `GPU 3`, and leave any other name as it is."""
+    match = re.fullmatch(
+        r"(?:gpu|card|nvidia|cuda)?[\s_:\[-]*([0-9]{1,4})(?:[.,]0+)?[]:]*", name.strip(), re.IGNORECASE
+    )
+    return f"GPU {int(match[1])}" if match else name.strip()
 
 
 def find_channel(channels: Sequence[Channel], wanted: str) -> int | None:
@@ -78,6 +132,7 @@ def find_channel(channels: Sequence[Channel], wanted: str) -> int | None:
         [channel.name == wanted for channel in channels],
         [simplify(channel.name) == simplify(wanted) for channel in channels],
         [simplify(split_name(channel.name)[0]) == simplify(wanted) for channel in channels],
+        [simplify(name) == simplify(gpu_label(wanted)) for name in device_names(channels)],
         [_last_word(channel.name) == simplify(wanted) for channel in channels],
     )
     for matches in spellings:
@@ -107,11 +162,8 @@ def choose_channels(
     if index is None:
         names = listing(channel.name or "(unnamed)" for channel in channels)
         raise InputError(path, f"has no single channel named {wanted!r}", f"Give --channel one of: {names}")
-    names_of = device_names(channels)
-    rivals = [names_of[other] for other in best_channels(channels) if other != index]
-    # Another quantity of the same device, such as its averaged power, leaves no device out.
-    is_alone = len(best_channels(channels)) == 1
-    return [index], (*averaging_warnings(channels[index]), *(() if is_alone else left_out(rivals)))
+    devices = device_names(channels)
+    return [index], (*averaging_warnings(channels[index]), *left_out([devices[n] for n in rivals(channels, index)]))
 
 
 def choose_channel(
@@ -119,38 +171,71 @@ def choose_channel(
 ) -> tuple[int, tuple[str | Note, ...]]:
     """Choose as `choose_channels` does, but only the first device. A note names the rest."""
     (first, *rest), remarks = choose_channels(path, channels, wanted, others=others)
-    return first, (*remarks, *left_out([device_names(channels)[index] for index in rest]))
+    devices = device_names(channels)
+    return first, (*remarks, *left_out([devices[index] for index in rest]))
 
 
 def best_channels(channels: Sequence[Channel]) -> list[int]:
-    """Find the channels that tie for best, in the order of their devices."""
-    ranks = [_rank(channel) for channel in channels]
-    # A blank column of power still beats a full column of something else: the answer is then "no readings".
-    order = [
-        (rank > _Rank.CURRENT, rank >= _Rank.UNKNOWN, channel.is_blank, rank)
-        for rank, channel in zip(ranks, channels, strict=True)
-    ]
-    return [index for index, place in enumerate(order) if place == min(order)]
+    """Find the channels that tie for best, each GPU's among its own, in the order of their devices."""
+    tiers = [_tier(channel) for channel in channels]
+    top, tier = list[int](), min(tiers)
+    least: dict[tuple[str, str], tuple[bool, _Rank]] = {}
+    for index, channel in enumerate(channels):
+        if tiers[index] == tier:
+            top.append(index)
+            least[channel.owner] = min(
+                least.get(channel.owner, (True, _Rank.UNRELATED)), (channel.is_blank, _rank(channel))
+            )
+    # Power that starts blank may be that of a device which joins later.
+    best = [index for index in top if _rank(channels[index]) == least[channels[index].owner][1]]
+    best = [n for n in best if is_power(channels[n]) or channels[n].is_blank == least[channels[n].owner][0]]
+    return sorted(best, key=lambda index: channels[index].order)
+
+
+def rivals(channels: Sequence[Channel], index: int) -> list[int]:
+    """Find the other devices' channels. Another quantity of the same device, such as its averaged power, is none."""
+    best, names = best_channels(channels), device_names(channels)
+    return [other for other in best if names[other] and names[other] != names[index]]
 
 
 def device_names(channels: Sequence[Channel]) -> list[str]:
-    """Give `Trace.device` for each channel: the GPU in its name, else its name if it has rivals, else nothing."""
-    best = best_channels(channels)
-    return [channel.name if len(best) > 1 else "" for channel in channels]
+    """Give `Trace.device` for each channel: its host if there are several, and its GPU.
+
+    Where those do not tell the best channels apart, their own names do.
+    """
+    best = [channels[index] for index in best_channels(channels)]
+    owners, spellings = Counter(channel.owner for channel in best), Counter(channel.name for channel in best)
+    has_hosts, names = len({host for host, _ in owners}) > 1, []
+    for number, channel in enumerate(channels, 1):
+        host, name = channel.owner
+        if owners[channel.owner] > 1 or (len(best) > 1 and not any(channel.owner)):
+            name = channel.name if spellings[channel.name] < 2 else f"{channel.name} ({number})"
+        names.append(f"{host} {name}".strip() if has_hosts else name)
+    return names
 
 
-def left_out(devices: Sequence[str]) -> tuple[Note, ...]:
+def left_out(devices: Sequence[str], *, opened: int = 1) -> tuple[Note, ...]:
     """Note the devices of a source that were not opened, if there are any."""
-    detail = f"also holds {listing(devices)}, not read here. Choose with --channel"
+    kind = "GPUs" if all("GPU" in device for device in devices) else "channels"
+    detail = f"holds {len(devices) + opened} {kind}; not read: {listing(devices)}. Choose with --channel"
     return (Note("left-out", detail, devices=tuple(devices)),) if devices else ()
 
 
+def _tier(channel: Channel) -> tuple[bool, bool, bool, int]:
+    """Put power and current first, even if blank, and of those a numbered GPU's, any GPU's, and last another part's."""
+    rank, name = _rank(channel), without_labels(channel.name).casefold()
+    part = (
+        1 if re.search(r"gpu|graphics|dcgm|power.draw", name) else 3 if re.search(r"cpu|(?<![a-z])d?ram", name) else 2
+    )
+    return rank > _Rank.CURRENT, rank >= _Rank.UNKNOWN, rank == _Rank.UNRELATED, 0 if channel.owner[1] else part
+
+
+@lru_cache(maxsize=8192)
 def _rank(channel: Channel) -> _Rank:
-    name, symbol = channel.name.casefold().rpartition("/")[2], channel.unit.symbol
-    is_power = symbol == "W" or (bool(_POWER.search(name)) and symbol not in ("%", "J", "s"))
-    if is_power and (_SETTING.search(name) or "memory" in name):
-        return _Rank.UNRELATED
-    if is_power:
+    name, symbol = without_labels(channel.name).casefold().rpartition("/")[2], channel.unit.symbol
+    if symbol == "W" or (_POWER.search(name) and symbol not in ("%", "J", "s")):
+        if _SETTING.search(name) or "memory" in name:
+            return _Rank.UNRELATED
         if "inst" in name:
             return _Rank.INSTANT_POWER
         return _Rank.AVERAGE_POWER if re.search("average|avg", name) else _Rank.POWER

@@ -18,6 +18,7 @@ _INTERVAL = re.compile(
 _COUNT = re.compile(r"recordlength|(num|number|numberof)?(points|samples)|length")
 _UNIT = re.compile(r"(vertical|y|yaxis)?units?(string|label)?")
 _TIME_UNIT = re.compile(r"(horizontal|x|xaxis|time)units?")
+_START = re.compile(r"(recording|acquisition)?(start(ed)?(at)?)?(date)?(time)?(?<=.)")
 _QUANTITY = re.compile(r"(?:\w+:)?\s*\+?((?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?)\s*([^\d\s:]*)(?:\s+\w+:.*)?")
 _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:([,.' ])\d{3}(?:\1\d{3})+|[ ']\d{3}|,000(?= ?(?:Hz|Sa?/s|$)))(?!\d)")
 
@@ -33,11 +34,13 @@ class Facts:
     samples: int | None = None
     unit: Unit | None = None
     time_unit: Unit | None = None
+    started: str = ""
 
 
 def gather_facts(pairs: Iterable[tuple[str, str]]) -> Facts:
     """Pick out the facts among a header's keys and values. The first statement of each counts."""
     rate_hz = samples = unit = time_unit = None
+    dates: dict[str, str] = {}
     for name, value in pairs:
         stem, name_unit = split_name(name)
         key = simplify(stem)
@@ -51,7 +54,9 @@ def gather_facts(pairs: Iterable[tuple[str, str]]) -> Facts:
             unit = unit or stated_unit(value.split()[0].rpartition(":")[2])
         elif _TIME_UNIT.fullmatch(key):
             time_unit = time_unit or parse_unit(value)
-    return Facts(rate_hz, samples, unit, time_unit)
+        elif _START.fullmatch(key) and re.search(r"\d[-/.:]\w", value):
+            dates.setdefault("time" if ":" in value else "date", value)
+    return Facts(rate_hz, samples, unit, time_unit, " ".join(dates[part] for part in sorted(dates)))
 
 
 def is_fact(name: str) -> bool:

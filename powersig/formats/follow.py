@@ -4,48 +4,77 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, repeat, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from powersig.errors import InputError
+from powersig.formats.atomic import first_bytes
 from powersig.formats.faults import reading
-from powersig.formats.limits import MAX_LINE_BYTES
 from powersig.formats.psrec import follow_recording
 from powersig.formats.raw import sample_type
-from powersig.formats.registry import open_trace, recognise, with_options
+from powersig.formats.registry import open_traces, recognise, with_options
 from powersig.formats.stored import as_floats
-from powersig.formats.text.reader import read_chunks, stream_rows
-from powersig.formats.text.source import check_is_text, tidy
-from powersig.formats.timebase import GAP_STEPS, Stamped
-from powersig.trace import Block, ReadOptions, Trace, infer_sensor
+from powersig.formats.text.log import Log, Series
+from powersig.formats.text.own import MARK
+from powersig.formats.text.source import GZIP_SIGNATURE, PIECE_BYTES, whole_lines
+from powersig.formats.timebase import Segmenter
+from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace, infer_sensor, interleave
 
 STANDARD_INPUT = "-"
-_PIECE_BYTES = 1 << 20
 _POLL_S = 0.05
-# The layout and the rate of text are worked out from this many lines. Fast stamps are coarse, and need more.
-_FIRST_LINES, _FIRST_FAST_LINES, _FAST_HZ = 24, 5000, 1000
+# The layout of text and the rate of each device are worked out from this many rows. Fast stamps are coarse.
+_FIRST_ROWS, _FIRST_FAST_ROWS, _FAST_HZ = 24, 5000, 1000
 
 
-def follow_trace(source: str, options: ReadOptions, stop: threading.Event) -> Trace:
-    """Open a file, a pipe or `-` as a trace that can be streamed once. A file is followed until `stop` is set.
+@dataclass
+class _Followed:
+    """A device whose rate is settled, and the kinds and times of the notes that it has had."""
+
+    trace: Trace
+    segmenter: Segmenter
+    told: set[tuple[str, float | None, tuple[str, ...]]]
+    is_past: bool = False
+
+    def send(self, blocks: Iterable[Block], remarks: Iterable[str | Note] = ()) -> DeviceStream:
+        for note in remarks:
+            if isinstance(note, Note) and (identity := (note.kind, note.start_s, note.devices)) not in self.told:
+                self.told.add(identity)
+                if note not in self.trace.notes:
+                    yield self.trace, note
+        for block in blocks:
+            self.is_past = self.trace.is_past(block)
+            if part := self.trace.within(block):
+                yield self.trace, part
+
+
+def follow_devices(source: str, options: ReadOptions, stop: threading.Event) -> DeviceStream:
+    """Stream every device of a file, a pipe or `-`, or those that `options` names. A file is followed until `stop`.
 
     A format that is only ever written whole, such as .npy, is read to its end.
     """
-    path = Path("standard input" if source == STANDARD_INPUT else source)
+    path, kind = Path("standard input" if source == STANDARD_INPUT else source), "text.reader"
     with reading(path):
-        if source != STANDARD_INPUT and not path.is_fifo():
-            kind = recognise(path, options) if path.is_dir() or path.stat().st_size else "text.reader"
-            if kind == "psrec":
-                return follow_recording(source, options, stop)
-            if kind not in ("raw", "text.reader") or path.suffix == ".gz":
-                return open_trace(source, options)
+        if source != STANDARD_INPUT and not path.is_fifo() and (path.is_dir() or path.stat().st_size):
+            kind, head = recognise(path, options), first_bytes(source, 100) or b""
+            if kind == "text.reader" and (head.startswith(GZIP_SIGNATURE) or MARK.encode() in head):
+                kind = "whole"
     pieces = _pieces(source, path, stop)
-    trace = _raw(path, pieces, options) if options.dtype else _text(path, _whole_lines(path, pieces), options)
-    return with_options(trace, options)
+    if kind == "psrec" or (options.dtype and kind in ("raw", "text.reader")):
+        trace = follow_recording(source, options, stop) if kind == "psrec" else _raw(path, pieces, options)
+        yield from zip(repeat(trace), trace.blocks())
+    elif kind != "text.reader":
+        yield from takewhile(lambda _: not stop.is_set(), interleave(open_traces(source, options)))
+    else:
+        try:
+            yield from _text(path, pieces, options, stop)
+        except InputError:
+            # A stop may come before there is enough to read.
+            if not stop.is_set():
+                raise
 
 
 def _pieces(source: str, path: Path, stop: threading.Event) -> Iterator[bytes]:
@@ -53,7 +82,7 @@ def _pieces(source: str, path: Path, stop: threading.Event) -> Iterator[bytes]:
     with reading(path), open(sys.stdin.fileno() if is_input else source, "rb", 0, closefd=not is_input) as stream:
         is_growing = not is_input and stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
         while not stop.is_set():
-            if piece := stream.read(_PIECE_BYTES):
+            if piece := stream.read(PIECE_BYTES):
                 yield piece
             elif not is_growing:
                 return
@@ -77,64 +106,37 @@ def _raw(path: Path, pieces: Iterator[bytes], options: ReadOptions) -> Trace:
                 yield Block(as_floats(samples), count / rate_hz)
             count, rest = count + len(samples), data[samples.nbytes :]
 
-    return Trace(str(path), "raw", rate_hz, read, sensor=infer_sensor(rate_hz, ""))
+    return with_options(Trace(str(path), "raw", rate_hz, read, sensor=infer_sensor(rate_hz, "")), options)
 
 
-def _whole_lines(path: Path, pieces: Iterator[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for number, piece in enumerate(pieces):
-        if number == 0:
-            check_is_text(path, piece)
-        lines, end, rest = (rest + piece).rpartition(b"\n")
-        if len(rest) > MAX_LINE_BYTES:
-            raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Send one sample on each line")
-        if end:
-            yield tidy(lines + end)
+def _text(path: Path, pieces: Iterator[bytes], options: ReadOptions, stop: threading.Event) -> DeviceStream:
+    remarks: list[str | Note] = []
+    # At a stop, a line that is still being written is neither a sample nor a cut.
+    chunks = (chunk for chunk in whole_lines(path, pieces, remarks) if chunk.endswith(b"\n") or not stop.is_set())
+    log, followed = Log(path, chunks, options, remarks, every=True, top_lines=_FIRST_ROWS), dict[Series, _Followed]()
+    for batches in chain(log.read(), [None]):
+        is_end = batches is None
+        for series, batch in batches or ():
+            if device := followed.get(series):
+                yield from device.send(device.segmenter.feed(series.collector.elapsed(batch), batch.samples))
+            else:
+                series.collector.add(batch)
+        if is_end or (not followed and any(series.collector.count >= _FIRST_ROWS for series in log.chosen())):
+            log.check()
+        for series in log.chosen():
+            found = log.remarks(series, is_whole=is_end and not stop.is_set())
+            if series not in followed and (is_end or _is_settled(series)):
+                trace, timeline = log.describe(series)
+                trace = with_options(trace.noting(*found), options)
+                followed[series] = _Followed(trace, segmenter := timeline.segmenter(), set())
+                yield from followed[series].send(segmenter.replay(timeline.times, timeline.samples))
+            if device := followed.get(series):
+                yield from device.send(device.segmenter.flush() if is_end else (), found)
+        if followed and all(series in followed and followed[series].is_past for series in log.chosen()):
+            return
 
 
-def _text(path: Path, chunks: Iterator[bytes], options: ReadOptions) -> Trace:
-    def gather(top: bytes, lines: int) -> bytes:
-        while top.count(b"\n") < lines and (chunk := next(chunks, None)):
-            top += chunk
-        return top
-
-    top = gather(b"", _FIRST_LINES)
-    if not top:
-        raise InputError(path, "holds no samples", "Check the program that writes it")
-    first = read_chunks(path, iter([top]), options, [])
-    if first.rate_hz > _FAST_HZ:
-        top = gather(top, _FIRST_FAST_LINES)
-        first = read_chunks(path, iter([top]), options, [])
-
-    def read(_: float) -> Iterator[Block]:
-        rows, is_timed = stream_rows(path, top, chunks, options)
-        rows = (batch for batch in rows if len(batch.samples))
-        return _timed(rows, first.rate_hz) if is_timed else _untimed(rows, first.rate_hz)
-
-    return replace(first, read=read, warnings=tuple(each for each in first.warnings if "cut short" not in each))
-
-
-def _untimed(rows: Iterator[Stamped], rate_hz: float) -> Iterator[Block]:
-    count = 0
-    for batch in rows:
-        yield Block(batch.samples, count / rate_hz)
-        count += len(batch.samples)
-
-
-def _timed(rows: Iterator[Stamped], rate_hz: float) -> Iterator[Block]:
-    """A long step is a gap. So is a step back, after which time goes on from where it was."""
-    first = next(rows)
-    # Stamps may be coarser than the samples.
-    ticks_s = np.diff(np.unique(first.times_s))
-    gap_s = max(GAP_STEPS / rate_hz, 2 * float(ticks_s.min()) if len(ticks_s) else 0)
-    stamp_s, time_s, segment = float(first.times_s[0]), 0.0, 0
-    for batch in chain([first], rows):
-        steps_s = np.diff(batch.times_s, prepend=stamp_s)
-        breaks = np.flatnonzero((steps_s > gap_s) | (steps_s < 0))
-        times_s = time_s + np.cumsum(np.where(steps_s < 0, gap_s, steps_s))
-        stamp_s, time_s = float(batch.times_s[-1]), float(times_s[-1])
-        parts = zip(np.split(batch.samples, breaks), np.split(times_s, breaks), strict=True)
-        for number, (part, part_s) in enumerate(parts):
-            if len(part):
-                yield Block(part, float(part_s[0]), segment + number, part_s)
-        segment += len(breaks)
+def _is_settled(series: Series) -> bool:
+    count, span_s = series.collector.count, series.last_s - series.first_s
+    is_fast = series.collector.is_timed and count > _FAST_HZ * span_s
+    return count >= (_FIRST_FAST_ROWS if is_fast else _FIRST_ROWS)

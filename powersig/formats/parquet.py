@@ -39,13 +39,14 @@ def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trac
         clocks = [*filter(is_time, numbers), *(field.name for field in schema if types.is_timestamp(field.type))][:1]
         batches = file.iter_batches(1024, columns=list({*clocks, *numbers}), use_threads=False)
         head = {name: np.asarray(batch[name]) for batch in islice(batches, 1) for name in batch.schema.names}
-        turns = [name for clock in clocks for name in numbers if head and takes_turns(head[name], head[clock])]
+        turns = [name for name in numbers if head and takes_turns(head[name], (head[clock] for clock in clocks))]
     if names == numbers and not turns and not any(map(is_device, names)):
         arrays = [Array(name, length, partial(_column, path, name)) for name in names if not name.startswith("__index")]
         return traces_from_arrays(path, "parquet", arrays, options, alone, pairs)
     # The rules for logs know a GPU's number by its name.
     titles = ["gpu_index" if [name] == turns[:1] and not is_device(name) else name for name in names]
-    return [replace(read_chunks(path, _as_text(path, names, titles, pairs), options, []), format="parquet")]
+    traces = read_chunks(path, _as_text(path, names, titles, pairs), options, [], alone=alone)
+    return [replace(trace, format="parquet") for trace in traces]
 
 
 def _opened(path: Path, **choices: Any) -> Any:

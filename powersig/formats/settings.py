@@ -11,6 +11,8 @@ from powersig.formats.faults import reading
 from powersig.formats.text.source import NotTextError, text_chunks
 
 _MAX_BYTES = 4 << 20
+# tomllib's time and memory grow with the parts of the longest dotted key times those of all keys.
+_MAX_KEY_WORK = 20_000_000
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -20,10 +22,13 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         if file.is_dir() or file.stat().st_size > _MAX_BYTES:
             raise InputError(path, "is not a small text file", "Name a TOML file")
         try:
-            text = b"".join(text_chunks(file, [])).decode().removeprefix("\ufeff")
+            text = b"".join(text_chunks(file, [])).decode()
         except NotTextError as error:
             raise InputError(path, "is not a text file", "Name a TOML file") from error
     is_json = text.lstrip().startswith("{")
+    parts = [line.count(".") + 1 for line in text.split("\n")]
+    if not is_json and max(parts) * sum(parts) > _MAX_KEY_WORK:
+        raise InputError(path, f"has a key or line of {max(parts):,} dotted parts, which is past the limit", mend)
     try:
         found: dict[str, Any] = json.loads(text) if is_json else tomllib.loads(text)
     except (RecursionError, ValueError) as error:

@@ -11,11 +11,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from powersig.formats.limits import BLOCK_SAMPLES
 
-_IN_MEMORY_BYTES = 4 << 20
+_IN_MEMORY_BYTES = 1 << 19
 
 
 class Spool:
-    """An array that grows at its end. Past a few megabytes it lives in a temporary file that has no name."""
+    """An array that grows at its end. Past half a megabyte it lives in a temporary file that has no name."""
 
     def __init__(self, dtype: DTypeLike = np.float64) -> None:
         self.dtype = np.dtype(dtype)

@@ -1,5 +1,6 @@
 """Manifests and feature tables: CSV as powersig writes it and as spreadsheets save it."""
 
+import codecs
 import csv
 import gzip
 import io
@@ -22,8 +23,10 @@ from powersig.formats.text.cells import AmbiguousNumberError, decimal_marks, par
 from powersig.formats.text.dialect import SEPARATORS, declared_separator, split_line, without_padding
 from powersig.formats.text.source import NotTextError, text_chunks
 from powersig.formats.units import parse_unit
+from powersig.trace import Note
 
 _SEARCHED_LINES = 100
+_QUOTINGS = (csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC)
 _FORMULA = re.compile(r"'*(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
 _TOTAL = re.compile(r"(grand )?total:?|sum|summe|gesamt", re.IGNORECASE)
 # Tektronix headers have a row named Label, which must not make a waveform pass for a table.
@@ -61,11 +64,11 @@ class Table:
 
 def read_table(path: str | os.PathLike[str], *, key_columns: Collection[str]) -> Table | None:
     """Read a table whose header holds one of `key_columns`. Any other file gives None after a look at its top."""
-    file, warnings = Path(path), list[str]()
+    file, remarks = Path(path), list[str | Note]()
     with reading(file):
         if file.exists() and not file.is_file():
             return None
-        with closing(text_chunks(file, warnings)) as chunks:
+        with closing(text_chunks(file, remarks)) as chunks:
             try:
                 top = list(islice(chunks, 1))
             except NotTextError:
@@ -81,6 +84,7 @@ def read_table(path: str | os.PathLike[str], *, key_columns: Collection[str]) ->
                 content.write(chunk.decode())
                 if content.tell() > MAX_TABLE_BYTES:
                     raise InputError(path, f"is a table of more than {MAX_TABLE_BYTES >> 20} MB", "Split it")
+    warnings = [each.detail if isinstance(each, Note) else each for each in remarks]
     return _parse(os.fspath(path), content.getvalue(), *header, warnings)
 
 
@@ -95,23 +99,22 @@ def write_table(
     with atomic_write(path) as stream:
         is_packed = os.fspath(path).lower().endswith(".gz")
         with gzip.GzipFile("", "wb", fileobj=stream, mtime=0) if is_packed else nullcontext(stream) as target:
+            text = codecs.getwriter("utf-8")(target, "backslashreplace")
+            plain, quoted = (csv.writer(text, lineterminator="\n", quoting=how) for how in _QUOTINGS)
             for row in chain([columns], rows):
-                cells = [row.get(column) for column in columns] if isinstance(row, Mapping) else row
+                cells = [_cell(value) for value in (map(row.get, columns) if isinstance(row, Mapping) else row)]
                 if len(cells) != len(columns):
                     raise ValueError(f"a row has {len(cells)} cells for {len(columns)} columns")
-                target.write((",".join(map(format_cell, cells)) + "\n").encode(errors="backslashreplace"))
+                # A spreadsheet may part cells at any of these, whatever the file's own separator.
+                is_risky = any(isinstance(cell, str) and re.search(r"[;|\t\r]", cell) for cell in cells)
+                (quoted if is_risky else plain).writerow(cells)
 
 
-def format_cell(value: object) -> str:
-    """Write one CSV cell."""
-    if value is None:
-        return ""
+def _cell(value: object) -> object:
     if isinstance(value, numbers.Real):
-        return str(value) if isinstance(value, numbers.Integral) else repr(float(value))
-    text = str(value)
-    if _FORMULA.match(text):
-        text = "'" + text
-    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;|\t\r\n]', text) else text
+        return value if isinstance(value, numbers.Integral) else float(value)
+    text = "" if value is None else str(value)
+    return "'" + text if _FORMULA.match(text) else text
 
 
 def _column_name(cell: str) -> str:

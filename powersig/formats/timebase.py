@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,7 +20,7 @@ from powersig.formats.facts import settle_rate
 from powersig.formats.limits import BLOCK_SAMPLES
 from powersig.formats.spool import Spool
 from powersig.formats.stored import even_blocks
-from powersig.trace import Block, format_rate
+from powersig.trace import Block, Note, format_rate
 
 Doubles: TypeAlias = NDArray[np.float64]
 
@@ -30,6 +31,9 @@ _LONG_STEP = 1.75
 _CLOCKED_HZ = 1000.0
 _LATEST_S = 1e15
 _MAX_SEGMENTS = 1_000_000
+# A time server sets a clock back by seconds, and the end of daylight saving by an hour less one polling interval.
+_SET_BACK_S, _HOUR_BACK_S = 120, (3000, 3720)
+_MAX_STEP_NOTES = 100
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,62 @@ class Stamped:
     places: NDArray[np.int64]
 
 
+class Segmenter:
+    """Cuts samples into blocks at their gaps, as they arrive. Without `is_timed` they are simply counted.
+
+    Samples that share a stamp are spread up to the next one, so coarse stamps make the last run wait for that.
+    With `is_single`, a stamp that is repeated marks a row that was written twice.
+    """
+
+    def __init__(self, pace_s: float, *, is_timed: bool, is_coarse: bool, is_single: bool) -> None:
+        self._pace_s, self._is_timed, self._is_coarse, self._is_single = pace_s, is_timed, is_coarse, is_single
+        self._stamps, self._samples = np.empty(0), np.empty(0)
+        self._sent = self._segment = 0
+
+    def feed(self, stamps: Doubles, samples: Doubles, *, is_last: bool = False) -> Iterator[Block]:
+        """Take the next samples, with their seconds from the first of all."""
+        if not self._is_timed:
+            yield from [Block(samples, self._sent * self._pace_s)] * bool(len(samples))
+            self._sent += len(samples)
+            return
+        stamps, samples = np.concatenate([self._stamps, stamps]), np.concatenate([self._samples, samples])
+        firsts = np.flatnonzero(np.diff(stamps, prepend=-np.inf))
+        if self._is_single:
+            stamps, samples, firsts = stamps[firsts], samples[firsts], np.arange(len(firsts))
+        counts, steps_s = np.diff(firsts, append=len(stamps)), np.diff(stamps[firsts], append=np.inf)
+        # A first run may be partial, so the next one's count is allowed too.
+        is_gap = steps_s > (GAP_STEPS + 2 * (np.maximum(counts, np.append(counts[1:], 1)) - 1)) * self._pace_s
+        paces_s = np.repeat(np.where(is_gap, self._pace_s, steps_s / counts), counts)
+        times_s = stamps + (np.arange(len(stamps)) - np.repeat(firsts, counts)) * paces_s
+        last, cuts = int(firsts[-1]), firsts[1:][is_gap[:-1]].tolist()
+        is_waiting = self._is_coarse and not is_last and counts[-1] < BLOCK_SAMPLES
+        stop = last if is_waiting else len(stamps)
+        for number, (first, end) in enumerate(pairwise([self._sent, *cuts, stop]), self._segment):
+            if first < end:
+                yield Block(samples[first:end], float(times_s[first]), number, times_s[first:end])
+        last = max(last, len(stamps) - BLOCK_SAMPLES)
+        self._stamps, self._samples, self._sent = stamps[last:], samples[last:], stop - last
+        self._segment += len(cuts)
+
+    def replay(self, times: Spool | None, samples: Spool) -> Iterator[Block]:
+        """Take all that was collected."""
+        for stamps, values in zip((times or samples)(), samples(), strict=True):
+            yield from self.feed(stamps, values)
+
+    def flush(self) -> Iterator[Block]:
+        """Give up the run that was waiting."""
+        return self.feed(np.empty(0), np.empty(0), is_last=True)
+
+
 @dataclass(frozen=True)
 class Timeline:
-    """Samples with their timing worked out. `read` is as in Trace."""
+    """Samples with their timing worked out. `read` is as in Trace, and `segmenter` makes one for more such samples."""
 
     rate_hz: float
     length: int
     read: Callable[[float], Iterable[Block]]
     warnings: tuple[str, ...]
+    segmenter: Callable[[], Segmenter]
     samples: Spool
     times: Spool | None = None
 
@@ -63,138 +115,147 @@ class _Survey:
     longest_step_s: float
 
 
+class Collector:
+    """Keeps one device's rows on disk. `is_clock` says that their times are those of a clock, which can be set back."""
+
+    def __init__(self, path: Path, *, is_timed: bool = True, is_clock: bool = False, place: str = "line") -> None:
+        self._path, self.is_timed, self._is_clock, self._place = path, is_timed, is_clock, place
+        self._times, self._samples = Spool(), Spool()
+        self._origin_s, self._shortest_s, self._longest_s = 0.0, math.inf, 0.0
+        self._recent_s, self._steps_back = np.empty(0), 0
+        self.count = 0
+        self.notes: list[Note] = []
+
+    def add(self, batch: Stamped) -> None:
+        """Keep the next rows."""
+        if len(batch.samples):
+            times_s = self.elapsed(batch)
+            self._times.append(times_s if self.is_timed else times_s[:0])
+            self._samples.append(batch.samples)
+
+    def elapsed(self, batch: Stamped) -> Doubles:
+        """Count the next rows, and give their times from the first row of all. These never fall."""
+        stamps, known = batch.times_s, len(self._recent_s)
+        if not -_LATEST_S < stamps.min() <= stamps.max() < _LATEST_S:
+            where = f"{self._place} {batch.places[(np.abs(stamps) < _LATEST_S).argmin()]}"
+            raise InputError(self._path, f"has no valid time at {where}", "Correct that row")
+        self._origin_s = self._origin_s if self.count else float(stamps[0])
+        self.count += len(stamps)
+        times_s = np.concatenate([self._recent_s, stamps - self._origin_s])
+        steps_s = np.diff(times_s)
+        for row in np.flatnonzero(steps_s < 0):
+            step_s = self._step_over(times_s[: row + 2], f"{self._place} {batch.places[row + 1 - known]}")
+            self._origin_s -= step_s - steps_s[row]
+            times_s[row + 1 :] += step_s - steps_s[row]
+            steps_s[row] = step_s
+        self._shortest_s, self._longest_s = steps_s.min(initial=self._shortest_s), steps_s.max(initial=self._longest_s)
+        self._recent_s = times_s[-16:].copy()
+        return times_s[known:]
+
+    def _step_over(self, times_s: Doubles, where: str) -> float:
+        """Give the step to take in place of the last, which runs backwards, if a clock that was set explains it."""
+        back_s, self._steps_back = times_s[-2] - times_s[-1], self._steps_back + 1
+        is_set_back = back_s <= _SET_BACK_S or _HOUR_BACK_S[0] <= back_s <= _HOUR_BACK_S[1]
+        # Rows that start again from the very first stamp, or keep stepping back, are of several series.
+        if not (self._is_clock and is_set_back and times_s[-1] and self._steps_back <= 2 + self.count / 50):
+            mend = "Check for a change of unit, a reset clock, rows out of order or several recordings in one file"
+            raise InputError(self._path, f"time runs backwards at {where}", mend)
+        steps_s = np.diff(times_s[-17:])
+        step_s = float(np.median(steps_s[steps_s > 0])) if (steps_s > 0).any() else 0.0
+        if len(self.notes) < _MAX_STEP_NOTES:
+            detail = f"the clock steps back by {back_s + step_s:.4g} s at {where}; time is counted on from there"
+            self.notes.append(Note("clock-stepped", detail, round(float(times_s[-2]) + step_s, 6)))
+        return step_s
+
+    def timeline(self, *, stated_hz: float | None, given_hz: float | None) -> Timeline:
+        """Work out the timing so far. A stated rate wins over stamps that agree with it, since those are rounded."""
+        path, times, samples, warnings = self._path, self._times, self._samples, tuple[str, ...]()
+        if not samples.length:
+            raise InputError(path, "holds no samples", "Check that the recording was saved")
+        # Most files have no repeat, gap or missing row, and need no search for them.
+        is_steady = 0 < self._longest_s < _LONG_STEP * self._shortest_s
+        if is_single := self._shortest_s == 0 < self._longest_s and _are_copies(times, samples):
+            times, samples = _once_each(times, samples)
+            warnings += ("some rows are written more than once, with the same time stamp; each is read once",)
+        pace_s, longest_run = (float(self._recent_s[-1]) / (times.length - 1), 1) if is_steady else _usual_pace(times)
+        if longest_run == 2 and _are_extremes(times, samples):
+            times, samples, pace_s, longest_run = _midpoints(times), _midpoints(samples), 2 * pace_s, 1
+            warnings += (
+                "each time stamp holds a minimum and a maximum, as in peak-detect mode; reading their midpoint",
+            )
+        if not pace_s or longest_run >= BLOCK_SAMPLES:
+            rate_hz, notes = settle_rate(path, found_hz=stated_hz, given_hz=given_hz)
+            notes += ("the time stamps hardly advance, so they are ignored",) * (times.length > 1)
+            read = partial(even_blocks, samples, rate_hz, [(0, 0.0)])
+            counter = partial(Segmenter, 1 / rate_hz, is_timed=False, is_coarse=False, is_single=False)
+            return Timeline(rate_hz, samples.length, read, notes, counter, samples, times if self.is_timed else None)
+
+        segmenter = partial(Segmenter, pace_s, is_timed=True, is_coarse=longest_run > 1, is_single=is_single)
+        uneven = partial(_uneven_blocks, segmenter, times, samples)
+        survey = _Survey([(0, 0.0)], 1 / pace_s, 0, 0) if is_steady else _survey(path, uneven(0), times, pace_s)
+        # One rounded stamp at each end is all that separates the measured rate from the true one.
+        slack = 0.01 + (longest_run * len(survey.segments) / times.length if longest_run > 1 else 0)
+        # Steps so alike that their differences cannot add up to a quarter of one need no second look.
+        is_exact = is_steady and (self._longest_s - self._shortest_s) * times.length < 0.25 * pace_s
+        is_even, found_hz = is_exact or _is_even(times, survey, longest_run), survey.rate_hz
+        if stated_hz is not None and not math.isclose(stated_hz, found_hz, rel_tol=slack if is_even else 0.05):
+            both = f"the header says {format_rate(stated_hz)} but the time stamps say {format_rate(found_hz)}"
+            warnings += (f"{both}; the time stamps are used",)
+        elif stated_hz is not None and is_even:
+            found_hz = stated_hz
+        rate_hz, notes = settle_rate(path, found_hz=found_hz, given_hz=given_hz, tolerance=slack if is_even else 0.05)
+        if longest_run > 1 and rate_hz != stated_hz:
+            notes += ("time stamps repeat, probably for lack of digits; the rate is taken from their whole span",)
+        if not is_even and survey.long_steps:
+            notes += (
+                f"samples are unevenly spaced: usually {pace_s:.3g} s apart, at most {survey.longest_step_s:.3g} s",
+            )
+        read = partial(even_blocks, samples, rate_hz, survey.segments) if is_even else uneven
+        return Timeline(rate_hz, times.length, read, warnings + notes, segmenter, samples, times)
+
+
 def build_timeline(
     path: Path, rows: Iterable[Stamped], *, stated_hz: float | None, given_hz: float | None, place: str = "line"
 ) -> Timeline:
-    """Consume stamped rows. A stated rate wins over stamps that agree with it, since those are rounded."""
-    times, samples, shortest_s, longest_s = _spool(path, rows, place)
-    span_s = float(times.take(times.length - 1, 1)[0])
-    # Most files have no repeat, gap or missing row, and need no search for them.
-    is_steady = 0 < longest_s < _LONG_STEP * shortest_s
-    pace_s, longest_run = (span_s / (times.length - 1), 1) if is_steady else _usual_pace(times)
-    warnings: tuple[str, ...] = ()
-    if longest_run == 2 and _are_extremes(times, samples):
-        times, samples, pace_s, longest_run = _midpoints(times), _midpoints(samples), 2 * pace_s, 1
-        warnings += ("each time stamp holds a minimum and a maximum, as in peak-detect mode; reading their midpoint",)
-    if not pace_s or longest_run > BLOCK_SAMPLES:
-        rate_hz, _ = settle_rate(path, found_hz=stated_hz, given_hz=given_hz)
-        warnings += ("the time stamps hardly advance, so they are ignored",) if times.length > 1 else ()
-        return Timeline(
-            rate_hz, times.length, partial(even_blocks, samples, rate_hz, [(0, 0.0)]), warnings, samples, times
-        )
-
-    survey = _Survey([(0, 0.0)], 1 / pace_s, 0, longest_s) if is_steady else _survey(path, times, pace_s)
-    # One rounded stamp at each end is all that separates the measured rate from the true one.
-    slack = 0.01 + (longest_run * len(survey.segments) / times.length if longest_run > 1 else 0)
-    # Steps so alike that their differences cannot add up to a quarter of one need no second look.
-    is_exact = is_steady and (longest_s - shortest_s) * times.length < 0.25 * pace_s
-    is_even = is_exact or _is_even(times, survey, longest_run)
-    found_hz = survey.rate_hz
-    if stated_hz is not None and not math.isclose(stated_hz, found_hz, rel_tol=slack if is_even else 0.05):
-        both = f"the header says {format_rate(stated_hz)} but the time stamps say {format_rate(found_hz)}"
-        warnings += (f"{both}; the time stamps are used",)
-    elif stated_hz is not None and is_even:
-        found_hz = stated_hz
-    rate_hz, notes = settle_rate(path, found_hz=found_hz, given_hz=given_hz, tolerance=slack if is_even else 0.05)
-    if longest_run > 1 and rate_hz != stated_hz:
-        notes += ("time stamps repeat, probably for lack of digits; the rate is taken from their whole span",)
-    if not is_even and survey.long_steps:
-        notes += (f"samples are unevenly spaced: usually {pace_s:.3g} s apart, at most {survey.longest_step_s:.3g} s",)
-    if is_even:
-        read = partial(even_blocks, samples, rate_hz, survey.segments)
-    else:
-        read = partial(_uneven_blocks, times, samples, pace_s)
-    return Timeline(rate_hz, times.length, read, warnings + notes, samples, times)
-
-
-def _spool(path: Path, rows: Iterable[Stamped], place: str) -> tuple[Spool, Spool, float, float]:
-    """Store times, counted from the first, and samples. Also returns the shortest and the longest step."""
-    times, samples = Spool(), Spool()
-    origin_s = last_s = math.nan
-    shortest_s, longest_s = math.inf, 0.0
+    """Consume the stamped rows of one device."""
+    collector = Collector(path, place=place)
     for batch in rows:
-        if not len(batch.times_s):
-            continue
-        if not times.length:
-            origin_s = last_s = float(batch.times_s[0])
-        stamps = batch.times_s
-        with np.errstate(all="ignore"):
-            steps_s = stamps[1:] - stamps[:-1]
-            joins_s = [float(stamps[0]) - last_s] if times.length else []
-        shortest_s = float(np.min([shortest_s, steps_s.min(initial=math.inf), *joins_s]))
-        longest_s = float(np.max([longest_s, steps_s.max(initial=0), *joins_s]))
-        if not (shortest_s >= 0 and max(abs(origin_s), abs(stamps[-1])) < _LATEST_S):
-            raise _time_error(path, batch, last_s, place)
-        last_s = float(stamps[-1])
-        times.append(stamps - origin_s if origin_s else stamps)
-        samples.append(batch.samples)
-    if not times.length:
-        raise InputError(path, "holds no samples", "Check that the recording was saved")
-    return times, samples, shortest_s, longest_s
+        collector.add(batch)
+    return collector.timeline(stated_hz=stated_hz, given_hz=given_hz)
 
 
 def _usual_pace(times: Spool) -> tuple[float, int]:
     """Find the median pace, which is 0 if the stamps never advance, and the longest run."""
     paces, weights, longest_run = [], [], 1
-    for _, _, counts, steps_s in _runs(times):
-        longest_run = max(longest_run, int(counts.max()))
-        thinned = steps_s[:: len(counts) // 4096 + 1] / counts[:: len(counts) // 4096 + 1]
-        if len(thinned := np.sort(thinned[thinned > 0])):
-            paces.append(thinned[(len(thinned) - 1) // 2])
-            weights.append(len(counts))
-    pace_s = float(np.quantile(paces, 0.5, weights=weights, method="inverted_cdf")) if paces else 0.0
-    return pace_s, longest_run
+    for stamps in times():
+        firsts = np.flatnonzero(np.diff(stamps, prepend=-np.inf))
+        longest_run = max(longest_run, int(np.diff(firsts, append=len(stamps)).max()))
+        if len(firsts) > 1:
+            paces.append(np.quantile(np.diff(stamps[firsts]) / np.diff(firsts), 0.5, method="lower"))
+            weights.append(len(firsts))
+    return float(np.quantile(paces, 0.5, weights=weights, method="inverted_cdf")) if paces else 0.0, longest_run
 
 
-def _time_error(path: Path, batch: Stamped, last_s: float, place: str) -> InputError:
-    is_absurd = ~(np.abs(batch.times_s) < _LATEST_S)
-    if is_absurd.any():
-        return InputError(path, f"has no valid time at {place} {batch.places[is_absurd.argmax()]}", "Correct that row")
-    where = batch.places[(np.diff(batch.times_s, prepend=last_s) < 0).argmax()]
-    mend = "Check for a change of unit, a clock that was reset, rows out of order or several recordings in one file"
-    return InputError(path, f"time runs backwards at {place} {where}", mend)
+def _uneven_blocks(make: Callable[[], Segmenter], times: Spool, samples: Spool, start_s: float) -> Iterator[Block]:
+    segmenter = make()
+    yield from segmenter.replay(times, samples)
+    yield from segmenter.flush()
 
 
-def _runs(times: Spool) -> Iterator[tuple[NDArray[np.int64], Doubles, NDArray[np.int64], Doubles]]:
-    """Yield whole runs as arrays: first index, stamp, count, and step to the next stamp (0 for the very last)."""
-    position = 0
-    while position < times.length:
-        stamps = times.take(position, BLOCK_SAMPLES + 2)
-        steps_s = np.diff(stamps, append=stamps[-1])
-        is_final = position + len(stamps) == times.length
-        if steps_s[:-1].all():
-            count = len(stamps) - (not is_final)
-            yield np.arange(position, position + count), stamps[:count], np.ones(count, np.int64), steps_s[:count]
-            position += count
-            continue
-        lasts = np.flatnonzero(steps_s)
-        if is_final or not len(lasts):
-            lasts = np.append(lasts, len(stamps) - 1)
-        counts = np.diff(lasts, prepend=-1)
-        yield position + lasts + 1 - counts, stamps[lasts], counts, steps_s[lasts]
-        position += int(lasts[-1]) + 1
-
-
-def _gaps_after(counts: NDArray[np.int64], steps_s: Doubles, pace_s: float) -> NDArray[np.intp]:
-    """Find the runs that a gap follows. A first run may be partial, so the next one's count is allowed too."""
-    suspects = np.flatnonzero(steps_s > GAP_STEPS * pace_s)
-    sharers = np.maximum(counts[suspects], counts[np.minimum(suspects + 1, len(counts) - 1)])
-    return suspects.compress(steps_s[suspects] > (GAP_STEPS + 2 * (sharers - 1)) * pace_s)
-
-
-def _survey(path: Path, times: Spool, pace_s: float) -> _Survey:
-    segments, span_s, long_steps, longest_step_s = [(0, 0.0)], 0.0, 0, 0.0
-    for firsts, stamps, counts, steps_s in _runs(times):
-        gaps = _gaps_after(counts, steps_s, pace_s)
-        segments += zip((firsts[gaps] + counts[gaps]).tolist(), (stamps[gaps] + steps_s[gaps]).tolist(), strict=True)
+def _survey(path: Path, blocks: Iterable[Block], times: Spool, pace_s: float) -> _Survey:
+    segments, position, long_steps, longest_step_s, last_s = [(0, 0.0)], 0, 0, 0.0, 0.0
+    for block in blocks:
+        assert block.times_s is not None
+        if block.segment == len(segments):
+            segments.append((position, last_s := block.start_s))
         if len(segments) > _MAX_SEGMENTS:
             raise InputError(path, f"has more than {_MAX_SEGMENTS:,} gaps", "Check its time column")
-        steps_s[gaps] = 0
-        span_s += float(steps_s.sum())
-        suspects = np.flatnonzero(steps_s > _LONG_STEP * pace_s)
-        long_steps += int(np.count_nonzero(steps_s[suspects] > _LONG_STEP * pace_s * counts[suspects]))
-        longest_step_s = max(longest_step_s, float(steps_s.max()))
-    return _Survey(segments, (times.length - len(segments)) / span_s, long_steps, longest_step_s)
+        steps_s, last_s = np.diff(block.times_s, prepend=last_s), block.times_s[-1]
+        long_steps += int(np.count_nonzero(steps_s > _LONG_STEP * pace_s))
+        longest_step_s, position = max(longest_step_s, float(steps_s.max())), position + len(steps_s)
+    ends = [first for first, _ in segments[1:]] + [position]
+    span_s = sum(float(times.take(end - 1, 1)[0]) - start_s for (_, start_s), end in zip(segments, ends, strict=True))
+    return _Survey(segments, (position - len(segments)) / span_s if span_s else 1 / pace_s, long_steps, longest_step_s)
 
 
 def _is_even(times: Spool, survey: _Survey, longest_run: int) -> bool:
@@ -215,20 +276,22 @@ def _is_even(times: Spool, survey: _Survey, longest_run: int) -> bool:
     return True
 
 
-def _uneven_blocks(times: Spool, samples: Spool, pace_s: float, start_s: float) -> Iterator[Block]:
-    segment = 0
-    for firsts, stamps, counts, steps_s in _runs(times):
-        gaps = _gaps_after(counts, steps_s, pace_s)
-        # Samples that share a stamp are spread up to the next one, so that times always rise.
-        paces_s = np.where(steps_s > 0, steps_s / counts, pace_s)
-        paces_s[gaps] = pace_s
-        count, ranks = int(counts.sum()), firsts - firsts[0]
-        times_s = np.repeat(stamps, counts) + (np.arange(count) - np.repeat(ranks, counts)) * np.repeat(paces_s, counts)
-        values, cuts = samples.take(int(firsts[0]), count), ranks[gaps] + counts[gaps]
-        for number, (part, part_s) in enumerate(zip(np.split(values, cuts), np.split(times_s, cuts), strict=True)):
-            if len(part) and part_s[-1] >= start_s:
-                yield Block(part, float(part_s[0]), segment + number, part_s)
-        segment += len(gaps)
+def _are_copies(times: Spool, samples: Spool) -> bool:
+    """Tell rows that were written again from stamps that lack digits: the reading moves only with the stamp."""
+    repeats = unlike = moves = 0
+    for stamps, values in zip(times(), samples(), strict=True):
+        is_repeat, is_move = stamps[1:] == stamps[:-1], (values[1:] < values[:-1]) | (values[1:] > values[:-1])
+        repeats, unlike, moves = repeats + is_repeat.sum(), unlike + (is_repeat & is_move).sum(), moves + is_move.sum()
+    return bool((repeats == 1 and times.length > 4) or (not unlike and moves >= max((times.length - repeats) / 2, 3)))
+
+
+def _once_each(times: Spool, samples: Spool) -> tuple[Spool, Spool]:
+    kept, last_s = (Spool(), Spool()), -np.inf
+    for stamps, values in zip(times(), samples(), strict=True):
+        is_first, last_s = np.diff(stamps, prepend=last_s) > 0, stamps[-1]
+        kept[0].append(stamps[is_first])
+        kept[1].append(values[is_first])
+    return kept
 
 
 def _are_extremes(times: Spool, samples: Spool) -> bool:

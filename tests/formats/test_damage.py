@@ -8,10 +8,13 @@ from contextlib import contextmanager, suppress
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from powersig import ReadOptions
 from powersig.errors import InputError
 from powersig.formats import limits, open_trace, read_table, write_trace
 from tests.formats.helpers import read
@@ -63,7 +66,7 @@ NAMES = [*MAKERS, *(f"own{suffix}" for suffix in OWN)]
 
 @pytest.mark.parametrize("name", NAMES)
 @given(place=PLACES)
-def test_a_cut_file_warns_or_is_refused(folder, name, place):
+def test_a_cut_file_is_noted_or_is_refused(folder, name, place):
     content = (folder / name).read_bytes()
     kept = content[: int(place * len(content))]
     (folder / "cut").write_bytes(kept)
@@ -71,8 +74,9 @@ def test_a_cut_file_warns_or_is_refused(folder, name, place):
         got = read(folder / "cut")
         np.testing.assert_allclose(got.samples[:-1], SAMPLES[: len(got.samples) - 1], atol=1e-9)
         # A file that ends with a whole line or segment is a valid shorter file.
-        is_valid = kept.endswith((b"\n", b"\n\0")) or content[len(kept) :].startswith(b"TDSm")
-        assert len(got.samples) == len(SAMPLES) or is_valid or got.warns("cut") or got.warns("header says")
+        is_valid = ("text" in name and kept.endswith((b"\n", b"\n\0"))) or content[len(kept) :].startswith(b"TDSm")
+        is_noted = "cut-short" in [note.kind for note in got.trace.notes]
+        assert len(got.samples) == len(SAMPLES) or is_valid or is_noted
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -128,3 +132,33 @@ def test_arrays_that_claim_to_be_huge_are_refused_without_allocating(tmp_path):
     for name, cause in (("a.h5", "unpacks to more"), ("a.npy", "cut short"), ("a.npz", "not as long")):
         with bounded_memory(8), pytest.raises(InputError, match=cause):
             read(tmp_path / name, rate_hz=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "saving"),
+    [
+        (pa.string(), {}),
+        (pa.large_string(), {}),
+        (pa.string(), {"use_dictionary": False, "column_encoding": {"gpu": "DELTA_BYTE_ARRAY"}}),
+        (pa.binary(50_000), {}),
+    ],
+)
+def test_a_small_parquet_file_of_long_strings_is_refused(tmp_path, kind, saving):
+    names = pa.chunked_array([pa.array(["x" * 50_000] * 50, kind)] * 120)
+    pq.write_table(pa.table({"gpu": names, "power": np.ones(6000)}), tmp_path / "a", compression="zstd", **saving)
+    assert (tmp_path / "a").stat().st_size < 20_000
+    with bounded_memory(), pytest.raises(InputError, match=r"unpacks to more|too long"):
+        read(tmp_path / "a", rate_hz=1)
+
+
+def test_deeply_nested_hdf5_groups_are_refused(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["g/" * 3000 + "power"] = SAMPLES
+    with bounded_memory(8), pytest.raises(InputError, match="nested"):
+        read(tmp_path / "a.h5", rate_hz=1)
+
+
+@pytest.mark.parametrize("rate_hz", [1e300, 1e-300, 0, np.nan])
+def test_a_rate_that_no_instrument_has_is_refused(rate_hz):
+    with pytest.raises(InputError, match="not a sample rate"):
+        ReadOptions(rate_hz=rate_hz)

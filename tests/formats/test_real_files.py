@@ -74,3 +74,29 @@ def test_faults_that_are_read(data):
 def test_faults_that_are_refused(data, name, cause):
     with pytest.raises(InputError, match=cause):
         read(data / "faults" / name)
+
+
+SITE_REFUSALS = {
+    "short_comment_header_a.csv": "7 cells but the header names 5",
+    "tegrastats_a.log": "tegrastats, which",
+    "ipmi_dcmi_a.log": "is no table",
+}
+
+
+def test_every_site_log_in_text_has_its_right_outcome(data):
+    rows = csv.DictReader((data / "site-logs" / "expected.csv").read_text().splitlines())
+    texts = [row for row in rows if "simulate" not in row["options"] and not row["file"].endswith(".tdms")]
+    assert len(texts) > len(SITE_REFUSALS)
+    for row in texts:
+        flag, _, value = row["options"].partition(" ")
+        options = {"rate_hz": float(value)} if flag == "--rate" else {"channel": value or None}
+        if row["file"] in SITE_REFUSALS:
+            with pytest.raises(InputError, match=SITE_REFUSALS[row["file"]]):
+                read(data / "site-logs" / row["file"], **options)
+            continue
+        got = read(data / "site-logs" / row["file"], **options)
+        assert (got.trace.channel, len(got.samples)) == (row["channel"], float(row["samples"] or 7)), row["file"]
+        found = (got.trace.rate_hz, got.samples[0], np.nanmin(got.samples), np.nanmax(got.samples))
+        assert found == pytest.approx([float(row[key]) for key in ("rate_hz", "first", "min", "max")], 1e-4), row[
+            "file"
+        ]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from powersig.errors import InputError
 from powersig.formats import read_table, write_table
+from powersig.formats.settings import read_settings
 from tests.formats.test_dialects import IN_VOLTS
 
 KEYS = ("path", "label")
@@ -96,3 +97,27 @@ def test_tables_read_back_exactly_and_hold_no_formula(tmp_path_factory, rows):
     np.testing.assert_array_equal([got.number(index, "x") for index in range(len(rows))], [x for _, x in rows])
     with path.open(newline="", encoding="utf-8") as stream:
         assert not any(cells[0].lstrip().startswith(("=", "+", "-", "@")) for cells in csv.reader(stream))
+
+
+@pytest.mark.parametrize(
+    ("note", "encoding"),
+    [
+        ("обучение модели", "cp1251"),
+        ("тест", "cp1251"),
+        *((note, "cp1252") for note in ("Müller", "é", "à 5 °C", "größe €")),
+    ],
+)
+def test_a_code_page_is_recognised(table, note, encoding):
+    got = table(f"path,label,note\na.csv,training,{note}\n".encode(encoding))
+    assert (got.rows[0]["note"], got.warnings) == (note, ())
+
+
+def test_a_stray_byte_spoils_only_itself(table):
+    got = table(CLEAN.encode() + b"b\xff,training,\n")
+    assert [row["path"] for row in got.rows] == ["a b", "µ", "b\ufffd"] and "UTF-8" in got.warnings[0]
+
+
+def test_a_key_of_thousands_of_parts_is_refused(tmp_path):
+    (tmp_path / "a.toml").write_text("a." * 40_000 + "a = 1\n")
+    with pytest.raises(InputError, match="40,001 dotted parts"):
+        read_settings(tmp_path / "a.toml")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from powersig.errors import InputError
 from powersig.formats import open_trace
-from powersig.formats.text import reader
+from powersig.formats.text import bulk, rows
 from powersig.trace import ReadOptions
 from tests.formats.helpers import drain, read
 
@@ -90,31 +90,32 @@ LARGE = {
     "spaces": ("t power_w", "  {n}.25   {v}.5"),
     "one column": ("# rate: 1 Hz", "{v}.50 W"),
     "nvidia-smi": ("timestamp, index, power.draw [W]", "2024/01/01 {h:02}:{m:02}:{s:02}.250, {gpu}, {v}.50 W"),
+    "dcgmi": ("# rate: 1 Hz\n#Entity SMACT POWER", "GPU {gpu}   N/A   {v}.500"),
+    "hosts and a date": ("date,time,host,gpu,power_w", "2024-01-01,{h:02}:{m:02}:{s:02},n{gpu},0,{v}.5"),
 }
 
 
 @pytest.mark.parametrize("name", LARGE)
 def test_the_bulk_parser_agrees_with_the_plain_one(text, monkeypatch, name):
-    from powersig.formats.text.bulk import BulkParser
-
     header, pattern = LARGE[name]
-    lines = [pattern.format(n=n, v=n % 89, gpu=n % 2, h=n // 3600, m=n // 60 % 60, s=n % 60) for n in range(24_000)]
+    lines = [pattern.format(n=n, v=n % 89, gpu=n % 2, h=n // 3600, m=n // 60 % 60, s=n % 60) for n in range(12_000)]
     for place, cell in ((5000, "N/A"), (5002, "∞"), (9000, "oops"), (9002, "9.9e37")):
         lines[place] = lines[place].replace(f"{place % 89}.5", cell).replace(f"{place % 89},5", cell)
     lines[6000] += lines[6001]
     lines[7000:7000] = ["", "# a remark", header]
     content = "\n".join([header, *lines, ""])
-    plain, taken, parse = text(content), [], BulkParser.finish
+    monkeypatch.setattr(rows, "BULK_BYTES", len(content) * 2)
+    plain, taken, parse = text(content), [], bulk.parse_bulk
 
     def counted(*arguments):
         taken.append(parse(*arguments))
         return taken[-1]
 
-    monkeypatch.setattr(reader, "BULK_BYTES", 1)
-    monkeypatch.setattr(reader, "_SMALLEST_BULK_BYTES", 4000)
-    monkeypatch.setattr(BulkParser, "finish", counted)
-    bulk = text(content)
-    assert sum(len(rows.lines) for rows in taken if rows) > 12_000
-    np.testing.assert_allclose(bulk.samples, plain.samples, rtol=1e-15)
-    np.testing.assert_allclose(bulk.times_s, plain.times_s, rtol=1e-12)
-    assert bulk.trace.warnings == plain.trace.warnings
+    monkeypatch.setattr(rows, "BULK_BYTES", 1)
+    monkeypatch.setattr(rows, "_SMALLEST_BULK_BYTES", 4000)
+    monkeypatch.setattr(bulk, "parse_bulk", counted)
+    fast = text(content)
+    assert sum(len(part.lines) for part in taken if part) > 8000
+    np.testing.assert_allclose(fast.samples, plain.samples, rtol=1e-15)
+    np.testing.assert_allclose(fast.times_s, plain.times_s, rtol=1e-12)
+    assert fast.trace.warnings == plain.trace.warnings

@@ -9,7 +9,8 @@ from powersig.formats.units import Unit, parse_unit
 
 _MISSING = re.compile(
     r"|-{1,3}|\?|[+-]?nan(\(ind\))?|-?1\.#(ind|qnan)0*|null|none|err!?|<na>|#(n/a|nv|value!|div/0!|num!|ref!)"
-    r"|\[?(n/?a|not (supported|available|found)|unknown error|insufficient permissions|gpu (is lost|requires reset))]?",
+    r"|\[?(n/?a|not (supported|available|found)|unknown error|insufficient permissions|gpu (is lost|requires reset))]?"
+    r"|n/a \([^()]*\)|undefined",
     re.IGNORECASE,
 )
 _INFINITE = re.compile(r"([+-]?)(∞|inf|infinity|1\.#inf0*|unendlich|infini|infinito|oneindig)", re.IGNORECASE)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 SEPARATORS = ("\t", ";", "|", ",")
 SPACES = " "
+# rocm-smi prints `GPU[0] : Average Graphics Package Power (W): 268.2`.
+COLON = ": "
 
 # Where spaces part the columns, these still are one cell each.
 _SPACED_CELL = re.compile(
@@ -33,7 +35,7 @@ def split_line(line: str, separator: str | None) -> list[str]:
         return [line.strip().strip('"').strip()]
     if separator == SPACES:
         return [cell.strip('"') for cell in _SPACED_CELL.findall(line)]
-    if '"' in line:
+    if '"' in line and separator != COLON:
         try:
             return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
         except csv.Error:

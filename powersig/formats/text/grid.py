@@ -15,13 +15,14 @@ from powersig.errors import InputError
 from powersig.formats.faults import excerpt
 from powersig.formats.limits import MAX_COLUMNS, MAX_HEADER_LINES
 from powersig.formats.text.cells import decimal_marks, is_missing, parse_number
-from powersig.formats.text.dialect import SEPARATORS, SPACES, declared_separator, split_line, without_padding
-from powersig.formats.text.stamps import date_readings, is_stamp
+from powersig.formats.text.dialect import COLON, SEPARATORS, SPACES, declared_separator, split_line, without_padding
+from powersig.formats.text.stamps import is_date, is_stamp
 
 SAMPLE_ROWS = 200
 _VOTING_ROWS = 40
 _SAMPLE_CHARACTERS = 100_000
-_COMMENT = re.compile(r'[\s"]*(#(?!N/A|NV|DIV|VALUE|NUM|REF|\d)|//|%|; )')
+_COMMENT = re.compile(r'[\s"]*(#(?!N/A|NV|DIV|VALUE|NUM|REF|\d)|//|%|; |===)')
+_NAMED_VALUE = re.compile(r"\s*([A-Za-z][^:,;\t|=]*?)\s*:\s+\S")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def kind_of(cell: str) -> str:
         return "-"
     if parse_number(cell, ".,") is not None:
         return "N"
-    return "S" if is_stamp(cell) or (len(cell) < 40 and date_readings(cell)) else "T"
+    return "S" if is_stamp(cell) or is_date(cell) else "T"
 
 
 def is_side_header(cells: Sequence[str], column: int) -> bool:
@@ -61,8 +62,9 @@ def find_grid(path: Path, lines: Sequence[str]) -> Grid:
     voters = _bounded([lines[index] for index in reversed(filled[-_VOTING_ROWS:])])
     if any(max(line.count(mark) for mark in SEPARATORS) > MAX_COLUMNS for line in voters):
         raise _too_wide(path)
+    _check_is_table(path, voters)
     declared = declared_separator(lines)
-    present = [mark for mark in (*SEPARATORS, SPACES) if any(mark in line.strip(" ") for line in voters)]
+    present = [mark for mark in (*SEPARATORS, SPACES, COLON) if any(mark in line.strip(" ") for line in voters)]
     votes = {mark: _vote(voters, mark) for mark in ([declared] if declared else [*present, None])}
     separator = max(votes, key=lambda mark: votes[mark][0])
     if separator == SPACES and len(votes[separator][1]) == 1 and None in votes:
@@ -73,6 +75,16 @@ def find_grid(path: Path, lines: Sequence[str]) -> Grid:
     if separator == "," and None in votes and votes[None][0] >= votes[","][0] and _is_one_column(path, lines, grid):
         grid = _grid(path, lines, filled, None, votes[None][1])
     return grid
+
+
+def _check_is_table(path: Path, lines: Sequence[str]) -> None:
+    """Refuse the reports that hold power in another shape than that of rows and columns."""
+    mend = "Save the time and the watts as two columns"
+    if any(re.search(r"\bRAM \d+/\d+MB", line) for line in lines):
+        raise InputError(path, "is a log of tegrastats, which powersig does not read", mend)
+    names = [re.sub(r"\d", "", match[1]) for match in map(_NAMED_VALUE.match, lines) if match]
+    if len(names) > 0.7 * len(lines) and 2 < len(set(names)) < len(names):
+        raise InputError(path, "is no table, but blocks of named values, as ipmitool and nvidia-smi -q print", mend)
 
 
 def _bounded(lines: Sequence[str]) -> list[str]:
@@ -136,7 +148,7 @@ def _grid(path: Path, lines: Sequence[str], filled: Sequence[int], separator: st
             rows.append(cells)
             if len(rows) == SAMPLE_ROWS or (size := size + len(lines[index])) > _SAMPLE_CHARACTERS:
                 break
-        elif first == filled[0] and len(rows) < 3 and _is_title(rows, cells, kinds):
+        elif rows and _is_title(rows, cells, kinds, is_top=first == filled[0]):
             first, rows = None, []
     if first is None or first > MAX_HEADER_LINES or _lists_settings(rows, kinds):
         raise _no_samples(path, lines, filled)
@@ -152,10 +164,11 @@ def _grid(path: Path, lines: Sequence[str], filled: Sequence[int], separator: st
     return Grid(separator, kinds, first, tuple(rows), decimal_marks(numbers, separator))
 
 
-def _is_title(rows: Sequence[list[str]], cells: Sequence[str], kinds: str) -> bool:
-    """Numbers at the very top, such as a year or a count, are a title if a row of names follows them."""
-    names = without_padding(cells)
-    return bool(rows) and len(names) >= len(kinds.rstrip("*")) and all(kind_of(name) == "T" for name in names)
+def _is_title(rows: Sequence[list[str]], cells: Sequence[str], kinds: str, *, is_top: bool) -> bool:
+    """Numbers are not samples if a row of names follows, and they stand at the very top or each have a word before."""
+    names, is_keyed = without_padding(cells), kinds[0] == "*" and all(row[0] for row in rows)
+    is_names = len(names) >= len(kinds.rstrip("*")) and all(kind_of(name) == "T" for name in names)
+    return is_names and (is_keyed or (is_top and len(rows) < 3))
 
 
 def _lists_settings(rows: Sequence[list[str]], kinds: str) -> bool:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from powersig.errors import InputError
-from powersig.formats.channels import is_time
+from powersig.formats.channels import is_time, locate
 from powersig.formats.facts import is_fact
-from powersig.formats.text.dialect import SEPARATORS, SPACES, split_line, without_padding
+from powersig.formats.text.cells import parse_number
+from powersig.formats.text.dialect import COLON, SEPARATORS, SPACES, split_line, without_padding
 from powersig.formats.text.grid import Grid, is_comment, is_side_header, kind_of
 from powersig.formats.units import Unit, parse_unit, simplify, split_name, stated_unit
 
@@ -19,7 +20,8 @@ _UNIT_ROW_WORDS = re.compile(r"|-|sequence|value|id|idx|yyyymmdd|hhmmss")
 class Header:
     """A name and a unit for each column, empty where the file gives none, and the keys and values that it states.
 
-    `known` holds the header's rows, so that they are recognised when a logger prints them again.
+    `known` holds the header's rows, so that they are recognised when a logger prints them again. Each segment of
+    a LeCroy sequence has `segment_rows`, and counts time from its own trigger.
     """
 
     names: tuple[str, ...]
@@ -27,6 +29,8 @@ class Header:
     pairs: tuple[tuple[str, str], ...]
     known: frozenset[tuple[str, ...]] = frozenset()
     warnings: tuple[str, ...] = ()
+    triggers_s: tuple[float, ...] = ()
+    segment_rows: int = 0
 
 
 def read_header(path: Path, lines: Sequence[str], grid: Grid) -> Header:
@@ -61,8 +65,34 @@ def read_header(path: Path, lines: Sequence[str], grid: Grid) -> Header:
             # Blocks side by side each repeat the key.
             stated = [stated_unit(cell.rpartition(":")[2]) if cell not in ("", cells[0]) else None for cell in cells]
             units = [unit or other for unit, other in zip(units, stated + [None] * width, strict=False)]
-    names = ["" if "=" in name else name for name in (names + [""] * width)[:width]]
-    return Header(tuple(names), tuple(units), tuple(pairs), known, tuple(warnings))
+    # Rigol puts settings such as `t0 = 0` over empty columns.
+    names = [
+        "" if "=" in name and kind == "*" and not any(locate(name)) else name
+        for name, kind in zip(names + [""] * width, grid.kinds, strict=False)
+    ]
+    listed = [split_line(line, grid.separator) for line in above.values() if re.match(r'"?#\d', line)]
+    triggers_s = tuple(found[0] for cells in listed if len(cells) > 2 and (found := parse_number(cells[2], ".,")))
+    size = dict(pairs).get("SegmentSize", "")[:12]
+    sequence = (triggers_s, int(size)) if len(triggers_s) > 1 and size.isdecimal() and int(size) else ((), 0)
+    return Header(
+        tuple(names) if any(names) else _names_in_rows(grid),
+        tuple(units),
+        tuple(pairs),
+        known,
+        tuple(warnings),
+        *sequence,
+    )
+
+
+def _names_in_rows(grid: Grid) -> tuple[str, ...]:
+    """Read the names of a log in which each value follows its own, as MLPerf's PTDaemon writes: `Watts,442.8`."""
+    names = [""] * len(grid.kinds)
+    if re.search("(T[NS]){2}", grid.kinds):
+        for match in re.finditer("T[NS]", grid.kinds):
+            words = {cells[match.start()] for cells in grid.rows if len(cells) > match.start()}
+            # An analyser's total comes first, and then the same names for each of its channels.
+            names[match.start() + 1] = min(words) if len(words) == 1 and words.isdisjoint(names) else ""
+    return tuple(names)
 
 
 def _side_header(grid: Grid, blocks: Sequence[int]) -> Header:
@@ -106,7 +136,7 @@ def _is_names(above: dict[int, str], index: int, grid: Grid) -> bool:
         return False
     if _is_units(above[index], grid) and (index - 1 in above or needed > 1):
         return False
-    is_setting = is_fact(names[0]) or names[0].endswith(":") or (needed == 1 and re.search(r"[:=]", names[0]))
+    is_setting = is_fact(names[0]) or names[0].endswith(":") or (needed == 1 and re.search(r"^[^{]*[:=]", names[0]))
     has_values = any(kind_of(name) in "NS" for name in names[1:]) and not (is_time(names[0]) or not names[0])
     if is_setting or has_values:
         return False
@@ -166,9 +196,14 @@ def _is_lost_row(cells: Sequence[str], *, has_names: bool) -> bool:
 def _check_width(path: Path, line: str, grid: Grid) -> None:
     """Refuse rows that are wider than the names above them, since decimal commas then look like separators."""
     names, width = _cells(line, grid.separator), len(grid.kinds.rstrip("*"))
-    is_header = len(names) > 1 and all(kind_of(name) == "T" for name in names) and not is_comment(line)
-    if is_header and len(names) < width and any(is_time(name) or split_name(name)[1] for name in names):
-        if grid.separator == SPACES or _is_units(line, grid):
+    is_header = len(names) > 1 and all(kind_of(name) == "T" for name in names)
+    # A comment may be a sentence with a comma in it, so more of it has to look like names.
+    if (
+        is_header
+        and len(names) < width
+        and sum(is_time(name) or bool(split_name(name)[1]) for name in names) > is_comment(line)
+    ):
+        if grid.separator in (SPACES, COLON) or _is_units(line, grid):
             return
         cause = f"line {grid.first_line + 1} has {width} cells but the header names {len(names)}"
         raise InputError(path, cause, "Name every column; with decimal commas, part the columns by semicolons")

@@ -1,59 +1,85 @@
 """Give each column its part: the time, the GPU that a row is from, or a channel."""
 
-from collections import Counter
+import math
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
 from powersig.errors import InputError
 from powersig.formats.arrays import MAX_LANES
 from powersig.formats.channels import (
+    HOST_WORDS,
     Channel,
-    choose_channel,
+    averaging_warnings,
+    choose_channels,
     find_channel,
+    gpu_label,
     is_counter,
     is_device,
     is_time,
+    locate,
+    rivals,
     unit_in_name,
+    without_labels,
 )
 from powersig.formats.facts import Facts
 from powersig.formats.faults import excerpt, listing
 from powersig.formats.text.cells import parse_number
-from powersig.formats.text.devices import Devices, find_period, split_wanted
+from powersig.formats.text.devices import KeyColumns, find_period
 from powersig.formats.text.grid import Grid
 from powersig.formats.text.header import Header
-from powersig.formats.text.stamps import Clock, date_readings, is_stamp
+from powersig.formats.text.stamps import Clock, is_date
 from powersig.formats.timebase import epoch_scale
 from powersig.formats.units import Unit, simplify
 from powersig.trace import ReadOptions
 
 # A spreadsheet keeps dates as days since 1900. These are the years 2009 to 2064.
 _SERIAL_DAYS = (40_000, 60_000)
+_SERIES = re.compile(r"series(name)?|metric(name)?|labels|legend")
+_SLICE = re.compile(r"gpuiid|gpuinstance(id)?|mig(id|index|device|instance)?")
 
 
 @dataclass(frozen=True)
 class TimeColumn:
-    """Where the time is. `scale` is seconds per unit, or None for stamps, whose date may be in a column of its own."""
+    """Where the time is. `scale` is seconds per unit, or None for stamps, whose date may be in a column of its own.
+
+    `epoch` is the date from which numbers count, if they are dates, and `zone` that of dates which name none.
+    """
 
     index: int
     scale: float | None = None
     date_index: int | None = None
+    epoch: datetime | None = None
+    zone: str | None = None
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A device's channel, and its `places` among the columns that are read: none, one, or one for each MIG slice."""
+
+    channel: Channel
+    places: slice
+    is_signed: bool
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What to take from each row."""
+    """What to take from each row. `columns` holds indices with units, and `wanted` the user's name for some rows."""
 
-    column: int
-    channel: Channel
+    columns: tuple[tuple[int, Unit], ...]
+    signals: tuple[Signal, ...]
     channels: tuple[str, ...]
     time: TimeColumn | None
-    devices: Devices | None
+    keys: KeyColumns
+    wanted: str | None
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Column:
     index: int
     name: str
@@ -65,7 +91,12 @@ class _Column:
     @property
     def holds_numbers(self) -> bool:
         """A named column that starts empty counts, unless the name is one that instruments put over no column."""
-        return self.kind == "N" or (self.kind == "*" and self.name not in ("", "Start", "Increment", "Comment"))
+        is_named = self.name not in ("", "Start", "Increment", "Comment") and not is_time(self.name)
+        return self.kind == "N" or (self.kind == "*" and is_named)
+
+    @property
+    def is_dated(self) -> bool:
+        return self.kind == "S" or bool(self.numbers and epoch_scale(self.numbers[0]))
 
     @property
     def counts_rows(self) -> bool:
@@ -78,40 +109,75 @@ class _Column:
         return bool(steps) and min(steps) >= 0 and sum(step > 0 for step in steps) > len(steps) / 12
 
 
-def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: ReadOptions) -> Layout:
-    """Decide the columns' parts from their names and from the first rows."""
+def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: ReadOptions, *, every: bool) -> Layout:
+    """Decide the columns' parts from their names and from the first rows. Without `every`, one signal is read."""
     columns = [_column(grid, header, index) for index in range(len(grid.kinds))]
     _check_axis(path, columns, facts)
-    identifiers = _identifiers(columns)
-    clocks = [column for column in columns if column not in identifiers and _is_clock(column, columns)]
-    numeric = [column for column in columns if column.holds_numbers and column not in clocks + identifiers]
+    clocks = [column for column in columns if _is_clock(column, columns)]
+    roles = _roles(columns, clocks, (options.channel or "?").rpartition(" of ")[2])
+    numeric = [column for column in columns if column.holds_numbers and column not in clocks and column not in roles]
     counters = [column for column in numeric[:-1] if is_counter(column.name) and _is_row_number(column)]
-    signals = [column for column in numeric if column not in counters]
-    if not clocks and len(signals) > 1 and _could_be_time(signals[0]):
-        clocks, signals = signals[:1], signals[1:]
-    if not signals:
+    values = [column for column in numeric if column not in counters]
+    if not clocks and len(values) > 1 and _could_be_time(values[0]):
+        clocks, values = values[:1], values[1:]
+    if not values:
         names = listing(column.name for column in columns if column.name) or "unnamed"
         raise InputError(path, f"has no column of samples; its columns are: {names}", "Log the power too")
-    if len(signals) > max(MAX_LANES, len(grid.rows)) and not any(header.names):
-        cause = f"has {len(signals):,} unnamed columns, so its samples seem to run along the lines"
+    if len(values) > max(MAX_LANES, len(grid.rows)) and not any(header.names):
+        cause = f"has {len(values):,} unnamed columns, so its samples seem to run along the lines"
         raise InputError(path, cause, "Save one sample on each line")
 
-    channels = [_channel(column, signals, facts) for column in signals]
-    wanted, wanted_device = split_wanted(options.channel, lambda name: find_channel(channels, name) is not None)
-    others = [column.name for column in columns if column.name and column not in signals]
-    index, warnings = choose_channel(path, channels, wanted, others=others)
-    time, notes = _time_column(signals[index], clocks, counters, facts, options)
-    devices = None
-    if identifiers:
-        devices = Devices.from_columns({c.index: c.cells for c in identifiers}, _hosts(columns), wanted_device)
-    elif time and time.scale is None and (period := find_period(_stamps(columns[time.index]))):
-        devices = Devices(period=period, wanted=wanted_device)
-    elif wanted_device is not None:
-        choose_channel(path, channels, options.channel)
-    if devices and time and not clocks:
-        time = None
-    names_found = tuple(channel.name for channel in channels)
-    return Layout(signals[index].index, channels[index], names_found, time, devices, warnings + notes)
+    groups = _grouped(values)
+    channels = [_channel(group, values, facts) for group in groups]
+    # `--channel` names a column, some rows, or both: `power.draw of GPU 1`.
+    name, wanted = options.channel, None
+    if name is not None and find_channel(channels, name) is None:
+        name, _, wanted = name.rpartition(" of ")
+    others = [column.name for column in columns if column.name and column not in values]
+    chosen = choose_channels(path, channels, name or None, others=others)[0]
+    first = next((index for index in chosen if not channels[index].is_blank), chosen[0])
+    time, warnings = _time_column(groups[first][0], clocks, counters, facts, options)
+    keys = KeyColumns(*zip(*((column.index, role) for column, role in roles.items() if role), strict=True))
+    if not {"gpu", "series"} & {*keys.roles} and time and not time.scale and len(chosen) == 1:
+        period = find_period(_stamps(columns[time.index])) if all(len({*c.cells}) == 1 for c in roles) else 0
+        keys = KeyColumns(period=period) if period else keys
+        warnings += (f"rows come in bursts of {period}, so they are read as that many GPUs in turn",) * bool(period)
+    if wanted is not None and keys == KeyColumns():
+        choose_channels(path, channels, options.channel)
+    devices = sorted({first, *rivals(channels, first)})
+    if "gpu" in keys.roles or keys.period:
+        # The row names the GPU, so a column that is as likely is only another quantity of it.
+        warnings += (f"has several likely channels; reading {excerpt(channels[first].name)}",) * (len(chosen) > 1)
+        devices = [first]
+    read, signals = list[tuple[int, Unit]](), []
+    for index in devices:
+        # Of blocks side by side, only those with the same times are read together.
+        is_read = index == first or (
+            every and not name and _beside(groups[index], clocks) == _beside(groups[first], clocks)
+        )
+        read += [(column.index, channels[index].unit) for column in groups[index] if is_read]
+        places = slice(len(read) - len(groups[index]), len(read)) if is_read else slice(0, 0)
+        # Power that swings about zero has had its mean removed, or comes from a probe.
+        numbers = groups[index][0].numbers
+        signals.append(Signal(channels[index], places, len({n for n in numbers if n < 0}) > max(3, len(numbers) / 10)))
+    time = time if clocks or not keys.columns else None
+    names = tuple(channel.name for channel in channels)
+    return Layout(
+        tuple(read), tuple(signals), names, time, keys, wanted, averaging_warnings(channels[first]) + warnings
+    )
+
+
+def _grouped(columns: Sequence[_Column]) -> list[list[_Column]]:
+    """Put together the columns of one GPU and quantity, of which Prometheus gives one for each MIG slice and pod."""
+    groups = defaultdict(list)
+    for column in columns:
+        place, stem = locate(column.name), without_labels(column.name)
+        groups[(place, stem, stem != column.name or tuple(column.cells)) if place[1] else column].append(column)
+    return list(groups.values())
+
+
+def _beside(group: Sequence[_Column], clocks: Sequence[_Column]) -> list[str]:
+    return next((clock.cells for clock in reversed(clocks) if clock.index < group[0].index), [])
 
 
 def _check_axis(path: Path, columns: Sequence[_Column], facts: Facts) -> None:
@@ -136,10 +202,11 @@ def _column(grid: Grid, header: Header, index: int) -> _Column:
     return _Column(index, name, grid.kinds[index], cells, [value for value, _ in parsed], unit)
 
 
-def _channel(column: _Column, signals: Sequence[_Column], facts: Facts) -> Channel:
-    name = column.name or (f"column {column.index + 1}" if len(signals) > 1 else "")
+def _channel(group: Sequence[_Column], values: Sequence[_Column], facts: Facts) -> Channel:
+    column = group[0]
+    name = column.name or (f"column {column.index + 1}" if len(values) > 1 else "")
     # With no names, a column that never changes is a limit or an index, not the reading.
-    is_blank = not column.numbers or (not column.name and len(set(column.numbers)) == 1)
+    is_blank = not any(each.numbers for each in group) or (not column.name and len(set(column.numbers)) == 1)
     return Channel(name, column.unit or facts.unit or Unit(), is_blank)
 
 
@@ -164,26 +231,59 @@ def _could_be_time(column: _Column) -> bool:
     return column.index == 0 and (column.unit is None or column.unit.symbol == "s") and column.rises
 
 
-def _identifiers(columns: Sequence[_Column]) -> list[_Column]:
-    """Find the columns that say which GPU a row is from: by name, or because their few values take turns."""
+def _roles(columns: Sequence[_Column], clocks: Sequence[_Column], wanted: str) -> dict[_Column, str]:
+    """Find the columns that say whose a row is, each with its role in `KeyColumns`, or with none if it is spare."""
+    numbers = [column for column in columns if column.kind == "N" and column not in clocks]
+    is_shared = any(2 * len({*clock.cells}) <= len(clock.cells) for clock in clocks)
     is_smi = any("powerdraw" in simplify(column.name) for column in columns)
-    named = [
-        column
-        for column in columns
-        if is_device(column.name)
-        and column.kind in "NT"
-        and all(number % 1 == 0 for number in column.numbers)
-        and (len(set(column.cells)) <= min(64, len(column.cells) / 2) or _is_snapshot(column, is_smi))
-    ]
-    if named and sum(column.kind == "N" and column not in named for column in columns):
-        return named
+    found: dict[str, list[_Column]] = {role: [] for role in ("host", "slice", "series", "gpu")}
+    for column in columns:
+        role = "" if column in clocks or numbers == [column] else _role(column, numbers)
+        if role and (column.kind == "T" or role == "slice" or _holds_indices(column, is_shared, is_smi)):
+            found[role].append(column)
     is_log = any(column.kind == "S" or (column.unit and column.unit.symbol == "W") for column in columns)
-    return [column for column in columns if is_log and _takes_turns(column, columns)][:1]
+    if is_log and not found["gpu"] and not found["series"]:
+        found["gpu"] = [c for c in columns if c not in found["host"] + found["slice"] and _takes_turns(c, columns)][:1]
+    hosts = [column.cells for column in found["host"]]
+
+    def merit(column: _Column) -> tuple[int, bool]:
+        """Of an index and a UUID, the index is read unless it tells fewer GPUs apart. A name beats an address."""
+        is_plain = gpu_label(column.cells[0]).startswith("GPU ") or simplify(column.name) in HOST_WORDS[:-1]
+        return len({*zip(column.cells, *hosts, strict=True)}), is_plain
+
+    roles = {column: "alias" * (wanted in column.cells) for columns in found.values() for column in columns}
+    return roles | {max(candidates, key=merit): role for role, candidates in found.items() if candidates}
 
 
-def _is_snapshot(column: _Column, is_smi: bool) -> bool:
-    """Recognise a log so short that its GPU numbers have not yet repeated."""
-    return len(column.cells) < 32 and (is_smi or not is_counter(column.name))
+def _role(column: _Column, numbers: Sequence[_Column]) -> str:
+    name, is_text = simplify(column.name), column.kind == "T"
+    if _SLICE.fullmatch(name) or name in HOST_WORDS:
+        return "host" if name in HOST_WORDS else "slice"
+    if is_text and _SERIES.fullmatch(name):
+        return "series"
+    if is_device(name) or (is_text and re.fullmatch(r"GPU \d+", gpu_label(column.cells[0]))):
+        return "gpu"
+    # Where the numbers have no name of their own, the row says what they are.
+    if (
+        is_text
+        and [other for other in numbers if simplify(other.name) in ("", "value") and not other.unit][-1:]
+        == numbers[-1:]
+    ):
+        return "series" * (
+            name in ("name", "field", "key")
+            or (not name and any(unit_in_name(cell.rstrip(":")) for cell in column.cells))
+        )
+    return ""
+
+
+def _holds_indices(column: _Column, is_shared: bool, is_smi: bool) -> bool:
+    """Tell indices from readings: they are few and small, and take turns, come in runs, or share their times."""
+    distinct, count = len({*column.cells}), len(column.cells)
+    most = math.inf if re.search("serial|channel|sensor", simplify(column.name)) else max(64, distinct)
+    # A short log's GPU numbers have not yet repeated.
+    is_few = distinct <= count / 2 or (count < 32 and (is_smi or not is_counter(column.name)))
+    is_ordered = is_shared or len({*pairwise(column.cells)}) <= 2 * distinct
+    return column.kind == "N" and is_few and is_ordered and all(n % 1 == 0 <= n < most for n in column.numbers)
 
 
 def _takes_turns(column: _Column, columns: Sequence[_Column]) -> bool:
@@ -197,10 +297,6 @@ def _takes_turns(column: _Column, columns: Sequence[_Column]) -> bool:
     )
 
 
-def _hosts(columns: Sequence[_Column]) -> list[int]:
-    return [c.index for c in columns if simplify(c.name) in ("host", "hostname", "node") and len(set(c.cells)) > 1]
-
-
 def _stamps(column: _Column) -> list[float]:
     clock = Clock()
     return [time_s for cell in column.cells if (time_s := clock.seconds(cell)) is not None]
@@ -209,7 +305,7 @@ def _stamps(column: _Column) -> list[float]:
 def _time_column(
     signal: _Column, clocks: Sequence[_Column], counters: Sequence[_Column], facts: Facts, options: ReadOptions
 ) -> tuple[TimeColumn | None, tuple[str, ...]]:
-    dates = [c for c in clocks if all(date_readings(cell) for cell in c.cells[:3]) and not is_stamp(c.cells[0])]
+    dates = [c for c in clocks if all(map(is_date, c.cells[:3]))]
     usable = [column for column in clocks if column not in dates]
     if not usable:
         # Row numbers still show where rows are missing.
@@ -217,20 +313,24 @@ def _time_column(
         return (TimeColumn(counters[0].index, 1 / rate_hz) if counters and rate_hz else None), ()
     # Blocks side by side each have their own time. Of several for one block, the one that changes most is finest.
     before = [column for column in usable if column.index < signal.index] or usable
-    clock = max(reversed(before), key=lambda column: (column.kind == "S" or column.rises, len(set(column.cells))))
+    clock = max(
+        reversed(before), key=lambda column: (column.kind == "S" or column.rises, len({*column.cells}), column.is_dated)
+    )
     if before[-1].name == clock.name:
         clock = before[-1]
     if clock.kind == "S":
         has_date = not dates or Clock().seconds(f"{dates[0].cells[0]} {clock.cells[0]}") is None
-        return TimeColumn(clock.index, None, None if has_date else dates[0].index), ()
+        zone = "UTC" if "utc" in clock.name.casefold() else options.timezone
+        return TimeColumn(clock.index, None, None if has_date else dates[0].index, zone=zone), ()
     first = clock.numbers[0] if clock.numbers else 0.0
-    if unit := clock.unit or facts.time_unit:
-        return TimeColumn(clock.index, unit.scale), ()
-    if scale := epoch_scale(first):
-        return TimeColumn(clock.index, scale), ()
+    unit = clock.unit or facts.time_unit
+    if scale := unit.scale if unit else epoch_scale(first):
+        epoch = datetime(1970, 1, 1) if epoch_scale(first * scale) == 1 else None
+        return TimeColumn(clock.index, scale, epoch=epoch, zone="UTC"), ()
     is_dated = simplify(clock.name) in ("timestamp", "date", "datetime") and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1]
     if is_dated and max(clock.numbers) - first < 0.05:
-        return TimeColumn(clock.index, 86_400.0), ("the time column is read as a spreadsheet's dates, in days",)
+        time = TimeColumn(clock.index, 86_400.0, epoch=datetime(1899, 12, 30), zone=options.timezone)
+        return time, ("the time column is read as a spreadsheet's dates, in days",)
     if not is_time(clock.name):
         return TimeColumn(clock.index, 1.0), ("the first column rises steadily, so it is read as time in seconds",)
     is_whole = all(number % 1 == 0 for number in clock.numbers) and not clock.counts_rows

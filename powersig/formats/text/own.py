@@ -12,7 +12,8 @@ from powersig.formats.description import FORMAT, Description, load_json
 from powersig.formats.units import parse_unit
 
 _LINE_CHARACTERS = 30_000  # a spreadsheet's cell holds 32,767
-_LINE = re.compile(rf'"?# {FORMAT} ([\w%.~{{}}:\[\]-]+)')
+MARK = f"# {FORMAT} "
+_LINE = re.compile(rf'"?{MARK}([\w%.~{{}}:\[\]-]+)')
 
 
 def header_lines(description: Description) -> list[str]:
@@ -23,7 +24,7 @@ def header_lines(description: Description) -> list[str]:
     name = f"value [{description.unit}]" if unit and unit.scale == 1 and unit.symbol in ("V", "A", "W") else "value"
     return [
         f"# sample rate: {description.rate_hz!r} Hz",
-        *(f"# {FORMAT} {piece}" for piece in pieces),
+        *(MARK + piece for piece in pieces),
         f"time_s,{name}",
     ]
 

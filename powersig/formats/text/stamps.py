@@ -1,47 +1,52 @@
-"""Read date and clock stamps as seconds. Only their differences matter."""
+"""Read date and clock stamps as seconds, and give the date of any such second."""
 
-import datetime
 import re
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
 
 _CLOCK = re.compile(
     r"(?<![0-9:])(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])(?::(?P<second>[0-6][0-9]))?(?:[.,:](?P<fraction>[0-9]+))?"
-    r"(?![0-9:])\s*(?P<half>[ap]\.?m\.?)?\s*(?:(?:z|utc|gmt)?(?P<zone>[+-][01][0-9](?::?[0-9]{2})?)|z)?",
+    r"(?![0-9:])\s*(?P<half>[ap]\.?m\.?)?\s*(?P<utc>z|utc|gmt)?(?P<offset>[+-][01][0-9](?::?[0-9]{2})?)?",
     re.IGNORECASE,
 )
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_NUMERIC_DATE = re.compile(
-    r"([0-9]{1,4})[-/.] ?([0-9]{1,2})[-/.] ?([0-9]{1,4})\.?|([12][0-9]{3})([01][0-9])([0-3][0-9])"
+# dateutil finds a date in nearly anything, so it sees only what has the shape of one.
+_DATE = re.compile(
+    r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?( +[a-z]{3,4})?|[12]\d{3}[01]\d[0-3]\d|\d\d?[-/]\d\d?"
+    r"|([a-z]{3,9},? +)?(?=.*\d)(\d\d?[ -])?(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[ ,.0-9a-z-]{2,22}"
 )
-_WORDY_DATE = re.compile(
-    rf"(?:[a-z]{{3,9}},? +)?(?:[0-9]{{1,2}}[ -])?({'|'.join(_MONTHS)})[a-z]{{0,6}}[ ,.0-9a-z-]{{2,16}}"
-)
+# Dates with no year fall in this one, which has a 29 February.
+_NO_YEAR = 1904
 _DAY_S = 86_400
 
 
-def date_readings(text: str) -> dict[str, int]:
-    """Give a date's day number under each order of its fields that makes sense. Empty if it is no date."""
-    text = re.sub(r"(?<=[0-9])t$", "", text.strip(" ,_[]").lower())
-    orders: dict[str, tuple[int, int, int]] = {}
-    if match := _NUMERIC_DATE.fullmatch(text):
-        first, second, third = (int(field) for field in match.groups() if field)
-        if first > 31:
-            orders = {"named": (first, second, third)}
-        else:
-            orders = {"dmy": (third, second, first), "mdy": (third, first, second), "ymd": (first, second, third)}
-    elif (match := _WORDY_DATE.fullmatch(text)) and (numbers := [int(n) for n in re.findall(r"[0-9]+", text)]):
-        orders = {"named": (numbers[1] if len(numbers) > 1 else 2000, _MONTHS.index(match[1]) + 1, numbers[0])}
-    readings = {}
-    for order, (year, month, day) in orders.items():
-        try:
-            readings[order] = datetime.date(year + 2000 if year < 100 else year, month, day).toordinal()
-        except (ValueError, OverflowError):
-            continue
-    return readings
+@lru_cache(maxsize=256)
+def date_readings(text: str) -> tuple[datetime, ...]:
+    """Read a date month first, day first and year first. The three agree unless it is ambiguous. Empty if no date."""
+    text = re.sub(r"(?<=[0-9])t(?=$| )", "", text.strip(" ,_[]").lower())
+    if not _DATE.fullmatch(text):
+        return ()
+    from dateutil.parser import parse
+
+    orders = [(False, False), (True, False), (False, True)]
+    if not re.match(r"\d\d?[-/] ?\d", text):
+        # With a name for the month, or the year first, there is one order. Dots always follow the day.
+        orders = [(bool(re.match(r"\d\d?\.", text)), False)] * 3
+    with suppress(ValueError, OverflowError):
+        default = datetime(_NO_YEAR, 1, 1)
+        return tuple(
+            parse(text, default=default, dayfirst=d, yearfirst=y, fuzzy=True, ignoretz=True) for d, y in orders
+        )
+    return ()
+
+
+def is_date(cell: str) -> bool:
+    """Say whether a cell holds a date and no time of day."""
+    return len(cell) < 40 and not re.fullmatch(r"\d+[-/]\d+", cell) and bool(date_readings(cell))
 
 
 def is_stamp(cell: str) -> bool:
@@ -49,53 +54,47 @@ def is_stamp(cell: str) -> bool:
     return ":" in cell and Clock().seconds(cell) is not None
 
 
-@dataclass(frozen=True)
-class SplitStamps:
-    """Stamps as seconds within their hour. The rest of a stamp changes only at the rows `heads`."""
-
-    within_s: NDArray[np.float64]
-    heads: NDArray[np.intp]
-    head_cells: list[str]
-
-
-def split_stamps(cells: NDArray[np.uint8]) -> SplitStamps | None:
-    """Add up the digits of stamps of equal width, one to a row of bytes. None unless all follow the first's pattern."""
-    match = _CLOCK.search(cells[0].tobytes().decode("latin-1"))
-    if match is None or match["second"] is None or len(match["fraction"] or "") > 12:
-        return None
-    count, width = cells.shape
-    bases = {match.start("minute"): 6, match.start("minute") + 1: 10}
-    bases |= {match.start("second"): 6, match.start("second") + 1: 10}
-    bases |= dict.fromkeys(range(*match.span("fraction")), 10)
-    ticks: NDArray[np.signedinteger[Any]] = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
-    for digits, base in zip(cells.T[list(bases)] - np.uint8(ord("0")), bases.values(), strict=True):
-        if digits.max() >= base:
-            return None
-        ticks *= base
-        ticks += digits
-    is_rest = np.frombuffer(bytes(place not in bases for place in range(width)) * (count - 1), np.bool_)
-    changes = np.flatnonzero((cells.ravel()[width:] != cells.ravel()[:-width]) & is_rest)
-    heads = np.unique(np.append(0, changes // width + 1))
-    head_cells = [cells[head].tobytes().decode("latin-1").strip('" ') for head in heads]
-    return SplitStamps(ticks / 10.0 ** (len(bases) - 4), heads, head_cells)
+def iso_date(wall: datetime, zone: str | None, later_s: float) -> str | None:
+    """Write the moment `later_s` after a clock in `zone` showed `wall`: in UTC, or with no zone as it is."""
+    with suppress(OverflowError):
+        moment = wall.replace(tzinfo=ZoneInfo(zone)).astimezone(UTC) if zone else wall
+        return (moment + timedelta(seconds=later_s)).isoformat()
+    return None
 
 
 class Clock:
-    """Turns the stamps of one file, in their order, into seconds from the midnight before the first."""
+    """Turns the stamps of one file, in their order, into seconds from the midnight before the first.
 
-    def __init__(self) -> None:
+    `zone` is that of stamps which name none. With it, the seconds run on truly through a change of daylight saving.
+    """
+
+    def __init__(self, zone: str | None = None) -> None:
+        self._zone, self._has_offset = zone, False
         self._date = ""
-        self._readings: dict[str, int] = {}
-        self._start_s = 0
-        self._last_s = 0.0
+        # The first and the latest date, for each order of day and month that is still possible.
+        self._firsts: dict[int, datetime] = {}
+        self._latest: tuple[datetime, ...] = ()
+        self._first_s: int | None = None
+        self._start_s, self._last_s = 0, 0.0
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether the dates so far could have either the day or the month first."""
+        return len({day for day in self._firsts.values() if day.year != _NO_YEAR}) > 1
+
+    def date_of(self, time_s: float) -> str | None:
+        """Give one of this clock's seconds in ISO 8601. None if the stamps do not tell."""
+        if (wall := self._first_wall()) is None:
+            return None
+        return iso_date(wall, "UTC" if self._has_offset else self._zone, time_s - (self._first_s or 0))
 
     def seconds(self, cell: str) -> float | None:
         """Read one stamp. None if it is not one."""
         match = _CLOCK.search(cell) if len(cell) < 80 else None
         if match is None:
             return None
-        date = (cell[: match.start()] + cell[match.end() :]).strip("[] ")
-        hour, minute, second, fraction, half, zone = match.groups()
+        date = f"{cell[: match.start()]} {cell[match.end() :]}".strip("[] ")
+        hour, minute, second, fraction, half, utc, offset = match.groups()
         if date != self._date and not self._move_to(date):
             return None
         period_s = _DAY_S
@@ -106,35 +105,79 @@ class Clock:
             hour, minute, second, period_s = "0", hour, minute, 3600
         hours = int(hour) % 12 + 12 * (half[0] in "pP") if half else int(hour)
         whole_s = hours * 3600 + int(minute) * 60 + int(second or 0)
-        if zone:
-            whole_s -= int(zone[0] + "1") * (int(zone[1:3]) * 3600 + int(zone[3:].lstrip(":") or 0) * 60)
+        if offset:
+            whole_s -= int(offset[0] + "1") * (int(offset[1:3]) * 3600 + int(offset[3:].lstrip(":") or 0) * 60)
         if not date and self._start_s + whole_s < self._last_s - 0.75 * period_s:
             self._start_s += period_s
-        self._last_s = self._start_s + whole_s + float(f"0.{fraction or 0}")
+        if self._first_s is None:
+            self._first_s, self._has_offset = whole_s, bool(utc or offset)
+        whole_s += self._start_s
+        if self._zone and not self._has_offset and (first := self._first_wall()):
+            whole_s -= self._saving_s(first, whole_s - self._first_s, ZoneInfo(self._zone))
+        self._last_s = whole_s + float(f"0.{fraction or 0}")
         return self._last_s
 
-    def seconds_of(self, stamps: SplitStamps) -> NDArray[np.float64] | None:
-        """Read many stamps. None, with the clock unmoved, if one of them is not a stamp."""
-        state = dict(vars(self))
-        starts_s = [self.seconds(cell) for cell in stamps.head_cells]
-        if None in starts_s:
-            vars(self).update(state)
-            return None
-        hours_s = np.round(np.array(starts_s, np.float64) - stamps.within_s[stamps.heads])
-        times_s: NDArray[np.float64] = np.repeat(hours_s, np.diff(stamps.heads, append=len(stamps.within_s)))
-        times_s += stamps.within_s
-        self._last_s = float(times_s[-1])
+    def seconds_of(self, cells: NDArray[np.uint8]) -> NDArray[np.float64]:
+        """Read stamps of equal width, one to a row of bytes. If any is not one, all are NaN and the clock is unmoved.
+
+        The digits of minutes and seconds are added up, and only a stamp that begins an hour is parsed.
+        """
+        (count, width), state = cells.shape, dict(vars(self))
+        match = _CLOCK.search(cells[0].tobytes().decode("latin-1"))
+        if match is None or match["second"] is None or len(match["fraction"] or "") > 12:
+            return np.full(count, np.nan)
+        bases = {match.start(field) + place: (6, 10)[place] for field in ("minute", "second") for place in (0, 1)}
+        bases |= dict.fromkeys(range(*match.span("fraction")), 10)
+        ticks = np.zeros(count, np.int64)
+        for digits, base in zip(cells.T[list(bases)] - np.uint8(ord("0")), bases.values(), strict=True):
+            if digits.max() >= base:
+                return np.full(count, np.nan)
+            ticks *= base
+            ticks += digits
+        times_s: NDArray[np.float64] = ticks / 10.0 ** (len(bases) - 4)
+        is_rest = np.frombuffer(bytes(place not in bases for place in range(width)) * (count - 1), np.bool_)
+        changes = np.flatnonzero((cells.ravel()[width:] != cells.ravel()[:-width]) & is_rest) // width
+        # The hour that daylight saving repeats begins with no change but in the minutes.
+        heads = sorted({-1, *changes.tolist(), *np.flatnonzero(ticks[1:] < ticks[:-1]).tolist()})
+        for before, last in zip(heads, [*heads[1:], count - 1], strict=True):
+            if (head_s := self.seconds(cells[before + 1].tobytes().decode("latin-1").strip('" '))) is None:
+                vars(self).update(state)
+                return np.full(count, np.nan)
+            times_s[before + 1 : last + 1] += round(head_s - times_s[before + 1])
+            self._last_s = float(times_s[last])
         return times_s
+
+    def _first_wall(self) -> datetime | None:
+        days = set(self._firsts.values())
+        is_known = len(days) == 1 and 1970 <= min(days).year < 3000
+        return min(days) + timedelta(seconds=self._first_s or 0) if is_known else None
+
+    def _saving_s(self, first: datetime, later_s: int, zone: ZoneInfo) -> int:
+        """Say how far the clocks were put forward since the first stamp. A repeated hour shows by its step back."""
+        wall, then = first + timedelta(seconds=min(max(later_s, -1e9), 1e9)), zone.utcoffset(first) or timedelta()
+        early_s, late_s = (
+            ((zone.utcoffset(wall.replace(fold=n)) or timedelta()) - then).total_seconds() for n in (0, 1)
+        )
+        return round(late_s if (self._first_s or 0) + later_s - early_s < self._last_s - 900 else early_s)
 
     def _move_to(self, date: str) -> bool:
         """Advance to a new date. Of day-first and month-first, the order that gives the nearest later day is right."""
         readings = date_readings(date)
-        if self._readings:
-            moves = [day - self._readings[order] for order, day in readings.items() if order in self._readings]
-            if not moves:
-                return False
-            self._start_s += min(moves, key=lambda days: (days < 0, abs(days))) * _DAY_S
-        elif not readings:
+        if not readings or (self._first_s is not None and not self._firsts):
             return False
-        self._date, self._readings = date, readings
+        if self._firsts:
+            moves = {order: _days_between(self._latest[order], readings[order]) for order in self._firsts}
+            days = min(moves.values(), key=lambda days: (days < 0, abs(days)))
+            self._firsts = {order: first for order, first in self._firsts.items() if moves[order] == days}
+            self._start_s += days * _DAY_S
+        self._date, self._latest, self._firsts = date, readings, self._firsts or dict(enumerate(readings))
         return True
+
+
+def _days_between(before: datetime, after: datetime) -> int:
+    """With no year, go the shorter way round, and count a 29 February only if a stamp falls on it."""
+    days = (after - before).days
+    if after.year != _NO_YEAR:
+        return days
+    days, to_leap_day = (days + 183) % 366 - 183, (datetime(_NO_YEAR, 2, 29) - before).days
+    return days - (0 < to_leap_day < days) + (days < to_leap_day < 0)

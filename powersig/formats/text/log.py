@@ -1,0 +1,262 @@
+"""Part a text recording into the series of its devices, alike for a finished file and for one that is followed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import reduce
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from powersig.errors import InputError
+from powersig.formats.channels import (
+    Channel,
+    best_channels,
+    choose_channels,
+    device_names,
+    gpu_label,
+    is_power,
+    left_out,
+    locate,
+    unit_in_name,
+)
+from powersig.formats.description import described_trace
+from powersig.formats.facts import count_warnings, gather_facts, settle_rate
+from powersig.formats.faults import listing
+from powersig.formats.limits import MAX_DEVICES, MAX_HEADER_BYTES, MAX_HEADER_LINES
+from powersig.formats.text.devices import Key, alternation
+from powersig.formats.text.grid import SAMPLE_ROWS, find_grid
+from powersig.formats.text.header import read_header
+from powersig.formats.text.layout import Signal, plan_layout
+from powersig.formats.text.own import find_description
+from powersig.formats.text.rows import RowParser, Rows, Tally
+from powersig.formats.text.stamps import Clock, iso_date
+from powersig.formats.timebase import Collector, Stamped, Timeline
+from powersig.formats.units import simplify
+from powersig.trace import Note, ReadOptions, Trace, infer_sensor
+
+_TOP_LINES = MAX_HEADER_LINES + SAMPLE_ROWS
+# SCPI instruments write 9.9e37 for "no value".
+_NO_VALUE = 9.8e37
+# DCGM's least blank value is 2**31 - 16, in milliwatts or watts. No rack draws a tenth of that.
+_MOST_MILLIWATTS = 2e9
+# The MIG slices of a GPU report the same reading within this time.
+_REPEAT_S = 0.05
+
+
+@dataclass(eq=False)
+class Series:
+    """One column of the rows that have one key."""
+
+    key: Key
+    signal: Signal
+    channel: Channel
+    is_wanted: bool
+    collector: Collector
+    impossible: Tally
+    first_s: float
+    last_s: float = -math.inf
+    valid: int = 0
+
+
+class Log:
+    """Works out the layout from the first `top_lines`, and then reads on. Without `every`, one device is chosen."""
+
+    def __init__(
+        self,
+        path: Path,
+        chunks: Iterator[bytes],
+        options: ReadOptions,
+        remarks: list[str | Note],
+        *,
+        every: bool,
+        top_lines: int = _TOP_LINES,
+    ) -> None:
+        top = b""
+        while (
+            top.count(b"\n") < top_lines and len(top) <= MAX_HEADER_BYTES and (chunk := next(chunks, None)) is not None
+        ):
+            top += chunk
+        lines = [line.decode() for line in top.removesuffix(b"\n").split(b"\n", _TOP_LINES)[:_TOP_LINES]]
+        grid = find_grid(path, lines)
+        header = read_header(path, lines, grid)
+        self._path, self._options, self._remarks, self._every = path, options, remarks, every
+        self._facts, self._own = gather_facts(header.pairs), find_description(path, lines[: grid.first_line])
+        given = replace(options, channel=None) if self._own else options
+        self._layout = layout = plan_layout(path, grid, header, self._facts, given, every=every)
+        if not layout.time:
+            settle_rate(path, found_hz=self._facts.rate_hz, given_hz=options.rate_hz)
+        self._parser = RowParser(path, grid, header, layout)
+        self._body = chain([top.split(b"\n", grid.first_line)[-1]], chunks)
+        self._series: dict[tuple[Key, int], Series] = {}
+        self._rows = 0
+
+    def read(self) -> Iterator[list[tuple[Series, Stamped]]]:
+        """Yield, for each stretch of lines, the samples of each series that may be chosen."""
+        for rows in self._parser.read(self._body):
+            yield list(self._parted(rows))
+            self._rows += len(rows.lines)
+
+    def chosen(self) -> list[Series]:
+        """Choose among the series so far."""
+        wanted = [series for series in self._series.values() if series.is_wanted]
+        if wanted and "series" in self._layout.keys.roles:
+            wanted = [wanted[index] for index in best_channels([series.channel for series in wanted])]
+        wanted.sort(key=lambda series: series.channel.order)
+        return wanted if self._every else sorted(wanted, key=lambda series: not series.valid)[:1]
+
+    def check(self) -> None:
+        """Refuse a log that, now that all of it is read, has too little of what is wanted."""
+        path, skipped, spoiled, chosen = self._path, self._parser.skipped, self._parser.spoiled, self.chosen()
+        if not self._series:
+            raise InputError(path, "holds no samples", "Check that the recording was saved")
+        if not chosen:
+            found = listing(dict.fromkeys(self._names().values()))
+            cause = f"has no channel or GPU named {self._layout.wanted!r}"
+            raise InputError(path, cause, f"Give --channel a column's name or one of: {found}")
+        if self._options.channel is None:
+            choose_channels(path, [series.channel for series in chosen], None)
+        if self._layout.keys.period and skipped.count:
+            cause = "holds several GPUs with no index column, and damaged lines hide which row is whose"
+            raise InputError(path, cause, "Add index to the query of nvidia-smi")
+        # One GPU's unreadable cells do not count against the others.
+        is_sound = any(2 * series.valid > series.collector.count for series in chosen)
+        if skipped.count + spoiled.count * (not is_sound) > max(self._rows / 2, 10):
+            first = (spoiled if spoiled.count > skipped.count else skipped).first
+            raise InputError(path, f"has many lines that cannot be read, from {first}", "Check that part of the file")
+
+    def describe(self, series: Series) -> tuple[Trace, Timeline]:
+        """Make the trace of what a series has collected so far."""
+        path, layout, options, own = self._path, self._layout, self._options, self._own
+        timeline = self._timeline(series)
+        names, unit, channel = self._names(), series.channel.unit.symbol, series.signal.channel.name
+        several = tuple(dict.fromkeys(names.values())) if len({key for key, _ in self._series}) > 1 else ()
+        if several:
+            title = names[series].replace(gpu_label(series.key.label), series.key.label)
+            channel = f"{channel} of {title}" if channel else title
+        trace = Trace(
+            str(path),
+            "text",
+            timeline.rate_hz,
+            timeline.read,
+            unit,
+            channel,
+            (*several, *filter(None, layout.channels)) if several else layout.channels,
+            infer_sensor(timeline.rate_hz, unit),
+            started=self._started(series.first_s),
+            device=names[series],
+            offset_s=series.first_s - min(each.first_s for each in self._series.values()),
+        )
+        if own:
+            # What powersig knew when it wrote the file is restored. If rows were added or removed, the stamps rule.
+            length, times = timeline.length, timeline.times
+            known = described_trace(path, "text", own, options, length=length, samples=timeline.samples, times=times)
+            if length == own.samples:
+                return known, timeline
+            trace = replace(known, rate_hz=trace.rate_hz, read=trace.read)
+        is_bare = unit == "W" and not layout.keys.columns and not layout.time
+        if is_bare and (period := alternation(timeline.samples.take(0, 2000))):
+            trace = trace.noting(
+                f"readings take turns among {period} levels; if those are GPUs, add index to the query"
+            )
+        return trace.noting(*timeline.warnings), timeline
+
+    def remarks(self, series: Series, *, is_whole: bool) -> list[str | Note]:
+        """List what the lines so far have shown that bears on a series."""
+        parser, names, chosen = self._parser, self._names(), self.chosen()
+        remarks = [*self._layout.warnings, *self._remarks, *parser.remarks()]
+        if parser.clock.is_ambiguous:
+            remarks.append("the dates could have the day or the month first, so the log is undated; write 2026-03-17")
+        every = list(self._series.values())
+        # Another quantity of a device that is read leaves no device out.
+        others = {names[each]: None for each in sorted(every, key=lambda each: each.channel.order)}
+        best = {names[every[index]] for index in best_channels([each.channel for each in every])}
+        is_keyed = "series" in self._layout.keys.roles
+        absent = [name for name in others if name not in map(names.get, chosen) and (name in best or not is_keyed)]
+        remarks += [*series.impossible.warnings(), *series.collector.notes, *left_out(absent, opened=len(chosen))]
+        stated = self._facts.samples if is_whole else None
+        return [*remarks, *count_warnings(stated=stated, found=series.collector.count)]
+
+    def _names(self) -> dict[Series, str]:
+        every = list(self._series.values())
+        return dict(zip(every, device_names([series.channel for series in every]), strict=True))
+
+    def _timeline(self, series: Series) -> Timeline:
+        stated_hz, longest = self._facts.rate_hz, max(self.chosen(), key=lambda each: each.collector.count)
+        if series.last_s == series.first_s and series is not longest and self._layout.time:
+            # A GPU that was polled only once has the pace of the others.
+            stated_hz = self._timeline(longest).rate_hz
+        return series.collector.timeline(stated_hz=stated_hz, given_hz=self._options.rate_hz)
+
+    def _started(self, first_s: float) -> str | None:
+        time, stated = self._layout.time, Clock(self._options.timezone)
+        if time and time.scale is None:
+            return self._parser.clock.date_of(first_s)
+        if time and time.epoch and abs(first_s) < 1e10:
+            return iso_date(time.epoch + timedelta(seconds=first_s), time.zone, 0)
+        stated_s = stated.seconds(self._facts.started)
+        return None if stated_s is None else stated.date_of(stated_s + first_s)
+
+    def _parted(self, rows: Rows) -> Iterator[tuple[Series, Stamped]]:
+        layout, period = self._layout, self._layout.keys.period
+        keys = [Key(label=f"GPU {number}") for number in range(period)] or list(map(layout.keys.identify, rows.keys))
+        # Cells that are spelled differently may give the same key.
+        firsts: dict[tuple[Key, str], int] = {}
+        merged = np.array([firsts.setdefault((key, key.slice), code) for code, key in enumerate(keys)], np.int64)
+        codes = (self._rows + np.arange(len(rows.lines))) % period if period else merged[rows.codes]
+        for (key, _), code in firsts.items():
+            own = np.flatnonzero(codes == code) if len(firsts) > 1 else slice(None)
+            times_s, samples, lines = rows.times_s[own], rows.samples[own], rows.lines[own]
+            for number, signal in enumerate(layout.signals if len(lines) else ()):
+                cells = () if period else rows.keys[code]
+                series = self._series.get((key, number)) or self._new(key, number, cells, float(times_s[0]))
+                keep = slice(None) if key.slice == series.key.slice else times_s > series.last_s + _REPEAT_S
+                if series.is_wanted and len(lines[keep]):
+                    values = reduce(np.fmax, samples[keep, signal.places].T)
+                    series.key, series.last_s = key, float(times_s[keep][-1])
+                    yield series, self._checked(series, Stamped(times_s[keep], values, lines[keep]))
+
+    def _new(self, key: Key, number: int, cells: tuple[str, ...], first_s: float) -> Series:
+        if len(self._series) == MAX_DEVICES:
+            raise InputError(self._path, f"names more than {MAX_DEVICES:,} GPUs", "Check its index column")
+        layout, signal = self._layout, self._layout.signals[number]
+        column, (host, gpu) = signal.channel, locate(signal.channel.name)
+        unit = column.unit if column.unit.symbol else unit_in_name(key.quantity) or column.unit
+        name = key.quantity if key.quantity and not is_power(column) else f"{key.quantity} {column.name}".strip()
+        channel = Channel(name, unit, place=(key.host or host, gpu_label(key.label) or gpu))
+        aliases = [cell for cell, role in zip(cells, layout.keys.roles, strict=True) if role in ("alias", "series")]
+        labels = (key.label, gpu_label(key.label))
+        spellings = {*map(simplify, (*aliases, *labels, key.host, key.quantity, *(key.host + each for each in labels)))}
+        is_wanted = layout.wanted is None or bool(
+            {simplify(layout.wanted), simplify(gpu_label(layout.wanted))} & spellings
+        )
+        time = layout.time
+        collector = Collector(self._path, is_timed=bool(time), is_clock=bool(time and (time.epoch or not time.scale)))
+        impossible = Tally("no possible power, so counted as invalid")
+        is_read = is_wanted and signal.places.stop > 0
+        self._series[key, number] = Series(key, signal, channel, is_read, collector, impossible, first_s)
+        return self._series[key, number]
+
+    def _checked(self, series: Series, batch: Stamped) -> Stamped:
+        """Scale the samples, mark as invalid those that cannot be readings, and place a LeCroy sequence's segments."""
+        unit, header, samples = series.channel.unit, self._parser.header, batch.samples
+        if not series.signal.channel.unit.symbol:
+            samples *= unit.scale
+        low, high = -(no_value := _NO_VALUE * min(unit.scale, 1)), no_value
+        if is_power(series.channel) and not self._own:
+            high = _MOST_MILLIWATTS / (1000 if unit.symbol == "W" else 1)
+            low = -high if series.signal.is_signed else 0
+        if low <= samples.min() <= samples.max() < high:
+            series.valid += len(samples)
+        else:
+            is_wrong = ((samples < low) | (samples >= high)) & np.isfinite(samples)
+            if len(odd := np.flatnonzero(is_wrong & (np.abs(samples) < no_value))):
+                series.impossible.add(int(batch.places[odd[0]]), f"{samples[odd[0]]:g} {unit.symbol}", len(odd))
+            samples[is_wrong] = np.nan
+            series.valid += int(np.count_nonzero(~np.isnan(samples)))
+        if header.triggers_s:
+            segments = (series.collector.count + np.arange(len(samples))) // header.segment_rows
+            return replace(batch, times_s=batch.times_s + np.take(header.triggers_s, segments, mode="clip"))
+        return batch
