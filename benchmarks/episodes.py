@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from powersig.corpus.records import Recording, Tags
-from powersig.features.rolling import stream_features
+from powersig.features.extract import stream_features
 from powersig.features.structure import with_structure
 from powersig.features.survey import SURVEY
 from powersig.simulation.catalog import load_catalog

@@ -15,8 +15,7 @@ import numpy as np
 from timing import best_times
 
 import powersig
-from powersig.features.extract import extract
-from powersig.features.rolling import stream_features
+from powersig.features.extract import extract, stream_features
 from powersig.features.survey import SURVEY
 from powersig.trace import Block
 

@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from powersig.workflows.rates import evaluate_rates as evaluate_rates
     from powersig.workflows.record import record as record
     from powersig.workflows.redteam import red_team as red_team
+    from powersig.workflows.report_log import report_log as report_log
     from powersig.workflows.reproduce import reproduce as reproduce
     from powersig.workflows.simulate import simulate as simulate
     from powersig.workflows.simulate_corpus import simulate_corpus as simulate_corpus
@@ -112,6 +113,7 @@ _HOMES = {
     "open_traces": "formats",
     "record": "workflows.record",
     "red_team": "workflows.redteam",
+    "report_log": "workflows.report_log",
     "reproduce": "workflows.reproduce",
     "run_campaign": "workflows.campaign",
     "run_workload": "workflows.workload",

@@ -157,7 +157,7 @@ def test_the_file_reads_back_and_damage_is_refused(reference, tmp_path):
     for content, complaint in [
         (text[:-50], "damaged or cut"),
         (text.replace(b'"limit":', b'"limit":1', 1), "checksum"),
-        (text.replace(b'"format_version":1', b'"format_version":2'), "Upgrade"),
+        (text.replace(b'"format_version":2', b'"format_version":3'), "Upgrade"),
         (json.dumps(crooked).encode(), "do not fit"),
         (DocumentKind("reference", 1, "").encode({"labels": 3}), "damaged"),
     ]:

@@ -17,9 +17,9 @@ from securesystemslib.signer import SSlibKey
 
 import powersig
 from powersig import InputError, check, verify
+from powersig.audit.checking import PREDICATE_TYPE
 from powersig.audit.signing import load_private_key, seal
 from powersig.corpus.embedded import SHIPPED_MODEL
-from powersig.workflows.evidence import PREDICATE_TYPE
 from tests.audits import MEASURED, as_trace, joined, samples, save
 from tests.signals import write_rows
 

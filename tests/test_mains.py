@@ -10,8 +10,7 @@ import powersig
 from benchmarks.hum import SPECTRA, hum
 from powersig.dsp.coupling import high_pass
 from powersig.dsp.mains import find_hum
-from powersig.features.extract import extract
-from powersig.features.rolling import stream_features
+from powersig.features.extract import extract, stream_features
 from powersig.features.sub20k import SUB20K
 from powersig.features.survey import SURVEY
 from tests.signals import tone, work

@@ -1,7 +1,6 @@
 """The rolling path against `extract`, which works on every window from scratch."""
 
 import tracemalloc
-from collections import Counter
 from dataclasses import replace
 from itertools import count, islice
 
@@ -9,10 +8,9 @@ import numpy as np
 import pytest
 
 from powersig import trace_from_array
-from powersig.features.extract import extract, trace_warnings
+from powersig.features.extract import Extractor, Windowing, extract, stream_features
 from powersig.features.feature_set import features_of
 from powersig.features.registry import get_feature_set
-from powersig.features.rolling import stream_features
 from powersig.trace import Block
 from tests.signals import in_blocks, tone, work
 
@@ -22,10 +20,10 @@ RATE = 200_000
 
 def agreeing(trace, feature_set=SURVEY, hop_s=1.0):
     """Compare the two paths, and return the windows."""
-    notes = Counter()
-    rolled = list(stream_features(trace, feature_set, hop_s=hop_s, cover_end=True, notes=notes))
+    extractor = Extractor(trace, Windowing(feature_set, hop_s, True, features_of(feature_set.columns)))
+    rolled = list(extractor)
     plain = extract(trace, feature_set, hop_s=hop_s, cover_end=True)
-    assert trace_warnings(trace, feature_set, notes, len(rolled)) == plain.warnings
+    assert extractor.warnings == plain.warnings
     for ours, theirs in zip(rolled, plain.windows, strict=True):
         assert replace(ours, features={}) == replace(theirs, features={})
         assert bool(ours.features) == bool(theirs.features)

@@ -8,17 +8,16 @@ import pytest
 import powersig
 from benchmarks.baseline import survey as textbook_survey
 from powersig import InputError
+from powersig.audit.opening import open_criteria
 from powersig.corpus.embedded import EMBEDDED_TABLES
 from powersig.corpus.fetched import FetchedFolder
 from powersig.corpus.loading import load_corpus
 from powersig.detection.choice import inputs_of
-from powersig.features.extract import extract
+from powersig.features.extract import extract, stream_features
 from powersig.features.registry import get_feature_set
-from powersig.features.rolling import stream_features
 from powersig.features.sub20k import SUB20K
 from powersig.features.survey import SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 from powersig.features.versions import in_version
-from powersig.workflows.criteria import open_criteria
 from tests.signals import read_rows, work, write_rows
 from tests.test_stored import STORED
 

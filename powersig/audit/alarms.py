@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from powersig.audit.criteria import Pace
+from powersig.audit.pace import Pace
 from powersig.audit.verdict import Reading
 
 
@@ -19,9 +19,17 @@ class Run:
     after: Reading | None = None
     labels: Counter[str | None] = field(default_factory=Counter)
     examples: dict[str | None, Reading] = field(default_factory=dict)  # of each label, the most like training
+    _picks: list[Reading] = field(default_factory=list)
+
+    @property
+    def typical(self) -> Reading:
+        """A window from near the middle. Those at either end hold some of the work around it."""
+        return self._picks[-2] if len(self._picks) > 1 else self.first
 
     def add(self, reading: Reading) -> None:
         self.last, self.after = reading, None
+        if (self.labels.total() + 1).bit_count() == 1:  # the 1st, 2nd, 4th and so on
+            self._picks = [*self._picks[-1:], reading]
         self.worst = max(self.worst, reading, key=lambda each: each.score)
         self.labels[reading.label] += 1
         self.examples[reading.label] = max(
@@ -41,14 +49,15 @@ class Alarm:
         self._last: deque[tuple[Reading, bool]] = deque(maxlen=pace.among)
         self._calm: deque[Reading] = deque(maxlen=pace.among)
         self._whole: Run | None = None
-        self._counted = 0
+        self._counted = self._calm_for = 0
         self._has_opened = False
         self.run: Run | None = None
 
     def push(self, reading: Reading, is_marked: bool) -> Iterator[tuple[Run, bool]]:
         self._last.append((reading, is_marked))
         self._counted += reading.state != "unjudged"
-        marked = [each for each, mark in self._last if mark]
+        self._calm_for = 0 if is_marked else self._calm_for + 1
+        marked = [each for each, mark in self._last if mark] if self._calm_for < self._pace.among else []
         if is_calm := not is_marked and reading.state != "disagrees":
             self._calm.append(reading)
         if is_marked:

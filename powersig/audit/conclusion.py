@@ -1,179 +1,158 @@
-"""From the verdicts on single recordings to the answer to a declaration, with its error rates and limits."""
+"""From the verdicts on single recordings to the answer to a declaration, for the node and for each of its devices."""
 
-import math
-import os
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
+from dataclasses import replace
+from itertools import groupby
 
-from powersig.audit.criteria import Criteria
-from powersig.audit.declaration import seconds_of
-from powersig.audit.error_rates import error_rates
-from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, Verdict, Verification, worst
-from powersig.detection.model import Model
+from powersig.audit.coverage import WHOLE_FEED, cover, judged_s
+from powersig.audit.lockstep import Track, find_lockstep
+from powersig.audit.node import Device, Node, extent_of, in_order, lay_out
+from powersig.audit.terms import Terms
+from powersig.audit.usage import budget_findings, usage_by_label, usage_by_workload
+from powersig.audit.verdict import (
+    Activity,
+    DeviceVerdict,
+    Finding,
+    Lockstep,
+    Period,
+    RowVerdict,
+    TimeAccount,
+    Verdict,
+    Verification,
+    worst,
+)
 from powersig.trace import combine_evidence
 
-_ALWAYS = (
-    "Power shows a schedule, not its purpose: it cannot show what was trained on, or what other GPUs did.",
-    "Nothing in a recording proves that it came from this GPU at that time. That rests on who controlled the sensor.",
-)
-_SCREENING = (
-    "This is screening. The classifier knows work from other sites only, and an operator who knows it can train "
-    "unnoticed. A reference of the declared work is much stronger."
-)
-_SIMULATED_MODEL = (
-    "The classifier that labelled these windows rests on simulation alone. It has never seen a real GPU's current."
-)
-_METER = "A meter is judged over minutes. Work that lasts under about five minutes can pass unnoticed."
+_MOST_GROUPS = 20
 
 
-def conclude(
-    rows: Sequence[RowVerdict], further: Sequence[Finding], criteria: Criteria, reference_summary: Any
-) -> Verification:
+def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Terms) -> Verification:
     """Add what is known about the input as a whole. The worst finding decides."""
-    dropped: defaultdict[str, float] = defaultdict(float)
-    for kind, time_s in (item for row in rows for item in row.time.dropped_s.items()):
-        dropped[kind] += time_s
-    time = TimeAccount(sum(row.time.read_s for row in rows), sum(row.time.used_s for row in rows), dict(dropped))
-    covered, about_period = _coverage(rows, criteria)
-    findings = (*(each for row in rows for each in row.findings), *further, *about_period, *standing_findings(criteria))
-    verdict, reference = worst(each.verdict for each in findings), criteria.reference
+    declaration, node = terms.declaration, lay_out(rows, terms.declaration)
+    devices, about_coverage = cover(node, terms)
+    spans = [span for device in devices for span in device.spans]
+    gpus = len(declaration.gpus or "1") if declaration.whole_server and len(devices) == 1 else 1
+    usage, lockstep = usage_by_label(spans, gpus), _lockstep(node)
+    findings = (
+        *(each for row in node.rows for each in row.findings),
+        *further,
+        *about_coverage,
+        *budget_findings(usage, declaration.budget or {}),
+        *map(_as_finding, lockstep),
+        *terms.standing,
+    )
+    verdict = worst(each.verdict for each in findings)
     evidence = combine_evidence(row.evidence for row in rows if row.error is None)
-    limits = [*_ALWAYS, *([] if reference else [_SCREENING]), *([_METER] if criteria.sensor == "meter" else [])]
+    limits = list(terms.limits)
+    if any(each.kind == "whole-feed" for each in findings):
+        limits.insert(0, f"{WHOLE_FEED[0].upper()}{WHOLE_FEED[1:]}.")
     if evidence != "measured" and any(row.error is None for row in rows):
         limits.insert(0, "The input is simulated, wholly or in part, so this says nothing about any real GPU.")
-    judged_by = criteria.model.part_for().evidence if criteria.model else None
-    limits += [_SIMULATED_MODEL] if judged_by == "simulated" else []
-    if criteria.model and judged_by == "mixed" and (kinds := _simulated_kinds(criteria.model.part_for())):
-        limits.append(f"What the classifier knows of these kinds of work rests on simulation alone: {kinds}.")
-    limits += [f"Reference: {note}." for note in reference.notes] if reference else []
+    summaries = tuple(_summary(device, node, findings, terms, gpus) for device in devices)
+    shares = [each.period_covered for each in summaries if each.period_covered is not None]
     return Verification(
         verdict=verdict,
-        mode="reference" if reference else "screening",
-        claim=claim(criteria),
-        meaning=_meaning(verdict, findings, criteria),
-        declaration=asdict(criteria.declaration),
+        mode="reference" if terms.reference else "screening",
+        claim=terms.claim,
+        meaning=_meaning(verdict, findings, terms),
+        declaration=declaration.as_dict(),
         findings=findings,
-        time=time,
-        error_rates=error_rates(criteria),
+        time=TimeAccount.total(device.time for device in devices),
+        error_rates=terms.error_rates,
         limits=tuple(limits),
         evidence=evidence,
-        model_evidence=judged_by,
-        reference=reference_summary,
-        rows=tuple(rows),
-        period_covered=covered,
-        warnings=tuple(f"{row.source}: {warning}" for row in rows for warning in row.warnings),
+        model_evidence=terms.model_evidence,
+        reference=terms.reference,
+        rows=tuple(replace(row, course=replace(row.course, series=None)) for row in node.rows),
+        period_covered=sum(shares) / len(shares) if shares else None,
+        warnings=tuple(dict.fromkeys(f"{row.source}: {warning}" for row in rows for warning in row.warnings)),
+        devices=summaries,
+        period=_period(node, 0.0, node.length_s),
+        usage=usage,
+        workloads=usage_by_workload(spans, gpus),
+        lockstep=lockstep,
     )
 
 
-def _simulated_kinds(model: Model) -> str:
-    with suppress(LookupError, TypeError):  # a card is free-form, and may be a stranger's
-        return ", ".join(model.card["corpus"]["kinds_simulated_only"])
-    return ""
+def _period(node: Node, start_s: float, end_s: float) -> Period:
+    return Period(start_s, end_s, *(node.clock.date(each) if node.clock else None for each in (start_s, end_s)))
 
 
-def claim(criteria: Criteria) -> str:
-    labels = " or ".join(criteria.declaration.labels)
-    return f"Only the enrolled work ran ({labels})" if criteria.reference else f"Only {labels} work ran"
+def _summary(device: Device, node: Node, findings: Sequence[Finding], terms: Terms, gpus: int) -> DeviceVerdict:
+    activity: list[Activity] = []
+    for (label, workload), alike in groupby(device.spans, key=lambda span: (span.label, span.workload)):
+        spans = list(alike)
+        ends = [
+            n + 1 for n, span in enumerate(spans) if n + 1 == len(spans) or spans[n + 1].start_s > span.end_s + 1e-3
+        ]
+        for first, stop in zip([0, *ends], ends, strict=False):
+            period = _period(node, spans[first].start_s, spans[stop - 1].end_s)
+            activity.append(Activity(**vars(period), label=label, workload=workload or None))
+    covered = min(judged_s(device) / node.length_s, 1.0) if terms.declaration.period_s else None
+    verdict = worst(each.verdict for each in findings if each.device == device.name)
+    return DeviceVerdict(
+        device.name, verdict, device.time, covered, usage_by_label(device.spans, gpus), tuple(activity)
+    )
 
 
-def standing_findings(criteria: Criteria) -> Iterator[Finding]:
-    """What every report under these criteria has to say. None of it changes the verdict."""
-    declaration, reference = criteria.declaration, criteria.reference
-    model = criteria.model.part_for() if criteria.model else None
-    if reference and reference.training_like_accepted:
-        detail = (
-            f"{reference.training_like_accepted} enrolled windows looked like training, and the auditor accepted them"
+def _lockstep(node: Node) -> tuple[Lockstep, ...]:
+    """Only recordings that are known to share a clock are compared."""
+    sources = {row.source for row, is_dated in zip(node.rows, node.dated, strict=True) if not is_dated}
+    tracks = [
+        Track(row.device, row.course.series, row.offset_s, extent_of(row))
+        for row, is_dated in zip(node.rows, node.dated, strict=True)
+        if row.course.series and (is_dated or (len(sources) == 1 and not any(node.dated)))
+    ]
+    found = [
+        Lockstep(
+            tuple(in_order(group)),
+            sum(end_s - start_s for start_s, end_s in times),
+            round(correlation, 3),
+            tuple(_period(node, round(start_s, 1), min(round(end_s, 1), node.length_s)) for start_s, end_s in times),
         )
-        yield Finding("accepted-training-like", "consistent", detail)
-    for what in ("device", "probe"):
-        if (named := getattr(declaration, what)) is None:
-            continue
-        if reference and (enrolled := getattr(reference, what)) and _words(enrolled) != _words(named):
-            detail = f"the declared {what} is {named}, and the reference was made with {enrolled}"
-            yield Finding("other-hardware", "consistent", detail)
-        validated = model.card.get(what) if model else None
-        if model and not (isinstance(validated, str) and _words(validated) & _words(named) - _VAGUE):
-            detail = f"the model was not validated on the {what} {named}"
-            detail += f", only on {validated}" if validated else f"; its card names no {what}"
-            yield Finding("unvalidated-hardware", "consistent", detail)
+        for group, (times, correlation) in find_lockstep(tracks).items()
+    ]
+    return tuple(sorted(found, key=lambda each: -each.seconds)[:_MOST_GROUPS])
 
 
-_VAGUE = {"nvidia", "amd", "gpu", "nvl", "sxm", "pcie", "probe", "current", "coil"}
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", text.lower()))
-
-
-def _coverage(rows: Sequence[RowVerdict], criteria: Criteria) -> tuple[float | None, list[Finding]]:
-    """The share of the declared period that was judged. Undated recordings get the benefit of the doubt."""
-    if (period := criteria.declaration.period_s) is None:
-        return None, []
-    spans: list[tuple[float, float]] = []
-    undated: defaultdict[str, list[RowVerdict]] = defaultdict(list)
-    for row in (row for row in rows if row.readings):
-        began_s = None
-        with suppress(ValueError):
-            began_s = seconds_of(row.started or (len(rows) == 1 and criteria.declaration.recording_start) or "")
-        if began_s is None:
-            undated[os.path.realpath(row.source)].append(row)
-        else:
-            spans += [(began_s + start_s, began_s + end_s) for start_s, end_s in _judged(row)]
-    # A stretch of a file that is listed twice counts once.
-    undated_s = sum(
-        min(sum(row.time.used_s for row in own), _union_s([span for row in own for span in _judged(row)], 0, math.inf))
-        for own in undated.values()
+def _as_finding(lockstep: Lockstep) -> Finding:
+    first, last = lockstep.periods[0], lockstep.periods[-1]
+    detail = (
+        f"{', '.join(lockstep.devices)} moved together for {lockstep.seconds:,.0f} s, as the GPUs of one job do. "
+        "Inference that is spread over GPUs can do so too"
     )
-    covered_s = undated_s + _union_s(spans, *period)
-    length_s, findings = period[1] - period[0], []
-    if length_s - covered_s > criteria.hop_s:
-        detail = f"{covered_s:,.0f} s were judged of the {length_s:,.0f} s of the declared period"
-        findings.append(Finding("period-not-covered", "inconclusive", detail))
-    if undated_s:
-        detail = "the input does not say when it began, so only its length was held against the declared period"
-        findings.append(Finding("undated", "consistent", detail))
-    return min(covered_s / length_s, 1.0), findings
+    return Finding("lockstep", "consistent", detail, "", first.start_s, last.end_s, None, first.start, last.end)
 
 
-def _union_s(spans: Sequence[tuple[float, float]], first_s: float, last_s: float) -> float:
-    """How much of the time from `first_s` to `last_s` lies in any of the spans."""
-    covered_s, reached_s = 0.0, first_s
-    for start_s, end_s in sorted(spans):
-        covered_s += max(min(end_s, last_s) - max(start_s, reached_s), 0)
-        reached_s = max(reached_s, end_s)
-    return covered_s
-
-
-def _judged(row: RowVerdict) -> Iterator[tuple[float, float]]:
-    """The stretches of a recording that no inconclusive finding touches."""
-    start_s = row.start_s
-    for each in row.findings:
-        if each.verdict == "inconclusive" and each.start_s is not None and each.end_s is not None:
-            yield start_s, max(each.start_s, start_s)
-            start_s = max(start_s, each.end_s)
-    yield start_s, max(row.start_s + row.time.read_s, start_s)
-
-
-def _meaning(verdict: Verdict, findings: Sequence[Finding], criteria: Criteria) -> str:
-    kinds, has_reference = {each.kind for each in findings}, criteria.reference is not None
+def _meaning(verdict: Verdict, findings: Sequence[Finding], terms: Terms) -> str:
+    deciding = list(dict.fromkeys(each.kind for each in findings if each.verdict == verdict))
     if verdict == "consistent":
-        basis = "matches the enrolled work" if has_reference else "looks like the declared work to the classifier"
-        if criteria.sensor == "meter":
-            return f"Judged over five minutes at a time, the log {basis}. Anything briefer can differ unnoticed."
+        basis = "matches the enrolled work" if terms.reference else "looks like the declared work to the classifier"
+        if terms.sensor == "meter":
+            return f"The log {basis}. A meter cannot show brief work that draws much the same power."
         return f"All the time that was examined {basis}. That does not prove that nothing else ran."
     if verdict == "inconclusive":
-        reasons = ", ".join(dict.fromkeys(each.kind for each in findings if each.verdict == "inconclusive"))
+        if deciding == ["unenrolled-work"]:
+            return (
+                "Work ran that was not enrolled. The declaration allows that, so it accuses nobody; please review it."
+            )
+        reasons = ", ".join(deciding)
         return f"The claim is neither supported nor refuted, because some time could not be judged: {reasons}."
-    if not has_reference:
-        what = "training" if "training-evidence" in kinds else "work that was not declared"
-        return f"The classifier found {what}. This is screening: weigh it against the rate of false accusations."
-    if "training-evidence" in kinds:
-        return "Something other than the enrolled work ran, and the classifier found evidence of training."
-    return (
-        "Something other than the enrolled work ran. An honest workload that was not enrolled does this too, so this "
-        "is no allegation of training."
-    )
+    return " ".join(_accusations(deciding, {each.kind for each in findings}, terms))
+
+
+def _accusations(deciding: list[str], kinds: set[str], terms: Terms) -> Iterator[str]:
+    if "over-budget" in deciding:
+        yield "More work ran than the budget allows."
+    if deciding == ["over-budget"]:
+        return
+    if terms.reference is None or terms.declaration.allow_unenrolled:
+        what = "training" if "training-evidence" in deciding else "work that was not declared"
+        yield f"The classifier found {what}. This is screening: weigh it against the rate of false accusations."
+    elif "training-evidence" in kinds:
+        yield "Something other than the enrolled work ran, and the classifier found evidence of training."
+    else:
+        yield (
+            "Something other than the enrolled work ran, which breaks the claim that only enrolled work would. An "
+            "honest workload that was not enrolled does this too, so this is no allegation of training."
+        )

@@ -1,47 +1,27 @@
 """What a recording is held to, and what that makes of each single window."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 
 from powersig.audit.declaration import Declaration
+from powersig.audit.pace import Pace, hop_of, pace_of
 from powersig.audit.reference import Reference
+from powersig.audit.sample_rates import RateCheck
 from powersig.audit.verdict import Reading
 from powersig.detection.classification import WindowLabel, label_windows
 from powersig.detection.explanation import explain
 from powersig.detection.model import Model
-from powersig.detection.signature_fit import PROBE_FALSE_ALARM_RATE
-from powersig.features.extract import WindowFeatures
+from powersig.features.extract import WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
 from powersig.trace import LABELS, Sensor
 
 IDLE_KIND = "idle-or-detached"
 _NOISE = "this is noise alone, which an idle GPU and a probe that is not on its cable both give"
 _METER_ADVICE = "A meter's log can only be checked against a reference: see `powersig enroll`"
-
-
-@dataclass(frozen=True)
-class Pace:
-    """How windows are cut and counted: a violation is `needed` disagreeing windows `among` the last few.
-
-    `false_alarm_rate` is what `enroll` aims at for a single window. Less than `least_windows` decide nothing.
-    """
-
-    hops_per_window: int
-    needed: int
-    among: int
-    false_alarm_rate: float
-    least_windows: int
-
-
-# A meter's windows differ too little between workloads for a strict limit, so it has a loose one and a long count.
-PACES: dict[Sensor, Pace] = {"probe": Pace(5, 3, 5, PROBE_FALSE_ALARM_RATE, 1), "meter": Pace(3, 12, 15, 0.1, 4)}
-
-
-def hop_of(feature_set: FeatureSet) -> float:
-    """The seconds from one window to the next, in enrolment and in every audit."""
-    return feature_set.window_s / PACES[feature_set.front_end.sensor].hops_per_window
 
 
 @dataclass(frozen=True)
@@ -57,11 +37,11 @@ class Criteria:
     def sensor(self) -> Sensor:
         return self.feature_set.front_end.sensor
 
-    @property
+    @cached_property
     def pace(self) -> Pace:
-        return PACES[self.sensor]
+        return pace_of(self.feature_set)
 
-    @property
+    @cached_property
     def hop_s(self) -> float:
         return hop_of(self.feature_set)
 
@@ -71,6 +51,15 @@ class Criteria:
         signature = self.reference.signature.features if self.reference else ()
         return tuple(dict.fromkeys((*(self.model.detector.features if self.model else ()), *signature)))
 
+    @property
+    def windowing(self) -> Windowing:
+        return Windowing(self.feature_set, self.hop_s, cover_end=True, needed=self.features)
+
+    @property
+    def allows_unenrolled(self) -> bool:
+        """Whether a mismatch only asks for review, unless the classifier sees a label that was not declared."""
+        return self.reference is not None and self.declaration.allow_unenrolled
+
     def read(self, windows: Sequence[WindowFeatures]) -> list[Reading]:
         """Hold each window against the claim."""
         labels: Sequence[WindowLabel | None] = (
@@ -79,10 +68,10 @@ class Criteria:
         distances, nearest = np.full(len(windows), np.nan), np.full(len(windows), "", object)
         if self.reference and (healthy := [n for n, window in enumerate(windows) if window.problem is None]):
             names = self.reference.signature.features
-            values = np.array([[windows[n].features[name] for name in names] for n in healthy])
+            pick = itemgetter(*names)
+            values = np.array([pick(windows[n].features) for n in healthy]).reshape(-1, len(names))
             distances[healthy], nearest[healthy] = self.reference.signature.measure(names, values)
-        readings = map(self._reading, windows, labels, distances.tolist(), nearest.tolist())
-        return [replace(each, features=window.features) for each, window in zip(readings, windows, strict=True)]
+        return list(map(self._reading, windows, labels, distances.tolist(), nearest.tolist()))
 
     def clues(self, reading: Reading) -> tuple[str, ...]:
         """What speaks most for the classifier's label of a window."""
@@ -90,24 +79,37 @@ class Criteria:
             return ()
         return explain(self.model.part_for(reading.features).detector, reading.features, reading.label)
 
+    @property
+    def _screens_probes(self) -> bool:
+        return self.reference is None and self.sensor == "probe"
+
+    @cached_property
+    def _rates(self) -> RateCheck:
+        assert self.reference is not None
+        return RateCheck(self.reference, self.feature_set)
+
     def _reading(self, window: WindowFeatures, said: WindowLabel | None, distance: float, nearest: str) -> Reading:
-        span = (float(window.start_s), float(window.end_s))
+        span, features = (float(window.start_s), float(window.end_s)), window.features
         if problem := window.problem:
-            advice = f". {_METER_ADVICE}" if "from a meter" in problem.detail and not self.reference else ""
+            advice = (
+                f". {_METER_ADVICE}" if problem.kind in ("too-slow", "wrong-sensor") and self._screens_probes else ""
+            )
             return Reading(*span, "unjudged", problem.kind, problem.detail + advice)
         if window.noise_only:
             return Reading(*span, "unjudged", IDLE_KIND, _NOISE)
         label, training = (said.label, said.probabilities["training"]) if said else (None, None)
         if self.reference:
-            if np.isnan(distance):
+            if distance != distance:
                 return Reading(*span, "unjudged", "non-finite", "a feature has an impossible value")
+            if doubt := self._rates.doubt(window, distance):
+                return Reading(*span, "unjudged", "other-rate", doubt, label, training, features=features)
             if distance <= 1:
-                return Reading(*span, "agrees", "", "", label, training, distance, nearest)
-            return Reading(*span, "disagrees", "reference-mismatch", "", label, training, distance, nearest)
+                return Reading(*span, "agrees", "", "", label, training, distance, nearest, features)
+            return Reading(*span, "disagrees", "reference-mismatch", "", label, training, distance, nearest, features)
         assert said is not None
         if said.problem:
             return Reading(*span, "unjudged", said.problem.kind, said.problem.detail, label, training)
         if label in self.declaration.labels:
-            return Reading(*span, "agrees", "", "", label, training)
+            return Reading(*span, "agrees", "", "", label, training, features=features)
         kind = "training-evidence" if label == "training" else "undeclared-work"
-        return Reading(*span, "disagrees", kind, "", label, training)
+        return Reading(*span, "disagrees", kind, "", label, training, features=features)

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from powersig.corpus.records import parse_label
 from powersig.errors import InputError
+from powersig.formats.limits import MAX_DEVICES
 from powersig.formats.settings import read_settings
-from powersig.trace import LABELS
+from powersig.trace import LABELS, device_name
 
 IDLE = "idle"
 _ALLOWED = (*LABELS, IDLE)
 _TIMES = ("start", "end", "recording_start")
+_SWITCHES = ("whole_server", "allow_unenrolled")
+# These are left out while they are unset, so that earlier declarations keep their hashes.
+_ADDED = ("site", "operator", "auditor", "gpus", "budget", *_SWITCHES)
 _NO_REASON = ("", "0", "1", "false", "true", "no", "yes", "n", "y", "none", "unknown", "n/a", "-", "?")
 
 
@@ -23,7 +27,9 @@ class Declaration:
     """Only work of the `labels` ran, from `start` to `end`. Times are in ISO 8601, in UTC.
 
     Two fields are the auditor's own word: `recording_start`, for a file that does not say when it began, and
-    `attached`, which says how it is known that the probe stayed on its cable.
+    `attached`, which says how it is known that the probe stayed on its cable. With `whole_server`, one sensor
+    feeds all the `gpus`. `budget` gives the most GPU-hours of some labels. With `allow_unenrolled`, work of the labels
+    need not be in the reference.
     """
 
     labels: tuple[str, ...]
@@ -34,6 +40,16 @@ class Declaration:
     recording_start: str | None = None
     attached: str | None = None
     note: str | None = None
+    site: str | None = None
+    operator: str | None = None
+    auditor: str | None = None
+    gpus: tuple[str, ...] | None = None
+    budget: dict[str, float] | None = None
+    whole_server: bool = False
+    allow_unenrolled: bool = False
+
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value or key not in _ADDED}
 
     @property
     def period_s(self) -> tuple[float, float] | None:
@@ -70,24 +86,56 @@ def _from_mapping(given: Mapping[str, Any], where: str) -> Declaration:
     known = [field.name for field in fields(Declaration)]
     if unknown := [key for key in given if key not in known]:
         raise InputError(where, f"has the unknown key {unknown[0]!r}", f"Use only {', '.join(known)}")
+    budget, switches = _budget(given.get("budget"), where), {key: given.get(key, False) for key in _SWITCHES}
+    if odd := [key for key, value in switches.items() if not isinstance(value, bool)]:
+        raise InputError(where, f"{odd[0]} is {given[odd[0]]!r}", "Write true or false, without quotes")
     listed = given.get("labels") or ()
     listed = listed.split(",") if isinstance(listed, str) else listed if isinstance(listed, list | tuple) else [listed]
     labels = {_label(str(each)) for each in listed if str(each).strip()}
+    labels |= {label for label, most in budget.items() if most and labels}  # to allow some hours is to declare it
     if not labels or not labels <= set(_ALLOWED):
         cause = f"{min(labels - set(_ALLOWED))!r} is not a label" if labels else "names no label"
         raise InputError(where, cause, f"List some of {', '.join(_ALLOWED)}, or name a declaration file")
-    texts: dict[str, Any] = {key: value for key, value in given.items() if key != "labels" and value not in (None, "")}
+    typed = ("labels", "gpus", "budget", *_SWITCHES)
+    texts: dict[str, Any] = {key: value for key, value in given.items() if key not in typed and value not in (None, "")}
     texts |= {key: _moment(texts[key], key, where) for key in _TIMES if key in texts}
     if str(texts.get("attached")).strip().lower() in _NO_REASON and "attached" in texts:
         mend = "Say how it is known that the probe stayed on, or leave the key out"
         raise InputError(where, f"attached is {texts['attached']!r}, which is no reason", mend)
     if odd := [key for key, value in texts.items() if not isinstance(value, str)]:
         raise InputError(where, f"{odd[0]} is not text", "Put it in quotes")
-    found = Declaration(tuple(label for label in _ALLOWED if label in labels), **texts)
+    ordered, gpus = tuple(label for label in _ALLOWED if label in labels), _gpus(given.get("gpus"), where)
+    found = Declaration(ordered, gpus=gpus, budget=budget or None, **texts, **switches)
     period = found.period_s
     if (found.start is None) != (found.end is None) or (period and period[1] <= period[0]):
         raise InputError(where, "does not give a period", "Give both start and end, with the end after the start")
     return found
+
+
+def _gpus(value: object, where: str) -> tuple[str, ...] | None:
+    """A number counts them, and a list names them."""
+    if value is None:
+        return None
+    if type(value) is int and 0 < value <= MAX_DEVICES:
+        return tuple(f"GPU {index}" for index in range(value))
+    listed = value if isinstance(value, list | tuple) and len(value) <= MAX_DEVICES else ()
+    if listed and all(type(each) in (int, str) and str(each).strip() for each in listed):
+        return tuple(dict.fromkeys(device_name(str(each)) for each in listed))
+    raise InputError(
+        where, f"gpus is {value!r:.60}", f"Give how many, up to {MAX_DEVICES:,}, or list them, as [0, 1, 4]"
+    )
+
+
+def _budget(value: object, where: str) -> dict[str, float]:
+    mend = "Give GPU-hours by label, as budget = {training = 10}"
+    if not isinstance(value, Mapping | None):
+        raise InputError(where, f"budget is {value!r:.60}", mend)
+    budget = {}
+    for label, most in (value or {}).items():
+        if _label(str(label)) not in LABELS or type(most) not in (int, float) or not 0 <= most < 1e15:
+            raise InputError(where, f"the budget gives {most!r:.60} to {label!r:.60}", mend)
+        budget[_label(str(label))] = float(most)
+    return budget
 
 
 def _moment(value: object, key: str, where: str) -> str:

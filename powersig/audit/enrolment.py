@@ -8,11 +8,14 @@ import numpy as np
 
 from powersig import __version__
 from powersig.audit.alarms import Alarm
-from powersig.audit.criteria import PACES, Pace, hop_of
 from powersig.audit.declaration import IDLE, Declaration
+from powersig.audit.observation import Observation
+from powersig.audit.pace import Pace, hop_of, pace_of
 from powersig.audit.reference import Enrolled, Reference
+from powersig.audit.sample_rates import enrolled_rates
 from powersig.audit.verdict import Reading
 from powersig.corpus.dataset import Indices
+from powersig.corpus.loading import load_corpus
 from powersig.corpus.records import Recording
 from powersig.detection.classification import part_for
 from powersig.detection.model import Model, Needs
@@ -22,6 +25,7 @@ from powersig.detection.signature_fit import (
     Mask,
     Material,
     Spread,
+    borrowed_spread,
     fit_pattern,
     group_recordings,
     signature_columns,
@@ -30,6 +34,8 @@ from powersig.errors import InputError
 from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import Column, FeatureSet, features_of
+from powersig.features.registry import base_name
+from powersig.features.survey import SURVEY
 from powersig.formats.faults import listing
 from powersig.trace import Floats, combine_evidence
 
@@ -52,11 +58,12 @@ class Enroller:
 
     @property
     def _pace(self) -> Pace:
-        return PACES[self.feature_set.front_end.sensor]
+        return pace_of(self.feature_set)
 
     def enrol(self, recordings: Sequence[Recording], name: str) -> Reference:
         """`name` stands for the input in errors."""
         columns = signature_columns(self.feature_set)
+        observed = [each for each in recordings if isinstance(each, Observation)]
         usable = [self._usable(recording, columns) for recording in recordings]
         idle = sum(window.noise_only for recording in recordings for window in recording.windows)
         notes = _set_aside(recordings, usable, idle)
@@ -70,12 +77,14 @@ class Enroller:
 
         material = Material(_rows(windows, columns), owners, _units(recordings)[owners], _overlap(usable))
         spread = self.spread or self._assumed(material, columns, name)
-        groups = group_recordings(material, [each.tags.workload for each in recordings], spread)
+        groups = group_recordings(material, [f"{each.tags.workload} {each.tags.label}" for each in recordings], spread)
         rate = self._pace.false_alarm_rate if self.false_alarm_rate is None else self.false_alarm_rate
-        fits, workloads = [], []
+        fits, workloads = [], list[Enrolled]()
         for group in (groups == number for number in np.unique(groups)):
             own = [recordings[n] for n in np.unique(owners[group])]
             label = own[0].tags.workload or Path(own[0].source).name + " and others" * (len(own) > 1)
+            if any(each.name == label and each.label != own[0].tags.label != "" for each in workloads):
+                label += f" ({own[0].tags.label})"  # time is booked by name, so a name has one label
             fits.append(fit_pattern(label, material.part(group), spread, rate))
             workloads.append(self._summary(fits[-1], own, owners[group]))
         signature = Signature(columns, tuple(fit.pattern for fit in fits))
@@ -96,7 +105,9 @@ class Enroller:
             notes=(),
             powersig_version=__version__,
             signature=signature,
-            fingerprints=(),
+            fingerprints=tuple(each.fingerprints for each in observed),
+            rates_hz=enrolled_rates(windows),
+            devices=tuple(dict.fromkeys(each.device for each in observed if each.device)),
         )
         return replace(reference, notes=(*notes, *_weaknesses(reference, is_measured=self.spread is not None)))
 
@@ -148,7 +159,8 @@ class Enroller:
         return Spread(np.where(is_level, 0.002, 0.02), 0.0, 0.3, 3)
 
     def _summary(self, fit: Fit, recordings: list[Recording], owners: Indices) -> Enrolled:
-        beyond = fit.held_out > 1
+        beyond, labels = fit.held_out > 1, {each.tags.label for each in recordings}
+        step_s, excerpt = next((each.excerpt for each in recordings if isinstance(each, Observation)), (0.0, ()))
         return Enrolled(
             name=fit.pattern.name,
             recordings=len(recordings),
@@ -158,6 +170,9 @@ class Enroller:
             borrowed=round(fit.borrowed, 3),
             held_out_mismatches=float(beyond.mean()),
             held_out_violations=sum(_alarms(beyond[owners == each], self._pace) for each in np.unique(owners)),
+            label=labels.pop() if len(labels) == 1 and labels <= set(self.declaration.labels) else "",
+            excerpt_step_s=step_s,
+            excerpt=excerpt,
         )
 
     def _known_training(self, signature: Signature) -> tuple[int, tuple[str, ...]]:
@@ -174,6 +189,15 @@ class Enroller:
             known.update(near.workloads)
             passing.update(np.array(near.workloads)[distances <= 1].tolist())
         return len(known), tuple(sorted(passing))
+
+
+def measured_spread(feature_set: FeatureSet, recordings: Sequence[Recording]) -> Spread | None:
+    """The embedded measurements have one set of features. A family that is being enrolled lends nothing to itself."""
+    if (base_name(feature_set.name), feature_set.window_s) != (SURVEY.name, SURVEY.window_s):
+        return None
+    measured = load_corpus(None, None).dataset
+    families = [each.tags.family for each in recordings]
+    return borrowed_spread(measured, SURVEY, families) or borrowed_spread(measured, SURVEY)
 
 
 def _rows(windows: Sequence[WindowFeatures], columns: tuple[Column, ...]) -> Floats:

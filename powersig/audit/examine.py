@@ -1,88 +1,212 @@
-"""Take one recording through features, readings, the judge and the replay check."""
+"""Take one device through features, readings, the judge, the replay check and the account of its time."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import pairwise
 
+from powersig.audit.accounting import Accountant
 from powersig.audit.criteria import Criteria
 from powersig.audit.judge import Judge
 from powersig.audit.replay import ReplayWatch
-from powersig.audit.verdict import Change, Finding, Reading, RowVerdict, TimeAccount, worst
+from powersig.audit.series import Series
+from powersig.audit.spans import Span
+from powersig.audit.verdict import (
+    Change,
+    Course,
+    Excerpt,
+    Finding,
+    Reading,
+    RowVerdict,
+    TimeAccount,
+    Verdict,
+    worst,
+)
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.records import Recording
-from powersig.features.extract import trace_warnings
-from powersig.features.rolling import stream_features
-from powersig.trace import LABELS, CutShort, Trace
+from powersig.corpus.route import as_meter
+from powersig.features.extract import Extractor, WindowFeatures
+from powersig.formats.faults import listing
+from powersig.trace import LABELS, Block, Note, NoteKind, Trace
 
 _BATCH = 256
 _MAX_READINGS = 2000
+_MAX_EXCERPTS = 20
+_OVERVIEW_POINTS = 600
+_STATES = {"agrees": 0, "unjudged": 1, "disagrees": 2}
+_WEIGHTS: dict[NoteKind, Verdict] = {
+    "cut-short": "inconclusive",
+    "lost-samples": "inconclusive",
+    "left-out": "consistent",
+    "trimmed": "consistent",
+    "clock-stepped": "consistent",
+}
+
+Step = tuple[Reading | None, list[Change]]
 
 
 class Examination:
-    """One pass over a trace, in constant memory."""
+    """One pass over one device, in constant memory. `verify`, `monitor` and `attack` all push their samples into it.
 
-    def __init__(self, trace: Trace, criteria: Criteria) -> None:
-        self._trace, self._criteria = trace, criteria
-        self._judge = Judge(criteria, trace.source)
+    Each step is a window's reading with the findings that open or close at it. A `live` one answers after each block,
+    and keeps no readings. Otherwise windows wait until there are many, which is faster.
+    """
+
+    def __init__(self, trace: Trace, criteria: Criteria, *, live: bool = False) -> None:
+        self.trace = trace = as_meter(trace) if criteria.sensor == "meter" else trace
+        self._criteria, self._live = criteria, live
+        self.extractor, self._series = Extractor(trace, criteria.windowing), Series(trace)
+        self._judge, self._accountant = Judge(criteria, trace.source), Accountant(criteria, self._series)
         self._replays = ReplayWatch(trace, criteria.reference.fingerprints if criteria.reference else ())
-        self._notes: Counter[str] = Counter()
-        self._windows = 0
+        self._waiting: list[WindowFeatures] = []
+        self._readings, self._findings, self._spans = _Worst(), list[Finding](), list[Span]()
+        self._start_s: float | None = None
 
     @property
     def time(self) -> TimeAccount:
         return self._judge.time
 
     @property
-    def warnings(self) -> tuple[str, ...]:
-        return trace_warnings(self._trace, self._criteria.feature_set, self._notes, self._windows)
+    def start_s(self) -> float:
+        """Where the first window began."""
+        return self.trace.start_s if self._start_s is None else self._start_s
 
-    def steps(self, batch: int = 1) -> Iterator[tuple[Reading, list[Change]]]:
-        """Yield each window's reading with what it changes. A larger batch is faster, and answers later."""
-        criteria = self._criteria
-        windows = stream_features(
-            self._replays.trace,
-            criteria.feature_set,
-            hop_s=criteria.hop_s,
-            cover_end=True,
-            needed=criteria.features,
-            notes=self._notes,
+    def push(self, block: Block, windows: Iterable[WindowFeatures] | None = None) -> Iterator[Step]:
+        """Take a block. Examinations that share an `extractor` pass the `windows` that it gave."""
+        if not self.extractor.wants_samples:
+            return
+        self._replays.push(block)
+        self._series.push(block)
+        for window in self.extractor.push(block) if windows is None else windows:
+            self._waiting.append(window)
+            if len(self._waiting) >= _BATCH:
+                yield from self._judge_waiting()
+        if self._live:
+            yield from self._judge_waiting()
+
+    def note(self, *notes: Note) -> None:
+        """Take notes that were not known when the trace was opened."""
+        self.trace = replace(self.trace, notes=(*self.trace.notes, *notes))
+
+    def settle(self, until_s: float = math.inf) -> list[Span]:
+        """Book the time up to a moment, and give the spans that are new."""
+        self._spans += (spans := self._accountant.settle(until_s))
+        return spans
+
+    def finish(self, windows: Iterable[WindowFeatures] | None = None) -> Iterator[Step]:
+        """Judge what is left, and close whatever is still open."""
+        self._waiting += self.extractor.finish() if windows is None else windows
+        yield from self._judge_waiting()
+        self._series.finish()
+        changes, reached_s = [*self._judge.finish(), *self._replays.finish()], self.start_s + self.time.read_s
+        for note in dict.fromkeys(self.trace.notes_within(reached_s + self._criteria.hop_s)):
+            changes.append(Change(finding_of(note, self.trace.source, reached_s), is_closed=True))
+        yield None, self._kept(changes)
+        if not self._live:
+            self.settle()
+
+    def row(self) -> RowVerdict:
+        """The verdict on the time that is settled, which is all of it once it is finished."""
+        trace, series, time = self.trace, self._series, self.time
+        row = _row(trace.source, self._findings, time, self._readings.kept, self.start_s, self._criteria)
+        course = Course(tuple(self._spans), trace.source, trace.offset_s, trace.unit)
+        if time.read_s:
+            step_s = max(time.read_s / _OVERVIEW_POINTS, series.step_s)
+            means = series.means(row.start_s, math.ceil(time.read_s / step_s), step_s)
+            overview = Excerpt(row.start_s, step_s, tuple(means.tolist()))
+            course = replace(course, series=series, overview=overview, excerpts=self._excerpts(row.findings))
+        said = self.extractor.warnings
+        return replace(
+            row, evidence=trace.evidence, started=trace.started, warnings=said, device=trace.device, course=course
         )
-        while some := list(islice(windows, batch)):
-            self._windows += len(some)
-            for reading in criteria.read(some):
-                yield reading, [*self._judge.push(reading), *self._replays.take()]
 
-    def finish(self) -> list[Change]:
-        """Close whatever is still open."""
-        changes = [*self._judge.finish(), *self._replays.finish()]
-        trace = self._trace
-        reached_s = trace.start_s + self.time.read_s
-        if reached_s + self._criteria.hop_s < trace.end_s:  # or else the user's own end came first
-            for warning in (each for each in trace.warnings if isinstance(each, CutShort)):
-                changes.append(
-                    Change(Finding("cut-short", "inconclusive", str(warning), trace.source, reached_s), True)
-                )
-        return changes
+    def _excerpts(self, findings: Iterable[Finding]) -> dict[float, Excerpt]:
+        """The middle of each of the longest mismatches, by the finding's start."""
+        spans = [(each.start_s, each.end_s) for each in findings if each.is_about_work and each.end_s is not None]
+        found, half_s = {}, self._criteria.feature_set.window_s
+        for start_s, end_s in sorted(spans, key=lambda span: (span[0] or 0) - span[1])[:_MAX_EXCERPTS]:
+            middle_s = ((start_s or 0) + end_s) / 2
+            first_s = max(middle_s - half_s, start_s or 0)
+            found[start_s or 0] = Excerpt(first_s, *self._series.excerpt(first_s, min(middle_s + half_s, end_s)))
+        return found
+
+    def _judge_waiting(self) -> Iterator[Step]:
+        windows, self._waiting = self._waiting, []
+        for reading in self._criteria.read(windows) if windows else ():
+            if self._start_s is None:
+                self._start_s = reading.start_s
+            self._accountant.push(reading)
+            if not self._live:
+                self._readings.add(reading)
+            changes = self._judge.push(reading) + self._replays.take()
+            yield reading, changes and self._kept(changes)
+
+    def _kept(self, changes: list[Change]) -> list[Change]:
+        named = [Change(replace(each.finding, device=self.trace.device), each.is_closed) for each in changes]
+        self._findings += [change.finding for change in named if change.is_closed]
+        return named
+
+
+def finding_of(note: Note, source: str, reached_s: float) -> Finding:
+    """What a note means for the verdict on a trace that was read up to a time."""
+    start_s = reached_s if note.kind == "cut-short" else note.start_s
+    finding = Finding(note.kind, _WEIGHTS[note.kind], note.detail, source, start_s)
+    return left_out(finding, note.devices) if note.devices else finding
+
+
+def left_out(finding: Finding, devices: Sequence[str]) -> Finding:
+    detail = f"the source also holds {listing(devices, 64)}, which this verdict says nothing of"
+    return replace(finding, detail=detail, left_out=tuple(devices))
 
 
 def examine_trace(trace: Trace, criteria: Criteria) -> RowVerdict:
     """The verdict on a whole trace."""
-    examination = Examination(trace, criteria)
-    readings, findings = _gather(examination.steps(_BATCH))
-    findings += _closed(examination.finish())
-    row = _row(trace.source, findings, examination.time, readings, trace.start_s, criteria)
-    return replace(row, evidence=trace.evidence, started=trace.started, warnings=examination.warnings)
+    return examine_under(trace, {"": criteria})[""]
+
+
+def examine_under(trace: Trace, criteria: Mapping[str, Criteria]) -> dict[str, RowVerdict]:
+    """The verdicts on a trace under several criteria, from one pass. Those with the same features share them."""
+    examinations = {name: Examination(trace, each) for name, each in criteria.items()}
+    groups: list[tuple[Criteria, list[Examination]]] = []
+    for name, own in sorted(criteria.items(), key=lambda item: -len(item[1].features)):
+        fits = (group for first, group in groups if first.feature_set == own.feature_set and _covers(first, own))
+        if (group := next(fits, None)) is None:
+            groups.append((own, group := []))
+        group.append(examinations[name])
+    for block in trace.blocks() if any(each.extractor.wants_samples for each in examinations.values()) else ():
+        for _, group in groups:
+            windows = list(group[0].extractor.push(block))
+            drain(step for each in group for step in each.push(block, windows))
+    for _, group in groups:
+        windows = list(group[0].extractor.finish())
+        drain(step for each in group for step in each.finish(windows))
+    return {name: each.row() for name, each in examinations.items()}
+
+
+def _covers(one: Criteria, other: Criteria) -> bool:
+    return set(other.features) <= set(one.features)
+
+
+def drain(steps: Iterable[Step]) -> None:
+    """Take steps that nobody is waiting to hear of."""
+    for _ in steps:
+        pass
 
 
 def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
     """The verdict on features that were computed before, such as the rows of a table. It cannot see a replay."""
-    judge = Judge(criteria, recording.source)
+    judge, accountant, kept, changes = Judge(criteria, recording.source), Accountant(criteria, None), _Worst(), []
     windows = sorted(recording.windows, key=lambda window: window.start_s)
-    readings, findings = _gather((reading, judge.push(reading)) for reading in criteria.read(windows))
-    findings += _closed(judge.finish())
-    row = _row(recording.source, findings, judge.time, readings, windows[0].start_s, criteria)
-    return replace(row, tags=recording.tags.columns(), evidence=recording.evidence, warnings=recording.warnings)
+    for reading in criteria.read(windows):
+        accountant.push(reading)
+        kept.add(reading)
+        changes += judge.push(reading)
+    findings = [change.finding for change in (*changes, *judge.finish()) if change.is_closed]
+    findings += [finding_of(note, recording.source, windows[-1].end_s) for note in recording.notes]
+    row = _row(recording.source, findings, judge.time, kept.kept, windows[0].start_s, criteria)
+    course = Course(tuple(accountant.settle()), recording.source)
+    tags, said = recording.tags.columns(), recording.warnings
+    return replace(row, tags=tags, evidence=recording.evidence, warnings=said, course=course)
 
 
 def table_findings(rows: list[Recording], criteria: Criteria) -> Iterator[Finding]:
@@ -97,39 +221,36 @@ def table_findings(rows: list[Recording], criteria: Criteria) -> Iterator[Findin
     yield Finding("trimmed", "consistent", detail)
 
 
-def _closed(changes: Iterable[Change]) -> list[Finding]:
-    return [change.finding for change in changes if change.is_closed]
+class _Worst:
+    """Keeps the worst of each group of readings. The groups double whenever there are too many."""
 
+    def __init__(self) -> None:
+        self.kept: list[Reading] = []
+        self._size, self._count = 1, 0
 
-def _gather(steps: Iterable[tuple[Reading, list[Change]]]) -> tuple[list[Reading], list[Finding]]:
-    """Keep all findings, and of each group of readings the worst. The groups double whenever there are too many."""
-    kept: list[Reading] = []
-    findings: list[Finding] = []
-    size = 1
-    for number, (reading, changes) in enumerate(steps):
-        findings += _closed(changes)
-        if number % size == 0 and len(kept) == _MAX_READINGS:
-            kept, size = list(map(_worse, kept[::2], kept[1::2])), 2 * size
-        if number % size == 0:
-            kept.append(reading)
+    def add(self, reading: Reading) -> None:
+        if self._count % self._size == 0 and len(self.kept) == _MAX_READINGS:
+            self.kept, self._size = list(map(_worse, self.kept[::2], self.kept[1::2])), 2 * self._size
+        if self._count % self._size == 0:
+            self.kept.append(reading)
         else:
-            kept[-1] = _worse(kept[-1], reading)
-    return kept, findings
+            self.kept[-1] = _worse(self.kept[-1], reading)
+        self._count += 1
 
 
 def _worse(one: Reading, other: Reading) -> Reading:
-    states = ("agrees", "unjudged", "disagrees")
-    return max(one, other, key=lambda each: (states.index(each.state), each.score))
+    return other if (_STATES[other.state], other.score) > (_STATES[one.state], one.score) else one
 
 
 def _row(
     source: str, findings: list[Finding], time: TimeAccount, readings: list[Reading], start_s: float, criteria: Criteria
 ) -> RowVerdict:
-    findings.sort(key=lambda finding: finding.start_s or 0)
+    findings = sorted(findings, key=lambda finding: finding.start_s or 0)
     verdict = worst(each.verdict for each in findings)
     clues = {}
     for label in LABELS:
-        if alike := sorted((each for each in readings if each.label == label), key=lambda each: each.training or 0):
-            clues[label] = criteria.clues(alike[len(alike) // 2])
-    bare = tuple(replace(each, features={}) for each in readings)
+        alike = (each for each in readings if each.label == label and each.features)
+        if ordered := sorted(alike, key=lambda each: each.training or 0):
+            clues[label] = criteria.clues(ordered[len(ordered) // 2])
+    bare = tuple(each.bare() for each in readings)
     return RowVerdict(source, verdict, tuple(findings), time, bare, start_s=start_s, clues=clues)

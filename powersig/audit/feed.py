@@ -1,77 +1,102 @@
-"""Read a source on a thread, so that the monitor notices when nothing comes."""
+"""Read a source on a thread, so that the monitor notices when nothing comes, and what it leaves unread."""
 
+import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 
 from powersig.errors import InputError
-from powersig.trace import Block, Trace
+from powersig.trace import Block, DeviceStream, Note, Trace
 
+Item = tuple[Trace, Block | Note]
 _TICK_S = 0.1
 _BACKLOG_BLOCKS = 16
+# A monitor that keeps up still has a block or two of each device on the way, and was at the file's end just now.
+_ON_THE_WAY, _JUST_NOW_S = 2, 2.0
+
+
+class _Halt(threading.Event):
+    """Ends a reader. One that follows a file waits on it at the file's end, and nowhere else."""
+
+    waited = -math.inf
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self.waited = time.monotonic()
+        return super().wait(timeout)
 
 
 class Feed:
     """Calls `on_wait` with the seconds since the last samples, whenever some arrive and ten times a second between.
 
-    The stream ends when its source does or `stop` is set. If the source fails on the way, `failure` says how.
+    The stream ends when its source does or `stop` is set. If the source fails on the way, `failure` says how. Unless
+    it `is_whole` by then, the source holds samples that were not handed on.
     """
 
     def __init__(
-        self, open_source: Callable[[], Trace], stop: threading.Event, on_wait: Callable[[float], None]
+        self,
+        open_source: Callable[[threading.Event], DeviceStream],
+        stop: threading.Event,
+        on_wait: Callable[[float], None],
+        *,
+        is_file: bool,
     ) -> None:
-        self._stop, self._on_wait = stop, on_wait
-        self._waiting: queue.Queue[Trace | Block | BaseException | None] = queue.Queue(_BACKLOG_BLOCKS)
+        self._stop, self._on_wait, self._is_file, self._halt = stop, on_wait, is_file, _Halt()
+        self._waiting: queue.Queue[Item | BaseException | None] = queue.Queue(_BACKLOG_BLOCKS)
         self.failure: InputError | None = None
+        self.is_whole = False
         self._thread = threading.Thread(target=self._work, args=[open_source], name="powersig feed", daemon=True)
 
-    def open(self) -> Trace | None:
-        """The source as a trace that can be streamed once. None if it was stopped before it said anything."""
+    def __iter__(self) -> Iterator[Item]:
         self._thread.start()
-        first = self._next()
-        if isinstance(first, BaseException):
-            raise first
-        return replace(first, read=self._read) if isinstance(first, Trace) else None
+        for item in self._items():
+            if isinstance(item, InputError):
+                self.failure = item
+            elif isinstance(item, BaseException):
+                raise item
+            if not isinstance(item, tuple):
+                self.is_whole = True
+                return
+            self._on_wait(0.0)
+            yield item
 
     def close(self) -> None:
         self._stop.set()
+        self._halt.set()
         if self._thread.is_alive():
             self._thread.join(10 * _TICK_S)
 
-    def _work(self, open_source: Callable[[], Trace]) -> None:
+    def _items(self) -> Iterator[Item | BaseException | None]:
+        began = time.monotonic()
+        while not self._stop.is_set():
+            try:
+                item = self._waiting.get(timeout=_TICK_S)
+            except queue.Empty:
+                self._on_wait(time.monotonic() - began)
+            else:
+                yield item
+                began = time.monotonic()
+        is_at_end = not self._is_file or time.monotonic() - self._halt.waited < _JUST_NOW_S
+        left = [self._waiting.get() for _ in range(self._waiting.qsize())]
+        blocks = [item for item in left if isinstance(item, tuple)]
+        if left and not blocks:
+            yield from left
+        elif is_at_end and None not in left and len(blocks) <= _ON_THE_WAY * len({id(each) for each, _ in blocks}):
+            yield from (*left, None)
+
+    def _work(self, open_source: Callable[[threading.Event], DeviceStream]) -> None:
         try:
-            trace = open_source()
-            self._put(trace)
-            for block in trace.blocks():
-                if not self._put(block):
+            for item in open_source(self._halt):
+                if not self._put(item):
                     return
             self._put(None)
         except BaseException as error:
             self._put(error)
 
-    def _put(self, item: Trace | Block | BaseException | None) -> bool:
-        while not self._stop.is_set():
+    def _put(self, item: Item | BaseException | None) -> bool:
+        while not self._halt.is_set():
             with suppress(queue.Full):
                 self._waiting.put(item, timeout=_TICK_S)
                 return True
         return False
-
-    def _next(self) -> Trace | Block | BaseException | None:
-        began = time.monotonic()
-        while not self._stop.is_set():
-            with suppress(queue.Empty):
-                return self._waiting.get(timeout=_TICK_S)
-            self._on_wait(time.monotonic() - began)
-        return None
-
-    def _read(self, _: float) -> Iterator[Block]:
-        while isinstance(item := self._next(), Block):
-            self._on_wait(0.0)
-            yield item
-        if isinstance(item, InputError):
-            self.failure = item
-        elif isinstance(item, BaseException):
-            raise item

@@ -6,8 +6,10 @@ from dataclasses import replace
 from powersig.audit.alarms import Alarm, Run
 from powersig.audit.criteria import IDLE_KIND, Criteria
 from powersig.audit.declaration import IDLE
+from powersig.audit.differences import describe_difference
 from powersig.audit.ledger import AGREES, DISAGREES, Ledger, Stretch
 from powersig.audit.verdict import Change, Finding, Reading, TimeAccount
+from powersig.trace import LABELS
 
 _WORK = (AGREES, DISAGREES)
 # A mismatch this slight can come from a reference that has drifted.
@@ -37,11 +39,9 @@ class Judge:
 
     def push(self, reading: Reading) -> list[Change]:
         self._last, self._judged = reading, self._judged + (reading.state != "unjudged")
-        criteria = self._criteria
-        is_advised = criteria.reference is not None and "training" not in criteria.declaration.labels
         return [
             *self._decided(self._deciding.push(reading, reading.state == "disagrees")),
-            *self._advised(self._advising.push(reading, is_advised and reading.label == "training")),
+            *self._advised(self._advising.push(reading, self._is_undeclared(reading))),
             *self._settled(self._ledger.push(reading)),
         ]
 
@@ -57,9 +57,16 @@ class Judge:
             changes.append(Change(Finding(kind, "inconclusive", detail, self._source), is_closed=True))
         elif 0 < self._judged < pace.least_windows:
             least_s = self._criteria.feature_set.window_s + (pace.least_windows - 1) * self._criteria.hop_s
-            detail = f"a meter is judged over minutes, and needs {pace.least_windows} windows or {least_s:g} s"
+            detail = f"a meter is judged over several windows, and needs {pace.least_windows} or {least_s:g} s"
             changes.append(Change(Finding("too-short", "inconclusive", detail, self._source), is_closed=True))
         return changes
+
+    def _is_undeclared(self, reading: Reading) -> bool:
+        """What the classifier has to add to a reference. Where new work is allowed, it judges what mismatches."""
+        criteria = self._criteria
+        if criteria.reference is None or reading.label not in LABELS or reading.label in criteria.declaration.labels:
+            return False
+        return reading.state == "disagrees" if criteria.allows_unenrolled else reading.label == "training"
 
     def _finding(self, run: Run, is_closed: bool, kind: str, detail: str) -> Finding:
         return Finding(
@@ -76,12 +83,14 @@ class Judge:
                 detail += f" of {run.worst.nearest}"
                 if distance < _SLIGHT and self._criteria.sensor == "probe":
                     detail += "; so slight a mismatch can also be drift"
+                assert self._criteria.reference is not None
+                if difference := describe_difference(self._criteria.reference, run.typical):
+                    detail = f"{difference}. {detail}"
             else:
-                label = "training" if run.labels["training"] else run.labels.most_common(1)[0][0]
-                kind = "training-evidence" if label == "training" else "undeclared-work"
-                detail = f"{_windows(run.labels[label])} classified as {label}, which was not declared"
-                detail += self._because(run, label)
+                kind, detail = self._labelled(run)
             finding = self._finding(run, is_closed, kind, detail)
+            if self._criteria.allows_unenrolled:
+                finding = replace(finding, kind="unenrolled-work", verdict="inconclusive")
             if is_closed and self._is_transition(run):
                 detail = "these windows straddle a change between two states, with at most two hops unaccounted for"
                 finding = replace(finding, kind="transition", verdict="consistent", detail=detail)
@@ -89,12 +98,22 @@ class Judge:
 
     def _advised(self, runs: Iterable[tuple[Run, bool]]) -> Iterator[Change]:
         for run, is_closed in runs:
-            detail = f"{_windows(run.labels.total())} classified as training; with a reference, this only advises"
-            detail += self._because(run, "training")
-            finding = replace(self._finding(run, is_closed, "training-evidence", detail), verdict="consistent")
+            if self._criteria.allows_unenrolled:
+                finding = self._finding(run, is_closed, *self._labelled(run))
+            else:
+                detail = f"{_windows(run.labels.total())} classified as training; with a reference, this only advises"
+                detail += self._because(run, "training")
+                finding = replace(self._finding(run, is_closed, "training-evidence", detail), verdict="consistent")
             if is_closed and self._is_transition(run):
-                finding = replace(finding, kind="transition", detail="the classifier was misled by a change of state")
+                detail = "the classifier was misled by a change of state"
+                finding = replace(finding, kind="transition", verdict="consistent", detail=detail)
             yield Change(finding, is_closed)
+
+    def _labelled(self, run: Run) -> tuple[str, str]:
+        """The kind and the detail of a finding that rests on the classifier."""
+        label = "training" if run.labels["training"] else run.labels.most_common(1)[0][0]
+        detail = f"{_windows(run.labels[label])} classified as {label}, which was not declared"
+        return "training-evidence" if label == "training" else "undeclared-work", detail + self._because(run, label)
 
     def _because(self, run: Run, label: str | None) -> str:
         clues = self._criteria.clues(run.examples[label])

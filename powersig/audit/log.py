@@ -13,9 +13,11 @@ from typing import Any, BinaryIO
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from powersig.audit.history import History
 from powersig.audit.signing import BrokenEvidenceError, is_signed, key_id, sha256, sign
 from powersig.errors import InputError
 from powersig.formats.document import canonical
+from powersig.formats.faults import reading
 from powersig.formats.locks import lock
 
 FORMAT = "powersig-log"
@@ -65,6 +67,17 @@ def read_log(stream: BinaryIO, state: LogState, key: Ed25519PublicKey | None) ->
         yield record
 
 
+def read_history(path: Path, key: Ed25519PublicKey | None) -> tuple[History, LogState]:
+    """Check a whole log, and gather its runs."""
+    history, state = History(), LogState()
+    with reading(path), path.open("rb") as stream:
+        for record in read_log(stream, state, key):
+            history.add(record)
+    if not state.records:
+        raise BrokenEvidenceError("it holds no whole record")
+    return history, state
+
+
 def _is_signed(key: Ed25519PublicKey, signature: Any, digest: str) -> bool:
     with suppress(TypeError, ValueError):
         raw = bytes.fromhex(signature)
@@ -75,12 +88,12 @@ def _is_signed(key: Ed25519PublicKey, signature: Any, digest: str) -> bool:
 class LogWriter:
     """Appends to a log, after checking what it holds. Each record is on the disk before `append` returns.
 
-    `earlier` holds the last `started` record that the log had, and the last one with a position after that.
+    `history` holds the runs that the log had before.
     """
 
     def __init__(self, path: str | os.PathLike[str], key: Ed25519PrivateKey | None) -> None:
         self._path, self._key, self.state = path, key, LogState()
-        self.earlier: dict[str, Any] = {}
+        self.history = History()
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             Path(path).touch()
@@ -99,15 +112,12 @@ class LogWriter:
         lock(self._stream.fileno(), self._path)
         try:
             for record in read_log(self._stream, self.state, public):
-                if record["event"] == "started":
-                    self.earlier = {"started": record}
-                elif "position_s" in record:
-                    self.earlier["position_s"] = record["position_s"]
+                self.history.add(record)
         except BrokenEvidenceError as error:
             raise InputError(self._path, f"cannot be continued: {error}", mend) from error
         if self.state.torn and not self.state.records and not self.state.torn.startswith(b'{"'):
             raise InputError(self._path, "is not a powersig log", "Name a new file")
-        if self.earlier and self.earlier["started"].get("key_id") and not public:
+        if self.history.runs and self.history.runs[-1].started.get("key_id") and not public:
             raise InputError(self._path, "is signed, and no key is given", mend)
 
     def start(self, body: Mapping[str, Any]) -> None:

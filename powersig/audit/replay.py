@@ -48,7 +48,7 @@ class _Repeat:
 
 
 class ReplayWatch:
-    """Reads along as `trace` streams, in bounded memory. `take` hands over what has been found since the last call."""
+    """Takes a trace's blocks as they come, in bounded memory. `take` gives what was found since its last call."""
 
     def __init__(self, trace: Trace, enrolled: Sequence[Fingerprints] = ()) -> None:
         self._original, self._length = trace, _LENGTH[trace.sensor]
@@ -65,8 +65,6 @@ class ReplayWatch:
         self._position = 0
         self._repeats: dict[str | None, _Repeat] = {}
         self._changes: list[Change] = []
-        # The stretch is cut before it is watched, so that what was trimmed away is not.
-        self.trace = replace(trace, read=self._read)
 
     def take(self) -> list[Change]:
         changes, self._changes = self._changes, []
@@ -81,12 +79,7 @@ class ReplayWatch:
         chosen = np.array(heapq.nsmallest(most, (self._older | self._recent).items()), np.int64).reshape(-1, 2)
         return Fingerprints(self._original.source, chosen[:, 0], chosen[:, 1])
 
-    def _read(self, _: float) -> Iterator[Block]:
-        for block in self._original.blocks():
-            self._push(block)
-            yield block
-
-    def _push(self, block: Block) -> None:
+    def push(self, block: Block) -> None:
         frame, first_new = self._frame, len(self._tail)
         samples = np.concatenate([self._tail, widen(block.samples)])
         count = (len(samples) - self._length) // frame

@@ -1,15 +1,32 @@
 """What an audit concludes, from one window up to a whole input. docs/verify.md lists the kinds of finding."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from powersig.audit.series import Series
+from powersig.audit.spans import Span
 from powersig.errors import InputError
 from powersig.trace import Evidence
 
 Verdict = Literal["consistent", "inconclusive", "violation"]
 EXIT_CODES: dict[Verdict, int] = {"consistent": 0, "violation": 1, "inconclusive": 3}
 _BEST_FIRST: tuple[Verdict, ...] = ("consistent", "inconclusive", "violation")
+_ACCUSING = ("reference-mismatch", "training-evidence", "undeclared-work")
+_UNJUDGED = (
+    *("unenrolled-work", "brief-mismatch", "replay", "idle-or-detached", "unfamiliar", "ambiguous", "other-rate"),
+    *("gaps", "too-short", "too-slow", "wrong-sensor", "clipped", "flat", "non-finite", "mains-hum", "unreadable"),
+    *("cut-short", "lost-samples", "conflicting-logs", "device-missing", "period-not-covered"),
+    *("sensor-silent", "sensor-failed", "stopped-early", "unobserved"),
+)
+KINDS: dict[str, tuple[Verdict, ...]] = {
+    **dict.fromkeys(_ACCUSING, ("violation",)),
+    **dict.fromkeys(_UNJUDGED, ("inconclusive",)),
+    "training-evidence": ("violation", "consistent"),
+    "over-budget": ("violation", "inconclusive"),
+}
+"""The kinds of finding that can change a verdict, with the weights that each can have."""
 
 
 def severity(verdict: Verdict) -> int:
@@ -26,7 +43,9 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 class Finding:
     """One reason for a verdict. `verdict` is what it alone leads to: a finding that only advises says `consistent`.
 
-    The times count from the first sample of `source`, and are None where the finding is about all of it.
+    The times count from the first sample of `source`, and are None where the finding is about all of it. With no
+    source, they are in the audit's time. `start` and `end` are their dates, where the input has any. `device` is None
+    where the finding is about no one device, and empty where the input does not name it.
     """
 
     kind: str
@@ -35,6 +54,15 @@ class Finding:
     source: str = ""
     start_s: float | None = None
     end_s: float | None = None
+    device: str | None = None
+    start: str | None = None
+    end: str | None = None
+    left_out: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def is_about_work(self) -> bool:
+        """Whether it says that other work ran, rather than that some time could not be judged."""
+        return self.verdict != "consistent" and self.kind in (*_ACCUSING, "unenrolled-work")
 
 
 @dataclass(frozen=True)
@@ -63,6 +91,10 @@ class Reading:
         """How far the window is from what was declared: its distance, or failing that its probability of training."""
         return self.distance or self.training or 0.0
 
+    def bare(self) -> "Reading":
+        """The same without its features."""
+        return replace(self, features={})
+
 
 @dataclass(frozen=True)
 class Change:
@@ -79,6 +111,19 @@ class TimeAccount:
     read_s: float
     used_s: float
     dropped_s: Mapping[str, float]
+
+    def scaled(self, share: float) -> "TimeAccount":
+        dropped_s = {kind: time_s * share for kind, time_s in self.dropped_s.items() if share}
+        return TimeAccount(self.read_s * share, self.used_s * share, dropped_s)
+
+    @classmethod
+    def total(cls, accounts: Iterable["TimeAccount"]) -> "TimeAccount":
+        read_s, used_s, dropped_s = 0.0, 0.0, defaultdict[str, float](float)
+        for each in accounts:
+            read_s, used_s = read_s + each.read_s, used_s + each.used_s
+            for kind, time_s in each.dropped_s.items():
+                dropped_s[kind] += time_s
+        return cls(read_s, used_s, dict(dropped_s))
 
 
 @dataclass(frozen=True)
@@ -97,12 +142,43 @@ class ErrorRate:
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """Part of a `Series`, for a picture. NaN marks time without samples."""
+
+    start_s: float
+    step_s: float
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a row did over time, for the conclusion and the report. All times are the row's own.
+
+    Undated rows with one `content` are stretches of one recording, which began `offset_s` after its source. Rows of one
+    `scope` belong to one node. `excerpts` are by the start of the finding that they show. A row of one file has as
+    its `entry` the number of that among all entries, and of its trace among the entry's.
+    """
+
+    spans: tuple[Span, ...] = ()
+    content: str = ""
+    offset_s: float = 0.0
+    unit: str = ""
+    scope: str = ""
+    digest: str = ""
+    entry: tuple[int, int] | None = None
+    series: Series | None = None
+    overview: Excerpt | None = None
+    excerpts: Mapping[float, Excerpt] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class RowVerdict:
-    """The verdict on one recording or table row. `error` is set where it could not be read at all.
+    """The verdict on one device of a recording, or a table row. `error` is set where it could not be read at all.
 
     Of a long recording, `readings` keeps the worst window of each stretch. The time that was read begins
     at `start_s`, and `started` is when the file says that it began. `clues` holds, for each label that the classifier
-    gave, what speaks most for it in a typical window.
+    gave, what speaks most for it in a typical window. Where files were joined, `sources` lists them, and times count
+    from the first. That time zero lies at `offset_s` of the audit's time.
     """
 
     source: str
@@ -117,6 +193,60 @@ class RowVerdict:
     warnings: tuple[str, ...] = ()
     error: str | None = None
     clues: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    device: str = ""
+    sources: tuple[str, ...] = ()
+    offset_s: float = 0.0
+    course: Course = field(default_factory=Course, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Period:
+    """A stretch of the audit's time, which counts from the declared start or else the first sample, and its dates."""
+
+    start_s: float
+    end_s: float
+    start: str | None
+    end: str | None
+
+
+@dataclass(frozen=True)
+class Activity(Period):
+    """What a device did: a label, `idle`, `unexplained` or `unobserved`, and the enrolled workload, if any."""
+
+    label: str
+    workload: str | None
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The best estimate of some time, the interval that holds it, and its energy where the sensor gives watts."""
+
+    gpu_hours: float
+    low: float
+    high: float
+    energy_kwh: float | None
+
+
+@dataclass(frozen=True)
+class DeviceVerdict:
+    """All that is known of one GPU or probe. Time that several recordings share counts once."""
+
+    device: str
+    verdict: Verdict
+    time: TimeAccount
+    period_covered: float | None
+    usage: Mapping[str, Usage]
+    activity: tuple[Activity, ...]
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    """Devices whose power moved together, for so many `seconds` in all. It describes, and never accuses."""
+
+    devices: tuple[str, ...]
+    seconds: float
+    correlation: float
+    periods: tuple[Period, ...]
 
 
 @dataclass(frozen=True)
@@ -125,6 +255,7 @@ class Verification:
 
     `mode` is `screening` without a reference. `claim` and `meaning` put into words what was tested and what the
     verdict shows. `evidence` says whether the input was measured or simulated. `reference` is its summary, if any.
+    `period` is all of the audit's time. `usage` is by label and `workloads` by enrolled workload, over all `devices`.
     """
 
     verdict: Verdict
@@ -143,3 +274,8 @@ class Verification:
     period_covered: float | None = None
     warnings: tuple[str, ...] = ()
     errors: tuple[InputError, ...] = ()
+    devices: tuple[DeviceVerdict, ...] = ()
+    period: Period = Period(0.0, 0.0, None, None)
+    usage: Mapping[str, Usage] = field(default_factory=dict)
+    workloads: Mapping[str, Usage] = field(default_factory=dict)
+    lockstep: tuple[Lockstep, ...] = ()

@@ -15,7 +15,10 @@ def check(
     path: Annotated[str, typer.Argument(metavar="EVIDENCE", help="A report's folder, or a monitor's log.")],
     public_key: Annotated[str, typer.Option(metavar="FILE", help="The signer's .pub file, obtained separately.")],
     recording: Annotated[
-        str | None, typer.Option(metavar="INPUT", help="The report's input, to compute the verdict again.")
+        list[str] | None,
+        typer.Option(
+            metavar="INPUT", help="What was examined, to hold against the evidence. Repeat it for each input."
+        ),
     ] = None,
     reference: opt.ReferenceFile = None,
     model: opt.ModelFile = None,

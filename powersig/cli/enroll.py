@@ -29,6 +29,7 @@ def enroll(
     end: opt.End = None,
     coupling: opt.CouplingKind = "auto",
     dtype: opt.Dtype = None,
+    timezone: opt.Timezone = None,
     as_json: opt.Json = False,
     quiet: opt.Quiet = False,
 ) -> None:
@@ -36,7 +37,7 @@ def enroll(
 
     Example: powersig enroll monday.npy tuesday.npy friday.npy --declared inference --out reference.json
     """
-    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
+    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype, timezone)
     with progress_display(quiet=quiet) as progress:
         result = powersig.enroll(
             inputs,

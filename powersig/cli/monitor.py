@@ -38,6 +38,7 @@ def monitor(
     end: opt.End = None,
     coupling: opt.CouplingKind = "auto",
     dtype: opt.Dtype = None,
+    timezone: opt.Timezone = None,
     as_json: opt.Json = False,
     quiet: opt.Quiet = False,
 ) -> None:
@@ -47,7 +48,7 @@ def monitor(
     """
     from powersig.audit.verdict import EXIT_CODES
 
-    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
+    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype, timezone)
     with stop_on_signals() as stop:
         result = powersig.monitor(
             source,

@@ -13,7 +13,7 @@ import typer
 
 from powersig.cli import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE
 from powersig.parallel import Progress
-from powersig.report.plain import plain
+from powersig.plain import plain
 
 _MAX_WARNINGS = 20
 _LOG_EVERY_S = 5.0

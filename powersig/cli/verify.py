@@ -19,7 +19,7 @@ _MAX_FINDINGS = 25
 
 
 def verify(
-    recording: Annotated[str, typer.Argument(metavar="INPUT", help="A recording, manifest, feature table or folder.")],
+    recording: opt.Inputs,
     declared: opt.Declared,
     reference: opt.ReferenceFile = None,
     report: Annotated[str | None, typer.Option(metavar="FOLDER", help="Write a page and its JSON here.")] = None,
@@ -34,16 +34,17 @@ def verify(
     end: opt.End = None,
     coupling: opt.CouplingKind = "auto",
     dtype: opt.Dtype = None,
+    timezone: opt.Timezone = None,
     as_json: opt.Json = False,
     quiet: opt.Quiet = False,
 ) -> None:
-    """Check a recording against a declaration. Exits 0 if consistent, 1 on a violation and 3 if inconclusive.
+    """Check every GPU against a declaration. Exits 0 if consistent, 1 on a violation and 3 if inconclusive.
 
     Example: powersig verify today.npy --declared inference --reference reference.json --report report
     """
     from powersig.audit.verdict import EXIT_CODES
 
-    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype)
+    options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype, timezone)
     with progress_display(quiet=quiet) as progress:
         result = powersig.verify(
             recording,

@@ -10,10 +10,11 @@ import numpy as np
 
 from powersig.corpus.cache import open_cache
 from powersig.corpus.dataset import Dataset, build_dataset
-from powersig.corpus.extraction import compute_entries, open_entry
+from powersig.corpus.extraction import compute_entries
 from powersig.corpus.loading import LabelledCorpus, base_names
 from powersig.corpus.multirate import extract_at_rates, suits_probe_sets
 from powersig.corpus.records import Entry, Recording
+from powersig.corpus.route import open_entry
 from powersig.corpus.sources import Source
 from powersig.dsp.decimation import is_own_rate
 from powersig.dsp.windows import check_hop

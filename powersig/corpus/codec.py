@@ -1,11 +1,13 @@
 """The features of a recording as plain JSON values, and back. Every number survives exactly."""
 
 from collections.abc import Mapping
+from dataclasses import astuple
 from typing import Any
 
 from powersig.corpus.records import Entry, Recording
 from powersig.dsp.health import Problem
 from powersig.features.extract import WindowFeatures
+from powersig.trace import Note
 
 
 def encode_recording(recording: Recording) -> dict[str, Any]:
@@ -25,6 +27,7 @@ def encode_recording(recording: Recording) -> dict[str, Any]:
         "sensor": recording.sensor,
         "warnings": list(recording.warnings),
         "windows": windows,
+        **({"notes": list(map(astuple, recording.notes))} if recording.notes else {}),
     }
 
 
@@ -37,4 +40,5 @@ def decode_recording(found: Mapping[str, Any], entry: Entry) -> Recording:
         for w in found["windows"]
     )
     evidence = entry.evidence or found["evidence"]
-    return Recording(entry.source, entry.tags, windows, evidence, tuple(found["warnings"]), found["sensor"])
+    notes = tuple(Note(kind, text, at_s, tuple(names)) for kind, text, at_s, names in found.get("notes", ()))
+    return Recording(entry.source, entry.tags, windows, evidence, tuple(found["warnings"]), found["sensor"], notes)

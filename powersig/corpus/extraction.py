@@ -1,7 +1,6 @@
 """Turn sources into features, many files at a time."""
 
 import os
-import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,20 +10,18 @@ from pathlib import Path
 from powersig.corpus.cache import FeatureCache, open_cache
 from powersig.corpus.feature_table import in_version_of, table_feature_set, table_recordings
 from powersig.corpus.records import Entry, Recording
+from powersig.corpus.route import open_entry, record
 from powersig.corpus.sources import Source
-from powersig.dsp.half_filter import compiled_loop
 from powersig.dsp.windows import check_hop
 from powersig.errors import InputError
-from powersig.features.extract import extract
+from powersig.features.extract import Windowing
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import DEFAULT_SETS
-from powersig.formats import open_trace
 from powersig.parallel import Progress, check_jobs, on_cluster, run_all
 from powersig.trace import Trace
 
 # Below this, starting worker processes takes longer than the work.
 _PARALLEL_BYTES = 32 << 20
-_COMPILING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,7 @@ def extract_sources(
     """
     check_hop(feature_set.front_end, feature_set.window_s, hop_s)
     entries = [entry for source in sources for entry in source.entries]
-    compute = partial(_extract, feature_set=feature_set, hop_s=hop_s, cover_end=cover_end)
+    compute = partial(_extract, windowing=Windowing(feature_set, hop_s, cover_end))
     kept = open_cache([feature_set], hop_s, cover_end) if entries else None
     found = compute_entries(compute, entries, kept, task="Computing features", jobs=jobs, progress=progress)
     computed = (each if isinstance(each, InputError) else each[0] for each in found)
@@ -124,21 +121,6 @@ def _size(entry: Entry) -> int:
     return 0
 
 
-def open_entry(entry: Entry, folder: Path) -> Trace:
-    """Open an entry whose path, if relative, counts from `folder`."""
-    if isinstance(entry.recording, Trace):
-        return entry.recording
-    prepare_thread()
-    return open_trace(entry.recording if folder == Path.cwd() else folder / entry.recording, entry.options)
-
-
-def prepare_thread() -> None:
-    """Compile the float16 filter before threads race to: the loser's machine code would be freed while it runs."""
-    if threading.current_thread() is not threading.main_thread():
-        with _COMPILING:
-            compiled_loop()
-
-
 def _compute_entry(
     compute: Callable[[Entry, Trace], list[Recording]], entry: Entry, folder: Path, cache: FeatureCache | None
 ) -> list[Recording] | InputError:
@@ -154,9 +136,5 @@ def _compute_entry(
         return InputError(error.source.removeprefix(f"{folder}{os.sep}"), error.cause, error.mend)
 
 
-def _extract(
-    entry: Entry, trace: Trace, *, feature_set: FeatureSet, hop_s: float | None, cover_end: bool
-) -> list[Recording]:
-    result = extract(trace, feature_set, hop_s=hop_s, cover_end=cover_end)
-    evidence = entry.evidence or trace.evidence
-    return [Recording(entry.source, entry.tags, result.windows, evidence, result.warnings, trace.sensor)]
+def _extract(entry: Entry, trace: Trace, *, windowing: Windowing) -> list[Recording]:
+    return [record(entry, trace, windowing)]

@@ -10,9 +10,20 @@ from typing import Any
 from powersig.corpus.records import TAG_COLUMNS, Entry, parse_evidence, parse_tags
 from powersig.errors import InputError
 from powersig.formats import Table, read_table, write_table
-from powersig.trace import ReadOptions
+from powersig.trace import ReadOptions, device_name
 
-_READING_COLUMNS = ("path", "rate_hz", "start_s", "end_s", "channel", "sensor", "coupling", "dtype", "evidence")
+_READING_COLUMNS = (
+    "path",
+    "rate_hz",
+    "start_s",
+    "end_s",
+    "channel",
+    "sensor",
+    "coupling",
+    "dtype",
+    "evidence",
+    "timezone",
+)
 
 
 def manifest_entries(table: Table, options: ReadOptions) -> list[Entry | InputError]:
@@ -29,10 +40,16 @@ def manifest_entries(table: Table, options: ReadOptions) -> list[Entry | InputEr
             if not row["path"]:
                 raise InputError(where, "has no path", "Name the recording, relative to the manifest")
             own, evidence = _row_options(table, index, options, where), parse_evidence(row, where=where)
-            entries.append(Entry(str(path), str(path), own, parse_tags(row, other=other), evidence))
+            entries.append(Entry(str(path), str(path), own, parse_tags(row, other=other), evidence, _device(row)))
         except InputError as error:
             entries.append(error)
     return entries
+
+
+def _device(row: Mapping[str, str]) -> str:
+    """A `gpu` column often holds the make, such as H200, so it counts only where it holds an index."""
+    gpu = device_name(row.get("gpu", ""))
+    return device_name(row.get("device", "")) or (gpu if gpu.startswith("GPU ") else "")
 
 
 def _row_options(table: Table, index: int, options: ReadOptions, where: str) -> ReadOptions:
@@ -47,6 +64,7 @@ def _row_options(table: Table, index: int, options: ReadOptions, where: str) -> 
         "sensor": row.get("sensor", "").lower() or options.sensor,
         "coupling": row.get("coupling", "").lower() or options.coupling,
         "dtype": row.get("dtype") or options.dtype,
+        "timezone": row.get("timezone") or options.timezone,
         # The manifest's stretch always applies. The options can only narrow it.
         "start_s": max((time for time in (start_s, options.start_s) if time is not None), default=None),
         "end_s": min((time for time in (end_s, options.end_s) if time is not None), default=None),

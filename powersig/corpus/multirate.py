@@ -1,9 +1,12 @@
-"""The features of a recording at several sample rates, from one reading of its file."""
+"""The features of a recording at several sample rates, from one reading of its file.
+
+Each rate is a decimated copy that takes the usual route to its windows.
+"""
 
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import repeat
 
@@ -11,7 +14,7 @@ from powersig.corpus.records import Entry, Recording
 from powersig.dsp.decimation import decimated
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.windows import sliding_windows
-from powersig.features.extract import WindowFeatures, window_features
+from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
 from powersig.features.sub20k import SUB20K
 from powersig.trace import PROBE_MIN_RATE_HZ, Trace
@@ -43,10 +46,10 @@ def _extract(
     chosen = [each for _, each in sets]
     window_s = chosen[0].window_s
     *copies, original = decimated(trace, [*(rate_hz for rate_hz, _ in sets), None])
-    streams = [
-        sliding_windows(copy, each.front_end, window_s=window_s, hop_s=hop_s)
+    streams: list[Iterable[WindowFeatures | Window]] = [
+        Extractor(copy, Windowing(each, hop_s))
         if suits_probe_sets(trace, rate_hz)
-        else _slow_windows(copy, window_s, hop_s)
+        else Extractor(replace(copy, sensor="meter"), _slowly(each, copy.rate_hz, hop_s))
         for copy, (rate_hz, each) in zip(copies, sets, strict=True)
     ]
     if suits_probe_sets(trace, trace.rate_hz):
@@ -54,14 +57,15 @@ def _extract(
         part_s = window_s / math.ceil(window_s / SUB20K.window_s)
         streams.append(sliding_windows(original, SUB20K.front_end, window_s=part_s, cover_end=hop_s is not None))
     else:
-        streams.append(_slow_windows(original, window_s, None))
+        slow = FrontEnd("meter", original.rate_hz)
+        streams.append(sliding_windows(replace(original, sensor="meter"), slow, window_s=window_s))
     found: list[list[WindowFeatures]] = [[] for _ in chosen]
     faults, notes = [], Counter[str]()
     # Taking windows in the order of time keeps the copies abreast, and so what waits between them small.
     numbered = (zip(repeat(n), stream) for n, stream in enumerate(streams))
     for n, window in heapq.merge(*numbered, key=lambda item: item[1].end_s):
-        if n < len(chosen):
-            found[n].append(window_features(window, chosen[n]))
+        if isinstance(window, WindowFeatures):
+            found[n].append(window)
             continue
         notes.update(window.notes)
         if window.problem and window.problem.kind not in _LEFT_OVER:
@@ -69,11 +73,10 @@ def _extract(
     return found, faults, notes
 
 
-def _slow_windows(trace: Trace, window_s: float, hop_s: float | None) -> Iterator[Window]:
+def _slowly(feature_set: FeatureSet, rate_hz: float, hop_s: float | None) -> Windowing:
     """Cut windows as for a meter, which keeps the level and accepts a slow rate."""
-    hop_s = None if hop_s is None else min(max(hop_s, 1 / trace.rate_hz), window_s)
-    front_end = FrontEnd("meter", trace.rate_hz)
-    return sliding_windows(replace(trace, sensor="meter"), front_end, window_s=window_s, hop_s=hop_s)
+    hop_s = None if hop_s is None else min(max(hop_s, 1 / rate_hz), feature_set.window_s)
+    return Windowing(feature_set, hop_s, front_end=FrontEnd("meter", rate_hz))
 
 
 def _marked(window: WindowFeatures, faults: list[Window]) -> WindowFeatures:

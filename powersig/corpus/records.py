@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
-from powersig.trace import LABELS, Evidence, ReadOptions, Sensor, Trace
+from powersig.trace import LABELS, Evidence, Note, ReadOptions, Sensor, Trace
 
 TAG_COLUMNS = ("workload", "capture", "label", "family", "kind", "strategy")
 THROUGHPUT_COLUMN = "throughput_kept"
@@ -38,13 +38,17 @@ class Tags:
 
 @dataclass(frozen=True)
 class Entry:
-    """A recording that is still to be read: a path and how to open it, or a trace. `evidence` overrides the file's."""
+    """A recording that is still to be read: a path and how to open it, or a trace.
+
+    `evidence` and `device` override the file's.
+    """
 
     source: str
     recording: str | Trace
     options: ReadOptions = field(default_factory=ReadOptions)
     tags: Tags = field(default_factory=Tags)
     evidence: Evidence | None = None
+    device: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Recording:
     evidence: Evidence = "measured"
     warnings: tuple[str, ...] = ()
     sensor: Sensor | None = None
+    notes: tuple[Note, ...] = ()
 
 
 def parse_label(text: str) -> str:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from powersig.corpus.at_rates import read_at_rates
 from powersig.corpus.dataset import build_dataset
-from powersig.corpus.extraction import open_entry
 from powersig.corpus.fetched import FetchedFolder
 from powersig.corpus.loading import LabelledCorpus, base_names, columns_with_rescue, load_corpus
 from powersig.corpus.multirate import suits_probe_sets
 from powersig.corpus.records import Entry, Recording
+from powersig.corpus.route import open_entry
 from powersig.corpus.sources import open_sources
 from powersig.corpus.study import study_sets
 from powersig.errors import InputError

@@ -1,14 +1,18 @@
 """The front end for power meters: average the readings into an even grid, and check each window."""
 
+from collections.abc import Iterator
+
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from powersig.dsp import health
+from powersig.dsp.backlog import Backlog
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.trace import Block, Floats, Trace
 
 
 class MeterConditioner:
-    """A `Conditioner` for one segment of a meter log, evenly spaced or not.
+    """Averages one segment of a meter log, evenly spaced or not, into even bins.
 
     A bin is the mean of its valid readings, or NaN if it has only invalid ones. A bin with none repeats the last.
     """
@@ -19,6 +23,7 @@ class MeterConditioner:
         self._origin_s: float | None = None
         self._open_bin = 0
         self._sum = self._count = 0.0
+        self._counted: Floats = np.empty(0)  # the valid readings in each bin that was last returned
 
     def push(self, block: Block) -> Floats:
         if self._origin_s is None:
@@ -36,10 +41,45 @@ class MeterConditioner:
         latest = np.maximum.accumulate(np.where(np.bincount(bins) > 0, np.arange(len(sums)), 0))
         self._open_bin += len(sums) - 1
         self._sum, self._count = float(sums[-1]), float(counts[-1])
+        self._counted = counts[:-1].astype(np.float64)
         return np.asarray(means[latest][:-1])
 
     def finish(self) -> Floats:
+        self._counted = np.array([self._count])
         return np.array([self._sum / self._count if self._count else np.nan])
+
+
+class MeterWindows(MeterConditioner):
+    """A `Conditioner` that also counts the readings behind each window, as a logger can slow down on the way."""
+
+    def __init__(self, trace: Trace, front_end: FrontEnd) -> None:
+        super().__init__(trace, front_end)
+        self._counts = Backlog()
+
+    def push(self, block: Block) -> Floats:
+        means = super().push(block)
+        self._counts.append(self._counted)
+        return means
+
+    def finish(self) -> Floats:
+        means = super().finish()
+        self._counts.append(self._counted)
+        return means
+
+    def windows(self, samples: Floats, starts: range, origin_s: float) -> Iterator[Window]:
+        """The windows that begin at some positions and together hold the `samples`. A day has thousands."""
+        length = len(samples) - (starts[-1] - starts[0])
+        rows = sliding_window_view(samples, length)[:: starts.step]
+        counts = sliding_window_view(self._counts.take(starts[0], starts[-1] + length), length)[:: starts.step]
+        # An invalid reading makes both comparisons false.
+        are_sound, rates_hz = rows.min(axis=1) < rows.max(axis=1), counts.mean(axis=1) * self.rate_hz
+        for first, row, is_sound, raw_hz in zip(starts, rows, are_sound.tolist(), rates_hz.tolist(), strict=True):
+            start_s = origin_s + first / self.rate_hz
+            if is_sound:
+                yield Window(start_s, start_s + length / self.rate_hz, row.copy(), self.rate_hz, raw_rate_hz=raw_hz)
+            else:
+                yield self.window(row, first, start_s)
+        self._counts.forget(starts[-1])
 
     def window(self, samples: Floats, first: int, start_s: float) -> Window:
         end_s = start_s + len(samples) / self.rate_hz
@@ -47,7 +87,7 @@ class MeterConditioner:
         problem = health.check_invalid(1 - float(valid.mean()), "meter") or health.check_flat(samples[valid][None])
         if problem:
             return Window(start_s, end_s, problem=problem)
-        if valid.all():
-            return Window(start_s, end_s, samples, self.rate_hz)
         bridged = np.interp(np.arange(len(samples)), np.flatnonzero(valid), samples[valid])
-        return Window(start_s, end_s, bridged, self.rate_hz, notes=("invalid readings were interpolated",))
+        notes = () if valid.all() else ("invalid readings were interpolated",)
+        raw_hz = float(self._counts.take(first, first + len(samples)).mean()) * self.rate_hz
+        return Window(start_s, end_s, bridged, self.rate_hz, notes=notes, raw_rate_hz=raw_hz)

@@ -1,27 +1,38 @@
-"""Compute a feature set over a whole trace."""
+"""From a trace to its windows with their features. Every command comes this way, from a file or a live source."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 
-from powersig.dsp.front_end import Window
+import numpy as np
+
+from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.health import Problem
-from powersig.dsp.windows import sliding_windows
+from powersig.dsp.windows import Cutter
 from powersig.errors import InputError
-from powersig.features.feature_set import FeatureSet
-from powersig.trace import Trace
+from powersig.features.feature_set import FeatureSet, features_of
+from powersig.features.meter import MeterFeatures
+from powersig.features.rolling import rolled
+from powersig.trace import Block, Trace
+
+_BATCH_SAMPLES = 1 << 16  # of a meter's windows; more would leave the cache
 
 
 @dataclass(frozen=True)
 class WindowFeatures:
-    """The features of one window, empty if there are none. With a `problem`, they are not fit to be judged."""
+    """The features of one window, empty if there are none. With a `problem`, they are not fit to be judged.
+
+    `raw_rate_hz` is how fast its samples came, or 0 where that is not known.
+    """
 
     start_s: float
     end_s: float
     features: Mapping[str, float]
     problem: Problem | None = None
     noise_only: bool = False
+    raw_rate_hz: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -46,25 +57,114 @@ def healthy_share(windows: Sequence[WindowFeatures]) -> float:
     return covered_s([window for window in windows if not window.problem]) / whole_s if whole_s else 1.0
 
 
+@dataclass(frozen=True)
+class Windowing:
+    """How a trace is cut, as for a `Cutter`, and what is computed of each window.
+
+    With `needed`, only those features are sure to be there, and any of `structure`, which lets windows that overlap
+    share work. `front_end` stands in for the set's own.
+    """
+
+    feature_set: FeatureSet
+    hop_s: float | None = None
+    cover_end: bool = False
+    needed: Collection[str] | None = None
+    front_end: FrontEnd | None = None
+
+
+class Extractor:
+    """Takes a trace's blocks as they come, and gives each window as soon as it is whole, in constant memory."""
+
+    def __init__(self, trace: Trace, windowing: Windowing) -> None:
+        self._trace, self._set, condition = trace, windowing.feature_set, None
+        if windowing.needed is not None:
+            self._set, condition = rolled(self._set, windowing.needed)
+        self._cutter = Cutter(
+            trace,
+            windowing.front_end or self._set.front_end,
+            window_s=self._set.window_s,
+            hop_s=windowing.hop_s,
+            cover_end=windowing.cover_end,
+            condition=condition,
+        )
+        self._repairs: Counter[str] = Counter()
+        self.windows = 0
+
+    @property
+    def wants_samples(self) -> bool:
+        """False if the sensor or its rate rule out every window."""
+        return self._cutter.refusal is None
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the reader had to say, and in how many windows the front end made each repair."""
+        trace = self._trace
+        warnings = [*trace.warnings, *(f"{n} of {self.windows} windows: {what}" for what, n in self._repairs.items())]
+        if self._set.front_end.sensor == trace.sensor == "meter" and trace.unit not in ("W", ""):
+            warnings.append(f"the readings are in {trace.unit}, and the meter features take them for watts")
+        return tuple(warnings)
+
+    def push(self, block: Block) -> Iterator[WindowFeatures]:
+        return self._computed(self._cutter.push(block))
+
+    def finish(self) -> Iterator[WindowFeatures]:
+        return self._computed(self._cutter.finish())
+
+    def __iter__(self) -> Iterator[WindowFeatures]:
+        """Read the whole trace."""
+        for block in self._trace.blocks() if self.wants_samples else ():
+            yield from self.push(block)
+        yield from self.finish()
+
+    def _computed(self, windows: Iterator[Window]) -> Iterator[WindowFeatures]:
+        chosen, compute = self._set, self._set.compute
+        is_batched = isinstance(compute, MeterFeatures) and compute.names == chosen.names
+        size = math.ceil(_BATCH_SAMPLES / (chosen.window_s * chosen.front_end.rate_hz)) if is_batched else 1
+        while batch := list(islice(windows, size)):
+            self.windows += len(batch)
+            self._repairs.update(note for window in batch for note in window.notes)
+            yield from _meter_features(batch, chosen) if is_batched else (window_features(batch[0], chosen),)
+
+
 def extract(
     trace: Trace, feature_set: FeatureSet, *, hop_s: float | None = None, cover_end: bool = False
 ) -> TraceFeatures:
-    """Stream a trace through the front end and compute the features of each window. See `sliding_windows`."""
-    windows = []
-    notes: Counter[str] = Counter()
-    front_end, window_s = feature_set.front_end, feature_set.window_s
-    for window in sliding_windows(trace, front_end, window_s=window_s, hop_s=hop_s, cover_end=cover_end):
-        notes.update(window.notes)
-        windows.append(window_features(window, feature_set))
-    return TraceFeatures(tuple(windows), trace_warnings(trace, feature_set, notes, len(windows)))
+    """All windows of a trace, with all features of a set."""
+    extractor = Extractor(trace, Windowing(feature_set, hop_s, cover_end))
+    return TraceFeatures(tuple(extractor), extractor.warnings)
 
 
-def trace_warnings(trace: Trace, feature_set: FeatureSet, notes: Mapping[str, int], windows: int) -> tuple[str, ...]:
-    """What the reader had to say, and the front end's `notes` with how many of the `windows` each is about."""
-    warnings = [*trace.warnings, *(f"{count} of {windows} windows: {note}" for note, count in notes.items())]
-    if feature_set.front_end.sensor == trace.sensor == "meter" and trace.unit not in ("W", ""):
-        warnings.append(f"the readings are in {trace.unit}, and the meter features take them for watts")
-    return tuple(warnings)
+def stream_features(
+    trace: Trace,
+    feature_set: FeatureSet,
+    *,
+    hop_s: float | None,
+    cover_end: bool = False,
+    needed: Collection[str] | None = None,
+) -> Iterator[WindowFeatures]:
+    """The windows as their samples arrive, with the `needed` features: by default those of the set's columns."""
+    needed = features_of(feature_set.columns) if needed is None else needed
+    return iter(Extractor(trace, Windowing(feature_set, hop_s, cover_end, needed)))
+
+
+def _meter_features(windows: Sequence[Window], feature_set: FeatureSet) -> Iterator[WindowFeatures]:
+    assert isinstance(feature_set.compute, MeterFeatures)
+    sizes = [0 if window.samples is None else len(window.samples) for window in windows]
+    longest = max(*sizes, 1)
+    whole, rows = {n: windows[n] for n, size in enumerate(sizes) if size == longest}, {}
+    if whole:
+        with np.errstate(all="ignore"):
+            values = feature_set.compute.of_rows(
+                np.array([w.samples for w in whole.values()]), windows[min(whole)].rate_hz
+            )
+        are_finite = np.asarray(np.isfinite(values).all(axis=1)).tolist()
+        rows = {n: row for n, row, is_finite in zip(whole, values.tolist(), are_finite, strict=True) if is_finite}
+    for n, window in enumerate(windows):
+        if n in rows:
+            features = dict(zip(feature_set.names, rows[n], strict=True))
+            yield WindowFeatures(window.start_s, window.end_s, features, None, False, window.raw_rate_hz)
+        else:
+            yield window_features(window, feature_set)
 
 
 def window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
@@ -85,4 +185,4 @@ def window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
     if undefined := [name for name, value in features.items() if not math.isfinite(value)]:
         problem = Problem("non-finite", f"{', '.join(undefined)} cannot be computed")
         return WindowFeatures(window.start_s, window.end_s, {}, problem)
-    return WindowFeatures(window.start_s, window.end_s, features, window.problem, window.noise_only)
+    return WindowFeatures(window.start_s, window.end_s, features, window.problem, window.noise_only, window.raw_rate_hz)

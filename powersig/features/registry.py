@@ -2,7 +2,7 @@
 
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
-from powersig.features.meter import METER
+from powersig.features.meter import FAST_METERS, METER
 from powersig.features.paper import PAPER
 from powersig.features.phases import PHASES
 from powersig.features.rescue_rules import DIPS_SUFFIX, with_dips
@@ -13,7 +13,9 @@ from powersig.plugins import is_reference, load_reference
 from powersig.trace import Sensor
 
 _PLAIN_SETS = (SURVEY, SUB20K, PAPER, METER, PHASES)
-FEATURE_SETS = {each.name: each for each in (*_PLAIN_SETS, *map(with_dips, _PLAIN_SETS), with_structure(SURVEY))}
+FEATURE_SETS = {
+    each.name: each for each in (*_PLAIN_SETS, *map(with_dips, _PLAIN_SETS), with_structure(SURVEY), *FAST_METERS)
+}
 DEFAULT_SETS: dict[Sensor, FeatureSet] = {"probe": SUB20K, "meter": METER}
 
 

@@ -1,16 +1,13 @@
-"""Features of an endless trace, one window at a time, for windows that overlap."""
+"""A cheaper way to the `survey` features of windows that overlap."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
 from powersig.dsp import digest
-from powersig.dsp.front_end import Window
-from powersig.dsp.windows import sliding_windows
+from powersig.dsp.front_end import Conditioner, FrontEnd, Window
 from powersig.features.envelope import describe_envelope, envelope_names
-from powersig.features.extract import WindowFeatures, window_features
-from powersig.features.feature_set import FeatureSet, features_of
+from powersig.features.feature_set import FeatureSet
 from powersig.features.structure import STRUCTURE_SUFFIX, with_structure, without_structure
 from powersig.features.survey import BANDS_HZ, LOW_BANDS, POINTS, SURVEY, Survey
 from powersig.trace import Trace
@@ -18,37 +15,22 @@ from powersig.trace import Trace
 _BELOW_20_KHZ = (*envelope_names("env"), *LOW_BANDS)
 
 
-def stream_features(
-    trace: Trace,
-    feature_set: FeatureSet,
-    *,
-    hop_s: float | None,
-    cover_end: bool = False,
-    needed: Collection[str] | None = None,
-    notes: Counter[str] | None = None,
-) -> Iterator[WindowFeatures]:
-    """Yield the windows of `extract` as their samples arrive, in constant memory.
+def rolled(
+    feature_set: FeatureSet, needed: Collection[str]
+) -> tuple[FeatureSet, Callable[[Trace, FrontEnd], Conditioner] | None]:
+    """A set that has the `needed` features and any of `structure`, and the conditioner that it has to be fed by.
 
-    Only the `needed` features are sure to be there, by default those of the set's columns, and any of `structure`.
-    That lets `survey` do without its five features above 20 kHz and share the rest of the work between windows;
-    its numbers then agree with `extract` to about 1e-4. `notes` counts the windows that each repair was made in.
+    Without its five features above 20 kHz, `survey` can share the rest of the work between windows. Its numbers then
+    agree with the plain ones to about 1e-4. Any other set comes back as it is.
     """
-    is_structured, feature_set = feature_set.name.endswith(STRUCTURE_SUFFIX), without_structure(feature_set)
-    length, condition = round(feature_set.window_s * feature_set.front_end.rate_hz), None
-    wanted = set(features_of(feature_set.columns) if needed is None else needed)
-    fits = feature_set.front_end == SURVEY.front_end and length >= POINTS and length % digest.FRAME == 0
-    if isinstance(feature_set.compute, Survey) and fits and wanted <= set(_BELOW_20_KHZ):
-        compute = _FromDigest(feature_set.compute)
-        feature_set = replace(feature_set, names=_BELOW_20_KHZ, compute=compute, columns=(), views={})
-        condition = partial(digest.DigestingConditioner, length=length)
-    feature_set = with_structure(feature_set) if is_structured else feature_set
-    front_end, window_s = feature_set.front_end, feature_set.window_s
-    for window in sliding_windows(
-        trace, front_end, window_s=window_s, hop_s=hop_s, cover_end=cover_end, condition=condition
-    ):
-        if notes is not None:
-            notes.update(window.notes)
-        yield window_features(window, feature_set)
+    plain = without_structure(feature_set)
+    length = round(plain.window_s * plain.front_end.rate_hz)
+    fits = plain.front_end == SURVEY.front_end and length >= POINTS and length % digest.FRAME == 0
+    if not (isinstance(plain.compute, Survey) and fits and set(needed) <= set(_BELOW_20_KHZ)):
+        return feature_set, None
+    plain = replace(plain, names=_BELOW_20_KHZ, compute=_FromDigest(plain.compute), columns=(), views={})
+    is_structured = feature_set.name.endswith(STRUCTURE_SUFFIX)
+    return with_structure(plain) if is_structured else plain, partial(digest.DigestingConditioner, length=length)
 
 
 @dataclass(frozen=True)

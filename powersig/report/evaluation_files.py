@@ -7,9 +7,9 @@ from pathlib import Path
 from powersig.evaluation.result import Evaluation
 from powersig.formats import write_table
 from powersig.formats.atomic import atomic_write
+from powersig.plain import plain
 from powersig.report.evaluation_plots import plot_calibration, plot_confusion, plot_families
 from powersig.report.figures import save_figure
-from powersig.report.plain import plain
 from powersig.trace import LABELS
 
 _PREDICTION_COLUMNS = ("shuffle", "fold", "source", "workload", "family", "label", "predicted", "inconclusive")

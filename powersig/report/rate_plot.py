@@ -11,8 +11,8 @@ from matplotlib.ticker import EngFormatter
 from powersig.evaluation.rates import PAPER_ACCURACY, PAPER_FASTEST_HZ, PAPER_SLOWEST_HZ, RateStudy
 from powersig.formats import write_table
 from powersig.formats.atomic import atomic_write
+from powersig.plain import plain
 from powersig.report.figures import BLUE, GREY, ORANGE, literal, new_figure, save_figure
-from powersig.report.plain import plain
 
 
 def save_rate_study(study: RateStudy, folder: str | os.PathLike[str]) -> None:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from powersig.formats.atomic import atomic_write
-from powersig.report.plain import plain
+from powersig.plain import plain
 from powersig.report.reproduction_page import render_reproduction
 
 FORMAT = "powersig-reproduction"

@@ -1,37 +1,24 @@
 """`enroll`: build a reference from recordings of the declared work."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
-from powersig.audit.criteria import hop_of
 from powersig.audit.declaration import Declared, parse_declaration
-from powersig.audit.enrolment import Enroller
+from powersig.audit.enrolment import Enroller, measured_spread
+from powersig.audit.observation import observe
+from powersig.audit.opening import features_to_enrol
+from powersig.audit.pace import hop_of
 from powersig.audit.reference import Reference
 from powersig.audit.reference_file import REFERENCE_FILE, save_reference
-from powersig.audit.replay import Fingerprints, ReplayWatch
-from powersig.corpus.dataset import join_rows
-from powersig.corpus.extraction import choose_feature_set, open_entry, suitable_jobs
-from powersig.corpus.feature_table import table_recordings
-from powersig.corpus.loading import load_corpus
 from powersig.corpus.outputs import protect_inputs
-from powersig.corpus.records import Entry, Recording
 from powersig.corpus.sources import Inputs, open_sources
-from powersig.detection.choice import ModelChoice, open_model
-from powersig.detection.signature_fit import Spread, borrowed_spread
+from powersig.detection.choice import ModelChoice
 from powersig.errors import InputError
-from powersig.features.extract import trace_warnings
+from powersig.features.extract import Windowing
 from powersig.features.feature_set import FeatureSet, features_of
-from powersig.features.registry import base_name, get_feature_set
-from powersig.features.rolling import stream_features
-from powersig.features.survey import SURVEY
-from powersig.parallel import Progress, run_all
+from powersig.features.registry import get_feature_set
+from powersig.parallel import Progress
 from powersig.trace import ReadOptions
-from powersig.workflows.criteria import suitable_model
-
-_MAX_FINGERPRINTS = 60_000
 
 
 @dataclass(frozen=True)
@@ -55,11 +42,11 @@ def enroll(
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> Enrolment:
-    """Learn what the declared work looks like on one sensor, from recordings, manifests or feature tables.
+    """Learn what the declared work looks like, from every GPU of some recordings, manifests or feature tables.
 
-    `false_alarm_rate` is the share of honest windows that may mismatch: by default 0.0001 for probes, and 0.1 for
-    meters, which are judged over many. Windows that `model` takes for training raise `InputError` unless they are
-    accepted. So does an input that cannot be read, because a reference that lacks a workload would accuse it.
+    `false_alarm_rate` is the share of honest windows that may mismatch: by default 0.0001 for probes, and 0.02 or
+    0.1 for fast or slow meters, which are judged over many. Windows that `model` takes for training raise `InputError`
+    unless they are accepted. So does an input that cannot be read: a reference that lacks a workload would accuse it.
     """
     declaration = parse_declaration(declared)
     if false_alarm_rate is not None and not 1e-9 <= false_alarm_rate <= 0.25:
@@ -75,49 +62,13 @@ def enroll(
     if out is not None:
         protect_inputs(out, sources)
         REFERENCE_FILE.check_target(out)
-    chosen = choose_feature_set(sources, given, None)
-    is_free = given is None and not any(source.table for source in sources)
-    if is_free and (model is not None or chosen.front_end.sensor == "probe"):
-        model, chosen = open_model(model, None)
-    screen, chosen = suitable_model(model, chosen)
+    screen, chosen = features_to_enrol(sources, model, given)
     needed = (*features_of(chosen.columns), *(screen.detector.features if screen else ()))
-
-    entries = [entry for source in sources for entry in source.entries]
-    calls = [(entry, Path.cwd(), chosen, needed, _MAX_FINGERPRINTS // len(entries)) for entry in entries]
-    observed = run_all(_observe, calls, task="Enrolling", jobs=suitable_jobs(entries, jobs), progress=progress)
-    rows = [row for source in sources if source.table for row in table_recordings(source.table, chosen, needed)]
-    for error in (row for row in rows if isinstance(row, InputError)):
-        raise error
-    recordings = [recording for recording, _ in observed] + join_rows([r for r in rows if isinstance(r, Recording)])
-    enroller = Enroller(
-        declaration, chosen, screen, _spread(chosen, recordings), false_alarm_rate, accept_training_like
-    )
+    recordings = observe(sources, Windowing(chosen, hop_of(chosen), needed=needed), jobs, progress)
+    spread = measured_spread(chosen, recordings)
+    enroller = Enroller(declaration, chosen, screen, spread, false_alarm_rate, accept_training_like)
     reference = enroller.enrol(recordings, ", ".join(source.name for source in sources[:3]))
-    reference = replace(reference, fingerprints=tuple(prints for _, prints in observed))
     if out is not None:
         save_reference(reference, out)
     warnings = [warning for source in sources for warning in source.warnings]
     return Enrolment(reference, (*warnings, *(f"{each.source}: {w}" for each in recordings for w in each.warnings)))
-
-
-def _observe(
-    entry: Entry, folder: Path, feature_set: FeatureSet, needed: Sequence[str], most: int
-) -> tuple[Recording, Fingerprints]:
-    trace, notes = open_entry(entry, folder), Counter[str]()
-    watch, hop_s = ReplayWatch(trace), hop_of(feature_set)
-    windows = tuple(stream_features(watch.trace, feature_set, hop_s=hop_s, needed=needed, notes=notes))
-    if repeats := watch.finish():
-        cause = f"loops from {repeats[0].finding.start_s:g} s on, which would make the work look steadier than it is"
-        raise InputError(entry.source, cause, "Enrol the part before that with --end, or record it again")
-    warnings = trace_warnings(trace, feature_set, notes, len(windows))
-    recording = Recording(entry.source, entry.tags, windows, entry.evidence or trace.evidence, warnings, trace.sensor)
-    return recording, replace(watch.fingerprints(most), source=Path(entry.source).name)
-
-
-def _spread(feature_set: FeatureSet, recordings: Sequence[Recording]) -> Spread | None:
-    """The embedded measurements have one set of features. A family that is being enrolled lends nothing to itself."""
-    if (base_name(feature_set.name), feature_set.window_s) != (SURVEY.name, SURVEY.window_s):
-        return None
-    measured = load_corpus(None, None).dataset
-    families = [each.tags.family for each in recordings]
-    return borrowed_spread(measured, SURVEY, families) or borrowed_spread(measured, SURVEY)

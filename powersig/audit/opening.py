@@ -1,28 +1,26 @@
-"""Open what a recording is held to, and name it all by its hashes."""
+"""Open what a recording is held to."""
 
-import hashlib
 import os
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias
 
 from powersig.audit.criteria import Criteria
 from powersig.audit.declaration import IDLE, Declared, parse_declaration
+from powersig.audit.observation import meter_set_of
 from powersig.audit.reference import Reference
-from powersig.audit.reference_file import load_reference, reference_bytes
-from powersig.audit.signing import sha256
+from powersig.audit.reference_file import load_reference
 from powersig.corpus.embedded import SHIPPED_MODEL
+from powersig.corpus.extraction import choose_feature_set
+from powersig.corpus.sources import Source
 from powersig.detection.choice import ModelChoice, open_model
 from powersig.detection.model import Model, Needs
-from powersig.detection.model_file import load_model, model_bytes
+from powersig.detection.model_file import load_model
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
 from powersig.features.rescue_rules import DIPS_SUFFIX
 from powersig.features.structure import without_structure
 from powersig.features.versions import in_version
-from powersig.formats.document import canonical
-from powersig.formats.faults import reading
 
 ReferenceChoice: TypeAlias = Reference | str | os.PathLike[str] | None
 
@@ -43,6 +41,17 @@ def open_criteria(
     given = None if feature_set is None else get_feature_set(feature_set)
     advisor, chosen = suitable_model(model, enrolled.needs.resolve(given, enrolled.signature.features, name))
     return Criteria(declaration, chosen, advisor, enrolled)
+
+
+def features_to_enrol(
+    sources: Sequence[Source], model: ModelChoice, given: FeatureSet | None
+) -> tuple[Model | None, FeatureSet]:
+    """The model that screens, and the features: the user's, a table's, the model's, or all that a meter can feed."""
+    if given or any(source.table for source in sources):
+        return suitable_model(model, choose_feature_set(sources, given, None))
+    if model is None and (of_meter := meter_set_of(sources)):
+        return None, of_meter
+    return suitable_model(*open_model(model, None))
 
 
 def suitable_model(model: ModelChoice, feature_set: FeatureSet) -> tuple[Model | None, FeatureSet]:
@@ -67,32 +76,3 @@ def suitable_model(model: ModelChoice, feature_set: FeatureSet) -> tuple[Model |
 
 def _plain(needs: Needs) -> tuple[str, int, float]:
     return needs.feature_set.removesuffix(DIPS_SUFFIX), needs.version, needs.window_s
-
-
-@dataclass(frozen=True)
-class Bindings:
-    """The SHA-256 of the model's file, the reference's file, and the declaration as canonical JSON."""
-
-    model: str | None
-    reference: str | None
-    declaration: str
-
-
-def bind(criteria: Criteria, model: ModelChoice, reference: ReferenceChoice) -> Bindings:
-    return Bindings(
-        hash_of(SHIPPED_MODEL if model is None else model) if criteria.model else None,
-        hash_of(reference) if reference else None,
-        hash_declaration(asdict(criteria.declaration)),
-    )
-
-
-def hash_declaration(declaration: Any) -> str:
-    return sha256(canonical(declaration))
-
-
-def hash_of(stored: Model | Reference | str | os.PathLike[str]) -> str:
-    """Of a file, or of the file that an object would be saved as."""
-    if isinstance(stored, Model | Reference):
-        return sha256(model_bytes(stored) if isinstance(stored, Model) else reference_bytes(stored))
-    with reading(Path(stored)), Path(stored).open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,168 @@
+"""Examine every device of every input of one audit, and conclude."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from powersig.audit.calendar import Clock
+from powersig.audit.conclusion import conclude
+from powersig.audit.criteria import Criteria
+from powersig.audit.examine import examine_recording, examine_trace, left_out, table_findings
+from powersig.audit.joining import examine_joined
+from powersig.audit.terms import terms_of
+from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, Verification
+from powersig.corpus.dataset import join_rows
+from powersig.corpus.extraction import suitable_jobs
+from powersig.corpus.feature_table import table_recordings
+from powersig.corpus.records import Entry, Recording
+from powersig.corpus.route import open_devices
+from powersig.corpus.sources import Source
+from powersig.detection.choice import part_for_sources
+from powersig.errors import InputError
+from powersig.formats import Table
+from powersig.parallel import Progress, run_all
+
+Outcome = RowVerdict | InputError
+
+
+@dataclass(frozen=True)
+class _Dated:
+    """An entry that has to wait for the files before it."""
+
+    start_s: float
+    devices: frozenset[str]
+
+
+def for_sources(criteria: Criteria, sources: Sequence[Source]) -> Criteria:
+    """Leave out the model's waveform part if a table lacks its features."""
+    if criteria.model and part_for_sources(criteria.model, sources).detector is criteria.model.detector:
+        return replace(criteria, model=replace(criteria.model, waveform=None))
+    return criteria
+
+
+def audit(
+    sources: Sequence[Source], criteria: Criteria, jobs: int | None = None, progress: Progress | None = None
+) -> Verification:
+    """What cannot be read is inconclusive and is listed in `errors`. If nothing can, the first error is raised."""
+    criteria = for_sources(criteria, sources)
+    outcomes, findings = _examine_entries(sources, criteria, jobs, progress), list[Finding]()
+    for source in sources:
+        outcomes += source.errors
+        if source.table is not None:
+            listed, about_table = _examine_table(source.table, criteria)
+            outcomes, findings = outcomes + listed, findings + about_table
+    errors = tuple(each for each in outcomes if isinstance(each, InputError))
+    if len(errors) == len(outcomes):
+        raise errors[0] if errors else InputError("inputs", "is empty", "Name a recording")
+    rows = [_unread(each) if isinstance(each, InputError) else each for each in outcomes]
+    result = conclude(_without_false_notes(_with_copies_known(rows)), findings, terms_of(criteria))
+    said = (warning for source in sources for warning in source.warnings)
+    return replace(result, warnings=(*said, *result.warnings), errors=errors)
+
+
+def _examine_entries(
+    sources: Sequence[Source], criteria: Criteria, jobs: int | None, progress: Progress | None
+) -> list[Outcome]:
+    """Inputs are one node's, and so are the rows of a manifest that name a device. Its other rows stand alone."""
+    listed = [
+        (entry, bool(entry.device) or entry.source == source.name) for source in sources for entry in source.entries
+    ]
+    entries, folder = [entry for entry, _ in listed], Path.cwd()
+    may_join = sum(is_of_node for _, is_of_node in listed) > 1
+    scopes = ["" if is_of_node else str(number) for number, (_, is_of_node) in enumerate(listed)]
+    calls = [
+        (entry, folder, criteria, scope, may_join and not scope) for entry, scope in zip(entries, scopes, strict=True)
+    ]
+    jobs = suitable_jobs(entries, jobs)
+    first = run_all(_examine_entry, calls, task="Verifying", jobs=jobs, progress=progress)
+    groups: list[tuple[frozenset[str], list[int]]] = []
+    for number, found in enumerate(first):
+        if isinstance(found, _Dated):
+            met = [group for group in groups if group[0] & found.devices]
+            joined = found.devices.union(*(names for names, _ in met)), [*(n for _, own in met for n in own), number]
+            groups = [*(group for group in groups if group not in met), joined]
+    starts_s = {n: found.start_s for n, found in enumerate(first) if isinstance(found, _Dated)}
+    chains = [
+        ([entries[n] for n in sorted(own, key=lambda n: (starts_s[n], n))], folder, criteria) for _, own in groups
+    ]
+    later = run_all(_examine_chain, chains, task="Verifying in order of time", jobs=jobs, progress=progress)
+    alone = (
+        _numbered(o, n, k) for n, found in enumerate(first) if isinstance(found, list) for k, o in enumerate(found)
+    )
+    return [*(outcome for found in later for outcome in found), *alone]
+
+
+def _numbered(outcome: Outcome, entry: int, trace: int) -> Outcome:
+    if isinstance(outcome, InputError):
+        return outcome
+    return replace(outcome, course=replace(outcome.course, entry=(entry, trace)))
+
+
+def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, waits: bool) -> list[Outcome] | _Dated:
+    try:
+        traces = open_devices(entry, folder)
+        clocks = [clock for trace in traces if (clock := Clock.of(trace.started))]
+        if waits and len(clocks) == len(traces):
+            start_s = min(each.origin_s for each in clocks) + traces[0].start_s
+            return _Dated(start_s, frozenset(trace.device for trace in traces))
+        return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
+    except InputError as error:
+        return [error]
+
+
+def _examine_chain(entries: list[Entry], folder: Path, criteria: Criteria) -> list[Outcome]:
+    by_source = {entry.source: entry for entry in reversed(entries)}
+    try:
+        rows = examine_joined((trace for entry in entries for trace in open_devices(entry, folder)), criteria)
+    except InputError as error:
+        return [error]
+    return [_as_listed(row, by_source[row.source], folder, "") for row in rows]
+
+
+def _as_listed(row: RowVerdict, entry: Entry, folder: Path, scope: str) -> RowVerdict:
+    series = row.course.series
+    digest = series.digest if series else ""
+    content = os.path.realpath(folder / entry.recording) if isinstance(entry.recording, str) else digest
+    # A long manifest would hold a file open for each series, and only named devices are compared.
+    course = replace(row.course, content=content, digest=digest, scope=scope, series=series if row.device else None)
+    return replace(row, tags=entry.tags.columns(), evidence=entry.evidence or row.evidence, course=course)
+
+
+def _with_copies_known(rows: list[RowVerdict]) -> list[RowVerdict]:
+    """An undated file and its copy are one recording."""
+    first: dict[tuple[str, str, float], str] = {}
+    for number, row in enumerate(rows):
+        if row.course.digest:
+            content = first.setdefault((row.device, row.course.digest, row.start_s), row.course.content)
+            rows[number] = replace(row, course=replace(row.course, content=content))
+    return rows
+
+
+def _without_false_notes(rows: list[RowVerdict]) -> list[RowVerdict]:
+    """A device that one input leaves out may be in another, as when a manifest lists each channel of a log."""
+    found = {row.device for row in rows}
+
+    def standing(row: RowVerdict) -> Iterator[Finding]:
+        for each in row.findings:
+            if rest := [name for name in each.left_out if name not in found]:
+                found.update(rest)  # named once
+                yield left_out(each, rest)
+            elif not each.left_out:
+                yield each
+
+    return [replace(row, findings=tuple(standing(row))) for row in rows]
+
+
+def _examine_table(table: Table, criteria: Criteria) -> tuple[list[Outcome], list[Finding]]:
+    rows = table_recordings(table, criteria.feature_set, criteria.features)
+    read = [row for row in rows if isinstance(row, Recording)]
+    if criteria.sensor == "meter":  # one window of a meter decides nothing
+        rows = [*join_rows(read), *(row for row in rows if isinstance(row, InputError))]
+    verdicts = [row if isinstance(row, InputError) else examine_recording(row, criteria) for row in rows]
+    return verdicts, list(table_findings(read, criteria))
+
+
+def _unread(error: InputError) -> RowVerdict:
+    finding = Finding("unreadable", "inconclusive", error.cause, error.source)
+    return RowVerdict(error.source, "inconclusive", (finding,), TimeAccount(0.0, 0.0, {}), error=str(error))

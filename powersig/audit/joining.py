@@ -1,0 +1,150 @@
+"""Join the dated files of a device in order of time, as if they were one recording. An overlap is read once."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from powersig.audit.calendar import Clock
+from powersig.audit.criteria import Criteria
+from powersig.audit.examine import Examination, drain
+from powersig.audit.verdict import Finding, RowVerdict, worst
+from powersig.formats.timebase import GAP_STEPS
+from powersig.trace import Block, Note, Trace, combine_evidence
+
+# A clock that is set back between two files makes them overlap by some seconds. The end of daylight saving within
+# one file, whose stamps name no zone, makes it overlap the next by an hour.
+_STEP_BACK_S, _DAYLIGHT_SAVING_S = 30.0, 3600.0
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A file of a chain: where its time zero lies in the chain's time, and where its samples end there."""
+
+    trace: Trace
+    shift_s: float
+    end_s: float
+
+
+class _Chain:
+    """The files of one device that follow each other, in one examination."""
+
+    def __init__(self, trace: Trace, criteria: Criteria) -> None:
+        self.first, self._examination = replace(trace, read=lambda _: ()), Examination(trace, criteria)
+        self._origin_s, self._segment, self._stepped_s = _origin_s(trace), -1, 0.0
+        self.last = _Part(trace, 0.0, -math.inf)
+        self._sources, self._warnings, self._evidences = [trace.source], list[str](), [trace.evidence]
+        self._read(trace, 0.0)
+
+    def overlap_s(self, trace: Trace) -> float:
+        return self.last.end_s - (self._shift_s(trace) + trace.start_s)
+
+    def is_like(self, trace: Trace) -> bool:
+        first, tolerance = self.first, 0.2 if trace.sensor == "meter" else 1e-6
+        is_same = (trace.device, trace.sensor, trace.unit) == (first.device, first.sensor, first.unit)
+        return is_same and math.isclose(trace.rate_hz, first.rate_hz, rel_tol=tolerance)
+
+    def take(self, trace: Trace) -> bool:
+        """Go on with a later file, unless it gives other readings for a time that the chain has."""
+        overlap_s, shift_s, rest = self.overlap_s(trace), self._shift_s(trace), trace
+        if overlap_s > 0.5 / trace.rate_hz:
+            if self._repeats(trace, shift_s):
+                rest = replace(trace, start_s=self.last.end_s - shift_s - 0.5 / trace.rate_hz)
+            elif self._has_stepped_back(overlap_s):
+                detail = f"{trace.source} begins {overlap_s:,.0f} s before the file before it ends, and is put after it"
+                self._examination.note(Note("clock-stepped", detail, self.last.end_s))
+                self._stepped_s, shift_s = self._stepped_s + overlap_s, shift_s + overlap_s
+            else:
+                return False
+        notes = (replace(n, start_s=None if n.start_s is None else n.start_s + shift_s) for n in trace.notes)
+        self._examination.note(*notes)
+        self._sources.append(trace.source)
+        self._evidences.append(trace.evidence)
+        self._warnings += [f"{Path(trace.source).name}: {w}" for w in trace.warnings if w not in self.first.warnings]
+        self._read(rest, shift_s)
+        return True
+
+    def finish(self) -> RowVerdict:
+        drain(self._examination.finish())
+        row = self._examination.row()
+        said, evidence = (*row.warnings, *self._warnings), combine_evidence(self._evidences)
+        return replace(row, warnings=said, evidence=evidence, sources=tuple(self._sources))
+
+    def _shift_s(self, trace: Trace) -> float:
+        return _origin_s(trace) - self._origin_s + self._stepped_s
+
+    def _has_stepped_back(self, overlap_s: float) -> bool:
+        last = self.last
+        has_stepped = any(note.kind == "clock-stepped" for note in last.trace.notes)
+        most_s = min(_STEP_BACK_S + _DAYLIGHT_SAVING_S * has_stepped, (last.end_s - last.shift_s) / 4)
+        return last.trace.sensor == "meter" and overlap_s <= most_s
+
+    def _repeats(self, trace: Trace, shift_s: float) -> bool:
+        """Whether a file holds the chain's own readings, as far as both go."""
+        last, half_s = self.last, 0.5 / trace.rate_hz
+        theirs, reached_s = _moments(replace(trace, end_s=min(last.end_s - shift_s - half_s, trace.end_s)))
+        start_s = max(shift_s + trace.start_s - last.shift_s - half_s, 0)
+        ours, _ = _moments(replace(last.trace, start_s=start_s, end_s=reached_s + shift_s - last.shift_s - half_s))
+        return bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
+
+    def _read(self, trace: Trace, shift_s: float) -> None:
+        end_s, own_segment = self.last.end_s, None
+        for block in trace.blocks() if self._examination.extractor.wants_samples else ():
+            if block.segment != own_segment:
+                # Two files of a probe never meet to the sample, and a window must not span the seam.
+                is_seamless = own_segment is None and trace.sensor == "meter"
+                self._segment += not (is_seamless and block.start_s + shift_s - end_s < GAP_STEPS / trace.rate_hz)
+                own_segment = block.segment
+            times_s = block.times_s
+            if times_s is None and trace.sensor == "meter" and trace.rate_hz != self.first.rate_hz:
+                times_s = block.start_s + np.arange(len(block.samples)) / trace.rate_hz
+            later_s = None if times_s is None else times_s + shift_s
+            drain(self._examination.push(Block(block.samples, block.start_s + shift_s, self._segment, later_s)))
+            end_s = trace.end_of(block) + shift_s
+        if end_s > self.last.end_s:
+            self.last = _Part(replace(trace, start_s=0.0), shift_s, end_s)
+
+
+def examine_joined(traces: Iterable[Trace], criteria: Criteria) -> list[RowVerdict]:
+    """The verdicts on dated traces, which come in order of time. Only each device's latest is held open."""
+    chains: list[_Chain] = []
+    rivals: dict[int, int] = {}
+    for trace in traces:
+        alike = [chain for chain in chains if chain.is_like(trace)]
+        alike.sort(key=lambda chain: -len(os.path.commonprefix([chain.first.source, trace.source])))  # noqa: RUF071
+        if not any(chain.take(trace) for chain in alike):
+            if alike:
+                rivals[len(chains)] = chains.index(alike[0])
+            chains.append(_Chain(trace, criteria))
+    return list(_told_apart([chain.finish() for chain in chains], rivals))
+
+
+def _told_apart(rows: list[RowVerdict], rivals: dict[int, int]) -> Iterator[RowVerdict]:
+    """Files that name no device and differ at the same time are of different ones. Those that name one conflict."""
+    for number, row in enumerate(rows):
+        findings = row.findings
+        if not row.device and (number in rivals or number in rivals.values()):
+            row = replace(row, device=row.source)
+            findings = tuple(replace(each, device=row.device) for each in findings)
+        elif number in rivals:
+            detail = f"this file and {rows[rivals[number]].source} give different readings for the same time"
+            findings += (Finding("conflicting-logs", "inconclusive", detail, row.source, device=row.device),)
+        yield replace(row, findings=findings, verdict=worst(each.verdict for each in findings))
+
+
+def _origin_s(trace: Trace) -> float:
+    clock = Clock.of(trace.started)
+    assert clock is not None
+    return clock.origin_s
+
+
+def _moments(trace: Trace) -> tuple[list[float], float]:
+    """The count, the sum and the sum of squares of the valid samples, and the time at which they end."""
+    sums, end_s = np.zeros(3), trace.start_s
+    for block in trace.blocks():
+        values = block.samples[np.isfinite(block.samples)].astype(np.float64)
+        sums, end_s = sums + np.array([len(values), np.abs(values).sum(), values @ values]), trace.end_of(block)
+    return sums.tolist(), end_s

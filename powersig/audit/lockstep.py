@@ -1,0 +1,97 @@
+"""Find the GPUs whose power moves together, as that of one job's does.
+
+The measure is Pearson's correlation once a 10 s running mean is removed. In 10 Hz logs it was 0.6 or more in about half
+of 35 training runs, and sharded inference reached 0.57. So it shows a job and its size, and never its purpose.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.audit.series import Series
+from powersig.audit.spans import Interval, union
+from powersig.trace import Floats
+
+_LEAST_CORRELATION = 0.6
+_TREND_S = 10.0
+_FRAME_S, _LEAST_FRAME_VALUES = 30.0, 60
+_CHUNK_VALUES = 1 << 18
+MAX_DEVICES = 128
+
+
+@dataclass(frozen=True)
+class Track:
+    """A device's series, whose time zero lies at `shift_s` of the audit's time and which has values in `extent`."""
+
+    device: str
+    series: Series
+    shift_s: float
+    extent: Interval
+
+
+def find_lockstep(tracks: Sequence[Track]) -> dict[tuple[str, ...], tuple[list[Interval], float]]:
+    """For each group of devices that moved together: when, and their mean correlation."""
+    names = list(dict.fromkeys(track.device for track in tracks))
+    if not 1 < len(names) <= MAX_DEVICES:
+        return {}
+    step_s = max(0.1, *(track.series.step_s for track in tracks))
+    length = max(round(_FRAME_S / step_s), _LEAST_FRAME_VALUES)
+    found = defaultdict[tuple[str, ...], list[tuple[float, float]]](list)
+    for start_s, correlations in _correlations(tracks, names, step_s, length):
+        links = correlations >= _LEAST_CORRELATION
+        for frame in np.flatnonzero(np.triu(links, 1).any(axis=(1, 2))).tolist():
+            for group in _groups(links[frame]):
+                pairs = correlations[frame][np.ix_(group, group)]
+                mean = float((pairs.sum() - pairs.trace()) / (pairs.size - len(group)))
+                found[tuple(names[n] for n in group)].append((start_s + frame * length * step_s, mean))
+    return {
+        group: (union((at_s, at_s + 1.0001 * length * step_s) for at_s, _ in frames), np.mean(frames, axis=0)[1].item())
+        for group, frames in found.items()
+    }
+
+
+def _correlations(
+    tracks: Sequence[Track], names: list[str], step_s: float, length: int
+) -> Iterator[tuple[float, Floats]]:
+    """Chunks of frames, each a matrix. A frame counts only as far as a neighbour bears it out: jobs that merely start
+    at the same moment share one step in power."""
+    frame_s, most = length * step_s, max(_CHUNK_VALUES // (len(names) * max(length, len(names))), 1)
+    for start_s, end_s in union(track.extent for track in tracks):
+        total = round((end_s - start_s) / frame_s)
+        for first in range(0, total, most):
+            count, first_s = min(most, total - first) + 2, start_s + (first - 1) * frame_s
+            values = np.full((len(names), count * length), np.nan)
+            for track in tracks:
+                if track.extent[0] < first_s + count * frame_s and track.extent[1] > first_s:
+                    own, row = (
+                        track.series.means(first_s - track.shift_s, count * length, step_s),
+                        names.index(track.device),
+                    )
+                    values[row] = np.where(np.isnan(own), values[row], own)
+            each = _by_frame(values, length, round(_TREND_S / step_s))
+            yield first_s + frame_s, np.minimum(each[1:-1], np.maximum(each[:-2], each[2:]))
+
+
+def _by_frame(values: Floats, length: int, trend: int) -> Floats:
+    valid = ~np.isnan(values)
+    sums, counts = (
+        np.pad(each, ((0, 0), (trend // 2 + 1, trend - trend // 2 - 1))).cumsum(axis=1)
+        for each in (np.where(valid, values, 0), valid)
+    )
+    means = (sums[:, trend:] - sums[:, :-trend]) / np.maximum(counts[:, trend:] - counts[:, :-trend], 1)
+    frames = np.where(valid, values - means, 0).reshape(len(values), -1, length).swapaxes(0, 1)
+    # A frame that is mostly missing, or flat but for rounding, correlates with nothing.
+    norms = np.linalg.norm(frames, axis=2)
+    is_full = valid.reshape(len(values), -1, length).mean(axis=2).T > 0.5
+    norms[~is_full | (norms <= 1e-6 * np.abs(means).max(axis=1))] = np.inf
+    return np.asarray(frames @ frames.swapaxes(1, 2) / norms[:, :, np.newaxis] / norms[:, np.newaxis])
+
+
+def _groups(links: NDArray[np.bool_]) -> set[tuple[int, ...]]:
+    """The connected components of two devices or more."""
+    for _ in range(len(links).bit_length()):
+        links = links | links @ links
+    return {group for row in links if len(group := tuple(np.flatnonzero(row).tolist())) > 1}

@@ -1,0 +1,97 @@
+"""Read the recordings that a reference is made of, by the route that an audit will take."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from powersig.audit.replay import Fingerprints, ReplayWatch
+from powersig.audit.series import Series
+from powersig.corpus.dataset import join_rows
+from powersig.corpus.extraction import suitable_jobs
+from powersig.corpus.feature_table import table_recordings
+from powersig.corpus.records import Entry, Recording
+from powersig.corpus.route import as_meter, open_devices, open_entry, record
+from powersig.corpus.sources import Source
+from powersig.errors import InputError
+from powersig.features.extract import Windowing
+from powersig.features.feature_set import FeatureSet
+from powersig.features.meter import METER, meter_set_for
+from powersig.parallel import Progress, run_all
+from powersig.trace import Block, Trace
+
+_MAX_FINGERPRINTS = 60_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation(Recording):
+    """One device of a recording, with what only its samples can give. `excerpt` is a `Series.excerpt` of its middle."""
+
+    device: str
+    started: str | None
+    fingerprints: Fingerprints
+    excerpt: tuple[float, tuple[float, ...]]
+
+
+def meter_set_of(sources: Sequence[Source]) -> FeatureSet | None:
+    """The fastest set that every recording can feed, if the first is a meter's."""
+    slowest_hz = None
+    for entry in (entry for source in sources for entry in source.entries):
+        with suppress(InputError):  # it is reported when its turn comes
+            trace = as_meter(open_entry(entry, Path.cwd()))
+            if slowest_hz is None and (trace.sensor == "probe" or entry.options.sensor == "probe"):
+                return None
+            if meter_set_for(slowest_hz := min(trace.rate_hz, slowest_hz or trace.rate_hz)) is METER:
+                break
+    return None if slowest_hz is None else meter_set_for(slowest_hz)
+
+
+def observe(
+    sources: Sequence[Source], windowing: Windowing, jobs: int | None, progress: Progress | None
+) -> list[Recording]:
+    """Every device of every recording as an `Observation`, and then the recordings in tables. Errors are raised."""
+    entries = [entry for source in sources for entry in source.entries]
+    calls = [(entry, Path.cwd(), windowing, _MAX_FINGERPRINTS // len(entries)) for entry in entries]
+    observed = run_all(_observe_entry, calls, task="Enrolling", jobs=suitable_jobs(entries, jobs), progress=progress)
+    tables = (source.table for source in sources if source.table)
+    rows = [row for table in tables for row in table_recordings(table, windowing.feature_set, windowing.needed or ())]
+    for error in (row for row in rows if isinstance(row, InputError)):
+        raise error
+    joined = join_rows([row for row in rows if isinstance(row, Recording)])
+    return [*(each for own in observed for each in own), *joined]
+
+
+def _observe_entry(entry: Entry, folder: Path, windowing: Windowing, most: int) -> list[Observation]:
+    traces = open_devices(entry, folder)
+    if windowing.feature_set.front_end.sensor == "meter":
+        traces = list(map(as_meter, traces))
+    names = [f"{entry.source} ({trace.device})" if len(traces) > 1 else entry.source for trace in traces]
+    return [
+        _observe(replace(entry, source=name), trace, windowing, most // len(traces))
+        for name, trace in zip(names, traces, strict=True)
+    ]
+
+
+def _observe(entry: Entry, trace: Trace, windowing: Windowing, most: int) -> Observation:
+    replays, series = ReplayWatch(trace), Series(trace)
+
+    def read(_: float) -> Iterator[Block]:
+        for block in trace.blocks():
+            replays.push(block)
+            series.push(block)
+            yield block
+
+    recording = record(entry, replace(trace, read=read), windowing)
+    series.finish()
+    if repeats := replays.finish():
+        cause = f"loops from {repeats[0].finding.start_s:g} s on, which would make the work look steadier than it is"
+        raise InputError(entry.source, cause, "Enrol the part before that with --end, or record it again")
+    working = [each for each in recording.windows if not (each.problem or each.noise_only)] or recording.windows
+    middle, half_s = working[len(working) // 2], windowing.feature_set.window_s / 2
+    return Observation(
+        **vars(recording),
+        device=trace.device,
+        started=trace.started,
+        fingerprints=replace(replays.fingerprints(most), source=Path(entry.source).name),
+        excerpt=series.excerpt(max(middle.start_s - half_s, 0), middle.end_s + half_s),
+    )

@@ -1,0 +1,132 @@
+"""A device's course over time, much finer than its windows: watts for a meter, and loudness for a probe.
+
+It places the edges of a piece of work, counts energy, shows lockstep and is drawn in reports. It is kept on disk.
+"""
+
+import tempfile
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from powersig.dsp.front_end import FrontEnd
+from powersig.dsp.half import widen
+from powersig.dsp.meter import MeterConditioner
+from powersig.dsp.spectrum import frames
+from powersig.trace import Block, Floats, Trace
+
+_IN_MEMORY_BYTES = 1 << 16
+_CHUNK = 1 << 16
+_PROBE_STEP_S = 0.02
+_PROBE_PICKS_HZ = 10_000  # enough samples to show how loud a step is
+
+
+@dataclass
+class _Piece:
+    start_s: float
+    first: int
+    count: int = 0
+
+
+class Series:
+    """One value every `step_s` within each segment of a trace. `digest` tells a copy of the same samples."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace: Trace | None = trace
+        self._thinning = max(int(trace.rate_hz / _PROBE_PICKS_HZ), 1)
+        self._frame = max(round(trace.rate_hz / self._thinning * _PROBE_STEP_S), 2)
+        self._is_meter, self.is_watts = trace.sensor == "meter", trace.sensor == "meter" and trace.unit in ("W", "")
+        self.step_s = self._frame * self._thinning / trace.rate_hz
+        if self._is_meter:
+            self.step_s = 0.1 if trace.rate_hz >= 7.5 else max(1.0, 0.25 / trace.rate_hz)
+        self._pieces: list[_Piece] = []
+        self._segment: int | None = None
+        self._bins: MeterConditioner | None = None
+        self._left: Floats = np.empty(0, np.float32)
+        self._seen, self._hash = 0, xxhash.xxh3_128()
+        self.digest = ""
+        self._open()
+
+    def push(self, block: Block) -> None:
+        assert self._trace is not None
+        if block.segment != self._segment:
+            self._end_segment()
+            last = self._pieces[-1] if self._pieces else _Piece(0, 0)
+            self._pieces.append(_Piece(block.start_s, last.first + last.count))
+            self._segment, self._seen, self._left = block.segment, 0, self._left[:0]
+            self._bins = MeterConditioner(self._trace, FrontEnd("meter", 1 / self.step_s)) if self._is_meter else None
+        with np.errstate(all="ignore"):
+            self._append(self._bins.push(block) if self._bins else self._loudness(block.samples))
+
+    def finish(self) -> None:
+        self._end_segment()
+        self.digest, self._trace = self._hash.hexdigest(), None
+
+    def means(self, start_s: float, count: int, step_s: float) -> Floats:
+        """The mean over each of `count` steps from a time on. NaN where there is no value."""
+        sums, counts = np.zeros(count), np.zeros(count)
+        for first_s, values in self._between(start_s, start_s + count * step_s):
+            bins = ((first_s - start_s + (np.arange(len(values)) + 0.5) * self.step_s) / step_s).astype(np.intp)
+            kept = np.isfinite(values) & (bins >= 0) & (bins < count)
+            sums += np.bincount(bins[kept], values[kept], count)
+            counts += np.bincount(bins[kept], minlength=count)
+        return np.asarray(np.divide(sums, counts, out=np.full(count, np.nan), where=counts > 0))
+
+    def excerpt(self, start_s: float, end_s: float, most: int = 300) -> tuple[float, tuple[float, ...]]:
+        """A stretch for a picture: its step, and the values that it has."""
+        step_s = max(self.step_s, (end_s - start_s) / most)
+        values = self.means(start_s, max(round((end_s - start_s) / step_s), 1), step_s)
+        return step_s, tuple(float(f"{value:.4g}") for value in values[np.isfinite(values)])
+
+    def energy_j(self, start_s: float, end_s: float) -> float | None:
+        if not self.is_watts:
+            return None
+        mean_w = float(self.means(start_s, 1, max(end_s - start_s, self.step_s))[0])
+        return mean_w * (end_s - start_s) if np.isfinite(mean_w) else 0.0
+
+    def _between(self, start_s: float, end_s: float) -> Iterator[tuple[float, Floats]]:
+        place = max(bisect_right(self._pieces, start_s, key=lambda piece: piece.start_s) - 1, 0)
+        while place < len(self._pieces) and (piece := self._pieces[place]).start_s < end_s:
+            place += 1
+            stop = min(int((end_s - piece.start_s) / self.step_s) + 1, piece.count)
+            for first in range(max(round((start_s - piece.start_s) / self.step_s), 0), stop, _CHUNK):
+                self._file.seek(4 * (piece.first + first))
+                data = self._file.read(4 * min(_CHUNK, stop - first))
+                yield piece.start_s + first * self.step_s, np.frombuffer(data, np.float32)
+
+    def _loudness(self, samples: Floats) -> Floats:
+        picks = np.concatenate([self._left, widen(samples[-self._seen % self._thinning :: self._thinning])])
+        rows = frames(picks, self._frame)
+        self._seen, self._left = self._seen + len(samples), picks[rows.size :]
+        return np.asarray(rows.std(axis=1, dtype=np.float64))
+
+    def _end_segment(self) -> None:
+        if self._bins:
+            self._append(self._bins.finish())
+            self._bins = None
+
+    def _append(self, values: Floats) -> None:
+        with np.errstate(over="ignore"):
+            data = values.astype(np.float32).tobytes()
+        self._file.seek(0, 2)
+        self._file.write(data)
+        self._hash.update(data)
+        self._pieces[-1].count += len(values)
+
+    def _open(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A finished series can come back from a worker process."""
+        self._file.seek(0)
+        return vars(self) | {"_file": self._file.read(), "_hash": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+        self._file.write(state["_file"])

@@ -1,0 +1,125 @@
+"""The terms of an audit, apart from any recording: its claim, its limits and its error rates.
+
+They hold no model and no reference, so a monitor's log can carry them, and a report be made from the log alone.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from powersig.audit.criteria import Criteria
+from powersig.audit.declaration import Declaration
+from powersig.audit.error_rates import error_rates
+from powersig.audit.verdict import ErrorRate, Finding
+from powersig.detection.model import Model
+from powersig.plain import plain
+from powersig.trace import Evidence, Sensor
+
+ALWAYS = (
+    "Power shows a schedule, not its purpose: it cannot show what was trained on, or what other GPUs did.",
+    "Nothing in a recording proves that it came from this GPU at that time. That rests on who controlled the sensor.",
+    "The error bounds do not cover an operator who adapts to this test. Any price that powersig gives for passing it "
+    "is only the cheapest found.",
+)
+_SCREENING = (
+    "This is screening. The classifier knows work from other sites only, and an operator who knows it can train "
+    "unnoticed. A reference of the declared work is much stronger."
+)
+_UNENROLLED = (
+    "The declaration allows work that was not enrolled. Such work is listed for review, and only the classifier can "
+    "accuse it."
+)
+_SIMULATED_MODEL = (
+    "The classifier that labelled these windows rests on simulation alone. It has never seen a real GPU's current."
+)
+_VAGUE = {"nvidia", "amd", "gpu", "nvl", "sxm", "pcie", "probe", "current", "coil"}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """`reference` is its summary, if there is one. `standing` is what every report under these terms has to say."""
+
+    declaration: Declaration
+    claim: str
+    sensor: Sensor
+    window_s: float
+    hop_s: float
+    limits: tuple[str, ...] = ALWAYS
+    error_rates: tuple[ErrorRate, ...] = ()
+    standing: tuple[Finding, ...] = ()
+    model_evidence: Evidence | None = None
+    reference: Mapping[str, Any] | None = None
+
+
+def terms_of(criteria: Criteria) -> Terms:
+    return Terms(
+        criteria.declaration,
+        _claim(criteria),
+        criteria.sensor,
+        criteria.feature_set.window_s,
+        criteria.hop_s,
+        tuple(_limits(criteria)),
+        error_rates(criteria),
+        tuple(_standing(criteria)),
+        criteria.model.part_for().evidence if criteria.model else None,
+        plain(criteria.reference),
+    )
+
+
+def _claim(criteria: Criteria) -> str:
+    declaration = criteria.declaration
+    labels, is_enrolled = " or ".join(declaration.labels), criteria.reference and not criteria.allows_unenrolled
+    claim = f"Only the enrolled work ran ({labels})" if is_enrolled else f"Only {labels} work ran"
+    budgets = " and ".join(f"{most:g} GPU-hours of {label}" for label, most in (declaration.budget or {}).items())
+    return f"{claim}, with at most {budgets}" if budgets else claim
+
+
+def _limits(criteria: Criteria) -> Iterator[str]:
+    yield from ALWAYS
+    model, reference = criteria.model and criteria.model.part_for(), criteria.reference
+    if reference is None or criteria.allows_unenrolled:
+        yield _UNENROLLED if reference else _SCREENING
+    if criteria.sensor == "meter":
+        judged_s = criteria.feature_set.window_s + (criteria.pace.needed - 1) * criteria.hop_s
+        yield (
+            f"A meter is judged over {judged_s:g} s at a time. Briefer work that draws much the same power as the "
+            "enrolled work can pass unnoticed."
+        )
+    if model and model.evidence == "simulated":
+        yield _SIMULATED_MODEL
+    if model and model.evidence == "mixed" and (kinds := _simulated_kinds(model)):
+        yield f"What the classifier knows of these kinds of work rests on simulation alone: {kinds}."
+    yield from (f"Reference: {note}." for note in (reference.notes if reference else ()))
+
+
+def _simulated_kinds(model: Model) -> str:
+    with suppress(LookupError, TypeError):  # a card is free-form, and may be a stranger's
+        return ", ".join(model.card["corpus"]["kinds_simulated_only"])
+    return ""
+
+
+def _standing(criteria: Criteria) -> Iterator[Finding]:
+    declaration, reference = criteria.declaration, criteria.reference
+    model = criteria.model.part_for() if criteria.model else None
+    if reference and reference.training_like_accepted:
+        detail = (
+            f"{reference.training_like_accepted} enrolled windows looked like training, and the auditor accepted them"
+        )
+        yield Finding("accepted-training-like", "consistent", detail)
+    for what in ("device", "probe"):
+        if (named := getattr(declaration, what)) is None:
+            continue
+        if reference and (enrolled := getattr(reference, what)) and _words(enrolled) != _words(named):
+            detail = f"the declared {what} is {named}, and the reference was made with {enrolled}"
+            yield Finding("other-hardware", "consistent", detail)
+        validated = model.card.get(what) if model else None
+        if model and not (isinstance(validated, str) and _words(validated) & _words(named) - _VAGUE):
+            detail = f"the model was not validated on the {what} {named}"
+            detail += f", only on {validated}" if validated else f"; its card names no {what}"
+            yield Finding("unvalidated-hardware", "consistent", detail)
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", text.lower()))

@@ -1,0 +1,27 @@
+"""Results as plain JSON values."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+
+def plain(value: Any) -> Any:
+    """Convert a result to dicts, lists, texts and numbers. Fields left out of its `repr` are left out here too."""
+    if isinstance(value, float):  # first, as a long audit has a million of them
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {name: plain(getattr(value, name)) for name in _shown(value.__class__)}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    return str(value) if isinstance(value, Exception) else value
+
+
+@cache
+def _shown(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind) if field.repr)
