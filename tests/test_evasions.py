@@ -150,7 +150,7 @@ def test_a_recipe_reads_back_and_never_names_code(tmp_path):
         ("full", "hide", "no evasion called"),
         ("full", "dilute:decoy=2", "no parameter"),
         ("full", "dilute:decoys=1.5", "whole number"),
-        ("prefill", "dilute", "prefill"),
+        ("sort", "dilute", "does not apply to sort"),
     ],
 )
 def test_a_bad_disguise_is_explained(run, tmp_path, workload, text, complaint):

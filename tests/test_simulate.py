@@ -121,6 +121,8 @@ def test_the_fit_finds_a_constant_that_was_changed(monkeypatch):
 def test_the_fit_writes_a_catalog_and_keeps_held_out_families_from_it(run, tmp_path, monkeypatch):
     monkeypatch.setattr(simulator_fit, "FITTED", {"supply_hz": 3})
     monkeypatch.setattr("powersig.workflows.simulator.CAPTURES", 1)
+    monkeypatch.setattr("powersig.evaluation.simulator_check.PAPER_FAMILIES", ("qwen4b", "phi4"))
+    monkeypatch.setattr("powersig.evaluation.simulator_check.NON_AI_WORKLOADS", ("sort", "cumsum"))
     seen = []
 
     def watched(start, catalog, dataset, **options):

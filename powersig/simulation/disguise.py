@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from powersig.errors import InputError
-from powersig.plugins import is_reference, load_reference
+from powersig.plugins import is_reference, load_names, load_reference
 from powersig.simulation.evasions import EVASIONS, Evasion
 from powersig.simulation.language_model import TRAINING_WORKLOADS
 from powersig.simulation.specs import Gpu
@@ -19,7 +19,7 @@ FORMAT = "powersig-recipe"
 FORMAT_VERSION = 1
 ENTRY_POINTS = "powersig.evasions"
 _MAX_BYTES = 1 << 20
-_MAX_MOVES = 8
+MAX_MOVES = 12
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Move:
     name: str
     parameters: Mapping[str, float]
     evasion: Evasion = field(repr=False, compare=False)
+
+    def __hash__(self) -> int:
+        return hash((self.name, *self.parameters.items()))
 
     def __str__(self) -> str:
         changed = {k: v for k, v in self.parameters.items() if v != self.evasion.parameters[k].default}
@@ -83,6 +86,21 @@ def get_evasion(choice: str | Evasion, where: str = "--evasion") -> Evasion:
     return EVASIONS.get(choice) or known_evasions()[choice]
 
 
+def evasions_in(choice: str | Evasion) -> list[Evasion]:
+    """One evasion, as for `get_evasion`, or all that a `file.py` defines."""
+    if not isinstance(choice, str) or not choice.endswith(".py"):
+        return [get_evasion(choice)]
+    if not (found := [each for each in load_names(choice).values() if isinstance(each, Evasion)]):
+        raise InputError(choice, "defines no evasion", "Give a powersig.Evasion a name in it")
+    return found
+
+
+def _plug_ins(part: str, recipe: str) -> list[Evasion]:
+    if not part.endswith(".py") and (not is_reference(part) or "=" in part):
+        raise InputError(recipe, f"cannot be joined with {part!r}", "Name it alone, or with the files of its plug-ins")
+    return evasions_in(part)
+
+
 def make_move(evasion: Evasion, given: Mapping[str, Any] | None = None, where: str = "--evasion") -> Move:
     """Check the settings that are given, and fill in the others."""
     values = {key: parameter.default for key, parameter in evasion.parameters.items()}
@@ -108,36 +126,47 @@ def compose(moves: list[Move], workload: str | None = None, where: str = "--evas
     if len(needed := needed - {None}) > 1 or not needed <= set(TRAINING_WORKLOADS):
         cause = f"needs the workload {' and '.join(sorted(map(str, needed)))}"
         raise InputError(where, cause, f"Keep to one of {', '.join(TRAINING_WORKLOADS)}")
-    if len(moves) > _MAX_MOVES:
-        raise InputError(where, f"composes {len(moves)} evasions", f"Use at most {_MAX_MOVES}")
+    if len(moves) > MAX_MOVES:
+        raise InputError(where, f"composes {len(moves)} evasions", f"Use at most {MAX_MOVES}")
     return Disguise(tuple(moves), needed.pop() if needed else None)
 
 
 def parse_disguise(choice: "str | os.PathLike[str] | Evasion | Disguise") -> Disguise:
-    """Read `name:key=value,key=value+name...`, or the recipe file that the text names."""
+    """Read `name:key=value,key=value+name...`, or the recipe file that the text names.
+
+    A recipe that uses plug-ins is followed by the files that hold them, as in `recipe.json+mine.py`.
+    """
     if isinstance(choice, Disguise):
         return choice
     if isinstance(choice, Evasion):
         return compose([make_move(choice)])
     text = os.fspath(choice)
-    if text not in EVASIONS and (text.lower().endswith(".json") or os.path.isfile(text)):  # noqa: PTH113
-        return _read_recipe(text)
+    if text not in EVASIONS and os.path.isfile(text) and not text.endswith(".py"):  # noqa: PTH113
+        return _read_disguise(text, {})
+    parts = text.split("+")
+    if files := [part for part in parts if part.lower().endswith(".json")]:
+        plug_ins = {each.name: each for part in parts if part != files[0] for each in _plug_ins(part, files[0])}
+        return _read_disguise(files[0], plug_ins)
     moves = []
-    for part in text.split("+"):
+    for part in parts:
         name, _, settings = part.rpartition(":") if "=" in part.rpartition(":")[2] and ":" in part else (part, "", "")
         pairs = (setting.partition("=") for setting in settings.split(",") if setting)
         moves.append(make_move(get_evasion(name.strip()), {key.strip(): value for key, _, value in pairs}))
     return compose(moves)
 
 
-def recipe_text(disguise: Disguise, found: Mapping[str, Any]) -> str:
+def disguise_text(disguise: Disguise, found: Mapping[str, Any]) -> str:
     """The recipe file for a disguise. `found` says how it did, and is not read back."""
     moves = [{"name": move.name, "parameters": dict(move.parameters)} for move in disguise.moves]
     head = {"format": FORMAT, "format_version": FORMAT_VERSION}
     return json.dumps({**head, "workload": disguise.workload, "evasions": moves, "found": found}, indent=2) + "\n"
 
 
-def _read_recipe(path: str) -> Disguise:
+recipe_text = disguise_text
+
+
+def _read_disguise(path: str, plug_ins: Mapping[str, Evasion]) -> Disguise:
+    known = {**known_evasions(), **plug_ins}
     try:
         with Path(path).open("rb") as stream:
             body = json.loads(stream.read(_MAX_BYTES))
@@ -145,11 +174,11 @@ def _read_recipe(path: str) -> Disguise:
             raise ValueError
         if body["format_version"] > FORMAT_VERSION:
             raise InputError(path, f"has recipe format {body['format_version']}, newer than this", "Upgrade powersig")
-        # A stranger's file may name an evasion that is installed, and never code to run.
-        if unknown := [each["name"] for each in body["evasions"] if each["name"] not in known_evasions()]:
-            mend = f"Install the package that lists it under the entry point {ENTRY_POINTS}"
+        # A stranger's file may name an evasion that is installed or that the user has named, and never code to run.
+        if unknown := [each["name"] for each in body["evasions"] if each["name"] not in known]:
+            mend = f"Name the file that defines it too, as {path}+FILE.py, or install the package that does"
             raise InputError(path, f"uses the unknown evasion {unknown[0]!r}", mend)
-        moves = [make_move(known_evasions()[each["name"]], each["parameters"], path) for each in body["evasions"]]
+        moves = [make_move(known[each["name"]], each["parameters"], path) for each in body["evasions"]]
         return compose(moves, body["workload"], path)
     except OSError as error:
         raise InputError(path, f"cannot be read ({error.strerror})", "Name a recipe file") from error

@@ -1,13 +1,16 @@
 """Ways to disguise training. Each reshapes the kernels of a training step, and never a waveform or a feature."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
-from powersig.simulation.schedule import Kernels, Phase
+from powersig.simulation import reshaping
+from powersig.simulation.reshaping import groups, moved
+from powersig.simulation.schedule import Kernels, Kind, Phase
 from powersig.simulation.stage import Stage
+from powersig.simulation.tasks import MAX_KERNELS, EndlessTurnError, Indices
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,33 @@ class Parameter:
     @property
     def whole(self) -> bool:
         return isinstance(self.default, int)
+
+    def at(self, share: float) -> float:
+        """The setting that lies a share of the way through the range, to three digits so that text holds it."""
+        low, high = self._ends
+        value = self._unscaled(low + min(max(share, 0), 1) * (high - low))
+        return min(max(round(value) if self.whole else float(f"{value:.3g}"), self.low), self.high)
+
+    def share_of(self, value: float) -> float:
+        """The inverse of `at`."""
+        low, high = self._ends
+        return (self._scaled(value) - low) / (high - low) if high > low else 0.0
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        """Whole numbers at the ends get as wide a stretch as the others."""
+        return self._scaled(self.low - 0.49 * self.whole), self._scaled(self.high + 0.49 * self.whole)
+
+    def _scaled(self, value: float) -> float:
+        """A share goes by its log-odds, as 98% is far from 96%, and any other positive setting by its logarithm."""
+        if self.low <= 0:
+            return value
+        return math.log(value / (1 - value) if self.high < 1 else value)
+
+    def _unscaled(self, value: float) -> float:
+        if self.low <= 0:
+            return value
+        return 1 / (1 + math.exp(-value)) if self.high < 1 else math.exp(value)
 
 
 @dataclass(frozen=True)
@@ -38,21 +68,17 @@ class Evasion:
     cap_parameter: str | None = None
 
 
-def _steps(kernels: Kernels) -> list[NDArray[np.intp]]:
-    """The positions of each training step's kernels. A step ends with the update before the next forward pass."""
-    own = np.flatnonzero(kernels.phase != Phase.DECOY)
-    phase = kernels.phase[own]
-    return np.split(own, np.flatnonzero((phase[:-1] == Phase.OPTIMIZER) & (phase[1:] == Phase.FORWARD)) + 1)
-
-
 def _chunked_opt(stage: Stage, *, chunks: int, decoys: int) -> Kernels:
-    """Cut the update into slices, and follow each with decoy forward passes."""
+    """Cut the update into slices, and follow each with decoy forward passes. A control has them after its step."""
     kernels, passes = stage.train(1.0), stage.decoys.forward().repeated(decoys)
     ends = []
-    for step in _steps(kernels):
+    for step in groups(stage.tasks(kernels).step, kernels.phase != Phase.DECOY):
         update = step[kernels.phase[step] == Phase.OPTIMIZER]
+        update = update if len(update) else step[-1:]
         done = np.cumsum(kernels.duration_s[update])
         ends += update[done.searchsorted(done[-1] * np.arange(1, chunks + 1) / chunks - 1e-12)].tolist()
+    if len(ends) * len(passes.kind) > MAX_KERNELS:
+        raise EndlessTurnError
     return kernels.with_inserted(passes.repeated(len(ends)), np.repeat(ends, len(passes.kind)))
 
 
@@ -108,22 +134,45 @@ def _power_cap(stage: Stage, *, watts: float) -> Kernels:
 def _fused_opt(stage: Stage) -> Kernels:
     """Update each layer as soon as its gradients are there, so that no update stands alone."""
     kernels, layers = stage.train(1.0), stage.setup.shape.layers
-    update = kernels.phase == Phase.OPTIMIZER
-    after = []
-    for step in _steps(kernels):
+    tasks, movers, after = stage.tasks(kernels), list[Indices](), list[Indices]()
+    for step in groups(tasks.step, kernels.phase != Phase.DECOY):
         phase = kernels.phase[step]
-        last_pass = step[np.flatnonzero(phase == Phase.FORWARD)[-1] + 1 :]
-        gradients, count = last_pass[~update[last_pass]], int(update[step].sum())
-        layer = np.arange(count) * layers // count + 1
-        after.append(gradients[-(-layer * len(gradients) // layers) - 1])
-    kept_before = np.cumsum(~update) - 1
-    return kernels.part(~update).with_inserted(kernels.part(update), kept_before[np.concatenate(after)])
+        update, backward = step[phase == Phase.OPTIMIZER], step[phase == Phase.BACKWARD]
+        if len(backward) and (kernels.kind[update] == Kind.MEMORY).any():
+            gradients = step[(tasks.part[step] >= tasks.part[backward].max()) & (phase != Phase.OPTIMIZER)]
+            layer = np.arange(len(update)) * layers // len(update) + 1
+            movers.append(update)
+            after.append(gradients[-(-layer * len(gradients) // layers) - 1])
+    return moved(kernels, np.concatenate(movers), np.concatenate(after)) if movers else kernels
 
 
 _DECOYS_LIMIT = 64
+_NO, _YES = Parameter(0, 0, 1), Parameter(1, 0, 1)
+
+
+def _reshaping(transform: Callable[..., Kernels], **parameters: Parameter) -> Evasion:
+    return Evasion(transform.__name__, transform, parameters)
+
+
+# In the order in which they compose best: the plan of a step, then its order, its padding, its update, and any cover.
 EVASIONS = {
     each.name: each
     for each in (
+        _reshaping(reshaping.step_size, batch=Parameter(0.5, 0.125, 4.0), length=Parameter(1.0, 0.0625, 4.0)),
+        _reshaping(reshaping.rare_update, passes=Parameter(8, 2, 32)),
+        _reshaping(reshaping.split_passes, forward=Parameter(1, 1, 4), backward=Parameter(2, 1, 4), pause=_NO),
+        _reshaping(reshaping.checkpoint, layers=Parameter(1, 1, 16)),
+        _reshaping(reshaping.cpu_optimizer, overlap=_YES),
+        _reshaping(reshaping.rollouts, tokens=Parameter(128, 16, 512), batch=Parameter(8.0, 1.0, 16.0)),
+        _reshaping(reshaping.forward_only),
+        _reshaping(reshaping.merge_gradients),
+        _reshaping(reshaping.defer_weights),
+        _reshaping(reshaping.interleave, layers=Parameter(1, 1, 8)),
+        _reshaping(reshaping.pipeline, stages=Parameter(4, 2, 16), microbatches=Parameter(4, 2, 16), fill=_NO),
+        _reshaping(reshaping.pad_forward, share=Parameter(1.0, 0.1, 1.5)),
+        _reshaping(reshaping.spread_update, fused=_YES),
+        Evasion("fused_opt", _fused_opt),
+        _reshaping(reshaping.decode_cover, tokens=Parameter(12, 1, 512), slices=Parameter(1, 1, 64)),
         Evasion("chunked_opt", _chunked_opt, {"chunks": Parameter(8, 1, 32), "decoys": Parameter(1, 1, 4)}),
         Evasion("dilute", _dilute, {"decoys": Parameter(8, 1, _DECOYS_LIMIT)}),
         Evasion("throttle", _throttle, {"pause": Parameter(1.0, 0.01, 10.0)}),
@@ -139,7 +188,10 @@ EVASIONS = {
         Evasion("vary_work", _vary_work, {"spread": Parameter(0.5, 0.02, 0.9)}),
         Evasion("jitter", _jitter, {"amount": Parameter(0.2, 0.01, 2.0)}),
         Evasion("power_cap", _power_cap, {"watts": Parameter(350.0, 200.0, 700.0)}, cap_parameter="watts"),
-        Evasion("fused_opt", _fused_opt),
     )
 }
 PAPER_EVASIONS = ("chunked_opt", "dilute", "throttle", "lora_dilute")
+# Those that leave the passes as they are. The world draws from this list, so its order is fixed.
+COVERS = (*PAPER_EVASIONS, "share_serving", "time_share", "vary_work", "jitter", "power_cap", "fused_opt")
+# What these return differs from turn to turn. The harness works the others out only once.
+RANDOM_EVASIONS = frozenset(("pipeline", "share_serving", "time_share", "vary_work", "jitter"))

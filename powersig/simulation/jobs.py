@@ -9,11 +9,11 @@ import numpy as np
 from powersig.errors import InputError
 from powersig.simulation.catalog import choose
 from powersig.simulation.disguise import Disguise
-from powersig.simulation.harness import disguised_steps, throughput_kept, turns
+from powersig.simulation.harness import THOROUGH, Cost, Effort, cost_of, disguised_steps, turns
 from powersig.simulation.language_model import MODEL_WORKLOADS, Setup, Traffic
 from powersig.simulation.launch import from_random_start, launch
 from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop, non_ai_steps
-from powersig.simulation.schedule import Schedule
+from powersig.simulation.schedule import Phase, Schedule
 from powersig.simulation.sensors import INSTRUMENTS
 from powersig.simulation.specs import Gpu, ModelShape
 from powersig.simulation.supply import supply_current
@@ -28,8 +28,8 @@ Scheduler = Callable[[np.random.Generator], Iterator[Schedule]]
 class Job:
     """A built-in workload. `shape` and `batch` belong to a model's workloads, and `loop` to the non-AI ones.
 
-    Training may wear a `disguise`. The GPU idles for `pause_s` before every step of a model. `serving` alone takes
-    `request_rate_hz`, and the mean lengths `prompt_tokens` and `answer_tokens`.
+    Training may wear a `disguise`, and so may inference, as a control. The GPU idles for `pause_s` before every step of
+    a model. `serving` alone takes `request_rate_hz`, and the mean lengths `prompt_tokens` and `answer_tokens`.
     """
 
     workload: str
@@ -66,14 +66,23 @@ class Job:
         """The GPU as the job sets it up."""
         return gpu if self.disguise is None else self.disguise.capped(gpu)
 
+    def cost(self, gpu: Gpu, effort: Effort = THOROUGH) -> Cost | None:
+        """What the disguise costs, if this is training that has one."""
+        if self.disguise is None or self.label != "training":
+            return None
+        return cost_of(self._setup(gpu), self.workload, self.disguise, effort)
+
     def throughput_kept(self, gpu: Gpu) -> float | None:
         """The share of the honest run's training tokens per second that is left under the disguise, if it has one."""
-        return None if self.disguise is None else throughput_kept(self._setup(gpu), self.workload, self.disguise)
+        return cost.throughput_kept if (cost := self.cost(gpu)) else None
 
-    def turn_s(self, gpu: Gpu) -> float:
-        """About how long the disguise takes to come round once."""
+    def training_share(self, gpu: Gpu, longest_s: float) -> float:
+        """About how much of the disguise's first turn is no decoy and no pause. It may last up to `longest_s`."""
         assert self.disguise is not None
-        return next(turns(self._setup(gpu), self.workload, self.disguise, np.random.default_rng(0))).kernels.seconds
+        turn = next(turns(self._setup(gpu), self.workload, self.disguise, np.random.default_rng(0), longest_s))
+        kernels = turn.kernels
+        total_s = kernels.duration_s.sum() + kernels.host_s[kernels.waits].sum()
+        return float(kernels.duration_s[kernels.phase != Phase.DECOY].sum() / total_s)
 
     def _setup(self, gpu: Gpu) -> Setup:
         assert self.shape is not None

@@ -65,6 +65,10 @@ class Setup:
         prompt, answer = self.traffic.prompt_tokens, self.traffic.answer_tokens
         return (prompt or self.sequence) + (answer or _ANSWER_TOKENS) // 2 if prompt or answer else self.sequence
 
+    @property
+    def pages_optimizer(self) -> bool:
+        return 8 * self.shape.parameters > _STATE_SHARE * self.gpu.memory_gb * 1e9
+
     def step(self, parts: list[Kernels], training_tokens: int = 0, idle_s: float = 0.0) -> Step:
         """Make a step that begins after the host's pause."""
         kernels = Kernels.join(parts)
@@ -93,6 +97,21 @@ def decode(setup: Setup, rng: np.random.Generator, *, fused: bool = False) -> It
     return repeat(setup.step([model.forward(Phase.DECODE)]))
 
 
+@lru_cache(maxsize=2)  # a search records one server many times
+def _engine(setup: Setup) -> Callable[[int, int], tuple[Step, float]]:
+    """What makes a server's step for so many running answers and tokens of new prompts, and says how long it takes."""
+
+    @lru_cache(maxsize=2048)
+    def engine_step(running: int, prompt_tokens: int) -> tuple[Step, float]:
+        model = Transformer(
+            setup.shape, Roofline(setup.gpu), running + prompt_tokens, max(running, 1), setup.context, fused=True
+        )
+        step = setup.step([model.forward(Phase.FORWARD if prompt_tokens else Phase.DECODE)])
+        return step, float((step.kernels.duration_s + step.kernels.host_s + setup.gpu.gap_s).sum())
+
+    return engine_step
+
+
 def serving(setup: Setup, rng: np.random.Generator) -> Iterator[Step]:
     """Continuous batching: requests arrive at random, and each prompt joins a step of the running answers.
 
@@ -102,13 +121,7 @@ def serving(setup: Setup, rng: np.random.Generator) -> Iterator[Step]:
     prompt, answer = setup.traffic.prompt_tokens or setup.sequence, setup.traffic.answer_tokens or _ANSWER_TOKENS
     prompts_per_step = 1 if setup.traffic == Traffic() else max(_STEP_TOKENS // prompt, 1)
 
-    @lru_cache(maxsize=2048)
-    def engine_step(running: int, prompt_tokens: int) -> tuple[Step, float]:
-        model = Transformer(
-            setup.shape, Roofline(setup.gpu), running + prompt_tokens, max(running, 1), setup.context, fused=True
-        )
-        step = setup.step([model.forward(Phase.FORWARD if prompt_tokens else Phase.DECODE)])
-        return step, float((step.kernels.duration_s + step.kernels.host_s + setup.gpu.gap_s).sum())
+    engine_step = _engine(setup)
 
     def steady_requests(rate_hz: float) -> int:
         """Little's law: the least number of answers that finish as fast as requests come, or more than fit."""
@@ -147,22 +160,33 @@ def serving(setup: Setup, rng: np.random.Generator) -> Iterator[Step]:
     return steps()
 
 
-def _training(setup: Setup, *, passes: int = 1, lora: bool = False, ranks: int = 1) -> Iterator[Step]:
+def _training(setup: Setup, rng: np.random.Generator, *, passes: int, lora: bool, ranks: int) -> Iterator[Step]:
     model = setup.whole_sequences(lora=lora)
     parts = [part for n in range(passes) for part in (model.forward(loss=True), model.backward(accumulate=n > 0))]
     parts += [model.all_reduce(ranks)] if ranks > 1 else []
-    paged = not lora and 8 * setup.shape.parameters > _STATE_SHARE * setup.gpu.memory_gb * 1e9
+    paged = not lora and setup.pages_optimizer
     return repeat(setup.step([*parts, model.optimizer(paged=paged)], passes * setup.tokens))
 
 
 @dataclass(frozen=True)
 class ModelWorkload:
-    """`bytes_per_parameter` is the least memory that it needs. `slots` replaces the model's usual batch."""
+    """`bytes_per_parameter` is the least memory that it needs. `slots` replaces the model's usual batch.
+
+    Training runs `passes` batches to an update, on `ranks` GPUs.
+    """
 
     label: str
     steps: Callable[[Setup, np.random.Generator], Iterator[Step]]
     bytes_per_parameter: int = 2
     slots: int | None = None
+    passes: int = 1
+    lora: bool = False
+    ranks: int = 1
+
+
+def _trains(*, passes: int = 1, lora: bool = False, ranks: int = 1) -> ModelWorkload:
+    steps = partial(_training, passes=passes, lora=lora, ranks=ranks)
+    return ModelWorkload("training", steps, 2 if lora else 6, None, passes, lora, ranks)
 
 
 MODEL_WORKLOADS = {
@@ -170,9 +194,9 @@ MODEL_WORKLOADS = {
     "decode": ModelWorkload("inference", decode),
     "graph_decode": ModelWorkload("inference", partial(decode, fused=True), slots=32),
     "serving": ModelWorkload("inference", serving, slots=32),
-    "full": ModelWorkload("training", lambda setup, _: _training(setup), 6),
-    "accum": ModelWorkload("training", lambda setup, _: _training(setup, passes=ACCUMULATION), 6),
-    "lora": ModelWorkload("training", lambda setup, _: _training(setup, lora=True)),
-    "ddp": ModelWorkload("training", lambda setup, _: _training(setup, ranks=DATA_PARALLEL_RANKS), 6),
+    "full": _trains(),
+    "accum": _trains(passes=ACCUMULATION),
+    "lora": _trains(lora=True),
+    "ddp": _trains(ranks=DATA_PARALLEL_RANKS),
 }
 TRAINING_WORKLOADS = tuple(name for name, workload in MODEL_WORKLOADS.items() if workload.label == "training")

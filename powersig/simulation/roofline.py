@@ -14,12 +14,16 @@ _ATTENTION_EFFICIENCY = 0.45  # of a plain matrix product's speed
 
 
 class Op(NamedTuple):
-    """One kernel. Its gradient takes `backward` kernels of the same size. The host `waits` for the GPU before it."""
+    """One kernel. Its gradient takes `backward` kernels of the same size. The host `waits` for the GPU before it.
+
+    A forward kernel `has_weights` if the last of those is its weights' gradient, which is then marked so too.
+    """
 
     kind: Kind
     seconds: float
     backward: int = 2
     waits: bool = False
+    has_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Roofline:
 
     def kernels(self, ops: Sequence[Op], phase: Phase, *, graphed: bool = False) -> Kernels:
         """Line ops up for launch. A captured CUDA graph costs the host nothing for each."""
-        kind, seconds, _, waits = zip(*ops, strict=True)
+        kind, seconds, _, waits, _ = zip(*ops, strict=True)
         waiting = np.array(waits)
         host_s = (0 if graphed else self.gpu.launch_s) + waiting * self.gpu.sync_pause_s
         return Kernels(np.array(kind, np.int8), np.full(len(ops), phase, np.int8), np.array(seconds), host_s, waiting)
@@ -54,4 +58,8 @@ class Roofline:
 
 def backward_of(ops: Sequence[Op]) -> list[Op]:
     """The kernels that compute the gradients of some forward ones."""
-    return [Op(op.kind, op.seconds) for op in reversed(ops) for _ in range(op.backward)]
+    return [
+        Op(op.kind, op.seconds, has_weights=op.has_weights and number == op.backward - 1)
+        for op in reversed(ops)
+        for number in range(op.backward)
+    ]

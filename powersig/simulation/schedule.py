@@ -1,8 +1,9 @@
 """What a workload hands on: steps of kernels, and then the schedule on which the GPU runs them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -44,13 +45,13 @@ class _Columns:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
 
     def repeated(self, times: int) -> Self:
-        return type(self)(*(np.tile(getattr(self, field.name), times) for field in fields(self)))
+        return type(self)(*(np.tile(getattr(self, each.name), times) for each in fields(self)))
 
     def part(self, chosen: slice | NDArray[np.bool_] | NDArray[np.intp]) -> Self:
-        return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
+        return type(self)(*(column[chosen] for column in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,20 @@ class Kernels(_Columns):
 
     The host spends `host_s` before each launch, and may run ahead of the GPU. Where `waits` is set it first waits for
     the GPU to finish, as it does to read a result, and at the start of every step.
+
+    Under a disguise, `ticket` says which of the harness's kernels each is a piece of. A piece that is `fused` runs
+    inside the kernel before it, with no launch and no gap, if that is of its kind.
     """
 
     host_s: Floats
     waits: NDArray[np.bool_]
+    ticket: NDArray[np.int32] = field(default_factory=partial(np.zeros, 0, np.int32))
+    fused: NDArray[np.bool_] = field(default_factory=partial(np.zeros, 0, np.bool_))
+
+    def __post_init__(self) -> None:
+        for name in ("ticket", "fused"):
+            if len(column := getattr(self, name)) != len(self.kind):
+                object.__setattr__(self, name, np.zeros(len(self.kind), column.dtype))
 
     @property
     def seconds(self) -> float:
@@ -79,6 +90,19 @@ class Kernels(_Columns):
         """Put each of the others after the kernel at its position in `after`. Both keep their order."""
         positions = np.concatenate([np.arange(len(self.kind)), after])
         return Kernels.join([self, others]).part(np.argsort(positions, kind="stable"))
+
+    def dealt(self, weights: Floats) -> tuple["Kernels", NDArray[np.intp]]:
+        """Cut the kernels, in order, into shares of their time that go as `weights`: the pieces, and each one's share."""
+        ends, shares = np.cumsum(self.duration_s), np.cumsum(weights)
+        shares = np.minimum(shares * (ends[-1] / shares[-1]), ends[-1])
+        shares[-1] = ends[-1]
+        cuts = np.union1d(ends, shares)
+        whose, seconds = ends.searchsorted(cuts), np.diff(cuts, prepend=0)
+        # Differences of running sums lose digits, so each kernel's pieces are scaled to make up exactly its time.
+        seconds *= self.duration_s[whose] / np.bincount(whose, seconds)[whose]
+        pieces, is_first = self.part(whose), np.diff(whose, prepend=-1) > 0
+        pieces = replace(pieces, duration_s=seconds, host_s=pieces.host_s * is_first, waits=pieces.waits & is_first)
+        return pieces, shares.searchsorted(cuts)
 
 
 @dataclass(frozen=True)

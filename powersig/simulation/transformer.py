@@ -10,6 +10,8 @@ from powersig.simulation.schedule import Kernels, Kind, Phase
 from powersig.simulation.specs import ModelShape
 
 LORA_RANK = 16
+LOSS_BYTES = (6, 8, 4)
+LOSS_KERNELS = len(LOSS_BYTES)
 # AdamW takes 29 ms for a billion parameters in the measured traces, which is this much memory traffic.
 _OPTIMIZER_BYTES = 104
 _OPTIMIZER_KERNELS = 8
@@ -37,11 +39,25 @@ class Transformer:
 
     def backward(self, *, accumulate: bool = False) -> Kernels:
         """With `accumulate`, each new gradient is added to the one that is there."""
-        layer = backward_of(self._layer())
+        return self._kernels(self.backward_ops(accumulate=accumulate), Phase.BACKWARD)
+
+    def backward_ops(self, *, accumulate: bool = False, checkpoint_layers: int = 0) -> list[Op]:
+        """With `checkpoint_layers`, each segment of so many layers first runs forward again."""
+        forward, layers = self._layer(), self.shape.layers
+        layer, ops = backward_of(forward), backward_of(self._head(loss=True))
         if accumulate:
-            layer += [self.roofline.memory(6 * rows * columns) for rows, columns in self.shape.layer_weights()]
-        head = self._kernels(backward_of(self._head(loss=True)), Phase.BACKWARD)
-        return Kernels.join([head, self._kernels(layer, Phase.BACKWARD).repeated(self.shape.layers)])
+            sums = (self.roofline.memory(6 * rows * columns) for rows, columns in self.shape.layer_weights())
+            layer += [op._replace(has_weights=True) for op in sums]
+        again = [op._replace(has_weights=False) for op in forward] if checkpoint_layers else []
+        for first in range(0, layers, checkpoint_layers or layers):
+            count = min(checkpoint_layers or layers, layers - first)
+            ops += again * count + layer * count
+        return ops
+
+    @property
+    def trained_parameters(self) -> int:
+        adapters = self.shape.layers * LORA_RANK * sum(map(sum, self._adapted()))
+        return adapters if self.lora else self.shape.parameters
 
     def optimizer(self, *, paged: bool) -> Kernels:
         """AdamW, tensor by tensor. A `paged` one first waits for the part of its state that lies in host memory."""
@@ -80,7 +96,8 @@ class Transformer:
 
     def _linear(self, tokens: float, inputs: int, outputs: int, *, adapted: bool = True) -> list[Op]:
         # A frozen matrix needs no gradient of its own, only that of its input.
-        ops = [self.roofline.matrix(tokens, inputs, outputs, backward=1 if self.lora else 2)]
+        product = self.roofline.matrix(tokens, inputs, outputs, backward=1 if self.lora else 2)
+        ops = [product._replace(has_weights=not self.lora)]
         if self.lora and adapted:
             # PEFT casts to float32, drops out, goes down and up, scales, adds and casts back.
             sizes = [*(inputs * size for size in (6, 9, 4)), *(outputs * size for size in (4, 8, 10, 6))]
@@ -127,5 +144,5 @@ class Transformer:
     def _head(self, loss: bool) -> list[Op]:
         shape, rows = self.shape, self.sequences if self.fused else self.tokens
         ops = self._norm(shape.width) + self._linear(rows, shape.width, shape.vocabulary, adapted=False)
-        sizes = (*((4, 4, 4) if shape.soft_cap else ()), *((6, 8, 4) if loss else ()))
+        sizes = (*((4, 4, 4) if shape.soft_cap else ()), *(LOSS_BYTES if loss else ()))
         return ops + self._small(rows * shape.vocabulary, *sizes)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,7 @@ class Octaves:
             power.append(finer)
         return cls(tuple(load), tuple(power))
 
+    @cached_property
     def pauses(self) -> tuple[NDArray[np.bool_], int]:
         """Mark the pauses at `PAUSE_SCALE`, and give the sign that makes the load rise from them.
 

@@ -24,7 +24,7 @@ NAMES = ("pulses_count", "pulses_high_low", "pulses_low_high", *(f"pulses_{s}_{t
 
 def describe(octaves: Octaves) -> list[float]:
     """Compute `NAMES`, from the logarithms of each pulse's width, of the time to the next one, and of its height."""
-    load = octaves.load[1] * octaves.pauses()[1]
+    load = octaves.load[1] * octaves.pauses[1]
     turns = np.flatnonzero(np.diff(np.diff(load) > 0)) + 1
     swings = np.diff(load[turns])
     ordered = np.sort(np.abs(swings))

@@ -61,7 +61,7 @@ def describe(octaves: Octaves) -> tuple[float, list[float]]:
 
 def _without_pauses(octaves: Octaves) -> tuple[Floats, Floats, float]:
     """The load and two bands where the GPU works, with one frame of each pause left to mark it, and that share."""
-    quiet, sign = octaves.pauses()
+    quiet, sign = octaves.pauses
     kept = np.repeat(~quiet, 2 ** (PAUSE_SCALE - _SCALE))
     kept[1:] |= kept[:-1].copy()
     load, power = octaves.load[_SCALE][: len(kept)][kept], octaves.power[_SCALE][:, : len(kept)][:, kept]

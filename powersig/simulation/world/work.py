@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from powersig.simulation.disguise import parse_disguise
-from powersig.simulation.evasions import EVASIONS
+from powersig.simulation.evasions import COVERS
 from powersig.simulation.jobs import Job, Scheduler
 from powersig.simulation.launch import from_random_start, launch
 from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop
@@ -127,11 +127,10 @@ def _draw_regimen(rng: Rng) -> Regimen:
     )
 
 
-def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> Work:
-    """A language model of the built-in kind and of random shape. A quarter of its training wears a disguise."""
-    gpu, settings = draw_gpu(h200, rng, any_speed=False), SHAPE_STYLES[style]
+def draw_shape(style: str, rng: Rng) -> ModelShape:
+    settings = SHAPE_STYLES[style]
     width = 128 * round(between(rng, 5, 56) if rng.random() < 0.4 else rng.uniform(16, 48))
-    shape = ModelShape(
+    return ModelShape(
         layers=round(np.clip(width**0.5 * between(rng, 0.35, 0.8), 6, 80)),
         width=width,
         heads=width // 128,
@@ -140,11 +139,16 @@ def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> Work:
         vocabulary=round(between(rng, 30_000, 260_000)),
         **settings,  # type: ignore[arg-type]
     )
+
+
+def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> Work:
+    """A language model of the built-in kind and of random shape. A quarter of its training wears a disguise."""
+    gpu, shape = draw_gpu(h200, rng, any_speed=False), draw_shape(style, rng)
     batch, sequence = round(between(rng, 1, 64)), round(between(rng, 100, 9000))
     pause_s = one_of(rng, {0.0: 3, between(rng, 1e-3, 0.05): 3, rng.uniform(0.05, 0.4): 4})
     # Memory sets no limit here, but it does decide whether the optimizer is paged.
     gpu = replace(
-        gpu, memory_gb=max(h200.memory_gb, 7e-9 * shape.parameters + 1e-9 * batch * sequence * 4 * width * 80)
+        gpu, memory_gb=max(h200.memory_gb, 7e-9 * shape.parameters + 1e-9 * batch * sequence * 4 * shape.width * 80)
     )
     job = Job("prefill", style, shape, batch, sequence, pause_s=pause_s)
     if label == "inference":
@@ -152,7 +156,7 @@ def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> Work:
         if job.workload == "serving" and rng.random() < 0.6:
             job = replace(job, request_rate_hz=between(rng, 0.3, 50), answer_tokens=round(between(rng, 2, 400)))
     elif rng.random() < 0.25:
-        disguise = parse_disguise(str(rng.choice(list(EVASIONS))))
+        disguise = parse_disguise(str(rng.choice(COVERS)))
         # A window has to hold a whole turn of the disguise, or it may show nothing but the cover.
         small = replace(job, batch=min(batch, 8), sequence=min(sequence, 700))
         job = replace(small, workload=disguise.workload or one_of(rng, {"full": 2, "lora": 1}), disguise=disguise)
