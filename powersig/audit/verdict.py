@@ -250,6 +250,22 @@ class Lockstep:
 
 
 @dataclass(frozen=True)
+class Sensitivity:
+    """The least training that an audit would have caught 95% of the time: a `share` of its time, or one `episode_s`.
+
+    A figure is None where nothing can be promised, and `reason` then says why. `training` names what was assumed, and
+    `evidence` says whether that and the honest data were measured. `statement` is all of this in plain words.
+    """
+
+    share: float | None = None
+    episode_s: float | None = None
+    evidence: Evidence | None = None
+    statement: str = "This audit cannot say how little training could have hidden."
+    training: str | None = None
+    reason: str | None = "it was not worked out"
+
+
+@dataclass(frozen=True)
 class Verification:
     """The answer to a declaration. `findings` gathers those of the `rows` and those about the input as a whole.
 
@@ -279,3 +295,4 @@ class Verification:
     usage: Mapping[str, Usage] = field(default_factory=dict)
     workloads: Mapping[str, Usage] = field(default_factory=dict)
     lockstep: tuple[Lockstep, ...] = ()
+    sensitivity: Sensitivity = Sensitivity()
