@@ -15,8 +15,9 @@ from powersig.errors import InputError
 from powersig.formats import channels as names
 from powersig.formats.facts import Facts, count_warnings, gather_facts, settle_rate
 from powersig.formats.faults import excerpt
+from powersig.formats.readings import IMPOSSIBLE, Sieve, is_metered
 from powersig.formats.stored import Reader, Stored, as_floats, even_blocks
-from powersig.formats.timebase import Stamped, build_timeline, epoch_scale
+from powersig.formats.timebase import Collector, Stamped, epoch_scale
 from powersig.formats.units import Unit
 from powersig.trace import Floats, Note, ReadOptions, Trace, infer_sensor
 
@@ -107,7 +108,7 @@ def traces_from_arrays(
     if alone:
         chosen, remarks = chosen[:1], (*remarks, *names.left_out([devices[index] for index in chosen[1:]]))
     for index in chosen:
-        trace = _timed(path, signals[index], channels[index].unit, facts[index], axes, options).noting(*remarks)
+        trace = _timed(path, signals[index], channels[index], facts[index], axes, options).noting(*remarks)
         # Only oscilloscopes name their interval so, and PicoScope stores no unit that would show it.
         sensor = "probe" if kind == "wav" or "Tinterval" in dict(shared) else infer_sensor(trace.rate_hz, trace.unit)
         found.append(
@@ -118,24 +119,41 @@ def traces_from_arrays(
     return [replace(trace, offset_s=max(trace.offset_s - first_s, 0.0)) for trace in found]
 
 
-def _timed(path: Path, signal: Array, unit: Unit, stated: Facts, axes: Sequence[Array], options: ReadOptions) -> Trace:
+def _timed(
+    path: Path, signal: Array, channel: names.Channel, stated: Facts, axes: Sequence[Array], options: ReadOptions
+) -> Trace:
     """Give a signal its rate and date. Its `offset_s` is the first sample's time on the file's own clock."""
     if stated.time_unit and stated.time_unit.symbol == "Hz":
         raise InputError(path, "holds a spectrum, not samples in time", "Export the waveform instead")
 
-    def samples(first: int) -> Iterator[Floats]:
-        return (as_floats(each, signal.scale * unit.scale, signal.offset * unit.scale) for each in signal.read(first))
-
+    unit, wrong = channel.unit, list[int]()
+    scaled = partial(as_floats, scale=signal.scale * unit.scale, offset=signal.offset * unit.scale)
     # The time axis has the same length, and is best in the same group.
     fitting, group = [axis for axis in axes if axis.length == signal.length], signal.name.rpartition("/")[0]
-    remarks: tuple[str | Note, ...]
-    if axis := min(fitting, key=lambda axis: axis.name.rpartition("/")[0] != group, default=None):
-        origin = axis.head()[0]
+    axis = min(fitting, key=lambda axis: axis.name.rpartition("/")[0] != group, default=None)
+    stamps, scale = axis.head() if axis else np.empty(0), 1.0
+    if axis:
         time_unit = names.unit_in_name(axis.leaf) or gather_facts(axis.pairs).unit or stated.time_unit
-        scale = axis.scale * (time_unit.scale if time_unit else epoch_scale(float(origin)) or 1.0)
-        rows, start_s = _stamped(axis, origin, scale, samples), float(origin) * scale
-        timeline = build_timeline(path, rows, stated_hz=stated.rate_hz, given_hz=options.rate_hz, place="sample")
-        rate_hz, read, remarks = timeline.rate_hz, timeline.read, timeline.warnings
+        scale = axis.scale * (time_unit.scale if time_unit else epoch_scale(float(stamps[0])) or 1.0)
+    head = scaled(signal.head()) if is_metered(channel, options, stated.rate_hz, as_floats(stamps, scale)) else None
+
+    def samples(first: int) -> Iterator[Floats]:
+        sieve = None if head is None else Sieve(channel, head)
+        for values in map(scaled, signal.read(first)):
+            values, places = sieve.sift(values) if sieve and len(values) else (values, [])
+            wrong.extend(first + place for place in places[: not wrong])
+            first += len(values)
+            yield values
+
+    remarks: tuple[str | Note, ...]
+    if axis:
+        start_s = float(stamps[0]) * scale
+        collector = Collector(path, is_clock=_DATED_S[0] <= start_s < _DATED_S[1], place="sample")
+        for batch in _stamped(axis, stamps[0], scale, samples):
+            collector.add(batch)
+        timeline = collector.timeline(stated_hz=stated.rate_hz, given_hz=options.rate_hz)
+        rate_hz, read, remarks = timeline.rate_hz, timeline.read, (*timeline.warnings, *collector.notes)
+        remarks += tuple(f"sample {place + 1:,} is the first that is {IMPOSSIBLE}" for place in wrong)
         remarks += ("the first column rises steadily, so it is read as time in seconds",) * (axis.lane is not None)
     else:
         rate_hz, remarks = settle_rate(path, found_hz=stated.rate_hz, given_hz=options.rate_hz)
@@ -180,10 +198,18 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Se
 @np.errstate(all="ignore")
 def takes_turns(values: NDArray[Any], clocks: Iterable[NDArray[Any]]) -> bool:
     """Recognise GPU numbers under any name: small whole numbers that each come once in every burst of time stamps."""
-    size = int(np.argmax(values[1 : MAX_LANES + 1] == values[0])) + 1 if len(values) > 2 else 0
-    if size < 2 or len(set(values[:size].tolist()) & _GPU_NUMBERS) < size or (values[size:] != values[:-size]).any():
+    numbers = set(values.tolist())
+    if len(values) < 4 or not numbers <= _GPU_NUMBERS:
         return False
-    return any(np.median(steps[size - 1 :: size]) > 2 * np.median(steps[::size]) for steps in map(np.diff, clocks))
+    moves, steps = np.diff(values.astype(np.int64)), [np.diff(clock).astype(np.float64) for clock in clocks]
+    # They may count up or down within a burst, and a few rows may be missing.
+    return any(
+        np.quantile(each[is_new], 0.25) > 2 * np.quantile(np.abs(each[~is_new]), 0.75)
+        for is_new in (moves < 0, moves > 0)
+        if np.mean(moves == 0) < 0.2
+        if 0 < is_new.sum() < len(moves) and len(numbers) <= min(1.25 * len(values) / is_new.sum(), len(values) / 2)
+        for each in steps
+    )
 
 
 def _stamped(axis: Array, origin: np.number[Any], scale: float, samples: Reader) -> Iterator[Stamped]:

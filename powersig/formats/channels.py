@@ -24,15 +24,15 @@ _COUNTER = re.compile(
     r"|x|n|no|nr|row|id|idx|index|seq|sequence|step|unnamed0|samples?(no|nr|num|number|index|idx|id)?"
 )
 _DEVICE = re.compile(
-    r"(gpu|device|dev|card|entity)(id|idx|index|num|number)?|index|idx|minornumber"
+    r"(gpu|device|dev|card|entity|accelerator)(id|idx|index|num|number|no|nr)?|index|idx|minornumber|(local)?rank"
     r"|(gpu)?(uuid|serial|busid)|pcibusid|channel|sensor"
 )
 _POWER = re.compile(r"power|pwr|watt|leistung|puissance|poten[czt]|vermogen")
 _CURRENT = re.compile(r"current|strom|courant|corriente|corrente|stroom")
 _SETTING = re.compile(
-    r"limit|lim$|(?<![a-z])(max|min|cap|tdp)(?![a-z])|management|mode(?!l)|state|throttl|viol|reason|percent|pct|factor"
+    r"limit|lim$|(?<![a-z])(max|min|cap|tdp)(?![a-z])|(pwr|power)(cap|max|min)|management|mode(?!l)|state|throttl|viol|reason|percent|pct|factor"
 )
-_GPU = re.compile(r"(?<![a-z])(?:gpu|card|nvidia|cuda)[\s_.:=#\[-]*(\d{1,3})(?![\da-z])", re.IGNORECASE)
+_GPU = re.compile(r"(?<![a-z])(?:gpu|card|nvidia|cuda)[\s_.:=#\[-]*(\d{1,3})(?=pow|pwr|[^\da-z]|$)", re.IGNORECASE)
 # Prometheus writes NAME{key="value"}, and Grafana may leave out the name or the quotes.
 _LABEL = re.compile(r'(\w+)[=:]\s*"?([^",}]*)')
 HOST_WORDS = ("hostname", "host", "nodename", "node", "server", "instance")
@@ -78,7 +78,7 @@ class _Rank(IntEnum):
 
 def is_time(name: str) -> bool:
     """Say whether a name is that of a time axis."""
-    stem, unit = split_name(name)
+    stem, unit = split_name(name if "{" in name else _GPU.sub("", name))
     return bool(_TIME.fullmatch(simplify(stem))) or (simplify(stem) in ("", "x") and bool(unit and unit.symbol == "s"))
 
 
@@ -121,7 +121,7 @@ def locate(name: str) -> tuple[str, str]:
 def gpu_label(name: str) -> str:
     """Spell `3`, `gpu3`, `GPU[3]` and `card3` as `GPU 3`, and leave any other name as it is."""
     match = re.fullmatch(
-        r"(?:gpu|card|nvidia|cuda)?[\s_:\[-]*([0-9]{1,4})(?:[.,]0+)?[]:]*", name.strip(), re.IGNORECASE
+        r"(?:gpu|card|nvidia|cuda)?[\s_:=#\[-]*([0-9]{1,4})(?:[.,]0+)?[]:]*", name.strip(), re.IGNORECASE
     )
     return f"GPU {int(match[1])}" if match else name.strip()
 

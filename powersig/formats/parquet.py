@@ -1,7 +1,7 @@
 """Parquet tables. Needs the parquet extra."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -16,7 +16,7 @@ from powersig.formats.arrays import Array, Pairs, takes_turns, traces_from_array
 from powersig.formats.channels import is_device, is_time
 from powersig.formats.faults import check_expansion, import_extra, library_reading
 from powersig.formats.limits import BLOCK_SAMPLES, MAX_COLUMNS, MAX_METADATA_BYTES
-from powersig.formats.text.reader import read_chunks
+from powersig.formats.text import reader
 from powersig.trace import ReadOptions, Trace
 
 _LOG_CELLS = 200_000
@@ -45,7 +45,7 @@ def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trac
         return traces_from_arrays(path, "parquet", arrays, options, alone, pairs)
     # The rules for logs know a GPU's number by its name.
     titles = ["gpu_index" if [name] == turns[:1] and not is_device(name) else name for name in names]
-    traces = read_chunks(path, _as_text(path, names, titles, pairs), options, [], alone=alone)
+    traces = reader.read_all(path, options, alone, lambda _: _as_text(path, names, titles, pairs))
     return [replace(trace, format="parquet") for trace in traces]
 
 
@@ -66,7 +66,7 @@ def _column(path: Path, name: str, first: int) -> Iterator[NDArray[Any]]:
             raise ValueError(f"{count:,} of {file.metadata.num_rows:,} rows can be read")
 
 
-def _as_text(path: Path, names: list[str], titles: list[str], pairs: Pairs) -> Iterator[bytes]:
+def _as_text(path: Path, names: list[str], titles: list[str], pairs: Pairs) -> Generator[bytes]:
     arrow, csv = (import_extra(path, module, extra="parquet") for module in ("pyarrow", "pyarrow.csv"))
     yield "".join(f"# {key}: {value}\n" for key, value in pairs if (key + value).isprintable()).encode()
     for number, batch in enumerate(_batches(path, names)):

@@ -203,6 +203,8 @@ class Collector:
             warnings += (f"{both}; the time stamps are used",)
         elif stated_hz is not None and is_even:
             found_hz = stated_hz
+        if not is_even and given_hz and math.isclose(given_hz * pace_s, 1, rel_tol=0.05):
+            given_hz = None  # it names the rate of polling, which missing rows bring down
         rate_hz, notes = settle_rate(path, found_hz=found_hz, given_hz=given_hz, tolerance=slack if is_even else 0.05)
         if longest_run > 1 and rate_hz != stated_hz:
             notes += ("time stamps repeat, probably for lack of digits; the rate is taken from their whole span",)
@@ -212,16 +214,6 @@ class Collector:
             )
         read = partial(even_blocks, samples, rate_hz, survey.segments) if is_even else uneven
         return Timeline(rate_hz, times.length, read, warnings + notes, segmenter, samples, times)
-
-
-def build_timeline(
-    path: Path, rows: Iterable[Stamped], *, stated_hz: float | None, given_hz: float | None, place: str = "line"
-) -> Timeline:
-    """Consume the stamped rows of one device."""
-    collector = Collector(path, place=place)
-    for batch in rows:
-        collector.add(batch)
-    return collector.timeline(stated_hz=stated_hz, given_hz=given_hz)
 
 
 def _usual_pace(times: Spool) -> tuple[float, int]:

@@ -1,6 +1,7 @@
 """Tell apart the GPUs of a log that has a row for each. They are never mixed."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -45,22 +46,36 @@ class KeyColumns:
         return Key(found.get("host") or host, label or gpu, without_labels(series), part)
 
 
-def find_period(times_s: Sequence[float]) -> int:
+def find_period(times_s: NDArray[np.float64], watts: NDArray[np.float64], *, is_polled: bool) -> int:
     """Count the GPUs of a log with no index column, from its bursts of rows. 0 if it has none.
 
-    One poll prints a row for each GPU within milliseconds. Stamps in whole seconds also repeat, and prove nothing.
+    One poll prints a row for each GPU within milliseconds. Rounded stamps repeat too, and a sensor may send its samples
+    in packets. So unless the stamps are a poller's, each reading must also be nearer to the last poll's than to its
+    neighbour.
     """
-    steps_s = [b - a for a, b in pairwise(times_s)]
-    if len(steps_s) < 3 or all(time_s % 1 == 0 for time_s in times_s):
+    steps_s = np.diff(times_s)
+    if len(steps_s) < 3 or not np.isfinite(steps_s).all():
         return 0
-    for period in range(2, min(len(steps_s) // 2 + 1, 16) + 1):
-        between = sorted(steps_s[period - 1 :: period])
-        within = sorted(step for place, step in enumerate(steps_s, 1) if place % period)
-        # Stamps that are rounded repeat exactly too, but then each step is one of their last digit.
-        is_rounding = within[-1] == 0 and {round(step, 6) for step in between} in ({0.1}, {0.01}, {0.001})
-        if between[len(between) // 10] > 2 * within[len(within) * 9 // 10] and between[0] > 0 and not is_rounding:
-            return period
-    return 0
+    is_long = steps_s > max(np.quantile(steps_s, 0.96, method="higher") / 2, 0)
+    firsts = np.flatnonzero([True, *is_long])
+    sizes = np.diff(firsts, append=len(times_s))
+    period = int(np.bincount(sizes[:-1], minlength=1).argmax())
+    if not 2 <= period <= min(16, len(times_s) // 2) or np.mean(sizes[:-1] == period) < 0.7 or sizes[-1] > 2 * period:
+        return 0
+    polls = watts[firsts[sizes == period, None] + np.arange(period)]
+    between, within = np.quantile(steps_s[is_long], 0.1), np.quantile(steps_s[~is_long], 0.9)
+    is_rounding = (times_s % 1 == 0).all() or (within == 0 and round(between, 6) in (0.1, 0.01, 0.001))
+    is_clear = between > (2 if (sizes[:-1] == period).all() else 10) * within
+    is_levelled = len(polls) > 3 and 3 * np.abs(np.diff(polls, axis=0)).mean() < np.abs(np.diff(polls)).mean()
+    return period * bool(is_clear and (is_levelled or (is_polled and not is_rounding)))
+
+
+def in_turns(cells: Sequence[str]) -> bool:
+    """Say whether cells mostly follow each other in one order, as GPUs do even where some rows are missing."""
+    followers: dict[str, int] = {}
+    for (cell, after), count in Counter(pairwise(cells)).items():
+        followers[cell] = max(followers.get(cell, 0), count * (cell != after))
+    return sum(followers.values()) >= 0.7 * (len(cells) - 1) > 0
 
 
 def alternation(watts: NDArray[np.float64]) -> int:
@@ -68,4 +83,5 @@ def alternation(watts: NDArray[np.float64]) -> int:
     if len(watts) < 32 or not np.isfinite(watts).all():
         return 0
     changes = [float(np.abs(watts[lag:] - watts[:-lag]).mean()) for lag in range(1, 9)]
-    return next((lag for lag, change in enumerate(changes, 1) if change < changes[0] / 3), 0)
+    lags = (lag for lag, change in enumerate(changes, 1) if change < changes[0] / 3)
+    return next(lags, 0) if changes[0] > watts.mean() / 20 else 0

@@ -199,5 +199,7 @@ def _too_wide(path: Path) -> InputError:
 
 def _no_samples(path: Path, lines: Sequence[str], filled: Sequence[int]) -> InputError:
     within = f" in its first {MAX_HEADER_LINES:,} lines" if len(lines) > MAX_HEADER_LINES else ""
+    if filled and len(re.findall(r"\w=[\d.]", lines[filled[-1]])) > 1:
+        return InputError(path, "is no table, but lines of key=value", "Save the time, GPU and watts as CSV")
     start = f"; it starts with {excerpt(lines[filled[0]])!r}" if filled else ""
     return InputError(path, f"has no rows of samples{within}{start}", "Name a recording with one sample on each line")

@@ -6,11 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+
 from powersig.errors import InputError
-from powersig.formats.arrays import MAX_LANES
+from powersig.formats.arrays import MAX_LANES, takes_turns
 from powersig.formats.channels import (
     HOST_WORDS,
     Channel,
@@ -21,6 +24,7 @@ from powersig.formats.channels import (
     is_counter,
     is_device,
     is_time,
+    left_out,
     locate,
     rivals,
     unit_in_name,
@@ -29,13 +33,13 @@ from powersig.formats.channels import (
 from powersig.formats.facts import Facts
 from powersig.formats.faults import excerpt, listing
 from powersig.formats.text.cells import parse_number
-from powersig.formats.text.devices import KeyColumns, find_period
+from powersig.formats.text.devices import KeyColumns, find_period, in_turns
 from powersig.formats.text.grid import Grid
 from powersig.formats.text.header import Header
 from powersig.formats.text.stamps import Clock, is_date
-from powersig.formats.timebase import epoch_scale
+from powersig.formats.timebase import Doubles, epoch_scale
 from powersig.formats.units import Unit, simplify
-from powersig.trace import ReadOptions
+from powersig.trace import Note, ReadOptions
 
 # A spreadsheet keeps dates as days since 1900. These are the years 2009 to 2064.
 _SERIAL_DAYS = (40_000, 60_000)
@@ -59,11 +63,14 @@ class TimeColumn:
 
 @dataclass(frozen=True)
 class Signal:
-    """A device's channel, and its `places` among the columns that are read: none, one, or one for each MIG slice."""
+    """A device's channel, and its `places` among the columns that are read: none, one, or one for each MIG slice.
+
+    Series that were joined on their times leave each other's rows empty. Then one row in `spacing` is this one's.
+    """
 
     channel: Channel
     places: slice
-    is_signed: bool
+    spacing: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ class Layout:
     time: TimeColumn | None
     keys: KeyColumns
     wanted: str | None
-    warnings: tuple[str, ...]
+    warnings: tuple[str | Note, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +94,13 @@ class _Column:
     cells: list[str]
     numbers: list[float]
     unit: Unit | None
+
+    @cached_property
+    def series(self) -> Doubles:
+        """A number or a stamp's seconds for each row, or NaN."""
+        if self.kind == "S":
+            return np.array(list(map(Clock().seconds, self.cells)), np.float64)
+        return np.array([(parse_number(cell, ".,") or (None,))[0] for cell in self.cells], np.float64)
 
     @property
     def holds_numbers(self) -> bool:
@@ -138,8 +152,9 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
     first = next((index for index in chosen if not channels[index].is_blank), chosen[0])
     time, warnings = _time_column(groups[first][0], clocks, counters, facts, options)
     keys = KeyColumns(*zip(*((column.index, role) for column, role in roles.items() if role), strict=True))
-    if not {"gpu", "series"} & {*keys.roles} and time and not time.scale and len(chosen) == 1:
-        period = find_period(_stamps(columns[time.index])) if all(len({*c.cells}) == 1 for c in roles) else 0
+    if not {"gpu", "series"} & {*keys.roles} and time and (time.epoch or not time.scale) and len(chosen) == 1:
+        times_s, watts = columns[time.index].series * (time.scale or 1), groups[first][0].series
+        period = find_period(times_s, watts, is_polled=not time.scale) * all(len({*c.cells}) == 1 for c in roles)
         keys = KeyColumns(period=period) if period else keys
         warnings += (f"rows come in bursts of {period}, so they are read as that many GPUs in turn",) * bool(period)
     if wanted is not None and keys == KeyColumns():
@@ -148,6 +163,8 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
     if "gpu" in keys.roles or keys.period:
         # The row names the GPU, so a column that is as likely is only another quantity of it.
         warnings += (f"has several likely channels; reading {excerpt(channels[first].name)}",) * (len(chosen) > 1)
+        twins = [groups[n][0].index + 1 for n in chosen if n != first and channels[n].name == channels[first].name]
+        warnings += left_out([f"column {number}" for number in twins])
         devices = [first]
     read, signals = list[tuple[int, Unit]](), []
     for index in devices:
@@ -157,9 +174,8 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
         )
         read += [(column.index, channels[index].unit) for column in groups[index] if is_read]
         places = slice(len(read) - len(groups[index]), len(read)) if is_read else slice(0, 0)
-        # Power that swings about zero has had its mean removed, or comes from a probe.
-        numbers = groups[index][0].numbers
-        signals.append(Signal(channels[index], places, len({n for n in numbers if n < 0}) > max(3, len(numbers) / 10)))
+        spacing = _spacing(groups[index]) if clocks and keys == KeyColumns() and len(columns) > 2 else 0
+        signals.append(Signal(channels[index], places, spacing))
     time = time if clocks or not keys.columns else None
     names = tuple(channel.name for channel in channels)
     return Layout(
@@ -174,6 +190,12 @@ def _grouped(columns: Sequence[_Column]) -> list[list[_Column]]:
         place, stem = locate(column.name), without_labels(column.name)
         groups[(place, stem, stem != column.name or tuple(column.cells)) if place[1] else column].append(column)
     return list(groups.values())
+
+
+def _spacing(group: Sequence[_Column]) -> int:
+    is_filled = [any(cells) for cells in zip(*(column.cells for column in group), strict=True)]
+    returns = sum(after and not before for before, after in pairwise(is_filled))
+    return round(len(is_filled) / returns) if returns > max(3, sum(is_filled) / 2) else 0
 
 
 def _beside(group: Sequence[_Column], clocks: Sequence[_Column]) -> list[str]:
@@ -228,22 +250,25 @@ def _is_row_number(column: _Column) -> bool:
 
 
 def _could_be_time(column: _Column) -> bool:
-    return column.index == 0 and (column.unit is None or column.unit.symbol == "s") and column.rises
+    is_unix = column.is_dated and 0 < column.numbers[-1] - column.numbers[0] < 1e-4 * column.numbers[0]
+    return column.index == 0 and (column.unit is None or column.unit.symbol == "s") and (column.rises or is_unix)
 
 
 def _roles(columns: Sequence[_Column], clocks: Sequence[_Column], wanted: str) -> dict[_Column, str]:
     """Find the columns that say whose a row is, each with its role in `KeyColumns`, or with none if it is spare."""
     numbers = [column for column in columns if column.kind == "N" and column not in clocks]
-    is_shared = any(2 * len({*clock.cells}) <= len(clock.cells) for clock in clocks)
     is_smi = any("powerdraw" in simplify(column.name) for column in columns)
     found: dict[str, list[_Column]] = {role: [] for role in ("host", "slice", "series", "gpu")}
     for column in columns:
-        role = "" if column in clocks or numbers == [column] else _role(column, numbers)
-        if role and (column.kind == "T" or role == "slice" or _holds_indices(column, is_shared, is_smi)):
+        is_reading = numbers == [column] or (column.kind == "N" and (column.unit or "%" in column.name))
+        role = "" if column in clocks or is_reading else _role(column, numbers)
+        if role and (column.kind == "T" or role == "slice" or _holds_indices(column, clocks, is_smi, wanted)):
             found[role].append(column)
     is_log = any(column.kind == "S" or (column.unit and column.unit.symbol == "W") for column in columns)
-    if is_log and not found["gpu"] and not found["series"]:
-        found["gpu"] = [c for c in columns if c not in found["host"] + found["slice"] and _takes_turns(c, columns)][:1]
+    if not found["gpu"] and not found["series"]:
+        spare = [column for column in columns if column not in [*found["host"], *found["slice"], *clocks]]
+        found["gpu"] = [c for c in spare if _numbers_polls(c, numbers, clocks) or (is_log and _takes_turns(c, columns))]
+        del found["gpu"][1:]
     hosts = [column.cells for column in found["host"]]
 
     def merit(column: _Column) -> tuple[int, bool]:
@@ -276,35 +301,41 @@ def _role(column: _Column, numbers: Sequence[_Column]) -> str:
     return ""
 
 
-def _holds_indices(column: _Column, is_shared: bool, is_smi: bool) -> bool:
-    """Tell indices from readings: they are few and small, and take turns, come in runs, or share their times."""
-    distinct, count = len({*column.cells}), len(column.cells)
-    most = math.inf if re.search("serial|channel|sensor", simplify(column.name)) else max(64, distinct)
+def _holds_indices(column: _Column, clocks: Sequence[_Column], is_smi: bool, wanted: str) -> bool:
+    """Tell indices from readings: they are few and small, and take turns, share their times, or come in runs."""
+    name, counts, count = simplify(column.name), Counter(column.cells), len(column.cells)
+    is_shared = any(2 * len({*clock.cells}) <= count for clock in clocks)
+    # `GPU` and `device` also name a rail, whose watts at idle are few and small too.
+    is_bare = name in ("gpu", "device", "dev", "card") and not is_shared
+    most = math.inf if re.search("serial|channel|sensor", name) else max(16 if is_bare else 64, len(counts))
     # A short log's GPU numbers have not yet repeated.
-    is_few = distinct <= count / 2 or (count < 32 and (is_smi or not is_counter(column.name)))
-    is_ordered = is_shared or len({*pairwise(column.cells)}) <= 2 * distinct
+    is_few = len(counts) <= count / 2 or (count < 32 and (is_smi or not is_counter(column.name)))
+    changes = sum(a != b for a, b in pairwise(column.cells))
+    is_polled = in_turns(column.cells) or (changes > count / 2 and max(counts.values()) < 1.5 * min(counts.values()))
+    starts_again = not (changes and clocks and is_bare) or any((np.diff(c.series) < 0).any() for c in clocks)
+    in_runs = changes < 2 * len(counts) and starts_again and name != simplify(wanted)
+    is_named = not is_bare and bool(re.fullmatch("(gpu|device|entity).+", name))
+    is_ordered = is_shared or is_polled or in_runs or is_named or is_smi
     return column.kind == "N" and is_few and is_ordered and all(n % 1 == 0 <= n < most for n in column.numbers)
 
 
+def _numbers_polls(column: _Column, numbers: Sequence[_Column], clocks: Sequence[_Column]) -> bool:
+    is_spare = column in numbers and len(numbers) > 1 and not column.unit
+    return is_spare and takes_turns(column.series, (clock.series for clock in clocks))
+
+
 def _takes_turns(column: _Column, columns: Sequence[_Column]) -> bool:
-    period = len(set(column.cells))
-    is_cyclic = 1 < period <= len(column.cells) / 2 and column.cells[period:] == column.cells[:-period]
+    is_cyclic = 2 * len({*column.cells}) <= len(column.cells) and in_turns(column.cells)
     if column.kind == "T":
         return is_cyclic and not column.cells[0][1:].isdigit()
     is_last = all(other.kind != "N" for other in columns[column.index + 1 :])
-    return (
-        is_cyclic and not column.name and not is_last and all(cell.isdigit() and len(cell) < 3 for cell in column.cells)
-    )
-
-
-def _stamps(column: _Column) -> list[float]:
-    clock = Clock()
-    return [time_s for cell in column.cells if (time_s := clock.seconds(cell)) is not None]
+    is_small = all(cell.isdigit() and len(cell) < 3 for cell in column.cells)
+    return is_cyclic and not column.name and not is_last and is_small
 
 
 def _time_column(
     signal: _Column, clocks: Sequence[_Column], counters: Sequence[_Column], facts: Facts, options: ReadOptions
-) -> tuple[TimeColumn | None, tuple[str, ...]]:
+) -> tuple[TimeColumn | None, tuple[str | Note, ...]]:
     dates = [c for c in clocks if all(map(is_date, c.cells[:3]))]
     usable = [column for column in clocks if column not in dates]
     if not usable:

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.errors import InputError
 from powersig.formats.channels import (
@@ -26,24 +27,25 @@ from powersig.formats.description import described_trace
 from powersig.formats.facts import count_warnings, gather_facts, settle_rate
 from powersig.formats.faults import listing
 from powersig.formats.limits import MAX_DEVICES, MAX_HEADER_BYTES, MAX_HEADER_LINES
-from powersig.formats.text.devices import Key, alternation
+from powersig.formats.readings import IMPOSSIBLE, Sieve, is_metered
+from powersig.formats.text.devices import Key, KeyColumns, alternation
+from powersig.formats.text.exports import as_columns
 from powersig.formats.text.grid import SAMPLE_ROWS, find_grid
 from powersig.formats.text.header import read_header
 from powersig.formats.text.layout import Signal, plan_layout
 from powersig.formats.text.own import find_description
 from powersig.formats.text.rows import RowParser, Rows, Tally
 from powersig.formats.text.stamps import Clock, iso_date
-from powersig.formats.timebase import Collector, Stamped, Timeline
+from powersig.formats.timebase import GAP_STEPS, Collector, Doubles, Stamped, Timeline
 from powersig.formats.units import simplify
 from powersig.trace import Note, ReadOptions, Trace, infer_sensor
 
 _TOP_LINES = MAX_HEADER_LINES + SAMPLE_ROWS
 # SCPI instruments write 9.9e37 for "no value".
 _NO_VALUE = 9.8e37
-# DCGM's least blank value is 2**31 - 16, in milliwatts or watts. No rack draws a tenth of that.
-_MOST_MILLIWATTS = 2e9
 # The MIG slices of a GPU report the same reading within this time.
 _REPEAT_S = 0.05
+_UNNUMBERED, _ADD_INDEX = "holds several GPUs with no index column", "Add index to the query of nvidia-smi"
 
 
 @dataclass(eq=False)
@@ -59,6 +61,8 @@ class Series:
     first_s: float
     last_s: float = -math.inf
     valid: int = 0
+    sieve: Sieve | None = None
+    blanks: int = 0
 
 
 class Log:
@@ -79,6 +83,7 @@ class Log:
             top.count(b"\n") < top_lines and len(top) <= MAX_HEADER_BYTES and (chunk := next(chunks, None)) is not None
         ):
             top += chunk
+        top, chunks = as_columns(path, top, chunks)
         lines = [line.decode() for line in top.removesuffix(b"\n").split(b"\n", _TOP_LINES)[:_TOP_LINES]]
         grid = find_grid(path, lines)
         header = read_header(path, lines, grid)
@@ -91,7 +96,7 @@ class Log:
         self._parser = RowParser(path, grid, header, layout)
         self._body = chain([top.split(b"\n", grid.first_line)[-1]], chunks)
         self._series: dict[tuple[Key, int], Series] = {}
-        self._rows = 0
+        self._rows, self._polled_s = 0, np.empty(0)
 
     def read(self) -> Iterator[list[tuple[Series, Stamped]]]:
         """Yield, for each stretch of lines, the samples of each series that may be chosen."""
@@ -107,6 +112,11 @@ class Log:
         wanted.sort(key=lambda series: series.channel.order)
         return wanted if self._every else sorted(wanted, key=lambda series: not series.valid)[:1]
 
+    def apart(self) -> list[str]:
+        """Name the devices that were wanted but not read, because their columns have other times than the first."""
+        is_open = self._options.channel is None and not self._layout.keys.columns
+        return [name for series, name in self._names().items() if is_open and not series.is_wanted]
+
     def check(self) -> None:
         """Refuse a log that, now that all of it is read, has too little of what is wanted."""
         path, skipped, spoiled, chosen = self._path, self._parser.skipped, self._parser.spoiled, self.chosen()
@@ -119,8 +129,7 @@ class Log:
         if self._options.channel is None:
             choose_channels(path, [series.channel for series in chosen], None)
         if self._layout.keys.period and skipped.count:
-            cause = "holds several GPUs with no index column, and damaged lines hide which row is whose"
-            raise InputError(path, cause, "Add index to the query of nvidia-smi")
+            raise InputError(path, f"{_UNNUMBERED}, and damaged lines hide which row is whose", _ADD_INDEX)
         # One GPU's unreadable cells do not count against the others.
         is_sound = any(2 * series.valid > series.collector.count for series in chosen)
         if skipped.count + spoiled.count * (not is_sound) > max(self._rows / 2, 10):
@@ -156,15 +165,15 @@ class Log:
             if length == own.samples:
                 return known, timeline
             trace = replace(known, rate_hz=trace.rate_hz, read=trace.read)
-        is_bare = unit == "W" and not layout.keys.columns and not layout.time
+        is_bare = is_power(series.channel) and layout.keys == KeyColumns() and not own
         if is_bare and (period := alternation(timeline.samples.take(0, 2000))):
             trace = trace.noting(
                 f"readings take turns among {period} levels; if those are GPUs, add index to the query"
             )
         return trace.noting(*timeline.warnings), timeline
 
-    def remarks(self, series: Series, *, is_whole: bool) -> list[str | Note]:
-        """List what the lines so far have shown that bears on a series."""
+    def remarks(self, series: Series, *, is_whole: bool, is_all: bool = False) -> list[str | Note]:
+        """List what the lines so far have shown that bears on a series. With `is_all`, no device is left out."""
         parser, names, chosen = self._parser, self._names(), self.chosen()
         remarks = [*self._layout.warnings, *self._remarks, *parser.remarks()]
         if parser.clock.is_ambiguous:
@@ -175,7 +184,8 @@ class Log:
         best = {names[every[index]] for index in best_channels([each.channel for each in every])}
         is_keyed = "series" in self._layout.keys.roles
         absent = [name for name in others if name not in map(names.get, chosen) and (name in best or not is_keyed)]
-        remarks += [*series.impossible.warnings(), *series.collector.notes, *left_out(absent, opened=len(chosen))]
+        remarks += [*series.impossible.warnings(), *series.collector.notes]
+        remarks += () if is_all else left_out(absent, opened=len(chosen))
         stated = self._facts.samples if is_whole else None
         return [*remarks, *count_warnings(stated=stated, found=series.collector.count)]
 
@@ -201,6 +211,8 @@ class Log:
 
     def _parted(self, rows: Rows) -> Iterator[tuple[Series, Stamped]]:
         layout, period = self._layout, self._layout.keys.period
+        if period:
+            self._check_turns(rows, period)
         keys = [Key(label=f"GPU {number}") for number in range(period)] or list(map(layout.keys.identify, rows.keys))
         # Cells that are spelled differently may give the same key.
         firsts: dict[tuple[Key, str], int] = {}
@@ -213,10 +225,23 @@ class Log:
                 cells = () if period else rows.keys[code]
                 series = self._series.get((key, number)) or self._new(key, number, cells, float(times_s[0]))
                 keep = slice(None) if key.slice == series.key.slice else times_s > series.last_s + _REPEAT_S
-                if series.is_wanted and len(lines[keep]):
-                    values = reduce(np.fmax, samples[keep, signal.places].T)
+                if not series.is_wanted:
+                    continue
+                values = reduce(np.fmax, samples[:, signal.places].T)
+                keep = _filled(series, values) if signal.spacing else keep
+                if len(lines[keep]):
+                    series.first_s = series.first_s if series.last_s > -math.inf else float(times_s[keep][0])
                     series.key, series.last_s = key, float(times_s[keep][-1])
-                    yield series, self._checked(series, Stamped(times_s[keep], values, lines[keep]))
+                    yield series, self._checked(series, Stamped(times_s[keep], values[keep], lines[keep]))
+
+    def _check_turns(self, rows: Rows, period: int) -> None:
+        """One lost row gives each later one to the wrong GPU. The long step then no longer comes between polls."""
+        times_s = np.concatenate([self._polled_s, rows.times_s])
+        steps_s = np.diff(times_s[: len(times_s) - (len(times_s) - 1) % period]).reshape(-1, period)
+        is_off = steps_s[:, -1] < steps_s.max(axis=1)
+        if (is_off[2:] & is_off[1:-1] & is_off[:-2]).any():
+            raise InputError(self._path, f"{_UNNUMBERED}, and polls that lack rows hide which is whose", _ADD_INDEX)
+        self._polled_s = times_s[max(len(steps_s) - 2, 0) * period :]
 
     def _new(self, key: Key, number: int, cells: tuple[str, ...], first_s: float) -> Series:
         if len(self._series) == MAX_DEVICES:
@@ -234,7 +259,7 @@ class Log:
         )
         time = layout.time
         collector = Collector(self._path, is_timed=bool(time), is_clock=bool(time and (time.epoch or not time.scale)))
-        impossible = Tally("no possible power, so counted as invalid")
+        impossible = Tally(IMPOSSIBLE)
         is_read = is_wanted and signal.places.stop > 0
         self._series[key, number] = Series(key, signal, channel, is_read, collector, impossible, first_s)
         return self._series[key, number]
@@ -244,19 +269,27 @@ class Log:
         unit, header, samples = series.channel.unit, self._parser.header, batch.samples
         if not series.signal.channel.unit.symbol:
             samples *= unit.scale
-        low, high = -(no_value := _NO_VALUE * min(unit.scale, 1)), no_value
-        if is_power(series.channel) and not self._own:
-            high = _MOST_MILLIWATTS / (1000 if unit.symbol == "W" else 1)
-            low = -high if series.signal.is_signed else 0
-        if low <= samples.min() <= samples.max() < high:
-            series.valid += len(samples)
-        else:
-            is_wrong = ((samples < low) | (samples >= high)) & np.isfinite(samples)
-            if len(odd := np.flatnonzero(is_wrong & (np.abs(samples) < no_value))):
-                series.impossible.add(int(batch.places[odd[0]]), f"{samples[odd[0]]:g} {unit.symbol}", len(odd))
-            samples[is_wrong] = np.nan
-            series.valid += int(np.count_nonzero(~np.isnan(samples)))
+        no_value = _NO_VALUE * min(unit.scale, 1)
+        if not -no_value < samples.min() <= samples.max() < no_value:
+            samples[(np.abs(samples) >= no_value) & np.isfinite(samples)] = np.nan
+        is_new = not series.valid and not self._own
+        if is_new and is_metered(series.channel, self._options, self._facts.rate_hz, batch.times_s):
+            series.sieve = Sieve(series.channel, samples[:SAMPLE_ROWS])
+        valid, wrong = series.sieve.sift(samples) if series.sieve else (samples, [])
+        if wrong:
+            series.impossible.add(int(batch.places[wrong[0]]), f"{samples[wrong[0]]:g} {unit.symbol}", len(wrong))
+        series.valid += len(valid) - int(np.count_nonzero(np.isnan(valid)))
+        batch = replace(batch, samples=valid)
         if header.triggers_s:
             segments = (series.collector.count + np.arange(len(samples))) // header.segment_rows
             return replace(batch, times_s=batch.times_s + np.take(header.triggers_s, segments, mode="clip"))
         return batch
+
+
+def _filled(series: Series, values: Doubles) -> NDArray[np.bool_]:
+    """Pick a sparse column's own rows. Blanks that go on for as long as a gap are invalid samples after all."""
+    rows = np.arange(len(values))
+    blanks = rows - np.maximum.accumulate(np.where(np.isnan(values), -1 - series.blanks, rows))
+    series.blanks = int(blanks[-1])
+    is_own: NDArray[np.bool_] = (blanks == 0) | (blanks > GAP_STEPS * series.signal.spacing)
+    return is_own & (blanks % series.signal.spacing == 0)

@@ -67,6 +67,7 @@ class RowParser:
         self._break: tuple[int, str] | None = None
         self._ending: list[str | Note] = []
         self._width = len(grid.kinds.rstrip("*"))
+        self._keys = {tuple(_cell(cells, column) for column in layout.keys.columns) for cells in grid.rows}
         self._number = grid.first_line + 1
         # A log repeats the same few thousand cells.
         self._parse_number = lru_cache(maxsize=1 << 16)(parse_number)
@@ -173,7 +174,9 @@ class RowParser:
             return None
         self._check_not_a_new_header(number, cells)
         is_row = layout.time or (self._width == 1 and cells[0].lstrip("+-.")[:1].isdigit()) or self._has_numbers(cells)
-        if time_s is None or not is_row:
+        # A message that was stamped like a row must not pass for one more GPU.
+        is_stranger = not is_whole and tuple(_cell(cells, column) for column in layout.keys.columns) not in self._keys
+        if time_s is None or not is_row or is_stranger:
             self.skipped.add(number, line)
             return None
         self.spoiled.add(number, line)

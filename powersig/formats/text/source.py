@@ -29,13 +29,18 @@ class NotTextError(InputError):
     """The file is binary."""
 
 
-def text_chunks(path: Path, remarks: list[str | Note]) -> Generator[bytes]:
+def text_chunks(path: Path, remarks: list[str | Note], *, by_line: bool = True) -> Generator[bytes]:
     """Read any text file, gzipped or not, as `whole_lines`. `remarks` grows while it is read."""
-    return whole_lines(path, _unpacked(path, remarks), remarks)
+    return whole_lines(path, _unpacked(path, remarks), remarks, by_line=by_line)
 
 
-def whole_lines(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) -> Generator[bytes]:
-    """Yield UTF-8 in chunks that end in a line feed. A last line that has none comes alone."""
+def whole_lines(
+    path: Path, pieces: Iterator[bytes], remarks: list[str | Note], *, by_line: bool = True
+) -> Generator[bytes]:
+    """Yield UTF-8 in chunks that end in a line feed. A last line that has none comes alone.
+
+    Without `by_line` they end anywhere, and a line may have any length, as in JSON.
+    """
     head, rest = b"", ""
     while len(head) < 4 and (piece := next(pieces, b"")):
         head += piece
@@ -51,7 +56,7 @@ def whole_lines(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) 
         text = rest + decoder.decode(piece, final=not piece)
         if len(text) > MAX_LINE_BYTES and text.find("\n", 0, MAX_LINE_BYTES + 1) < 0:
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")
-        end = text.rfind("\n") + 1
+        end = text.rfind("\n") + 1 if by_line else len(text)
         rest = text[end:]
         if end:
             yield _plain(text[:end], remarks)
