@@ -30,9 +30,9 @@ class Sieve:
             (_MOST_MILLIWATTS / 1000, _MOST_LEAP) if is_watts else (_MOST_MILLIWATTS, _MOST_BARE_LEAP)
         )
         # Power that swings about zero has had its mean removed.
-        self._low = -self._high * (len(np.unique(first[first < 0])) > max(3, len(first) / 10))
-        usual = first[first > 0]
-        self._last = float(np.median(usual.astype(np.float64))) if len(usual) and not self._low else np.inf
+        self._low = -self._high * (len({*first[first < 0].tolist()}) > max(3, len(first) / 10))
+        usual = np.sort(first[first > 0])
+        self._last = float(usual[len(usual) // 2]) if len(usual) and not self._low else np.inf
 
     def sift(self, samples: Floats) -> tuple[Floats, list[int]]:
         """Give the next samples with the impossible ones invalid, and the places of those."""

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from powersig.errors import InputError
-from powersig.formats import follow, open_trace, open_traces, write_trace
+from powersig.formats import follow, open_trace, write_trace
 from powersig.formats.follow import follow_devices
 from powersig.formats.text import rows
 from powersig.trace import Block, Note, ReadOptions, trace_from_array
@@ -21,15 +21,6 @@ from tests.formats.test_telemetry import SEVERAL, START, log, watts
 SMI = log(*SEVERAL["index"], gpus=3)
 AT = [START + timedelta(seconds=n) for n in range(40)]
 POWER = 'DCGM_FI_DEV_POWER_USAGE{{Hostname=""{host}"", gpu=""{gpu}"", instance=""10.0.0.1:9400""{more}}}'
-
-
-@pytest.fixture
-def node(tmp_path):
-    def save_and_open(content, **options):
-        (tmp_path / "log.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return open_traces(tmp_path / "log.csv", ReadOptions(**options))
-
-    return save_and_open
 
 
 def kinds(trace):

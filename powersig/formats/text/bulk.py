@@ -5,6 +5,7 @@ Arrow, unlike pandas, refuses a line that has too few cells or too many. Its arr
 """
 
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,16 @@ from powersig.formats.text.dialect import COLON, SPACES
 from powersig.formats.text.rows import RowParser, Rows
 from powersig.formats.units import Unit
 
+_SPACE = ord(" ")
+
 
 def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Rows | None:
     """Give the rows that the parser would, or None. `lines` are the numbers of the chunk's lines."""
     grid, layout, time = parser.grid, parser.layout, parser.layout.time
     separator = grid.separator or "\t"
-    if separator == SPACES:
-        # The monitors print their header again on every screenful.
-        headers = {"".join(cells).replace(" ", "").encode() for cells in parser.header.known}
-        split = [line.split() for line in chunk.replace(b"GPU ", b"GPU").splitlines()]
-        kept = np.flatnonzero([b"".join(cells) not in headers for cells in split])
-        chunk, lines, separator = b"".join(b"\t".join(split[row]) + b"\n" for row in kept), lines[kept], "\t"
-    if separator == COLON or b"\0" in chunk or (b"#" in chunk and b"\n#" in b"\n" + chunk):
+    if separator == SPACES and b"\0" not in chunk:
+        chunk, lines, separator = *_tabbed(parser, chunk, lines), "\t"
+    if not chunk or separator == COLON or b"\0" in chunk or (b"#" in chunk and b"\n#" in b"\n" + chunk):
         return None
     units = dict(layout.columns) | ({time.index: Unit("s", time.scale)} if time and time.scale else {})
     texts = [*layout.keys.columns, *((time.index, time.date_index) if time and not time.scale else ())]
@@ -48,15 +47,35 @@ def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Row
     return None
 
 
+def _tabbed(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> tuple[bytes, NDArray[np.int64]]:
+    """Part at tabs the cells that spaces part, such as `GPU 0` and `70 W`. Empty unless all lines are as the first."""
+    text = np.frombuffer(chunk.replace(b"\t", b" "), np.uint8)
+    is_padding = (text == _SPACE) & (np.roll(text, -1) <= _SPACE)
+    split = (b"\n" + text[~is_padding].tobytes()).replace(b"\n ", b"\n")[1:-1].split(b"\n")
+    # The monitors print their header again on every screenful.
+    headers = {" ".join(cells).encode() for cells in parser.header.known}
+    is_kept = [line not in headers for line in split]
+    text = np.frombuffer(bytearray(b"\n".join([*compress(split, is_kept), b""])), np.uint8)
+    ends = np.frombuffer(
+        ("\t".join(" " * (len(cell.split()) - 1) for cell in parser.grid.rows[0]) + "\n").encode(), "u1"
+    )
+    places = np.flatnonzero(text <= _SPACE)
+    if len(places) != sum(is_kept) * len(ends) or (text[places[len(ends) - 1 :: len(ends)]] != ends[-1]).any():
+        return b"", lines
+    text[places.reshape(-1, len(ends))] = ends
+    return text.tobytes(), lines[is_kept]
+
+
 def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], lines: NDArray[np.int64]) -> Rows | None:
     layout, time = parser.layout, parser.layout.time
     numbers = {index: _numbers(parser, columns[index], unit) for index, unit in units.items()}
     codes = np.zeros(len(lines), np.int64)
     keys: list[tuple[str, ...]] = [()]
     if cells := [_distinct(columns[index]) for index in layout.keys.columns]:
-        joint = np.ravel_multi_index([own for own, _ in cells], [len(names) for _, names in cells])
-        _, firsts, codes = np.unique(joint, return_index=True, return_inverse=True)
-        keys = [tuple(names[own[row]] for own, names in cells) for row in firsts]
+        codes, keys = cells[0][0], [(name,) for name in cells[0][1]]
+        for own, names in cells[1:]:
+            pairs, codes = np.unique(codes.astype(np.int64) * len(names) + own, return_inverse=True)
+            keys = [(*keys[pair // len(names)], names[pair % len(names)]) for pair in pairs.tolist()]
         if not all(map(any, keys)):
             return None
     times_s = numbers[time.index] if time and time.scale else np.zeros(len(lines))
@@ -65,6 +84,11 @@ def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], li
         if time.date_index is not None:
             stamps = compute.binary_join_element_wise(columns[time.date_index], stamps, " ")
         widths = np.from_dlpack(compute.binary_length(stamps))
+        if widths.min() < widths.max():
+            # Go and Python leave out the zeros at the end of a fraction.
+            stamps = compute.replace_substring_regex(stamps, r"(\d:\d\d:\d\d)[.,:]?(\d*)", r"\1.\2" + "0" * 9)
+            stamps = compute.replace_substring_regex(stamps, r"(:\d\d\.\d{9})\d*", r"\1")
+            widths = np.from_dlpack(compute.binary_length(stamps))
         if not 0 < widths.min() == widths.max() < 80:
             return None
         times_s = parser.clock.seconds_of(

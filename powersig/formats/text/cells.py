@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 from powersig.formats.units import Unit, parse_unit
 
@@ -35,9 +36,15 @@ def parse_number(cell: str, marks: str) -> tuple[float, Unit | None] | None:
 
     `marks` holds the decimal marks seen in the file, which decide only cells such as 1,234 and 1.234.
     """
+    return _number(cell, marks) if len(cell) < 400 else None
+
+
+# A log repeats the same few thousand cells.
+@lru_cache(maxsize=1 << 14)
+def _number(cell: str, marks: str) -> tuple[float, Unit | None] | None:
     if not cell.isascii():
         cell = unicodedata.normalize("NFKC", cell).translate(_LOOKALIKES)
-    match = _NUMBER.fullmatch(cell) if len(cell) < 400 else None
+    match = _NUMBER.fullmatch(cell)
     if not match or "#" in cell:
         infinite = _INFINITE.fullmatch(cell)
         return (-math.inf if infinite[1] == "-" else math.inf, None) if infinite else None
@@ -60,7 +67,7 @@ def parse_number(cell: str, marks: str) -> tuple[float, Unit | None] | None:
 def decimal_marks(cells: Iterable[str], separator: str | None) -> str:
     """Find the decimal marks that cells show beyond doubt. Failing that, semicolons go with decimal commas."""
     marks, doubtful = set[str](), set[str]()
-    for cell in cells:
+    for cell in set(cells):
         match = _NUMBER.fullmatch(cell.translate(_LOOKALIKES)) if len(cell) < 400 else None
         if not match or (match[4] and not parse_unit(match[4])):
             continue

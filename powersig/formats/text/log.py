@@ -218,9 +218,13 @@ class Log:
         firsts: dict[tuple[Key, str], int] = {}
         merged = np.array([firsts.setdefault((key, key.slice), code) for code, key in enumerate(keys)], np.int64)
         codes = (self._rows + np.arange(len(rows.lines))) % period if period else merged[rows.codes]
+        order = (
+            np.argsort(codes.astype(np.min_scalar_type(len(keys))), kind="stable") if len(firsts) > 1 else slice(None)
+        )
+        ends = np.bincount(codes + 1, minlength=len(keys) + 1).cumsum() if len(firsts) > 1 else [0, len(codes)]
+        ordered = [part[order] for part in (rows.times_s, rows.samples, rows.lines)]
         for (key, _), code in firsts.items():
-            own = np.flatnonzero(codes == code) if len(firsts) > 1 else slice(None)
-            times_s, samples, lines = rows.times_s[own], rows.samples[own], rows.lines[own]
+            times_s, samples, lines = (part[ends[code] : ends[code + 1]] for part in ordered)
             for number, signal in enumerate(layout.signals if len(lines) else ()):
                 cells = () if period else rows.keys[code]
                 series = self._series.get((key, number)) or self._new(key, number, cells, float(times_s[0]))

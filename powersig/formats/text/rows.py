@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -69,8 +68,6 @@ class RowParser:
         self._width = len(grid.kinds.rstrip("*"))
         self._keys = {tuple(_cell(cells, column) for column in layout.keys.columns) for cells in grid.rows}
         self._number = grid.first_line + 1
-        # A log repeats the same few thousand cells.
-        self._parse_number = lru_cache(maxsize=1 << 16)(parse_number)
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[Rows]:
         """Parse the body, in bulk once it has proved large."""
@@ -97,7 +94,7 @@ class RowParser:
                 return float(cell) * unit.scale
             except ValueError:
                 pass
-        if (parsed := self._parse_number(cell, self.grid.marks)) is None:
+        if (parsed := parse_number(cell, self.grid.marks)) is None:
             return math.nan if is_missing(cell) else None
         number, own = parsed[0], parsed[1] or unit
         return number * own.scale if own.symbol == unit.symbol else None

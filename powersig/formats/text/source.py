@@ -17,7 +17,6 @@ from powersig.trace import Note
 GZIP_SIGNATURE = b"\x1f\x8b"
 # What is made of a piece this large still fits a processor's cache.
 PIECE_BYTES = 1 << 20
-_FIRST_BYTES = 1 << 16
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f\ue000-\uf8ff]")
 # Colours, the byte order mark at each join of files that were put together with cat, and the Ctrl-Z of DOS.
 _NOISE = re.compile("\x1b\\[[0-9;]{0,20}[mK]|\ufeff|\x1a+\\Z")
@@ -85,7 +84,6 @@ def _plain(text: str, remarks: list[str | Note]) -> bytes:
 def _unpacked(path: Path, remarks: list[str | Note]) -> Iterator[bytes]:
     with path.open("rb") as stream:
         if not stream.peek(2).startswith(GZIP_SIGNATURE):
-            yield stream.read(_FIRST_BYTES)
             yield from iter(lambda: stream.read(PIECE_BYTES), b"")
             return
         total, pending = 0, bytearray()

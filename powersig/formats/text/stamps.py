@@ -138,7 +138,7 @@ class Clock:
         is_rest = np.frombuffer(bytes(place not in bases for place in range(width)) * (count - 1), np.bool_)
         changes = np.flatnonzero((cells.ravel()[width:] != cells.ravel()[:-width]) & is_rest) // width
         # The hour that daylight saving repeats begins with no change but in the minutes.
-        heads = sorted({-1, *changes.tolist(), *np.flatnonzero(np.diff(times_s) < -600).tolist()})
+        heads = sorted({-1, *changes.tolist(), *np.flatnonzero(np.abs(np.diff(times_s)) > 600).tolist()})
         for before, last in zip(heads, [*heads[1:], count - 1], strict=True):
             if (head_s := self.seconds(cells[before + 1].tobytes().decode("latin-1").strip('" '))) is None:
                 vars(self).update(state)
