@@ -19,6 +19,7 @@ def encode_recording(recording: Recording) -> dict[str, Any]:
             "features": dict(window.features),
             "problem": window.problem and [window.problem.kind, window.problem.detail],
             "noise_only": bool(window.noise_only),
+            **({"coloured": True} if window.coloured else {}),
         }
         for window in recording.windows
     ]
@@ -35,7 +36,12 @@ def decode_recording(found: Mapping[str, Any], entry: Entry) -> Recording:
     """Undo `encode_recording`, for the entry that names and tags these samples now."""
     windows = tuple(
         WindowFeatures(
-            w["start_s"], w["end_s"], w["features"], w["problem"] and Problem(*w["problem"]), w["noise_only"]
+            w["start_s"],
+            w["end_s"],
+            w["features"],
+            w["problem"] and Problem(*w["problem"]),
+            w["noise_only"],
+            coloured="coloured" in w,
         )
         for w in found["windows"]
     )

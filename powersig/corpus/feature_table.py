@@ -99,7 +99,8 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
             end_s or start_s + feature_set.window_s,
             features,
             problem,
-            row.get("noise_only", "").lower() in ("1", "true"),
+            row.get("noise_only", "").lower() in ("1", "2", "true"),
+            coloured=row.get("noise_only") == "2",
         )
         said = (warnings.pop(tag),) if (tag := row.get("feature_set", "")) in warnings else ()
         outcomes.append(Recording(row.get("source") or where, parse_tags(row, other=other), (window,), evidence, said))
@@ -115,7 +116,7 @@ def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recor
         [
             *(recording.tags.columns().get(name, "") for name in kept),
             *(recording.source, window.start_s, window.end_s, str(window.problem or "")),
-            *(int(window.noise_only), recording.evidence),
+            *(int(window.noise_only) + int(window.coloured), recording.evidence),
             *(_tag(feature_set), feature_set.window_s),
             *(window.features.get(name, "") for name in feature_set.names),
         ]

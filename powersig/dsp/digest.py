@@ -189,15 +189,17 @@ class DigestingConditioner(ProbeConditioner):
         noise_only = health.has_no_rhythm(envelope) and health.is_gaussian(
             (health.spread_picks(_high_pass(samples) if is_dc else samples) - level) / scale
         )
+        low = ((digest.low - level) * (1 / scale)).astype(np.float32, copy=False)
         return DigestedWindow(
             start_s,
             end_s,
-            ((digest.low - level) * (1 / scale)).astype(np.float32, copy=False),
+            low,
             RATE_HZ / _THINNING,
             raw.clipped or health.check_hum(slow, 1.0),
             raw.notes + note,
             raw_rate_hz=self._trace.rate_hz,
             noise_only=noise_only,
+            coloured=noise_only and health.is_coloured(low, RATE_HZ / _THINNING),
             envelope=envelope,
             cell_means=(digest.means - level) / scale,
             cell_variances=digest.variances / scale**2,

@@ -29,7 +29,8 @@ class Window:
     A probe's samples have zero mean and unit variance, and a meter's keep their level. `samples` is None where there
     is nothing to compute on; `problem` then says why. A window with both is clipped or full of hum. `notes` name
     repairs. `excerpts` are evenly spread runs of the raw samples, one to a row, on the same scale as `samples`.
-    `noise_only` is no fault, as an idle GPU gives it too. `raw_rate_hz` is how fast the samples behind it came.
+    `noise_only` is no fault, as an idle GPU gives it too, though never such as is `coloured`.
+    `raw_rate_hz` is how fast the samples behind it came.
     """
 
     start_s: float
@@ -41,6 +42,7 @@ class Window:
     excerpts: Floats | None = None
     raw_rate_hz: float = 0.0
     noise_only: bool = False
+    coloured: bool = False
 
 
 class Conditioner(Protocol):

@@ -1,10 +1,11 @@
 """Health checks: the reasons why a stretch of a recording cannot be judged."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from powersig.dsp.spectrum import Spectrum, autocorrelation, envelope
+from powersig.dsp.spectrum import Spectrum, autocorrelation, envelope, frames, mean_periodogram
 from powersig.trace import PROBE_MIN_RATE_HZ, Floats, Sensor, Trace, format_rate
 
 METER_MIN_RATE_HZ = 0.45  # a reading every 2 s, and polling is never quite on time
@@ -12,6 +13,8 @@ MAX_INVALID_SHARE: dict[Sensor, float] = {"probe": 1e-4, "meter": 0.1}
 _MAX_CLIPPED_SHARE = 0.005
 _MAX_STUCK_SHARE = 0.2
 MAX_HUM_SHARE = 0.5
+_FLOOR_BANDS_HZ = (2.5e3, 10e3, 15e3)  # the slowest probe still passes the last
+_MAX_FLOOR_FALL = 10**0.4  # 4 dB
 _SHARES = np.array([0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99])
 _GAUSSIAN = np.array([-2.326, -1.645, -0.674, 0, 0.674, 1.645, 2.326])
 
@@ -107,6 +110,19 @@ def hum_dominates(share: float, mains_hz: int) -> Problem:
     return Problem("mains-hum", f"{share:.0%} of the power is {mains_hz} Hz hum; check probe and grounding")
 
 
+def is_coloured(noise: Floats, rate_hz: float) -> bool:
+    """Whether noise falls off above 10 kHz, as a sensor's floor does not. The sum of many busy GPUs is Gaussian too.
+
+    The density falls by 2 dB there for a measured idle H200, and by 11 dB or more for its measured AI work.
+    """
+    rows = frames(noise, max(round(rate_hz / 250), 1))
+    if rate_hz < 2 * _FLOOR_BANDS_HZ[-1] or not len(rows):
+        return False
+    spectrum = mean_periodogram(rows[:: max(len(rows) // 64, 1)], rate_hz)
+    lower, upper = (spectrum.between(*band).power.mean() for band in pairwise(_FLOOR_BANDS_HZ))
+    return bool(lower > _MAX_FLOOR_FALL * upper)
+
+
 def is_noise(samples: Floats, rate_hz: float) -> bool:
     """Whether unit-variance samples are Gaussian and have no rhythm, as those of a detached probe are.
 
@@ -126,6 +142,6 @@ def is_gaussian(picks: Floats) -> bool:
 
 
 def has_no_rhythm(loudness: Floats) -> bool:
-    """Whether a 2 ms envelope is as uncorrelated as that of noise."""
+    """Whether a 2 ms envelope is as uncorrelated as that of noise. A measured idle H200 has 0.2 at one frame."""
     correlation = autocorrelation(loudness)
-    return len(correlation) > 100 and float(correlation[10:].max()) < 0.15
+    return len(correlation) > 100 and float(correlation[10:].max()) < 0.15 and float(correlation[1:10].max()) < 0.35

@@ -91,7 +91,8 @@ class ProbeConditioner:
         notes = raw.notes + note + ((NOTES[hum.grid_hz],) if hum and not problem else ())
         rate_hz = self._front_end.rate_hz
         noise_only = health.is_noise(samples, max(rate_hz, 1000))
-        return Window(start_s, end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, noise_only)
+        noise = noise_only, noise_only and health.is_coloured(samples, rate_hz)
+        return Window(start_s, end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, *noise)
 
     def _check_raw(self, first: int, count: int) -> RawHealth:
         """Check the raw samples behind `count` output samples from position `first`."""

@@ -24,7 +24,7 @@ _BATCH_SAMPLES = 1 << 16  # of a meter's windows; more would leave the cache
 class WindowFeatures:
     """The features of one window, empty if there are none. With a `problem`, they are not fit to be judged.
 
-    `raw_rate_hz` is how fast its samples came, or 0 where that is not known.
+    `raw_rate_hz` is how fast its samples came, or 0 where that is not known. Noise that is `coloured` is no idle GPU's.
     """
 
     start_s: float
@@ -33,6 +33,7 @@ class WindowFeatures:
     problem: Problem | None = None
     noise_only: bool = False
     raw_rate_hz: float = field(default=0.0, compare=False)
+    coloured: bool = False
 
 
 @dataclass(frozen=True)
@@ -185,4 +186,5 @@ def window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
     if undefined := [name for name, value in features.items() if not math.isfinite(value)]:
         problem = Problem("non-finite", f"{', '.join(undefined)} cannot be computed")
         return WindowFeatures(window.start_s, window.end_s, {}, problem)
-    return WindowFeatures(window.start_s, window.end_s, features, window.problem, window.noise_only, window.raw_rate_hz)
+    about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
+    return WindowFeatures(window.start_s, window.end_s, features, *about)
