@@ -181,8 +181,9 @@ def test_lockstep_names_the_gpus_and_the_time_and_accuses_nobody(tmp_path):
     assert times_s == pytest.approx([600, 1200], abs=60)
 
 
-def test_jobs_that_only_start_together_are_not_in_lockstep(tmp_path):
-    gpus = [np.concatenate([readings(80, 330, n), readings(300, 600, n + 9)]) for n in range(4)]
+@pytest.mark.parametrize("start_s", [300, 330])
+def test_jobs_that_only_start_together_are_not_in_lockstep(tmp_path, start_s):
+    gpus = [np.concatenate([readings(80, start_s, n), readings(300, 600, n + 9)]) for n in range(4)]
     assert audit(write_log(tmp_path / "n.csv", gpus)).lockstep == ()
 
 

@@ -26,14 +26,14 @@ def cover(node: Node, terms: Terms) -> tuple[list[Device], list[Finding]]:
     declaration = terms.declaration
     devices, has_period = {each.name: each for each in node.devices}, declaration.period_s is not None
     missing, findings = _missing(node, terms), list(_remarks(node, terms))
-    expected = _expected(node)
+    expected, least_s = _expected(node), terms.hop_s / 20  # one poll reaches a node's GPUs at slightly different times
     for name in missing:
         devices[name] = Device(name, (), (), TimeAccount(0.0, 0.0, {}), 0.0)
         findings.append(Finding("device-missing", "inconclusive", f"{name} is declared, and in no input", device=name))
     for name, device in devices.items():
         due = [(0.0, node.length_s)] if has_period or name in missing else expected[name]
         seen = union(span[:2] for span in device.spans)
-        absent = [hole for interval in due for hole in holes(seen, *interval) if hole[1] - hole[0] > 1e-3]
+        absent = [hole for interval in due for hole in holes(seen, *interval) if hole[1] - hole[0] > least_s]
         filled = (*device.spans, *(Span(*hole, UNOBSERVED, is_judged=False) for hole in absent))
         devices[name] = replace(device, spans=tuple(sorted(filled, key=lambda span: span.start_s)))
         if name in missing:

@@ -13,6 +13,9 @@ from powersig.audit.series import Series
 
 _THRESHOLD = 7.35
 _MOST_INFLATION = 10.0
+# A change has to explain as much as halving the variance would. Real work has weaker ones within it, which can be
+# taken for its edge, so then the whole range stays in doubt.
+_DECISIVE = float(np.log(4))
 _LEAST_VALUES = 3  # on either side, to have a variance
 # Power takes about a reading to follow the work, and a probe's loudness varies from step to step.
 _LEAST_DOUBT_STEPS = 2
@@ -47,5 +50,7 @@ def find_edge(series: Series | None, start_s: float, low_s: float, high_s: float
     errors = values - np.where(np.arange(count) < split, total / split, -total / (count - split))
     r = max(float(errors[1:] @ errors[:-1] / max(errors @ errors, 1e-12)), 0)
     likely_s = times_s[splits[costs <= costs[best] + _THRESHOLD * min((1 + r) / (1 - r), _MOST_INFLATION)]]
+    if costs[best] > -_DECISIVE * count:
+        likely_s = np.array([low_s, high_s])
     doubt_s = _LEAST_DOUBT_STEPS * step_s
     return Edge(float(likely_s[0]) - doubt_s, float(times_s[split]), float(likely_s[-1]) + doubt_s)

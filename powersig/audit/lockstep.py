@@ -83,6 +83,7 @@ def _by_frame(values: Floats, length: int, trend: int) -> Floats:
     )
     means = (sums[:, trend:] - sums[:, :-trend]) / np.maximum(counts[:, trend:] - counts[:, :-trend], 1)
     frames = np.where(valid, values - means, 0).reshape(len(values), -1, length).swapaxes(0, 1)
+    frames[:, :, :trend] = 0  # a step in power shows for as long as the trend, and must not reach into two frames
     # A frame that is mostly missing, or flat but for rounding, correlates with nothing.
     norms = np.linalg.norm(frames, axis=2)
     is_full = valid.reshape(len(values), -1, length).mean(axis=2).T > 0.5
