@@ -1,6 +1,7 @@
 """Speed and memory of reading CSV, against pandas.read_csv on the same file in the same run.
 
 A usual file has a million rows, where PicoScope's text export stops. The long one has ten times as many.
+A node's log has a row for each of 8 GPUs every second, so ten million rows are two weeks. All its GPUs are read.
 
 Run: python benchmarks/text_reading.py [ROWS] (needs 1 GB of temporary disk; Linux or macOS)
 """
@@ -16,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from powersig.formats import open_trace
+from powersig.formats import open_traces
 
 # The best of several runs, since a busy machine slows either side at random.
 REPEATS = 9
@@ -32,6 +33,7 @@ LAYOUTS = {
         {"sep": ";", "decimal": ",", "skiprows": [1, 2]},
     ),
     "nvidia-smi": ("timestamp, pstate, power.draw.instant [W]\n", "%s, P0, %.2f W\n", {}),
+    "nvidia-smi, 8 GPUs": ("timestamp, index, power.draw.instant [W]\n", "%s, %.2f W\n", {}),
 }
 # A child's peak starts from its parent's size, so a small process in between starts it.
 RELAY = "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)"
@@ -45,15 +47,18 @@ def write(path: Path, layout: str, rows: int) -> None:
         for first in range(0, rows, BATCH):
             numbers = np.arange(first, min(first + BATCH, rows))
             times, values = numbers / 1e6, rng.normal(size=len(numbers))
-            if layout == "nvidia-smi":
-                stamps = np.datetime_as_string(np.datetime64("2025-01-01", "ms") + 100 * numbers)
+            if layout.startswith("nvidia-smi"):
+                is_node = layout.endswith("GPUs")
+                ticks_ms = numbers // 8 * 1000 + rng.integers(0, 40, len(numbers)) if is_node else 100 * numbers
+                stamps = np.datetime_as_string(np.datetime64("2025-01-01", "ms") + ticks_ms)
                 times, values = np.char.replace(np.char.replace(stamps, "-", "/"), "T", " "), 400 + 20 * values
+                times = np.char.add(times, np.take([f", {gpu}" for gpu in range(8)], numbers % 8)) if is_node else times
             text = "".join(row % pair for pair in zip(times.tolist(), values.tolist(), strict=True))
             stream.write(text.replace(".", arguments.get("decimal", ".")))
 
 
 def stream_all(path: Path) -> int:
-    return sum(len(block.samples) for block in open_trace(path).blocks())
+    return sum(len(block.samples) for trace in open_traces(path) for block in trace.blocks())
 
 
 def pandas_to_numbers(path: Path) -> tuple[object, object]:
@@ -64,9 +69,9 @@ def pandas_to_numbers(path: Path) -> tuple[object, object]:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     work()
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def peak_megabytes(path: Path) -> float:
@@ -86,7 +91,7 @@ def measure(path: Path, layout: str, rows: int) -> str:
     theirs, ours = (min(column) for column in zip(*pairs, strict=True))
     times = f"{path.stat().st_size / 1e6:6.0f}{theirs:10.2f}{ours:12.2f}{theirs / ours:8.0%}"
     line = f"{layout:18}{times}{usual_mb:15.0f}{peak_megabytes(path):6.0f}"
-    if layout == "nvidia-smi":
+    if layout.startswith("nvidia-smi"):
         finished = seconds(lambda: pandas_to_numbers(path))
         line += f"\n{'  as numbers':24}{finished:10.2f}{ours:12.2f}{finished / ours:8.0%}"
     return line

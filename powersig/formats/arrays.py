@@ -220,7 +220,7 @@ def _stamped(axis: Array, origin: np.number[Any], scale: float, samples: Reader)
                 spare = np.concatenate([spare, piece])
             # Nanoseconds since 1970 have more digits than a float, so the origin goes first.
             wide = stamps.astype(np.float64 if stamps.dtype.kind == "f" else np.int64)
-            times_s = (wide - origin.astype(wide.dtype)) * scale
+            times_s = (wide - origin.astype(wide.dtype)).astype(np.float64) * scale
         count = min(len(stamps), len(spare))
         yield Stamped(times_s[:count], spare[:count], np.arange(position + 1, position + count + 1))
         spare, position = spare[count:], position + count

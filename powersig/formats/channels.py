@@ -37,7 +37,7 @@ _GPU = re.compile(r"(?<![a-z])(?:gpu|card|nvidia|cuda)[\s_.:=#\[-]*(\d{1,3})(?=p
 _LABEL = re.compile(r'(\w+)[=:]\s*"?([^",}]*)')
 HOST_WORDS = ("hostname", "host", "nodename", "node", "server", "instance")
 _METRIC = re.compile(
-    r"temp|tmptr|util|usage|memory|clock|clk|(?<![a-z])fan|pcie?|energy|totec|gract|smact|gputl|mcutl|^(sm|mem|fb)$"
+    r"temp|tmptr|util|usage|memory|clock|clk|(?<![a-z])fan|pcie?|energy|_active|occupancy|totec|gract|smact|gputl|mcutl|^(sm|mem|fb)$"
 )
 _WAVEFORM = re.compile(r"value|signal|data|sample|trace|wave|ampl|volt|probe|^(ch|kanal|canal|voie|[a-z]\d?$)")
 

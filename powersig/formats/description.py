@@ -50,7 +50,8 @@ class About:
 
     @classmethod
     def of(cls, trace: Trace, **more: Any) -> Self:
-        return cls(**(_shared(trace) | {"rate_hz": float(trace.rate_hz)} | more))
+        stated: dict[str, Any] = {**_shared(trace), "rate_hz": float(trace.rate_hz), **more}
+        return cls(**stated)
 
     @classmethod
     def parse(cls, path: Path, document: dict[str, Any]) -> Self:

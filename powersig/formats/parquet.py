@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from powersig.errors import InputError
 from powersig.formats.arrays import Array, Pairs, takes_turns, traces_from_arrays
 from powersig.formats.channels import is_device, is_time
-from powersig.formats.faults import check_expansion, import_extra, library_reading
+from powersig.formats.faults import check_expansion, excerpt, import_extra, library_reading
 from powersig.formats.limits import BLOCK_SAMPLES, MAX_COLUMNS, MAX_METADATA_BYTES
 from powersig.formats.text import reader
 from powersig.trace import ReadOptions, Trace
@@ -34,6 +34,9 @@ def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trac
         blobs = (types.is_nested, types.is_binary, types.is_fixed_size_binary)
         names = [f.name for f in schema if is_device(f.name) or not any(is_blob(f.type) for is_blob in blobs)]
         numbers = [field.name for field in schema if types.is_integer(field.type) or types.is_floating(field.type)]
+        if nested := [field.name for field in schema if field.name in names and types.is_nested(field.type)]:
+            cause = f"has lists or records in its column {excerpt(nested[0])!r}"
+            raise InputError(path, cause, "Save one GPU's number or name in each row")
         if not 0 < len(names) <= MAX_COLUMNS:
             raise InputError(path, f"has {len(names):,} columns of single values", "Save one sample in each row")
         clocks = [*filter(is_time, numbers), *(field.name for field in schema if types.is_timestamp(field.type))][:1]

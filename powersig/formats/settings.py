@@ -17,12 +17,14 @@ _MAX_KEY_WORK = 20_000_000
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read TOML, or a JSON object, in any encoding that a text editor saves."""
-    file, mend = Path(path), "Check it against the example in docs/"
+    file, text, mend = Path(path), "", "Check it against the example in docs/"
     with reading(file):
         if file.is_dir() or file.stat().st_size > _MAX_BYTES:
             raise InputError(path, "is not a small text file", "Name a TOML file")
         try:
-            text = b"".join(text_chunks(file, [])).decode()
+            for chunk in text_chunks(file, []):
+                if len(text := text + chunk.decode()) > _MAX_BYTES:
+                    raise InputError(path, "unpacks to more than a small text file", "Name a TOML file")
         except NotTextError as error:
             raise InputError(path, "is not a text file", "Name a TOML file") from error
     is_json = text.lstrip().startswith("{")

@@ -26,7 +26,6 @@ from powersig.formats.units import parse_unit
 from powersig.trace import Note
 
 _SEARCHED_LINES = 100
-_QUOTINGS = (csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC)
 _FORMULA = re.compile(r"'*(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
 _TOTAL = re.compile(r"(grand )?total:?|sum|summe|gesamt", re.IGNORECASE)
 # Tektronix headers have a row named Label, which must not make a waveform pass for a table.
@@ -100,7 +99,8 @@ def write_table(
         is_packed = os.fspath(path).lower().endswith(".gz")
         with gzip.GzipFile("", "wb", fileobj=stream, mtime=0) if is_packed else nullcontext(stream) as target:
             text = codecs.getwriter("utf-8")(target, "backslashreplace")
-            plain, quoted = (csv.writer(text, lineterminator="\n", quoting=how) for how in _QUOTINGS)
+            plain = csv.writer(text, lineterminator="\n")
+            quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
             for row in chain([columns], rows):
                 cells = [_cell(value) for value in (map(row.get, columns) if isinstance(row, Mapping) else row)]
                 if len(cells) != len(columns):

@@ -1,6 +1,7 @@
 """Units as instruments and people write them: `mV`, `(Volt)`, `Time [us]`, `power_w`, `1 GSa/s`."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 
@@ -54,7 +55,7 @@ def stated_unit(text: str) -> Unit:
 
 def split_name(name: str) -> tuple[str, Unit | None]:
     """Part a column's name into what it measures and the unit that it states."""
-    name = name.strip()[:200]
+    name = unicodedata.normalize("NFKC", name.strip()[:200])
     # In a name written in capitals, MW is far more likely to be milliwatts.
     spelled = name.replace("MW", "mW") if name.isupper() else name
     if match := _CAMEL_CASE.fullmatch(spelled):

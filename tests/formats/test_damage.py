@@ -151,6 +151,14 @@ def test_a_small_parquet_file_of_long_strings_is_refused(tmp_path, kind, saving)
         read(tmp_path / "a", rate_hz=1)
 
 
+def test_long_strings_within_records_are_refused_unread(tmp_path):
+    names = pa.DictionaryArray.from_arrays(pa.array(np.zeros(20_000, "i4")), pa.array(["x" * 100_000]))
+    table = pa.table({"gpu": pa.StructArray.from_arrays([names], ["name"]), "power": np.ones(20_000)})
+    pq.write_table(table, tmp_path / "a", store_schema=False)
+    with pytest.raises(InputError, match="lists or records in its column 'gpu'"):
+        read(tmp_path / "a", rate_hz=1)
+
+
 def test_deeply_nested_hdf5_groups_are_refused(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["g/" * 3000 + "power"] = SAMPLES

@@ -208,3 +208,28 @@ def test_a_clock_that_steps_back_is_noted_on_every_gpu_in_any_format(node, tmp_p
             [("clock-stepped", 150)]
         ] * 2
         np.testing.assert_allclose(drain(traces[1]).times_s, np.arange(300))
+
+
+@pytest.mark.parametrize(("cell", "lost"), [("1.0", 0), ("1E+00", 0), ("\uff11", 0), ("n/a", 1), ("#DIV/0!", 1)])
+def test_a_respelt_index_makes_no_more_gpus(node, either_parser, cell, lost):
+    lines = WHOLE.in_rows("time,gpu,power", "{unix:.3f},{gpu},{w}").splitlines(keepends=True)
+    lines[250] = lines[250].replace(",1,", f",{cell},")
+    traces = node("".join(lines))
+    assert [len(drain(trace).samples) for trace in traces] == [40, 40 - lost, *[40] * 6]
+    assert drain(traces[1]).warns("line 251") == bool(lost)
+
+
+def test_the_value_may_come_before_its_labels(node):
+    row = "{w},{gpu},DCGM_FI_DEV_POWER_USAGE,{ms}\n6{n},{gpu},DCGM_FI_DEV_GPU_TEMP,{ms}"
+    check(node(RAGGED.in_rows("Value,gpu,__name__,Time", row)), RAGGED)
+
+
+def test_a_spreadsheet_s_days_are_not_seconds(node):
+    (trace,) = node(
+        "Time,Power \uff08W\uff09\n" + "".join(f"{46098.5 + n / 86400:.10f},{300 + n}\n" for n in range(30))
+    )
+    assert (trace.rate_hz, trace.unit, trace.started) == (pytest.approx(1, 1e-4), "W", "2026-03-17T12:00:00")
+
+
+def test_a_heading_in_json_hides_no_table(node):
+    check(node('{"site": "a"}\n' + RAGGED.in_rows(*ROWS["milliwatts"])), RAGGED)

@@ -76,8 +76,9 @@ def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], li
         for own, names in cells[1:]:
             pairs, codes = np.unique(codes.astype(np.int64) * len(names) + own, return_inverse=True)
             keys = [(*keys[pair // len(names)], names[pair % len(names)]) for pair in pairs.tolist()]
-        if not all(map(any, keys)):
-            return None
+    named = [key for key in map(parser.key, keys) if key is not None]
+    if len(named) < len(keys):
+        return None
     times_s = numbers[time.index] if time and time.scale else np.zeros(len(lines))
     if time and not time.scale:
         stamps = columns[time.index]
@@ -95,7 +96,7 @@ def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], li
             np.frombuffer(stamps.buffers()[2], np.uint8, widths.sum()).reshape(-1, widths[0])
         )
     samples = np.stack([numbers[index] for index, _ in layout.columns], axis=1)
-    return Rows(samples, times_s, lines, codes, keys) if np.isfinite(times_s).all() else None
+    return Rows(samples, times_s, lines, codes, named) if np.isfinite(times_s).all() else None
 
 
 def _numbers(parser: RowParser, column: Any, unit: Unit) -> NDArray[np.float64]:
@@ -105,7 +106,7 @@ def _numbers(parser: RowParser, column: Any, unit: Unit) -> NDArray[np.float64]:
             column = compute.ascii_trim(column, " " + unit.symbol * (len(unit.symbol) == 1)).cast(pa.float64())
     if column.type == pa.float64():
         with np.errstate(over="ignore"):
-            return np.asarray(np.from_dlpack(column) * unit.scale, np.float64)
+            return np.asarray(np.from_dlpack(column), np.float64) * unit.scale
     codes, cells = _distinct(column)
     values = [parser.value(cell, unit) for cell in cells]
     if None in values or ("" in cells and not parser.layout.time):

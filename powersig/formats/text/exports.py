@@ -13,7 +13,7 @@ from powersig.formats.description import checked, load_json
 from powersig.formats.limits import MAX_METADATA_BYTES
 
 # Prometheus's text format: a series with its labels, a value, and perhaps a time.
-_SCRAPED = re.compile(rb'^(\w*\{\w+="[^\t\n]*"}|\w+) ([\w.+-]+)(?: ([\d.]+))?$', re.MULTILINE)
+_SCRAPED = re.compile(rb'^(\w*\{\w+="[^\t\n]*"}|\w+) +([\w.+-]+)(?: +([\d.]+))? *$', re.MULTILINE)
 # `ts` stamps every line that a monitor prints, its two header lines too.
 _STAMPED_HEADER = re.compile(rb"^(?:\w{3} +)?[\[\d][\d :./TZ+\]-]{7,40} (?:(#? ?(?=I[Dd]x? ))|#)", re.MULTILINE)
 
@@ -27,7 +27,11 @@ def as_columns(path: Path, top: bytes, chunks: Iterator[bytes]) -> tuple[bytes, 
     """Give a file's first lines and the rest again, rewritten if the first show that they need it."""
     start = top[: 1 << 16]
     if re.match(rb'\s*(\[\s*)?\{\s*"', start):
-        return _query_result(path, top, chunks), iter(())
+        if re.search(rb'"resultType":\s*"matrix"', top):
+            return _query_result(path, top, chunks), iter(())
+        # One line of JSON may be no more than the heading of a table.
+        if len(re.findall(rb'(?m)^ *(?:[][{}]|"[^"\n]*":)', start)) > start.count(b"\n") / 2:
+            raise InputError(path, "is JSON, and no range of Prometheus series", "Save the time, GPU and watts as CSV")
     if scraped := next((match for match in _SCRAPED.finditer(start) if b"{" in match[1]), None):
         rewrite: Callable[[bytes], bytes] = partial(_SCRAPED.sub, rb"\1\t\2\t\3")
         # The names take the place of the opening comment, so that the lines keep their numbers.
@@ -45,8 +49,6 @@ def _unstamped(start: re.Match[bytes]) -> bytes:
 
 def _query_result(path: Path, top: bytes, chunks: Iterator[bytes]) -> bytes:
     """Read the answer of Prometheus's `query_range`."""
-    if not re.search(rb'"resultType":\s*"matrix"', top):
-        raise InputError(path, "is JSON, and no range of Prometheus series", "Save the time, GPU and watts as CSV")
     content = bytearray()
     for chunk in chain([top], chunks):
         content += chunk

@@ -89,7 +89,7 @@ def _names_in_rows(grid: Grid) -> tuple[str, ...]:
     names = [""] * len(grid.kinds)
     if re.search("(T[NS]){2}", grid.kinds):
         for match in re.finditer("T[NS]", grid.kinds):
-            words = {cells[match.start()] for cells in grid.rows if len(cells) > match.start()}
+            words = {cells[match.start()] for cells in grid.rows if len(cells) > match.start() and all(cells[:3])}
             # An analyser's total comes first, and then the same names for each of its channels.
             names[match.start() + 1] = min(words) if len(words) == 1 and words.isdisjoint(names) else ""
     return tuple(names)

@@ -23,6 +23,7 @@ from powersig.formats.channels import (
     gpu_label,
     is_counter,
     is_device,
+    is_power,
     is_time,
     left_out,
     locate,
@@ -151,7 +152,7 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
     chosen = choose_channels(path, channels, name or None, others=others)[0]
     first = next((index for index in chosen if not channels[index].is_blank), chosen[0])
     time, warnings = _time_column(groups[first][0], clocks, counters, facts, options)
-    keys = KeyColumns(*zip(*((column.index, role) for column, role in roles.items() if role), strict=True))
+    keys = KeyColumns(tuple(c.index for c, role in roles.items() if role), tuple(filter(None, roles.values())))
     if not {"gpu", "series"} & {*keys.roles} and time and (time.epoch or not time.scale) and len(chosen) == 1:
         times_s, watts = columns[time.index].series * (time.scale or 1), groups[first][0].series
         period = find_period(times_s, watts, is_polled=not time.scale) * all(len({*c.cells}) == 1 for c in roles)
@@ -177,10 +178,8 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
         spacing = _spacing(groups[index]) if clocks and keys == KeyColumns() and len(columns) > 2 else 0
         signals.append(Signal(channels[index], places, spacing))
     time = time if clocks or not keys.columns else None
-    names = tuple(channel.name for channel in channels)
-    return Layout(
-        tuple(read), tuple(signals), names, time, keys, wanted, averaging_warnings(channels[first]) + warnings
-    )
+    titles, warnings = tuple(channel.name for channel in channels), averaging_warnings(channels[first]) + warnings
+    return Layout(tuple(read), tuple(signals), titles, time, keys, wanted, warnings)
 
 
 def _grouped(columns: Sequence[_Column]) -> list[list[_Column]]:
@@ -289,11 +288,8 @@ def _role(column: _Column, numbers: Sequence[_Column]) -> str:
     if is_device(name) or (is_text and re.fullmatch(r"GPU \d+", gpu_label(column.cells[0]))):
         return "gpu"
     # Where the numbers have no name of their own, the row says what they are.
-    if (
-        is_text
-        and [other for other in numbers if simplify(other.name) in ("", "value") and not other.unit][-1:]
-        == numbers[-1:]
-    ):
+    bare = [other for other in numbers if not other.unit and (other.name or other is numbers[-1])]
+    if is_text and any(simplify(other.name) in ("", "value") for other in bare):
         return "series" * (
             name in ("name", "field", "key")
             or (not name and any(unit_in_name(cell.rstrip(":")) for cell in column.cells))
@@ -358,8 +354,10 @@ def _time_column(
     if scale := unit.scale if unit else epoch_scale(first):
         epoch = datetime(1970, 1, 1) if epoch_scale(first * scale) == 1 else None
         return TimeColumn(clock.index, scale, epoch=epoch, zone="UTC"), ()
-    is_dated = simplify(clock.name) in ("timestamp", "date", "datetime") and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1]
-    if is_dated and max(clock.numbers) - first < 0.05:
+    # A scope's "Time" may well start in this range. A meter's would not also creep.
+    is_meter = is_time(clock.name) and is_power(Channel(signal.name, signal.unit or Unit()))
+    is_dated = is_meter or simplify(clock.name) in ("timestamp", "date", "datetime")
+    if is_dated and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and 0 < max(clock.numbers) - first < 0.15:
         time = TimeColumn(clock.index, 86_400.0, epoch=datetime(1899, 12, 30), zone=options.timezone)
         return time, ("the time column is read as a spreadsheet's dates, in days",)
     if not is_time(clock.name):

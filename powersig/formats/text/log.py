@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import reduce
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -222,7 +223,7 @@ class Log:
             np.argsort(codes.astype(np.min_scalar_type(len(keys))), kind="stable") if len(firsts) > 1 else slice(None)
         )
         ends = np.bincount(codes + 1, minlength=len(keys) + 1).cumsum() if len(firsts) > 1 else [0, len(codes)]
-        ordered = [part[order] for part in (rows.times_s, rows.samples, rows.lines)]
+        ordered: list[NDArray[Any]] = [part[order] for part in (rows.times_s, rows.samples, rows.lines)]
         for (key, _), code in firsts.items():
             times_s, samples, lines = (part[ends[code] : ends[code + 1]] for part in ordered)
             for number, signal in enumerate(layout.signals if len(lines) else ()):
@@ -283,7 +284,7 @@ class Log:
         if wrong:
             series.impossible.add(int(batch.places[wrong[0]]), f"{samples[wrong[0]]:g} {unit.symbol}", len(wrong))
         series.valid += len(valid) - int(np.count_nonzero(np.isnan(valid)))
-        batch = replace(batch, samples=valid)
+        batch = replace(batch, samples=np.asarray(valid, np.float64))
         if header.triggers_s:
             segments = (series.collector.count + np.arange(len(samples))) // header.segment_rows
             return replace(batch, times_s=batch.times_s + np.take(header.triggers_s, segments, mode="clip"))
@@ -295,5 +296,5 @@ def _filled(series: Series, values: Doubles) -> NDArray[np.bool_]:
     rows = np.arange(len(values))
     blanks = rows - np.maximum.accumulate(np.where(np.isnan(values), -1 - series.blanks, rows))
     series.blanks = int(blanks[-1])
-    is_own: NDArray[np.bool_] = (blanks == 0) | (blanks > GAP_STEPS * series.signal.spacing)
-    return is_own & (blanks % series.signal.spacing == 0)
+    is_due = (blanks > GAP_STEPS * series.signal.spacing) & (blanks % series.signal.spacing == 0)
+    return np.asarray((blanks == 0) | is_due, np.bool_)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,8 @@ class RowParser:
         self._ending: list[str | Note] = []
         self._width = len(grid.kinds.rstrip("*"))
         self._keys = {tuple(_cell(cells, column) for column in layout.keys.columns) for cells in grid.rows}
+        parts = enumerate(zip(layout.keys.columns, layout.keys.roles, strict=True))
+        self._index_place = next((n for n, (index, role) in parts if (role, grid.kinds[index]) == ("gpu", "N")), None)
         self._number = grid.first_line + 1
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[Rows]:
@@ -99,6 +102,14 @@ class RowParser:
         number, own = parsed[0], parsed[1] or unit
         return number * own.scale if own.symbol == unit.symbol else None
 
+    def key(self, cells: Sequence[str]) -> tuple[str, ...] | None:
+        """Give a row's cells in the key columns, each in one spelling. None if they name no device."""
+        key = [cell if cell.isascii() else unicodedata.normalize("NFKC", cell) for cell in cells]
+        if (place := self._index_place) is not None and not key[place].isdigit():
+            number = (parse_number(key[place], ".,") or (math.nan,))[0]
+            key[place] = f"{number:.0f}" if number % 1 == 0 else ""
+        return None if key and not (any(key) if place is None else key[place]) else tuple(key)
+
     def _whole_lines(self, lines: bytes, *, is_large: bool) -> Iterator[Rows]:
         if is_large and len(lines) > _SMALLEST_BULK_BYTES:
             from powersig.formats.text.bulk import parse_bulk
@@ -127,7 +138,7 @@ class RowParser:
                 raise InputError(self.path, cause, "Save numbers with a decimal point and no separator") from None
             if row is None:
                 continue
-            if (key := tuple(_cell(cells, column) for column in self.layout.keys.columns)) and not any(key):
+            if (key := self.key([_cell(cells, column) for column in self.layout.keys.columns])) is None:
                 self.skipped.add(number, line)
                 continue
             self._note_sample()
