@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from powersig.workflows.evaluate import evaluate as evaluate
     from powersig.workflows.features import extract_features as extract_features
     from powersig.workflows.fetch import fetch as fetch
+    from powersig.workflows.fleet import fleet as fleet
     from powersig.workflows.inspect import inspect as inspect
     from powersig.workflows.keygen import keygen as keygen
     from powersig.workflows.monitor import monitor as monitor
@@ -103,6 +104,7 @@ _HOMES = {
     "fetch": "workflows.fetch",
     "find_phases": "workflows.phases",
     "fit_simulator": "workflows.simulator",
+    "fleet": "workflows.fleet",
     "inspect": "workflows.inspect",
     "keygen": "workflows.keygen",
     "load_model": "detection.model_file",

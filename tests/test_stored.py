@@ -1,5 +1,6 @@
 """What a release wrote has to open in every later one. Add files to tests/stored/, and never change one."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import powersig
 from powersig.corpus.fetched import FetchedFolder
-from powersig.redteam.search import Journal
+from powersig.redteam.journal import Journal
 from powersig.simulation.disguise import parse_disguise
 from tests.formats.helpers import read
 
@@ -51,3 +52,23 @@ def test_a_recipe_and_a_journal():
 def test_the_features_of_a_fetched_trace():
     kept = FetchedFolder(STORED / "fetched").read("other_sort", 0)
     assert [len(each.windows[0].features) for each in kept.recordings] == [25, 32, 28]
+
+
+NODE = STORED / "node"  # release 0.1 read only the first of its two GPUs
+
+
+def test_a_report_stays_valid_where_todays_rules_give_another_verdict():
+    given = {"public_key": NODE / "key.pub", "reference": NODE / "reference.json", "recording": NODE / "node.csv"}
+    found = powersig.check(NODE / "report", **given)
+    assert (found.status, found.verdict, found.problem.endswith("verdict is violation")) == (
+        "valid",
+        "consistent",
+        True,
+    )
+
+
+def test_a_log_is_continued_and_nothing_is_skipped_on_its_word(tmp_path):
+    given = {"reference": NODE / "reference.json", "log": shutil.copy(NODE / "monitor.log", tmp_path)}
+    result = powersig.monitor(NODE / "node.csv", declared="inference", follow=False, **given)
+    assert [(each.verdict, each.time.used_s) for each in result.devices] == [("consistent", 130), ("violation", 130)]
+    assert Path(given["log"]).read_bytes().startswith((NODE / "monitor.log").read_bytes())

@@ -16,6 +16,7 @@ from powersig.cli import (
     evaluate,
     features,
     fetch,
+    fleet,
     inspect,
     keygen,
     monitor,
@@ -54,7 +55,7 @@ def _root(
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Recordings": (classify.classify, inspect.inspect, phases.phases, convert.convert),
     "Research": (evaluate.evaluate, train.train, features.features, fetch.fetch, reproduce.reproduce),
-    "Audit": (enroll.enroll, verify.verify, monitor.monitor, report.report, keygen.keygen, check.check),
+    "Audit": (enroll.enroll, verify.verify, fleet.fleet, monitor.monitor, report.report, keygen.keygen, check.check),
     "Red team": (redteam.redteam, attack.attack),
     "Making recordings": (record.record, workload.workload, campaign.campaign, simulate.simulate),
 }
