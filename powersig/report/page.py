@@ -8,13 +8,15 @@ import base64
 import io
 import unicodedata
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
 from powersig import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Control and formatting characters, such as the one that makes text run backwards, and halves of surrogate pairs.
 _UNSEEN = ("Cc", "Cf", "Cs")
@@ -25,7 +27,7 @@ def render_page(template: str, **values: Any) -> bytes:
     return _environment().get_template(template).render(values).encode()
 
 
-def _picture(figure: Figure, description: str) -> Markup:
+def _picture(figure: "Figure", description: str) -> Markup:
     stream = io.BytesIO()
     figure.savefig(stream, format="png", metadata={"Software": None})
     data = base64.b64encode(stream.getvalue()).decode()

@@ -1,37 +1,68 @@
-"""The page of a report: the verdict first, then what it rests on."""
+"""The page of a report: the verdict in plain words first, and the detail for experts last. docs/report.md shows it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from powersig.audit.reference import Reference
 from powersig.audit.verdict import Reading, RowVerdict, Verification, severity
+from powersig.report import phrases, verification_summary
 from powersig.report.page import render_page
-from powersig.report.verification_plots import plot_close_look, plot_rows, plot_timeline
+from powersig.report.verification_curves import compare, draw_timelines
+from powersig.report.verification_findings import Group, group_findings
+from powersig.report.verification_map import draw_map
 from powersig.trace import Sensor, Trace
 
-_MOST_SHOWN = 100
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_SHOWN = 60
+_MOST_OF_A_KIND = 8
 
 
 def render_verification(
-    result: Verification, document: Mapping[str, Any], sensor: Sensor, trace_of: Callable[[RowVerdict], Trace | None]
+    result: Verification,
+    document: Mapping[str, Any],
+    sensor: Sensor,
+    reference: Reference | None,
+    trace_of: Callable[[RowVerdict], Trace | None],
 ) -> bytes:
     """`document` holds the hashes. `trace_of` gives the samples behind a row, if there are any."""
+    groups = group_findings(result)
+    drawn = draw_map(result, groups)
     rows = sorted(result.rows, key=lambda row: -severity(row.verdict))
     focus = next((row for row in rows if row.readings and row.time.read_s), None)
-    trace = trace_of(focus) if focus else None
-    reading = _telling(focus) if focus else None
     return render_page(
         "verification.html",
         result=result,
         document=document,
         sensor=sensor,
+        say=phrases,
+        summary=verification_summary,
         most=_MOST_SHOWN,
-        findings=sorted(result.findings, key=lambda finding: -severity(finding.verdict)),
+        groups=groups,
+        findings=[(group, compare(group, reference, sensor)) for group in groups if group.verdict != "consistent"],
+        listed=[each for group in groups for each in group.listed(_MOST_OF_A_KIND)][:_MOST_SHOWN],
+        map=drawn,
+        timelines=list(draw_timelines(result, drawn, sensor)) if drawn else [],
         rows=rows,
         focus=focus,
-        overview=plot_rows(result.rows) if len(rows) > 1 and focus else None,
-        timeline=plot_timeline(focus) if focus and (trace or len(rows) == 1) else None,
-        close_look=plot_close_look(trace, reading) if trace and reading else None,
+        close_look=_close_look(focus, groups, trace_of) if focus and sensor == "probe" else None,
     )
+
+
+def _close_look(
+    row: RowVerdict, groups: Sequence[Group], trace_of: Callable[[RowVerdict], Trace | None]
+) -> "Figure | None":
+    """Pauses make dips too, so they are marked only in a window that is part of an allegation of training."""
+    trace, reading = trace_of(row), _telling(row)
+    if trace is None or trace.sensor != "probe":
+        return None
+    from powersig.report.verification_plots import plot_close_look  # matplotlib is slow to import
+
+    accusing = [group for group in groups if group.verdict == "violation"]
+    alleged = any(group.training if group.kind != "training-evidence" else True for group in accusing)
+    is_training = alleged and row.verdict == "violation" and (reading.state, reading.label) == ("disagrees", "training")
+    return plot_close_look(trace, reading, marks_dips=is_training)
 
 
 def _telling(row: RowVerdict) -> Reading:

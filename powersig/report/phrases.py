@@ -1,0 +1,101 @@
+"""Dates, durations, amounts and lists of GPUs, as a page for people who are not engineers writes them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from itertools import groupby
+
+from powersig.audit.node import in_order
+from powersig.audit.verdict import Verdict
+
+VERDICT_STYLES: dict[Verdict, str] = {"consistent": "good", "violation": "bad", "inconclusive": "unsure"}
+LABEL_WORDS = {
+    "training": "Training",
+    "inference": "Inference",
+    "non-ai": "Work other than AI",
+    "idle": "Idle",
+    "unexplained": "Unexplained work",
+    "unobserved": "Not observed",
+}
+_PRECISE_S = 1800  # a shorter stretch is dated to the second
+
+
+def short(text: str, most: int = 60) -> str:
+    """Cut a stranger's text in the middle, since names often differ only at their ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def sentence(text: str) -> str:
+    return f"{capital(text)}{'' if text.endswith(('.', '?', '!')) else '.'}"
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def series(items: Sequence[str], most: int = 8) -> str:
+    """As in `a, b and c`."""
+    shown = [*items[: most - 1], f"{len(items) - most + 1:,} more"] if len(items) > most else list(items)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def gpus(names: Iterable[str]) -> str:
+    """As in `GPUs 0 to 3 and 6`. Devices with no name are left out."""
+    ordered = in_order(filter(None, names))
+    if len(ordered) < 2 or not all(re.fullmatch(r"GPU [0-9]{1,9}", name) for name in ordered):
+        return series([short(name, 44) for name in ordered], 4)
+    parts = []
+    for _, run in groupby(enumerate(int(name[4:]) for name in ordered), key=lambda pair: pair[1] - pair[0]):
+        indices = [str(index) for _, index in run]
+        parts += [f"{indices[0]} to {indices[-1]}"] if len(indices) > 2 else indices
+    return f"GPUs {series(parts)}"
+
+
+def duration(seconds: float) -> str:
+    """In the two largest units."""
+    if seconds < 9.95:
+        return f"{round(seconds, 1) or seconds:.2g} s"
+    for large_s, large, small_s, small in ((86400, "day", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
+        if seconds >= large_s - small_s / 2:
+            whole, rest = divmod(round(seconds / small_s), large_s // small_s)
+            return (count(whole, large) if large == "day" else f"{whole} {large}") + f" {rest} {small}" * (rest > 0)
+    return f"{seconds:.0f} s"
+
+
+def share(part: float) -> str:
+    """A percentage that never rounds a little to nothing, or nearly all to all."""
+    if 1e-9 < part < 0.001 or 0.999 < part < 1 - 1e-9:
+        return "under 0.1%" if part < 0.5 else "over 99.9%"
+    return f"{100 * part:.1f}".removesuffix(".0") + "%" if abs(part - 0.5) > 0.4 else f"{part:.0%}"
+
+
+def amount(value: float) -> str:
+    """Three digits, and no exponent."""
+    if 0 < value < 0.001:
+        return "under 0.001"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def moment(date: str, *, precise: bool = False) -> str:
+    """A time in ISO 8601, which is in UTC if it has a zone."""
+    at = datetime.fromisoformat(date)
+    return f"{_day(at)}, {_time(at, precise)}{' UTC' * bool(at.tzinfo)}"
+
+
+def stretch(start: str, end: str) -> str:
+    first, last = datetime.fromisoformat(start), datetime.fromisoformat(end)
+    precise = (last - first).total_seconds() < _PRECISE_S
+    until = f"{_day(last)}, " * (first.date() != last.date()) + _time(last, precise)
+    return f"{_day(first)}, {_time(first, precise)} to {until}{' UTC' * bool(first.tzinfo)}"
+
+
+def _day(at: datetime) -> str:
+    return f"{at.day} {at:%B} {at.year}"
+
+
+def _time(at: datetime, precise: bool) -> str:
+    return f"{at:%H:%M:%S}" if precise else f"{at:%H:%M}"
