@@ -13,6 +13,7 @@ from joblib import Parallel, delayed, parallel_config
 from joblib._dask import DaskDistributedBackend
 
 from powersig.errors import InputError
+from powersig.parallel import WorkerDiedError
 
 _CONNECT_S = 10
 _WORKERS_S = 60
@@ -46,7 +47,7 @@ class _Backend(DaskDistributedBackend):  # type: ignore[misc]
     def retrieve_result_callback(self, out: Any) -> Any:
         if isinstance(out, KilledWorker):
             mend = "Check the workers' logs and their memory limit, and run the command again"
-            raise InputError(self._address, "gave up a task after several workers died on it", mend) from out
+            raise WorkerDiedError(self._address, "gave up a task after several workers died on it", mend) from out
         if isinstance(out, CancelledError):
             raise InputError(self._address, "stopped or cancelled the work", _AGAIN) from out
         return super().retrieve_result_callback(out)
