@@ -14,7 +14,6 @@ from powersig.trace import Floats
 Ticks = list[tuple[float, str]]
 """Places in percent of an axis, from the left or from the top, with their labels."""
 
-_MOST_TICKS = 8
 _DAY_S = 86400
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, _DAY_S)
 
@@ -42,7 +41,7 @@ def value_axis(lowest: float, highest: float, unit: str, most: int) -> tuple[flo
     return first * step, last * step, ticks
 
 
-def time_ticks(length_s: float, clock: Clock | None = None, most: int = _MOST_TICKS) -> Ticks:
+def time_ticks(length_s: float, clock: Clock | None, most: int) -> Ticks:
     """At round times of the calendar, or else at round times from the start."""
     least_s = length_s / most
     step_s = next((each for each in _STEPS_S if each >= least_s), 0) or _DAY_S * round_step(least_s / _DAY_S)

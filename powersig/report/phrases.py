@@ -56,7 +56,11 @@ def gpus(names: Iterable[str]) -> str:
 
 
 def duration(seconds: float) -> str:
-    """In the two largest units."""
+    """In the two largest units, which a line break does not part."""
+    return _duration(seconds).replace(" ", "\N{NO-BREAK SPACE}")
+
+
+def _duration(seconds: float) -> str:
     if seconds < 9.95:
         return f"{round(seconds, 1) or seconds:.2g} s"
     for large_s, large, small_s, small in ((86400, "day", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):

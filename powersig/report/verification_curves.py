@@ -81,7 +81,7 @@ def _side_by_side(each: Occurrence, excerpt: Excerpt, enrolled: Enrolled | None,
     charts = [
         Chart(
             [(style, line((np.arange(len(values)) + 0.5) * step_s / length_s, (values - low) / (high - low)))],
-            time_ticks(length_s, most=4),
+            time_ticks(length_s, None, 4),
             y_ticks,
         )
         for style, (step_s, values) in zip(("observed", "enrolled"), sides, strict=False)
@@ -100,15 +100,15 @@ def draw_timelines(result: Verification, drawn: Map, sensor: Sensor) -> Iterator
     unit = units.pop() if sensor == "meter" and len(units) == 1 else ""
     low, high, power_ticks = value_axis(float(known.min()), float(known.max()), unit, 2)
     scale = _ScoreScale([each.distance for own in rows for row in own for each in row.readings if each.distance])
-    across = (np.arange(_POINTS) + 0.5) / _POINTS
+    across, ticks = (np.arange(_POINTS) + 0.5) / _POINTS, drawn.ticks(5)
     for device, own, power in zip(devices, rows, powers, strict=True):
         curve, scores = line(across, (power - low) / (high - low)), list(_scores(own, drawn.length_s, scale))
         limit = [("limit", line(np.array([0, 1.0]), scale.heights(np.ones(2))))] * scale.is_distance
         if curve or scores:
             yield Timeline(
                 device,
-                Chart([("enrolled", curve)], drawn.ticks, power_ticks) if curve else None,
-                Chart([*limit, *scores], drawn.ticks, scale.ticks) if scores else None,
+                Chart([("enrolled", curve)], ticks, power_ticks) if curve else None,
+                Chart([*limit, *scores], ticks, scale.ticks) if scores else None,
             )
 
 

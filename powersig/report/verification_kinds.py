@@ -35,7 +35,7 @@ _UNTOLD = Wording(
     "Something ran, but it is unlike the examples that the test knows, or lies between them.",
     "Have the allowed work enrolled, which is to record it under supervision, and audit again against that.",
 )
-_OTHER_HARDWARE = Wording("the test was made for other hardware", "Its error rates may not hold here.")
+_OTHER_HARDWARE = Wording("the test has not been validated on this hardware", "Its error rates may not hold here.")
 
 # The first that applies heads the page, so what says most comes first.
 _WEIGHTY = {

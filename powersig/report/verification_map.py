@@ -42,8 +42,11 @@ class Lane:
 class Map:
     lanes: list[Lane]
     length_s: float
-    ticks: Ticks
+    clock: Clock | None
     legend: dict[str, str]
+
+    def ticks(self, most: int) -> Ticks:
+        return time_ticks(self.length_s, self.clock, most)
 
 
 def draw_map(result: Verification, groups: Sequence[Group]) -> Map | None:
@@ -69,7 +72,7 @@ def draw_map(result: Verification, groups: Sequence[Group]) -> Map | None:
     used = {state for lane in lanes for *_, state in lane.bars}
     legend = {state: words for state, words in _LEGEND.items() if state in used}
     clock = Clock.of(result.period.start) if result.period.end else None
-    return Map(lanes, length_s, time_ticks(length_s, clock), legend)
+    return Map(lanes, length_s, clock, legend)
 
 
 def worst_devices(result: Verification, most: int) -> list[DeviceVerdict]:

@@ -1,6 +1,6 @@
 """The page of a report: the verdict in plain words first, and the detail for experts last. docs/report.md shows it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from powersig.audit.reference import Reference
@@ -8,7 +8,7 @@ from powersig.audit.verdict import Reading, RowVerdict, Verification, severity
 from powersig.report import phrases, verification_summary
 from powersig.report.page import render_page
 from powersig.report.verification_curves import compare, draw_timelines
-from powersig.report.verification_findings import Group, group_findings
+from powersig.report.verification_findings import group_findings
 from powersig.report.verification_map import draw_map
 from powersig.trace import Sensor, Trace
 
@@ -46,23 +46,16 @@ def render_verification(
         timelines=list(draw_timelines(result, drawn, sensor)) if drawn else [],
         rows=rows,
         focus=focus,
-        close_look=_close_look(focus, groups, trace_of) if focus and sensor == "probe" else None,
+        close_look=_close_look(focus, trace_of(focus)) if focus and sensor == "probe" else None,
     )
 
 
-def _close_look(
-    row: RowVerdict, groups: Sequence[Group], trace_of: Callable[[RowVerdict], Trace | None]
-) -> "Figure | None":
-    """Pauses make dips too, so they are marked only in a window that is part of an allegation of training."""
-    trace, reading = trace_of(row), _telling(row)
+def _close_look(row: RowVerdict, trace: Trace | None) -> "Figure | None":
     if trace is None or trace.sensor != "probe":
         return None
     from powersig.report.verification_plots import plot_close_look  # matplotlib is slow to import
 
-    accusing = [group for group in groups if group.verdict == "violation"]
-    alleged = any(group.training if group.kind != "training-evidence" else True for group in accusing)
-    is_training = alleged and row.verdict == "violation" and (reading.state, reading.label) == ("disagrees", "training")
-    return plot_close_look(trace, reading, marks_dips=is_training)
+    return plot_close_look(trace, _telling(row))
 
 
 def _telling(row: RowVerdict) -> Reading:

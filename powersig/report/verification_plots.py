@@ -1,4 +1,7 @@
-"""A close look at one window of a probe, for experts: its envelope and its spectrogram."""
+"""A close look at one window of a probe, for experts: its envelope and its spectrogram.
+
+It marks no dips: the decode steps of honest serving make them too, even within a window that holds training.
+"""
 
 from dataclasses import replace
 
@@ -12,16 +15,15 @@ from powersig.audit.verdict import Reading
 from powersig.dsp.front_end import Window
 from powersig.dsp.spectrum import FRAME_S
 from powersig.dsp.windows import sliding_windows
-from powersig.features.dips import find_dips
 from powersig.features.envelope import relative_envelope
 from powersig.features.sub20k import SUB20K
-from powersig.report.figures import BLUE, ORANGE, new_figure
+from powersig.report.figures import BLUE, new_figure
 from powersig.trace import Trace
 
 _POINTS = 1024
 
 
-def plot_close_look(trace: Trace, reading: Reading, *, marks_dips: bool) -> Figure | None:
+def plot_close_look(trace: Trace, reading: Reading) -> Figure | None:
     part = replace(trace, start_s=max(reading.start_s, trace.start_s), end_s=min(reading.end_s, trace.end_s))
     window_s = part.end_s - part.start_s
     if window_s * SUB20K.front_end.rate_hz < 2 * _POINTS:
@@ -31,20 +33,16 @@ def plot_close_look(trace: Trace, reading: Reading, *, marks_dips: bool) -> Figu
         return None
     figure = new_figure(10, 5.2)
     above, below = figure.subplots(2, sharex=True)
-    _draw_envelope(above, window, marks_dips)
+    _draw_envelope(above, window)
     _draw_spectrogram(below, window)
     below.set(xlabel="Time in the recording (s)", xlim=(window.start_s, window.end_s))
     return figure
 
 
-def _draw_envelope(axes: Axes, window: Window, marks_dips: bool) -> None:
+def _draw_envelope(axes: Axes, window: Window) -> None:
     envelope = relative_envelope(window)
     axes.plot(window.start_s + np.arange(len(envelope)) * FRAME_S, envelope, color=BLUE, linewidth=0.5)
     axes.set(ylabel="Envelope over its mean", ylim=(0, None))
-    for dip in find_dips(envelope) if marks_dips else ():
-        start_s = window.start_s + dip.first * FRAME_S
-        axes.axvspan(start_s, start_s + dip.duration_s, color=ORANGE, alpha=0.35, linewidth=0)
-        axes.set_title("Shaded: dips, which an optimizer update makes, and so does a pause", loc="left", size=10)
 
 
 def _draw_spectrogram(axes: Axes, window: Window) -> None:

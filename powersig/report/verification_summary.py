@@ -94,8 +94,8 @@ def _accusation(result: Verification, group: Group) -> Iterator[str]:
     if group.kind == "reference-mismatch":
         yield f"The claim allows only the {_ENROLLED}. For about {length}, something else ran: that is the violation."
         if group.training:
-            where = phrases.gpus(devices_of(group.training))
-            yield f"A second test, the classifier, sees the pattern of training in it{f' on {where}' * bool(where)}."
+            where = f" on {phrases.gpus(own)}" if (own := devices_of(group.training)) != group.devices else ""
+            yield f"A second test, the classifier, sees the pattern of training in it{where}, though it can err."
         else:
             yield "What it was is not known: it may be training, or honest work that nobody enrolled."
     elif group.kind in ("training-evidence", "undeclared-work"):
