@@ -1,10 +1,13 @@
-"""Results as plain JSON values."""
+"""Results as plain JSON values, and as tables."""
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 def plain(value: Any) -> Any:
@@ -25,3 +28,10 @@ def plain(value: Any) -> Any:
 @cache
 def _shown(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind) if field.repr)
+
+
+def frame_of(rows: Iterable[Any], *, without: Collection[str] = ()) -> "DataFrame":
+    """A row for each result. What a field holds by name becomes columns such as `probabilities.training`."""
+    import pandas as pd
+
+    return pd.json_normalize([{key: value for key, value in plain(row).items() if key not in without} for row in rows])

@@ -63,8 +63,10 @@ def _hash_input(source: Source) -> list[dict[str, str]]:
     given = Path(source.name)
     listing = Path(source.table.source) if source.table else given / "manifest.csv" if given.is_dir() else given
     named = (Path(str(entry.recording)) for entry in source.entries)
-    files = dict.fromkeys(file for path in (listing, *named) if path.is_file() for file in recording_files(path))
-    return [{"name": file.name, "sha256": hash_of(file)} for file in files]
+    paths = named if source.frame else (listing, *named)
+    files = dict.fromkeys(file for path in paths if path.is_file() for file in recording_files(path))
+    framed = [{"name": source.name, "sha256": sha256(canonical(source.frame.rows))}] if source.frame else []
+    return [*framed, *({"name": file.name, "sha256": hash_of(file)} for file in files)]
 
 
 def _hash_samples(trace: Trace) -> str:

@@ -68,7 +68,7 @@ class Checker:
     def check(self, path: Path) -> Check:
         path = path.parent if path.name in (PAGE, DOCUMENT, ENVELOPE) else path
         for each in self.recordings:
-            if not isinstance(each, Trace) and not Path(each).exists():
+            if isinstance(each, str | os.PathLike) and not Path(each).exists():
                 raise InputError(each, "is missing: it does not exist", "Check the name and the folder")
         try:
             return self._report(path) if path.is_dir() else self._log(path)

@@ -63,9 +63,10 @@ def print_evaluation(result: Evaluation) -> None:
     say()
     print_labels(result.recall, result.false_alarms, result.intervals, result.confusion)
     say()
+    _print_curves(result)
     outcomes = result.outcomes
     say(
-        f"Those are forced choices. `classify` gives {outcomes['right']:.1f} right, {outcomes['wrong']:.1f} wrong, "
+        f"Recall is of forced choices. `classify` gives {outcomes['right']:.1f} right, {outcomes['wrong']:.1f} wrong, "
         f"{outcomes['inconclusive']:.1f} inconclusive ({outcomes['wrong_withheld']:.1f} of them wrong if forced)."
     )
     if result.unusable:
@@ -108,6 +109,21 @@ def _print_headline(result: Evaluation) -> None:
         rows.append(["shuffled labels", f"{result.control.accuracy:.3f}", f"{result.control.macro_f1:.3f}", ""])
     rows.append(["the paper, on its 930 traces", str(result.paper["accuracy"]), str(result.paper["macro_f1"]), ""])
     print_table(["(95% intervals by family)", "accuracy", "macro-F1", "inconclusive"], rows, right=(3,))
+
+
+def _print_curves(result: Evaluation) -> None:
+    rows = [
+        [
+            label,
+            with_interval(curve.auc, curve.auc_interval),
+            *(with_interval(each.detection_rate, each.interval) for each in curve.detection),
+        ]
+        for label, curve in result.roc.items()
+    ]
+    if rows:
+        first, *more = (f"at {each.false_alarm_rate:.0%}" for each in result.roc[rows[0][0]].detection)
+        print_table(["against the rest", "AUC", f"caught {first} false alarms", *more], rows)
+        say()
 
 
 def _difference(result: Evaluation, other: Comparison) -> str:

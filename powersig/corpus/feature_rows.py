@@ -1,13 +1,22 @@
 """The features of some recordings as one row for each window, and what is missing from those."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
 
 from powersig.corpus.extraction import Extraction
+from powersig.corpus.feature_table import feature_table
 from powersig.corpus.records import Recording
 from powersig.dsp.health import Problem
 from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
 from powersig.trace import Evidence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_Table = Callable[[], tuple[list[str], Iterable[list[object]]]]
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,20 @@ class FeatureRows:
     feature_set: str
     warnings: tuple[str, ...]
     errors: tuple[InputError, ...]
+    _table: _Table | None = field(default=None, repr=False, compare=False)
+
+    def to_frame(self) -> "DataFrame":
+        """The feature table that `out` would hold, which `classify`, `evaluate` and `train` take as it is."""
+        import pandas as pd
+
+        assert self._table is not None
+        columns, rows = self._table()
+        return pd.DataFrame(rows, columns=columns)
 
 
-def feature_rows(found: Extraction, set_name: str) -> FeatureRows:
+def feature_rows(found: Extraction, feature_set: FeatureSet) -> FeatureRows:
     """A recording that has no window with features is an error."""
-    warnings, errors = list(found.warnings), list(found.errors)
+    warnings, errors, set_name = list(found.warnings), list(found.errors), feature_set.name
     for recording in found.recordings:
         if any(window.features for window in recording.windows):
             warnings += _problems(recording)
@@ -48,7 +66,9 @@ def feature_rows(found: Extraction, set_name: str) -> FeatureRows:
         for w in each.windows
         if w.features
     )
-    return FeatureRows(rows, set_name, tuple(warnings), tuple(errors))
+    return FeatureRows(
+        rows, set_name, tuple(warnings), tuple(errors), partial(feature_table, found.recordings, feature_set)
+    )
 
 
 def _problems(recording: Recording) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from powersig.corpus.records import TAG_COLUMNS, Recording, parse_evidence, parse_tags
 from powersig.dsp.health import Problem
@@ -108,11 +108,15 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
 
 
 def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recording], feature_set: FeatureSet) -> None:
-    """Write every window that has features. A corpus's column gets `corpus_` before a name that is taken."""
+    write_table(path, *feature_table(recordings, feature_set))
+
+
+def feature_table(recordings: Sequence[Recording], feature_set: FeatureSet) -> tuple[list[str], Iterator[list[object]]]:
+    """The columns, and a row for each window with features. A corpus's column gets `corpus_` before a taken name."""
     tagged = dict.fromkeys(name for recording in recordings for name in recording.tags.columns())
     kept = [*(name for name in TAG_COLUMNS if name in tagged), *(name for name in tagged if name not in TAG_COLUMNS)]
     header = [f"corpus_{name}" if name in (*_WINDOW_COLUMNS, *feature_set.names) else name for name in kept]
-    rows = (
+    rows: Iterator[list[object]] = (
         [
             *(recording.tags.columns().get(name, "") for name in kept),
             *(recording.source, window.start_s, window.end_s, str(window.problem or "")),
@@ -124,4 +128,4 @@ def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recor
         for window in recording.windows
         if window.features
     )
-    write_table(path, [*header, *_WINDOW_COLUMNS, *feature_set.names], rows)
+    return [*header, *_WINDOW_COLUMNS, *feature_set.names], rows

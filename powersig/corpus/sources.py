@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Number
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union, cast
 
 from powersig.corpus.feature_table import column_name
+from powersig.corpus.frames import FRAME_NAME, is_frame, table_of
 from powersig.corpus.manifest import manifest_entries
 from powersig.corpus.records import Entry, parse_label
 from powersig.corpus.stores import store_entries
@@ -16,19 +18,26 @@ from powersig.features.registry import FEATURE_SETS
 from powersig.formats import Table, read_table
 from powersig.trace import LABELS, ReadOptions, Trace
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 Input: TypeAlias = str | os.PathLike[str] | Trace
-Inputs: TypeAlias = Input | Iterable[Input]
+Inputs: TypeAlias = Union[Input, "DataFrame", Iterable[Union[Input, "DataFrame"]]]
 
 
 @dataclass(frozen=True)
 class Source:
-    """One input: recordings to read, a feature table, and the errors that it or its rows gave."""
+    """One input: recordings to read, a feature table, and the errors that it or its rows gave.
+
+    `frame` is the table that it came as, if that is in no file.
+    """
 
     name: str
     entries: tuple[Entry, ...] = ()
     table: Table | None = None
     errors: tuple[InputError, ...] = ()
     warnings: tuple[str, ...] = ()
+    frame: Table | None = None
 
 
 def open_sources(
@@ -38,10 +47,10 @@ def open_sources(
     keys = {"path", "family", "feature_set", *(name for each in FEATURE_SETS.values() for name in each.names)}
     keys |= {column_name(name) for name in feature_set.names} if feature_set else set()
     sources = []
-    for item in [inputs] if isinstance(inputs, str | os.PathLike | Trace) else inputs:
-        name = item.source if isinstance(item, Trace) else os.fspath(item)
+    for item in each_input(inputs):
+        name = item.source if isinstance(item, Trace) else os.fspath(item) if _is_path(item) else FRAME_NAME
         try:
-            source = Source(name, (Entry(name, item),)) if isinstance(item, Trace) else _open(name, options, keys)
+            source = _open_item(item, name, options, keys)
             if labelled:
                 _require_labels(source)
         except InputError as error:
@@ -50,6 +59,38 @@ def open_sources(
             source = Source(name, errors=(error,))
         sources.append(source)
     return sources
+
+
+def each_input(inputs: Inputs) -> list[Any]:
+    """One input or several, as a list of paths, traces and frames."""
+    is_many = isinstance(inputs, Iterable) and not (_is_path(inputs) or is_frame(inputs))
+    items = []
+    for item in cast("Iterable[object]", inputs if is_many else [inputs]):
+        if isinstance(item, Number) or (isinstance(item, Iterable) and not (_is_path(item) or is_frame(item))):
+            mend = (
+                "Wrap the samples in powersig.trace_from_array(samples, rate_hz=...), or give features as a DataFrame"
+            )
+            raise InputError("the input", "is a bare array, which has no sample rate and no column names", mend)
+        if not (_is_path(item) or is_frame(item) or isinstance(item, Trace)):
+            raise InputError("the input", f"is a {type(item).__name__}", "Give a path, a Trace or a DataFrame")
+        items.append(item)
+    return items
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _open_item(item: object, name: str, options: ReadOptions, keys: set[str]) -> Source:
+    if isinstance(item, Trace):
+        return Source(name, (Entry(name, item),))
+    if not is_frame(item):
+        return _open(name, options, keys)
+    table = table_of(item)
+    if not keys & set(table.columns):
+        mend = "Give it a `path` column or the features; for samples, use powersig.trace_from_array"
+        raise InputError(name, "is neither a manifest nor a feature table", mend)
+    return replace(_from_table(name, table, options), frame=table)
 
 
 def _open(name: str, options: ReadOptions, keys: set[str]) -> Source:
@@ -66,6 +107,11 @@ def _open(name: str, options: ReadOptions, keys: set[str]) -> Source:
         if path != Path(name):
             raise InputError(path, "has no header row", "Give it the columns path, label and family")
         return Source(name, (Entry(name, name, options),))
+    return _from_table(name, table, options)
+
+
+def _from_table(name: str, table: Table, options: ReadOptions) -> Source:
+    path = table.source
     if not table.rows:
         raise InputError(path, "has a header and no rows", "Add a row for each recording")
     warnings = tuple(f"{path}: {warning}" for warning in table.warnings)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 
-from powersig.corpus.embedded import SHIPPED_MODEL
 from powersig.corpus.sources import Source
 from powersig.detection.model import Model
 from powersig.detection.model_file import load_model
@@ -21,7 +20,7 @@ def open_model(model: ModelChoice, feature_set: str | FeatureSet | None) -> tupl
     given = None if feature_set is None else get_feature_set(feature_set)
     if isinstance(model, Model):
         return model, model.feature_set(given)
-    loaded = load_model(SHIPPED_MODEL if model is None else model)
+    loaded = load_model(model)
     try:
         return loaded, loaded.feature_set(given)
     except InputError as error:

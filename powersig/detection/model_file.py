@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
+from powersig.corpus.embedded import SHIPPED_MODEL
 from powersig.detection.codec import decode, encode
 from powersig.detection.model import Model
 from powersig.detection.soundness import check_model
@@ -32,8 +34,18 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     MODEL_FILE.save(path, model_bytes(model))
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
-    """Read a model, and check that it is whole and still gives the answers that it gave when it was saved."""
+@cache
+def _shipped() -> Model:
+    return load_model(SHIPPED_MODEL)
+
+
+def load_model(path: str | os.PathLike[str] | None = None) -> Model:
+    """Read a model, and check that it is whole and still gives the answers that it gave when it was saved.
+
+    With no path it is the shipped model, which is read once.
+    """
+    if path is None:
+        return _shipped()
     with MODEL_FILE.opened(path) as body:
         model: Model = decode(Model, body)
         check_model(model)

@@ -13,6 +13,7 @@ from powersig.detection.model import Model
 from powersig.detection.recipes import BASELINE_RECIPE, DEFAULT_RECIPE, Recipe, get_recipe
 from powersig.evaluation.protocol import CrossValidation, Trial, fixed_trial
 from powersig.evaluation.result import Evaluation
+from powersig.evaluation.roc import rocs_by_label
 from powersig.evaluation.scoring import compare_trials, list_predictions, score_control, score_trial
 from powersig.formats import read_table
 
@@ -101,7 +102,10 @@ def score_model(corpus: LabelledCorpus, model: Model) -> Evaluation:
 
 def _about(corpus: LabelledCorpus, trial: Trial, notes: list[str]) -> dict[str, Any]:
     dataset, feature_set = corpus.dataset, corpus.feature_set
+    curves = rocs_by_label(dataset, trial)
     return {
+        "auc": {label: each.auc for label, each in curves.items()},
+        "roc": curves,
         "unusable": dataset.unusable,
         "by_evidence": {
             name: score_trial(dataset.select(part), trial.select(part))

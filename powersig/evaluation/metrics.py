@@ -49,16 +49,21 @@ def macro_f1(confusion: Floats) -> Floats:
 
 
 def resample_families(dataset: Dataset, confusions: Floats) -> Floats:
-    """Confusion matrices, by resample and shuffle, of corpora drawn from the families with replacement.
+    """Confusion matrices, by resample and shuffle, of the corpora that `family_weights` draws."""
+    return np.tensordot(family_weights(dataset), confusions, 1)
+
+
+def family_weights(dataset: Dataset) -> Floats:
+    """How often each family, in sorted order, is in each corpus that is drawn from them with replacement.
 
     Model families and non-AI kernels are drawn apart, so that every label stays in. The draws are the same for any
     trial on a dataset, which makes differences between trials paired.
     """
     rng = np.random.default_rng(0)
-    weights = np.zeros((RESAMPLES, len(confusions)))
+    weights = np.zeros((RESAMPLES, len(np.unique(dataset.families))))
     for stratum in family_strata(dataset.families, dataset.labels):
         weights[:, stratum] = rng.multinomial(len(stratum), np.full(len(stratum), 1 / len(stratum)), RESAMPLES)
-    return np.tensordot(weights, confusions, 1)
+    return weights
 
 
 @dataclass(frozen=True)

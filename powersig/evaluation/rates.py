@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from powersig.errors import InputError
 from powersig.evaluation.intervals import Interval
 from powersig.evaluation.published import PAPER
 from powersig.evaluation.scoring import Control, Score
+from powersig.plain import frame_of
 from powersig.trace import Evidence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 PAPER_ACCURACY, PAPER_SLOWEST_HZ, PAPER_FASTEST_HZ = 0.946, 38_000.0, 9_765_625.0
 
@@ -57,3 +62,7 @@ class RateStudy:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     errors: tuple[InputError, ...] = ()
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each rate."""
+        return frame_of(self.rates, without=("accuracy_by_family", "mistakes", "calibration"))

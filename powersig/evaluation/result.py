@@ -2,11 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from powersig.errors import InputError
 from powersig.evaluation.published import PAPER
+from powersig.evaluation.roc import Roc
 from powersig.evaluation.scoring import Comparison, Control, Prediction, Score
+from powersig.plain import frame_of
 from powersig.trace import Evidence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +25,7 @@ class Evaluation(Score):
 
     `unusable` counts the recordings without a healthy window. They are in no figure, and `classify` calls them
     inconclusive. Where a corpus is mixed, `by_evidence` scores its measured and its simulated recordings apart,
-    and `baseline_by_evidence` compares them apart.
+    and `baseline_by_evidence` compares them apart. `auc` and `roc` are by label, one against the rest.
     """
 
     corpus: str
@@ -41,3 +47,9 @@ class Evaluation(Score):
     warnings: tuple[str, ...] = ()
     errors: tuple[InputError, ...] = ()
     predictions: tuple[Prediction, ...] = field(default=(), repr=False)
+    auc: Mapping[str, float] = field(default_factory=dict)
+    roc: Mapping[str, Roc] = field(default_factory=dict)
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each recording in each shuffle, with its fold, its label and what was predicted."""
+        return frame_of(self.predictions)

@@ -1,5 +1,6 @@
 """A feature set as a scikit-learn transformer, for use in a researcher's own pipeline."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,13 +12,15 @@ from powersig.errors import InputError
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
-from powersig.trace import Floats, Trace, trace_from_array
+from powersig.formats import open_trace
+from powersig.trace import Floats, ReadOptions, Trace, trace_from_array
 
 
 class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Turn recordings into one row each: the mean of the features over a recording's healthy windows.
 
-    A recording is a `Trace`, or an array of samples at `rate_hz`. Nothing is learnt in `fit`.
+    A recording is a path, a `Trace`, or an array of samples at `rate_hz`. A table of one column holds one in each
+    row. Nothing is learnt in `fit`.
     """
 
     def __init__(self, feature_set: str | FeatureSet = "sub20k", rate_hz: float | None = None) -> None:
@@ -27,12 +30,14 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: object, y: object = None) -> "FeatureExtractor":
         return self
 
-    def transform(self, X: Iterable[Trace | ArrayLike]) -> Floats:
+    def transform(self, X: Iterable[Trace | str | os.PathLike[str] | ArrayLike]) -> Floats:
         feature_set = get_feature_set(self.feature_set)
         rows = []
-        for number, item in enumerate(X):
+        for number, item in enumerate(_recordings(X)):
             if isinstance(item, Trace):
                 trace = item
+            elif isinstance(item, str | os.PathLike):
+                trace = open_trace(item, ReadOptions(rate_hz=self.rate_hz))
             elif self.rate_hz is None:
                 raise InputError(f"recording {number}", "is an array, which has no sample rate", "Set `rate_hz`")
             else:
@@ -51,3 +56,11 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.requires_fit = False
         return tags
+
+
+def _recordings(given: Any) -> Iterable[Any]:
+    if isinstance(given, str | os.PathLike | Trace):
+        return [given]
+    if shape := getattr(given, "shape", None):  # to iterate over a DataFrame would give its column names
+        return np.asarray(given)[:, 0] if shape[1:] == (1,) else np.asarray(given)
+    return list(given)

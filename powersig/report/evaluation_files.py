@@ -8,15 +8,16 @@ from powersig.evaluation.result import Evaluation
 from powersig.formats import write_table
 from powersig.formats.atomic import atomic_write
 from powersig.plain import plain
-from powersig.report.evaluation_plots import plot_calibration, plot_confusion, plot_families
+from powersig.report.evaluation_plots import plot_calibration, plot_confusion, plot_families, plot_roc
 from powersig.report.figures import save_figure
 from powersig.trace import LABELS
 
 _PREDICTION_COLUMNS = ("shuffle", "fold", "source", "workload", "family", "label", "predicted", "inconclusive")
+_PLOTS = {"confusion": plot_confusion, "families": plot_families, "calibration": plot_calibration, "roc": plot_roc}
 
 
 def save_evaluation(result: Evaluation, folder: str | os.PathLike[str]) -> None:
-    """Write evaluation.json, predictions.csv, folds.csv and three plots. A fixed model's folds.csv has no rows."""
+    """Write evaluation.json, predictions.csv, folds.csv and four plots. A fixed model's folds.csv has no rows."""
     folder = Path(folder)
     with atomic_write(folder / "evaluation.json") as stream:
         stream.write(json.dumps(plain(result), indent=2).encode() + b"\n")
@@ -27,5 +28,5 @@ def save_evaluation(result: Evaluation, folder: str | os.PathLike[str]) -> None:
     write_table(folder / "predictions.csv", [*_PREDICTION_COLUMNS, *(f"p_{label}" for label in LABELS)], predictions)
     folds = {(each.shuffle, each.fold, each.family) for each in result.predictions if each.fold is not None}
     write_table(folder / "folds.csv", ["shuffle", "fold", "family"], sorted(folds))
-    for name, plot in (("confusion", plot_confusion), ("families", plot_families), ("calibration", plot_calibration)):
+    for name, plot in _PLOTS.items():
         save_figure(plot(result), folder / f"{name}.png")

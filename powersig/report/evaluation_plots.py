@@ -51,6 +51,23 @@ def plot_families(result: Evaluation) -> Figure:
     return figure
 
 
+def plot_roc(result: Evaluation) -> Figure:
+    """Each label against the rest, with the intervals of its detection rates."""
+    figure = _titled(result, "ROC curves, with 95% intervals by family", 5.6, 5.2)
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], ":", color=GREY, label="chance")
+    for n, (label, curve) in enumerate(result.roc.items()):
+        colour, name = (ORANGE, BLUE, "black")[n], "{}: AUC {:.3f} ({:.2f}-{:.2f})"
+        axes.plot(
+            *zip(*curve.points, strict=True), color=colour, label=name.format(label, curve.auc, *curve.auc_interval)
+        )
+        for each in curve.detection:
+            axes.vlines(each.false_alarm_rate + 0.005 * (n - 1), *each.interval, color=colour, alpha=0.45, lw=1.5)
+    axes.set(xlim=(-0.02, 1), ylim=(0, 1.02), xlabel="Share of other recordings accused", ylabel="Share caught")
+    axes.legend(loc="lower right")
+    return figure
+
+
 def plot_calibration(result: Evaluation) -> Figure:
     """Confidence against accuracy."""
     bins = result.calibration.bins

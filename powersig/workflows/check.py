@@ -7,10 +7,9 @@ from powersig.audit.checking import Check, Checker
 from powersig.audit.declaration import Declared
 from powersig.audit.opening import ReferenceChoice
 from powersig.audit.signing import load_public_key
-from powersig.corpus.sources import Inputs
+from powersig.corpus.sources import Inputs, each_input
 from powersig.detection.choice import ModelChoice
 from powersig.features.feature_set import FeatureSet
-from powersig.trace import Trace
 
 
 def check(
@@ -29,5 +28,5 @@ def check(
     them, and its model and reference if it had its own, the verdict is computed again. A log's recordings are held
     against its running hashes. A recording that is missing raises `InputError`.
     """
-    recordings = [recording] if isinstance(recording, str | os.PathLike | Trace) else list(recording or ())
+    recordings = [] if recording is None else each_input(recording)
     return Checker(load_public_key(public_key), recordings, model, reference, declared, feature_set).check(Path(path))

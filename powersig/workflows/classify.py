@@ -1,6 +1,7 @@
 """`classify`: label recordings with a model."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from powersig.corpus.extraction import extract_sources
 from powersig.corpus.sources import Inputs, open_sources
@@ -9,7 +10,11 @@ from powersig.detection.classification import Classification, by_label, classify
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress
+from powersig.plain import frame_of
 from powersig.trace import INCONCLUSIVE, Evidence, ReadOptions
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,10 @@ class Classifications:
     warnings: tuple[str, ...]
     errors: tuple[InputError, ...]
 
+    def to_frame(self) -> "DataFrame":
+        """A row for each result, in order."""
+        return frame_of(self.results, without=("windows",))
+
 
 def classify(
     inputs: Inputs,
@@ -37,8 +46,9 @@ def classify(
 ) -> Classifications:
     """Say of each input whether it shows training, inference or non-AI work, or why that cannot be told.
 
-    `inputs` are paths of recordings or corpora, or traces. `model` defaults to the shipped one. `feature_set` is needed
-    only for a model that was trained on a researcher's own. A bad model raises `InputError`; a bad input does not.
+    `inputs` are paths of recordings or corpora, traces, or DataFrames. `model` defaults to the shipped one.
+    `feature_set` is needed only for a model that was trained on a researcher's own. A bad model raises
+    `InputError`; a bad file does not.
     """
     loaded, chosen = open_model(model, feature_set)
     sources = open_sources(inputs, options or ReadOptions(), feature_set=chosen)

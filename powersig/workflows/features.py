@@ -35,7 +35,7 @@ def extract_features(
     chosen = choose_feature_set(sources, chosen, window_s)
     needed = features_of(chosen.columns)
     found = extract_sources(sources, chosen, needed=needed, hop_s=hop_s, jobs=jobs, progress=progress)
-    result = feature_rows(found, chosen.name)
+    result = feature_rows(found, chosen)
     if out is not None and result.rows:
         write_feature_table(out, found.recordings, chosen)
     return result

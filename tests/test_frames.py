@@ -1,0 +1,92 @@
+"""pandas and NumPy go in and come out."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import powersig
+from powersig import InputError
+from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
+from powersig.detection.model_file import model_bytes
+from tests.audits import RATE_HZ, as_trace, samples, save
+
+TABLE = EMBEDDED_TABLES[0]
+QUICK = {"folds": 2, "shuffles": 1, "recipe": "baseline"}
+
+
+@pytest.fixture
+def frame():
+    return pd.read_csv(TABLE)
+
+
+@pytest.mark.parametrize(
+    "kept_as",
+    [
+        lambda frame: frame,
+        lambda frame: frame.set_index(["family", "workload"]),
+        lambda frame: frame.convert_dtypes().astype({"label": "category"}).rename(columns=str.upper),
+    ],
+)
+def test_a_frame_is_classified_as_its_file_is(frame, kept_as):
+    ours, theirs = (powersig.classify(each).to_frame() for each in (kept_as(frame), TABLE))
+    columns = ["label", "probabilities.training", "tags.family", "tags.capture"]
+    pd.testing.assert_frame_equal(ours[columns], theirs[columns])
+    assert len(ours) == len(frame) and ours["label"].nunique() >= 3
+
+
+def test_frames_are_corpora(frame):
+    halves = [frame.iloc[:200], frame.iloc[200:]]
+    ours, theirs = (powersig.evaluate(each, control=False, **QUICK) for each in (halves, TABLE))
+    assert (ours.macro_f1, ours.auc) == (theirs.macro_f1, pytest.approx(theirs.auc))
+    predictions = ours.to_frame()
+    assert (predictions["predicted"] == predictions["label"]).mean() == pytest.approx(ours.accuracy)
+    few = frame[frame["family"].isin(frame["family"].unique()[::3])]
+    assert set(powersig.train(few, **QUICK).model.families) == set(few["family"])
+
+
+def test_a_frame_of_paths_is_a_manifest_and_features_come_back_as_a_frame(tmp_path):
+    works = {"inference": "prefill", "training": "full"}
+    listed = pd.DataFrame(
+        {"path": [save(samples(w, 8), tmp_path / f"{w}.npy") for w in works.values()], "label": [*works]}
+    )
+    features = powersig.extract_features(listed, feature_set="survey+structure").to_frame()
+    for given in (listed, listed["path"], features):
+        assert list(powersig.classify(given).to_frame()["label"]) == [*works]
+
+
+def test_a_report_is_bound_to_a_frame(frame, tmp_path, keys):
+    few = frame.iloc[:3]
+    powersig.verify(few, declared="inference", report=tmp_path, key=keys[0].private_key)
+    found = [powersig.check(tmp_path, public_key=keys[0].public_key, recording=each) for each in (few, frame.iloc[1:4])]
+    assert [each.status for each in found] == ["valid", "invalid"]
+
+
+@pytest.mark.parametrize("array", [np.zeros(9), np.zeros((2, 9)), [np.zeros(9)], [1.0, 2.0], pd.Series([1.0, 2.0])])
+@pytest.mark.parametrize("function", [powersig.classify, powersig.evaluate])
+def test_a_bare_array_gets_a_clear_error(function, array):
+    with pytest.raises(InputError, match=r"bare array.*trace_from_array"):
+        function(array)
+
+
+def test_a_frame_that_is_no_corpus_says_why(frame):
+    for given, complaint in [
+        (pd.DataFrame({"current": [1.0]}), "neither a manifest nor a feature table"),
+        (frame.iloc[:0], "no rows"),
+        (frame.drop(columns="label"), "no `label` column"),
+        (pd.concat([frame, frame["env_cv"]], axis=1), "more than one column named env_cv"),
+    ]:
+        with pytest.raises(InputError, match=complaint):
+            powersig.evaluate(given)
+
+
+def test_the_extractor_takes_paths_in_any_container(tmp_path):
+    values, extractor = samples("prefill", 8), powersig.FeatureExtractor("survey")
+    path, expected = save(values, tmp_path / "t.npy"), extractor.transform([as_trace(values)])
+    for given in ([path], str(path), pd.Series([str(path)]), pd.DataFrame({"path": [path]})):
+        assert np.array_equal(extractor.transform(given), expected)
+    assert np.array_equal(extractor.set_params(rate_hz=RATE_HZ).transform(pd.DataFrame(values[np.newaxis])), expected)
+
+
+def test_the_shipped_model_is_read_once():
+    assert powersig.load_model() is powersig.load_model()
+    assert model_bytes(powersig.load_model()) == SHIPPED_MODEL.read_bytes()
