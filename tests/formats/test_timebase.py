@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from powersig.errors import InputError
 from powersig.formats import open_trace
 from powersig.formats.text import bulk, rows
+from powersig.formats.text.fixed import FixedFormat
 from powersig.trace import ReadOptions
 from tests.formats.helpers import drain, read
 
@@ -119,3 +120,18 @@ def test_the_bulk_parser_agrees_with_the_plain_one(text, monkeypatch, name):
     np.testing.assert_allclose(fast.samples, plain.samples, rtol=1e-15)
     np.testing.assert_allclose(fast.times_s, plain.times_s, rtol=1e-12)
     assert fast.trace.warnings == plain.trace.warnings
+
+
+@pytest.mark.parametrize("form", ["{:.5f}", "{:9.2f} W", "{:+.6E}", "{:.0f}"])
+def test_a_fixed_format_reads_exactly_as_float_does(form):
+    rng = np.random.default_rng(0)
+    cells = [form.format(each) for each in rng.normal(size=2000) * 10.0 ** rng.integers(-3, 6, 2000)]
+    fixed = FixedFormat.of(tuple(cell.strip() for cell in cells))
+
+    def parsed(cells):
+        codes = np.frombuffer("\n".join([*cells, ""]).encode(), np.uint8)
+        ends = np.flatnonzero(codes == 10)
+        return fixed.read(codes, np.append(0, ends[:-1] + 1), ends)
+
+    assert parsed(cells).tolist() == [float(cell.removesuffix("W")) for cell in cells]
+    assert parsed([*cells, "1.5"]) is None and parsed([*cells, "N/A"]) is None

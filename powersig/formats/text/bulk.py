@@ -1,4 +1,4 @@
-"""Parse large chunks of regular lines with Arrow. Whatever is in doubt is left to `rows`.
+"""Parse large chunks of regular lines by `fixed` or else with Arrow. Whatever is in doubt is left to `rows`.
 
 Arrow, unlike pandas, refuses a line that has too few cells or too many. Its arrays reach NumPy by DLPack, since
 `to_numpy` would import pandas.
@@ -10,12 +10,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from pyarrow import compute, csv
 
+from powersig.formats.limits import MAX_DEVICES
 from powersig.formats.text.dialect import COLON, SPACES
+from powersig.formats.text.fixed import FixedFormat
 from powersig.formats.text.rows import RowParser, Rows
-from powersig.formats.units import Unit
+from powersig.formats.timebase import Doubles
+from powersig.formats.units import Unit, parse_unit
 
 _SPACE = ord(" ")
 
@@ -29,6 +33,8 @@ def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Row
     if not chunk or separator == COLON or b"\0" in chunk or (b"#" in chunk and b"\n#" in b"\n" + chunk):
         return None
     units = dict(layout.columns) | ({time.index: Unit("s", time.scale)} if time and time.scale else {})
+    if rows := _fixed_rows(parser, chunk, separator, units, lines):
+        return rows
     texts = [*layout.keys.columns, *((time.index, time.date_index) if time and not time.scale else ())]
     names, mark = [str(index) for index in range(len(grid.kinds))], "," if grid.marks == "," else "."
     # Numbers are read as text only if they have a unit after them, or words among them.
@@ -40,7 +46,13 @@ def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Row
                 pa.py_buffer(chunk),
                 csv.ReadOptions(column_names=names, use_threads=False, block_size=len(chunk) + 1),
                 csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-                csv.ConvertOptions(column_types=types, null_values=[], decimal_point=mark, include_columns=list(types)),
+                csv.ConvertOptions(
+                    column_types=types,
+                    null_values=[],
+                    decimal_point=mark,
+                    check_utf8=False,
+                    include_columns=list(types),
+                ),
             )
             columns = {int(name): table[name].chunk(0) for name in types}
             return _rows(parser, columns, units, lines) if len(table) == len(lines) else None
@@ -64,6 +76,48 @@ def _tabbed(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> tuple[
         return b"", lines
     text[places.reshape(-1, len(ends))] = ends
     return text.tobytes(), lines[is_kept]
+
+
+def _fixed_rows(
+    parser: RowParser, chunk: bytes, separator: str, units: dict[int, Unit], lines: NDArray[np.int64]
+) -> Rows | None:
+    """Read lines whose numbers each have one format, and whose only key is a GPU's index."""
+    grid, layout, time, count = parser.grid, parser.layout, parser.layout.time, len(lines)
+    units = units | dict.fromkeys(layout.keys.columns, Unit())
+    formats = {index: FixedFormat.of(tuple(row[index] for row in grid.rows[:40] if row[index:])) for index in units}
+    is_keyed_simply = layout.keys.roles in ((), ("gpu",)) and not (time and time.date_index is not None)
+    if None in formats.values() or not is_keyed_simply or b'"' in chunk:
+        return None
+    text, width = np.frombuffer(chunk, np.uint8), len(grid.kinds)
+    ends = np.flatnonzero((text == ord(separator)) | (text == ord("\n")))
+    if len(ends) != count * width or (text.take(ends[width - 1 :: width]) != ord("\n")).any():
+        return None
+
+    def span(index: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        before = ends[index - 1 :: width] if index else np.append(-1, ends[width - 1 : -1 : width])
+        return before + 1, ends[index::width]
+
+    numbers = {}
+    for index, fixed in formats.items():
+        own = parse_unit(fixed.suffix) if fixed and fixed.suffix else units[index]
+        if not (fixed and fixed.mark in (grid.marks or ".") and own and own.symbol == units[index].symbol):
+            return None
+        if (values := fixed.read(text, *span(index))) is None:
+            return None
+        numbers[index] = values if own.scale == 1 else values * own.scale
+    codes, keys = np.zeros(count, np.int64), list[tuple[str, ...]]([()])
+    for index in layout.keys.columns:
+        if not 0 <= numbers[index].min() <= numbers[index].max() < MAX_DEVICES or formats[index] != FixedFormat():
+            return None
+        is_present = np.bincount(codes := numbers[index].astype(np.int64)) > 0
+        codes, keys = (is_present.cumsum() - 1).take(codes), [(str(gpu),) for gpu in np.flatnonzero(is_present)]
+    times_s = numbers[time.index] if time and time.scale else np.zeros(count)
+    if time and not time.scale:
+        starts, stops = span(time.index)
+        if not 0 < (size := stops[0] - starts[0]) < 80 or (stops - starts != size).any():
+            return None
+        times_s = parser.clock.seconds_of(sliding_window_view(text, size)[starts])
+    return Rows(_samples(parser, numbers), times_s, lines, codes, keys) if np.isfinite(times_s).all() else None
 
 
 def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], lines: NDArray[np.int64]) -> Rows | None:
@@ -95,8 +149,12 @@ def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], li
         times_s = parser.clock.seconds_of(
             np.frombuffer(stamps.buffers()[2], np.uint8, widths.sum()).reshape(-1, widths[0])
         )
-    samples = np.stack([numbers[index] for index, _ in layout.columns], axis=1)
-    return Rows(samples, times_s, lines, codes, named) if np.isfinite(times_s).all() else None
+    return Rows(_samples(parser, numbers), times_s, lines, codes, named) if np.isfinite(times_s).all() else None
+
+
+def _samples(parser: RowParser, numbers: dict[int, Doubles]) -> Doubles:
+    columns = [numbers[index] for index, _ in parser.layout.columns]
+    return np.stack(columns).T if columns[1:] else np.require(columns[0], np.float64, "W")[:, None]
 
 
 def _numbers(parser: RowParser, column: Any, unit: Unit) -> NDArray[np.float64]:
@@ -106,7 +164,8 @@ def _numbers(parser: RowParser, column: Any, unit: Unit) -> NDArray[np.float64]:
             column = compute.ascii_trim(column, " " + unit.symbol * (len(unit.symbol) == 1)).cast(pa.float64())
     if column.type == pa.float64():
         with np.errstate(over="ignore"):
-            return np.asarray(np.from_dlpack(column), np.float64) * unit.scale
+            numbers = np.asarray(np.from_dlpack(column), np.float64)
+            return numbers if unit.scale == 1 else numbers * unit.scale
     codes, cells = _distinct(column)
     values = [parser.value(cell, unit) for cell in cells]
     if None in values or ("" in cells and not parser.layout.time):

@@ -218,7 +218,8 @@ class Log:
         # Cells that are spelled differently may give the same key.
         firsts: dict[tuple[Key, str], int] = {}
         merged = np.array([firsts.setdefault((key, key.slice), code) for code, key in enumerate(keys)], np.int64)
-        codes = (self._rows + np.arange(len(rows.lines))) % period if period else merged[rows.codes]
+        codes = merged[rows.codes] if len(firsts) < len(keys) else rows.codes
+        codes = (self._rows + np.arange(len(codes))) % period if period else codes
         order = (
             np.argsort(codes.astype(np.min_scalar_type(len(keys))), kind="stable") if len(firsts) > 1 else slice(None)
         )
@@ -272,7 +273,7 @@ class Log:
     def _checked(self, series: Series, batch: Stamped) -> Stamped:
         """Scale the samples, mark as invalid those that cannot be readings, and place a LeCroy sequence's segments."""
         unit, header, samples = series.channel.unit, self._parser.header, batch.samples
-        if not series.signal.channel.unit.symbol:
+        if not series.signal.channel.unit.symbol and unit.scale != 1:
             samples *= unit.scale
         no_value = _NO_VALUE * min(unit.scale, 1)
         if not -no_value < samples.min() <= samples.max() < no_value:

@@ -2,12 +2,13 @@
 
 import codecs
 import gzip
-import io
 import json
 import re
 from collections.abc import Generator, Iterator
 from itertools import chain
 from pathlib import Path
+
+import numpy as np
 
 from powersig.errors import InputError
 from powersig.formats.faults import check_expansion, damaged
@@ -40,7 +41,7 @@ def whole_lines(
 
     Without `by_line` they end anywhere, and a line may have any length, as in JSON.
     """
-    head, rest = b"", ""
+    head, rest = b"", b""
     while len(head) < 4 and (piece := next(pieces, b"")):
         head += piece
     encoding = json.detect_encoding(head)
@@ -49,24 +50,36 @@ def whole_lines(
     if len(_NOT_TEXT.findall(start)) > len(start) / 50 or sum(map(str.isascii, start)) < len(start) / 20:
         mend = "Export it as CSV, MAT or WAV, or unpack it; for bare samples give --dtype and --rate"
         raise NotTextError(path, "is not in a format that powersig reads", mend)
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), translate=True)
-    for piece in chain([head], filter(None, pieces), [b""]):
-        text = rest + decoder.decode(piece, final=not piece)
-        if len(text) > MAX_LINE_BYTES and text.find("\n", 0, MAX_LINE_BYTES + 1) < 0:
+    pieces, after_return = chain([head], filter(None, pieces)), False
+    if not encoding.startswith("utf-8"):
+        pieces = map(str.encode, codecs.iterdecode(pieces, encoding, "replace"))
+    for piece in pieces:
+        piece, after_return = piece.removeprefix(b"\n" * after_return), piece.endswith(b"\r")
+        piece = _line_feeds(piece) if b"\r" in piece else piece
+        if len(rest) + (piece.find(b"\n") + 1 or len(piece)) > MAX_LINE_BYTES + 1:
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")
-        end = text.rfind("\n") + 1 if by_line else len(text)
-        rest = text[end:]
-        if end:
-            yield _plain(text[:end], remarks)
+        if end := piece.rfind(b"\n") + 1:
+            yield _plain(rest + memoryview(piece)[:end], remarks)
+        rest = piece[end:] if end else rest + piece
     if last := _plain(rest, remarks):
         yield last
 
 
-def _plain(text: str, remarks: list[str | Note]) -> bytes:
-    """Encode lines as UTF-8. Bytes that were not UTF-8 are a code page, unless more of the text was."""
-    if not text.isascii() and (strays := len(re.findall("[\udc80-\udcff]", text))):
-        data, match = text.encode(errors="surrogateescape"), None
+def _line_feeds(piece: bytes) -> bytes:
+    """Deleting one byte is several times faster than replacing two, and does the same unless a CR stands alone."""
+    codes = np.frombuffer(piece, np.uint8)
+    if ((codes[:-1] == ord("\r")) & (codes[1:] != ord("\n"))).any():
+        return piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return piece.replace(b"\r", b"") + b"\n" * piece.endswith(b"\r")
+
+
+def _plain(data: bytes, remarks: list[str | Note]) -> bytes:
+    """Give lines as UTF-8. Bytes that were not UTF-8 are a code page, unless more of the text was."""
+    if data.isascii() and b"\x1b" not in data and b"\x1a" not in data:
+        return data
+    text = data.decode(errors="surrogateescape")
+    if strays := len(re.findall("[\udc80-\udcff]", text)):
+        match = None
         if strays > len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
             from charset_normalizer import from_bytes
 
@@ -78,7 +91,7 @@ def _plain(text: str, remarks: list[str | Note]) -> bytes:
         remark = "holds bytes that fit no known encoding, so some letters may be wrong; save it as UTF-8"
         if (not match or match.chaos > 0.5) and remark not in remarks:
             remarks.append(remark)
-    return (_NOISE.sub("", text) if any(mark in text for mark in "\x1b\ufeff\x1a") else text).encode()
+    return _NOISE.sub("", text).encode()
 
 
 def _unpacked(path: Path, remarks: list[str | Note]) -> Iterator[bytes]:

@@ -128,15 +128,16 @@ class Clock:
             return np.full(count, np.nan)
         bases = {match.start(field) + place: (6, 10)[place] for field in ("minute", "second") for place in (0, 1)}
         bases |= dict.fromkeys(range(*match.span("fraction")), 10)
-        ticks = np.zeros(count, np.int64)
+        ticks = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
         for digits, base in zip(cells.T[list(bases)] - np.uint8(ord("0")), bases.values(), strict=True):
             if digits.max() >= base:
                 return np.full(count, np.nan)
             ticks *= base
             ticks += digits
         times_s: NDArray[np.float64] = ticks / 10.0 ** (len(bases) - 4)
-        is_rest = np.frombuffer(bytes(place not in bases for place in range(width)) * (count - 1), np.bool_)
-        changes = np.flatnonzero((cells.ravel()[width:] != cells.ravel()[:-width]) & is_rest) // width
+        differs = cells.ravel()[width:] != cells.ravel()[:-width]
+        differs &= np.frombuffer(bytes(place not in bases for place in range(width)) * (count - 1), np.bool_)
+        changes = np.flatnonzero(differs) // width
         # The hour that daylight saving repeats begins with no change but in the minutes.
         heads = sorted({-1, *changes.tolist(), *np.flatnonzero(np.abs(np.diff(times_s)) > 600).tolist()})
         for before, last in zip(heads, [*heads[1:], count - 1], strict=True):
