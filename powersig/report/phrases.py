@@ -64,10 +64,18 @@ def _duration(seconds: float) -> str:
     if seconds < 9.95:
         return f"{round(seconds, 1) or seconds:.2g} s"
     for large_s, large, small_s, small in ((86400, "day", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
-        if seconds >= large_s - small_s / 2:
+        if seconds >= large_s - (30 if large == "day" else 0.5):
             whole, rest = divmod(round(seconds / small_s), large_s // small_s)
             return (count(whole, large) if large == "day" else f"{whole} {large}") + f" {rest} {small}" * (rest > 0)
     return f"{seconds:.0f} s"
+
+
+def elapsed(start_s: float, end_s: float | None) -> str:
+    """A stretch of a recording that has no dates. Past an hour it reads like a stopwatch."""
+    times_s = [max(each, 0) for each in (start_s, end_s) if each is not None]
+    if max(times_s) < 3600:
+        return " to ".join(map(duration, times_s))
+    return " to ".join(f"{whole // 3600}:{whole // 60 % 60:02}:{whole % 60:02}" for whole in map(round, times_s))
 
 
 def share(part: float) -> str:

@@ -31,8 +31,7 @@ class Occurrence:
         name = phrases.short(PurePath(each.source).name)
         if each.start_s is None:
             return f"all of {name}" if name else "throughout"
-        until = "" if each.end_s is None else f" to {phrases.duration(each.end_s)}"
-        return f"from {phrases.duration(each.start_s)}{until} into {name or 'the audit'}"
+        return f"from {phrases.elapsed(each.start_s, each.end_s)} into {name or 'the audit'}"
 
 
 @dataclass(frozen=True)
@@ -64,12 +63,19 @@ class Group:
 
     @property
     def seconds(self) -> float:
-        return sum(each.seconds for each in self.occurrences)
+        """The time in which it held for any GPU."""
+        placed = union(each.interval for each in self.occurrences if each.interval)
+        unplaced_s = sum(each.seconds for each in self.occurrences if not each.interval)
+        return sum(end_s - start_s for start_s, end_s in placed) + unplaced_s
 
     @property
     def title(self) -> str:
         where = phrases.gpus(self.devices) if self.wording.link else ""
         return f"{self.wording.title} {self.wording.link} {where}" if where else self.wording.title
+
+    @property
+    def has_one_detail(self) -> bool:
+        return len({each.finding.detail for each in self.occurrences}) == 1
 
     def episodes(self, most: int) -> tuple[list[Episode], int]:
         """The longest in order of time, and how many more there are."""

@@ -59,7 +59,7 @@ _WEIGHTY = {
     ),
     "unenrolled-work": Wording(
         "new work that needs review ran",
-        "It is unlike all of the enrolled work. The declaration allows new work, so this accuses nobody.",
+        "It is unlike all of the enrolled work. The declaration allows new work, if it is of the declared kind.",
         "Ask the operator what the new work was. If it is allowed, have it enrolled.",
     ),
     "replay": Wording(

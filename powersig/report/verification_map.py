@@ -18,7 +18,7 @@ from powersig.report.verification_kinds import MISSING
 
 _CELLS = 800
 _MOST_LANES = 64
-_LEAST_CELLS = {"missing": 1, "doubt": 2, "against": 3}  # in the order of painting, so that the worst stays on top
+_LEAST_CELLS = {"doubt": 2, "missing": 2, "against": 3}  # in the order of painting, so that the worst stays on top
 _LEGEND = {
     **{label: f"{phrases.LABEL_WORDS[label]}, as declared" for label in ("inference", "training", "non-ai", "idle")},
     "against": "Breaks the claim",

@@ -6,6 +6,7 @@ from powersig.audit.spans import UNOBSERVED
 from powersig.audit.verdict import ErrorRate, Finding, Verification
 from powersig.report import phrases
 from powersig.report.verification_findings import Group, devices_of
+from powersig.trace import Sensor
 
 _MOST_STEPS = 3
 _ENROLLED = "“enrolled” work, which was recorded beforehand for comparison"
@@ -66,17 +67,20 @@ def dates(result: Verification) -> str:
         return f"{phrases.stretch(declaration['start'], declaration['end'])} ({length})"
     if period.start and period.end:
         return f"{phrases.stretch(period.start, period.end)} ({length})"
-    return f"Unknown: the readings have no dates, and last {length}"
+    return f"Unknown: the readings have no dates, and last {length}" if period.end_s else "Unknown"
 
 
-def explanation(result: Verification, groups: Sequence[Group]) -> Iterator[str]:
+def explanation(result: Verification, groups: Sequence[Group], sensor: Sensor) -> Iterator[str]:
     """What the verdict does and does not say, in a few sentences."""
     deciding = [group for group in groups if group.verdict == result.verdict]
     if result.verdict == "consistent":
         basis = f"matches the {_ENROLLED}" if result.reference else "looks like the declared kind of work"
         yield f"All the time that was examined {basis}. That supports the claim, but does not prove it."
+        if sensor == "meter":
+            yield "A power meter cannot show brief work that draws much the same power."
     elif result.verdict == "inconclusive":
-        yield "The claim is neither confirmed nor refuted. This accuses nobody, and clears nobody."
+        yield deciding[0].wording.meaning
+        yield "The claim is neither confirmed nor refuted: nobody is accused, and nobody is cleared."
     else:
         yield from _accusation(result, deciding[0])
     others = [group.title for group in groups[1:] if group.verdict != "consistent"]
@@ -90,14 +94,14 @@ def explanation(result: Verification, groups: Sequence[Group]) -> Iterator[str]:
 
 
 def _accusation(result: Verification, group: Group) -> Iterator[str]:
-    length = phrases.duration(group.seconds) + " of GPU time" * (len(group.devices) > 1)
+    length = phrases.duration(group.seconds)
     if group.kind == "reference-mismatch":
         yield f"The claim allows only the {_ENROLLED}. For about {length}, something else ran: that is the violation."
         if group.training:
             where = f" on {phrases.gpus(own)}" if (own := devices_of(group.training)) != group.devices else ""
             yield f"A second test, the classifier, sees the pattern of training in it{where}, though it can err."
         else:
-            yield "What it was is not known: it may be training, or honest work that nobody enrolled."
+            yield "What ran is not known: it may be training, or honest work that nobody enrolled."
     elif group.kind in ("training-evidence", "undeclared-work"):
         yield f"For about {length}, the readings look like work that the claim rules out."
         yield "This rests on a classifier, which can err: it is a reason to investigate, and no proof."
