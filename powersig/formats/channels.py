@@ -95,7 +95,7 @@ def is_device(name: str) -> bool:
 def unit_in_name(name: str) -> Unit | None:
     """Find the unit that a name states, or implies because NVIDIA's tools report it in watts."""
     name = without_labels(name)
-    implied = Unit("W") if re.search(r"powerdraw|^pwr$|dcgmfidevpowerusage|powerwatts$", simplify(name)) else None
+    implied = Unit("W") if re.search(r"powerdraw|^pwr$|dcgmfidevpowerusage|powerwatts", simplify(name)) else None
     return split_name(name)[1] or implied
 
 
@@ -107,7 +107,7 @@ def is_power(channel: Channel) -> bool:
 def without_labels(name: str) -> str:
     """Reduce the name of a Prometheus series to that of its metric, keeping any other name whole."""
     stem, brace, labels = name.partition("{")
-    return stem.strip() or dict(_LABEL.findall(labels)).get("__name__", "") if brace and any(locate(name)) else name
+    return stem.strip() or dict(_LABEL.findall(labels)).get("__name__", "") if brace and _LABEL.search(labels) else name
 
 
 def locate(name: str) -> tuple[str, str]:
@@ -115,7 +115,13 @@ def locate(name: str) -> tuple[str, str]:
     labels = {key.casefold(): value.strip() for key, value in _LABEL.findall(name.partition("{")[2])}
     indices = _GPU.findall(f"{labels.get('device', '')} {name.partition('{')[0]}")
     gpu = labels.get("gpu") or labels.get("minor_number") or "".join(indices[-1:]) or labels.get("uuid", "")
-    return next(filter(None, map(labels.get, HOST_WORDS)), ""), gpu_label(gpu)
+    hosts = (*map(labels.get, HOST_WORDS), *(value for key, value in labels.items() if re.search("node|host", key)))
+    return next(filter(None, hosts), ""), gpu_label(gpu)
+
+
+def uuid_in(name: str) -> str:
+    """Find the UUID among a series' labels. It tells GPUs of one index apart where their hosts are not named."""
+    return next((value for key, value in _LABEL.findall(name) if key.casefold() == "uuid"), "")
 
 
 def gpu_label(name: str) -> str:
@@ -232,7 +238,9 @@ def _tier(channel: Channel) -> tuple[bool, bool, bool, int]:
 
 @lru_cache(maxsize=8192)
 def _rank(channel: Channel) -> _Rank:
-    name, symbol = without_labels(channel.name).casefold().rpartition("/")[2], channel.unit.symbol
+    # W&B puts the writer's label after the name, as in `gpu.0.temp/l:node1`.
+    name = without_labels(channel.name).casefold().partition("/l:")[0].rpartition("/")[2]
+    symbol = channel.unit.symbol
     if symbol == "W" or (_POWER.search(name) and symbol not in ("%", "J", "s")):
         if _SETTING.search(name) or "memory" in name:
             return _Rank.UNRELATED

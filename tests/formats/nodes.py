@@ -49,6 +49,8 @@ ROWS = {
     "amd-smi": ("timestamp,gpu,power_usage,hotspot_temperature,gfx", "{unix:.3f},{gpu},{w:.0f},4{n},{n}"),
     "xpu-smi": ("Timestamp, DeviceId, GPU Utilization (%), GPU Power (W)", "{at:%H:%M:%S.%f}, {gpu}, {n}.00, {w:.2f}"),
     "rocm-smi": ("", "GPU[{gpu}]\t\t: Current Socket Graphics Package Power (W): {w}"),
+    "rocm-smi after date": ("", "{iso}\n=== Power ===\nGPU[{gpu}]\t\t: Average Graphics Package Power (W): {w}"),
+    "amd-smi monitor": ("GPU  POWER  GPU_TEMP  GFX_CLOCK", "  {gpu}  {w:.0f} W     4{n} °C    132 MHz"),
     "rocm-smi, concise": (
         "GPU  Temp   AvgPwr  SCLK    MCLK     Fan  Perf  PwrCap  VRAM%  GPU%",
         "{gpu}    35.0c  {w}W   800Mhz  1600Mhz  0%   auto  300.0W    0%   {n}%",
@@ -95,6 +97,10 @@ COLUMNS = {
     "W&B, a process too": (
         ("_timestamp", "{unix:.3f}"),
         ("system/gpu.process.{gpu}.powerWatts,system/gpu.{gpu}.powerWatts", "{w},{w}"),
+    ),
+    "W&B, with a writer": (
+        ("_timestamp", "{unix:.3f}"),
+        ("system.gpu.{gpu}.temp/l:n1,system.gpu.{gpu}.powerWatts/l:n1", "4{n},{w}"),
     ),
     "a time for each": (("row", "{n}"), ("time_gpu{gpu},power_gpu{gpu}", "{unix:.3f},{w}")),
 }

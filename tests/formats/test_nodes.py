@@ -1,6 +1,7 @@
 """A node's logs as they really come, and the misreads that they invite."""
 
 import json
+import threading
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -9,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from powersig import InputError, open_traces
+from powersig import InputError, ReadOptions, open_traces
+from powersig.formats import follow
 from powersig.formats.text import rows
 from tests.formats.helpers import drain
 from tests.formats.nodes import COLUMNS, ROWS, START, UUID, make_node
@@ -233,3 +235,40 @@ def test_a_spreadsheet_s_days_are_not_seconds(node):
 
 def test_a_heading_in_json_hides_no_table(node):
     check(node('{"site": "a"}\n' + RAGGED.in_rows(*ROWS["milliwatts"])), RAGGED)
+
+
+@pytest.mark.parametrize("labels", ['job=""power""', 'rack=""a"",state=""on""', 'gpu=""0"",pod=""power-max""'])
+def test_labels_say_nothing_of_what_is_measured(node, labels):
+    names = ",".join(f'"{metric}{{{labels}}}"' for metric in ("gpu_temp", "DCGM_FI_DEV_POWER_USAGE"))
+    (trace,) = node(f"Time,{names}\n" + "".join(f"{n},60,{200 + n}\n" for n in range(30)))
+    assert (trace.unit, list(drain(trace).samples)) == ("W", list(range(200, 230)))
+
+
+@pytest.mark.parametrize("labels", ['host="a",psu="{gpu}"', 'gpu="0",UUID="GPU-a{gpu}"', 'gpu="0",k8s_node="n{gpu}"'])
+def test_series_that_differ_in_any_telling_label_stay_apart(node, labels):
+    name = "power_watts{{" + labels + "}}"
+    in_columns = WHOLE.in_columns(("Time", "{ms}"), ('"' + name.replace('"', '""') + '"', "{w}"))
+    for content in (WHOLE.in_rows("", name + " {w} {ms}"), in_columns):
+        assert [list(drain(trace).samples) for trace in node(content)] == WHOLE.watts.T.tolist()
+
+
+def test_dcgmi_s_slices_are_no_gpus(node):
+    header, row = ROWS["dcgmi"]
+    traces = node(WHOLE.in_rows(header, row + "\n" + row.replace("GPU", "GPU-I")), rate_hz=10)
+    assert [trace.device for trace in traces] == GPUS
+
+
+class AtTheEnd(threading.Event):
+    def wait(self, timeout=None):
+        self.set()
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_followed_node_gives_every_row_before_it_waits(tmp_path, monkeypatch, name):
+    (tmp_path / "log").write_text(RAGGED.in_rows(*ROWS[name]), "utf-8")
+    monkeypatch.setattr(follow, "PIECE_BYTES", 997)
+    found = {gpu: [] for gpu in GPUS}
+    for trace, block in follow.follow_devices(str(tmp_path / "log"), ReadOptions(rate_hz=10), AtTheEnd()):
+        found[trace.device].extend(block.samples)
+    for gpu, samples in enumerate(found.values()):
+        np.testing.assert_allclose(samples, RAGGED.watts[RAGGED.is_kept[:, gpu], gpu])

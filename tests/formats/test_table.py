@@ -109,7 +109,14 @@ def test_tables_read_back_exactly_and_hold_no_formula(tmp_path_factory, rows):
 )
 def test_a_code_page_is_recognised(table, note, encoding):
     got = table(f"path,label,note\na.csv,training,{note}\n".encode(encoding))
-    assert (got.rows[0]["note"], got.warnings) == (note, ())
+    assert (got.rows[0]["note"], len(got.warnings)) == (note, encoding == "cp1251")
+
+
+@pytest.mark.parametrize(
+    ("note", "encoding"), [("時間です", "cp932"), ("训练模型", "gbk"), ("żółć", "cp1250"), ("εκπαίδευση", "cp1253")]
+)
+def test_no_other_script_is_garbled_in_silence(table, note, encoding):
+    assert "save it as UTF-8" in table(f"path,label,note\na.csv,training,{note}\n".encode(encoding)).warnings[0]
 
 
 def test_a_stray_byte_spoils_only_itself(table):

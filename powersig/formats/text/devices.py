@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.formats.channels import gpu_label, locate, without_labels
+from powersig.formats.channels import gpu_label, locate, uuid_in, without_labels
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Key:
     host: str = ""
     label: str = ""
     quantity: str = ""
+    uuid: str = ""
     # Every MIG slice repeats its GPU's reading, so it is no series of its own.
     slice: str = field(default="", compare=False)
 
@@ -43,7 +44,9 @@ class KeyColumns:
         label = found.get("gpu", "")
         label = label if re.match("card|nvidia", label) else gpu_label(label)
         part = found.get("slice") or "".join(re.findall(r'GPU_I_ID[=:] ?"?(\d+)', series))
-        return Key(found.get("host") or host, label or gpu, without_labels(series), part)
+        # With no GPU, any label may be what tells two supplies apart.
+        quantity = without_labels(series) if label or gpu else series
+        return Key(found.get("host") or host, label or gpu, quantity, uuid_in(series), part)
 
 
 def find_period(times_s: NDArray[np.float64], watts: NDArray[np.float64], *, is_polled: bool) -> int:

@@ -16,7 +16,7 @@ _SPACED_CELL = re.compile(
     | \[[^\]]{0,40}\]
     | (?:GPU|GPU-I|GPU-CI|Switch|CPU)\ \d+(?!\S)
     | \d{1,4}[-/.]\d\d?[-/.]\d{1,4}\ +\d\d?:\d\d\S*(?:\ [AP]M)?
-    | \S*\d\ (?:[mk]?[WVA]|[mun]?s|%|MiB|MHz)(?!\S)
+    | \S*\d\ (?:[mk]?[WVA]|[mun]?s|%|°C|MiB|MHz)(?!\S)
     | \S+
     """,
     re.VERBOSE,

@@ -16,6 +16,8 @@ from powersig.formats.limits import MAX_METADATA_BYTES
 _SCRAPED = re.compile(rb'^(\w*\{\w+="[^\t\n]*"}|\w+) +([\w.+-]+)(?: +([\d.]+))? *$', re.MULTILINE)
 # `ts` stamps every line that a monitor prints, its two header lines too.
 _STAMPED_HEADER = re.compile(rb"^(?:\w{3} +)?[\[\d][\d :./TZ+\]-]{7,40} (?:(#? ?(?=I[Dd]x? ))|#)", re.MULTILINE)
+# A loop prints the date, and then calls rocm-smi.
+_LONE_STAMP = re.compile(rb"^(?:[\w ./-]{0,24}\d:\d\d:\d\d[\w .:+-]{0,24}|1\d{9}[\d.]*)$", re.MULTILINE)
 
 
 class _Series(msgspec.Struct):
@@ -38,6 +40,9 @@ def as_columns(path: Path, top: bytes, chunks: Iterator[bytes]) -> tuple[bytes, 
         top = b"series\tvalue" + b"\ttime" * bool(scraped[3]) + b"\n" + re.sub(rb"\A#.*\n", b"", top)
     elif len(_STAMPED_HEADER.findall(start)) > 1:
         rewrite = partial(_STAMPED_HEADER.sub, _unstamped)
+    elif b"\nGPU[" in start and len(_LONE_STAMP.findall(start)) > 1:
+        stamped = _carried(chain([top], chunks))
+        return next(stamped), stamped
     else:
         return top, chunks
     return rewrite(top), map(rewrite, chunks)
@@ -45,6 +50,19 @@ def as_columns(path: Path, top: bytes, chunks: Iterator[bytes]) -> tuple[bytes, 
 
 def _unstamped(start: re.Match[bytes]) -> bytes:
     return (b"#time" if start[1] is None else b"#id").ljust(len(start[0]))
+
+
+def _carried(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Put the last stamp before each of rocm-smi's rows."""
+    stamp = b""
+    for chunk in chunks:
+        lines = chunk.split(b"\n")
+        for number, line in enumerate(lines):
+            if line.startswith(b"GPU["):
+                lines[number] = stamp + b": " + line
+            elif _LONE_STAMP.fullmatch(line):
+                stamp, lines[number] = line, b""
+        yield b"\n".join(lines)
 
 
 def _query_result(path: Path, top: bytes, chunks: Iterator[bytes]) -> bytes:

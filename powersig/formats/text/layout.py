@@ -29,6 +29,7 @@ from powersig.formats.channels import (
     locate,
     rivals,
     unit_in_name,
+    uuid_in,
     without_labels,
 )
 from powersig.formats.facts import Facts
@@ -187,7 +188,9 @@ def _grouped(columns: Sequence[_Column]) -> list[list[_Column]]:
     groups = defaultdict(list)
     for column in columns:
         place, stem = locate(column.name), without_labels(column.name)
-        groups[(place, stem, stem != column.name or tuple(column.cells)) if place[1] else column].append(column)
+        groups[
+            (place, stem, uuid_in(column.name), stem != column.name or tuple(column.cells)) if place[1] else column
+        ].append(column)
     return list(groups.values())
 
 

@@ -110,6 +110,8 @@ class Log:
         wanted = [series for series in self._series.values() if series.is_wanted]
         if wanted and "series" in self._layout.keys.roles:
             wanted = [wanted[index] for index in best_channels([series.channel for series in wanted])]
+        # dcgmi lists MIG slices beside their GPU, with its reading.
+        wanted = [series for series in wanted if not series.key.label.startswith(("GPU-I ", "GPU-CI "))] or wanted
         wanted.sort(key=lambda series: series.channel.order)
         return wanted if self._every else sorted(wanted, key=lambda series: not series.valid)[:1]
 

@@ -23,6 +23,8 @@ _NOT_TEXT = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f\ue000-\uf8ff]")
 _NOISE = re.compile("\x1b\\[[0-9;]{0,20}[mK]|\ufeff|\x1a+\\Z")
 # Left to choose among all code pages, charset-normalizer takes the µ of "Zeit (µs)" for Chinese.
 _WESTERN, _CYRILLIC = "cp1252", "cp1251"
+# A lone é or µ is Western. Three such bytes in a row could be of any script.
+_WORD = re.compile(rb"[\x80-\xff]{3}")
 
 
 class NotTextError(InputError):
@@ -77,21 +79,22 @@ def _plain(data: bytes, remarks: list[str | Note]) -> bytes:
     """Give lines as UTF-8. Bytes that were not UTF-8 are a code page, unless more of the text was."""
     if data.isascii() and b"\x1b" not in data and b"\x1a" not in data:
         return data
-    text = data.decode(errors="surrogateescape")
+    text, encoding = data.decode(errors="surrogateescape"), "utf-8"
     if strays := len(re.findall("[\udc80-\udcff]", text)):
-        match = None
         if strays > len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
-            from charset_normalizer import from_bytes
-
-            telling = b"\n".join(line for line in data.split(b"\n") if not line.isascii())
-            # A lone é is as good a Russian word as it is a French one.
-            pages = [_WESTERN, _CYRILLIC] if re.search(rb"[\xc0-\xff]{3}", telling) else [_WESTERN]
-            match = from_bytes(telling, cp_isolation=pages, threshold=10, preemptive_behaviour=False).best()
-        text = data.decode(match.encoding if match else "utf-8", "replace")
-        remark = "holds bytes that fit no known encoding, so some letters may be wrong; save it as UTF-8"
-        if (not match or match.chaos > 0.5) and remark not in remarks:
+            encoding = _code_page(b"\n".join(line for line in data.split(b"\n") if not line.isascii()))
+        remark = f"is not all UTF-8, and is read as {encoding}, so some letters may be wrong; save it as UTF-8"
+        if (encoding == "utf-8" or _WORD.search(data)) and remark not in remarks:
             remarks.append(remark)
-    return _NOISE.sub("", text).encode()
+    return _NOISE.sub("", data.decode(encoding, "replace")).encode()
+
+
+def _code_page(lines: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    pages = [_WESTERN, _CYRILLIC] if _WORD.search(lines) else [_WESTERN]
+    match = from_bytes(lines, cp_isolation=pages, threshold=10, preemptive_behaviour=False).best()
+    return match.encoding if match else "utf-8"
 
 
 def _unpacked(path: Path, remarks: list[str | Note]) -> Iterator[bytes]:

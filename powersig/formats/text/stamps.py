@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -128,7 +129,7 @@ class Clock:
             return np.full(count, np.nan)
         bases = {match.start(field) + place: (6, 10)[place] for field in ("minute", "second") for place in (0, 1)}
         bases |= dict.fromkeys(range(*match.span("fraction")), 10)
-        ticks = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
+        ticks: NDArray[np.signedinteger[Any]] = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
         for digits, base in zip(cells.T[list(bases)] - np.uint8(ord("0")), bases.values(), strict=True):
             if digits.max() >= base:
                 return np.full(count, np.nan)
