@@ -95,7 +95,9 @@ def test_a_list_gives_nodes_their_own_files_and_terms(site, tmp_path):
         f"Node;Path;Declared;Reference;Timezone;Note\nfolder;days;d.json;;Europe/Berlin;\nstored;stored;;;;\n"
         f"rows;days\\1.csv;;;;rack 4\nrows;days/0.csv;inference,idle;;;\nhot;{site}/n17.csv;;hot.json;;\n"
     )
-    found = {each.node: each for each in fleet(tmp_path / "nodes.csv").nodes}
+    result = fleet(tmp_path / "nodes.csv")
+    found = {each.node: each for each in result.nodes}
+    assert result.warnings[0].endswith("the column 'note' is not read")
     assert {each.verdict for each in found.values()} == {"consistent"} and len(found) == 4
     assert (found["folder"].site, found["folder"].period_covered) == ("Berlin", 1)
     assert (found["rows"].period.end_s, "idle" in found["rows"].claim) == (600, True)
@@ -143,6 +145,7 @@ def test_a_log_that_is_handed_in_for_two_nodes_clears_neither_fleet_nor_overwrit
     ("table", "cause"),
     [
         ("node,path,referense\na,b,c\n", "unknown column 'referense'"),
+        ("node,path,channel\na,b,1\n", "manifest of the node's own"),
         ("node,path\n", "no rows"),
         ("node,path\n,b\n", "line 2: names no node"),
         ("node,path,declared\na,b,inference\na,c,training\n", "more than one `declared`"),

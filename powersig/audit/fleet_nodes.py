@@ -4,7 +4,8 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from powersig.audit.declaration import Declared
@@ -17,7 +18,8 @@ from powersig.formats.faults import listing, reading
 from powersig.trace import ReadOptions
 
 _TERMS = ("declared", "reference", "timezone")
-_COLUMNS = ("node", "path", *_TERMS, "note")
+_COLUMNS = ("node", "path", *_TERMS)
+_OF_MANIFESTS = ("device", *(each.name for each in fields(ReadOptions)))
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ def list_nodes(inputs: Iterable[str | os.PathLike[str]]) -> tuple[list[FleetNode
     nodes, warnings, single = list[FleetNode](), list[str](), list[Path]()
     for path in map(Path, inputs):
         if table := _list_in(path):
+            warnings += [f"{path}: {warning}" for warning in (*table.warnings, *_unread_columns(table))]
             nodes += _listed(table)
-            warnings += [f"{path}: {warning}" for warning in table.warnings]
         else:
             single.append(path)
     stems = Counter(map(_stem, single))
@@ -69,11 +71,18 @@ def _list_in(path: Path) -> Table | None:
     return None
 
 
+def _unread_columns(table: Table) -> Iterator[str]:
+    """A site's inventory has columns of its own. One that was meant to change an audit must not be passed over."""
+    for name in (name for name in table.columns if name not in _COLUMNS):
+        if name in _OF_MANIFESTS:
+            raise InputError(table.source, f"has the column {name!r}", "Put that in a manifest of the node's own")
+        for meant in get_close_matches(name, _TERMS, 1):
+            raise InputError(table.source, f"has the unknown column {name!r}", f"Call it `{meant}`, or remove it")
+        yield f"the column {name!r} is not read"
+
+
 def _listed(table: Table) -> Iterator[FleetNode]:
     """The rows of one node are one audit, so they cannot disagree about its terms."""
-    if unknown := [name for name in table.columns if name not in _COLUMNS]:
-        mend = f"Use only {', '.join(_COLUMNS)}. What concerns one recording goes in its node's own manifest"
-        raise InputError(table.source, f"has the unknown column {unknown[0]!r}", mend)
     if not table.rows:
         raise InputError(table.source, "has a header and no rows", "Add a row for each node")
     folder, rows = Path(table.source).absolute().parent, defaultdict[str, list[dict[str, str]]](list)

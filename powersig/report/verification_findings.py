@@ -1,7 +1,7 @@
 """Put an audit's findings on its axis of time, and merge those that are alike."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -87,9 +87,13 @@ class Group:
         shown = [Episode(when, tuple(devices_of(own)), own[0].seconds) for when, own in longest]
         return shown, len(alike) - len(shown)
 
-    def listed(self, most: int) -> list[Occurrence]:
-        """The longest, with the classifier's, in order of time."""
-        return sorted([*self.occurrences[:most], *self.training[:most]], key=lambda each: each.interval or (0, 0))
+    def listed(self, most: int) -> Iterator[list[Occurrence]]:
+        """The longest, and then the classifier's. Those that differ only in their GPU come together."""
+        for occurrences in (self.occurrences, self.training):
+            alike = defaultdict[tuple[str, str, str, Interval | None], list[Occurrence]](list)
+            for each in occurrences:
+                alike[each.finding.kind, each.finding.detail, each.finding.source, each.interval].append(each)
+            yield from sorted(list(alike.values())[:most], key=lambda own: own[0].interval or (0, 0))
 
     def examples(self, most: int) -> list[Finding]:
         """One finding for each of the first few details. Those of one device differ only in their numbers."""

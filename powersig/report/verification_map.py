@@ -86,9 +86,8 @@ def _mostly(device: DeviceVerdict, declared: Sequence[str], cells_per_s: float) 
     for each in device.activity:
         state = each.label if each.label in declared else "missing" if each.label == UNOBSERVED else "stray"
         start, end = max(each.start_s * cells_per_s, 0), min(each.end_s * cells_per_s, _CELLS)
-        edges = np.arange(math.floor(start), math.ceil(end) + 1)
-        if len(edges) > 1:
-            filled[_STATES.index(state), edges[0] : edges[-1]] += np.diff(np.clip(edges, start, end))
+        for cell in range(math.floor(start), math.ceil(end)):
+            filled[_STATES.index(state), cell] += min(end, cell + 1) - max(start, cell)
     filled[_STATES.index("missing")] += np.maximum(1 - filled.sum(axis=0), 0)
     return np.asarray(filled.argmax(axis=0))
 
