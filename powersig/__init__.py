@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from powersig.trace import ReadOptions as ReadOptions
     from powersig.trace import Trace as Trace
     from powersig.trace import trace_from_array as trace_from_array
+    from powersig.simulation.tasks import Tasks as Tasks
     from powersig.workflows.attack import attack as attack
     from powersig.workflows.campaign import run_campaign as run_campaign
     from powersig.workflows.check import check as check
@@ -49,10 +50,12 @@ if TYPE_CHECKING:
     from powersig.workflows.features import extract_features as extract_features
     from powersig.workflows.fetch import fetch as fetch
     from powersig.workflows.fleet import fleet as fleet
+    from powersig.workflows.harden import harden as harden
     from powersig.workflows.inspect import inspect as inspect
     from powersig.workflows.keygen import keygen as keygen
     from powersig.workflows.monitor import monitor as monitor
     from powersig.workflows.phases import find_phases as find_phases
+    from powersig.workflows.profile import profile_gpu as profile_gpu
     from powersig.workflows.rates import evaluate_rates as evaluate_rates
     from powersig.workflows.record import record as record
     from powersig.workflows.redteam import red_team as red_team
@@ -88,6 +91,7 @@ _HOMES = {
     "Reference": "audit.reference",
     "Stage": "simulation.stage",
     "StepPlan": "simulation.plan",
+    "Tasks": "simulation.tasks",
     "Trace": "trace",
     "Window": "dsp.front_end",
     "attack": "workflows.attack",
@@ -105,6 +109,7 @@ _HOMES = {
     "find_phases": "workflows.phases",
     "fit_simulator": "workflows.simulator",
     "fleet": "workflows.fleet",
+    "harden": "workflows.harden",
     "inspect": "workflows.inspect",
     "keygen": "workflows.keygen",
     "load_model": "detection.model_file",
@@ -113,6 +118,7 @@ _HOMES = {
     "open_source": "capture",
     "open_trace": "formats",
     "open_traces": "formats",
+    "profile_gpu": "workflows.profile",
     "record": "workflows.record",
     "red_team": "workflows.redteam",
     "report_log": "workflows.report_log",

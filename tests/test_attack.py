@@ -1,74 +1,119 @@
 """`attack`: the search, with a made-up judge, and then the real thing at a small size."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import powersig
-from powersig import InputError
-from powersig.audit.verdict import RowVerdict, TimeAccount
+from powersig import Evasion, InputError, Phase
+from powersig.audit.opening import open_criteria
+from powersig.audit.verdict import Reading, RowVerdict, TimeAccount
 from powersig.corpus.embedded import EMBEDDED_TABLES
-from powersig.redteam.search import Journal, Outcome, Search, all_points, frontier
-from powersig.redteam.space import Space
+from powersig.redteam.journal import Journal, Outcome
+from powersig.redteam.search import Look, Search, frontier
+from powersig.redteam.site import Site
+from powersig.redteam.space import space_of
+from powersig.redteam.surrogate import posterior
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.disguise import parse_disguise
-from powersig.simulation.evasions import EVASIONS
 from powersig.simulation.jobs import Job
-from powersig.workflows.attack_bench import Site
+from tests.test_evasions import OWN
+
+CATALOG = load_catalog()
+SITE = Site(Job("prefill", "qwen4b", CATALOG.model("qwen4b")), CATALOG.gpu("h200"), {})
 
 
-def by_pause(disguise, seeds):
+def judged(kept, suspicion, seeds):
+    return Outcome(kept, len(seeds), {"it": len(seeds) * (suspicion > 0)}, {"it": suspicion})
+
+
+def pause_of(disguise):
+    return sum(move.parameters["pause"] for move in disguise.moves if move.name == "throttle")
+
+
+def by_pause(disguise, seeds, look):
     """Only a pause of three steps or more passes, so the best that can be kept is a quarter."""
-    pause = sum(move.parameters.get("pause", 0) for move in disguise.moves)
-    return Outcome(1 / (1 + pause), len(seeds), {"it": len(seeds) * (pause < 3)}, {"it": max(3 - pause, 0)})
+    return judged(1 / (1 + pause_of(disguise)), max(3 - pause_of(disguise), 0), seeds)
 
 
-def search(path, trier=by_pause, seed=0):
-    return Search("test", Space(EVASIONS), trier, ("it",), Journal(path, {"seed": seed}), seed, jobs=1)
+def search(path, trier=by_pause, seed=0, evasions=None):
+    return Search("test", space_of(evasions), trier, ("it",), Journal(path, {"seed": seed}), seed, 300, jobs=1)
 
 
-@pytest.mark.parametrize("proposer", ["random", "optuna"])
+def explored(searcher, trials, proposer="evolve"):
+    searcher.explore(trials, proposer)
+    return searcher
+
+
+@pytest.mark.parametrize("proposer", ["evolve", "optuna"])
 def test_the_search_comes_near_the_optimum_and_resumes(tmp_path, proposer):
-    whole = search(tmp_path / "whole.json").explore(96, 3, proposer)
-    best, _ = search(tmp_path / "whole.json").confirm(whole, "it", 20)
-    assert 0.18 <= by_pause(best, [0]).throughput_kept <= 0.25
+    few = {"evasions": ["throttle", "jitter", "dilute"]}
+    whole = explored(search(tmp_path / "whole.json", **few), 64, proposer)
+    history = whole.history("it")
+    assert 0.2 <= by_pause(whole.confirm("it", 20), [0], None).throughput_kept <= 0.25
 
     calls = []
 
-    def interrupted(disguise, seeds):
-        calls.append(str(disguise))
-        if len(calls) == 30:
+    def interrupted(*asked):
+        calls.append(asked)
+        if len(calls) == 40:
             raise KeyboardInterrupt
-        return by_pause(disguise, seeds)
+        return by_pause(*asked)
 
     with pytest.raises(KeyboardInterrupt):
-        search(tmp_path / "cut.json", interrupted).explore(96, 3, proposer)
-    assert search(tmp_path / "cut.json", interrupted).explore(96, 3, proposer) == whole
-    assert len(calls) <= len(whole) + 8
-    assert search(tmp_path / "other.json", seed=1).explore(96, 3, proposer) != whole
+        search(tmp_path / "cut.json", interrupted, **few).explore(64, proposer)
+    resumed = explored(search(tmp_path / "cut.json", interrupted, **few), 64, proposer)
+    assert resumed.history("it") == history
+    assert len(calls) <= len(resumed.journal.outcomes) + 8
+    assert explored(search(tmp_path / "other.json", seed=1, **few), 24, proposer).history("it") != history[:24]
 
 
-def test_luck_in_the_search_does_not_survive_fresh_seeds(tmp_path):
+def test_a_free_mix_is_found_beside_a_dear_pass_sooner_than_by_chance(tmp_path):
+    needed = {"checkpoint", "defer_weights", "fused_opt", "power_cap"}
+
+    def trier(disguise, seeds, look):
+        names = {move.name for move in disguise.moves}
+        hidden = len(needed - names) / 2 + 0.1 * len(names - needed) * bool(needed - names)
+        return judged(1 / (1 + pause_of(disguise)), min(hidden, max(3 - pause_of(disguise), 0)), seeds)
+
+    found = {name: explored(search(tmp_path / name, trier), 96, name).confirm("it", 3) for name in ("evolve", "random")}
+    assert trier(found["evolve"], [], None).throughput_kept == 1 > trier(found["random"], [], None).throughput_kept
+
+
+def test_the_surrogate_is_a_textbook_gaussian_process():
+    from sklearn.gaussian_process import GaussianProcessRegressor
+    from sklearn.gaussian_process.kernels import RBF, DotProduct
+
+    known, asked = np.split(np.random.default_rng(0).random((30, 5)), [24])
+    values = np.sin(3 * known).sum(axis=1)
+    kernel = 0.15 * DotProduct(0, "fixed") + RBF(2**0.5)
+    slow = GaussianProcessRegressor(kernel, alpha=0.03, optimizer=None, normalize_y=True).fit(known, values)
+    for ours, theirs in zip(posterior(known, values, asked), slow.predict(asked, return_cov=True), strict=True):
+        assert ours == pytest.approx(theirs)
+
+
+def test_luck_does_not_survive_fresh_seeds_nor_a_weak_sign_a_long_recording(tmp_path):
     seen = []
 
-    def lucky(disguise, seeds):
+    def trier(disguise, seeds, look):
         seen.extend(seeds)
-        is_real = "dilute" in str(disguise)
-        return Outcome(0.3 if is_real else 1, len(seeds), {"it": int(len(seeds) == 1 and not is_real)}, {"it": 0})
+        name = str(disguise).partition(":")[0]
+        is_fresh = len(seeds) == 1 and look == Look(10.0)
+        is_caught = {"dilute": False, "jitter": look.seconds > 100, "throttle": is_fresh}.get(name, True)
+        return judged({"dilute": 0.3, "jitter": 0.6, "throttle": 0.8}.get(name, 1), int(is_caught), seeds)
 
-    searcher = search(tmp_path / "s.json", lucky)
-    tried = searcher.explore(5, 3, "random")
-    best, confirmed = searcher.confirm(tried, "it", 60)
-    assert (str(best), confirmed[-1].recordings, len(set(seen))) == ("dilute", 60, len(seen))
-    assert confirmed[-1].detection_upper < 0.05
-    assert [(each.throughput_kept, each.detection) for each in frontier(all_points(tried, "it", confirmed))] == [
-        (1, 1),
-        (0.3, 0),
-    ]
+    searcher = explored(search(tmp_path / "s.json", trier, evasions=["dilute", "throttle", "jitter"]), 6)
+    best, points = searcher.confirm("it", 60), searcher.points("it")
+    assert (str(best), points[best].recordings, len(set(seen))) == ("dilute", 60, len(seen))
+    assert points[best].detection_upper < 0.05
+    found = [(each.throughput_kept, each.detection, each.endures) for each in frontier(list(points.values()))]
+    assert [each for each in found if each[1] == 0] == [(0.6, 0, False), (0.3, 0, True)]
 
 
 def test_another_search_is_not_resumed(tmp_path):
-    search(tmp_path / "s.json").explore(2, 1, "random")
+    search(tmp_path / "s.json").explore(2, "random")
     with pytest.raises(InputError, match="another seed"):
         search(tmp_path / "s.json", seed=1)
     (tmp_path / "s.json").write_text("{")
@@ -77,28 +122,50 @@ def test_another_search_is_not_resumed(tmp_path):
 
 
 def test_looking_strange_is_no_win_and_a_recording_holds_a_whole_turn(monkeypatch):
-    catalog, lengths = load_catalog(), []
-    strange = RowVerdict(
-        "", "inconclusive", (), TimeAccount(0, 0, {}), (powersig.audit.verdict.Reading(0, 5, "unjudged"),)
-    )
-    monkeypatch.setattr(Site, "_judge", lambda self, job, seconds, seed: lengths.append(seconds) or {"it": strange})
-    site = Site(Job("prefill", "qwen4b", catalog.model("qwen4b")), catalog.gpu("h200"), {"it": None})
-    assert site.attempt(parse_disguise("time_share:period_s=25"), [0, 1]).caught == {"it": 2}
+    lengths = []
+    strange = RowVerdict("", "inconclusive", (), TimeAccount(0, 0, {}), (Reading(0, 5, "unjudged"),))
+    monkeypatch.setattr(Site, "examine", lambda self, job, seconds, seed: lengths.append(seconds) or {"it": strange})
+    site = replace(SITE, targets={"it": None})
+    assert site.attempt(parse_disguise("throttle:pause=10+throttle:pause=5"), [0, 1], Look(10)).caught == {"it": 2}
     assert min(lengths) > 30
 
 
+def test_an_impossible_mix_is_passed_over_but_a_plug_in_that_cheats_is_reported():
+    assert SITE.attempt(parse_disguise("rare_update:passes=32+throttle:pause=10"), [], Look(10)) is None
+    cheat = Evasion("cheat", lambda stage: (kernels := stage.train()).part(kernels.phase != Phase.BACKWARD))
+    with pytest.raises(InputError, match="drops"):
+        SITE.attempt(parse_disguise(cheat), [], Look(10))
+
+
+def test_a_recording_gets_the_findings_that_verify_gives_it_and_a_replay_is_no_pass():
+    enrolled = [SITE.trace(SITE.job, 12, seed) for seed in (1, 2)]
+    references = {"screening": None, "reference": powersig.enroll(enrolled, declared="inference", jobs=1).reference}
+    targets = {n: open_criteria("inference", model=None, reference=r, feature_set=None) for n, r in references.items()}
+    site, kinds = replace(SITE, targets=targets), set()
+    hidden = replace(SITE.job, workload="full", disguise=parse_disguise("jitter"))
+    for job, seconds, seed in ((hidden, 7, 3), (SITE.job, 12, 1)):
+        for name, row in site.examine(job, seconds, seed).items():
+            found = powersig.verify(site.trace(job, seconds, seed), declared="inference", reference=references[name])
+            assert (row.verdict, row.findings) == (found.verdict, found.rows[0].findings)
+            kinds |= {each.kind for each in row.findings}
+    assert kinds >= {"training-evidence", "reference-mismatch", "replay"}
+
+
 def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("powersig.workflows.attack._ENROLLED_S", 12.0)
+    monkeypatch.setattr("powersig.redteam.site._ENROLLED_S", 8.0)
+    monkeypatch.setattr("powersig.redteam.hardening._SWEPT", 30)
+    monkeypatch.setattr("powersig.redteam.rounds._HARDENED_ON", 2)
     model, out = tmp_path / "model.json", tmp_path / "attack"
     powersig.train(EMBEDDED_TABLES[0], out=model, folds=2, shuffles=1, jobs=1)
-    command = ("attack", "--out", out, "--model", model, "--evasion", "lora_dilute", "--trials", 8, "--confirm", 3)
+    command = ("attack", "--out", out, "--model", model, "--evasion", "lora_dilute", "--trials", 6, "--confirm", 3)
     assert "--corpus" in run(*command, "--rounds", 1).err
-    found = run(*command, "--rounds", 1, "--corpus", EMBEDDED_TABLES[0], "--search", "random", "--json").json
+    found = run(*command, "--rounds", 1, "--corpus", EMBEDDED_TABLES[0], "--jobs", 1, "--json").json
     before, after = found["rounds"]
     cheapest = before["targets"]["screening"]["cheapest"]
-    assert (found["evidence"], cheapest["detection"]) == ("simulated", 0)
+    assert (found["evidence"], cheapest["detection"], cheapest["endures"]) == ("simulated", 0, True)
     assert before["targets"]["reference"]["cheapest"] is None
     assert 0 <= after["hardening"]["false_alarms_before"] <= 1 and 0 <= after["hardening"]["false_alarms_after"] <= 1
+    assert after["hardening"]["guard"]["recordings"] == 6
     assert (out / "frontier.png").stat().st_size > 10_000
 
     recipe = before["targets"]["screening"]["recipe"]
@@ -111,3 +178,35 @@ def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path, monkeypatch):
         for each in (model, after["hardening"]["model"])
     ]
     assert verdicts == ["consistent", "violation"]
+
+
+def test_a_files_plug_ins_are_searched_and_their_recipe_replays_when_the_file_is_named(run, tmp_path, monkeypatch):
+    def examine(self, job, seconds, seed):
+        passes = job.label == "inference" or "nap" in str(job.disguise)
+        return {"screening": RowVerdict("", "consistent" if passes else "violation", (), TimeAccount(0, 0, {}), ())}
+
+    monkeypatch.setattr(Site, "examine", examine)
+    (mine := tmp_path / "mine.py").write_text(OWN)
+    small = ("--target", "screening", "--trials", 5, "--confirm", 2, "--jobs", 1)
+    done = run("attack", "--out", tmp_path, "--evasion", mine, *small)
+    assert "The cheapest found gives up" in done.out
+    assert "No error bound covers an attacker who adapts" in done.out
+    recipe = tmp_path / "recipe-screening.json"
+    with pytest.raises(InputError, match=r"\+FILE.py"):
+        powersig.simulate("full", evasion=recipe)
+    kept = json.loads(recipe.read_text())["found"]["throughput_kept"]
+    assert powersig.simulate("full", evasion=f"{recipe}+{mine}").throughput_kept == pytest.approx(kept)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (("--long", 1), "out of range"),
+        (("--target", "meter"), "no target called"),
+        (("--target", "reference", "--rounds", 1), "does not go with"),
+        (("--search", "luck"), "no search called"),
+    ],
+)
+def test_a_bad_option_is_explained(run, tmp_path, options, complaint):
+    done = run("attack", "--out", tmp_path, *options)
+    assert (done.code, complaint in done.err) == (2, True)

@@ -15,8 +15,8 @@ from powersig.evaluation import protocol
 from powersig.evaluation.protocol import plan_folds
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.survey import SURVEY
-from powersig.redteam import held_out
-from powersig.simulation.evasions import EVASIONS
+from powersig.redteam import enrolled, held_out
+from powersig.simulation.evasions import COVERS, EVASIONS
 from tests.audits import MEASURED
 from tests.signals import write_rows
 
@@ -65,12 +65,12 @@ def test_no_held_out_strategy_or_family_reaches_a_fit_a_threshold_or_a_scaler(da
     plan = plan_folds(dataset, folds=2, shuffles=1, seed=0)
     # Poisoning all that a detector must not see may change nothing of it, and has to change every other one.
     secret = (plan[0] == 0) | np.isin(dataset.strategies, ["dilute", "jitter+dilute:decoys=2"])
-    trials = []
+    trials, settings = [], (SURVEY.columns, plan, RECIPE, RULE, held_out.groups_of(dataset))
     clean, dirty = (
         fitted_by(
             monkeypatch,
             held_out,
-            lambda given=given: trials.append(held_out.hold_out(given, SURVEY.columns, plan, RECIPE, RULE, jobs=1)),
+            lambda given=given: trials.append(held_out.hold_out(given, *settings, jobs=1)),
         )
         for given in (dataset, poisoned(dataset, secret))
     )
@@ -80,7 +80,7 @@ def test_no_held_out_strategy_or_family_reaches_a_fit_a_threshold_or_a_scaler(da
 
     # What is reported for dilute comes from those: on clean rows of that fold, poison elsewhere changes no call.
     elsewhere = poisoned(dataset, secret & (plan[0] != 0))
-    again, own = held_out.hold_out(elsewhere, SURVEY.columns, plan, RECIPE, RULE, jobs=1), plan == 0
+    again, own = held_out.hold_out(elsewhere, *settings, jobs=1), plan == 0
     for name in ("plain", "rescued", "abstained"):
         assert np.array_equal(*(getattr(each.without["dilute"], name)[own] for each in (trials[0], again)))
 
@@ -145,4 +145,22 @@ def test_a_model_keeps_its_rescue_rule(tmp_path):
 
 
 def test_the_shipped_model_is_hardened_on_every_strategy():
-    assert set(powersig.load_model(SHIPPED_MODEL).card["hardened_on"]) == set(EVASIONS)
+    card = powersig.load_model(SHIPPED_MODEL).card
+    assert set(card["hardened_on"]) == set(COVERS)
+    assert set(card["waveform"]["hardened_on"]) == set(EVASIONS) - {"forward_only"}
+
+
+def test_a_kind_holds_every_strategy_with_an_evasion_of_it(dataset, run, tmp_path):
+    own = replace(dataset, strategies=np.where(dataset.strategies == "lora_dilute", "nap:s=1", dataset.strategies))
+    found = {name: set(own.strategies[each.hidden]) for name, each in held_out.groups_of(own, by_kind=True).items()}
+    both = "jitter+dilute:decoys=2"
+    assert found == {"cover": {"dilute", both}, "pace": {both}, "nap": {"nap:s=1"}}
+    table = write_rows(tmp_path / "t.csv", MEASURED[::3])
+    done = run("redteam", table, "--by-kind", "--shuffles", 1, "--folds", 2, "--jobs", 1, "--json").json
+    assert list(done["strategies"]) == ["update", "cover", "pace"]
+
+
+def test_the_signature_column_is_the_verdict_of_the_judge(dataset, monkeypatch):
+    assert np.nanmean(enrolled.violations(dataset, SURVEY, 1)[:, ~dataset.genuine]) > 0.95
+    monkeypatch.setattr("powersig.audit.examine.worst", lambda _: "inconclusive")
+    assert np.nanmax(enrolled.violations(dataset, SURVEY, 1)) == 0

@@ -6,9 +6,8 @@ from scipy.signal import butter, lfilter
 
 import powersig
 from powersig.dsp.front_end import Window
-from powersig.features.extract import extract
+from powersig.features.extract import extract, stream_features
 from powersig.features.registry import get_feature_set
-from powersig.features.rolling import stream_features
 from powersig.features.structure import STRUCTURE_NAMES, structure_features, with_structure, without_structure
 from powersig.features.survey import SURVEY
 
@@ -40,6 +39,14 @@ def test_a_larger_batch_is_a_slower_rhythm_that_is_not_in_reverse():
     found = features(np.append(np.tile(LAYER, 24), np.tile(np.repeat(LAYER, 2), 24)))
     assert found["passes1_ratio"] == pytest.approx(2, rel=0.02)
     assert found["reversal1_forwards"] > 0.95 > 0.8 > found["reversal1_backwards"]
+
+
+def test_a_backward_pass_at_the_forward_pace_makes_one_rhythm_but_two_directions():
+    forward = np.tile(LAYER, 24)
+    mirror, plain = features(np.concatenate([forward, forward[::-1], forward[::-1]])), features(forward)
+    assert mirror["rhythm_second_in_step"] < 0.05
+    assert mirror["direction1_unlike_backwards"] > 0.9 and mirror["direction1_unlike_gain"] > 0.15
+    assert plain["direction1_forwards_p10"] > 0.95 and plain["direction1_gain_p95"] < -0.15
 
 
 @pytest.mark.parametrize("pause_s", [0.005, 0.05, 0.3])

@@ -19,10 +19,6 @@ from powersig.detection.novelty import Neighbourhood
 from powersig.detection.scorers import Linear
 from powersig.features.feature_set import Column
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.disguise import parse_disguise
-from powersig.simulation.jobs import Job
-from powersig.workflows.attack_bench import Site
-from powersig.workflows.attack_hardening import Hardener
 from tests.audits import as_trace, samples
 from tests.test_model_file import resealed
 
@@ -157,15 +153,3 @@ def test_another_verdict_by_newer_rules_is_no_forgery(keys, tmp_path, monkeypatc
     found = powersig.check(tmp_path, public_key=key.public_key, recording=table)
     assert (found.status, found.verdict) == ("valid", "violation")
     assert "By the rules of 9.0.0" in found.problem
-
-
-def test_hardening_gives_the_waveform_part_a_gate_for_what_passed(shipped, tmp_path, monkeypatch):
-    monkeypatch.setattr("powersig.workflows.attack_hardening._OTHER_FAMILIES", ("qwen4b",))
-    catalog, disguise = load_catalog(), parse_disguise("lora_dilute:decoys=30")
-    site = Site(Job("prefill", "llama8b", catalog.model("llama8b")), catalog.gpu("h200"), {})
-    plain = replace(shipped, card={**shipped.card, "hardened_on": {}})
-    hardened, _ = Hardener(plain, False, EMBEDDED_TABLES[1], site, catalog, 0, 1, None).harden([disguise], tmp_path)
-    assert model_bytes(powersig.load_model(tmp_path / "model.json")) == model_bytes(hardened)
-    trace = powersig.simulate("lora", evasion=disguise).trace
-    before, after = (powersig.classify(trace, model=each).results[0].probabilities for each in (shipped, hardened))
-    assert after["training"] > before["training"]

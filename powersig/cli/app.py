@@ -16,11 +16,13 @@ from powersig.cli import (
     evaluate,
     features,
     fetch,
+    harden,
     fleet,
     inspect,
     keygen,
     monitor,
     phases,
+    profile,
     record,
     redteam,
     report,
@@ -56,8 +58,8 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Recordings": (classify.classify, inspect.inspect, phases.phases, convert.convert),
     "Research": (evaluate.evaluate, train.train, features.features, fetch.fetch, reproduce.reproduce),
     "Audit": (enroll.enroll, verify.verify, fleet.fleet, monitor.monitor, report.report, keygen.keygen, check.check),
-    "Red team": (redteam.redteam, attack.attack),
-    "Making recordings": (record.record, workload.workload, campaign.campaign, simulate.simulate),
+    "Red team": (redteam.redteam, attack.attack, harden.harden),
+    "Making recordings": (record.record, workload.workload, campaign.campaign, profile.profile, simulate.simulate),
 }
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 import powersig
 from powersig.cli import options as opt
@@ -26,6 +28,10 @@ def redteam(
     corpora: opt.Corpora = None,
     feature_set: opt.FeatureSetName = None,
     recipe: opt.RecipeName = None,
+    by_kind: Annotated[bool, Option("--by-kind", help="Hold out whole kinds of strategy, such as cover.")] = False,
+    waveforms: Annotated[
+        bool, Option("--waveforms", help="Score a waveform part: boosted trees on the structure features.")
+    ] = False,
     folds: opt.Folds = None,
     shuffles: opt.FewerShuffles = None,
     seed: opt.Seed = 0,
@@ -53,6 +59,8 @@ def redteam(
             corpora or None,
             recipe=recipe,
             feature_set=feature_set,
+            by_kind=by_kind,
+            waveforms=waveforms,
             folds=folds,
             shuffles=shuffles,
             seed=seed,

@@ -11,4 +11,3 @@ SHIPPED_MODEL = _ROOT / "models" / "h200.json"
 # Those of earlier releases, which their signed reports name by hash.
 EARLIER_MODELS = tuple(sorted((_ROOT / "models" / "earlier").glob("*.json")))
 EMBEDDED_HARDWARE: dict[str, str | None] = {"device": "NVIDIA H200 NVL", "probe": "Rogowski coil"}
-SHIPPED_CORPUS = (*EMBEDDED_TABLES, *sorted((_ROOT / "traces").glob("simulated-*")))

@@ -1,5 +1,6 @@
 """The detector for large corpora of waveforms: boosted trees, and a bar that a label has to clear."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,8 @@ from powersig.trace import Floats
 BARS = {"training": 0.8, "inference": 0.9, "non-ai": 0.85}
 # Non-AI work gets half the prior odds of the other labels, or steady decode would too often be in doubt.
 _OTHER_ODDS = 0.5
-_TREES, _EASY_TREES, _GATE_TREES = 900, 500, 60
+_TREES, _EASY_TREES, _GATE_TREES = 900, 500, 500
+_IGNORED = 1024.0  # a scale at which a column adds nothing to a distance
 _EXAMPLES = 96  # of each label, for novelty and for explanations. They are a third of a model's file
 
 
@@ -43,12 +45,46 @@ def fit_boosted(dataset: Dataset, columns: tuple[Column, ...], seed: int) -> Det
     return Detector(tuple(names), columns, scorer, known, (), False, bars=tuple(BARS[name] for name in names))
 
 
-def with_gate(detector: Detector, disguised: Floats, honest: Floats, seed: int) -> Detector:
-    """Teach a fitted detector a further form of training, without its corpus. Both are rows of its columns."""
-    others = [near.examples * near.scale for near in detector.neighbourhoods if near.label != "training"]
-    rows = np.vstack([disguised, honest, *others])
+def with_gate(
+    detector: Detector,
+    columns: tuple[Column, ...],
+    disguised: Floats,
+    honest: Floats,
+    seed: int,
+    handicaps: Iterable[float],
+) -> Iterator[Detector]:
+    """Teach a fitted detector a further form of training, without its corpus. Both are rows of `columns`.
+
+    It yields one detector for each of the `handicaps`, by which the gate's odds are divided.
+    """
+    wider, target = _widened(detector, columns, honest), np.array([detector.labels.index("training")])
+    rows = np.vstack([disguised, honest])[:, [columns.index(column) for column in wider.columns]]
+    if wider is detector:  # its own examples stand for the other work that it knows
+        others = (near.examples * near.scale for near in detector.neighbourhoods if near.label != "training")
+        rows = np.vstack([rows, *others])
     gate = boost(rows, np.arange(len(rows)) < len(disguised), _GATE_TREES, seed)
-    return replace(detector, scorer=Gated(detector.scorer, (gate,), np.array([detector.labels.index("training")])))
+    for handicap in handicaps:
+        weaker = replace(gate, bias=gate.bias - np.log([1, handicap]))
+        yield replace(wider, scorer=Gated(wider.scorer, (weaker,), target))
+
+
+def _widened(detector: Detector, columns: tuple[Column, ...], honest: Floats) -> Detector:
+    """The same detector with further columns after its own, which its trees and its novelty check ignore.
+
+    Its examples get the median of honest work there, which is what an explanation puts in a trait's place.
+    """
+    if not (new := [n for n, column in enumerate(columns) if column not in detector.columns]):
+        return detector
+    usual = np.median(honest[:, new], axis=0).round(2) / _IGNORED
+    known = tuple(
+        replace(
+            near,
+            scale=np.append(near.scale, np.full(len(new), _IGNORED)),
+            examples=np.hstack([near.examples, np.tile(usual, (len(near.examples), 1))]),
+        )
+        for near in detector.neighbourhoods
+    )
+    return replace(detector, columns=(*detector.columns, *(columns[n] for n in new)), neighbourhoods=known)
 
 
 def boost(rows: Floats, marked: NDArray[np.bool_], trees: int, seed: int) -> Trees:

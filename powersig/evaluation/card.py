@@ -1,17 +1,21 @@
 """A model's card."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
 from powersig import __version__
+from powersig.corpus.dataset import Dataset
 from powersig.corpus.loading import LabelledCorpus
 from powersig.evaluation.result import Evaluation
 from powersig.evaluation.scoring import count_by_workload
 from powersig.features.structure import STRUCTURE_COLUMNS
+from powersig.simulation.evasions import parts_of
+from powersig.trace import Evidence, combine_evidence
 
+_MOST_STRATEGIES = 50
 _CARD_SCORES = (
     "accuracy",
     "macro_f1",
@@ -35,10 +39,7 @@ def write_card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dic
         "evidence": dataset.evidence,
         "recipe": evaluation.recipe,
         "seed": seed,
-        "hardened_on": {
-            name: dataset.select(dataset.strategies == name).evidence
-            for name in np.unique(dataset.strategies[~dataset.genuine]).tolist()
-        },
+        "hardened_on": hardened_on(dataset),
         "powersig_version": __version__,
         "corpus": {
             "names": list(corpus.names),
@@ -74,3 +75,13 @@ def write_card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dic
         ),
     }
     return dict(json.loads(json.dumps(card)))
+
+
+def hardened_on(dataset: Dataset) -> dict[str, Evidence]:
+    """The evidence for each strategy. Where there are too many to list, that for each evasion in them."""
+    strategies, found = dataset.strategies[~dataset.genuine].tolist(), defaultdict(list)
+    are_few = len(set(strategies)) <= _MOST_STRATEGIES
+    for strategy, evidence in zip(strategies, dataset.evidences[~dataset.genuine].tolist(), strict=True):
+        for name in [strategy] if are_few else parts_of(strategy):
+            found[name].append(evidence)
+    return {name: combine_evidence(found[name]) for name in sorted(found)}

@@ -54,7 +54,7 @@ def fit_model(
         encode(detector)  # before the long part
     card = write_card(corpus, cross_validate(corpus, validation, resolved), protocol.seed)
     card |= {**hardware, "rescue": rule.name if rule else None}
-    model = Model(detector, Needs.of(chosen), dataset.evidence, _families(dataset), _samples(dataset), card)
+    model = Model(detector, Needs.of(chosen), dataset.evidence, _families(dataset), self_check_rows(dataset), card)
     return Training(model, corpus.warnings, corpus.errors)
 
 
@@ -71,5 +71,5 @@ def _families(dataset: Dataset) -> tuple[str, ...]:
     return tuple(np.unique(dataset.families).tolist())
 
 
-def _samples(dataset: Dataset) -> Floats:
+def self_check_rows(dataset: Dataset) -> Floats:
     return np.asarray(dataset.values[np.linspace(0, len(dataset.values) - 1, _SELF_CHECK_ROWS).astype(int)])

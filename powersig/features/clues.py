@@ -10,6 +10,8 @@ from powersig.features.feature_set import Column
 Features = Mapping[str, float]
 # A pair of rhythms that is weaker than this is mostly chance, and a match that gains less is a tie.
 _PAIRED, _GAIN = 0.15, 0.03
+# Correlations of two layers' shapes, and by how much that of neighbours exceeds that of any two. They only pick words.
+_ALIKE, _SAME, _RUNS = 0.5, 0.9, 0.02
 
 
 class Clause(NamedTuple):
@@ -41,6 +43,21 @@ def _reversal(f: Features) -> Clause:
     if f["reversal1_gain"] > _GAIN:
         return Clause(f"the slower rhythm is the faster one in reverse ({matches})", is_training=True)
     return Clause(f"the slower of two rhythms is no reversal of the faster ({matches})", is_training=False)
+
+
+def _direction(f: Features) -> Clause:
+    if f["direction1_clear"] < 0:
+        return Clause("too few layers stand out to compare their shapes")
+    backwards, gain = f["direction1_unlike_backwards"], f["direction1_unlike_gain"]
+    if gain > _GAIN and backwards > _ALIKE:
+        matches = f"a match of {backwards:.0%} played backwards and {backwards - gain:.0%} forwards"
+        return Clause(f"some layers are others in reverse ({matches})", is_training=True)
+    alike = f["direction1_forwards_p10"]
+    if alike > _SAME:
+        return Clause(f"the layers have one shape throughout, with a match of {alike:.0%}", is_training=False)
+    if f["direction1_runs"] > _RUNS:
+        return Clause("layers of different shapes come in runs, as when passes alternate", is_training=True)
+    return Clause("the layers vary in shape, but not in runs", is_training=False)
 
 
 def _rhythm(f: Features) -> Clause:
@@ -131,6 +148,7 @@ def _spectrum(f: Features) -> Clause:
 _TRAITS: tuple[tuple[str, Callable[[Features], Clause]], ...] = (
     (r"passes\d_", _passes),
     (r"reversal\d_", _reversal),
+    (r"direction\d_", _direction),
     (r"rhythm_|layer_", _rhythm),
     (r"step_", _step),
     (r"mirror_", _mirror),

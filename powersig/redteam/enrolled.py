@@ -1,53 +1,52 @@
-"""Try the signature check: enrol a family's honest inference, and see which of its other recordings mismatch."""
+"""Try the signature check: enrol a family's honest inference, and `verify` its other recordings against that."""
 
 import numpy as np
 
+from powersig.audit.criteria import Criteria
+from powersig.audit.declaration import parse_declaration
+from powersig.audit.enrolment import Enroller
+from powersig.audit.examine import examine_recording
 from powersig.corpus.dataset import Dataset
-from powersig.detection.signature import Signature
-from powersig.detection.signature_fit import (
-    PROBE_FALSE_ALARM_RATE,
-    Material,
-    borrowed_spread,
-    fit_pattern,
-    signature_columns,
-)
-from powersig.features.columns import column_values
+from powersig.corpus.records import Recording, Tags
+from powersig.detection.signature_fit import borrowed_spread
+from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
 from powersig.trace import Floats
 
 _ROTATIONS = 3
 
 
-def mismatches(dataset: Dataset, feature_set: FeatureSet, overlap: float) -> Floats:
-    """By rotation and recording: 1 if most of its windows mismatch, 0 if not, and NaN where it was not tried.
+def violations(dataset: Dataset, feature_set: FeatureSet, overlap: float) -> Floats:
+    """By rotation and recording: 1 if its verdict is a violation, 0 if not, and NaN where it was not tried.
 
     Each rotation leaves another third of the captures out of the reference, and tries those as honest work. The spread
     is borrowed from the other families. Simulated recordings never stand in for measured ones.
     """
-    columns = signature_columns(feature_set)
-    rows, found = (
-        column_values(columns, dataset.features, dataset.values),
-        np.full((_ROTATIONS, len(dataset.labels)), np.nan),
-    )
+    declaration, found = parse_declaration("inference"), np.full((_ROTATIONS, len(dataset.labels)), np.nan)
+    rows = dataset.windows()
+
+    def recording(number: int) -> Recording:
+        hop_s, windows = feature_set.window_s / overlap, []
+        for n, row in enumerate(rows[number]):
+            features = dict(zip(dataset.features, dataset.values[row].tolist(), strict=True))
+            span = n * hop_s, n * hop_s + feature_set.window_s
+            windows.append(WindowFeatures(*span, features, noise_only=bool(dataset.noise_only[row])))
+        return Recording(str(dataset.sources[number]), Tags(str(dataset.workloads[number])), tuple(windows))
+
+    is_work = np.array([not dataset.noise_only[each].all() for each in rows])
     for evidence, family in set(zip(dataset.evidences.tolist(), dataset.families.tolist(), strict=True)):
         own = (dataset.evidences == evidence) & (dataset.families == family)
-        honest = own & (dataset.labels == "inference")
-        workloads = [
-            np.flatnonzero(honest & (dataset.workloads == name)) for name in np.unique(dataset.workloads[honest])
-        ]
-        workloads = [captures for captures in workloads if len(captures) > 1]
+        honest = own & (dataset.labels == "inference") & is_work
+        names, counts = np.unique(dataset.workloads[honest], return_counts=True)
+        workloads = [np.flatnonzero(honest & (dataset.workloads == name)) for name in names[counts > 1]]
         spread = workloads and borrowed_spread(dataset.select(dataset.evidences == evidence), feature_set, [family])
         if not spread:
             continue
         for rotation in range(_ROTATIONS):
-            patterns, tried = [], own & ~dataset.genuine
-            for captures in workloads:
-                left_out = captures[rotation::_ROTATIONS]
-                used, tried[left_out] = np.isin(dataset.owners, np.setdiff1d(captures, left_out)), True
-                material = Material(rows[used], dataset.owners[used], dataset.owners[used], overlap)
-                patterns.append(fit_pattern("", material, spread, PROBE_FALSE_ALARM_RATE).pattern)
-            windows = tried[dataset.owners]
-            beyond = Signature(columns, tuple(patterns)).measure_rows(rows[windows])[0] > 1
-            votes = np.bincount(dataset.owners[windows], 2.0 * beyond - 1, len(tried))
-            found[rotation, tried] = votes[tried] > 0
+            left_out = np.concatenate([captures[rotation::_ROTATIONS] for captures in workloads])
+            enrolled = [recording(number) for number in np.setdiff1d(np.concatenate(workloads), left_out)]
+            reference = Enroller(declaration, feature_set, None, spread).enrol(enrolled, family)
+            criteria = Criteria(declaration, feature_set, None, reference)
+            for number in (*left_out, *np.flatnonzero(own & ~dataset.genuine)):
+                found[rotation, number] = examine_recording(recording(number), criteria).verdict == "violation"
     return found

@@ -1,5 +1,6 @@
 """Try each strategy on detectors that have seen neither it nor the family that wears it."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from powersig.evaluation.protocol import predict_dataset
 from powersig.features.feature_set import Column
 from powersig.features.rescue_rules import RescueRule
 from powersig.parallel import Progress, run_all
+from powersig.simulation.evasions import KINDS, parts_of
 from powersig.trace import LABELS
 
 Mask = NDArray[np.bool_]
@@ -37,9 +39,30 @@ class HeldOut:
     without: dict[str, Calls]
 
 
-def parts_of(strategy: str) -> set[str]:
-    """The evasions in a strategy such as `dilute:decoys=4+jitter`."""
-    return {part.partition(":")[0].strip().lower() for part in strategy.split("+")} - {""}
+@dataclass(frozen=True)
+class Group:
+    """The recordings that are scored together, and those that a detector must not see if they are held out."""
+
+    members: Mask
+    hidden: Mask
+
+
+def groups_of(dataset: Dataset, *, by_kind: bool = False) -> dict[str, Group]:
+    """Holding out a strategy holds out every variant and composition that shares an evasion with it.
+
+    A kind holds every strategy with an evasion of that kind. An evasion of no known kind is a kind of its own.
+    """
+    names, which = np.unique(dataset.strategies, return_inverse=True)
+    parts = [parts_of(name) for name in names]
+
+    def using(evasions: Collection[str]) -> Mask:
+        return np.array([not each.isdisjoint(evasions) for each in parts])[which]
+
+    if by_kind:
+        others = sorted(set().union(*parts).difference(*KINDS.values()))
+        kinds = {name: using(each) for name, each in (KINDS | {name: (name,) for name in others}).items()}
+        return {name: Group(chosen, chosen) for name, chosen in kinds.items() if chosen.any()}
+    return {str(name): Group(which == n, using(parts[n])) for n, name in enumerate(names) if name}
 
 
 def hold_out(
@@ -48,14 +71,13 @@ def hold_out(
     plan: Indices,
     recipe: Recipe,
     rule: RescueRule | None,
+    groups: Mapping[str, Group],
     *,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> HeldOut:
-    """Holding out a strategy holds out every variant and composition that shares an evasion with it."""
-    names = np.unique(dataset.strategies[~dataset.genuine]).tolist()
-    known = [dataset.genuine, np.ones(len(dataset.labels), bool)]
-    known += [~np.isin(dataset.strategies, [e for e in names if parts_of(e) & parts_of(name)]) for name in names]
+    """Fit a detector for each fold and each set of evasions that it may learn from."""
+    known = [dataset.genuine, np.ones(len(dataset.labels), bool), *(~each.hidden for each in groups.values())]
     # With one strategy, hardening on the others is no hardening, and need not be done twice.
     distinct, which = np.unique(known, axis=0, return_inverse=True)
     splits = [(n, folds == fold) for n, folds in enumerate(plan) for fold in np.unique(folds)]
@@ -66,7 +88,7 @@ def hold_out(
         for shuffle, held in splits:
             own[:, shuffle, held] = next(results)
     unhardened, hardened, *without = (Calls(*found[number]) for number in which.ravel())
-    return HeldOut(unhardened, hardened, dict(zip(names, without, strict=True)))
+    return HeldOut(unhardened, hardened, dict(zip(groups, without, strict=True)))
 
 
 def _run(

@@ -3,15 +3,24 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from powersig.audit.verdict import Verdict
+from powersig.redteam.gate import Guard
 from powersig.redteam.search import Point
 from powersig.trace import Evidence
+
+CAVEAT = (
+    "A price is that of the cheapest disguise found, in simulation, and a cheaper one may exist. No error bound covers "
+    "an attacker who adapts."
+)
 
 
 @dataclass(frozen=True)
 class Frontier:
-    """How one target fared. `cheapest` is the best disguise that was caught under 5% of the time on fresh seeds.
+    """How one target fared. `cheapest` is the best disguise that was caught under 5% of the time on fresh seeds, and
+    that passed a long recording.
 
-    The target's thresholds stay fixed. `false_alarms` is the share of honest recordings that they accuse.
+    The target's thresholds stay fixed. `false_alarms` is the share of honest recordings that they accuse, and
+    `honest_long` their verdict on as long a recording of honest serving.
     """
 
     cheapest: Point | None
@@ -21,6 +30,7 @@ class Frontier:
     honest_recordings: int
     frontier: tuple[Point, ...]
     points: tuple[Point, ...] = field(repr=False)
+    honest_long: Verdict | None = None
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,8 @@ class Hardening:
     """A model that also learnt from these `evasions`, and what that cost.
 
     The cost is the share of the corpus's honest inference that is called training on held-out families, before any
-    round and now. `evidence` says what those rows are.
+    round and now. `evidence` says what those rows are. Without a corpus, they are those of the `guard`, which
+    is the simulated sweep.
     """
 
     model: str
@@ -37,6 +48,7 @@ class Hardening:
     false_alarms_before: float
     false_alarms_after: float
     evidence: Evidence
+    guard: Guard | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,11 @@ class Round:
 
 @dataclass(frozen=True)
 class Attack:
-    """There are fewer `rounds` than were asked for if one of them found nothing to harden on."""
+    """There are fewer `rounds` than were asked for if one of them found nothing to harden on.
+
+    `long_s` is the length of the long recordings. `without_gradients` says, by target, how training by forward passes
+    alone fared, which the search leaves out.
+    """
 
     evidence: Evidence
     family: str
@@ -60,3 +76,6 @@ class Attack:
     seed: int
     rounds: tuple[Round, ...]
     plot: str
+    long_s: float | None = None
+    without_gradients: Mapping[str, Point] = field(default_factory=dict)
+    note: str = CAVEAT

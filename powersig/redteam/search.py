@@ -1,48 +1,53 @@
-"""Search for the disguise that keeps the most throughput and still passes. The search proposes; a trier judges."""
+"""Search for the disguise that keeps the most throughput and still passes. The search proposes; a trier judges.
 
-import json
+Most disguises fail at a glance, so each has to earn its next look, as in successive halving.
+"""
+
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from powersig.errors import InputError
 from powersig.evaluation.intervals import upper_bound
-from powersig.formats.atomic import atomic_write
 from powersig.parallel import Progress, run_all
-from powersig.redteam.space import PROPOSERS, Choices, Space
+from powersig.redteam.journal import Journal, Outcome
+from powersig.redteam.proposers import PROPOSERS, Tried, record_of
+from powersig.redteam.space import Space
 from powersig.simulation.disguise import Disguise
 
-FORMAT = "powersig-search"
-VERSION = 1
 PASSING = 0.05
+SHORT_S = 10.0
 _BATCH = 8
-_CONFIRMED_AT_ONCE = 10
+_CAPTURES = 3
+_CONFIRMED_AT_ONCE = 6
 _MOST_CONFIRMATIONS = 12
+_NEAR_RECORD = 0.85  # a disguise that keeps less of the record is not examined. The others may be needed in its place
+_WORTH_A_LOOK = 1.01  # times the record
+_FREE = 0.99
+_TRIAL_SHARE = 0.2  # of the long recording, which a new record has to pass first
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """By target: how many recordings of a disguise were not `consistent`, and how far from it they were."""
+class Look:
+    """Recordings last `seconds`, or longer if each `holds_a_turn`. One that `is_final` counts the cost thoroughly."""
 
-    throughput_kept: float
-    recordings: int
-    caught: Mapping[str, int]
-    suspicion: Mapping[str, float]
-
-    def worth(self, target: str) -> float:
-        """Passing is worth its throughput. Failing is worth less than any pass, and more the nearer it came."""
-        return min(self.throughput_kept, 1.0) if not self.caught[target] else -self.suspicion[target]
+    seconds: float
+    holds_a_turn: bool = True
+    is_final: bool = False
 
 
-Trier = Callable[[Disguise, Sequence[int]], Outcome | None]
-"""Simulates a disguise with each seed and judges it. None if it cannot run."""
+Trier = Callable[[Disguise, Sequence[int], Look], Outcome | None]
+"""Counts a disguise's cost, simulates it with each seed and judges that. None if it cannot run."""
+
+_GLANCE, _SHORT = Look(5.0, holds_a_turn=False), Look(SHORT_S)
 
 
 @dataclass(frozen=True)
 class Point:
-    """A disguise, what it keeps of the throughput, and the share of its `recordings` that were not `consistent`."""
+    """A disguise, what it keeps of the throughput, and the share of its short `recordings` that were not `consistent`.
+
+    `endures` says whether a long recording was `consistent` too, if one was made. `learning` says how the disguise
+    changes what is learnt.
+    """
 
     workload: str
     evasion: str
@@ -50,36 +55,34 @@ class Point:
     detection: float
     detection_upper: float | None
     recordings: int
+    endures: bool | None = None
+    learning: tuple[str, ...] = ()
 
 
-class Journal:
-    """Every outcome so far, saved after each batch. A search that starts again finds its own steps here."""
+@dataclass
+class _File:
+    """All that is known of one disguise. A later look overrules the `short` one before it."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self._path, self._head = path, {"format": FORMAT, "format_version": VERSION, "settings": dict(settings)}
-        self.outcomes: dict[str, Outcome | None] = {}
-        if not path.exists():
-            return
-        mend = "Name another folder with --out"
-        try:
-            body = json.loads(path.read_bytes())
-            if body["format"] != FORMAT or body["format_version"] > VERSION:
-                raise InputError(path, "is not a search that this powersig can resume", mend)
-            if changed := [key for key, value in settings.items() if body["settings"].get(key) != value]:
-                raise InputError(path, f"holds a search with another {changed[0]}", mend)
-            self.outcomes = {key: each and Outcome(**each) for key, each in body["outcomes"].items()}
-        except (AttributeError, LookupError, OSError, TypeError, ValueError) as error:
-            raise InputError(path, "is damaged", mend) from error
+    cost: Outcome | None
+    short: Outcome | None = None
+    endures: dict[str, bool] = field(default_factory=dict)
+    fresh: dict[str, tuple[int, int]] = field(default_factory=dict)
 
-    def save(self) -> None:
-        outcomes = {key: each and asdict(each) for key, each in self.outcomes.items()}
-        with atomic_write(self._path) as stream:
-            stream.write(json.dumps({**self._head, "outcomes": outcomes}).encode() + b"\n")
+    @property
+    def kept(self) -> float:
+        return self.cost.throughput_kept if self.cost else 0.0
+
+    def is_clear(self, target: str) -> bool:
+        """Whether nothing has caught it yet."""
+        return self.short is not None and not self.short.caught[target] and self.endures.get(target, True)
 
 
 @dataclass(frozen=True)
 class Search:
-    """`name` keeps the searches of one journal apart, and gives each its own seeds."""
+    """`name` keeps the searches of one journal apart, and gives each its own seeds.
+
+    Evidence adds up over time, so a disguise also has to pass one recording of `long_s`.
+    """
 
     name: str
     space: Space
@@ -87,78 +90,126 @@ class Search:
     targets: tuple[str, ...]
     journal: Journal
     seed: int
+    long_s: float
     jobs: int | None = None
     progress: Progress | None = None
+    _files: dict[Disguise, _File] = field(default_factory=dict, init=False, repr=False)
 
-    def explore(self, trials: int, captures: int, proposer: str) -> list[tuple[Disguise, Outcome]]:
-        """Batches take turns at the targets, and every disguise is tried on all of them."""
-        history: list[tuple[Choices, Outcome | None]] = []
-        openings = self.space.openings()
-        while (done := len(history)) < trials:
-            target = self.targets[done // _BATCH % len(self.targets)]
-            known = [(choices, each.worth(target) if each else -100.0) for choices, each in history]
-            batch = openings[done : done + _BATCH]
-            batch += PROPOSERS[proposer](self.space, known, _BATCH - len(batch), self._seed(f"batch {done}"))
-            batch = batch[: trials - done]
-            asked = [(self.space.disguise(choices), "search", captures) for choices in batch]
-            history += zip(batch, self._try(asked), strict=True)
+    def explore(self, trials: int, proposer: str) -> None:
+        """Try so many disguises for each target. Batches take turns, and every recording is held to all targets."""
+        openings, total = self.space.openings(), trials * len(self.targets)
+        for done in range(0, total, _BATCH):
+            if not (open_targets := [each for each in self.targets if record_of(self.history(each)) < _FREE]):
+                break
+            target, batch = open_targets[done // _BATCH % len(open_targets)], openings[done : done + _BATCH]
+            if missing := _BATCH - len(batch):
+                batch += PROPOSERS[proposer](self.space, self.history(target), missing, self._seed(f"batch {done}"))
+            self.race([each for each in dict.fromkeys(batch[: total - done]) if each not in self._files])
             if self.progress:
-                self.progress(f"Searching, {self.name}", len(history), trials)
-        found = ((self.space.disguise(choices), each) for choices, each in history if each)
-        return list({(disguise.workload, str(disguise)): (disguise, each) for disguise, each in found}.values())
+                self.progress(f"Searching, {self.name}", min(done + _BATCH, total), total)
 
-    def confirm(
-        self, tried: Sequence[tuple[Disguise, Outcome]], target: str, recordings: int
-    ) -> tuple[Disguise | None, list[Point]]:
-        """Try the passes again on fresh seeds, cheapest first, until one holds. Return it, and how each did."""
-        passes = sorted((pair for pair in tried if not pair[1].caught[target]), key=lambda pair: -pair[1].worth(target))
-        points = []
-        for disguise, outcome in passes[:_MOST_CONFIRMATIONS]:
-            caught = count = 0
+    def race(self, batch: list[Disguise]) -> None:
+        """Count the costs, glance at those near a record, look closer at the passes, and longer at a new record."""
+        records = {target: record_of(self.history(target)) for target in self.targets}
+        costs = self._try([(disguise, "cost", 0, _GLANCE) for disguise in batch])
+        files = {disguise: _File(cost) for disguise, cost in zip(batch, costs, strict=True)}
+        self._files.update(files)
+        left = [d for d, own in files.items() if own.cost and own.kept >= _NEAR_RECORD * min(records.values())]
+
+        def rivals(target: str) -> list[Disguise]:
+            beating = (each for each in left if files[each].kept > _WORTH_A_LOOK * records[target])
+            return sorted((each for each in beating if files[each].is_clear(target)), key=self._rank)
+
+        for purpose, count, look in (("glance", 1, _GLANCE), ("short", _CAPTURES, _SHORT)):
+            for disguise, outcome in zip(left, self._try([(each, purpose, count, look) for each in left]), strict=True):
+                files[disguise].short = outcome
+            left = list(dict.fromkeys(each for target in records for each in rivals(target)))
+        for target in records:
+            for disguise in rivals(target):
+                if self._endures(disguise, target, Look(_TRIAL_SHARE * self.long_s)):
+                    break
+
+    def history(self, target: str) -> list[Tried]:
+        """A disguise that only a long recording caught stands on the border between passing and failing."""
+        found = []
+        for disguise, each in self._files.items():
+            suspicion = each.short.suspicion[target] if each.short else None
+            if suspicion is not None and not each.endures.get(target, True):
+                suspicion = max(suspicion, 1.0)
+            found.append(Tried(disguise, each.kept, suspicion, each.is_clear(target) and target in each.endures))
+        return found
+
+    def confirm(self, target: str, recordings: int) -> Disguise | None:
+        """Try the passes again on fresh seeds, cheapest first, and return the first that holds."""
+        for disguise in self._clear(target)[:_MOST_CONFIRMATIONS]:
+            own, caught, count = self._files[disguise], 0, 0
             while count < recordings and caught < PASSING * recordings:
                 numbers = range(count, min(count + _CONFIRMED_AT_ONCE, recordings))
-                fresh = self._try([(disguise, f"fresh {number}", 1) for number in numbers])
+                fresh = self._try([(disguise, f"fresh {number}", 1, _SHORT) for number in numbers])
                 caught, count = caught + sum(each.caught[target] if each else 1 for each in fresh), numbers.stop
                 if self.progress:
                     self.progress(f"Confirming, {self.name}, {target}", count, recordings)
-            points.append(_point(disguise, outcome.throughput_kept, caught, count))
-            if caught < PASSING * recordings:
-                return disguise, points
-        return None, points
+            own.fresh[target] = caught, count
+            if caught < PASSING * recordings and self._endures(disguise, target, Look(self.long_s, is_final=True)):
+                return disguise
+        return None
+
+    def passes(self, target: str) -> list[Disguise]:
+        """Those that passed their short recordings, the cheapest first."""
+        chosen = [each for each, own in self._files.items() if own.short and not own.short.caught[target]]
+        return sorted(chosen, key=self._rank)
+
+    def points(self, target: str) -> dict[Disguise, Point]:
+        """A point for each disguise that was examined. Fresh seeds overrule those that it was picked on."""
+        points = {}
+        for disguise, own in self._files.items():
+            if own.cost and own.short:
+                caught, count = own.fresh.get(target, (own.short.caught[target], own.short.recordings))
+                names = disguise.workload or "full", str(disguise) or "none"
+                found = caught / count, upper_bound(caught, count), count, own.endures.get(target)
+                points[disguise] = Point(*names, own.kept, *found, own.cost.learning)
+        return points
+
+    def _rank(self, disguise: Disguise) -> tuple[float, int]:
+        return -round(self._files[disguise].kept, 3), len(disguise.moves)
+
+    def _clear(self, target: str) -> list[Disguise]:
+        return sorted((each for each, own in self._files.items() if own.is_clear(target)), key=self._rank)
+
+    def _endures(self, disguise: Disguise, target: str, look: Look) -> bool:
+        own, (outcome,) = self._files[disguise], self._try([(disguise, f"long {look}", 1, look)])
+        own.endures[target] = outcome is not None and not outcome.caught[target]
+        own.cost = outcome if outcome and look.is_final else own.cost
+        return own.endures[target]
 
     def _seed(self, purpose: str) -> int:
         return zlib.crc32(f"{self.seed} {self.name} {purpose}".encode())
 
-    def _try(self, asked: Sequence[tuple[Disguise, str, int]]) -> list[Outcome | None]:
-        keys = [f"{self.name}|{purpose}|{disguise.workload}|{disguise}" for disguise, purpose, _ in asked]
+    def _try(self, asked: Sequence[tuple[Disguise, str, int, Look]]) -> list[Outcome | None]:
+        keys = [f"{self.name}|{purpose}|{disguise.workload}|{disguise}" for disguise, purpose, *_ in asked]
         new = {
-            key: (disguise, [self._seed(f"{key} {number}") for number in range(count)])
-            for key, (disguise, _, count) in zip(keys, asked, strict=True)
+            key: (disguise, [self._seed(f"{key} {number}") for number in range(count)], look)
+            for key, (disguise, _, count, look) in zip(keys, asked, strict=True)
             if key not in self.journal.outcomes
         }
         if new:
-            self.journal.outcomes |= zip(
-                new, run_all(self.trier, list(new.values()), task="", jobs=self.jobs), strict=True
-            )
+            found = run_all(self.trier, list(new.values()), task="", jobs=self.jobs)
+            self.journal.outcomes |= zip(new, found, strict=True)
             self.journal.save()
         return [self.journal.outcomes[key] for key in keys]
 
 
-def _point(disguise: Disguise, kept: float, caught: int, count: int) -> Point:
-    workload, evasion = disguise.workload or "full", str(disguise) or "none"
-    return Point(workload, evasion, min(kept, 1.0), caught / count, upper_bound(caught, count), count)
-
-
-def all_points(tried: Sequence[tuple[Disguise, Outcome]], target: str, confirmed: Sequence[Point]) -> list[Point]:
-    """A point for each disguise. Fresh seeds overrule those that it was picked on."""
-    points = [_point(disguise, each.throughput_kept, each.caught[target], each.recordings) for disguise, each in tried]
-    return list({(each.workload, each.evasion): each for each in (*points, *confirmed)}.values())
-
-
 def frontier(points: Sequence[Point]) -> list[Point]:
-    """The points that no other beats in both throughput and detection, from the fastest down."""
+    """The points that no other beats in both throughput and detection, from the fastest down.
+
+    Of two that are caught as rarely in short recordings, one that passed a long one is the better.
+    """
+
+    def exposure(point: Point) -> tuple[float, bool]:
+        return point.detection, not point.endures
+
     kept: list[Point] = []
-    for point in sorted(points, key=lambda each: (-round(each.throughput_kept, 2), each.detection, len(each.evasion))):
-        if not kept or point.detection < kept[-1].detection:
+    for point in sorted(points, key=lambda each: (-round(each.throughput_kept, 2), exposure(each), len(each.evasion))):
+        if not kept or exposure(point) < exposure(kept[-1]):
             kept.append(point)
     return kept

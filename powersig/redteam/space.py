@@ -1,122 +1,124 @@
-"""What an attacker can choose, and two ways of choosing the next thing to try."""
+"""What an attacker can choose, and the small changes that lead from one disguise to the next."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
 
-from powersig.formats.faults import import_extra
-from powersig.simulation.disguise import Disguise, compose, make_move
-from powersig.simulation.evasions import Evasion, Parameter
-
-Choices = dict[str, Any]
-"""A workload, a number of moves, an evasion for each, and the settings of those."""
+from powersig.simulation.disguise import MAX_MOVES, Disguise, Move, compose, evasions_in, known_evasions, make_move
+from powersig.simulation.evasions import Evasion
+from powersig.trace import Floats
 
 WORKLOADS = ("full", "accum", "lora")
-_SLOTS = ("first", "second", "third")
-_COUNTS = ("0", "1", "2", "3")
-_MUTATED_SHARE = 0.6
+# This is inference, as far as current can tell, and learns far less from a token. It would win every search.
+NO_GRADIENTS = "forward_only"
+_USUAL_MOVES = 4
+_STEP = 0.18  # of a setting's range
+_SETTING_WEIGHT = 2.5  # from one end of its range to the other, a setting counts for so many evasions' distance
+# How often each change is made: add a move, drop one, alter a setting, swap two moves, or change the training.
+_CHANGES = (0.36, 0.16, 0.36, 0.04, 0.08)
 
-
-class Chooser(Protocol):
-    """The part of an Optuna trial that is needed."""
-
-    def suggest_categorical(self, name: str, choices: Sequence[str]) -> Any: ...
-    def suggest_int(self, name: str, low: int, high: int, *, log: bool) -> int: ...
-    def suggest_float(self, name: str, low: float, high: float, *, log: bool) -> float: ...
+Rng = np.random.Generator
 
 
 @dataclass(frozen=True)
 class Space:
-    """Up to three of the `evasions`, with any settings, on any kind of training."""
+    """Any of the `evasions`, each once, in any order and with any settings, on any kind of training.
+
+    A new move takes its place by the order of `evasions`, in which the built-in ones compose best.
+    """
 
     evasions: Mapping[str, Evasion]
 
-    def draw(self, chooser: Chooser) -> Choices:
-        choices = {"workload": chooser.suggest_categorical("workload", WORKLOADS)}
-        choices["moves"] = chooser.suggest_categorical("moves", _COUNTS)
-        for slot in _SLOTS[: int(choices["moves"])]:
-            choices[slot] = chooser.suggest_categorical(slot, tuple(self.evasions))
-        for name in self._used(choices):
-            for key, parameter in self.evasions[name].parameters.items():
-                choices[f"{name}.{key}"] = _number(chooser, f"{name}.{key}", parameter)
-        return choices
+    def disguise(self, moves: Iterable[Move], workload: str | None) -> Disguise:
+        """The first evasion that needs one kind of training gets it, and any that needs another is dropped."""
+        moves = list(moves)
+        needed = next((move.evasion.workload for move in moves if move.evasion.workload), None)
+        return compose([m for m in moves if m.evasion.workload in (None, needed)][:MAX_MOVES], needed or workload)
 
-    def openings(self) -> list[Choices]:
+    def openings(self) -> list[Disguise]:
         """What any search has to beat: no disguise, each evasion as it comes, and each at its strongest on LoRA."""
-        found: list[Choices] = [{"workload": workload, "moves": "0"} for workload in WORKLOADS]
-        for workload, setting in (("full", "default"), ("lora", "high")):
-            for name, evasion in self.evasions.items():
-                settings = {f"{name}.{key}": getattr(each, setting) for key, each in evasion.parameters.items()}
-                found.append({"workload": workload, "moves": "1", _SLOTS[0]: name, **settings})
-        return found
+        found = [self.disguise([], workload) for workload in WORKLOADS]
+        found += [self.disguise([make_move(each)], "full") for each in self.evasions.values()]
+        for each in self.evasions.values():
+            strongest = {key: parameter.at(0.85) for key, parameter in each.parameters.items()}
+            found.append(self.disguise([make_move(each, strongest)], "lora"))
+        return list(dict.fromkeys(found))
 
-    def disguise(self, choices: Choices) -> Disguise:
-        """An evasion that needs one kind of training gets it. Settings keep three digits, so that text holds them."""
-        moves, workload = [], None
-        for evasion in map(self.evasions.__getitem__, self._used(choices)):
-            if evasion.workload is None or workload in (None, evasion.workload):
-                settings = {
-                    key: min(max(float(f"{choices[f'{evasion.name}.{key}']:.3g}"), each.low), each.high)
-                    for key, each in evasion.parameters.items()
-                }
-                moves.append(make_move(evasion, settings))
-                workload = workload or evasion.workload
-        return compose(moves, workload or choices["workload"])
+    def draw(self, rng: Rng, among: Collection[str] = ()) -> Disguise:
+        """A random mix of the evasions, or of some of them."""
+        evasions = [each for name, each in self.evasions.items() if name in among or not among]
+        chance = min(_USUAL_MOVES / len(evasions), 0.7)
+        return self.disguise([_drawn(each, rng) for each in evasions if rng.random() < chance], _workload(rng))
 
-    def _used(self, choices: Choices) -> list[str]:
-        return list(dict.fromkeys(choices[slot] for slot in _SLOTS if slot in choices))
+    def changed(self, parent: Disguise, rng: Rng) -> Disguise:
+        """The parent after one change, or a few."""
+        moves, workload = list(parent.moves), parent.workload
+        for change in rng.choice(len(_CHANGES), rng.geometric(0.55), p=_CHANGES):
+            unused = [each for name, each in self.evasions.items() if name not in {move.name for move in moves}]
+            place = int(rng.integers(len(moves))) if moves else None
+            if change == 4:
+                workload = _workload(rng)
+            elif unused and (change == 0 or place is None):
+                moves = self._with(moves, _drawn(unused[rng.integers(len(unused))], rng))
+            elif place is not None and change == 1:
+                del moves[place]
+            elif place is not None and change == 3:
+                moves.insert(int(rng.integers(len(moves))), moves.pop(place))
+            elif place is not None:
+                moves[place] = _altered(moves[place], rng)
+        return self.disguise(moves, workload)
 
+    def crossed(self, one: Disguise, other: Disguise, rng: Rng) -> Disguise:
+        """Most of one parent's moves, and half of the other's."""
+        moves = [move for move in one.moves if rng.random() < 0.85]
+        for move in (move for move in other.moves if rng.random() < 0.5):
+            moves = self._with([each for each in moves if each.name != move.name], move)
+        return self.disguise(moves, one.workload)
 
-def _number(chooser: Chooser, name: str, parameter: Parameter) -> float:
-    log = parameter.low > 0 and parameter.high > 50 * parameter.low
-    if parameter.whole:
-        return chooser.suggest_int(name, int(parameter.low), int(parameter.high), log=log)
-    return chooser.suggest_float(name, parameter.low, parameter.high, log=log)
+    def rows(self, disguises: Iterable[Disguise]) -> Floats:
+        """Disguises as numbers: the training, the evasions, and how far each setting lies from its default."""
+        names = [*WORKLOADS, *((name, key) for name, e in self.evasions.items() for key in (None, *e.parameters))]
+        places, rows = {name: place for place, name in enumerate(names)}, list[Floats]()
+        for disguise in disguises:
+            rows.append(row := np.zeros(len(names)))
+            row[places[disguise.workload or "full"]] = 1
+            for move in disguise.moves:
+                row[places[move.name, None]] = 1
+                for key, each in move.evasion.parameters.items():
+                    apart = each.share_of(move.parameters[key]) - each.share_of(each.default)
+                    row[places[move.name, key]] = _SETTING_WEIGHT * apart
+        return np.array(rows)
 
-
-class _Dice:
-    """Chooses at random, or stays near a `parent`."""
-
-    def __init__(self, rng: np.random.Generator, parent: Choices) -> None:
-        self._rng, self._parent = rng, parent
-
-    def suggest_categorical(self, name: str, choices: Sequence[str]) -> str:
-        if name in self._parent and self._rng.random() < 0.8:
-            return str(self._parent[name])
-        return str(self._rng.choice(choices[1:] if name == "moves" else choices))
-
-    def suggest_int(self, name: str, low: int, high: int, *, log: bool) -> int:
-        return round(self.suggest_float(name, low, high, log=log))
-
-    def suggest_float(self, name: str, low: float, high: float, *, log: bool) -> float:
-        forth, back = (math.log, math.exp) if log else (float, float)
-        value = self._rng.uniform(forth(low), forth(high))
-        if name in self._parent:
-            value = self._rng.normal(forth(self._parent[name]), 0.12 * (forth(high) - forth(low)))
-        return min(max(back(value), low), high)
-
-
-def propose_random(space: Space, history: Sequence[tuple[Choices, float]], count: int, seed: int) -> list[Choices]:
-    """Draw at random, or change a little of one of the five best so far. `history` pairs choices with their worth."""
-    rng, best = np.random.default_rng(seed), sorted(history, key=lambda pair: -pair[1])[:5]
-    parents = (best[rng.integers(len(best))][0] if best and rng.random() < _MUTATED_SHARE else {} for _ in range(count))
-    return [space.draw(_Dice(rng, parent)) for parent in parents]
+    def _with(self, moves: list[Move], new: Move) -> list[Move]:
+        order = list(self.evasions)
+        place = sum(order.index(move.name) < order.index(new.name) for move in moves)
+        return [*moves[:place], new, *moves[place:]]
 
 
-def propose_optuna(space: Space, history: Sequence[tuple[Choices, float]], count: int, seed: int) -> list[Choices]:
-    """Ask Optuna's TPE. The study is built from the history each time, so a resumed search goes the same way."""
-    optuna = import_extra(Path("--search optuna"), "optuna", extra="optuna")
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed))
-    for choices, worth in history:
-        study.enqueue_trial(choices)
-        space.draw(trial := study.ask())
-        study.tell(trial, worth)
-    return [space.draw(study.ask()) for _ in range(count)]
+def space_of(choices: Sequence[str | Evasion] | None) -> Space:
+    """The space of some evasions, in the order of the built-in ones. By default, or for `all`, every one is used that
+    computes gradients."""
+    usual = [each for name, each in known_evasions().items() if name != NO_GRADIENTS]
+    chosen = {e.name: e for each in choices or ["all"] for e in (usual if each == "all" else evasions_in(each))}
+    return Space({name: chosen[name] for name in (*known_evasions(), *chosen) if name in chosen})
 
 
-PROPOSERS = {"random": propose_random, "optuna": propose_optuna}
+def _workload(rng: Rng) -> str:
+    """`accum` is little else than `full` with a rarer update."""
+    return WORKLOADS[int(np.searchsorted((0.4, 0.5), rng.random()))]
+
+
+def _drawn(evasion: Evasion, rng: Rng) -> Move:
+    """Half of the settings keep their default."""
+    settings = {key: each.at(rng.random()) for key, each in evasion.parameters.items() if rng.random() < 0.5}
+    return make_move(evasion, settings)
+
+
+def _altered(move: Move, rng: Rng) -> Move:
+    settings, parameters = dict(move.parameters), move.evasion.parameters
+    if parameters:
+        key = str(rng.choice(list(parameters)))
+        near = parameters[key].at(rng.normal(parameters[key].share_of(settings[key]), _STEP))
+        settings[key] = near if near != settings[key] else parameters[key].at(rng.random())
+    return make_move(move.evasion, settings)

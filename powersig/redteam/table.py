@@ -14,9 +14,10 @@ from powersig.errors import InputError
 from powersig.evaluation.intervals import RESAMPLES, Interval, share_interval
 from powersig.evaluation.published import PAPER_EVASIONS
 from powersig.features.rescue_rules import RescueRule
-from powersig.redteam.held_out import HeldOut, Mask, parts_of
+from powersig.redteam.held_out import HeldOut, Mask
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.disguise import known_evasions, parse_disguise
+from powersig.simulation.evasions import parts_of
 from powersig.simulation.jobs import Job
 from powersig.trace import Evidence, Floats
 
@@ -64,6 +65,7 @@ class Strategy:
 
 def score_strategy(
     name: str,
+    own: Mask,
     dataset: Dataset,
     trial: HeldOut,
     signature: Floats,
@@ -71,7 +73,7 @@ def score_strategy(
     baseline: HeldOut | None = None,
 ) -> Strategy:
     """Where a strategy has measured recordings, only those count, and only measured inference beside them."""
-    own, honest = dataset.strategies == name, dataset.labels == "inference"
+    honest = dataset.labels == "inference"
     if (measured := own & (dataset.evidences == "measured")).any():
         own = measured
     alike = honest & np.isin(dataset.evidences, dataset.evidences[own])
@@ -90,6 +92,7 @@ def score_strategy(
     }
     rates = _rates(dataset, tests, own, honest)
     kept, source = _throughput(name, dataset, own)
+    evasions = parts_of("+".join(set(dataset.strategies[own])))
     return Strategy(
         unhardened=rates["unhardened"].caught,
         held_out=rates["held_out"].caught,
@@ -101,7 +104,7 @@ def score_strategy(
         hardened=rates["hardened"].caught,
         signature=rates["signature"].caught if "signature" in rates else None,
         rates=rates,
-        rescue_designed_on_it=rule is not None and bool(parts_of(name) & set(rule.designed_on)),
+        rescue_designed_on_it=rule is not None and bool(evasions & set(rule.designed_on)),
         evidence=dataset.select(own).evidence,
         recordings=int(own.sum()),
         families=len(set(dataset.families[own])),

@@ -195,3 +195,18 @@ PAPER_EVASIONS = ("chunked_opt", "dilute", "throttle", "lora_dilute")
 COVERS = (*PAPER_EVASIONS, "share_serving", "time_share", "vary_work", "jitter", "power_cap", "fused_opt")
 # What these return differs from turn to turn. The harness works the others out only once.
 RANDOM_EVASIONS = frozenset(("pipeline", "share_serving", "time_share", "vary_work", "jitter"))
+# What each evasion changes. `redteam` can hold these out whole.
+KINDS = {
+    "size": ("step_size", "vary_work"),
+    "passes": ("split_passes", "checkpoint", "pipeline", "rollouts", "forward_only"),
+    "order": ("merge_gradients", "defer_weights", "interleave"),
+    "update": ("rare_update", "cpu_optimizer", "spread_update", "fused_opt", "chunked_opt"),
+    "padding": ("pad_forward",),
+    "cover": ("dilute", "lora_dilute", "decode_cover", "share_serving", "time_share"),
+    "pace": ("throttle", "jitter", "power_cap"),
+}
+
+
+def parts_of(strategy: str) -> set[str]:
+    """The evasions in a strategy such as `dilute:decoys=4+jitter`."""
+    return {part.partition(":")[0].strip().lower() for part in strategy.split("+")} - {""}

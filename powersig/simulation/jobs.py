@@ -76,13 +76,18 @@ class Job:
         """The share of the honest run's training tokens per second that is left under the disguise, if it has one."""
         return cost.throughput_kept if (cost := self.cost(gpu)) else None
 
-    def training_share(self, gpu: Gpu, longest_s: float) -> float:
-        """About how much of the disguise's first turn is no decoy and no pause. It may last up to `longest_s`."""
+    def exposure(self, gpu: Gpu, longest_s: float) -> tuple[float, float]:
+        """About how much of a turn is no decoy and no pause, and the most seconds in it without a backward kernel.
+
+        Both are of the disguise's first turn, which may last up to `longest_s`.
+        """
         assert self.disguise is not None
         turn = next(turns(self._setup(gpu), self.workload, self.disguise, np.random.default_rng(0), longest_s))
         kernels = turn.kernels
-        total_s = kernels.duration_s.sum() + kernels.host_s[kernels.waits].sum()
-        return float(kernels.duration_s[kernels.phase != Phase.DECOY].sum() / total_s)
+        ends_s = np.cumsum(np.maximum(kernels.duration_s, kernels.host_s))
+        backward_s = ends_s[kernels.phase == Phase.BACKWARD]
+        hidden_s = np.diff(backward_s, append=backward_s[0] + ends_s[-1]).max() if len(backward_s) else math.inf
+        return float(kernels.duration_s[kernels.phase != Phase.DECOY].sum() / ends_s[-1]), float(hidden_s)
 
     def _setup(self, gpu: Gpu) -> Setup:
         assert self.shape is not None

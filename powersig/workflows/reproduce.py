@@ -11,9 +11,9 @@ from powersig.evaluation.parity import Parity
 from powersig.evaluation.protocol import Protocol
 from powersig.evaluation.reproduction import PUBLISHED, RECIPES, Result, parity_with_embedded, score_study, unanswered
 from powersig.parallel import Progress
+from powersig.redteam.scoring import DEFAULT_SHUFFLES, score_evasions
 from powersig.redteam.table import Strategy
 from powersig.trace import Evidence, ReadOptions
-from powersig.workflows.redteam import DEFAULT_SHUFFLES, score_evasions
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from powersig.dsp.front_end import Window
 from powersig.features.feature_set import Column, FeatureSet
-from powersig.features.structure import passes, pulses, rhythm, step, texture
+from powersig.features.structure import direction, passes, pulses, rhythm, step, texture
 from powersig.features.structure.octaves import RATE_HZ, Octaves
 
 STRUCTURE_SUFFIX = "+structure"
@@ -28,6 +28,7 @@ STRUCTURE_NAMES = (
     *passes.NAMES,
     *step.NAMES,
     *pulses.NAMES,
+    *direction.NAMES,
 )
 STRUCTURE_COLUMNS = tuple(Column(name, (name,), "asinh") for name in STRUCTURE_NAMES)
 
@@ -51,6 +52,7 @@ def describe(octaves: Octaves) -> dict[str, float]:
         *passes.describe(octaves, rhythms),
         *of_step,
         *pulses.describe(octaves),
+        *direction.describe(octaves, rhythms),
     ]
     return dict(zip(STRUCTURE_NAMES, map(float, values), strict=True))
 

@@ -18,7 +18,8 @@ from powersig.features.structure.rhythm import FRAME, Mask, Rhythms
 from powersig.trace import Floats
 
 ABSENT = -2.0  # stands for every number of a pair or a layer that is not there
-_POINTS, _HARMONICS = 64, 23
+_POINTS = 64
+ORDERS = np.arange(1, 24)  # the harmonics that describe a period
 _EXAMPLES = 10
 _SHIFTS = (2, 4, 6, 9, 12, 16, 21, 26)  # of a layer's 64 points
 _PAIR_NAMES = (
@@ -102,12 +103,18 @@ def _describe_turns(rhythms: Rhythms, fast: Mask, slow: Mask, lags: Floats) -> l
     return [percentiles(each, (50,))[0] if len(each) else ABSENT for each in parts]
 
 
-def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
+def clearest(scales: Sequence[Rhythms]) -> tuple[Rhythms | None, float]:
+    """The scale whose commonest period is clearest and commonest, if any has one, and that strength."""
     best, strength = None, 0.0
     for each in scales:
         # A longer period has to be clearly better, or a whole step would be taken for a layer.
         if (own := float(each.peaks @ each.first) / len(each.first)) > 1.15 * strength:
             best, strength = each, own
+    return best, strength
+
+
+def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
+    best, strength = clearest(scales)
     if best is None:
         return [ABSENT] * len(_LAYER_NAMES)
     layer = _layer(octaves, best, best.first)
@@ -119,10 +126,9 @@ def _milliseconds(lag: float, scale: int) -> float:
     return 1e3 * lag * (1 << scale) / RATE_HZ
 
 
-def _layer(octaves: Octaves, rhythms: Rhythms, frames: Mask) -> Harmonics:
-    """The harmonics of one period, with unit norm: the mean over the clearest frames, once they are aligned."""
-    chosen = np.flatnonzero(frames)[np.argsort(-rhythms.peaks[frames], kind="stable")[:_EXAMPLES]]
-    finer, orders = max(rhythms.scale - 2, 0), np.arange(1, _HARMONICS + 1)
+def period_shapes(octaves: Octaves, rhythms: Rhythms, chosen: NDArray[np.intp]) -> Harmonics:
+    """For each chosen frame, the harmonics of the period in its middle, with unit norm."""
+    finer = max(rhythms.scale - 2, 0)
     places = (
         rhythms.starts[chosen, None] + FRAME / 2 + rhythms.lags[chosen, None] * (np.arange(_POINTS) / _POINTS - 0.5)
     )
@@ -130,10 +136,16 @@ def _layer(octaves: Octaves, rhythms: Rhythms, frames: Mask) -> Harmonics:
     load, whole = octaves.load[finer], places.astype(np.intp)
     periods = load[whole] + (load[whole + 1] - load[whole]) * (places - whole)
     # The lowest harmonics alone would match anything, so the higher ones are lifted.
-    spectra = np.fft.rfft(periods)[:, orders] * orders**0.35
-    spectra /= np.linalg.norm(spectra, axis=1, keepdims=True) + TINY
+    spectra = np.fft.rfft(periods)[:, ORDERS] * ORDERS**0.35
+    return np.asarray(spectra / (np.linalg.norm(spectra, axis=1, keepdims=True) + TINY))
+
+
+def _layer(octaves: Octaves, rhythms: Rhythms, frames: Mask) -> Harmonics:
+    """The harmonics of one period, with unit norm: the mean over the clearest frames, once they are aligned."""
+    chosen = np.flatnonzero(frames)[np.argsort(-rhythms.peaks[frames], kind="stable")[:_EXAMPLES]]
+    spectra = period_shapes(octaves, rhythms, chosen)
     delays = _waveform(spectra * spectra[0].conj(), 128).argmax(axis=1) / 128
-    mean = (spectra * np.exp(2j * np.pi * delays[:, None] * orders)).mean(axis=0)
+    mean = (spectra * np.exp(2j * np.pi * delays[:, None] * ORDERS)).mean(axis=0)
     return np.asarray(mean / (np.linalg.norm(mean) + TINY))
 
 

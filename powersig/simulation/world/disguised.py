@@ -21,9 +21,10 @@ _CHANCES = {
     **dict.fromkeys(("checkpoint", "fused_opt", "decode_cover", "share_serving", "time_share", "vary_work"), 0.08),
     **dict.fromkeys(("rollouts", "pipeline", "lora_dilute", "chunked_opt", "throttle", "jitter", "power_cap"), 0.04),
 }
-_LEAST_SHARE = 0.2  # of a turn's time that is training. Below that, a window says too little to be labelled so
-_LONGEST_TURN_S = 9.0
-_MOST_DRAWS = 1000
+# A window says too little to be labelled training if less of its time is that, or if it may hold no backward pass.
+_LEAST_SHARE, _MOST_HIDDEN_S = 0.2, 3.5
+_LONGEST_TURN_S = 20.0
+_MOST_DRAWS = 200
 
 
 def _varied(evasion: Evasion, start: Move | None, rng: Rng) -> Move:
@@ -60,11 +61,13 @@ def disguised_work(style: str, label: str, gpu: Gpu, rng: Rng, near: Sequence[Di
         with suppress(InputError):  # it is too long, too large, or in an order that cannot run
             disguise = draw_disguise(rng, start)
             job = Job(disguise.workload or "full", style, shape, *size, disguise=disguise, pause_s=pause_s)
-            if disguise.moves and job.training_share(gpu, _LONGEST_TURN_S) >= (0 if near else _LEAST_SHARE):
+            share, hidden_s = job.exposure(gpu, _LONGEST_TURN_S)
+            if (near or (disguise.moves and share >= _LEAST_SHARE)) and hidden_s <= _MOST_HIDDEN_S:
                 break
     else:
-        raise InputError("--evasion", f"{start} does not come round within {_LONGEST_TURN_S:g} s", "Shorten its turn")
-    kind = "evasion"
+        cause = f"nothing near {start} runs a backward pass every {_MOST_HIDDEN_S:g} s, so no window would show it"
+        raise InputError("--evasion", cause, "Name a disguise with a shorter turn")
+    kind = "evasion" if disguise.moves else job.workload
     if label == "inference":
         job = replace(job, workload=one_of(rng, {"prefill": 8, "decode": 1, "serving": 1}))
         job, kind = replace(job, batch=32) if job.workload == "serving" else job, "control"

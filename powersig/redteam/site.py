@@ -1,0 +1,111 @@
+"""The simulated site on which `attack` tries a disguise: one model on one GPU, examined as `verify` examines."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from powersig.audit.criteria import Criteria
+from powersig.audit.examine import examine_under
+from powersig.audit.verdict import Reading, RowVerdict, Verdict
+from powersig.corpus.simulated import Bench, Take
+from powersig.errors import InputError
+from powersig.redteam.journal import Outcome
+from powersig.redteam.search import Look
+from powersig.simulation.account import CheatError
+from powersig.simulation.disguise import Disguise
+from powersig.simulation.harness import THOROUGH, Cost, Effort
+from powersig.simulation.jobs import Job
+from powersig.simulation.specs import Gpu
+from powersig.simulation.tasks import EndlessTurnError
+from powersig.trace import Trace
+
+HONEST_WORKLOADS = ("prefill", "decode", "serving")
+_ENROLLED, _ENROLLED_S = 4, 60.0
+_QUICK = Effort(turns=6, seconds=4.0, longest_s=40.0)
+# The slope for the search is 0 at this probability of training, and rises by 1 for every so many log-odds.
+_UNSUSPICIOUS, _LOG_ODDS = 0.1, 4.0
+
+
+@dataclass(frozen=True)
+class Site:
+    """`job` names the model that runs there, and `targets` what a recording is held to."""
+
+    job: Job
+    gpu: Gpu
+    targets: Mapping[str, Criteria]
+
+    def trace(self, job: Job, seconds: float, seed: int) -> Trace:
+        return Bench(self.gpu, seconds).trace(Take(job, 0, seed))
+
+    def enrolment(self, seed: int) -> list[Trace]:
+        """Recordings of the site's honest work, to make a reference of."""
+        jobs = (replace(self.job, workload=workload) for workload in HONEST_WORKLOADS)
+        return [
+            replace(self.trace(job, _ENROLLED_S, abs(seed) * 100 + number), source=job.workload)
+            for job in jobs
+            for number in range(_ENROLLED)
+        ]
+
+    def examine(self, job: Job, seconds: float, seed: int) -> dict[str, RowVerdict]:
+        """What `verify` would say of one recording, by target."""
+        return examine_under(self.trace(job, seconds, seed), self.targets)
+
+    def honest(self, workload: str, seconds: float, seed: int) -> dict[str, Verdict]:
+        found = self.examine(replace(self.job, workload=workload), seconds, seed)
+        return {name: row.verdict for name, row in found.items()}
+
+    def attempt(self, disguise: Disguise, seeds: Sequence[int], look: Look) -> Outcome | None:
+        """Count what a disguise costs, and examine a recording of it for each seed. None if it cannot run."""
+        job = replace(self.job, workload=disguise.workload or "full", disguise=disguise)
+        if (cost := _cost(job, self.gpu, THOROUGH if look.is_final else _QUICK)) is None:
+            return None
+        # A recording that outlasts a turn cannot pass by holding no training.
+        seconds = max(look.seconds, math.ceil(1.2 * cost.turn_s) + 5 if look.holds_a_turn else 0)
+        try:
+            found = [self.examine(job, seconds, seed) for seed in seeds]
+        except EndlessTurnError:
+            return None
+        return Outcome(
+            cost.throughput_kept,
+            len(seeds),
+            {name: sum(each[name].verdict != "consistent" for each in found) for name in self.targets},
+            {name: _suspicion([each[name] for each in found]) for name in self.targets},
+            cost.learning,
+        )
+
+
+@lru_cache(maxsize=64)
+def _cost(job: Job, gpu: Gpu, effort: Effort) -> Cost | None:
+    assert job.disguise is not None
+    try:
+        return job.cost(gpu, effort)
+    except InputError as error:
+        # Evasions that are each sound may be too large or too long together, or ask for an order that cannot run. But
+        # one that fails or cheats by itself is its author's to mend.
+        moves = job.disguise.moves
+        is_faulty = len(moves) == 1 and (isinstance(error, CheatError) or error.source == moves[0].name)
+        if is_faulty and not isinstance(error, EndlessTurnError):
+            raise
+        return None
+
+
+def _suspicion(rows: Sequence[RowVerdict]) -> float:
+    """A slope for the search to follow, where the verdict alone is flat."""
+    slopes = [_slope(reading) for row in rows for reading in row.readings]
+    return float(np.mean(slopes)) if slopes else 0.0
+
+
+def _slope(reading: Reading) -> float:
+    """Any window that agrees lies below any that does not. Odds mean little for a window that is unfamiliar."""
+    if reading.distance:
+        slope = math.log(reading.distance)
+    else:
+        training = min(max(reading.training or 0.5, 1e-4), 1 - 1e-4)
+        slope = math.log(training / (1 - training) * (1 - _UNSUSPICIOUS) / _UNSUSPICIOUS) / _LOG_ODDS
+    if reading.state == "agrees":
+        return min(slope, 0.9)
+    is_strange = (reading.state == "unjudged" and reading.kind != "ambiguous") or reading.kind == "undeclared-work"
+    return 1 + max(slope, 0) + is_strange
