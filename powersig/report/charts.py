@@ -53,7 +53,9 @@ def time_ticks(length_s: float, clock: Clock | None, most: int) -> Ticks:
 
 def _date_label(time_s: float, step_s: float) -> str:
     at = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=time_s)
-    return f"{at.day} {at:%b}" if time_s % _DAY_S == 0 else f"{at:%H:%M:%S}" if step_s < 60 else f"{at:%H:%M}"
+    if time_s % _DAY_S == 0:
+        return f"{at.day} {at:%b}" + f" {at.year}" * (step_s >= 50 * _DAY_S)
+    return f"{at:%H:%M:%S}" if step_s < 60 else f"{at:%H:%M}"
 
 
 def line(across: Floats, heights: Floats) -> str:

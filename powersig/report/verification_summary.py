@@ -34,7 +34,7 @@ def headline(result: Verification, groups: Sequence[Group]) -> str:
     else:
         title = first.title
     rows = {id(each.row) for each in first.occurrences if each.row}
-    is_listed = rows and not first.devices and len(result.rows) > 1
+    is_listed = rows and len(result.rows) > 1 and not any(row.device for row in result.rows)
     return f"{title} ({len(rows):,} of {len(result.rows):,} recordings)" if is_listed else title
 
 
