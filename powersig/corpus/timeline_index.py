@@ -9,7 +9,7 @@ from powersig.errors import InputError
 from powersig.formats import read_table
 
 _REPOSITORY = "source_repo"
-_SUFFIXES = ("", ".csv", ".csv.gz", ".json", ".json.gz")
+_SUFFIXES = ("", ".csv", ".csv.gz", ".json", ".json.gz", ".sqlite")
 
 
 @dataclass(frozen=True)

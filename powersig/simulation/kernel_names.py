@@ -9,7 +9,7 @@ from powersig.simulation.schedule import Kind
 _KIND_PATTERNS = (
     # Inductor names a pointwise or reducing kernel after its neighbours too, as triton_poi_fused_convolution_relu.
     (Kind.MEMORY, r"triton_(poi|red|per)_"),
-    (Kind.TRANSFER, r"nccl|rccl|memcpy.*(htod|dtoh|ptop|h2d|d2h|host)|cross_device_reduce|all_?reduce"),
+    (Kind.TRANSFER, r"nccl|rccl|memcpy.*(htod|dtoh|ptop|h2d|d2h|host|peer)|cross_device_reduce|all_?reduce"),
     # These only move data for attention or a matrix product, whose name they carry.
     (Kind.MEMORY, r"reshape_and_cache|rotary_embedding|winograd_nonfused|finalize_matmul|moe.*finalize"),
     (Kind.ATTENTION, r"flash|fmha|attention|attn|sdpa|sage_fwd"),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from powersig.simulation.jobs import Scheduler
 from powersig.simulation.kernel_names import kind_of
 from powersig.simulation.schedule import Kind, Phase, Schedule
-from powersig.simulation.timeline_files import Events
+from powersig.simulation.timeline_events import Events
 from powersig.simulation.timeline_steps import find_steps
 from powersig.trace import Floats
 

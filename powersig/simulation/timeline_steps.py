@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from powersig.simulation.kernel_names import is_linear, is_update, kind_of
 from powersig.simulation.schedule import Kind
-from powersig.simulation.timeline_files import Events
+from powersig.simulation.timeline_events import Events
 
 _UNEVEN = 0.25  # by how much a step's number of kernels may differ from the usual one
 _EXACT = 0.02  # less than an embedding and a head add to a layer
