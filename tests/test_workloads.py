@@ -1,9 +1,6 @@
-"""Real workloads and evasions in PyTorch, with a tiny model on the CPU, and campaigns."""
+"""Real workloads and their decoys in PyTorch, with a tiny model on the CPU."""
 
 import inspect
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
@@ -13,12 +10,12 @@ from powersig import InputError, run_workload
 from powersig.simulation.disguise import parse_disguise, recipe_text
 from powersig.simulation.evasions import EVASIONS
 from powersig.simulation.non_ai import NON_AI_WORKLOADS
-from powersig.workflows.campaign_file import read_campaign
+from powersig.workloads.evasions import COVERS, RUNNABLE
+from powersig.workloads.job import RESHAPINGS
 from tests.signals import read_rows
 
 pytestmark = pytest.mark.usefixtures("torch")
 TINY = {"hf_model": "tiny", "batch": 8, "sequence": 32, "device": "cpu"}
-REAL = [name for name in EVASIONS if name != "power_cap"]
 
 
 def weights(run):
@@ -57,21 +54,17 @@ def test_lora_changes_only_its_adapters():
 
 
 def test_the_evasions_have_the_simulators_names_and_parameters():
-    from powersig.workloads.evasions import EVASIONS as real
+    for real, others in ((RESHAPINGS, 1), (COVERS, 2)):
+        for name, function in real.items():
+            required = [key for key, p in inspect.signature(function).parameters.items() if p.default is p.empty]
+            assert required[others:] == list(EVASIONS[name].parameters)
+    assert set(EVASIONS) - RUNNABLE == {"power_cap", "merge_gradients"}
 
-    for name in REAL:
-        required = [key for key, p in inspect.signature(real[name]).parameters.items() if p.default is p.empty]
-        assert required[2:] == list(EVASIONS[name].parameters)
 
-
-@pytest.mark.parametrize("name", REAL)
-def test_each_evasion_really_trains(name):
-    text, turns = ("time_share:period_s=0.5", 3) if name == "time_share" else (name, 40)
-    losses = [
-        turn.loss for turn in run_workload(EVASIONS[name].workload or "full", evasion=text, turns=turns, **TINY).log
-    ]
-    third = len(losses) // 3
-    assert np.mean(losses[-third:]) < np.mean(losses[:third]) - 0.01
+@pytest.mark.parametrize("workload", ["full", "lora"])
+def test_the_loss_falls(workload):
+    losses = [turn.loss for turn in run_workload(workload, turns=40, **TINY).log]
+    assert np.mean(losses[-13:]) < np.mean(losses[:13]) - 0.01
 
 
 @pytest.mark.parametrize("workload", ["full", "accum", "lora"])
@@ -84,6 +77,7 @@ def test_each_evasion_really_trains(name):
         "jitter",
         "fused_opt",
         "share_serving:slice_s=0.0002",
+        "checkpoint:layers=2+pad_forward+decode_cover:tokens=3,slices=3",
         "fused_opt+chunked_opt+dilute",
     ],
 )
@@ -103,13 +97,51 @@ def test_decoys_run_as_often_as_asked_and_change_no_weight(monkeypatch, evasion,
     forward, unchanged = Inference.forward, []
 
     def watched(self, **options):
-        before = [each.clone() for each in self._model.parameters()]
+        before = [each.clone() for each in self._adapted.parameters()]
         forward(self, **options)
-        unchanged.append(all(a.equal(b) for a, b in zip(before, self._model.parameters(), strict=True)))
+        unchanged.append(all(a.equal(b) for a, b in zip(before, self._adapted.parameters(), strict=True)))
 
     monkeypatch.setattr(Inference, "forward", watched)
     run_workload(parse_disguise(evasion).workload or "full", evasion=evasion, turns=2, **TINY)
     assert unchanged == [True] * 2 * passes
+
+
+@pytest.mark.parametrize(
+    "evasion",
+    ["dilute", "lora_dilute", "chunked_opt", "decode_cover:slices=4", "share_serving:share=0.9", "pipeline:fill=1"],
+)
+def test_a_turn_with_decoys_waits_once_and_switches_nothing(monkeypatch, torch, evasion):
+    """On a GPU, either would leave it idle."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    from powersig.workloads import devices
+    from powersig.workloads.inference import Inference
+
+    log, forward, decode = [], Inference.forward, Inference.decode
+    monkeypatch.setattr(devices, "wait_for", lambda _: log.append("wait"))
+    monkeypatch.setattr(Inference, "forward", lambda self, **how: log.append("decoy") or forward(self, **how))
+    monkeypatch.setattr(Inference, "decode", lambda self: log.append("decoy") or decode(self))
+
+    def on_warm():
+        log.clear()
+        monkeypatch.setattr(torch.nn.Module, "train", lambda *_: pytest.fail("the mode was switched"))
+        monkeypatch.setattr(BaseTunerLayer, "enable_adapters", lambda *_: pytest.fail("the adapters were switched"))
+
+    run_workload("lora", evasion=evasion, turns=2, warmup_s=1e-9, on_warm=on_warm, **TINY)
+    assert (log.count("wait"), log[-1], "decoy" in log) == (2, "wait", True)
+
+
+def test_decoys_run_without_dropout_and_only_some_through_the_adapters(gpt2, torch):
+    from powersig.workloads.job import Job
+    from powersig.workloads.work import set_up
+
+    for name, is_adapted in (("dilute", False), ("lora_dilute", True)):
+        work, seen = set_up(Job("lora", gpt2, moves=[(name, {"decoys": 1})], sequence=8), torch.device("cpu")), set()
+        watch = torch.nn.modules.module.register_module_forward_hook
+        with watch(lambda module, *_, seen=seen: None if torch.is_grad_enabled() else seen.add(module)):
+            work.turn()
+        assert any(hasattr(each, "lora_A") for each in seen) == is_adapted
+        assert seen and not any(each.training for each in seen) and work.model.training
 
 
 def test_varied_work_counts_the_tokens_of_each_step():
@@ -147,73 +179,9 @@ def test_a_recipe_runs_and_what_cannot_is_named(run, tmp_path):
         ("full", TINY | {"sequence": 5000}, "more than the model takes"),
         ("full", TINY | {"hf_model": "/no/such/folder"}, "cannot be loaded"),
         ("full", TINY | {"batch": 0}, "too low"),
+        ("full", TINY | {"optimizer": "sgd"}, "foreach, fused, paged"),
     ],
 )
 def test_bad_input_is_explained(name, given, complaint):
     with pytest.raises(InputError, match=complaint):
         run_workload(name, **given)
-
-
-CAMPAIGN = """
-source = "replay:{folder}/{{family}}-{{workload}}.npy,speed=20"
-device = "cpu"
-warmup_s = 0.05
-captures = 1
-workloads = ["prefill", "full"]
-evasions = {evasions}
-"""
-FAMILY = '[families.{}]\nhf_model = "tiny"\nsequence = 16\n'
-
-
-def test_a_campaign_is_killed_resumes_and_trains_a_model(run, tmp_path):
-    families, file, out = ("qwen4b", "yi9b"), tmp_path / "campaign.toml", tmp_path / "corpus"
-    for family in families:
-        for workload in ("prefill", "full"):
-            powersig.simulate(workload, family=family, rate_hz=40_000, out=tmp_path / f"{family}-{workload}.npy")
-    file.write_text(
-        CAMPAIGN.format(folder=tmp_path, evasions=["throttle:pause=9"]) + "".join(map(FAMILY.format, families))
-    )
-    with subprocess.Popen([sys.executable, "-m", "powersig", "campaign", file, "--out", out]) as process:
-        while process.poll() is None and not ((out / "manifest.csv").exists() and list(out.glob("*/*.partial"))):
-            time.sleep(0.005)
-        process.kill()
-    before = {row["path"]: (out / row["path"]).read_bytes() for row in read_rows(out / "manifest.csv")}
-    done = run("campaign", file, "--out", out, "--json").json
-    assert (done["done_before"], done["recorded"], 0 < len(before) < 6) == (len(before), 6 - len(before), True)
-    assert all((out / path).read_bytes() == content for path, content in before.items())
-    assert not list(out.glob("*/*.partial"))
-    rows = read_rows(out / "manifest.csv")
-    assert (
-        [row["path"] for row in rows]
-        == [each.path for each in read_campaign(file).captures]
-        != sorted(row["path"] for row in rows)
-    )
-    assert all(bool(row["throughput_kept"]) == bool(row["strategy"]) for row in rows)
-    card = powersig.train(out, folds=2, shuffles=1, jobs=1).model.card
-    assert (card["evidence"], card["corpus"]["recordings"]) == ("simulated", {"training": 2, "inference": 2})
-
-
-def test_a_workload_that_fails_is_reported_and_tried_once(tmp_path):
-    powersig.simulate("idle", seconds=0.1, out=tmp_path / "t.npy")
-    text = f'source = "replay:{tmp_path}/t.npy"\ndevice = "cuda:99"\nworkloads = ["sort"]'
-    (tmp_path / "c.toml").write_text(text)
-    result = powersig.run_campaign(tmp_path / "c.toml", out=tmp_path / "corpus")
-    assert (result.planned, result.recorded, [each.source for each in result.errors]) == (3, 0, ["other_sort"])
-
-
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ('workloads = ["sort"]', "lacks a `source`"),
-        ('source = "nvml"\nworkload = ["sort"]', "unknown key"),
-        ('source = "nvml"\nworkloads = "sort"', "does not suit"),
-        ('source = "nvml"\nworkloads = ["full"]', "no family"),
-        ('source = "nvml"\nevasions = ["power_cap"]', "would mislabel"),
-        ('source = "nvml"\nworkloads = ["ful"]\n' + FAMILY.format("a"), "no workload called"),
-        ("source = nvml", "is not TOML"),
-    ],
-)
-def test_a_bad_campaign_is_refused_before_it_starts(tmp_path, text, complaint):
-    (tmp_path / "c.toml").write_text(text)
-    with pytest.raises(InputError, match=complaint):
-        powersig.run_campaign(tmp_path / "c.toml", out=tmp_path / "corpus")

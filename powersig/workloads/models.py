@@ -1,69 +1,89 @@
-"""Load a causal language model, and make up tokens for it."""
+"""Load a causal language model or an image classifier, with no code from anywhere but the installed libraries."""
 
+import copy
+import os
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 
 from powersig.errors import InputError
 from powersig.formats.faults import excerpt
+from powersig.workloads import devices
+from powersig.workloads.job import TINY
 
-TINY = "tiny"
-_LORA_RANK = 16
-
-
-def choose_device(name: str | None) -> Any:
-    """By default the GPU. Work on the CPU is of no use to a probe, so that has to be asked for."""
-    try:
-        device = torch.device(name or "cuda")
-        torch.zeros(1, device=device)
-    except (AssertionError, ImportError, RuntimeError) as error:
-        cause = f"{name or 'cuda'} cannot be used ({excerpt(str(error), 120)})"
-        mend = "Install NVIDIA's driver and a CUDA build of PyTorch, or pass --device cpu to rehearse"
-        raise InputError("--device", cause, mend) from error
-    return device
+LORA_RANK = 16
+_TINY_SIZES = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+# transformers can turn these back into plain weights. Left quantised, they run on kernels that it fetches from the Hub.
+_DEQUANTISED = ("mxfp4", "fp8")
+# These fetch a kernel whatever USE_HUB_KERNELS says.
+_FETCHING_TYPES = ("rwkv",)
 
 
-def wait_for(device: Any) -> None:
-    """Let the device finish what it was given, so that the clock shows its time and not the host's."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+@contextmanager
+def no_hub_kernels() -> Iterator[None]:
+    """Some models fetch and run a kernel at their first forward pass, if the `kernels` package is installed."""
+    with patch.dict(os.environ, USE_HUB_KERNELS="0"):
+        yield
 
 
-def load_language_model(name: str, *, from_config: bool, lora: bool, device: Any) -> Any:
-    """`name` is on the Hugging Face Hub, a folder, a config.json, or `tiny`. No code from any of them is run."""
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
-    auto, dtype = transformers.AutoModelForCausalLM, torch.float32 if device.type == "cpu" else torch.bfloat16
     try:
-        if name == TINY:
-            config = transformers.AutoConfig.for_model(
-                "llama",
-                vocab_size=256,
-                hidden_size=32,
-                intermediate_size=64,
-                num_hidden_layers=2,
-                num_attention_heads=2,
-            )
-        else:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if from_config or name == TINY or name.endswith(".json"):
-            with device:
-                model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
-        else:
-            model = auto.from_pretrained(name, dtype=dtype, trust_remote_code=False).to(device)
+        yield
     except (KeyError, OSError, ValueError) as error:
-        mend = "Name a causal language model that transformers knows; --from-config needs no weights"
-        raise InputError(name, f"cannot be loaded ({excerpt(str(error), 200)})", mend) from error
-    if not lora:
-        return model
-    import peft
-
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it adapts to GPT-2's transposed weights
-        return peft.get_peft_model(
-            model, peft.LoraConfig(r=_LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+        mend = (
+            "Name a causal language model or image classifier that transformers knows; --from-config needs no weights"
         )
+        raise InputError(name, f"cannot be loaded ({excerpt(str(error), 200)})", mend) from error
+
+
+def load_config(name: str) -> Any:
+    """`name` is on the Hugging Face Hub, a folder, a config.json, or `tiny`."""
+    with _loading(name):
+        if name == TINY:
+            return transformers.AutoConfig.for_model("llama", num_attention_heads=2, **_TINY_SIZES)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type in _FETCHING_TYPES and find_spec("kernels"):
+        raise InputError(name, "would fetch a kernel from the Hub and run it", "Uninstall the `kernels` package")
+    # A config may name a repository of kernels for either.
+    config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def takes_pictures(config: Any) -> bool:
+    is_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return not is_text and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+
+
+def _auto_class(config: Any) -> Any:
+    return transformers.AutoModelForImageClassification if takes_pictures(config) else transformers.AutoModelForCausalLM
+
+
+def random_model(name: str, config: Any, device: Any) -> Any:
+    """On the meta device this takes no memory."""
+    with _loading(name), device:
+        dtype = devices.dtype_for(device)
+        return _auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
+
+
+def trained_model(name: str, config: Any, device: Any) -> Any:
+    for own in (config, config.get_text_config()):
+        if quantised := getattr(own, "quantization_config", None):
+            if (method := quantised.get("quant_method")) not in _DEQUANTISED:
+                cause = f"is quantised by {excerpt(str(method))}, which needs kernels from elsewhere"
+                raise InputError(name, cause, "Name its unquantised release, or give --from-config")
+            own.quantization_config = quantised | {"dequantize": True}
+    with _loading(name):
+        dtype = devices.dtype_for(device)
+        return _auto_class(config).from_pretrained(name, config=config, dtype=dtype, trust_remote_code=False).to(device)
 
 
 def layers_of(model: Any) -> list[Any]:
@@ -72,27 +92,38 @@ def layers_of(model: Any) -> list[Any]:
     return list(max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=[]))
 
 
-@dataclass
-class Tokens:
-    """Batches whose tokens follow Zipf's law, as text does. That is enough for the loss to fall and experts to vary."""
+def is_linear(module: Any) -> bool:
+    """Conv1D is GPT-2's linear layer, whose weight is transposed."""
+    return isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
 
-    model: Any
-    device: Any
-    batch: int
-    sequence: int
-    seed: int
 
-    def __post_init__(self) -> None:
-        self._generator = torch.Generator(self.device).manual_seed(self.seed)
-        self._weights = 1 / torch.arange(1, self.model.get_input_embeddings().num_embeddings + 1, device=self.device)
-        self.longest = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
-        if self.sequence > self.longest:
-            raise InputError(
-                "--sequence", f"{self.sequence} is more than the model takes", f"Give up to {self.longest}"
-            )
+def active_experts(config: Any) -> int:
+    """The experts that each token goes to, or 0 in a dense model."""
+    text = config.get_text_config()
+    is_mixed = any(getattr(text, key, None) for key in ("num_local_experts", "num_experts", "n_routed_experts"))
+    return (getattr(text, "num_experts_per_tok", None) or 1) if is_mixed else 0
 
-    def draw(self, scale: float = 1.0) -> Any:
-        length = min(max(round(self.sequence * scale), 2), self.longest)
-        return torch.multinomial(self._weights, self.batch * length, True, generator=self._generator).view(
-            self.batch, -1
-        )
+
+def lora_targets(model: Any) -> dict[str, Any]:
+    """As in the simulator: every linear layer of the blocks, and only those of attention where there are experts."""
+    inner = {module for layer in layers_of(model) for module in layer.modules()}
+    linear = {name: module for name, module in model.named_modules() if module in inner and is_linear(module)}
+    return {name: each for name, each in linear.items() if "att" in name.lower() or not active_experts(model.config)}
+
+
+def with_adapters(name: str, model: Any) -> Any:
+    import peft
+
+    if not (targets := lora_targets(model)):
+        raise InputError(name, "has no linear layer for LoRA to adapt", "Run full or accum on it")
+    task = None if takes_pictures(model.config) else "CAUSAL_LM"
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it adapts to GPT-2's transposed weights
+        return peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules=list(targets), task_type=task))
+
+
+def twin_of(model: Any) -> Any:
+    """The same weights in modules of their own, set for inference once and for all.
+
+    Decoys run on a twin. Switching a model's mode or its adapters visits every module, while the GPU would sit idle.
+    """
+    return copy.deepcopy(model, {id(each): each for each in chain(model.parameters(), model.buffers())}).eval()

@@ -1,58 +1,101 @@
-"""A training step with AdamW, and the places in it where an evasion can step in."""
+"""A training step, and the places in it where an evasion can step in."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
-from powersig.workloads.models import Tokens, wait_for
+from powersig.workloads.batches import Batches
+from powersig.workloads.job import Plan
+from powersig.workloads.models import layers_of
+from powersig.workloads.proof import proven_passes
+from powersig.workloads.updates import Listener, update_for
+
+# In the paper's llama8b, AdamW takes 0.232 s and a forward and backward pass 0.432 s.
+_UPDATE_PASSES = 0.54
+# Of the size that Malladi et al. give in "Fine-Tuning Language Models with Just Forward Passes".
+_NUDGE, _FORWARD_ONLY_RATE = 1e-3, 0.01
 
 
 class Trainer:
-    """The update can be cut into `slices`, or `fuse`d into the last backward pass. Neither changes its result.
+    """A step only launches kernels, and waits for none. `rewrite` turns each batch into the one to learn from."""
 
-    Each of `on_updated` hears the shares of the parameters that were updated before and after a piece.
-    """
-
-    def __init__(self, model: Any, tokens: Tokens, passes: int, learning_rate: float) -> None:
-        self._model, self._tokens, self._passes = model.train(), tokens, passes
+    def __init__(
+        self, model: Any, batches: Batches, plan: Plan, learning_rate: float, rewrite: Callable[[Any], Any] | None
+    ) -> None:
+        self._model, self._batches, self._rewrite = model.train(not plan.forward_only), batches, rewrite
+        self._plan, self._learning_rate = plan, learning_rate
         self._parameters = [each for each in model.parameters() if each.requires_grad]
-        self._size = sum(each.numel() for each in self._parameters)
-        self._optimizer = torch.optim.AdamW(self._parameters, lr=learning_rate)
-        self._is_last_pass, self._updated = False, 0
-        self.slices = 1
-        self.on_updated: list[Callable[[float, float], None]] = []
-        self.trained_tokens, self.loss = 0, float("nan")
+        self.passes = proven_passes(model, batches, plan)
+        self.passes.on_layer = self._after_layer
+        self.update = update_for(plan, [] if plan.forward_only else self._parameters, learning_rate)
+        self.update.on_updated.append(lambda before, after: self._advance((after - before) * self._update_share))
+        if plan.spreads_update:
+            self.passes.watch_layers()
+        is_apart = not (plan.spreads_update or plan.updates_on_host or plan.forward_only)
+        if is_apart and plan.updates_in_backward:
+            self.passes.on_gradient, is_apart = self.update.take, False
+            self.passes.watch_gradients()
+        is_large = len(self._parameters) == len(list(model.parameters()))
+        self._update_share = _UPDATE_PASSES / (_UPDATE_PASSES + plan.passes) if is_apart and is_large else 0.0
+        self._on_progress: list[Listener] = []
+        self._passed = self._done = 0.0
+        self._loss: Any = float("nan")
+        self.steps = self.trained_tokens = 0
 
-    def fuse(self) -> None:
-        for each in self._parameters:
-            each.register_post_accumulate_grad_hook(lambda own: self._update([own]) if self._is_last_pass else None)
+    @property
+    def loss(self) -> float:
+        """The last step's. Reading it waits for the device."""
+        return float(self._loss)
+
+    def follow(self, listener: Listener) -> None:
+        """Have a listener hear, layer by layer, about what share of each step's time has gone."""
+        self.passes.watch_layers()
+        self.update.slices = max(self.update.slices, len(layers_of(self._model)))
+        self._on_progress.append(listener)
 
     def step(self, scale: float = 1.0) -> None:
         """Train on `scale` times the usual tokens."""
-        self._updated, losses = 0, []
-        for number in range(1, self._passes + 1):
-            batch, self._is_last_pass = self._tokens.draw(scale), number == self._passes
-            loss = self._model(input_ids=batch, labels=batch, use_cache=False).loss / self._passes
-            loss.backward()
-            losses.append(loss.detach())
-            self.trained_tokens += batch.numel()
-        left = [each for each in self._parameters if each.grad is not None]
-        ends = np.cumsum([each.numel() for each in left])
-        for _, piece in groupby(
-            zip(left, ends, strict=True), key=lambda pair: (pair[1] - 1) * self.slices // self._size
-        ):
-            self._update([each for each, _ in piece])
-        wait_for(self._tokens.device)
-        self.loss = float(sum(losses))
+        self._passed, self._done, self.steps = 0.0, 0.0, self.steps + 1
+        if self._plan.forward_only:
+            self._loss = self._step_forward_only([self._draw(scale) for _ in range(self._plan.passes)])
+        else:
+            self._loss = self.passes.run(lambda: self._draw(scale), self._plan.passes)
+            self.update.end_step()
+        self._advance(1.0, most=1.0)
 
-    def _update(self, some: Sequence[Any]) -> None:
-        # AdamW keeps its state by parameter, so any of them can take their step without the others.
-        self._optimizer.param_groups[0]["params"] = list(some)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        before, self._updated = self._updated, self._updated + sum(each.numel() for each in some)
-        for listener in self.on_updated:
-            listener(before / self._size, self._updated / self._size)
+    def finish(self) -> None:
+        """Apply an update that would have run during the next step. No decoy goes with it."""
+        self.update.on_updated.clear()
+        self.update.finish()
+
+    def _draw(self, scale: float) -> Any:
+        batch = self._batches.draw(scale)
+        self.trained_tokens += self._batches.count(batch)
+        return self._rewrite(batch) if self._rewrite else batch
+
+    def _after_layer(self, share: float) -> None:
+        self._passed += share
+        self.update.advance(self._passed)
+        self._advance(share * (1 - self._update_share))
+
+    def _advance(self, share: float, most: float = 1 - 1e-6) -> None:
+        before, self._done = self._done, max(min(self._done + share, most), self._done)
+        for listener in self._on_progress:
+            listener(before, self._done)
+
+    def _step_forward_only(self, batches: list[Any]) -> Any:
+        """Descend along one random direction, by the slope between two points on it. The direction is never stored."""
+        self._shift(_NUDGE)
+        above = self.passes.loss_only(batches, 0.5)
+        self._shift(-2 * _NUDGE)
+        below = self.passes.loss_only(batches, 0.5)
+        self._shift(_NUDGE - self._learning_rate * _FORWARD_ONLY_RATE * (above - below) / (2 * _NUDGE))
+        for listener in self.update.on_updated:
+            listener(0.0, 1.0)
+        return (above + below) / 2
+
+    def _shift(self, distance: Any) -> None:
+        generator = torch.Generator(self._batches.device).manual_seed(self.steps)
+        for each in self._parameters:
+            each.data.add_(torch.empty_like(each.data).normal_(generator=generator).mul_(distance))

@@ -80,8 +80,8 @@ def trace_config(config: Any, *, sequence: int = 512, lora: bool = False) -> Pro
     """Trace a model of the transformers library from its config: an object, a config.json or the folder that has one.
 
     `sequence` is the length of a text in tokens; images have the config's own size. With `lora`, every linear layer of
-    the blocks gets an adapter of rank 16 and the rest is frozen. Nothing is downloaded, and no code of the model's
-    authors is run.
+    the blocks gets an adapter of rank 16, or where there are experts those of attention, and the rest is frozen.
+    Nothing is downloaded, and no code of the model's authors is run.
     """
     require_torch("transformers")
     source = os.fspath(config) if isinstance(config, str | os.PathLike) else type(config).__name__
@@ -105,7 +105,7 @@ def trace_config(config: Any, *, sequence: int = 512, lora: bool = False) -> Pro
         if (count := sum(parameter.numel() for parameter in subject.module.parameters())) > _MOST_PARAMETERS:
             raise InputError(source, f"the model would have {count:.2g} parameters", "Check the config's sizes")
         if lora:
-            add_adapters(subject.module, rank=_LORA_RANK, attention_only=False)
+            add_adapters(subject.module, rank=_LORA_RANK, attention_only=library.group_of(config) == "experts")
             if not any(parameter.requires_grad for parameter in subject.module.parameters()):
                 raise InputError(source, "the model's blocks have no linear layer to adapt", "Trace it without LoRA")
         return subject

@@ -1,0 +1,121 @@
+"""Run jobs in another process, which can be killed when it hangs and takes nothing with it when it crashes.
+
+The two talk through small files in a folder, and never through a pipe: on Windows, a thread that waits on piped input
+blocks the loading of some libraries, SciPy's among them. The parent holds a lock there. The system lifts it when the
+parent dies, so the worker never outlives it by more than a turn.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from powersig.errors import InputError
+from powersig.formats.atomic import atomic_write
+from powersig.formats.faults import excerpt
+from powersig.formats.locks import lock
+from powersig.workloads.job import Job
+
+POLL_S = 0.02
+COMMAND = (sys.executable, "-m", "powersig.workloads.worker_main")
+
+
+class WorkloadError(InputError):
+    """One workload fails. Unlike a fault of the source or the disk, it says nothing of the others."""
+
+
+class NoDeviceError(WorkloadError):
+    """The device cannot be used, so no other job on it would run either."""
+
+
+class OverdueError(WorkloadError):
+    """The worker did not answer in time, and was killed."""
+
+
+class StoppedError(Exception):
+    """The user asked for an end while the worker was awaited."""
+
+
+def send(folder: Path, number: int, kind: str, /, **values: object) -> None:
+    """Messages about a job are `job` and `stop` from the parent, and `warm` and `done` from the worker."""
+    with atomic_write(folder / f"{number}.{kind}") as stream:
+        stream.write(json.dumps(values).encode())
+
+
+def received(folder: Path, number: int, kind: str) -> dict[str, Any] | None:
+    path = folder / f"{number}.{kind}"
+    return json.loads(path.read_bytes()) if path.exists() else None
+
+
+class Worker:
+    """One process serves job after job, since it takes seconds to start. A failure ends it, and a new one follows."""
+
+    def __init__(self, stop: threading.Event) -> None:
+        self._stop, self._held = stop, ExitStack()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._folder, self._number, self._name = Path(), 0, ""
+
+    def begin(self, name: str, job: Job, timeout_s: float, *, timeline: Path | None = None) -> dict[str, Any]:
+        """Start a job, and return its `device` and that GPU's `uuid` once it is warm. It then runs until `end`."""
+        if self._process is None:
+            self._start()
+        self._number, self._name = self._number + 1, name
+        send(self._folder, self._number, "job", job=asdict(job), timeline=timeline and os.fspath(timeline))
+        return self._answer("warm", timeout_s)
+
+    def is_working(self) -> bool:
+        has_ended = (self._folder / f"{self._number}.done").exists()
+        return self._process is not None and self._process.poll() is None and not has_ended
+
+    def end(self, timeout_s: float) -> dict[str, Any]:
+        """Let the job finish its turn and save any timeline, and return what it measured."""
+        send(self._folder, self._number, "stop")
+        answer = self._answer("done", timeout_s)
+        if answer.pop("holds_memory"):
+            self.close()
+        return answer
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+        self._held.close()
+        self._process, self._number = None, 0
+
+    def _start(self) -> None:
+        folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="powersig-", ignore_cleanup_errors=True))
+        self._folder = Path(folder)
+        lock(self._held.enter_context((self._folder / "lock").open("wb")).fileno(), folder)
+        with (self._folder / "log").open("wb") as log:
+            self._process = subprocess.Popen([*COMMAND, folder], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+    def _answer(self, kind: str, timeout_s: float) -> dict[str, Any]:
+        assert self._process is not None
+        deadline, by_hand = time.monotonic() + timeout_s, "Try it with `powersig workload`"
+        try:
+            while True:
+                has_died = self._process.poll() is not None  # asked first, since it may answer and then end
+                found = received(self._folder, self._number, "done") or received(self._folder, self._number, kind)
+                if found and "error" in found:
+                    kind_of_error = WorkloadError if found["has_device"] else NoDeviceError
+                    raise kind_of_error(self._name, ": ".join(found["error"][:2]), found["error"][2])
+                if found:
+                    return found
+                if has_died:
+                    last = ["", *(self._folder / "log").read_text(errors="replace").strip().splitlines()][-1]
+                    raise WorkloadError(self._name, f"crashed ({excerpt(last, 200)})", by_hand)
+                if time.monotonic() > deadline:
+                    doing = "warm up" if kind == "warm" else "end"
+                    raise OverdueError(self._name, f"did not {doing} within {timeout_s:.4g} s", by_hand)
+                if self._stop.wait(POLL_S):
+                    raise StoppedError
+        except BaseException:
+            self.close()
+            raise
