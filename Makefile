@@ -5,15 +5,14 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 ROWS := $(BIN)/powersig simulate corpus --set survey
 UNMEASURED := share_serving time_share vary_work jitter power_cap fused_opt
 
-.PHONY: demo test lint setup dev model benchmarks
+.PHONY: demo test lint lowest setup dev model benchmarks
 
 demo: setup
 	$(BIN)/powersig evaluate traces/llm-corpus.csv --out out/evaluation
-	for n in 1 2 3; do $(BIN)/powersig simulate prefill --seconds 15 --seed $$n --out out/honest$$n.npy || exit; done
-	$(BIN)/powersig enroll out/honest1.npy out/honest2.npy out/honest3.npy --declared inference --out out/reference.json
-	$(BIN)/powersig simulate lora --evasion lora_dilute --seconds 15 --out out/hidden.npy
-	$(BIN)/powersig verify out/hidden.npy --declared inference --reference out/reference.json --report out/report; \
-		test $$? = 1
+	$(BIN)/python examples/hidden_training.py out/node
+	$(BIN)/powersig enroll out/node/enrolled.csv --declared inference --out out/node/reference.json
+	$(BIN)/powersig verify out/node/node.csv --declared out/node/declared.toml --reference out/node/reference.json \
+		--report out/report; test $$? = 1
 
 # pytest fills the cores, so each test keeps to one unless it asks for more.
 test: dev
@@ -24,6 +23,19 @@ lint: dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests, or those in TESTS, at the lowest versions that pyproject.toml allows, in an environment of their own.
+# PyTorch is never installed here, as pip would take a CUDA build. It is borrowed from .venv if it is there.
+LOWEST ?= out/lowest
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --no-deps peft
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --no-warn-conflicts transformers \
+		--editable ".[dask,hdf5,metrics,nvml,optuna,parquet,picoscope,tdms]" \
+		hatchling hypothesis ipykernel nbclient pytest securesystemslib
+	find $(CURDIR)/.venv/lib -maxdepth 2 -name site-packages > $$(echo $(LOWEST)/lib/*/site-packages)/borrowed.pth || true
+	OMP_NUM_THREADS=1 LOKY_MAX_CPU_COUNT=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest -q $(TESTS)
 
 # Run this after any change to the simulator, the features or the recipes.
 model: setup

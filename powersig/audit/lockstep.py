@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from powersig.audit.series import Series
@@ -56,13 +57,14 @@ def find_lockstep(tracks: Sequence[Track]) -> dict[tuple[str, ...], tuple[list[I
 def _correlations(
     tracks: Sequence[Track], names: list[str], step_s: float, length: int
 ) -> Iterator[tuple[float, Floats]]:
-    """Chunks of frames, each a matrix. A frame counts only as far as a neighbour bears it out: jobs that merely start
-    at the same moment share one step in power."""
+    """Chunks of frames, each a matrix. A frame counts only as far as its neighbours bear it out: jobs that merely
+    start at the same moment share one step in power, and like rhythms fall into step by chance."""
+    reach = 1 if length > _LEAST_FRAME_VALUES else 2  # a slow meter's frames hold less
     frame_s, most = length * step_s, max(_CHUNK_VALUES // (len(names) * max(length, len(names))), 1)
     for start_s, end_s in union(track.extent for track in tracks):
         total = round((end_s - start_s) / frame_s)
         for first in range(0, total, most):
-            count, first_s = min(most, total - first) + 2, start_s + (first - 1) * frame_s
+            count, first_s = min(most, total - first) + 2 * reach, start_s + (first - reach) * frame_s
             values = np.full((len(names), count * length), np.nan)
             for track in tracks:
                 if track.extent[0] < first_s + count * frame_s and track.extent[1] > first_s:
@@ -72,7 +74,8 @@ def _correlations(
                     )
                     values[row] = np.where(np.isnan(own), values[row], own)
             each = _by_frame(values, length, round(_TREND_S / step_s))
-            yield first_s + frame_s, np.minimum(each[1:-1], np.maximum(each[:-2], each[2:]))
+            in_a_row = sliding_window_view(each, reach + 1, axis=0).min(axis=-1)
+            yield first_s + reach * frame_s, sliding_window_view(in_a_row, reach + 1, axis=0).max(axis=-1)
 
 
 def _by_frame(values: Floats, length: int, trend: int) -> Floats:
