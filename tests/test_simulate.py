@@ -120,7 +120,7 @@ def test_the_fit_finds_a_constant_that_was_changed(monkeypatch):
 
 def test_the_fit_writes_a_catalog_and_keeps_held_out_families_from_it(run, tmp_path, monkeypatch):
     monkeypatch.setattr(simulator_fit, "FITTED", {"supply_hz": 3})
-    monkeypatch.setattr("powersig.workflows.simulator.CAPTURES", 1)
+    monkeypatch.setattr("powersig.evaluation.simulator_study.CAPTURES", 1)
     monkeypatch.setattr("powersig.evaluation.simulator_check.PAPER_FAMILIES", ("qwen4b", "phi4"))
     monkeypatch.setattr("powersig.evaluation.simulator_check.NON_AI_WORKLOADS", ("sort", "cumsum"))
     seen = []
@@ -129,7 +129,7 @@ def test_the_fit_writes_a_catalog_and_keeps_held_out_families_from_it(run, tmp_p
         seen.append(set(dataset.families))
         return simulator_fit.fit_constants(start, catalog, dataset, **options)
 
-    monkeypatch.setattr("powersig.workflows.simulator.fit_constants", watched)
+    monkeypatch.setattr("powersig.evaluation.simulator_study.fit_constants", watched)
     table = write_rows(tmp_path / "t.csv", [row for row in read_rows(LLM) if row["family"] in ("qwen4b", "phi4")])
     done = run("simulator", "fit", table, "--hold-out", "--rounds", 1, "--jobs", 1, "--out", tmp_path / "f.toml")
     assert "families that the constants never saw" in done.out

@@ -10,7 +10,7 @@ from powersig.cli.output import finish, print_json, print_table, say
 from powersig.trace import format_rate
 
 if TYPE_CHECKING:
-    from powersig.workflows.inspect import Inspection
+    from powersig.features.inspection import Inspection
 
 
 def inspect(

@@ -13,6 +13,7 @@ from powersig.cli.score_text import print_labels, print_notes, with_interval
 
 if TYPE_CHECKING:
     from powersig.evaluation.scoring import Score
+    from powersig.evaluation.timeline_check import TimelineCheck
 
 app = Typer(no_args_is_help=True, help="Hold the simulator to real measurements.")
 
@@ -132,7 +133,12 @@ def timelines(
         )
     if as_json:
         print_json(result)
-        return
+    else:
+        _print_timelines(result)
+    finish([f"{each.name}: {warning}" for each in result.timelines for warning in each.warnings], quiet=quiet)
+
+
+def _print_timelines(result: TimelineCheck) -> None:
     rows = (
         [t.name, t.label, f"{t.span_s:.3g} s", t.steps or "", _chance(t.probabilities["training"]), t.called, t.outcome]
         for t in result.timelines

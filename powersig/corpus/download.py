@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from powersig.corpus.fetched import FetchedFolder
@@ -84,7 +84,17 @@ class Download:
             free_bytes=free_bytes(self.folder.path),
         )
 
-    def run(
+    def carry_out(
+        self, plan: Fetch, wanted: Sequence[RemoteTrace], jobs: int | None, progress: Progress | None
+    ) -> Fetch:
+        """Fetch what was planned, if there is room for it, and add what came of it."""
+        if plan.disk_bytes > plan.free_bytes:
+            cause = f"has {plan.free_bytes / 1e9:.1f} GB free, and {plan.disk_bytes / 1e9:.1f} GB are needed"
+            raise InputError(plan.folder, cause, "Free some space, or select less with --captures, --family or --kind")
+        outcomes = self._run(wanted, jobs, progress)
+        return replace(plan, fetched=outcomes.count(None), errors=tuple(filter(None, outcomes)))
+
+    def _run(
         self, wanted: Sequence[RemoteTrace], jobs: int | None, progress: Progress | None
     ) -> list[InputError | None]:
         """Fetch the missing traces, and give the error of each. However it ends, those that are done are a corpus."""

@@ -7,11 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from powersig.corpus.records import Recording, Tags
+from powersig.corpus.simulated import plan_jobs
+from powersig.corpus.timeline_index import ListedTimeline
 from powersig.detection.classification import classify_recording
 from powersig.detection.model import Model
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
-from powersig.simulation.jobs import Job, render
+from powersig.parallel import Progress, run_all
+from powersig.simulation.catalog import Catalog
+from powersig.simulation.jobs import WORKLOADS, Job, render
 from powersig.simulation.replay import replay_of
 from powersig.simulation.schedule import Kind, Schedule
 from powersig.simulation.specs import Gpu
@@ -40,6 +44,7 @@ class Replayed:
     probabilities: Mapping[str, float | None] = field(default_factory=dict)
     repository: str = ""
     steps: int | None = None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,24 @@ def replay_timeline(
         probabilities=said.probabilities,
         repository=repository,
         steps=replay.steps,
+        warnings=events.warnings,
     )
+
+
+def replay_all(
+    listed: Sequence[ListedTimeline],
+    model: Model,
+    feature_set: FeatureSet,
+    catalog: Catalog,
+    gpu: Gpu,
+    *,
+    jobs: int | None,
+    progress: Progress | None,
+) -> TimelineCheck:
+    """Classify each timeline, and set them beside the schedules of the catalog's models."""
+    calls = [(each.path, each.name, each.label, model, feature_set, gpu, each.repository) for each in listed]
+    replayed = run_all(replay_timeline, calls, task="Simulating", jobs=jobs, progress=progress)
+    return sum_up(replayed, plan_jobs(catalog, WORKLOADS, list(catalog.models), gpu)[0], gpu)
 
 
 def training_auc(timelines: Sequence[Replayed]) -> float | None:

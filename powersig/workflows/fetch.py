@@ -52,10 +52,4 @@ def fetch(
     plan = replace(download.plan(wanted, jobs), folder=os.fspath(out), warnings=warnings)
     if on_plan:
         on_plan(plan)
-    if dry_run:
-        return plan
-    if plan.disk_bytes > plan.free_bytes:
-        cause = f"has {plan.free_bytes / 1e9:.1f} GB free, and {plan.disk_bytes / 1e9:.1f} GB are needed"
-        raise InputError(out, cause, "Free some space, or select less with --captures, --family or --kind")
-    outcomes = download.run(wanted, jobs, progress)
-    return replace(plan, fetched=outcomes.count(None), errors=tuple(filter(None, outcomes)))
+    return plan if dry_run else download.carry_out(plan, wanted, jobs, progress)
