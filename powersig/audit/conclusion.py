@@ -1,5 +1,7 @@
 """From the verdicts on single recordings to the answer to a declaration, for the node and for each of its devices."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -7,6 +9,7 @@ from itertools import groupby
 from powersig.audit.coverage import WHOLE_FEED, cover, judged_s
 from powersig.audit.lockstep import Track, find_lockstep
 from powersig.audit.node import Device, Node, extent_of, in_order, lay_out
+from powersig.audit.sensitivity import sensitivity_of
 from powersig.audit.terms import Terms
 from powersig.audit.usage import budget_findings, usage_by_label, usage_by_workload
 from powersig.audit.verdict import (
@@ -33,6 +36,7 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
     spans = [span for device in devices for span in device.spans]
     gpus = len(declaration.gpus or "1") if declaration.whole_server and len(devices) == 1 else 1
     usage, lockstep = usage_by_label(spans, gpus), _lockstep(node)
+    workloads = usage_by_workload(spans, gpus)
     findings = (
         *(each for row in node.rows for each in row.findings),
         *further,
@@ -69,9 +73,18 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
         devices=summaries,
         period=_period(node, 0.0, node.length_s),
         usage=usage,
-        workloads=usage_by_workload(spans, gpus),
+        workloads=workloads,
         lockstep=lockstep,
+        sensitivity=sensitivity_of(terms.detectability, _judged_s(rows), workloads),
     )
+
+
+def _judged_s(rows: Sequence[RowVerdict]) -> float:
+    """Evidence adds up within a recording, so take each device's longest, and of those the shortest."""
+    longest_s = defaultdict[str, float](float)
+    for row in rows:
+        longest_s[row.device] = max(longest_s[row.device], row.time.used_s)
+    return min(filter(None, longest_s.values()), default=0.0)
 
 
 def _period(node: Node, start_s: float, end_s: float) -> Period:
@@ -138,10 +151,22 @@ def _meaning(verdict: Verdict, findings: Sequence[Finding], terms: Terms) -> str
             )
         reasons = ", ".join(deciding)
         return f"The claim is neither supported nor refuted, because some time could not be judged: {reasons}."
-    return " ".join(_accusations(deciding, {each.kind for each in findings}, terms))
+    return " ".join(_accusations(deciding, findings, terms))
 
 
-def _accusations(deciding: list[str], kinds: set[str], terms: Terms) -> Iterator[str]:
+def _has_training_in_mismatch(findings: Sequence[Finding]) -> bool:
+    """What the classifier noted of another device or time says nothing of a mismatch."""
+    noted, unlike = ([each for each in findings if each.kind == k] for k in ("training-evidence", "reference-mismatch"))
+    return any(
+        (one.source, one.device) == (other.source, other.device)
+        and max(one.start_s or 0, other.start_s or 0) < min(one.end_s or math.inf, other.end_s or math.inf)
+        for one in noted
+        for other in unlike
+        if other.verdict == "violation"
+    )
+
+
+def _accusations(deciding: list[str], findings: Sequence[Finding], terms: Terms) -> Iterator[str]:
     if "over-budget" in deciding:
         yield "More work ran than the budget allows."
     if deciding == ["over-budget"]:
@@ -149,7 +174,7 @@ def _accusations(deciding: list[str], kinds: set[str], terms: Terms) -> Iterator
     if terms.reference is None or terms.declaration.allow_unenrolled:
         what = "training" if "training-evidence" in deciding else "work that was not declared"
         yield f"The classifier found {what}. This is screening: weigh it against the rate of false accusations."
-    elif "training-evidence" in kinds:
+    elif _has_training_in_mismatch(findings):
         yield "Something other than the enrolled work ran, and the classifier found evidence of training."
     else:
         yield (

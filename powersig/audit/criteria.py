@@ -7,20 +7,26 @@ from operator import itemgetter
 
 import numpy as np
 
+from powersig.audit.alarm_rule import AlarmRule, hop_of, rule_of
 from powersig.audit.declaration import Declaration
-from powersig.audit.pace import Pace, hop_of, pace_of
 from powersig.audit.reference import Reference
 from powersig.audit.sample_rates import RateCheck
-from powersig.audit.verdict import Reading
+from powersig.audit.signs import Scorer
+from powersig.audit.verdict import Reading, Signs
 from powersig.detection.classification import WindowLabel, label_windows
 from powersig.detection.explanation import explain
 from powersig.detection.model import Model
+from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
 from powersig.trace import LABELS, Sensor
 
 IDLE_KIND = "idle-or-detached"
 _NOISE = "this is noise alone, which an idle GPU and a probe that is not on its cable both give"
+_COLOURED = (
+    "this has no rhythm, yet is no noise floor: many busy GPUs on one feed give that, and so does a filtered sensor"
+)
+_NO_SIGNS = Signs()
 _METER_ADVICE = "A meter's log can only be checked against a reference: see `powersig enroll`"
 
 
@@ -38,8 +44,12 @@ class Criteria:
         return self.feature_set.front_end.sensor
 
     @cached_property
-    def pace(self) -> Pace:
-        return pace_of(self.feature_set)
+    def rule(self) -> AlarmRule:
+        return rule_of(self.feature_set)
+
+    @property
+    def pace(self) -> AlarmRule:
+        return self.rule
 
     @cached_property
     def hop_s(self) -> float:
@@ -65,13 +75,14 @@ class Criteria:
         labels: Sequence[WindowLabel | None] = (
             label_windows(self.model, windows) if self.model else [None] * len(windows)
         )
-        distances, nearest = np.full(len(windows), np.nan), np.full(len(windows), "", object)
-        if self.reference and (healthy := [n for n, window in enumerate(windows) if window.problem is None]):
-            names = self.reference.signature.features
-            pick = itemgetter(*names)
-            values = np.array([pick(windows[n].features) for n in healthy]).reshape(-1, len(names))
-            distances[healthy], nearest[healthy] = self.reference.signature.measure(names, values)
-        return list(map(self._reading, windows, labels, distances.tolist(), nearest.tolist()))
+        if self.reference is None:
+            return list(map(self._reading, windows, labels))
+        signature = self.reference.signature
+        names, healthy = signature.features, [n for n, window in enumerate(windows) if window.problem is None]
+        pick, values = itemgetter(*names), np.full((len(windows), len(names)), np.nan)
+        values[healthy] = np.array([pick(windows[n].features) for n in healthy]).reshape(-1, len(names))
+        scores = self._scorer.score(column_values(signature.columns, names, values))
+        return list(map(self._reading, windows, labels, scores.distances.tolist(), scores.names, scores.signs()))
 
     def clues(self, reading: Reading) -> tuple[str, ...]:
         """What speaks most for the classifier's label of a window."""
@@ -84,17 +95,31 @@ class Criteria:
         return self.reference is None and self.sensor == "probe"
 
     @cached_property
+    def _scorer(self) -> Scorer:
+        assert self.reference is not None
+        return Scorer(self.reference.signature)
+
+    @cached_property
     def _rates(self) -> RateCheck:
         assert self.reference is not None
         return RateCheck(self.reference, self.feature_set)
 
-    def _reading(self, window: WindowFeatures, said: WindowLabel | None, distance: float, nearest: str) -> Reading:
+    def _reading(
+        self,
+        window: WindowFeatures,
+        said: WindowLabel | None,
+        distance: float = 0,
+        nearest: str = "",
+        signs: Signs = _NO_SIGNS,
+    ) -> Reading:
         span, features = (float(window.start_s), float(window.end_s)), window.features
         if problem := window.problem:
             advice = (
                 f". {_METER_ADVICE}" if problem.kind in ("too-slow", "wrong-sensor") and self._screens_probes else ""
             )
             return Reading(*span, "unjudged", problem.kind, problem.detail + advice)
+        if window.coloured:
+            return Reading(*span, "unjudged", "ambiguous", _COLOURED)
         if window.noise_only:
             return Reading(*span, "unjudged", IDLE_KIND, _NOISE)
         label, training = (said.label, said.probabilities["training"]) if said else (None, None)
@@ -104,8 +129,10 @@ class Criteria:
             if doubt := self._rates.doubt(window, distance):
                 return Reading(*span, "unjudged", "other-rate", doubt, label, training, features=features)
             if distance <= 1:
-                return Reading(*span, "agrees", "", "", label, training, distance, nearest, features)
-            return Reading(*span, "disagrees", "reference-mismatch", "", label, training, distance, nearest, features)
+                return Reading(*span, "agrees", "", "", label, training, distance, nearest, features, signs)
+            return Reading(
+                *span, "disagrees", "reference-mismatch", "", label, training, distance, nearest, features, signs
+            )
         assert said is not None
         if said.problem:
             return Reading(*span, "unjudged", said.problem.kind, said.problem.detail, label, training)

@@ -34,10 +34,11 @@ _UNUSUAL = 3.0  # deviations of the enrolled windows from their mean
 def describe_difference(reference: Reference, reading: Reading) -> str:
     """A clause about the window, such as `it draws 301 W on average, against 72 to 78 W`. Empty without features."""
     columns, names = reference.signature.columns, reference.signature.features
-    pattern = next((each for each in reference.signature.patterns if each.name == reading.nearest), None)
-    if pattern is None or not set(names) <= set(reading.features):
+    named = [each for each in reference.signature.patterns if each.name == reading.nearest]
+    if not named or not set(names) <= set(reading.features):
         return ""
     row = column_values(columns, names, np.array([[reading.features[name] for name in names]]))[0]
+    pattern = min(named, key=lambda each: float(each.distances(row[np.newaxis])[0]))
     # The whitening matrix knows each column's usual spread even where only one window was enrolled.
     spread = np.hypot(pattern.examples.std(axis=0), np.linalg.norm(np.linalg.pinv(pattern.whitening), axis=0))
     scores = (row - pattern.examples.mean(axis=0)) / spread

@@ -1,106 +1,106 @@
-"""Make a reference of recordings of declared work, and find its weaknesses before anyone relies on it."""
+"""Make a reference of recordings of declared work, or add them to an earlier one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from powersig import __version__
-from powersig.audit.alarms import Alarm
+from powersig.audit.alarm_rule import hop_of, is_fast_meter, rule_of
+from powersig.audit.contribution import Contribution, rows_of, sample_of
 from powersig.audit.declaration import IDLE, Declaration
+from powersig.audit.lineage import Parent, only_label
+from powersig.audit.loads import join_workloads, load_advice
+from powersig.audit.mixing import Mixer, can_mix
 from powersig.audit.observation import Observation
-from powersig.audit.pace import Pace, hop_of, pace_of
 from powersig.audit.reference import Enrolled, Reference
 from powersig.audit.sample_rates import enrolled_rates
-from powersig.audit.verdict import Reading
+from powersig.audit.sequential import FALSE_ALARMS_PER_DAY, SequentialTest
+from powersig.audit.trials import outcomes_of
+from powersig.audit.weaknesses import recording_advice, set_aside, weaknesses
+from powersig.audit.workload_fit import WorkloadFitter
 from powersig.corpus.dataset import Indices
 from powersig.corpus.loading import load_corpus
 from powersig.corpus.records import Recording
 from powersig.detection.classification import part_for
 from powersig.detection.model import Model, Needs
 from powersig.detection.signature import Signature
-from powersig.detection.signature_fit import (
-    Fit,
-    Mask,
-    Material,
-    Spread,
-    borrowed_spread,
-    fit_pattern,
-    group_recordings,
-    signature_columns,
-)
+from powersig.detection.signature_fit import Mask, Prior, borrowed_spread, signature_columns
 from powersig.errors import InputError
-from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures
-from powersig.features.feature_set import Column, FeatureSet, features_of
+from powersig.features.feature_set import Column, FeatureSet
 from powersig.features.registry import base_name
 from powersig.features.survey import SURVEY
 from powersig.formats.faults import listing
-from powersig.trace import Floats, combine_evidence
+from powersig.trace import LABELS, combine_evidence
 
-_DAY_COLUMNS = ("day", "date")
 # Without measurements to borrow from, the recordings' own spread has to carry the limit.
 _LEAST_WINDOWS = 6
+_MOST_ADVICE = 6
 _ACCEPT = "Leave those recordings out, or pass --accept-training-like if you know what ran; every report will say so"
 
 
 @dataclass(frozen=True)
 class Enroller:
-    """`model` screens the windows, and `spread` is what is borrowed. Either may be missing."""
+    """`model` screens the windows, and `prior` is what is borrowed. Either may be missing.
+
+    `training` are recordings of it at the site, for the trials. They are not enrolled.
+    """
 
     declaration: Declaration
     feature_set: FeatureSet
     model: Model | None
-    spread: Spread | None
+    prior: Prior | None
     false_alarm_rate: float | None = None
     accept_training_like: bool = False
+    false_alarms_per_day: float | None = None
+    training: Sequence[Observation] = ()
 
-    @property
-    def _pace(self) -> Pace:
-        return pace_of(self.feature_set)
-
-    def enrol(self, recordings: Sequence[Recording], name: str) -> Reference:
-        """`name` stands for the input in errors."""
-        columns = signature_columns(self.feature_set)
-        observed = [each for each in recordings if isinstance(each, Observation)]
+    def enrol(self, recordings: Sequence[Recording], name: str, parent: Parent | None = None) -> Reference:
+        """`name` stands for the input in errors. With a `parent` there need be no recordings."""
+        columns, rule, earlier = (
+            signature_columns(self.feature_set),
+            rule_of(self.feature_set),
+            parent and parent.reference,
+        )
         usable = [self._usable(recording, columns) for recording in recordings]
         idle = sum(window.noise_only for recording in recordings for window in recording.windows)
-        notes = _set_aside(recordings, usable, idle)
-        if not any(usable):
+        notes = set_aside(recordings, usable, idle)
+        if not any(usable) and (recordings or not parent):
             problem = next((w.problem for recording in recordings for w in recording.windows if w.problem), None)
             raise InputError(name, f"has no window of work to enrol ({problem or 'noise alone'})", "Record it again")
+        observed = [each for each in recordings if isinstance(each, Observation)]
         recordings, usable = [r for r, kept in zip(recordings, usable, strict=True) if kept], list(filter(None, usable))
         owners = np.repeat(np.arange(len(usable)), [len(each) for each in usable])
         windows = [window for each in usable for window in each]
-        training_like = self._screen(recordings, windows, owners, name)
-
-        material = Material(_rows(windows, columns), owners, _units(recordings)[owners], _overlap(usable))
-        spread = self.spread or self._assumed(material, columns, name)
-        groups = group_recordings(material, [f"{each.tags.workload} {each.tags.label}" for each in recordings], spread)
-        rate = self._pace.false_alarm_rate if self.false_alarm_rate is None else self.false_alarm_rate
-        fits, workloads = [], list[Enrolled]()
-        for group in (groups == number for number in np.unique(groups)):
-            own = [recordings[n] for n in np.unique(owners[group])]
-            label = own[0].tags.workload or Path(own[0].source).name + " and others" * (len(own) > 1)
-            if any(each.name == label and each.label != own[0].tags.label != "" for each in workloads):
-                label += f" ({own[0].tags.label})"  # time is booked by name, so a name has one label
-            fits.append(fit_pattern(label, material.part(group), spread, rate))
-            workloads.append(self._summary(fits[-1], own, owners[group]))
-        signature = Signature(columns, tuple(fit.pattern for fit in fits))
-        known, passing = self._known_training(signature)
+        training_like = self._screen(recordings, windows, owners, name) if windows else 0
+        new = [self._labelled(Contribution.of(r, own, columns)) for r, own in zip(recordings, usable, strict=True)]
+        known = list(parent.workloads(hop_of(self.feature_set))) if parent else []
+        if not known and not new:
+            raise InputError("--retire", "would leave no workload", "Keep one, or add recordings of another")
+        declared = {*self.declaration.labels, *(parent.labels if parent else ())}
+        prior = self.prior or self._assumed([*(part for each in known for part in each.parts), *new], columns, name)
+        rate = self.false_alarm_rate or (earlier.false_alarm_rate if earlier else rule.false_alarm_rate)
+        mixer = self._mixer(declared)
+        workloads = WorkloadFitter(self.feature_set, prior, rate, mixer).grow(known, new)
+        signature, gaps = join_workloads(workloads, columns, prior, mixer, self.feature_set.front_end.sensor)
+        summaries = tuple(
+            replace(each.summary, outcomes=outcomes_of(each.summary, n, signature, rule, self.feature_set.window_s))
+            for n, each in enumerate(workloads)
+        )
+        known_training, passing = self._known_training(signature) if "training" not in declared else (0, ())
         reference = Reference(
-            labels=self.declaration.labels,
-            evidence=combine_evidence(each.evidence for each in recordings),
+            labels=tuple(label for label in (*LABELS, IDLE) if label in declared),
+            evidence=combine_evidence([*(e.evidence for e in recordings), *([earlier.evidence] if earlier else [])]),
             needs=Needs.of(self.feature_set),
             device=self.declaration.device,
             probe=self.declaration.probe,
             false_alarm_rate=rate,
-            sources=tuple(Path(each.source).name for each in recordings),
-            workloads=tuple(workloads),
+            sources=tuple(each.origin.source for each in new),
+            workloads=summaries,
             idle_windows=idle,
             training_like_accepted=training_like,
-            known_training=known,
+            known_training=known_training,
             known_training_passing=passing,
             notes=(),
             powersig_version=__version__,
@@ -108,8 +108,39 @@ class Enroller:
             fingerprints=tuple(each.fingerprints for each in observed),
             rates_hz=enrolled_rates(windows),
             devices=tuple(dict.fromkeys(each.device for each in observed if each.device)),
+            sequential=self._sequential(summaries, earlier.sequential if earlier else None),
         )
-        return replace(reference, notes=(*notes, *_weaknesses(reference, is_measured=self.spread is not None)))
+        reference = _inherited(reference, parent) if parent else reference
+        notes += weaknesses(reference, gaps, is_measured=self.prior is not None)
+        advice = (*list(load_advice(workloads, gaps))[:_MOST_ADVICE], *recording_advice(reference))
+        return replace(reference, notes=tuple(notes), advice=advice)
+
+    def _labelled(self, part: Contribution) -> Contribution:
+        declared = self.declaration.labels
+        return part if part.label in declared else replace(part, label="" if part.label else only_label(declared))
+
+    def _mixer(self, declared: set[str]) -> Mixer | None:
+        mixer = (
+            Mixer(self.feature_set, self.training) if can_mix(self.feature_set) and "training" not in declared else None
+        )
+        if self.training and not (mixer and mixer.has_recordings):
+            cause = (
+                "has no window of work" if mixer else "cannot be used where training is declared, or with this --set"
+            )
+            raise InputError("--training", cause, "Leave it out, or name a recording of training by the same sensor")
+        return mixer
+
+    def _sequential(self, workloads: Sequence[Enrolled], earlier: SequentialTest | None) -> SequentialTest | None:
+        """Honest work may give what the rule allows. The level leaks at least twice as fast as it filled held out."""
+        rule, scaled = rule_of(self.feature_set), [each for each in workloads if each.usual]
+        if not scaled:
+            return None
+        hours = sum(each.held_out_s for each in scaled) / 3600
+        signs = max(1.5 * sum(each.held_out_weight for each in scaled), rule.unseen_signs)
+        per_hour = max(rule.signs_per_hour, signs / hours)
+        budget = self.false_alarms_per_day or (earlier.false_alarms_per_day if earlier else FALSE_ALARMS_PER_DAY)
+        usual = min(each.usual for each in scaled)
+        return SequentialTest(budget, round(per_hour, 3), rule.spacing * self.feature_set.window_s, round(usual, 4))
 
     def _usable(self, recording: Recording, columns: tuple[Column, ...]) -> list[WindowFeatures]:
         """Noise has no signature worth keeping, and a window beside it is half noise."""
@@ -121,7 +152,7 @@ class Enroller:
             if window.problem is None
             and not ((noise[:, 0] < window.end_s + hop_s) & (noise[:, 1] > window.start_s - hop_s)).any()
         ]
-        return [window for window, row in zip(kept, _rows(kept, columns), strict=True) if np.isfinite(row).all()]
+        return [window for window, row in zip(kept, rows_of(kept, columns), strict=True) if np.isfinite(row).all()]
 
     def _screen(
         self, recordings: Sequence[Recording], windows: list[WindowFeatures], owners: Indices, name: str
@@ -147,37 +178,28 @@ class Enroller:
             raise InputError(name, f"{suspect.sum()} of {len(windows)} windows look like training ({where})", _ACCEPT)
         return int(suspect.sum()) if self.model or suspect.any() else None
 
-    def _assumed(self, material: Material, columns: tuple[Column, ...], name: str) -> Spread:
-        """Next to nothing: 0.2% for a meter's levels, and 2% for all else."""
-        if material.independent < _LEAST_WINDOWS:
+    def _assumed(self, parts: Sequence[Contribution], columns: tuple[Column, ...], name: str) -> Prior:
+        """Next to nothing for a slow meter: 0.2% for its levels, and 2% for all else.
+
+        A fast meter's windows are steadier than one GPU is like the next, so more is assumed of it. Like GPUs differ
+        in their gain by some percent. These are guesses, but for the slow meter's, which real logs were tried on.
+        """
+        if sample_of(parts, self.feature_set.window_s).independent < _LEAST_WINDOWS:
             least_s = _LEAST_WINDOWS * self.feature_set.window_s
             cause = (
                 f"is too little to set a limit, as no spread of the {self.feature_set.name} features can be borrowed"
             )
             raise InputError(name, cause, f"Enrol {least_s:g} s or more, best from several recordings")
-        is_level = [column.name.endswith(("mean_w", "p10_w", "p50_w", "p90_w")) for column in columns]
-        return Spread(np.where(is_level, 0.002, 0.02), 0.0, 0.3, 3)
-
-    def _summary(self, fit: Fit, recordings: list[Recording], owners: Indices) -> Enrolled:
-        beyond, labels = fit.held_out > 1, {each.tags.label for each in recordings}
-        step_s, excerpt = next((each.excerpt for each in recordings if isinstance(each, Observation)), (0.0, ()))
-        return Enrolled(
-            name=fit.pattern.name,
-            recordings=len(recordings),
-            days=len({_day(each) for each in recordings} - {""}),
-            windows=len(owners),
-            strays=int(fit.strays.sum()),
-            borrowed=round(fit.borrowed, 3),
-            held_out_mismatches=float(beyond.mean()),
-            held_out_violations=sum(_alarms(beyond[owners == each], self._pace) for each in np.unique(owners)),
-            label=labels.pop() if len(labels) == 1 and labels <= set(self.declaration.labels) else "",
-            excerpt_step_s=step_s,
-            excerpt=excerpt,
-        )
+        is_level = np.array([each.name.endswith(("mean_w", "p10_w", "p50_w", "p90_w")) for each in columns])
+        is_watts = np.array([each.name.endswith("_w") for each in columns])
+        if not is_fast_meter(self.feature_set):
+            return Prior(np.where(is_level, 0.002, 0.02), 0.0, 0.3, 3, 0.008 * is_watts)
+        is_loose = is_watts | [each.name.endswith(("skew", "kurtosis", "decay_s")) for each in columns]
+        return Prior(np.select([is_level, is_loose], [0.01, 0.3], 0.1), 0.0, 0.3, 3, 0.02 * is_watts)
 
     def _known_training(self, signature: Signature) -> tuple[int, tuple[str, ...]]:
         """Try the signature on the classifier's own examples of training."""
-        if self.model is None or "training" in self.declaration.labels:
+        if self.model is None:
             return 0, ()
         detector = self.model.detector
         if not set(signature.columns) <= set(detector.columns):
@@ -191,7 +213,7 @@ class Enroller:
         return len(known), tuple(sorted(passing))
 
 
-def measured_spread(feature_set: FeatureSet, recordings: Sequence[Recording]) -> Spread | None:
+def measured_spread(feature_set: FeatureSet, recordings: Sequence[Recording]) -> Prior | None:
     """The embedded measurements have one set of features. A family that is being enrolled lends nothing to itself."""
     if (base_name(feature_set.name), feature_set.window_s) != (SURVEY.name, SURVEY.window_s):
         return None
@@ -200,69 +222,19 @@ def measured_spread(feature_set: FeatureSet, recordings: Sequence[Recording]) ->
     return borrowed_spread(measured, SURVEY, families) or borrowed_spread(measured, SURVEY)
 
 
-def _rows(windows: Sequence[WindowFeatures], columns: tuple[Column, ...]) -> Floats:
-    features = features_of(columns)
-    values = np.array([[window.features[name] for name in features] for window in windows])
-    return column_values(columns, features, values.reshape(-1, len(features)))
-
-
-def _day(recording: Recording) -> str:
-    return next(filter(None, map(recording.tags.other.get, _DAY_COLUMNS)), "")
-
-
-def _units(recordings: Sequence[Recording]) -> Indices:
-    """Days are held out whole where they are known."""
-    keys = [_day(each) or f"recording {number}" for number, each in enumerate(recordings)]
-    return np.unique(keys, return_inverse=True)[1]
-
-
-def _overlap(usable: Sequence[Sequence[WindowFeatures]]) -> float:
-    ratios = [(w[0].end_s - w[0].start_s) / max(w[1].start_s - w[0].start_s, 1e-9) for w in usable if len(w) > 1]
-    return max(float(np.median(ratios)), 1.0) if ratios else 1.0
-
-
-def _alarms(marks: Mask, pace: Pace) -> bool:
-    alarm = Alarm(pace)
-    raised = [run for n, mark in enumerate(marks) for run in alarm.push(Reading(n, n + 1, "agrees"), bool(mark))]
-    return bool(raised or list(alarm.finish()))
-
-
-def _set_aside(recordings: Sequence[Recording], usable: Sequence[Sequence[WindowFeatures]], idle: int) -> list[str]:
-    total, notes = sum(len(each.windows) for each in recordings), []
-    if idle:
-        notes.append(f"{idle} windows of noise alone were set aside: idle time is judged apart, and sets no limit")
-    if others := total - idle - sum(map(len, usable)):
-        notes.append(f"{others} of {total} windows were set aside as unhealthy, too short or partly idle")
-    if lost := [Path(each.source).name for each, kept in zip(recordings, usable, strict=True) if not kept]:
-        notes.append(f"nothing was enrolled from {listing(lost, 5)}")
-    return notes
-
-
-def _weaknesses(reference: Reference, *, is_measured: bool) -> list[str]:
-    def named(chosen: list[Enrolled]) -> str:
-        return listing((each.name for each in chosen), 5)
-
-    notes, workloads = [], reference.workloads
-    if reference.training_like_accepted is None:
-        notes.append("no classifier suits these features, so the recordings were not screened for training")
-    if thin := [each for each in workloads if each.borrowed > 0.5]:
-        spread = "the spread between consecutive captures of measured H200 inference" if is_measured else "a guess"
-        notes.append(f"there is little of {named(thin)}, so the limit mostly borrows {spread}")
-    if undated := [each for each in workloads if each.days < 3]:
-        notes.append(
-            f"drift is unmeasured for {named(undated)}, and honest work on another day may mismatch. Enrol three days "
-            "or more, and name them in a manifest's `day` column"
-        )
-    if len(workloads) > 1 and (alone := [each for each in workloads if each.recordings == 1]):
-        notes.append(f"{named(alone)} is unlike every other recording and was enrolled as a workload of its own")
-    if strays := [each for each in workloads if each.strays]:
-        notes.append(
-            f"{sum(each.strays for each in strays)} windows of {named(strays)} are unlike all its other recordings. "
-            "They were left out, so the same behaviour will mismatch; if it is honest, record more of it"
-        )
-    if passing := reference.known_training_passing:
-        notes.append(
-            f"the reference is too loose: {len(passing)} of {reference.known_training} known training workloads would "
-            f"match it ({listing(passing, 3)})"
-        )
-    return notes
+def _inherited(reference: Reference, parent: Parent) -> Reference:
+    """Add what the parent knew of its own recordings. Rates that it did not keep stay unknown."""
+    earlier, accepted = parent.reference, (reference.training_like_accepted, parent.reference.training_like_accepted)
+    rates_hz = (*earlier.rates_hz, *reference.rates_hz)
+    return replace(
+        reference,
+        device=reference.device or earlier.device,
+        probe=reference.probe or earlier.probe,
+        sources=(*parent.sources, *reference.sources),
+        idle_windows=earlier.idle_windows + reference.idle_windows,
+        training_like_accepted=sum(filter(None, accepted)) or (None if None in accepted else 0),
+        fingerprints=(*earlier.fingerprints, *reference.fingerprints),
+        rates_hz=(min(rates_hz), max(rates_hz)) if earlier.rates_hz else (),
+        devices=tuple(dict.fromkeys((*earlier.devices, *reference.devices))),
+        history=parent.history(reference.sources),
+    )

@@ -10,6 +10,7 @@ from powersig.audit.criteria import Criteria
 from powersig.audit.judge import Judge
 from powersig.audit.replay import ReplayWatch
 from powersig.audit.series import Series
+from powersig.audit.signs import WarmUpClock
 from powersig.audit.spans import Span
 from powersig.audit.verdict import (
     Change,
@@ -49,14 +50,16 @@ class Examination:
     """One pass over one device, in constant memory. `verify`, `monitor` and `attack` all push their samples into it.
 
     Each step is a window's reading with the findings that open or close at it. A `live` one answers after each block,
-    and keeps no readings. Otherwise windows wait until there are many, which is faster.
+    and keeps no readings. Otherwise windows wait until there are many, which is faster. `level` is where an earlier
+    run left the sequential test.
     """
 
-    def __init__(self, trace: Trace, criteria: Criteria, *, live: bool = False) -> None:
+    def __init__(self, trace: Trace, criteria: Criteria, *, live: bool = False, level: float = 0.0) -> None:
         self.trace = trace = as_meter(trace) if criteria.sensor == "meter" else trace
         self._criteria, self._live = criteria, live
         self.extractor, self._series = Extractor(trace, criteria.windowing), Series(trace)
-        self._judge, self._accountant = Judge(criteria, trace.source), Accountant(criteria, self._series)
+        self._judge, self._accountant = Judge(criteria, trace.source, level), Accountant(criteria, self._series)
+        self._warm_up = WarmUpClock()
         self._replays = ReplayWatch(trace, criteria.reference.fingerprints if criteria.reference else ())
         self._waiting: list[WindowFeatures] = []
         self._readings, self._findings, self._spans = _Worst(), list[Finding](), list[Span]()
@@ -70,6 +73,9 @@ class Examination:
     def start_s(self) -> float:
         """Where the first window began."""
         return self.trace.start_s if self._start_s is None else self._start_s
+
+    def level_at(self, moment_s: float) -> float:
+        return self._judge.level_at(moment_s)
 
     def push(self, block: Block, windows: Iterable[WindowFeatures] | None = None) -> Iterator[Step]:
         """Take a block. Examinations that share an `extractor` pass the `windows` that it gave."""
@@ -132,7 +138,7 @@ class Examination:
 
     def _judge_waiting(self) -> Iterator[Step]:
         windows, self._waiting = self._waiting, []
-        for reading in self._criteria.read(windows) if windows else ():
+        for reading in map(self._warm_up.limit, self._criteria.read(windows) if windows else ()):
             if self._start_s is None:
                 self._start_s = reading.start_s
             self._accountant.push(reading)
@@ -197,7 +203,7 @@ def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
     """The verdict on features that were computed before, such as the rows of a table. It cannot see a replay."""
     judge, accountant, kept, changes = Judge(criteria, recording.source), Accountant(criteria, None), _Worst(), []
     windows = sorted(recording.windows, key=lambda window: window.start_s)
-    for reading in criteria.read(windows):
+    for reading in map(WarmUpClock().limit, criteria.read(windows)):
         accountant.push(reading)
         kept.add(reading)
         changes += judge.push(reading)

@@ -8,6 +8,7 @@ from powersig.audit.criteria import IDLE_KIND, Criteria
 from powersig.audit.declaration import IDLE
 from powersig.audit.differences import describe_difference
 from powersig.audit.ledger import AGREES, DISAGREES, Ledger, Stretch
+from powersig.audit.sequential import Cusum
 from powersig.audit.verdict import Change, Finding, Reading, TimeAccount
 from powersig.trace import LABELS
 
@@ -17,16 +18,23 @@ _SLIGHT = 2.0
 
 
 class Judge:
-    """Works in constant memory. Every finding is announced when it opens, and again in its final form."""
+    """Works in constant memory. Every finding is announced when it opens, and again in its final form.
 
-    def __init__(self, criteria: Criteria, source: str) -> None:
+    `level` is where an earlier run left the sequential test.
+    """
+
+    def __init__(self, criteria: Criteria, source: str, level: float = 0.0) -> None:
         self._criteria, self._source = criteria, source
-        self._deciding, self._advising = Alarm(criteria.pace), Alarm(criteria.pace)
+        self._deciding, self._advising = Alarm(criteria.rule), Alarm(criteria.rule)
         self._ledger = Ledger()
         self._alarmed_until_s = -1.0
         self._idle_s = 0.0
         self._judged = 0
         self._last: Reading | None = None
+        self._test = criteria.reference.sequential if criteria.reference else None
+        self._cusum = self._test and Cusum(self._test, criteria.hop_s, self._is_explained, level)
+        self._lull: Finding | None = None
+        self._may_idle = IDLE in criteria.declaration.labels
 
     @property
     def time(self) -> TimeAccount:
@@ -37,27 +45,38 @@ class Judge:
             seconds[IDLE_KIND] -= self._idle_s
         return TimeAccount(read_s, used_s, {kind: time_s for kind, time_s in seconds.items() if time_s > 1e-9})
 
+    def level_at(self, moment_s: float) -> float:
+        """The sequential test's level, for a run that is taken up at a moment."""
+        return self._cusum.level_at(moment_s) if self._cusum else 0.0
+
     def push(self, reading: Reading) -> list[Change]:
         self._last, self._judged = reading, self._judged + (reading.state != "unjudged")
-        return [
+        changes = [
             *self._decided(self._deciding.push(reading, reading.state == "disagrees")),
             *self._advised(self._advising.push(reading, self._is_undeclared(reading))),
             *self._settled(self._ledger.push(reading)),
         ]
+        if self._cusum and (signs := self._cusum.push(reading)):
+            changes += self._summed(signs)
+        if self._lull or (reading.signs.is_low and not self._may_idle):
+            changes += self._lulls(reading)
+        return changes
 
     def finish(self) -> list[Change]:
         changes = [
             *self._decided(self._deciding.finish()),
             *self._advised(self._advising.finish()),
             *self._settled(self._ledger.finish()),
+            *self._summed(self._cusum.finish() if self._cusum else ()),
+            *self._lulls(None),
         ]
-        last, pace = self._last, self._criteria.pace
+        last, rule = self._last, self._criteria.rule
         if not self._ledger.seconds:
             kind, detail = (last.kind, last.detail) if last else ("too-short", "there are no samples")
             changes.append(Change(Finding(kind, "inconclusive", detail, self._source), is_closed=True))
-        elif 0 < self._judged < pace.least_windows:
-            least_s = self._criteria.feature_set.window_s + (pace.least_windows - 1) * self._criteria.hop_s
-            detail = f"a meter is judged over several windows, and needs {pace.least_windows} or {least_s:g} s"
+        elif 0 < self._judged < rule.least_windows:
+            least_s = self._criteria.feature_set.window_s + (rule.least_windows - 1) * self._criteria.hop_s
+            detail = f"a meter is judged over several windows, and needs {rule.least_windows} or {least_s:g} s"
             changes.append(Change(Finding("too-short", "inconclusive", detail, self._source), is_closed=True))
         return changes
 
@@ -73,24 +92,58 @@ class Judge:
             kind, "violation", detail, self._source, run.first.start_s, run.last.end_s if is_closed else None
         )
 
+    def _mismatch(self, run: Run, is_closed: bool, detail: str) -> Finding:
+        assert self._criteria.reference is not None
+        difference = describe_difference(self._criteria.reference, run.typical)
+        finding = self._finding(
+            run, is_closed, "reference-mismatch", f"{difference}. {detail}" if difference else detail
+        )
+        if self._criteria.allows_unenrolled:
+            finding = replace(finding, kind="unenrolled-work", verdict="inconclusive")
+        return replace(finding, difference=difference)
+
+    def _summed(self, runs: Iterable[Run]) -> Iterator[Change]:
+        """Each sign that filled the sequential test is a finding of its own, so that a report shows when it came."""
+        for run in runs:
+            assert self._test is not None
+            detail = (
+                "Such brief stretches keep coming: each is too slight to accuse, and together they are more than "
+                f"honest work gives, by a test that allows {self._test.false_alarms_per_day:g} false alarms a GPU-day"
+            )
+            yield from (Change(self._mismatch(run, is_closed, detail), is_closed) for is_closed in (False, True))
+
+    def _is_explained(self, run: Run) -> bool:
+        """By a change of work, or by the quick alarm, which has spoken for that time."""
+        alarmed = self._deciding.run
+        return (
+            self._is_transition(run) or (alarmed.last.end_s if alarmed else self._alarmed_until_s) > run.first.start_s
+        )
+
+    def _lulls(self, reading: Reading | None) -> Iterator[Change]:
+        """Far too little power is no sign of training, and is not cleared either."""
+        if reading and reading.signs.is_low:
+            is_new, detail = self._lull is None, "the power fell far below that of all enrolled work, as in a pause"
+            lull = self._lull or Finding("brief-mismatch", "inconclusive", detail, self._source, reading.start_s)
+            self._lull = replace(lull, end_s=reading.end_s)
+            if is_new:
+                yield Change(lull, is_closed=False)
+        elif ended := self._lull:
+            self._lull = None
+            yield Change(ended, is_closed=True)
+
     def _decided(self, runs: Iterable[tuple[Run, bool]]) -> Iterator[Change]:
         for run, is_closed in runs:
             self._alarmed_until_s = run.last.end_s
-            count = run.labels.total()
             if distance := run.worst.distance:
-                kind = "reference-mismatch"
-                detail = f"{_windows(count)} unlike all enrolled work, at up to {distance:.3g} times the limit"
+                detail = (
+                    f"{_windows(run.labels.total())} unlike all enrolled work, at up to {distance:.3g} times the limit"
+                )
                 detail += f" of {run.worst.nearest}"
                 if distance < _SLIGHT and self._criteria.sensor == "probe":
                     detail += "; so slight a mismatch can also be drift"
-                assert self._criteria.reference is not None
-                if difference := describe_difference(self._criteria.reference, run.typical):
-                    detail = f"{difference}. {detail}"
+                finding = self._mismatch(run, is_closed, detail)
             else:
-                kind, detail = self._labelled(run)
-            finding = self._finding(run, is_closed, kind, detail)
-            if self._criteria.allows_unenrolled:
-                finding = replace(finding, kind="unenrolled-work", verdict="inconclusive")
+                finding = self._finding(run, is_closed, *self._labelled(run))
             if is_closed and self._is_transition(run):
                 detail = "these windows straddle a change between two states, with at most two hops unaccounted for"
                 finding = replace(finding, kind="transition", verdict="consistent", detail=detail)
@@ -121,7 +174,7 @@ class Judge:
 
     def _is_transition(self, run: Run) -> bool:
         """Windows that hold half of one state and half of another match neither. Yet their neighbours nearly meet."""
-        if run.before is None or run.after is None:
+        if run.before is None or run.after is None or run.gross:
             return False
         sides = [_state(run.before), _state(run.after)]
         unseen_s = run.after.start_s - run.before.end_s

@@ -8,22 +8,34 @@ from powersig.audit.calendar import Clock
 from powersig.audit.criteria import Criteria
 from powersig.audit.examine import Examination, Step
 from powersig.audit.marks import Mark, RunningHash
+from powersig.audit.sequential import SIDE
 from powersig.audit.verdict import Finding, RowVerdict
 from powersig.trace import Block, Trace
 
 
 class Lane:
-    """With an `earlier` mark, the samples before its position are hashed and not judged again."""
+    """With an `earlier` mark, the samples before its position are hashed and not judged again.
+
+    The sequential test goes on from `level`.
+    """
 
     def __init__(
-        self, trace: Trace, criteria: Criteria, clock: Clock | None, earlier: Mark | None, content: str, *, hashed: bool
+        self,
+        trace: Trace,
+        criteria: Criteria,
+        clock: Clock | None,
+        earlier: Mark | None,
+        content: str,
+        level: float,
+        *,
+        hashed: bool,
     ) -> None:
         self.trace, self.clock = trace, clock
         self._content, self._hash = earlier.content if earlier else content, RunningHash() if hashed else None
         self._rest = replace(trace, start_s=max(earlier.position_s, trace.start_s)) if earlier else trace
-        self.examination = Examination(self._rest, criteria, live=True)
-        # Later windows can still move an edge or complete an alarm this far back.
-        self._lag_s = 2 * criteria.feature_set.window_s + criteria.pace.among * criteria.hop_s
+        self.examination = Examination(self._rest, criteria, live=True, level=level)
+        # Later windows can still move an edge or complete an alarm or a sign this far back.
+        self._lag_s = 2 * criteria.feature_set.window_s + max(criteria.rule.among, SIDE) * criteria.hop_s
         self.end_s, self.at_s, self.heard = trace.start_s, self._rest.start_s, time.monotonic()
         self.silence: Finding | None = None
 
@@ -45,7 +57,8 @@ class Lane:
         trace, examination = self.trace, self.examination
         about = (trace.device, trace.channel, trace.unit, trace.evidence, trace.started, trace.offset_s, self._content)
         hashed = (self._hash.samples, self._hash.sha256)
-        return Mark(*about, *hashed, examination.start_s, position_s, self.end_s, examination.time)
+        times = (examination.start_s, position_s, self.end_s, examination.time)
+        return Mark(*about, *hashed, *times, examination.level_at(position_s))
 
     def row(self) -> RowVerdict:
         row = self.examination.row()

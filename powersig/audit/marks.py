@@ -17,6 +17,7 @@ class Mark:
 
     `sha256` is of its first `samples` as they were read, earlier runs' included, and those end at `end_s`. The run
     began at `start_s`, and a later one takes it up at `position_s`. Runs over one recording share their `content`.
+    `level` is that of the sequential test at the position.
     """
 
     device: str
@@ -32,6 +33,7 @@ class Mark:
     position_s: float
     end_s: float
     time: TimeAccount
+    level: float = 0.0
 
 
 class RunningHash:

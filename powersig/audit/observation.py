@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from powersig.audit.fine_series import FineSeries
 from powersig.audit.replay import Fingerprints, ReplayWatch
 from powersig.audit.series import Series
 from powersig.corpus.dataset import join_rows
@@ -21,6 +22,7 @@ from powersig.parallel import Progress, run_all
 from powersig.trace import Block, Trace
 
 _MAX_FINGERPRINTS = 60_000
+_MAX_FINE_VALUES = 20_000_000  # 80 MB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class Observation(Recording):
     started: str | None
     fingerprints: Fingerprints
     excerpt: tuple[float, tuple[float, ...]]
+    series: FineSeries
 
 
 def meter_set_of(sources: Sequence[Source]) -> FeatureSet | None:
@@ -47,11 +50,18 @@ def meter_set_of(sources: Sequence[Source]) -> FeatureSet | None:
 
 
 def observe(
-    sources: Sequence[Source], windowing: Windowing, jobs: int | None, progress: Progress | None
+    sources: Sequence[Source],
+    windowing: Windowing,
+    jobs: int | None,
+    progress: Progress | None,
+    enrolled: Sequence[Fingerprints] = (),
 ) -> list[Recording]:
-    """Every device of every recording as an `Observation`, and then the recordings in tables. Errors are raised."""
+    """Every device of every recording as an `Observation`, and then the recordings in tables. Errors are raised.
+
+    Samples that are `enrolled` already are refused.
+    """
     entries = [entry for source in sources for entry in source.entries]
-    calls = [(entry, Path.cwd(), windowing, _MAX_FINGERPRINTS // len(entries)) for entry in entries]
+    calls = [(entry, Path.cwd(), windowing, enrolled, len(entries)) for entry in entries]
     observed = run_all(_observe_entry, calls, task="Enrolling", jobs=suitable_jobs(entries, jobs), progress=progress)
     tables = (source.table for source in sources if source.table)
     rows = [row for table in tables for row in table_recordings(table, windowing.feature_set, windowing.needed or ())]
@@ -61,22 +71,27 @@ def observe(
     return [*(each for own in observed for each in own), *joined]
 
 
-def _observe_entry(entry: Entry, folder: Path, windowing: Windowing, most: int) -> list[Observation]:
+def _observe_entry(
+    entry: Entry, folder: Path, windowing: Windowing, enrolled: Sequence[Fingerprints], among: int
+) -> list[Observation]:
     traces = open_devices(entry, folder)
     if windowing.feature_set.front_end.sensor == "meter":
         traces = list(map(as_meter, traces))
     names = [f"{entry.source} ({trace.device})" if len(traces) > 1 else entry.source for trace in traces]
     return [
-        _observe(replace(entry, source=name), trace, windowing, most // len(traces))
+        _observe(replace(entry, source=name), trace, windowing, enrolled, among * len(traces))
         for name, trace in zip(names, traces, strict=True)
     ]
 
 
-def _observe(entry: Entry, trace: Trace, windowing: Windowing, most: int) -> Observation:
-    replays, series = ReplayWatch(trace), Series(trace)
+def _observe(
+    entry: Entry, trace: Trace, windowing: Windowing, enrolled: Sequence[Fingerprints], among: int
+) -> Observation:
+    replays, series = ReplayWatch(trace, enrolled), Series(trace)
+    fine = FineSeries(trace, windowing.feature_set, _MAX_FINE_VALUES // among)
 
     def read(_: float) -> Iterator[Block]:
-        for block in trace.blocks():
+        for block in fine.tap(trace, trace.blocks()):
             replays.push(block)
             series.push(block)
             yield block
@@ -84,7 +99,8 @@ def _observe(entry: Entry, trace: Trace, windowing: Windowing, most: int) -> Obs
     recording = record(entry, replace(trace, read=read), windowing)
     series.finish()
     if repeats := replays.finish():
-        cause = f"loops from {repeats[0].finding.start_s:g} s on, which would make the work look steadier than it is"
+        what = "loops or repeats an enrolled recording" if enrolled else "loops"
+        cause = f"{what} from {repeats[0].finding.start_s:g} s on, which would make the work look steadier than it is"
         raise InputError(entry.source, cause, "Enrol the part before that with --end, or record it again")
     working = [each for each in recording.windows if not (each.problem or each.noise_only)] or recording.windows
     middle, half_s = working[len(working) // 2], windowing.feature_set.window_s / 2
@@ -92,6 +108,7 @@ def _observe(entry: Entry, trace: Trace, windowing: Windowing, most: int) -> Obs
         **vars(recording),
         device=trace.device,
         started=trace.started,
-        fingerprints=replace(replays.fingerprints(most), source=Path(entry.source).name),
+        fingerprints=replace(replays.fingerprints(_MAX_FINGERPRINTS // among), source=Path(entry.source).name),
         excerpt=series.excerpt(max(middle.start_s - half_s, 0), middle.end_s + half_s),
+        series=fine,
     )

@@ -29,6 +29,11 @@ class Resumption:
     earlier: tuple[Run, ...] = ()
     unwatched_since: str | None = None
 
+    def level_of(self, device: str) -> float:
+        """Where the sequential test stood. It starts afresh only if the same samples are judged again."""
+        marks = (mark for run in self.earlier[::-1] for mark in run.marks if mark.device == device)
+        return next((mark.level for mark in marks), 0.0) if self.marks or self.unwatched_since else 0.0
+
 
 def head_of(path: str, size: int = _HEAD_BYTES) -> dict[str, Any] | None:
     """The hash of a file's first bytes. It is too little to know the file by, as a header can be longer."""

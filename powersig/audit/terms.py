@@ -6,12 +6,13 @@ They hold no model and no reference, so a monitor's log can carry them, and a re
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from powersig.audit.criteria import Criteria
 from powersig.audit.declaration import Declaration
 from powersig.audit.error_rates import error_rates
+from powersig.audit.sensitivity import Detectability, detectability_of
 from powersig.audit.verdict import ErrorRate, Finding
 from powersig.detection.model import Model
 from powersig.plain import plain
@@ -51,6 +52,7 @@ class Terms:
     standing: tuple[Finding, ...] = ()
     model_evidence: Evidence | None = None
     reference: Mapping[str, Any] | None = None
+    detectability: Detectability = field(default_factory=Detectability)
 
 
 def terms_of(criteria: Criteria) -> Terms:
@@ -65,6 +67,7 @@ def terms_of(criteria: Criteria) -> Terms:
         tuple(_standing(criteria)),
         criteria.model.part_for().evidence if criteria.model else None,
         plain(criteria.reference),
+        detectability_of(criteria),
     )
 
 
@@ -82,10 +85,15 @@ def _limits(criteria: Criteria) -> Iterator[str]:
     if reference is None or criteria.allows_unenrolled:
         yield _UNENROLLED if reference else _SCREENING
     if criteria.sensor == "meter":
-        judged_s = criteria.feature_set.window_s + (criteria.pace.needed - 1) * criteria.hop_s
+        judged_s = criteria.feature_set.window_s + (criteria.rule.needed - 1) * criteria.hop_s
         yield (
             f"A meter is judged over {judged_s:g} s at a time. Briefer work that draws much the same power as the "
-            "enrolled work can pass unnoticed."
+            f"enrolled work can pass unnoticed{', unless it keeps coming' * bool(reference and reference.sequential)}."
+        )
+    if reference and (test := reference.sequential):
+        yield (
+            f"Brief signs of other work add up, within {test.false_alarms_per_day:g} false alarms per GPU-day. That "
+            f"holds while honest work gives no more than {test.signs_per_hour:.2g} such signs an hour."
         )
     if model and model.evidence == "simulated":
         yield _SIMULATED_MODEL

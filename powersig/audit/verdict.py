@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from powersig.audit.series import Series
 from powersig.audit.spans import Span
@@ -45,7 +45,8 @@ class Finding:
 
     The times count from the first sample of `source`, and are None where the finding is about all of it. With no
     source, they are in the audit's time. `start` and `end` are their dates, where the input has any. `device` is None
-    where the finding is about no one device, and empty where the input does not name it.
+    where the finding is about no one device, and empty where the input does not name it. `difference` says in watts or
+    plain words how the work differed from the enrolled.
     """
 
     kind: str
@@ -58,11 +59,27 @@ class Finding:
     start: str | None = None
     end: str | None = None
     left_out: tuple[str, ...] = field(default=(), repr=False)
+    difference: str = ""
 
     @property
     def is_about_work(self) -> bool:
         """Whether it says that other work ran, rather than that some time could not be judged."""
         return self.verdict != "consistent" and self.kind in (*_ACCUSING, "unenrolled-work")
+
+
+class Signs(NamedTuple):
+    """What a window tells beyond its match. A `rarity` or a `lean` above 1 counts in the sequential test.
+
+    A meter's power `is_gross` if it is far from all enrolled work's, and `is_low` if it is far below. A window that
+    matches only a warm-up has how many may in a row as `warm_up`, and its distance from the `steady` work.
+    """
+
+    rarity: float = 0.0
+    lean: float = 0.0
+    is_gross: int = 0
+    is_low: int = 0
+    warm_up: int = 0
+    steady: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -85,6 +102,7 @@ class Reading:
     distance: float | None = None
     nearest: str | None = None
     features: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
+    signs: Signs = field(default=Signs(), repr=False, compare=False)
 
     @property
     def score(self) -> float:
@@ -255,6 +273,7 @@ class Sensitivity:
 
     A figure is None where nothing can be promised, and `reason` then says why. `training` names what was assumed, and
     `evidence` says whether that and the honest data were measured. `statement` is all of this in plain words.
+    The share holds for slices of `slice_s` or longer.
     """
 
     share: float | None = None
@@ -263,6 +282,7 @@ class Sensitivity:
     statement: str = "This audit cannot say how little training could have hidden."
     training: str | None = None
     reason: str | None = "it was not worked out"
+    slice_s: float | None = None
 
 
 @dataclass(frozen=True)

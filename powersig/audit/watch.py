@@ -173,7 +173,9 @@ class Watch:
         clock = self._calendar.clock(trace.started, trace.offset_s if earlier or is_alone else None)
         hashed = self._outlets.log is not None
         trace = with_stretch(replace(trace, source=self._source), self._options.start_s, self._options.end_s)
-        lane = Lane(trace, self._criteria, clock, earlier, self._began, hashed=hashed)
+        lane = Lane(
+            trace, self._criteria, clock, earlier, self._began, self._resumption.level_of(trace.device), hashed=hashed
+        )
         self._lanes[trace.device] = lane
         if len(self._lanes) == 1:
             self._own_up_to_absence(Clock.of(trace.started))

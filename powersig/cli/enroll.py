@@ -1,23 +1,43 @@
 """`powersig enroll`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import powersig
 from powersig.cli import options as opt
 from powersig.cli.output import finish, print_json, print_table, progress_display, say
+from powersig.errors import InputError
+from powersig.plain import plain
+
+if TYPE_CHECKING:
+    from powersig.audit.reference import Reference
 
 
 def enroll(
-    inputs: opt.Inputs,
-    declared: opt.Declared,
-    out: Annotated[str, Option(metavar="REFERENCE", help="Where to write the reference.")],
+    inputs: Annotated[
+        list[str] | None, Argument(metavar="[INPUT]...", help="Recordings, manifests or feature tables.")
+    ] = None,
+    declared: Annotated[
+        str | None, Option(metavar="LABELS", help="Some of training, inference, non-ai, idle; or a declaration file.")
+    ] = None,
+    out: Annotated[str | None, Option(metavar="REFERENCE", help="Where to write the reference.")] = None,
+    extend: Annotated[
+        list[str] | None, Option(metavar="REFERENCE", help="Begin from this one. Its recordings are not needed.")
+    ] = None,
+    retire: Annotated[list[str] | None, Option(metavar="WORKLOAD", help="Leave this out of the one to extend.")] = None,
+    show: Annotated[str | None, Option(metavar="REFERENCE", help="Only say what this one holds.")] = None,
+    training: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Training at this site, to measure the sensitivity with.")
+    ] = None,
     accept_training_like: Annotated[
         bool, Option("--accept-training-like", help="Enrol windows that look like training. Every report says so.")
     ] = False,
     false_alarm_rate: Annotated[
-        float | None, Option(metavar="SHARE", help="Of honest windows. Default: 0.0001, or 0.1 for meters.")
+        float | None, Option(metavar="SHARE", help="Of honest windows. Default: 0.0001; 0.02 or 0.1 for meters.")
+    ] = None,
+    false_alarms_per_day: Annotated[
+        float | None, Option(metavar="N", help="Of evidence that adds up, for each GPU. Default: 0.01.")
     ] = None,
     model: opt.ModelFile = None,
     feature_set: opt.FeatureSetName = None,
@@ -37,33 +57,74 @@ def enroll(
 
     Example: powersig enroll monday.npy tuesday.npy friday.npy --declared inference --out reference.json
     """
+    if show is not None:
+        if inputs or out or extend or retire:
+            raise InputError("--show", "changes nothing, and takes no other input", "Run it alone")
+        show_reference(show, as_json=as_json, quiet=quiet)
+        return
+    if out is None:
+        raise InputError("--out", "is missing", "Say where to write the reference")
+    if extend and len(extend) > 1:
+        raise InputError("--extend", "is given twice, and a reference has one parent", "Add the other's recordings")
     options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype, timezone)
     with progress_display(quiet=quiet) as progress:
         result = powersig.enroll(
-            inputs,
+            inputs or (),
             declared=declared,
             out=out,
+            extend=extend[0] if extend else None,
+            retire=retire or (),
+            training=training or (),
             accept_training_like=accept_training_like,
             false_alarm_rate=false_alarm_rate,
+            false_alarms_per_day=false_alarms_per_day,
             model=model,
             feature_set=feature_set,
             options=options,
             jobs=jobs,
             progress=progress,
         )
-    reference = result.reference
     if as_json:
-        print_json(reference)
+        print_json(result.reference)
     else:
-        say(f"Wrote {out}: {', '.join(reference.labels)}, from a {reference.needs.sensor} ({reference.evidence})")
-        say(f"Its limits aim at {reference.false_alarm_rate:g} of honest windows.")
-        if reference.training_like_accepted:
-            say(f"{reference.training_like_accepted} windows that look like training were accepted.")
-        say()
-        rows = (
-            [e.name, e.recordings, e.days or "?", e.windows, f"{e.held_out_mismatches:.2%}", f"{e.borrowed:.0%}"]
-            for e in reference.workloads
+        print_reference(result.reference, f"Wrote {out}")
+    finish((*result.warnings, *result.reference.notes), quiet=quiet)
+
+
+def show_reference(path: str, *, as_json: bool, quiet: bool) -> None:
+    """Say what a reference's file holds."""
+    from powersig.audit.bindings import hash_of
+
+    reference = powersig.load_reference(path)
+    if as_json:
+        print_json({**plain(reference), "sha256": hash_of(path)})
+    else:
+        print_reference(reference, f"{path} (SHA-256 {hash_of(path)})")
+    finish(reference.notes, quiet=quiet)
+
+
+def print_reference(reference: "Reference", title: str) -> None:
+    needs, test = reference.needs, reference.sequential
+    say(f"{title}: {', '.join(reference.labels)}, from a {needs.sensor} ({reference.evidence})")
+    say(f"Its limits aim at {reference.false_alarm_rate:g} of honest windows, each {needs.window_s:g} s long.")
+    if test:
+        say(f"Brief signs add up, within {test.false_alarms_per_day:g} false alarms per GPU-day.")
+    if reference.training_like_accepted:
+        say(f"{reference.training_like_accepted} windows that look like training were accepted.")
+    say()
+    rows = (
+        [e.name, e.label, e.recordings, e.days or "?", e.windows, f"{e.held_out_mismatches:.2%}", f"{e.borrowed:.0%}"]
+        for e in reference.workloads
+    )
+    header = ["workload", "label", "recordings", "days", "windows", "mismatch when held out", "limit borrowed"]
+    print_table(header, rows, right=range(2, 7))
+    steps = [
+        f"from {step.parent}: "
+        + "; ".join(
+            f"{verb} {', '.join(own)}" for verb, own in (("added", step.added), ("retired", step.retired)) if own
         )
-        header = ["workload", "recordings", "days", "windows", "mismatch when held out", "limit borrowed"]
-        print_table(header, rows, right=range(1, 6))
-    finish((*result.warnings, *reference.notes), quiet=quiet)
+        for step in reference.history
+    ]
+    for heading, lines in (("History, oldest first:", steps), ("What to record next:", reference.advice)):
+        for line in ("", heading, *(f"- {each}" for each in lines)) if lines else ():
+            say(line)

@@ -1,11 +1,16 @@
-"""The signature check: is a window as near to enrolled work as held-out recordings of that work were?"""
+"""The signature check: is a window as near to enrolled work as held-out recordings of that work were?
+
+It is novelty detection by nearest neighbours. A window's distance is the Mahalanobis length of its difference from
+the mean of its nearest enrolled windows, divided by the root of the number of columns and by the workload's limit.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from powersig.corpus.dataset import Texts
+from powersig.corpus.dataset import Indices, Texts
+from powersig.detection.codec import SINCE_VERSION_2
 from powersig.detection.scorers import squared_distances
 from powersig.features.columns import column_values
 from powersig.features.feature_set import Column, features_of
@@ -33,13 +38,26 @@ def lengths(differences: Floats, whitening: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
+class Discriminant:
+    """A linear score that rises as known training is mixed into the enrolled work. Honest windows stay below 1."""
+
+    weights: Floats
+    offset: float
+
+
+@dataclass(frozen=True)
 class Pattern:
-    """One enrolled workload: windows of it, the matrix that evens out their spread, and the farthest that is usual."""
+    """One enrolled workload: windows of it, the matrix that evens out their spread, and the farthest that is usual.
+
+    Beyond `rare` limits a window is a sign for the sequential test. The first references have none, and give no signs.
+    """
 
     name: str
     examples: Floats
     whitening: Floats
     limit: float
+    rare: float = field(default=0.0, metadata=SINCE_VERSION_2)
+    discriminant: Discriminant | None = field(default=None, metadata=SINCE_VERSION_2)
 
     def distances(self, rows: Floats) -> Floats:
         """As multiples of the limit."""
@@ -47,15 +65,46 @@ class Pattern:
 
 
 @dataclass(frozen=True)
+class WarmUp:
+    """How a workload starts. It explains up to `windows` in a row whose `column` lies on one `side` of an `edge`."""
+
+    pattern: Pattern
+    column: int
+    edge: float
+    side: int
+    windows: int
+
+
+@dataclass(frozen=True)
+class Match:
+    """For each row: its distance, the number of the nearest of `Signature.every`, and the two scores of the sequential
+    test, which are above 1 for a sign. `rarity` is by distance, and `lean` by the discriminant."""
+
+    distances: Floats
+    nearest: Indices
+    rarity: Floats
+    lean: Floats
+
+
+@dataclass(frozen=True)
 class Signature:
-    """A window matches if it matches any one pattern. Each has its own limit, so a loose one widens no other."""
+    """A window matches if it matches any one pattern. Each has its own limit, so a loose one widens no other.
+
+    `bridges` cover the loads between two that were enrolled.
+    """
 
     columns: tuple[Column, ...]
     patterns: tuple[Pattern, ...]
+    bridges: tuple[Pattern, ...] = field(default=(), metadata=SINCE_VERSION_2)
+    warm_ups: tuple[WarmUp, ...] = field(default=(), metadata=SINCE_VERSION_2)
 
     @property
     def features(self) -> tuple[str, ...]:
         return features_of(self.columns)
+
+    @property
+    def every(self) -> tuple[Pattern, ...]:
+        return (*self.patterns, *self.bridges)
 
     def measure(self, features: Sequence[str], values: Floats) -> tuple[Floats, Texts]:
         """Each window's distance, above 1 for a mismatch, and the nearest pattern. Impossible values give NaN."""
@@ -63,7 +112,23 @@ class Signature:
 
     def measure_rows(self, rows: Floats) -> tuple[Floats, Texts]:
         """The same for rows of the `columns`."""
-        possible = np.isfinite(rows).all(axis=1)
-        distances = np.full((len(self.patterns), len(rows)), np.nan)
-        distances[:, possible] = [pattern.distances(rows[possible]) for pattern in self.patterns]
-        return distances.min(axis=0), np.array([each.name for each in self.patterns])[distances.argmin(axis=0)]
+        match = self.match(rows)
+        return match.distances, np.array([each.name for each in self.every])[match.nearest]
+
+    def match(self, rows: Floats) -> Match:
+        """Bridges are tried only on the rows that no workload explains well."""
+        possible, count = np.isfinite(rows).all(axis=1), len(self.patterns)
+        rare = np.array([each.rare or np.inf for each in self.every])[:, np.newaxis]
+        distances = np.full((len(rare), len(rows)), np.inf)
+        distances[:count, possible] = [pattern.distances(rows[possible]) for pattern in self.patterns]
+        if self.bridges and (far := possible & (distances > np.minimum(rare, 1)).all(axis=0)).any():
+            distances[count:, far] = [bridge.distances(rows[far]) for bridge in self.bridges]
+        nearest, least = distances.argmin(axis=0), np.where(possible, distances.min(axis=0), np.nan)
+        is_scaled = np.isfinite(rare[:, 0])
+        rarity = (distances[is_scaled] / rare[is_scaled]).min(axis=0, initial=np.inf)
+        lean = np.zeros(len(rows))
+        for number, pattern in enumerate(self.every):
+            if line := pattern.discriminant:
+                own = possible & (nearest == number)
+                lean[own] = rows[own] @ line.weights + line.offset
+        return Match(least, nearest, np.where(possible & is_scaled[nearest], rarity, 0.0), lean)

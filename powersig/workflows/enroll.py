@@ -1,15 +1,18 @@
 """`enroll`: build a reference from recordings of the declared work."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from powersig.audit.alarm_rule import hop_of
+from powersig.audit.bindings import hash_of
 from powersig.audit.declaration import Declared, parse_declaration
 from powersig.audit.enrolment import Enroller, measured_spread
-from powersig.audit.observation import observe
-from powersig.audit.opening import features_to_enrol
-from powersig.audit.pace import hop_of
+from powersig.audit.lineage import Parent
+from powersig.audit.observation import Observation, observe
+from powersig.audit.opening import ReferenceChoice, features_to_enrol, suitable_model
 from powersig.audit.reference import Reference
-from powersig.audit.reference_file import REFERENCE_FILE, save_reference
+from powersig.audit.reference_file import REFERENCE_FILE, load_reference, save_reference
 from powersig.corpus.outputs import protect_inputs
 from powersig.corpus.sources import Inputs, open_sources
 from powersig.detection.choice import ModelChoice
@@ -30,12 +33,16 @@ class Enrolment:
 
 
 def enroll(
-    inputs: Inputs,
+    inputs: Inputs = (),
     *,
-    declared: Declared,
+    declared: Declared | None = None,
     out: str | os.PathLike[str] | None = None,
+    extend: ReferenceChoice = None,
+    retire: str | Sequence[str] = (),
+    training: Inputs = (),
     accept_training_like: bool = False,
     false_alarm_rate: float | None = None,
+    false_alarms_per_day: float | None = None,
     model: ModelChoice = None,
     feature_set: str | FeatureSet | None = None,
     options: ReadOptions | None = None,
@@ -44,31 +51,57 @@ def enroll(
 ) -> Enrolment:
     """Learn what the declared work looks like, from every GPU of some recordings, manifests or feature tables.
 
+    With `extend`, begin from that reference, without the workloads named in `retire`. Its labels and settings hold
+    unless others are given. Recordings of `training` at the site are not enrolled: they measure the sensitivity.
+
     `false_alarm_rate` is the share of honest windows that may mismatch: by default 0.0001 for probes, and 0.02 or
-    0.1 for fast or slow meters, which are judged over many. Windows that `model` takes for training raise `InputError`
-    unless they are accepted. So does an input that cannot be read: a reference that lacks a workload would accuse it.
+    0.1 for fast or slow meters, which are judged over many. `false_alarms_per_day` is the sequential test's budget for
+    each GPU, by default 0.01. Windows that `model` takes for training raise `InputError` unless they are accepted. So
+    does an input that cannot be read: a reference that lacks a workload would accuse it.
     """
+    for option, share in (("--false-alarm-rate", false_alarm_rate), ("--false-alarms-per-day", false_alarms_per_day)):
+        if share is not None and not 1e-9 <= share <= 0.25:
+            raise InputError(option, f"{share:g} is out of range", "Give a number from 1e-9 to 0.25")
+    parent = _parent(extend, (retire,) if isinstance(retire, str) else tuple(dict.fromkeys(retire)), out)
+    if declared is None:
+        if parent is None:
+            raise InputError("--declared", "is missing", "Say what the recordings hold, as --declared inference")
+        declared = parent.labels or parent.reference.labels
     declaration = parse_declaration(declared)
-    if false_alarm_rate is not None and not 1e-9 <= false_alarm_rate <= 0.25:
-        raise InputError(
-            "--false-alarm-rate", f"{false_alarm_rate:g} is out of range", "Give a share from 1e-9 to 0.25"
-        )
     given = None if feature_set is None else get_feature_set(feature_set)
-    sources = open_sources(inputs, options or ReadOptions(), feature_set=given)
-    if not sources:
+    if parent:
+        given = parent.reference.needs.resolve(given, parent.reference.signature.features, "--extend")
+    sources, examples = (open_sources(each, options or ReadOptions(), feature_set=given) for each in (inputs, training))
+    if not sources and (not (parent and parent.retired) or examples):
         raise InputError("inputs", "is empty", "Name a recording of the declared work")
-    for error in (error for source in sources for error in source.errors):
+    for error in (error for source in (*sources, *examples) for error in source.errors):
         raise error
+    if any(source.table for source in examples):
+        raise InputError("--training", "names a feature table, which holds no samples", "Name recordings")
     if out is not None:
-        protect_inputs(out, sources)
+        protect_inputs(out, [*sources, *examples])
         REFERENCE_FILE.check_target(out)
-    screen, chosen = features_to_enrol(sources, model, given)
+    screen, chosen = suitable_model(model, given) if parent and given else features_to_enrol(sources, model, given)
     needed = (*features_of(chosen.columns), *(screen.detector.features if screen else ()))
-    recordings = observe(sources, Windowing(chosen, hop_of(chosen), needed=needed), jobs, progress)
-    spread = measured_spread(chosen, recordings)
-    enroller = Enroller(declaration, chosen, screen, spread, false_alarm_rate, accept_training_like)
-    reference = enroller.enrol(recordings, ", ".join(source.name for source in sources[:3]))
+    windowing = Windowing(chosen, hop_of(chosen), needed=needed)
+    recordings = observe(sources, windowing, jobs, progress, parent.reference.fingerprints if parent else ())
+    known = [each for each in observe(examples, windowing, jobs, progress) if isinstance(each, Observation)]
+    settings = (false_alarm_rate, accept_training_like, false_alarms_per_day, known)
+    enroller = Enroller(declaration, chosen, screen, measured_spread(chosen, recordings), *settings)
+    reference = enroller.enrol(recordings, ", ".join(source.name for source in sources[:3]) or "--extend", parent)
     if out is not None:
         save_reference(reference, out)
     warnings = [warning for source in sources for warning in source.warnings]
     return Enrolment(reference, (*warnings, *(f"{each.source}: {w}" for each in recordings for w in each.warnings)))
+
+
+def _parent(extend: ReferenceChoice, retired: tuple[str, ...], out: str | os.PathLike[str] | None) -> Parent | None:
+    if extend is None:
+        if retired:
+            raise InputError("--retire", "takes a workload out of a reference, and none is named", "Add --extend FILE")
+        return None
+    if isinstance(extend, Reference):
+        return Parent(extend, hash_of(extend), retired)
+    if out is not None and os.path.realpath(out) == os.path.realpath(extend):
+        raise InputError(out, "is the reference to extend, which earlier reports need", "Write to another file")
+    return Parent(load_reference(extend), hash_of(extend), retired)

@@ -1,0 +1,180 @@
+"""Mix known training into a site's honest work, and compute the windows that an audit would see.
+
+A trial puts a piece of training between two windows of an honest recording. For a meter that is done on the readings.
+For a probe it is done on the envelope, and the shares of the spectrum are mixed by each piece's energy, which gives
+the `survey` features at a tenth of the cost of a waveform.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from powersig.audit.alarm_rule import rule_of
+from powersig.audit.contribution import Contribution
+from powersig.audit.fine_series import FineSeries
+from powersig.audit.observation import Observation
+from powersig.audit.reference import Mixture
+from powersig.detection.signature_fit import signature_columns
+from powersig.features.columns import column_values
+from powersig.features.envelope import describe_envelope, envelope_names
+from powersig.features.extract import WindowFeatures, stream_features
+from powersig.features.feature_set import FeatureSet, features_of
+from powersig.features.meter import MeterFeatures
+from powersig.features.survey import LOW_BANDS, SURVEY
+from powersig.simulation.catalog import load_catalog
+from powersig.simulation.jobs import Job, render
+from powersig.trace import Evidence, Floats, combine_evidence
+
+# In windows' lengths. The first is the control, and the last outlasts every m-of-n rule.
+_LENGTHS = {"probe": (0, 0.1, 0.2, 0.4, 0.8, 1.6), "meter": (0, 0.5, 1, 2, 4, 7)}
+_PROBE_FEATURES = (*envelope_names("env"), *LOW_BANDS)
+_ASSUMED = {
+    "probe": "simulated full and LoRA fine-tuning of an 8B language model, as loud as the enrolled work at its loudest",
+    "meter": "simulated training that draws the same mean power as the enrolled work, "
+    "and swings 1.5 to 3 times more or less",
+}
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Values of a `FineSeries`, and a probe's shares of the low bands."""
+
+    values: Floats
+    shares: Floats
+
+
+def can_mix(feature_set: FeatureSet) -> bool:
+    if isinstance(feature_set.compute, MeterFeatures):
+        return feature_set.compute.names == feature_set.names
+    return set(features_of(signature_columns(feature_set))) <= set(_PROBE_FEATURES) <= set(feature_set.names)
+
+
+class Mixer:
+    """Uses the site's own recordings of `training` if there are any, and otherwise simulates it."""
+
+    def __init__(self, feature_set: FeatureSet, training: Sequence[Observation] = ()) -> None:
+        self._set, self._sensor = feature_set, feature_set.front_end.sensor
+        self._columns, self._hops = signature_columns(feature_set), rule_of(feature_set).hops_per_window
+        self._rng = np.random.default_rng(0)
+        self._known = [piece for each in training if (piece := self._whole(each))]
+        self.description = "the training that was recorded at this site" if self._known else _ASSUMED[self._sensor]
+        self.evidence: Evidence = combine_evidence(e.evidence for e in training) if self._known else "simulated"
+        self.has_recordings = bool(self._known)
+
+    def trials(self, parts: Sequence[Contribution], count: int) -> list[Contribution]:
+        """Spread about so many trials of each length over the recordings that have samples."""
+        total, mixed = sum(len(each.rows) for each in parts), []
+        for part in parts:
+            if hosts := list(self._hosts(part, -(-count * len(part.rows) // total))):
+                mixtures = tuple(
+                    Mixture(length * self._set.window_s, start_s, self._inserted(sides, length, loud).round(3))
+                    for start_s, sides, loud in hosts
+                    for length in _LENGTHS[self._sensor]
+                )
+                about = replace(part.origin, mixtures=mixtures, training=self.description, evidence=self.evidence)
+                part = replace(part, origin=about)
+            mixed.append(part)
+        return mixed
+
+    def shared(self, part: Contribution) -> Floats:
+        """Windows of training alone, and of training that has every second 2 ms of a probe recording's time."""
+        rows = [part.rows[:0]]
+        for _, (host, _), loud in self._hosts(part, 4) if self._sensor == "probe" else ():
+            other = self._training(host, len(host.values), loud)
+            for is_training in (np.ones(len(host.values), bool), np.arange(len(host.values)) % 2 == 0):
+                shares = np.where(is_training[:, np.newaxis], other.shares, host.shares)
+                rows.append(
+                    self._probe_rows(np.where(is_training, other.values, host.values), shares, [0], len(shares))
+                )
+        return np.vstack(rows)
+
+    def _whole(self, recording: Observation) -> _Piece | None:
+        """The windows of work in a recording, end to end."""
+        windows = [each for each in recording.windows[:: self._hops] if not (each.problem or each.noise_only)]
+        pieces = [piece for each in windows if (piece := _piece(recording.series, each))]
+        if not pieces:
+            return None
+        return _Piece(np.concatenate([each.values for each in pieces]), np.mean([p.shares for p in pieces], axis=0))
+
+    def _hosts(self, part: Contribution, count: int) -> Iterator[tuple[float, tuple[_Piece, _Piece], float]]:
+        """Pairs of windows that follow each other where they can, and the loudness of the recording's loudest 1%."""
+        windows = part.windows
+        while windows and _piece(part.series, windows[-1]) is None:  # a series keeps only a long recording's beginning
+            windows = windows[: len(windows) * 3 // 4]
+        ends_s = np.array([each.end_s for each in windows]) - self._set.window_s / 100
+        following, found = part.origin.starts_s[: len(windows)].searchsorted(ends_s), []
+        usable = int((following < len(windows)).sum()) or len(windows)
+        for number in ((np.arange(count) + 0.5) * usable / count).astype(int) if windows else ():
+            first, second = (
+                _piece(part.series, windows[min(n, len(windows) - 1)]) for n in (number, following[number])
+            )
+            found += [(windows[number].start_s, (first, second))] if first and second else []
+        loud = float(np.quantile([sides[0].values for _, sides in found], 0.99)) if found else 0.0
+        return ((start_s, sides, loud) for start_s, sides in found)
+
+    def _inserted(self, sides: tuple[_Piece, _Piece], length: float, loud: float) -> Floats:
+        size = len(sides[0].values)
+        pieces = (sides[0], self._training(sides[0], round(length * size), loud), sides[1])
+        values = np.concatenate([each.values for each in pieces])
+        starts = range(
+            self._rng.integers(max(size // self._hops, 1)), len(values) - size + 1, max(size // self._hops, 1)
+        )
+        if isinstance(compute := self._set.compute, MeterFeatures):
+            found = compute.of_rows(sliding_window_view(values, size)[starts], self._set.front_end.rate_hz)
+            return np.nan_to_num(column_values(self._columns, compute.names, found))
+        shares = np.repeat([each.shares for each in pieces], [len(each.values) for each in pieces], axis=0)
+        return self._probe_rows(values, shares, starts, size)
+
+    def _probe_rows(self, values: Floats, shares: Floats, starts: Sequence[int], size: int) -> Floats:
+        rows, zero_bin = [], self._set.version >= SURVEY.version
+        for part in (slice(start, start + size) for start in starts):
+            energy = values[part] ** 2
+            described = describe_envelope(values[part] / values[part].mean(), zero_bin=zero_bin)
+            rows.append([*described, *(energy @ shares[part] / energy.sum())])
+        return np.nan_to_num(column_values(self._columns, _PROBE_FEATURES, np.array(rows)))
+
+    def _training(self, host: _Piece, count: int, loud: float) -> _Piece:
+        if not self._known and self._sensor == "meter":
+            return _Piece(_steps(host.values, count, self._set.front_end.rate_hz, self._rng), host.shares)
+        known = self._known or _simulated()
+        piece = known[self._rng.integers(len(known))]
+        first = self._rng.integers(max(len(piece.values) - count, len(piece.values) // 2, 1))
+        values = piece.values.take(np.arange(first, first + count), mode="wrap")
+        return _Piece(values if self._known else values * (loud / np.quantile(piece.values, 0.9)), piece.shares)
+
+
+def _piece(series: FineSeries | None, window: WindowFeatures) -> _Piece | None:
+    values = series and series.take(window.start_s, round((window.end_s - window.start_s) * series.rate_hz))
+    return None if values is None else _Piece(values, np.array([window.features.get(name, 0.0) for name in LOW_BANDS]))
+
+
+@cache
+def _simulated() -> list[_Piece]:
+    catalog, pieces = load_catalog(None), []
+    gpu = catalog.gpu("h200")
+    for workload in ("full", "lora"):
+        job = Job(workload, "llama8b", catalog.model("llama8b"))
+        trace = render(job.scheduler(gpu), gpu, seconds=SURVEY.window_s, rate_hz=50_000)
+        series = FineSeries(trace, SURVEY, 10**6)
+        blocks = list(series.tap(trace, trace.blocks()))
+        window, *_ = stream_features(replace(trace, read=lambda _, own=blocks: own), SURVEY, hop_s=None)  # type: ignore[misc]
+        pieces += filter(None, [_piece(series, window)])
+    return pieces
+
+
+def _steps(host: Floats, count: int, rate_hz: float, rng: np.random.Generator) -> Floats:
+    """Steps of 0.2 to 20 s, each with a dip for 5 to 50% of its time, under noise.
+
+    A meter shows how hard a GPU works, so the hard case is taken: the host's own mean, and a swing that is 1.5 to
+    3 times larger or smaller. In the real 1 Hz logs, training and inference of one model mostly differ so.
+    """
+    period = np.exp(rng.uniform(np.log(0.2), np.log(20))) * rate_hz
+    phase = rng.random() + np.cumsum(np.exp(0.1 * rng.standard_normal(count))) / period
+    share = rng.uniform(0.05, 0.5)
+    dips = ((phase % 1 < share) - share) / np.sqrt(share * (1 - share))
+    noise = rng.uniform(0.2, 0.8)
+    shape = noise * rng.standard_normal(count) - np.sqrt(1 - noise**2) * dips
+    return np.asarray(host.mean() + shape * host.std() * rng.uniform(1.5, 3) ** rng.choice([-1, 1]))

@@ -1,0 +1,137 @@
+"""How little training could have hidden in an audit, from the trials that its reference was put through.
+
+A piece of training is caught by the quick alarm as often as in the trials. Slices are caught if any one raises it, or
+if their signs outrun the sequential test's leak, by the normal approximation to their sum. That ignores that the
+level cannot fall below zero, and so understates. The alarm's rate is taken at its lower Clopper-Pearson bound.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import NormalDist
+
+from powersig.audit.criteria import Criteria
+from powersig.audit.reference import Outcome
+from powersig.audit.sequential import SequentialTest
+from powersig.audit.verdict import Sensitivity
+from powersig.evaluation.intervals import upper_bound
+from powersig.trace import Evidence, combine_evidence
+
+_CAUGHT = 0.95
+_SHARES = (0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
+# If honest work alone alarms in more of its trials than this, they say nothing about training.
+_CONTROL = 0.1
+_LEAST_TRIALS = 8
+_LEAST_DEVIATION = 0.5  # of a sign's weight, as trials that all came out alike do not show that every one will
+# The trials are few, and training at the site will differ from that which was assumed.
+_SAFETY = 1.5
+_UNCOVERED = "An operator who adapts the training to this test is not covered."
+
+
+@dataclass(frozen=True)
+class Detectability:
+    """The `outcomes` of each enrolled workload, or the `reason` why there are none. A monitor's log carries this."""
+
+    reason: str = "the monitor's log does not hold the trials that it needs"
+    outcomes: Mapping[str, tuple[tuple[Outcome, ...], ...]] = field(default_factory=dict)
+    test: SequentialTest | None = None
+    training: str = ""
+    evidence: Evidence = "simulated"
+    window_s: float = 0.0
+    only_reviews: bool = False
+
+
+def detectability_of(criteria: Criteria) -> Detectability:
+    reference = criteria.reference
+    if "training" in criteria.declaration.labels:
+        return Detectability("training is declared, so it is counted and not looked for")
+    if reference is None:
+        return Detectability("without a reference there is no honest work of this site to mix training into")
+    origins = [origin for each in reference.workloads for origin in each.origins if origin.mixtures]
+    if not origins:
+        return Detectability("the reference holds no trials with training, which `enroll` makes from recordings")
+    outcomes: dict[str, tuple[tuple[Outcome, ...], ...]] = {}
+    for each in reference.workloads:
+        outcomes[each.name] = (*outcomes.get(each.name, ()), each.outcomes)
+    training = "; and ".join(dict.fromkeys(each.training for each in origins))
+    evidence = combine_evidence([reference.evidence, *(each.evidence for each in origins)])
+    window_s = criteria.feature_set.window_s
+    return Detectability("", outcomes, reference.sequential, training, evidence, window_s, criteria.allows_unenrolled)
+
+
+def sensitivity_of(known: Detectability, judged_s: float, ran: Collection[str]) -> Sensitivity:
+    """For so much time in one recording of each device, and the least sensitive of the workloads that `ran`."""
+    if known.reason or known.test is None:
+        return _nothing(known.reason or "the reference has no sequential test")
+    episodes_s, shares, slices_s = [], [], []
+    for name in [name for name in known.outcomes if name in ran] or known.outcomes:
+        for outcomes in known.outcomes[name]:
+            if not outcomes or outcomes[0].trials < _LEAST_TRIALS:
+                return _nothing(f"too few recordings of {name} were there to mix training into")
+            control, *tried = outcomes
+            if control.alarms > _CONTROL * control.trials:
+                return _nothing(f"held-out recordings of {name} raise the alarm without any training")
+            if (episode_s := _episode_s(tried)) is None:
+                return _nothing(f"even {_time(tried[-1].seconds)} of the assumed training often passed for {name}")
+            share, slice_s = _share(tried, episode_s, judged_s, known.test, known.window_s)
+            episodes_s.append(episode_s)
+            shares.append(share)
+            slices_s.append(slice_s)
+    if max(episodes_s) > judged_s:
+        return _nothing(f"too little time was judged: training has to last {_time(max(episodes_s))} to be sure of it")
+    return _promise(known, max(shares), max(slices_s), max(episodes_s))
+
+
+def _episode_s(outcomes: Sequence[Outcome]) -> float | None:
+    """The shortest length that was caught often enough, as was every longer one."""
+    missed_s = max((each.seconds for each in outcomes if each.alarms < _CAUGHT * each.trials), default=0.0)
+    return min((_SAFETY * each.seconds for each in outcomes if each.seconds > missed_s), default=None)
+
+
+def _share(
+    outcomes: Sequence[Outcome], episode_s: float, judged_s: float, test: SequentialTest, window_s: float
+) -> tuple[float, float]:
+    """The least share that is caught however it is sliced, down to the shortest slices for which there is one."""
+    for first, shortest in enumerate(outcomes):
+        for share in (each for each in _SHARES if each * judged_s >= episode_s):
+            sliced = (each for each in outcomes[first:] if each.seconds < episode_s)
+            if all(_chance(each, share / _SAFETY, judged_s, test, window_s) >= _CAUGHT for each in sliced):
+                return share, shortest.seconds
+    return math.inf, 0.0
+
+
+def _chance(outcome: Outcome, share: float, judged_s: float, test: SequentialTest, window_s: float) -> float:
+    slices = max(int(share * judged_s / outcome.seconds), 1)
+    if outcome.alarms >= _CAUGHT * outcome.trials:
+        return 1.0
+    missed = upper_bound(outcome.trials - outcome.alarms, outcome.trials) or 1.0
+    # Slices that follow each other too closely are one sign, or pass for drift.
+    is_spaced = outcome.seconds / (_SAFETY * share) >= 2 * (outcome.seconds + window_s)
+    counted = min(slices, judged_s / test.spacing_s / 2)
+    surplus = counted * outcome.weight - test.threshold - test.leak_per_s * judged_s
+    # The slices scatter, and so does the mean of the trials.
+    deviation = max(outcome.deviation, _LEAST_DEVIATION) * math.sqrt(counted + counted**2 / outcome.trials)
+    return max(1 - missed**slices, NormalDist().cdf(surplus / deviation) * is_spaced)
+
+
+def _promise(known: Detectability, share: float, slice_s: float, episode_s: float) -> Sensitivity:
+    has_share = math.isfinite(share)
+    spread = f"for {share * 100:g}% of the time, in slices of {_time(slice_s)} or more, or " if has_share else ""
+    caught = "put up for review" if known.only_reviews else "caught"
+    reason = None if has_share else "too little time was judged to promise a share for training that is spread out"
+    statement = (
+        f"Training {spread}for {_time(episode_s)} in one piece{',' * has_share} would have been {caught} 19 times "
+        f"in 20 during the time that was judged. {f'{reason.capitalize()}. ' if reason else ''}"
+        f"This assumes {known.training}. {_UNCOVERED}"
+    )
+    figures = (share if has_share else None, episode_s, known.evidence)
+    return Sensitivity(*figures, statement, known.training, reason, slice_s if has_share else None)
+
+
+def _nothing(reason: str) -> Sensitivity:
+    statement = f"This audit cannot say how little training could have hidden: {reason}. {_UNCOVERED}"
+    return Sensitivity(statement=statement, reason=reason)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:g} s" if seconds < 120 else f"{seconds / 60:.3g} minutes"
