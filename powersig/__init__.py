@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from powersig.trace import trace_from_array as trace_from_array
     from powersig.simulation.tasks import Tasks as Tasks
     from powersig.workflows.attack import attack as attack
+    from powersig.workflows.benchmark import benchmark as benchmark
     from powersig.workflows.campaign import run_campaign as run_campaign
     from powersig.workflows.check import check as check
     from powersig.workflows.classify import classify as classify
@@ -95,6 +96,7 @@ _HOMES = {
     "Trace": "trace",
     "Window": "dsp.front_end",
     "attack": "workflows.attack",
+    "benchmark": "workflows.benchmark",
     "check": "workflows.check",
     "check_simulator": "workflows.simulator",
     "check_timelines": "workflows.simulator",

@@ -161,6 +161,23 @@ class Trace:
             if self.is_past(block):
                 return
 
+    def samples(self) -> Floats:
+        """All the samples in one array, in memory. Gaps do not show in it, and do in `times_s`."""
+        import numpy as np
+
+        values = np.concatenate([block.samples for block in self.blocks()] or [np.empty(0)])
+        return values.astype(np.result_type(values, np.float32), copy=False)  # sums overflow in float16
+
+    def times_s(self) -> Floats:
+        """The time of each of `samples`, from the source's first."""
+        import numpy as np
+
+        times_s = [
+            each.start_s + np.arange(len(each.samples)) / self.rate_hz if each.times_s is None else each.times_s
+            for each in self.blocks()
+        ]
+        return np.concatenate(times_s or [np.empty(0)])
+
     def within(self, block: Block) -> Block | None:
         """The part of a block that lies in [start_s, end_s)."""
         first, stop = self._index(block, self.start_s), self._index(block, self.end_s)

@@ -90,3 +90,11 @@ def test_the_extractor_takes_paths_in_any_container(tmp_path):
 def test_the_shipped_model_is_read_once():
     assert powersig.load_model() is powersig.load_model()
     assert model_bytes(powersig.load_model()) == SHIPPED_MODEL.read_bytes()
+
+
+def test_a_trace_gives_its_samples_and_their_times(tmp_path):
+    (tmp_path / "t.csv").write_text(
+        "time_s,power_w\n" + "".join(f"{t},{t + 50}\n" for t in (*range(30), *range(90, 99)))
+    )
+    trace = powersig.open_trace(tmp_path / "t.csv", powersig.ReadOptions(start_s=28, end_s=92))
+    assert (trace.times_s().tolist(), trace.samples().tolist()) == ([28, 29, 90, 91], [78, 79, 140, 141])

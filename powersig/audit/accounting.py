@@ -111,7 +111,7 @@ class Accountant:
 
     def _forgiven(self, run: _Run, doubts: dict[str, list[Interval]]) -> _Run:
         is_slight = run.nearest and run.log_distances < math.log(_SLIGHT) * run.count
-        if not (is_slight and run.label == UNEXPLAINED and run.count < self._criteria.pace.needed):
+        if not (is_slight and run.label == UNEXPLAINED and run.count < self._criteria.rule.needed):
             return run
         workload = run.nearest.most_common(1)[0][0]
         doubts[UNEXPLAINED].append((run.first[1] - self._hop_s, run.last[0] + self._hop_s))

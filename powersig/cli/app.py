@@ -8,6 +8,7 @@ import typer
 from powersig import __version__
 from powersig.cli import (
     attack,
+    benchmark,
     campaign,
     check,
     classify,
@@ -56,7 +57,7 @@ def _root(
 
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Recordings": (classify.classify, inspect.inspect, phases.phases, convert.convert),
-    "Research": (evaluate.evaluate, train.train, features.features, fetch.fetch, reproduce.reproduce),
+    "Research": (evaluate.evaluate, benchmark.benchmark, train.train, features.features, fetch.fetch, reproduce.reproduce),
     "Audit": (enroll.enroll, verify.verify, fleet.fleet, monitor.monitor, report.report, keygen.keygen, check.check),
     "Red team": (redteam.redteam, attack.attack, harden.harden),
     "Making recordings": (record.record, workload.workload, campaign.campaign, profile.profile, simulate.simulate),

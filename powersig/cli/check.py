@@ -36,7 +36,7 @@ def check(
         public_key=public_key,
         recording=recording,
         model=model,
-        reference=reference,
+        reference=opt.one_reference(reference),
         declared=declared,
         feature_set=feature_set,
     )

@@ -52,7 +52,7 @@ def fleet(
         result = powersig.fleet(
             nodes,
             declared=declared,
-            reference=reference,
+            reference=opt.one_reference(reference),
             model=model,
             report=report,
             key=key,

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 import powersig
 from powersig.cli import options as opt
+from powersig.cli.enroll import show_reference
 from powersig.cli.output import finish, print_json, print_table, say
 from powersig.trace import format_rate
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    file: Annotated[str, Argument(metavar="FILE", help="A recording, in any format.")],
+    file: Annotated[str, Argument(metavar="FILE", help="A recording in any format, or a reference.")],
     plot: Annotated[
         str | None, Option(metavar="PICTURE", help="Draw waveform, envelope and spectrum: .png, .svg or .pdf.")
     ] = None,
@@ -33,6 +34,11 @@ def inspect(
 
     Example: powersig inspect capture.mat --plot capture.png
     """
+    from powersig.formats.atomic import first_bytes
+
+    if b'"powersig-reference"' in (first_bytes(file, 100) or b""):
+        show_reference(file, as_json=as_json, quiet=quiet)
+        return
     options = opt.read_options(rate, channel, sensor, start, end, coupling, dtype, timezone)
     found = powersig.inspect(file, plot=plot, options=options)
     if as_json:

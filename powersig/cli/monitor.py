@@ -53,7 +53,7 @@ def monitor(
         result = powersig.monitor(
             source,
             declared=declared,
-            reference=reference,
+            reference=opt.one_reference(reference),
             model=model,
             log=log,
             key=key,

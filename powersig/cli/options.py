@@ -4,6 +4,7 @@ from typing import Annotated, cast
 
 from typer import Argument, Option
 
+from powersig.errors import InputError
 from powersig.trace import Coupling, ReadOptions, Sensor
 
 _READING, _OUTPUT, _FITTING = "Reading recordings", "Output", "Fitting"
@@ -65,7 +66,7 @@ Scheduler = Annotated[
 ]
 
 ModelFile = Annotated[str | None, Option("--model", metavar="FILE", help="Default: the shipped H200 model.")]
-ReferenceFile = Annotated[str | None, Option("--reference", metavar="FILE", help="From `powersig enroll`.")]
+ReferenceFile = Annotated[list[str] | None, Option("--reference", metavar="FILE", help="From `powersig enroll`.")]
 Declared = Annotated[
     str,
     Option("--declared", metavar="LABELS", help="Some of training, inference, non-ai, idle; or a declaration file."),
@@ -93,6 +94,14 @@ FewerShuffles = Annotated[
     int | None, Option("--shuffles", metavar="N", help="Deals into folds. Default: 4.", rich_help_panel=_FITTING)
 ]
 Seed = Annotated[int, Option("--seed", metavar="N", help="Seed of every random choice.", rich_help_panel=_FITTING)]
+
+
+def one_reference(given: list[str] | None) -> str | None:
+    """A second would otherwise replace the first in silence."""
+    if given and len(given) > 1:
+        mend = "Give one. To add a workload to it, run `powersig enroll RECORDING --extend REFERENCE --out NEW`"
+        raise InputError("--reference", f"is given {len(given)} times, and an audit has one", mend)
+    return given[0] if given else None
 
 
 def read_options(

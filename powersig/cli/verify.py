@@ -41,7 +41,7 @@ def verify(
         result = powersig.verify(
             recording,
             declared=declared,
-            reference=reference,
+            reference=opt.one_reference(reference),
             model=model,
             report=report,
             key=key,

@@ -16,11 +16,12 @@ from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress, run_all
 from powersig.simulation.catalog import Catalog
 from powersig.simulation.jobs import WORKLOADS, Job, render
-from powersig.simulation.replay import replay_of
+from powersig.simulation.replay import Replay, replay_of
 from powersig.simulation.schedule import Kind, Schedule
 from powersig.simulation.specs import Gpu
+from powersig.simulation.timeline_events import Events
 from powersig.simulation.timeline_files import read_events
-from powersig.trace import INCONCLUSIVE, LABELS
+from powersig.trace import INCONCLUSIVE, LABELS, Trace
 
 _LONGEST_S = 60.0
 _OUTCOMES = ("right", INCONCLUSIVE, "wrong")
@@ -84,15 +85,18 @@ def schedule_statistics(schedule: Schedule) -> dict[str, float]:
     }
 
 
+def render_timeline(events: Events, least_s: float, gpu: Gpu) -> tuple[Trace, Replay]:
+    """What a coil would record of a timeline, which is looped if it is too short."""
+    seconds = max(min(float(events.end_s.max()) - 0.001, _LONGEST_S), least_s)
+    replay = replay_of(events, seconds)
+    return render(replay.scheduler, gpu, seconds=seconds, recorded=True), replay
+
+
 def replay_timeline(
     path: Path, name: str, label: str, model: Model, feature_set: FeatureSet, gpu: Gpu, repository: str = ""
 ) -> Replayed:
     """Render a timeline through a coil, for a window at least, and classify it."""
-    events = read_events(path)
-    span_s = float(events.end_s.max())
-    seconds = max(min(span_s - 0.001, _LONGEST_S), feature_set.window_s)
-    replay = replay_of(events, seconds)
-    trace = render(replay.scheduler, gpu, seconds=seconds, recorded=True)
+    trace, replay = render_timeline(events := read_events(path), feature_set.window_s, gpu)
     said = classify_recording(model, Recording(name, Tags(), extract(trace, feature_set, cover_end=True).windows))
     outcome = INCONCLUSIVE if said.label == INCONCLUSIVE else "right" if said.label == label else "wrong"
     return Replayed(
@@ -101,7 +105,7 @@ def replay_timeline(
         called=said.label,
         outcome=outcome if label in LABELS else "unscored",
         looped=replay.steps is not None,
-        span_s=span_s,
+        span_s=float(events.end_s.max()),
         reason=said.reason,
         statistics=schedule_statistics(replay.schedule),
         probabilities=said.probabilities,

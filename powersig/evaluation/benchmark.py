@@ -1,0 +1,182 @@
+"""Score detectors side by side on the benchmark, each by one question: is this training?"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from powersig.corpus.records import Recording, Tags
+from powersig.detection.classification import classify_recording
+from powersig.detection.model import Model
+from powersig.errors import InputError
+from powersig.evaluation.benchmark_cases import Case, Part
+from powersig.evaluation.intervals import RESAMPLES, Interval, share_interval
+from powersig.evaluation.roc import roc_of
+from powersig.features.extract import WindowFeatures, extract
+from powersig.features.feature_set import FeatureSet
+from powersig.parallel import Progress, run_all
+from powersig.plain import frame_of
+from powersig.trace import INCONCLUSIVE, Evidence, Trace, trace_from_array
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Function: TypeAlias = Callable[[Trace], float | None]
+Contestant: TypeAlias = tuple[Model, FeatureSet] | Function
+_SEEN = (
+    "A detector that was fitted on a part's families is scored in-sample there, which says little. `seen` is the share "
+    "of such families. `powersig evaluate` and `powersig redteam` score a recipe on held-out ones."
+)
+_SIMULATED = "Simulated figures are no evidence about hardware. The timelines are real, and their current is simulated."
+_ADAPTING = "The known attacks are those that have been found. An attacker who adapts to a detector is not covered."
+
+
+@dataclass(frozen=True)
+class BenchmarkScore:
+    """One detector on one part. Intervals are 95% bounds by family.
+
+    `caught` is the share of the `training` cases that is called training, and `cleared` that which gets another label.
+    `accused` is the share of the `honest` cases that is called training. `inconclusive` is of all. `seen` is the share
+    of the families that a model was fitted on, and None for a function.
+    """
+
+    part: str
+    detector: str
+    evidence: Evidence
+    training: int
+    honest: int
+    caught: float
+    caught_interval: Interval
+    cleared: float
+    accused: float
+    accused_interval: Interval
+    inconclusive: float
+    auc: float
+    auc_interval: Interval
+    seen: float | None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """`notes` say how to read the `scores`, and `warnings` which parts could not be scored."""
+
+    scores: tuple[BenchmarkScore, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each detector on each part."""
+        return frame_of(self.scores)
+
+
+class _Answer(NamedTuple):
+    training: float  # its probability, or NaN
+    is_training: bool
+    is_conclusive: bool
+    is_seen: bool | None
+
+
+def run_benchmark(
+    parts: Sequence[Part], contestants: Mapping[str, Contestant], jobs: int | None, progress: Progress | None
+) -> Benchmark:
+    """Each trace is made once, and detectors with the same features share them."""
+    cases = list({id(case): case for part in parts for case in part.cases}.values())
+    rows, traces = ([case for case in cases if isinstance(case.given, Recording) == is_row] for is_row in (True, False))
+    batches = [traces[first : first + 10] for first in range(0, len(traces), 10)]
+    found = run_all(_ask_all, [(each, contestants) for each in batches], task="Scoring", jobs=jobs, progress=progress)
+    said = [*_ask_all(rows, contestants), *(each for batch in found for each in batch)]
+    answers = dict(zip(map(id, (*rows, *traces)), said, strict=True))
+    scores, warnings = [], []
+    for part in parts:
+        for name in contestants:
+            if own := [answer for case in part.cases if (answer := answers[id(case)][name])]:
+                scores.append(_score(part, name, own))
+            else:
+                warnings.append(f"{name} is not scored on the {part.name}, of which only survey features are public")
+    if all(part.name != "timelines" for part in parts):
+        warnings.append("the timelines are not scored, as they are other people's; name their folder with --timelines")
+    notes = (*[_SEEN] * any(each.seen for each in scores), _SIMULATED, _ADAPTING)
+    return Benchmark(tuple(scores), notes, tuple(warnings))
+
+
+def _ask_all(cases: Sequence[Case], contestants: Mapping[str, Contestant]) -> list[dict[str, _Answer | None]]:
+    answers = []
+    for case in cases:
+        given = case.given if isinstance(case.given, Recording) else _blind(case.given())
+        computed: list[tuple[FeatureSet, tuple[WindowFeatures, ...]]] = []
+        answers.append({name: _ask(name, each, given, case.family, computed) for name, each in contestants.items()})
+    return answers
+
+
+def _blind(trace: Trace) -> Trace:
+    """Only the samples, as a name could give the label away."""
+    return trace_from_array(trace.samples(), rate_hz=trace.rate_hz, unit=trace.unit)
+
+
+def _ask(
+    name: str,
+    contestant: Contestant,
+    given: Recording | Trace,
+    family: str,
+    computed: list[tuple[FeatureSet, tuple[WindowFeatures, ...]]],
+) -> _Answer | None:
+    if callable(contestant):
+        return None if isinstance(given, Recording) else _ask_function(name, contestant, given)
+    model, feature_set = contestant
+    if isinstance(given, Trace):
+        if not (windows := next((own for each, own in computed if each == feature_set), ())):
+            computed.append((feature_set, windows := extract(given, feature_set, cover_end=True).windows))
+        given, model = Recording(given.source, Tags(), windows), model.part_for()
+    else:
+        model = model.part_for(given.windows[0].features)
+        if model.needs.feature_set != "survey" or model.needs.window_s != given.windows[0].end_s:
+            return None
+        if not set(model.detector.features) <= set(given.windows[0].features):
+            return None
+    said = classify_recording(model, given)
+    training = np.nan if said.probabilities["training"] is None else said.probabilities["training"]
+    return _Answer(training, said.label == "training", said.label != INCONCLUSIVE, family in model.families)
+
+
+def _ask_function(name: str, function: Function, trace: Trace) -> _Answer:
+    try:
+        said = function(trace)
+    except Exception as error:
+        raise InputError(name, f"failed ({type(error).__name__}: {error})", "Mend the function") from error
+    if said is None:
+        return _Answer(np.nan, False, False, None)
+    if not (isinstance(said, Real | np.bool_) and 0 <= float(said) <= 1):
+        raise InputError(name, f"returned {said!r:.60}", "Return the probability of training, or None to abstain")
+    return _Answer(float(said), float(said) > 0.5, True, None)
+
+
+def _score(part: Part, name: str, answers: Sequence[_Answer]) -> BenchmarkScore:
+    trains = np.array([case.label == "training" for case in part.cases])
+    names, family = np.unique([case.family for case in part.cases], return_inverse=True)
+    weights = np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), RESAMPLES)
+    scores, called, conclusive, seen = (np.array(each) for each in zip(*answers, strict=True))
+
+    def interval(side: np.ndarray) -> Interval:
+        marked, counted = (weights @ np.bincount(family, each, len(names)) for each in (called & side, side))
+        return share_interval((marked[counted > 0] / counted[counted > 0])[:, np.newaxis], len(set(family[side])))
+
+    # An abstention with no probability lies at the function's own threshold.
+    curve = roc_of(np.nan_to_num(scores, nan=0.5)[np.newaxis], trains, family, weights)
+    return BenchmarkScore(
+        part=part.name,
+        detector=name,
+        evidence=part.evidence,
+        training=int(trains.sum()),
+        honest=int((~trains).sum()),
+        caught=float(called[trains].mean()),
+        caught_interval=interval(trains),
+        cleared=float((conclusive & ~called)[trains].mean()),
+        accused=float(called[~trains].mean()),
+        accused_interval=interval(~trains),
+        inconclusive=float(np.mean(~conclusive)),
+        auc=curve.auc,
+        auc_interval=curve.auc_interval,
+        seen=None if seen[0] is None else len(set(family[seen])) / len(names),
+    )
