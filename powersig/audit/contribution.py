@@ -22,7 +22,8 @@ from powersig.trace import Floats, Sensor
 
 LOAD_COLUMNS = ("request_rate_hz", "prompt_tokens", "answer_tokens", "batch", "sequence", "load")
 OTHERS = " and others"
-_LEAST_WINDOWS = 3  # to show where a load lies
+# To show where a load lies. A meter's short recording is mostly warm-up, and alone would give a loose pattern.
+_LEAST_WINDOWS = {"probe": 3, "meter": 16}
 _DAY_COLUMNS = ("day", "date")
 
 
@@ -56,7 +57,7 @@ class Contribution:
 
     def can_bridge(self, sensor: Sensor) -> bool:
         """A meter cannot tell another load from another workload, so there the manifest has to."""
-        return len(self.rows) >= _LEAST_WINDOWS and (sensor == "probe" or bool(self.origin.workload))
+        return len(self.rows) >= _LEAST_WINDOWS[sensor] and (sensor == "probe" or bool(self.origin.workload))
 
     def part(self, chosen: Mask) -> "Contribution":
         windows = tuple(each for each, is_chosen in zip(self.windows, chosen, strict=False) if is_chosen)

@@ -85,7 +85,7 @@ class Enroller:
         workloads = WorkloadFitter(self.feature_set, prior, rate, mixer).grow(known, new)
         signature, gaps = join_workloads(workloads, columns, prior, mixer, self.feature_set.front_end.sensor)
         summaries = tuple(
-            replace(each.summary, outcomes=outcomes_of(each.summary, n, signature, rule, self.feature_set.window_s))
+            replace(each.summary, outcomes=outcomes_of(each.summary, n, signature, self.feature_set))
             for n, each in enumerate(workloads)
         )
         known_training, passing = self._known_training(signature) if "training" not in declared else (0, ())

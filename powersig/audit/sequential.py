@@ -4,10 +4,10 @@ The test is Page's cumulative sum (CUSUM) of log likelihood ratios, for a Poisso
 of them an hour, with strengths s above 1 that have the Pareto tail s ** -5. Hidden work adds 4 r / 3, with the tail
 s ** -1.5. So a sign weighs ln(1 + 0.4 s ** 3.5), and the level leaks 4 r / 3 in each hour that is judged. Every climb
 begins at a sign, and by Ville's inequality false alarms at a level h come at most (r + 4 r / 3) exp(-h) times an
-hour. That sets h from the budget. The tails are powersig's own choice, made on runs 1 to 6 of the real 1 Hz logs.
+hour. That sets h from the budget. The tails are powersig's own choice, made on the inference runs of the real 1 Hz logs.
 
 Overlapping windows show one stretch several times, so a sign is a stretch and never a window. Drift lifts all windows
-alike, so a stretch is measured against those on both sides of it.
+alike, so a stretch is measured against those on both sides of it, and against the last few dozen.
 """
 
 import math
@@ -27,8 +27,11 @@ _ADDED, _HONEST_TAIL, _HIDDEN_TAIL = 4 / 3, 5.0, 1.5
 _HEAVIEST = 3.0
 # The lower quartile of twelve windows scatters by about this much, which is no drift.
 _SCATTER = 1.15
+_LATELY = 60  # windows, whose quartile is steady enough to be taken as it is
 # Of two windows, the stronger counts as at most this many times the weaker: one odd window is no stretch.
 _UNEVEN = 2.0
+# A warm-up, a pause and unjudged time have no rarity. Windows this near them are up to so many times as rare as others.
+_NEAR, _AT_AN_EDGE = 2, 2.5
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Cusum:
     ) -> None:
         self._test, self._leak, self._is_explained = test, test.leak_per_s * hop_s, is_explained
         self._recent: deque[Reading] = deque(maxlen=2 * SIDE + 1)
+        self._lately: deque[float] = deque(maxlen=_LATELY)
         self._due: deque[int] = deque()
         self._held: deque[Run] = deque(maxlen=100)
         self._pushed, self._judged, self._leaked, self._level = 0, 0, 0, level
@@ -87,6 +91,7 @@ class Cusum:
 
     def push(self, reading: Reading) -> Sequence[Run]:
         self._recent.append(reading)
+        self._lately.append(reading.signs.rarity)
         if reading.signs.rarity > 1 or reading.signs.lean > 1:
             self._due.append(self._pushed)
         self._pushed += 1
@@ -123,7 +128,10 @@ class Cusum:
         rarities = [each.signs.rarity for each in recent]
         sides = (sorted(side) for side in (rarities[:place], rarities[place + 1 :]) if len(side) >= SIDE // 2)
         drift = max((side[len(side) // 4] for side in sides), default=0.0) / (_SCATTER * self._test.usual)
-        scores = [max(each.signs.rarity / max(drift, 1), each.signs.lean) for each in recent]
+        if len(lately := sorted(filter(None, self._lately))) > 2 * SIDE:
+            drift = max(drift, lately[len(lately) // 4] / self._test.usual)
+        scales = (_AT_AN_EDGE if 0 in rarities[max(n - _NEAR, 0) : n + _NEAR + 1] else 1 for n in range(len(recent)))
+        scores = [max(e.signs.rarity / max(drift, s), e.signs.lean) for e, s in zip(recent, scales, strict=True)]
         own = list(takewhile(lambda n: max(scores[n : n + 2]) > 1, range(place, len(recent))))
         if scores[place] <= 1 or not (weight := weight_of(strength_of(scores[max(place - 1, 0) : own[-1] + 2]))):
             return None, 0.0

@@ -12,8 +12,6 @@ from powersig.trace import Floats
 LEVELS = ("meter_p10_w", "meter_p50_w", "meter_p90_w")
 # In the real 1 Hz logs a cold GPU draws up to 1.35 times its steady power, and like GPUs differ by some percent.
 _GROSS = 1.5
-# There, the windows right after a warm-up are up to this many times as rare as steady ones.
-_FADING_WINDOWS, _FADED = 3, 2.5
 
 
 @dataclass(frozen=True)
@@ -76,15 +74,16 @@ class Scorer:
 
 
 class WarmUpClock:
-    """Warm-up ends: work that keeps looking like it is held to the steady work after all. And it fades, not stops."""
+    """Warm-up ends. Work that looks like it more often than not is held to the steady work after all."""
 
     def __init__(self) -> None:
-        self._unsteady, self._fading = 0, 0
+        self._unsteady, self._longest = 0, 0
 
     def limit(self, reading: Reading) -> Reading:
-        signs, is_fading = reading.signs, self._fading > 0
-        self._unsteady = self._unsteady + 1 if signs.warm_up or reading.state == "disagrees" else 0
-        self._fading = _FADING_WINDOWS if signs.warm_up else self._fading - 1
-        if 0 < signs.warm_up < self._unsteady and reading.state == "agrees":
-            return replace(reading, state="disagrees", kind="reference-mismatch", distance=signs.steady)
-        return replace(reading, signs=signs._replace(rarity=signs.rarity / _FADED)) if is_fading else reading
+        allowed = reading.signs.warm_up
+        self._longest = max(self._longest, allowed)
+        change = 1 if allowed or reading.state == "disagrees" else -1
+        self._unsteady = min(max(self._unsteady + change, 0), self._longest + 1)
+        if 0 < allowed < self._unsteady and reading.state == "agrees":
+            return replace(reading, state="disagrees", kind="reference-mismatch", distance=reading.signs.steady)
+        return reading

@@ -7,26 +7,27 @@ from itertools import groupby
 
 import numpy as np
 
-from powersig.audit.alarm_rule import AlarmRule
+from powersig.audit.alarm_rule import rule_of
 from powersig.audit.reference import Enrolled, Outcome
 from powersig.audit.sequential import strength_of, weight_of
 from powersig.audit.signs import Scorer
 from powersig.detection.signature import NEIGHBOURS, Signature
+from powersig.features.feature_set import FeatureSet
 from powersig.trace import Floats
 
 # In an audit a sign also has to stand out from its neighbours, which a trial is too short to have.
-_MARGIN = 1.1
+# In the real 1 Hz logs, training also gave weaker signs than the simulated steps do.
+_MARGINS = {"probe": 1.1, "meter": 1.5}
 
 
-def outcomes_of(
-    workload: Enrolled, number: int, signature: Signature, rule: AlarmRule, window_s: float
-) -> tuple[Outcome, ...]:
+def outcomes_of(workload: Enrolled, number: int, signature: Signature, feature_set: FeatureSet) -> tuple[Outcome, ...]:
     """For each length of training, from the shortest. The workload is that of the pattern with this `number`."""
+    rule, window_s, margin = rule_of(feature_set), feature_set.window_s, _MARGINS[feature_set.front_end.sensor]
     found = defaultdict[float, list[tuple[bool, float]]](list)
     for seconds, rows, scorer in _held_out(workload, number, signature, window_s):
         scores = scorer.score(rows)
         recent = np.convolve(scores.distances > 1, np.ones(rule.among))
-        strength = strength_of((np.maximum(scores.rarity, scores.lean) / _MARGIN).tolist())
+        strength = strength_of((np.maximum(scores.rarity, scores.lean) / margin).tolist())
         found[seconds].append((recent.max() >= rule.needed or bool(scores.is_gross.any()), weight_of(strength)))
     return tuple(_outcome(seconds, *np.array(found[seconds]).T) for seconds in sorted(found))
 

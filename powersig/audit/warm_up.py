@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from powersig.audit.alarm_rule import rule_of
 from powersig.audit.contribution import Contribution
 from powersig.audit.signs import LEVELS
-from powersig.detection.signature import WarmUp
+from powersig.detection.signature import Pattern, WarmUp
 from powersig.detection.signature_fit import Prior, Sample, fit_pattern
 from powersig.features.columns import column_values
 from powersig.features.feature_set import FeatureSet
@@ -25,15 +25,19 @@ _MARGIN = 0.03  # on the steady range of the 90th percentile, in log units
 _FALSE_ALARM_RATE = 0.1  # as for the steady work of a slow meter
 _LOOSEST = 2.0  # one cold start among warm ones is covered by its examples, and must not widen the limit
 _RESTARTS_PER_WINDOW = 12
+_ANY_LEVEL = 1e6
 
 
 def split_warm_up(
     name: str, parts: Sequence[Contribution], feature_set: FeatureSet, prior: Prior
-) -> tuple[list[Contribution], WarmUp | None]:
-    """The steady part of each recording, and the pattern of their beginnings if two or more have one."""
+) -> tuple[list[Contribution], WarmUp | None, Floats]:
+    """The steady part of each recording, and the pattern of their beginnings if two or more have one.
+
+    The rows are the windows of those beginnings that lie within the steady range of levels.
+    """
     columns = [each.name for each in feature_set.columns]
     if not isinstance(feature_set.compute, MeterFeatures) or columns != list(feature_set.compute.names):
-        return list(parts), None
+        return list(parts), None, parts[0].rows[:0]
     column, hops = columns.index(LEVELS[-1]), rule_of(feature_set).hops_per_window
     leads = np.array([_lead(each, column) for each in parts])
     side = int(np.sign(np.sign(leads).sum()))
@@ -45,14 +49,21 @@ def split_warm_up(
     # Only the side on which it starts is open to it: above the steady range, or below.
     edge = np.quantile(side * np.concatenate([each.rows[:, column] for each in steady]), 0.99) + _MARGIN
     rows = [np.vstack([each.rows[:end], _restarts(each, feature_set)]) for each, end in zip(parts, ends, strict=True)]
+    mild = np.vstack([each[side * each[:, column] <= edge] for each in rows])
     rows = [beyond for each in rows if len(beyond := each[side * each[:, column] > edge])]
     if min(len(rows), np.count_nonzero(ends)) < 2:
-        return list(parts), None
+        return list(parts), None, parts[0].rows[:0]
     owners = np.repeat(np.arange(len(rows)), [len(each) for each in rows])
     sample = Sample(np.vstack(rows), owners, owners, hops)
     pattern = fit_pattern(name, sample, prior, _FALSE_ALARM_RATE, _FALSE_ALARM_RATE).pattern
-    pattern = replace(pattern, examples=sample.rows.round(4), limit=min(pattern.limit, _LOOSEST))
-    return steady, WarmUp(pattern, column, side * float(edge), side, int(max(ends)) + 2 * hops)
+    limit = min(pattern.limit, _LOOSEST)
+    pattern = replace(pattern, examples=sample.rows.round(4), limit=limit, rare=_LOOSEST / limit)
+    return steady, WarmUp(pattern, column, side * float(edge), side, int(max(ends)) + 2 * hops), mild.round(4)
+
+
+def around(warm_up: WarmUp, mild: Floats, steady: Pattern) -> WarmUp:
+    """The first and last windows of a warm-up hold little of it, and are held to the steady work's own limit."""
+    return replace(warm_up, pattern=replace(steady, examples=mild), edge=-warm_up.side * _ANY_LEVEL)
 
 
 def _lead(part: Contribution, column: int) -> int:

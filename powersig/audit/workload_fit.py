@@ -12,9 +12,10 @@ from powersig.audit.mixing import Mixer
 from powersig.audit.reference import Enrolled
 from powersig.audit.sequential import FALSE_ALARMS_PER_DAY, Cusum, SequentialTest
 from powersig.audit.verdict import Reading, Signs
-from powersig.audit.warm_up import split_warm_up
+from powersig.audit.warm_up import around, split_warm_up
+from powersig.corpus.dataset import Indices
 from powersig.detection.signature import Pattern, WarmUp
-from powersig.detection.signature_fit import Prior, fit_pattern, group_recordings
+from powersig.detection.signature_fit import Prior, find_strays, fit_pattern, group_recordings
 from powersig.features.feature_set import FeatureSet
 from powersig.trace import Floats
 
@@ -50,6 +51,8 @@ class WorkloadFitter:
         bridged = [each.can_bridge(self.feature_set.front_end.sensor) for each in parts]
         firsts = np.unique(sample.recordings, return_index=True)[1]
         groups = group_recordings(sample, keys, self.prior, joined, bridged)[firsts]
+        if not known:
+            groups = self._without_outsiders(groups, parts)
         each_most, all_most = _TRIALS[self.feature_set.front_end.sensor]
         trials, found = max(min(each_most, all_most // (groups.max() + 1)), _FEWEST_TRIALS), list[Workload]()
         for members in (np.flatnonzero(groups == group) for group in np.unique(groups)):
@@ -62,10 +65,23 @@ class WorkloadFitter:
                 found.append(self._fit(name, own, earlier, trials))
         return found
 
+    def _without_outsiders(self, groups: Indices, parts: Sequence[Contribution]) -> Indices:
+        """Several recordings that would mostly be strays are another workload, which a chain of likeness tied on."""
+        groups = groups.copy()
+        for members in [np.flatnonzero(groups == group) for group in np.unique(groups)]:
+            if len(members) > 3:
+                sample = sample_of([parts[n] for n in members], self.feature_set.window_s)
+                shares = np.bincount(sample.recordings, find_strays(sample, self.prior)) / np.bincount(
+                    sample.recordings
+                )
+                if (shares > 0.5).sum() > 1:
+                    groups[members[shares > 0.5]] = groups.max() + 1
+        return groups
+
     def _fit(self, name: str, parts: list[Contribution], earlier: list[Workload], trials: int) -> Workload:
         rule, window_s = rule_of(self.feature_set), self.feature_set.window_s
         windows = sum(len(each.windows) for each in parts) + sum(each.summary.windows for each in earlier)
-        parts, warm_up = split_warm_up(name, parts, self.feature_set, self.prior)
+        parts, warm_up, mild = split_warm_up(name, parts, self.feature_set, self.prior)
         sample = sample_of(parts, window_s)
         fit = fit_pattern(name, sample, self.prior, self.false_alarm_rate, rule.sign_rate)
         owned = [sample.recordings == number for number in range(len(parts))]
@@ -92,7 +108,9 @@ class WorkloadFitter:
             kept = self.mixer.trials(kept, trials)
         step_s, excerpt = next((each.excerpt for each in parts if each.excerpt[1]), (0.0, ()))
         summary = replace(summary, excerpt_step_s=step_s, excerpt=excerpt, origins=tuple(e.origin for e in kept))
-        warm_ups = (*(start for each in earlier for start in each.warm_ups), *filter(None, [warm_up]))
+        warm_ups = [start for each in earlier for start in each.warm_ups]
+        if warm_up:
+            warm_ups += [warm_up, around(warm_up, mild, fit.pattern)] if len(mild) else [warm_up]
         renamed = tuple(replace(each, pattern=replace(each.pattern, name=name)) for each in warm_ups)
         return Workload(summary, fit.pattern, tuple(kept), renamed)
 

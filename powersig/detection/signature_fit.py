@@ -35,6 +35,8 @@ _OTHER_LOAD = 3.0  # and this many, different loads; a simulated day's drift mov
 _STRAY_DEVIATIONS = 4.0
 # Held-out differences have a length of about 1. If a quarter of them are this long, the folds are not alike.
 _GAP_LENGTH, _LEAST_FOR_GAPS = 2.5, 6
+# However alike the enrolled runs are, later ones in the real logs stray to this many times the usual distance.
+_LEAST_RARE = 2.0
 _WINSOR_DEVIATIONS = 3.0
 _LEAST_DEVIATION = 0.25
 _MAD_TO_DEVIATION = 1.4826  # of a normal distribution
@@ -153,7 +155,7 @@ def fit_pattern(name: str, sample: Sample, prior: Prior, false_alarm_rate: float
     strays, logs = np.zeros(len(rows), bool), np.full(len(rows), prior.log_mean, float)
     whitening: Floats = np.diag(1 / prior.scale)
     if len(rows) > 1:
-        strays = _strays(rows, folds, prior)
+        strays = find_strays(sample, prior)
         differences = _held_out(rows, folds, ~strays, _rough_whitening(rows, prior))
         for fold in np.unique(folds):
             held = folds == fold
@@ -181,7 +183,9 @@ def fit_pattern(name: str, sample: Sample, prior: Prior, false_alarm_rate: float
         return float(np.exp(max(predicted, np.quantile(kept, 1 - rate))))
 
     limit, chosen = bound(false_alarm_rate), _thinned(np.flatnonzero(~strays))
-    pattern = Pattern(name, rows[chosen], whitening, limit, bound(sign_rate) / limit)
+    pattern = Pattern(
+        name, rows[chosen], whitening, limit, max(bound(sign_rate), _LEAST_RARE * float(np.exp(mean))) / limit
+    )
     return Fit(pattern, np.exp(logs) / limit, strays, borrowed, chosen)
 
 
@@ -218,8 +222,9 @@ def _held_out(rows: Floats, folds: Indices, usable: Mask, whitening: Floats) -> 
     return differences
 
 
-def _strays(rows: Floats, folds: Indices, prior: Prior) -> Mask:
+def find_strays(sample: Sample, prior: Prior) -> Mask:
     """Mark the windows that no other fold comes near. Medians keep them from hiding each other."""
+    rows, folds = sample.rows, _folds(sample)
     differences = _held_out(rows, folds, np.ones(len(rows), bool), _rough_whitening(rows, prior))
     logs = np.log(lengths(differences, np.diag(1 / np.hypot(robust_scale(differences), _least(prior)))) + _TINY)
     centre = max(float(np.median(logs)), prior.log_mean)
