@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from powersig.detection.signature_fit import PROBE_FALSE_ALARM_RATE
 from powersig.features.feature_set import FeatureSet
 from powersig.features.meter import FAST_METERS
 
@@ -29,7 +28,7 @@ class AlarmRule:
 
 
 # Kimpson's monitor uses 3 of 5 windows at a 1 s hop. The sequential test's settings were chosen on simulated serving.
-PROBE_RULE = AlarmRule(5, 3, 5, PROBE_FALSE_ALARM_RATE, 1, 1e-3, 3.0, 1.0, 6)
+PROBE_RULE = AlarmRule(5, 3, 5, 1e-4, 1, 1e-3, 3.0, 1.0, 6)
 # A slow meter's windows differ too little between workloads for a strict limit, so it has a loose one and a long
 # count. All were chosen on real 1 Hz logs.
 METER_RULE = AlarmRule(3, 12, 15, 0.1, 4, 0.06, 1.5, 0.5, 3)

@@ -47,10 +47,6 @@ class Criteria:
     def rule(self) -> AlarmRule:
         return rule_of(self.feature_set)
 
-    @property
-    def pace(self) -> AlarmRule:
-        return self.rule
-
     @cached_property
     def hop_s(self) -> float:
         return hop_of(self.feature_set)

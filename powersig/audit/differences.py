@@ -31,7 +31,7 @@ _MOST = 2
 _UNUSUAL = 3.0  # deviations of the enrolled windows from their mean
 
 
-def describe_difference(reference: Reference, reading: Reading) -> str:
+def describe_difference(reference: Reference, reading: Reading, unit: str = "W") -> str:
     """A clause about the window, such as `it draws 301 W on average, against 72 to 78 W`. Empty without features."""
     columns, names = reference.signature.columns, reference.signature.features
     named = [each for each in reference.signature.patterns if each.name == reading.nearest]
@@ -47,7 +47,8 @@ def describe_difference(reference: Reference, reading: Reading) -> str:
     for name, words in _WATTS.items():
         if name in places and abs(scores[places[name]]) > _UNUSUAL:
             low, high = np.sinh(np.quantile(pattern.examples[:, places[name]], [0.05, 0.95]))
-            clauses.append(f"{words.format(_watts(reading.features[name]))}, against {_range(low, high)}")
+            seen = words.format(f"{_number(reading.features[name])} {unit}")
+            clauses.append(f"{seen}, against {_range(low, high)} {unit}")
     for place in np.argsort(-np.abs(scores)):
         name, is_more = columns[place].name, bool(scores[place] > 0)
         if not re.fullmatch(r"meter_(mean|std|p\d+)_w", name) and (not clauses or abs(scores[place]) > _UNUSUAL):
@@ -56,9 +57,9 @@ def describe_difference(reference: Reference, reading: Reading) -> str:
     return "it " + ", and ".join(list(dict.fromkeys(clauses))[:_MOST])
 
 
-def _watts(value: float) -> str:
-    return f"{value:,.0f} W" if abs(value) >= 20 else f"{value:.2g} W"
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.2g}"
 
 
 def _range(low: float, high: float) -> str:
-    return _watts(high) if _watts(low) == _watts(high) else f"{_watts(low).removesuffix(' W')} to {_watts(high)}"
+    return " to ".join(dict.fromkeys(map(_number, (low, high))))

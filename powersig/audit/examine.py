@@ -58,7 +58,10 @@ class Examination:
         self.trace = trace = as_meter(trace) if criteria.sensor == "meter" else trace
         self._criteria, self._live = criteria, live
         self.extractor, self._series = Extractor(trace, criteria.windowing), Series(trace)
-        self._judge, self._accountant = Judge(criteria, trace.source, level), Accountant(criteria, self._series)
+        self._judge, self._accountant = (
+            Judge(criteria, trace.source, level, trace.unit),
+            Accountant(criteria, self._series),
+        )
         self._warm_up = WarmUpClock()
         self._replays = ReplayWatch(trace, criteria.reference.fingerprints if criteria.reference else ())
         self._waiting: list[WindowFeatures] = []

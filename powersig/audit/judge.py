@@ -20,11 +20,11 @@ _SLIGHT = 2.0
 class Judge:
     """Works in constant memory. Every finding is announced when it opens, and again in its final form.
 
-    `level` is where an earlier run left the sequential test.
+    `level` is where an earlier run left the sequential test, and `unit` is a meter's.
     """
 
-    def __init__(self, criteria: Criteria, source: str, level: float = 0.0) -> None:
-        self._criteria, self._source = criteria, source
+    def __init__(self, criteria: Criteria, source: str, level: float = 0.0, unit: str = "") -> None:
+        self._criteria, self._source, self._unit = criteria, source, unit or "W"
         self._deciding, self._advising = Alarm(criteria.rule), Alarm(criteria.rule)
         self._ledger = Ledger()
         self._alarmed_until_s = -1.0
@@ -94,7 +94,7 @@ class Judge:
 
     def _mismatch(self, run: Run, is_closed: bool, detail: str) -> Finding:
         assert self._criteria.reference is not None
-        difference = describe_difference(self._criteria.reference, run.typical)
+        difference = describe_difference(self._criteria.reference, run.typical, self._unit)
         finding = self._finding(
             run, is_closed, "reference-mismatch", f"{difference}. {detail}" if difference else detail
         )
@@ -110,7 +110,8 @@ class Judge:
                 "Such brief stretches keep coming: each is too slight to accuse, and together they are more than "
                 f"honest work gives, by a test that allows {self._test.false_alarms_per_day:g} false alarms a GPU-day"
             )
-            yield from (Change(self._mismatch(run, is_closed, detail), is_closed) for is_closed in (False, True))
+            for is_closed in (False, True):
+                yield Change(replace(self._mismatch(run, is_closed, detail), is_summed=True), is_closed)
 
     def _is_explained(self, run: Run) -> bool:
         """By a change of work, or by the quick alarm, which has spoken for that time."""

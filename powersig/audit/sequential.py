@@ -4,7 +4,7 @@ The test is Page's cumulative sum (CUSUM) of log likelihood ratios, for a Poisso
 of them an hour, with strengths s above 1 that have the Pareto tail s ** -5. Hidden work adds 4 r / 3, with the tail
 s ** -1.5. So a sign weighs ln(1 + 0.4 s ** 3.5), and the level leaks 4 r / 3 in each hour that is judged. Every climb
 begins at a sign, and by Ville's inequality false alarms at a level h come at most (r + 4 r / 3) exp(-h) times an
-hour. That sets h from the budget. The tails are powersig's own choice, made on the inference runs of the real 1 Hz logs.
+hour. That sets h from the budget. The tails are powersig's own, chosen on the inference runs of the real 1 Hz logs.
 
 Overlapping windows show one stretch several times, so a sign is a stretch and never a window. Drift lifts all windows
 alike, so a stretch is measured against those on both sides of it, and against the last few dozen.

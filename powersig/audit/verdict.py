@@ -3,12 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from powersig.audit.series import Series
 from powersig.audit.spans import Span
 from powersig.errors import InputError
+from powersig.plain import frame_of
 from powersig.trace import Evidence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Verdict = Literal["consistent", "inconclusive", "violation"]
 EXIT_CODES: dict[Verdict, int] = {"consistent": 0, "violation": 1, "inconclusive": 3}
@@ -46,7 +50,7 @@ class Finding:
     The times count from the first sample of `source`, and are None where the finding is about all of it. With no
     source, they are in the audit's time. `start` and `end` are their dates, where the input has any. `device` is None
     where the finding is about no one device, and empty where the input does not name it. `difference` says in watts or
-    plain words how the work differed from the enrolled.
+    plain words how the work differed from the enrolled. One that `is_summed` accuses only together with its like.
     """
 
     kind: str
@@ -60,6 +64,7 @@ class Finding:
     end: str | None = None
     left_out: tuple[str, ...] = field(default=(), repr=False)
     difference: str = ""
+    is_summed: bool = False
 
     @property
     def is_about_work(self) -> bool:
@@ -316,3 +321,7 @@ class Verification:
     workloads: Mapping[str, Usage] = field(default_factory=dict)
     lockstep: tuple[Lockstep, ...] = ()
     sensitivity: Sensitivity = Sensitivity()
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each finding."""
+        return frame_of(self.findings)

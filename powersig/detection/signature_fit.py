@@ -23,7 +23,6 @@ from powersig.trace import Floats
 
 Mask = NDArray[np.bool_]
 
-PROBE_FALSE_ALARM_RATE = 1e-4
 _MAX_EXAMPLES = 1000  # bounds the file and the time per window
 _MAX_FOLDS = 10
 # The windows of one day or recording share its drift, so for the limit's doubt they count as no more than these.
@@ -183,9 +182,8 @@ def fit_pattern(name: str, sample: Sample, prior: Prior, false_alarm_rate: float
         return float(np.exp(max(predicted, np.quantile(kept, 1 - rate))))
 
     limit, chosen = bound(false_alarm_rate), _thinned(np.flatnonzero(~strays))
-    pattern = Pattern(
-        name, rows[chosen], whitening, limit, max(bound(sign_rate), _LEAST_RARE * float(np.exp(mean))) / limit
-    )
+    rare = max(bound(sign_rate), _LEAST_RARE * float(np.exp(mean)))
+    pattern = Pattern(name, rows[chosen], whitening, limit, rare / limit)
     return Fit(pattern, np.exp(logs) / limit, strays, borrowed, chosen)
 
 
