@@ -135,6 +135,7 @@ def test_a_report_is_read_in_the_unit_of_its_header(tmp_path, header, per_us):
         ("t.csv", "Time (%),Total Time (ns),Instances,Name\n100,800,1,gemm\n", "is a summary"),
         ("t.csv", "Start (ns),Duration (ns),Name,Result,CorrID,Pid,Tid\n1,80,cudaMalloc,0,1,2,2\n", "on the host"),
         ("t.csv", "Start,Duration,Name\n1,800,gemm\n", "no unit of time"),
+        ("t.csv", "Start (ns),Duration (ns),Strm\n1,800,7\n", "no column for each kernel's name"),
         ("t.nsys-rep", "NVIDIA Tegra Profiler Report", "nsys export --type sqlite t.nsys-rep"),
         ("t.sqlite", "SQLite format 3\0" + "x" * 500, "damaged or cut SQLite"),
     ],
@@ -177,7 +178,7 @@ def test_a_database_past_the_limit_is_refused_and_no_view_in_it_is_run(tmp_path,
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_profile_from_windows_is_read_in_any_encoding_and_on_one_long_line(tmp_path, encoding):
     text = profile(tmp_path / "t", KERNELS).read_text()
-    paths = r'{"traceName": "C:\users\Jörg\new\t.json", "fine": "a\\\"b\u00e9",' + " " * (5 << 20)
+    paths = r'{"traceName": "C:\users\Jörg\new\t.json", "fine": "a\\\"b\u00e9",' + f'"padding": "{"x" * 1000}",' * 5000
     (tmp_path / "t.gz").write_bytes(gzip.compress((paths + text[1:]).encode(encoding), 1))
     assert_clean(read_events(tmp_path / "t.gz"))
 

@@ -62,7 +62,7 @@ class Timeline(NamedTuple):
 def mended(path: str | os.PathLike[str], events: list[Event], warnings: tuple[str, ...] = ()) -> Timeline:
     """The busiest GPU's events in order, less those that have no times, and with none that overruns its stream."""
     earliest_us = min((each.start_us for each in events if each.start_us > 0), default=0.0)
-    by_device, untimed = defaultdict[str, list[Event]](list), []
+    by_device, untimed = defaultdict[str, list[Event]](list), list[Event]()
     for each in events:
         is_unstamped = each.start_us == 0 and (each.duration_us == 0 or earliest_us > _RUNNING_CLOCK_US)
         is_timed = math.isfinite(each.start_us) and 0 <= each.duration_us < math.inf and not is_unstamped

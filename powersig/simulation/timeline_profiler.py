@@ -35,7 +35,7 @@ def profiler_timeline(path: Path) -> Timeline | None:
         if isinstance(document, dict) and "model_type" in document:
             raise InputError(path, "is a model's config, and no timeline", "Name a workload, and give it with --model")
         listed = document["traceEvents"] if isinstance(document, dict) else document
-        spans = [event for event in listed if event.get("ph") == "X"]
+        spans = [each for each in listed if each.get("ph") == "X" or _category(each) in _GPU_CATEGORIES]
         return _timeline(path, spans, tuple(each.detail if isinstance(each, Note) else each for each in remarks))
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
         raise InputError(path, f"is damaged, or no profiler trace ({type(error).__name__}: {error})", _MEND) from error
@@ -64,7 +64,7 @@ def _timeline(path: Path, spans: list[Any], warnings: tuple[str, ...]) -> Timeli
     """
     on_gpus, launches_us, marks = [], {}, []
     for span in spans:
-        category, arguments = str(span.get("cat")).lower(), span.get("args", {})
+        category, arguments = _category(span), span.get("args", {})
         if category in _GPU_CATEGORIES:
             on_gpus.append(span)
         elif category in _LAUNCH_CATEGORIES and "correlation" in arguments:
@@ -79,6 +79,10 @@ def _timeline(path: Path, spans: list[Any], warnings: tuple[str, ...]) -> Timeli
         return Timeline(events, warnings, _bounds_us(on_host))
     marks_us = (*_bounds_us(on_gpu or on_host)[:-1], math.inf) if on_gpu or on_host else ()
     return Timeline([each._replace(mark_us=each.start_us) for each in events], warnings, marks_us)
+
+
+def _category(span: Any) -> str:
+    return str(span.get("cat")).strip().lower()
 
 
 def _device(span: Any) -> str:

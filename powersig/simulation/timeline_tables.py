@@ -20,7 +20,7 @@ _NAMES = {
     "stream": ("strm", "stream"),
     "step": ("step",),
 }
-_KEYS = ("start_us", "duration_us", "name", "kernel_name")
+_KEYS = ("start_us", "duration_us", "start_(ns)", "name", "kernel_name")
 _GPU_TRACE = "Export `nsys stats --report cuda_gpu_trace --format csv`, or give the .sqlite file"
 
 
@@ -32,8 +32,11 @@ def table_timeline(path: Path) -> Timeline | None:
     own = {role: next((stems[name] for name in names if name in stems), "") for role, names in _NAMES.items()}
     if "totaltime" in stems and not own["start"]:
         raise InputError(path, "is a summary, which does not say when each kernel ran", _GPU_TRACE)
-    if not (own["start"] and own["name"] and (own["duration"] or own["end"])):
+    needed = {"start": own["start"], "duration": own["duration"] or own["end"], "name": own["name"]}
+    if len(missing := [role for role, column in needed.items() if not column]) > 1:
         return None
+    if missing:
+        raise InputError(path, f"is not a timeline: it has no column for each kernel's {missing[0]}", "Add it")
     if "tid" in stems and not (own["device"] or own["stream"]):
         raise InputError(path, "lists calls or ranges on the host, and no work of the GPU", _GPU_TRACE)
     starts_us, durations_us = _times_us(table, own["start"]), _times_us(table, own["duration"] or own["end"])

@@ -41,7 +41,7 @@ def whole_lines(
 ) -> Generator[bytes]:
     """Yield UTF-8 in chunks that end in a line feed. A last line that has none comes alone.
 
-    Without `by_line` they end anywhere, and a line may have any length, as in JSON.
+    Without `by_line` they may also end in a comma, so that a line can have any length, as in JSON.
     """
     head, rest = b"", b""
     while len(head) < 4 and (piece := next(pieces, b"")):
@@ -58,9 +58,10 @@ def whole_lines(
     for piece in pieces:
         piece, after_return = piece.removeprefix(b"\n" * after_return), piece.endswith(b"\r")
         piece = _line_feeds(piece) if b"\r" in piece else piece
-        if len(rest) + (piece.find(b"\n") + 1 or len(piece)) > MAX_LINE_BYTES + 1:
+        stop = b"\n" if by_line or b"\n" in piece else b","
+        if len(rest) + (piece.find(stop) + 1 or len(piece)) > MAX_LINE_BYTES + 1:
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")
-        if end := piece.rfind(b"\n") + 1:
+        if end := piece.rfind(stop) + 1:
             yield _plain(rest + memoryview(piece)[:end], remarks)
         rest = piece[end:] if end else rest + piece
     if last := _plain(rest, remarks):
