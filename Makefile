@@ -30,12 +30,13 @@ LOWEST ?= out/lowest
 lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(LOWEST)/pins.txt
-	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --no-deps peft
-	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --no-warn-conflicts transformers \
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --no-deps accelerate peft
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/pins.txt --no-warn-conflicts transformers networkx sympy \
 		--editable ".[dask,hdf5,metrics,nvml,optuna,parquet,picoscope,tdms]" \
 		hatchling hypothesis ipykernel nbclient pytest securesystemslib
-	find $(CURDIR)/.venv/lib -maxdepth 2 -name site-packages > $$(echo $(LOWEST)/lib/*/site-packages)/borrowed.pth || true
-	OMP_NUM_THREADS=1 LOKY_MAX_CPU_COUNT=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(LOWEST)/bin/python -m pytest -q $(TESTS)
+	find $(CURDIR)/.venv/lib -mindepth 3 -maxdepth 3 \( -name '*torch*' -o -name nvidia \) \
+		-exec ln -s {} $(LOWEST)/lib/*/site-packages \; || true
+	OMP_NUM_THREADS=1 LOKY_MAX_CPU_COUNT=1 $(LOWEST)/bin/python -m pytest -q $(TESTS)
 
 # Run this after any change to the simulator, the features or the recipes.
 model: setup

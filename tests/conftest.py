@@ -3,6 +3,7 @@ import json
 import os
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -64,6 +65,14 @@ def torch():
 def corpus(tmp_path_factory):
     """A manifest of nine made-up probe recordings."""
     return write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def small_forests(monkeypatch):
+    """`reproduce` grows hundreds of forests. The tests of the model file grow them at their full size."""
+    from powersig.detection import recipes
+
+    monkeypatch.setattr(recipes, "RandomForestClassifier", partial(recipes.RandomForestClassifier, n_estimators=8))
 
 
 @pytest.fixture

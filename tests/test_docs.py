@@ -1,5 +1,6 @@
 """The manual's commands and the notebooks run, and its links lead somewhere."""
 
+import json
 import os
 import re
 import shlex
@@ -14,11 +15,15 @@ from typer.main import get_command
 
 import powersig
 from powersig.cli.app import app
-from powersig.workflows.campaign_file import read_campaign
+from powersig.corpus.campaign_file import read_campaign
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("models/*.md"), *ROOT.glob("traces/*.md")])
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PLAIN = r"powersig [\w ,.:=+/-]+(?: #.*)?"
+STEP = re.compile(rf"^(?:{PLAIN}|#.*|for .*; done|cat > \S+ <<'END'\n(?:.*\n)*?END)$", re.MULTILINE)
+EXITS = re.compile(r"^(.*?) +# exits (\d)$", re.MULTILINE)
+REPRODUCE = ROOT / "docs/reproduce.md"
 
 
 def name_of(page):
@@ -29,16 +34,55 @@ def blocks(page, *languages):
     return [(language, code) for language, code in BLOCK.findall(page.read_text()) if language in languages]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh", "python")], ids=name_of)
-def test_the_examples_run(page, tmp_path, request):
+def steps(script):
+    """A script's commands one by one, if none of them can depend on the shell's state. Else the script whole."""
+    return [each for each in STEP.findall(script) if each[0] != "#"] if not STEP.sub("", script).strip() else [script]
+
+
+@pytest.fixture
+def follow(run, tmp_path, monkeypatch):
+    """Run a page's examples. Plain commands run in this process, as loading scikit-learn takes longer than most do."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+    def follow(page):
+        for language, code in blocks(page, "sh", "python"):
+            for step in steps(code) if language == "sh" else [code]:
+                if re.fullmatch(PLAIN, step):
+                    done, said = run(*shlex.split(step, comments=True)[1:]), EXITS.search(step)
+                    assert done.code == (int(said[2]) if said else 0), f"{step}\n{done.out}\n{done.err}"
+                    continue
+                script = EXITS.sub(r"code=0; \1 || code=$?; test $code = \2", step)
+                command = ["bash", "-e", "-c", script] if language == "sh" else [sys.executable, "-c", step]
+                done = subprocess.run(command, capture_output=True, text=True)
+                assert done.returncode == 0, f"{step}\n{done.stdout}\n{done.stderr}"
+
+    return follow
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "sh", "python") and page != REPRODUCE], ids=name_of
+)
+def test_the_examples_run(page, follow, request):
     if page.name == "workloads.md":
         request.getfixturevalue("torch")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for language, code in blocks(page, "sh", "python"):
-        script = re.sub(r"^(.*?) +# exits (\d)$", r"code=0; \1 || code=$?; test $code = \2", code, flags=re.MULTILINE)
-        command = ["bash", "-e", "-c", script] if language == "sh" else [sys.executable, "-c", code]
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+    follow(page)
+
+
+def test_reproduce_on_the_embedded_rows_says_what_they_cannot_answer(follow, small_forests):
+    follow(REPRODUCE)
+    found = json.loads(Path("reproduction/reproduction.json").read_text())
+    assert [found[key] for key in ("evidence", "decimation", "parity")] == ["measured", {}, None]
+    assert (len(found["unanswered"]), found["published"]["macro_f1"]) == (4, 0.955)
+    assert all(each["macro_f1"] > 0.6 for each in found["classification"].values())
+    assert "cannot answer" in Path("reproduction/reproduction.html").read_text()
+
+
+def test_only_commands_that_stand_alone_are_taken_out_of_their_shell():
+    file = "cat > a <<'END'\npowersig no\nEND"
+    assert steps(f"# why\n{file}\npowersig a --b c=1  # exits 1\n") == [file, "powersig a --b c=1  # exits 1"]
+    for script in ("cd a\npowersig b\n", "powersig a | head\npowersig b\n", "powersig a *.npy\npowersig b\n"):
+        assert steps(script) == [script]
 
 
 def commands(group=None, words=()):

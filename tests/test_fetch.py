@@ -8,18 +8,17 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, get_hf_file_metadata
 from huggingface_hub.utils import _http
 
 import powersig
 from powersig import InputError, fetch
+from powersig.corpus import hub as hub_client
 from powersig.corpus.stores import tags_from_name
-from powersig.detection import recipes
 from powersig.simulation.catalog import PAPER_FAMILIES
 from powersig.simulation.evasions import PAPER_EVASIONS
 from powersig.simulation.non_ai import NON_AI_WORKLOADS
@@ -75,10 +74,11 @@ def hub(files, monkeypatch, tmp_path):
         "ENDPOINT": server.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_XET": False,
         "HF_TOKEN_PATH": str(tmp_path / "token"),
     }.items():
         monkeypatch.setattr(constants, name, value)
-    for module in (_http, file_download):
+    for module in (_http, file_download, hub_client):
         monkeypatch.setattr(module, "time", SimpleNamespace(**{**vars(time), "sleep": server.waits.append}))
     yield server
     server.shutdown()
@@ -124,12 +124,6 @@ def test_it_states_the_size_first_and_a_dry_run_downloads_nothing(run, hub, tmp_
     assert (done.json["traces"], done.json["download_bytes"], hub.downloads()) == (5, 5 * 2_500_128, 0)
     assert "GB to download" in done.err and not (tmp_path / "c").exists()
     assert "Choose from" in run("fetch", "h200", "--endpoint", hub.url, "--family", "gpt5", "--out", tmp_path).err
-
-
-@pytest.fixture
-def small_forests(monkeypatch):
-    """`reproduce` grows hundreds of forests. The manual's example runs them at their full size."""
-    monkeypatch.setattr(recipes, "RandomForestClassifier", partial(recipes.RandomForestClassifier, n_estimators=8))
 
 
 def test_fetch_survives_kill_9_and_reproduce_runs_on_it(run, hub, tmp_path, small_forests):
@@ -198,6 +192,9 @@ def test_a_passing_fault_is_outlived(hub, tmp_path, where, faults):
         (("GET", ".npy"), LIMITED, "too many requests"),
         (("GET", ".npy"), "cut", "Check the connection"),
         (("HEAD", ".npy"), (500, {}), "Check the connection"),
+        (("GET", ".npy"), (401, {}), "closed to your token"),
+        (("GET", ".npy"), (403, {}), "closed to your token"),
+        (("GET", ".npy"), (503, {}), "Check the connection"),
     ],
 )
 def test_a_lasting_fault_is_explained(hub, tmp_path, where, fault, complaint):
@@ -208,10 +205,28 @@ def test_a_lasting_fault_is_explained(hub, tmp_path, where, fault, complaint):
     assert fetch("h200", out=tmp_path / "c", endpoint=hub.url, **ONE).fetched == 1
 
 
-def test_one_bad_trace_stops_no_other(run, hub, tmp_path):
-    hub.faults["GET", "other_sort/channels"] = ["flip"] * 3
+def test_a_record_with_no_rate_gets_the_published_one(hub, tmp_path):
+    for path in [each for each in hub.files if each.endswith(".json")]:
+        hub.files[path] = b"{}"
+    assert fetch("h200", out=tmp_path / "c", endpoint=hub.url, **ONE).fetched == 1
+    (row,) = read_rows(tmp_path / "c/manifest.csv")
+    assert powersig.inspect(tmp_path / "c" / row["path"]).duration_s == pytest.approx(5 * RATE_HZ / 9_765_625, abs=1e-3)
+
+
+def test_a_file_on_xet_storage_comes_over_plain_http(hub, tmp_path):
+    """The Xet client itself would get a bare RuntimeError from this server."""
+    path = next(each for each in hub.files if each.endswith(".npy"))
+    assert get_hf_file_metadata(f"{hub.url}/datasets/a/b/resolve/{hub.revision}/{path}").xet_file_data
+    assert fetch("h200", out=tmp_path / "c", endpoint=hub.url, **ONE).fetched == 1
+    assert [path for _, path in hub.requests if "xet" in path or "/cas/" in path] == []
+    assert not constants.HF_HUB_DISABLE_XET  # the caller's other downloads are as they were
+
+
+@pytest.mark.parametrize(("fault", "complaint"), [("flip", "wrong hash"), ((404, {}), "does not arrive")])
+def test_one_bad_trace_stops_no_other(run, hub, tmp_path, fault, complaint):
+    hub.faults["GET", "other_sort/channels"] = [fault] * 3
     done = run("fetch", "h200", "--out", tmp_path / "c", "--endpoint", hub.url, "--kind", "non-ai", "--jobs", 1)
-    assert (done.code, "wrong hash" in done.err) == (2, True)
+    assert (done.code, complaint in done.err) == (2, True)
     assert [row["family"] for row in read_rows(tmp_path / "c/manifest.csv")] == ["cumsum"]
 
 
@@ -231,16 +246,3 @@ def test_a_full_disk_is_seen_before_and_survived_midway(hub, tmp_path, monkeypat
         patch.setattr(file_download, "http_get", filling)
         fetch("h200", **given)
     assert (len(read_rows(tmp_path / "c/manifest.csv")), fetch("h200", **given).fetched) == (1, 1)
-
-
-def test_reproduce_on_the_embedded_rows_says_what_they_cannot_answer(run, tmp_path, small_forests):
-    found = run("reproduce", "--out", tmp_path, "--folds", 2, "--shuffles", 1, "--json").json
-    assert (found["evidence"], found["decimation"], found["parity"], len(found["unanswered"])) == (
-        "measured",
-        {},
-        None,
-        4,
-    )
-    assert all(each["macro_f1"] > 0.6 for each in found["classification"].values())
-    assert json.loads((tmp_path / "reproduction.json").read_text())["published"]["macro_f1"] == 0.955
-    assert "cannot answer" in (tmp_path / "reproduction.html").read_text()

@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from powersig.dsp.checkup import Checkup
 from powersig.dsp.copies import resampled, trimmed
@@ -47,7 +48,11 @@ def write_copy(trace: Trace, out: str | os.PathLike[str], to_rate_hz: float | No
         checkup = checkup_of(trace, totals) if trace.sensor == "probe" else Checkup(())
         copy = resampled(copy, totals, rate_hz, checkup, is_marked=not is_audio)
     written = write_trace(copy, out)
-    found = vars(written) | {"source": trace.source, "source_rate_hz": trace.rate_hz, "segments": len(written.segments)}
+    found: dict[str, Any] = vars(written) | {
+        "source": trace.source,
+        "source_rate_hz": trace.rate_hz,
+        "segments": len(written.segments),
+    }
     found |= {"out": os.fspath(out), "size_bytes": Path(out).stat().st_size}
     return Conversion(**{field.name: found[field.name] for field in fields(Conversion)})
 

@@ -137,4 +137,4 @@ def _open(path: Path) -> Trace:
     try:
         return open_trace(path)
     except InputError:
-        return npy.read(path, ReadOptions(rate_hz=H200_RATE_HZ))
+        return npy.read_all(path, ReadOptions(rate_hz=H200_RATE_HZ))[0]

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import logging
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from powersig.errors import InputError
 from powersig.formats.faults import excerpt
@@ -49,14 +50,24 @@ class Hub:
 
     def files(self) -> list[RemoteFile]:
         with self._faults(self.repository):
-            listed = HfApi(endpoint=self.endpoint).list_repo_tree(
-                self.repository, recursive=True, revision=self.revision, repo_type="dataset"
-            )
-            return [
-                RemoteFile(each.path, each.size, each.lfs.sha256 if each.lfs else None, each.blob_id)
-                for each in listed
-                if isinstance(each, RepoFile)
-            ]
+            try:
+                return self._listed()
+            except errors.HfHubHTTPError as error:
+                # All but the newest clients wait out a 429 on every page except the first.
+                if error.response.status_code != 429 or not (limit := parse_ratelimit_headers(error.response.headers)):
+                    raise
+                time.sleep(limit.reset_in_seconds + 1)
+                return self._listed()
+
+    def _listed(self) -> list[RemoteFile]:
+        listed = HfApi(endpoint=self.endpoint).list_repo_tree(
+            self.repository, recursive=True, revision=self.revision, repo_type="dataset"
+        )
+        return [
+            RemoteFile(each.path, each.size, each.lfs.sha256 if each.lfs else None, each.blob_id)
+            for each in listed
+            if isinstance(each, RepoFile)
+        ]
 
     def download(self, file: RemoteFile, folder: Path) -> Path:
         """Put a file at its own path below a folder. The client checks only the size, so the hash is checked here."""
