@@ -91,7 +91,7 @@ def hub_kernels(monkeypatch):
 
     monkeypatch.setattr(quantizer_mxfp4, "is_triton_available", lambda *_: True)
     monkeypatch.setattr(quantizer_mxfp4, "is_kernels_available", lambda *_: True)
-    monkeypatch.setattr(hub_kernels, "get_kernel", lambda name, *_, **__: pytest.fail(f"{name} was fetched"))
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda name, *_, **__: pytest.fail(f"{name} was fetched"), False)
 
 
 def test_gpt_oss_is_dequantised_and_fetches_no_kernel(torch, tmp_path, hub_kernels):

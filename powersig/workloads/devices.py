@@ -38,7 +38,7 @@ def free_gb(device: Any) -> float | None:
     if device.type != "cuda":
         return None
     spare_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + spare_bytes) / 1e9
+    return float(torch.cuda.mem_get_info(device)[0] + spare_bytes) / 1e9
 
 
 def wait_for(device: Any) -> None:

@@ -64,7 +64,7 @@ class DeferredWeights:
         result.register_hook(owe)
         return result
 
-    @torch.no_grad()
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def catch_up(self, on_gradient: Callable[[Any], None]) -> None:
         """Take the first layer first."""
         while self._owed:

@@ -54,7 +54,7 @@ class AdamW:
         where: dict[str, Any] = {"pin_memory": True} if is_paged else {"device": weights.device}
         return [torch.zeros(weights.numel(), dtype=weights.dtype, **where) for _ in range(2)]
 
-    @torch.no_grad()
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def _step(self, pieces: Sequence[Piece], moments: Sequence[Sequence[Any]]) -> None:
         if not pieces:
             return

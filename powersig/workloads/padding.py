@@ -5,14 +5,13 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from powersig.workloads.tape import is_view
+from powersig.workloads.tape import LightMode, is_view
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_mm")
 
 
-class Padding(TorchDispatchMode):
+class Padding(LightMode):
     """Runs operations again, and throws the result away.
 
     The counts are the simulator's: an operation's gradient takes two such kernels, attention's three, and a product
@@ -20,7 +19,7 @@ class Padding(TorchDispatchMode):
     """
 
     def __init__(self, share: float, *, is_frozen: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._extra = {"product": share * (not is_frozen), "attention": 2 * share, "other": share, "none": 0.0}
         self._owed = defaultdict[Any, float](float)
 

@@ -24,12 +24,15 @@ _FORWARD_SHARE = 1 / 3  # a backward pass takes twice as long
 class _Part:
     """Some sequences, which are a `share` of the step. Only a part that `runs` kernels takes time going forward, and
     only one that `learns` goes backward. Its graph is cut at each of `cuts`, a layer's output and the next one's input.
+    One that went forward within another gets its graph and its loss from `play`.
     """
 
     share: float
     runs: bool = True
     learns: bool = True
+    batch: Any = None
     loss: Any = None
+    play: Callable[[], Any] | None = None
     cuts: list[tuple[Any, Any]] = field(default_factory=list)
 
 
@@ -49,6 +52,7 @@ class Passes:
             checkpoint_layers(self._layers, plan.checkpoint_layers, output_like)
         self._part, self._is_last, self._is_watched = _Part(0.0), False, False
         self._waiting: Iterator[None] = iter(())
+        self._losses: list[Any] = []
         self.on_layer: Callable[[float], None] = lambda _: None
         self.on_part: list[Callable[[bool, int], None]] = []
         self.on_gradient: Callable[[Any], None] = lambda _: None
@@ -70,22 +74,21 @@ class Passes:
 
     def run(self, draw: Callable[[], Any], count: int) -> Any:
         """Add the gradient of the mean loss over `count` batches to the parameters', and return that loss."""
-        losses = []
+        self._losses = []
         for number in range(1, count + 1):
             batch = draw()
             # A lone batch has no other to take turns with, so its halves do.
             units = cut(batch, 2 if self._plan.interleaved_layers and count == 1 else 1)
             for unit in units:
                 parts = self._forward(unit, len(unit) / len(batch) / count)
-                losses += [part.loss.detach() for part in parts]
                 self._drain()
                 self._waiting = self._backward(parts, is_last=number == count and unit is units[-1])
                 if not self._plan.interleaved_layers:
                     self._drain()
         self._drain()
-        return sum(losses)
+        return sum(self._losses)
 
-    @torch.no_grad()
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def loss_only(self, batches: Sequence[Any], share: float) -> Any:
         """The mean loss over some batches. Their forward passes count as a `share` of the step's."""
         losses = []
@@ -108,10 +111,17 @@ class Passes:
                 tapes.append(Tape(own, first))
                 self._logits(own, self._padding, tapes[-1])
         for own, first in _with_places(backward) if tapes else ():
-            part = self._part = _Part(share * len(own) / len(batch), runs=False)
-            part.loss = self._batches.loss(self._logits(own, Playback(own, first, tapes)), own) * part.share
-            parts.append(part)
+            play = partial(self._logits, own, Playback(own, first, tapes))
+            parts.append(_Part(share * len(own) / len(batch), runs=False, batch=own, play=play))
+            # Left until its turn, this hides behind the part before. But it cannot run within another forward pass.
+            if self._plan.interleaved_layers:
+                self._play(parts[-1])
         return parts
+
+    def _play(self, part: _Part) -> None:
+        if part.play is not None:
+            self._part = part
+            part.loss, part.play = self._batches.loss(part.play(), part.batch) * part.share, None
 
     def _start(self, part: _Part, number: int) -> _Part:
         for listener in self.on_part:
@@ -131,6 +141,8 @@ class Passes:
     def _backward(self, parts: list[_Part], *, is_last: bool) -> Iterator[None]:
         """Yields after each stretch between two cuts."""
         for number, part in enumerate(parts):
+            self._play(part)
+            self._losses.append(part.loss.detach())
             for listener in self.on_part:
                 listener(True, number)
             self._is_last = is_last and part is parts[-1]
@@ -157,7 +169,7 @@ class Passes:
         share = part.share / len(self._layers)
         takes_turn = bool(plan.interleaved_layers) and number % plan.interleaved_layers == 0
         # What runs from here is no part of this forward pass, and must be neither recorded nor padded.
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             if part.runs:
                 self.on_layer(share * _FORWARD_SHARE)
                 self._drain(-(-plan.backward_parts // plan.forward_parts) if takes_turn else 0)

@@ -6,40 +6,57 @@ over the part's rows of what was recorded. This holds wherever the first dimensi
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+_CLONE = torch.ops.aten.clone.default
 
 
 class TapeError(RuntimeError):
     """The model does other things for a part of a batch than for all of it."""
 
 
-class _FollowsBatch(TorchDispatchMode):
+class LightMode(TorchDispatchMode):  # type: ignore[misc]
+    """The host's time for each operation must stay below the GPU's. Nothing here is compiled, so no guard is needed."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class _FollowsBatch(LightMode):
     """Tells the operations that depend on the batch. Others are small, such as those of a mask, and simply run."""
 
     def __init__(self, batch: Any) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._storages: dict[int, Any] = {}
         self._follow(batch)
 
     def _follow(self, result: Any) -> Any:
-        for tensor in _tensors(result):
+        for tensor in result if isinstance(result, tuple | list) else (result,):
             # Holding the storage keeps its address from being given to another.
-            self._storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        self._storages.pop(0, None)
+            if isinstance(tensor, torch.Tensor) and (address := (storage := tensor.untyped_storage()).data_ptr()):
+                self._storages[address] = storage
         return result
+
+    def _is_followed(self, values: Any) -> bool:
+        for each in values:
+            if isinstance(each, torch.Tensor):
+                if each.untyped_storage().data_ptr() in self._storages:
+                    return True
+            elif type(each) is list and self._is_followed(each):
+                return True
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = _tensors((*args, *kwargs.values()))
-        if is_view(func) or not any(each.untyped_storage().data_ptr() in self._storages for each in given):
+        if is_view(func) or not (self._is_followed(args) or self._is_followed(kwargs.values())):
             return func(*args, **kwargs)
         # Whether a reshape has to copy depends on the size of the batch.
-        if func is torch.ops.aten.clone.default:
-            return self._follow(func(*args, **kwargs))
-        return self._follow(self._operate(func, args, kwargs))
+        return self._follow(func(*args, **kwargs) if func is _CLONE else self._operate(func, args, kwargs))
 
     def _operate(self, func: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
@@ -73,20 +90,22 @@ class Playback(_FollowsBatch):
         recorded = next(self._results, ())
         if not recorded or any(own is not func for own, _ in recorded):
             raise TapeError(f"{func} was not recorded at this place")
-        if func._schema.is_mutable:  # what it would change is recorded with the change
+        is_mutable, is_many = _schema_of(func)
+        if is_mutable:  # what it would change is recorded with the change
             return args[0]
         results = [self._own(each) for each in zip(*(many for _, many in recorded), strict=True)]
-        return tuple(results) if len(func._schema.returns) > 1 else results[0]
+        return tuple(results) if is_many else results[0]
 
     def _own(self, wholes: Sequence[Any]) -> Any:
         if not isinstance(wholes[0], torch.Tensor):
             return wholes[0]
-        if not wholes[0].ndim or any(len(w) % len(t.rows) for w, t in zip(wholes, self._tapes, strict=True)):
-            return wholes[0].detach()  # not by sequence, such as the seed that attention returns
         parts = []
         for whole, tape in zip(wholes, self._tapes, strict=True):
-            each, first = len(whole) // len(tape.rows), tape.rows.start
-            parts.append(whole[max(self._rows.start - first, 0) * each : (self._rows.stop - first) * each])
+            each, rest = divmod(whole.shape[0], len(tape.rows)) if whole.ndim else (0, 1)
+            if rest:  # not by sequence, such as the seed that attention returns
+                return whole.detach()
+            first, stop = max(self._rows.start, tape.rows.start), min(self._rows.stop, tape.rows.stop)
+            parts.append(whole.narrow(0, (first - tape.rows.start) * each, (stop - first) * each))
         if len(parts) == 1:
             return parts[0]
         # Later views rely on the order of the dimensions in memory.
@@ -95,11 +114,12 @@ class Playback(_FollowsBatch):
         return torch.cat(parts, out=torch.empty_permuted(size, order, dtype=parts[0].dtype, device=parts[0].device))
 
 
+@cache
 def is_view(func: Any) -> bool:
     return bool(func.is_view or func is torch.ops.aten._unsafe_view.default)
 
 
-def _tensors(values: Any) -> list[Any]:
-    if isinstance(values, tuple | list):
-        return [tensor for each in values for tensor in _tensors(each)]
-    return [values] if isinstance(values, torch.Tensor) else []
+@cache
+def _schema_of(func: Any) -> tuple[bool, bool]:
+    """Whether it changes its first argument, and whether it has several results."""
+    return func._schema.is_mutable, len(func._schema.returns) > 1

@@ -34,7 +34,7 @@ def save_timeline(work: Work, path: str | os.PathLike[str]) -> None:
                 shutil.copyfileobj(exported, stream)
         return
     # The profiler's own tree of events takes far longer to build than the turns take.
-    events = [(e.start_ns(), e.end_ns(), e.name()) for e in run.profiler.kineto_results.events()]  # type: ignore[union-attr]
+    events = [(e.start_ns(), e.end_ns(), e.name()) for e in run.profiler.kineto_results.events()]
     marks_ns = sorted(start_ns for start_ns, _, name in events if name.startswith(_MARK))
     rows, free_ns = [], 0
     for start_ns, end_ns, name in sorted(events, key=lambda event: (event[0], -event[1])):
