@@ -52,7 +52,10 @@ def textbook(torch, model, batches, passes, rate, *, is_late):
         optimizer.step()
 
     for first in range(0, len(batches), passes):
-        loss = sum(model(input_ids=each, labels=each, use_cache=False).loss for each in batches[first : first + passes]) / passes
+        loss = (
+            sum(model(input_ids=each, labels=each, use_cache=False).loss for each in batches[first : first + passes])
+            / passes
+        )
         held.append(torch.autograd.grad(loss, parameters))
         if len(held) > is_late:
             update()
