@@ -13,11 +13,12 @@ import pytest
 from matplotlib.image import imread
 
 import powersig
+from powersig.audit.signing import sha256
 from powersig.audit.verdict import KINDS, Finding, Sensitivity
 from powersig.report import phrases, verification_plots
 from powersig.report.verification_kinds import wording_of
 from powersig.report.verification_page import render_verification
-from tests.audits import MEASURED, as_trace, joined, samples
+from tests.audits import MEASURED, as_trace, samples
 from tests.browser import chromium
 from tests.node_logs import BEGAN, as_meter, declaration, readings, real_run, steady_gpus, steady_reference, write_log
 from tests.signals import write_rows
@@ -229,6 +230,25 @@ def test_every_kind_that_can_change_a_verdict_has_plain_words_and_advice():
     assert [kind for kind, each in wordings.items() if not (each.meaning and each.advice)] == []
 
 
+def test_a_reference_that_was_extended_shows_its_history(violation, tmp_path):
+    powersig.save_reference(steady_reference(), parent := tmp_path / "parent.json")
+    made = powersig.enroll([as_meter(readings(500, 900, n), f"hot{n}") for n in (7, 8, 9)], extend=parent).reference
+    powersig.verify(violation[1] / "log.csv", declared="inference", reference=made, report=tmp_path)
+    assert "has been revised once" in words(tmp_path, "certainty")
+    assert re.search(rf"Revision 1\s?Added hot7.*{sha256(parent.read_bytes())}", words(tmp_path, "detail"))
+
+
+def test_brief_stretches_that_add_up_are_one_finding_that_says_so(tmp_path):
+    gpus = steady_gpus(2, 7200, 5)
+    for start_s in range(600, 7000, 700):
+        gpus[1][start_s : start_s + 20] += 12
+    result = audit(tmp_path, write_log(tmp_path / "log.csv", gpus, in_columns=True))
+    summed = [each for each in result.findings if each.verdict == "violation"]
+    assert len(summed) > 3 and "ran on GPU 1 " in words(tmp_path, "summary")
+    assert all("too slight to count alone" in words(tmp_path, part) for part in ("summary", "findings"))
+    assert f"This happened {len(summed)} times" in words(tmp_path, "findings") and "Enrolled:" in words(tmp_path)
+
+
 def test_what_narrows_a_clean_verdict_is_on_the_first_screen(clean, tmp_path):
     options = powersig.ReadOptions(channel="3", end_s=400)
     log = clean[1] / "log.csv"
@@ -310,13 +330,11 @@ def test_a_manifests_channel_is_the_one_that_a_probes_signed_page_plots(referenc
     assert np.array_equal(drawn[0].samples, drawn[1].samples)
 
 
-def test_honest_serving_that_was_not_enrolled_is_never_said_to_hold_optimizer_dips(tmp_path, monkeypatch):
-    made = powersig.enroll([as_trace(samples("prefill", 20, n), f"p{n}") for n in (1, 2, 3)], declared="inference")
+def test_honest_serving_that_was_not_enrolled_is_never_said_to_hold_optimizer_dips(reference, tmp_path, monkeypatch):
     figures, new = [], verification_plots.new_figure
     monkeypatch.setattr(verification_plots, "new_figure", lambda *size: figures.append(new(*size)) or figures[-1])
-    result = powersig.verify(
-        as_trace(joined(("serving", 7))), declared="inference", reference=made.reference, report=tmp_path
-    )
+    serving = powersig.simulate("serving", family="qwen4b", batch=4, seconds=7, rate_hz=50_000).trace
+    result = powersig.verify(serving, declared="inference", reference=reference, report=tmp_path)
     assert result.verdict == "violation" and not re.search(r"optimizer|\bdips\b", words(tmp_path))
     assert not any(axes.patches or axes.get_title("left") for axes in figures[0].axes)
 

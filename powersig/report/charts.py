@@ -34,9 +34,10 @@ def round_step(least: float) -> float:
 
 
 def value_axis(lowest: float, highest: float, unit: str, most: int) -> tuple[float, float, Ticks]:
-    """An axis with round ends that holds zero."""
-    step = round_step((max(highest, 0) - min(lowest, 0) or 1) / most)
-    first, last = math.floor(min(lowest, 0) / step), max(math.ceil(highest / step), 1)
+    """An axis with round ends."""
+    step = round_step((highest - lowest or 1) / most)
+    first = math.floor(lowest / step)
+    last = max(math.ceil(highest / step), first + 1)
     ticks = [(100 * (last - n) / (last - first), f"{n * step:,g}{unit}") for n in range(first, last + 1)]
     return first * step, last * step, ticks
 

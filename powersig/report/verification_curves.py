@@ -17,6 +17,7 @@ from powersig.trace import Floats, Sensor
 _MOST_COMPARISONS = 3
 _MOST_TIMELINES = 16
 _POINTS = 500
+_NARROW = 0.8  # curves that stay above this share of their peak would look flat on an axis from zero
 _ALIKE = 0.2  # curves whose means and deviations are this near each other are drawn once
 
 
@@ -50,7 +51,7 @@ def compare(group: Group, reference: Reference | None, sensor: Sensor) -> list[C
         look = values.mean(), values.std()
         if not any(np.allclose(look, other, rtol=_ALIKE, atol=0) for other in drawn):
             middle_s = excerpt.start_s + excerpt.step_s * len(excerpt.values) / 2
-            near = [reading for reading in each.row.readings if reading.state == "disagrees"]
+            near = [reading for reading in each.row.readings if reading.nearest]
             nearest = min(near, key=lambda one: abs(one.start_s + one.end_s - 2 * middle_s)).nearest if near else None
             unit = _unit(each.row) if sensor == "meter" else None
             comparisons.append(_side_by_side(each, excerpt, workloads.get(nearest or ""), unit))
@@ -77,7 +78,8 @@ def _side_by_side(each: Occurrence, excerpt: Excerpt, enrolled: Enrolled | None,
     sides = [(step_s, values[: max(round(length_s / step_s), 1)]) for step_s, values in sides]
     sides = [(step_s, values if unit else _relative(values)) for step_s, values in sides]
     both = np.concatenate([values for _, values in sides])
-    low, high, y_ticks = value_axis(float(both.min()), float(both.max()), unit or "%", 4)
+    least, most = float(both.min()), float(both.max())
+    low, high, y_ticks = value_axis(least if _NARROW * most < least < most else min(least, 0), most, unit or "%", 4)
     charts = [
         Chart(
             [(style, line((np.arange(len(values)) + 0.5) * step_s / length_s, (values - low) / (high - low)))],

@@ -74,6 +74,14 @@ class Group:
         return f"{self.wording.title} {self.wording.link} {where}" if where else self.wording.title
 
     @property
+    def caveat(self) -> str:
+        """What has to be said where the sequential test found some of these."""
+        if not (summed := sum(each.finding.is_summed for each in self.occurrences)):
+            return ""
+        which = "Each stretch is" if summed == len(self.occurrences) else "Some stretches are"
+        return f"{which} too slight to count alone and may be innocent, but honest work does not give so many."
+
+    @property
     def has_one_detail(self) -> bool:
         return len({each.finding.detail for each in self.occurrences}) == 1
 

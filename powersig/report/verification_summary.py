@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from powersig.audit.spans import UNOBSERVED
-from powersig.audit.verdict import ErrorRate, Finding, Verification
+from powersig.audit.verdict import ErrorRate, Verification
 from powersig.report import phrases
 from powersig.report.verification_findings import Group, devices_of
 from powersig.trace import Sensor
@@ -79,7 +79,7 @@ def explanation(result: Verification, groups: Sequence[Group], sensor: Sensor) -
         if sensor == "meter":
             yield "A power meter cannot show brief work that draws much the same power."
     elif result.verdict == "inconclusive":
-        yield deciding[0].wording.meaning
+        yield from (deciding[0].wording.meaning, deciding[0].caveat)
         yield "The claim is neither confirmed nor refuted: nobody is accused, and nobody is cleared."
     else:
         yield from _accusation(result, deciding[0])
@@ -96,14 +96,15 @@ def explanation(result: Verification, groups: Sequence[Group], sensor: Sensor) -
 def _accusation(result: Verification, group: Group) -> Iterator[str]:
     length = phrases.duration(group.seconds)
     if group.kind == "reference-mismatch":
-        yield f"The claim allows only the {_ENROLLED}. For about {length}, something else ran: that is the violation."
+        yield f"The claim allows only the {_ENROLLED}. Something else ran, for up to {length}: that is the violation."
+        yield group.caveat
         if group.training:
             where = f" on {phrases.gpus(own)}" if (own := devices_of(group.training)) != group.devices else ""
             yield f"A second test, the classifier, sees the pattern of training in it{where}, though it can err."
         else:
             yield "What ran is not known: it may be training, or honest work that nobody enrolled."
     elif group.kind in ("training-evidence", "undeclared-work"):
-        yield f"For about {length}, the readings look like work that the claim rules out."
+        yield f"For up to {length}, the readings look like work that the claim rules out."
         yield "This rests on a classifier, which can err: it is a reason to investigate, and no proof."
     else:
         yield group.wording.meaning or phrases.sentence(phrases.short(group.occurrences[0].finding.detail, 400))
@@ -123,10 +124,6 @@ def next_steps(result: Verification, groups: Sequence[Group], *, is_signed: bool
             steps.append("For a much stronger test, have the allowed work enrolled: recorded under supervision.")
     keeping = "Keep this report with the readings" + ", and check its signature as shown below." * is_signed
     return [*dict.fromkeys(filter(None, steps)), phrases.sentence(keeping)][:_MOST_STEPS]
-
-
-def difference(finding: Finding) -> str:
-    return getattr(finding, "difference", "") or finding.detail
 
 
 def error_sentence(rate: ErrorRate) -> str:
