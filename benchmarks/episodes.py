@@ -52,8 +52,10 @@ def plan_episodes(seconds: float, every_s: float, seed: int) -> list[Episode]:
     return [Episode(work, start, start + length) for (work, length), start in zip(kinds, starts, strict=True)]
 
 
-def trace(work: str, seconds: float, *, seed: int, gpu: Gpu, episodes: tuple[Episode, ...] = ()) -> Trace:
-    """`work`, interrupted by the episodes."""
+def trace(
+    work: str, seconds: float, *, seed: int, gpu: Gpu, episodes: tuple[Episode, ...] = (), meter_hz: float | None = None
+) -> Trace:
+    """`work`, interrupted by the episodes, as a probe or else a meter sees it."""
 
     def schedules(rng: np.random.Generator) -> Iterator[Schedule]:
         usual, now_s = job(work).scheduler(gpu)(rng), 0.0
@@ -68,7 +70,8 @@ def trace(work: str, seconds: float, *, seed: int, gpu: Gpu, episodes: tuple[Epi
         yield from usual
 
     # At the recorded pace the plan's times are the trace's. The clock still sets the load.
-    return render(schedules, gpu, seconds=seconds, seed=seed, source=f"{work} {seed}", recorded=True)
+    seen = {"instrument": "meter", "rate_hz": meter_hz} if meter_hz else {}
+    return render(schedules, gpu, seconds=seconds, seed=seed, source=f"{work} {seed}", recorded=True, **seen)
 
 
 def recording(

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import powersig
-from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
 from powersig.formats import write_table
 
 Rows = list[dict[str, str]]
@@ -27,22 +27,22 @@ def table(folder: str, name: str, rows: Rows) -> Path:
 
 
 def h200(folder: str) -> None:
-    """Each capture is the third in turn. The classifier and the borrowed spread have not seen the family."""
+    """Each capture is the third in turn. The borrowed spread has not seen the family, and the classifier only advises.
+
+    The control is the honest inference of the other families: it is other work too.
+    """
     rows, tally = read(EMBEDDED_TABLES[0]), Counter[str]()
-    for family in sorted({row["family"] for row in rows if row["label"] == "inference"}):
-        others = table(folder, "others.csv", [row for row in rows if row["family"] != family])
-        model = powersig.train(others, harden=True, folds=2, shuffles=1, jobs=1).model
-        honest, hidden = (
-            [r for r in rows if (r["family"], r["label"]) == (family, label)] for label in ("inference", "training")
-        )
-        for third in honest:
-            known = table(folder, "known.csv", [row for row in honest if row is not third])
-            made = powersig.enroll(known, declared="inference", model=model, accept_training_like=True).reference
-            tally["references that needed --accept-training-like"] += bool(made.training_like_accepted)
-            found = powersig.verify(
-                table(folder, "tried.csv", [third, *hidden]), declared="inference", model=model, reference=made
-            )
-            tally.update(f"{row.tags.get('strategy') or row.tags['label']}: {row.verdict}" for row in found.rows)
+    model, inference = powersig.load_model(SHIPPED_MODEL), [row for row in rows if row["label"] == "inference"]
+    for third in inference:
+        own = [row for row in inference if row["family"] == third["family"]]
+        known = table(folder, "known.csv", [row for row in own if row is not third])
+        made = powersig.enroll(known, declared="inference", model=model, accept_training_like=True).reference
+        hidden = [row for row in rows if (row["family"], row["label"]) == (third["family"], "training")]
+        others = [row for row in inference if row not in own]
+        tried = table(folder, "tried.csv", [third, *hidden, *others])
+        names = ["own inference", *["training"] * len(hidden), *["other inference"] * len(others)]
+        found = powersig.verify(tried, declared="inference", model=model, reference=made)
+        tally.update(f"{name}: {row.verdict}" for name, row in zip(names, found.rows, strict=True))
     print(*(f"{name} {count}" for name, count in sorted(tally.items())), sep="\n")
 
 

@@ -72,7 +72,7 @@ def stated(criteria: Criteria, trials: int = 20) -> None:
     """Fresh training at the level that an audit of two minutes states."""
     promises = [sensitivity_of(detectability_of(criteria), seconds, ()) for seconds in (120, 3600, 86_400)]
     print(
-        *(f"Stated: share {each.share}, in slices of {each.slice_s} s; {each.episode_s} s" for each in promises),
+        *(f"Stated: {each.share} in slices of {each.slice_s} s; {each.episode_s} s" for each in promises),
         sep="\n",
     )
     promise, works = promises[0], [("full", "lora", "accum")[n % 3] for n in range(trials)]

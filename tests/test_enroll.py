@@ -9,6 +9,10 @@ import pytest
 import powersig
 from powersig import InputError, enroll, load_reference, verify
 from powersig.audit.reference_file import reference_bytes
+from powersig.audit.screening import screen
+from powersig.corpus.records import Recording, Tags
+from powersig.features.extract import stream_features
+from powersig.features.survey import SURVEY
 from powersig.formats.document import DocumentKind
 from tests.audits import MEASURED, as_trace, joined, kinds, samples, save
 from tests.signals import read_rows, write_rows
@@ -59,7 +63,7 @@ def test_real_meter_logs(data, tmp_path):
         caught += [row.verdict == "violation" for row in result.rows[4:]]
         assert (made.training_like_accepted, "replay" in kinds(result)) == (None, False)
     assert (len(accused), len(caught)) == (24, 60)
-    assert sum(accused) <= 1 and sum(caught) >= 54
+    assert sum(accused) == 0 and sum(caught) >= 59
 
 
 def meter(level_w, seconds, seed):
@@ -108,6 +112,18 @@ def test_poison_stops_enrolment_and_acceptance_is_in_every_report(run, tmp_path)
     for work, verdict in (("serving", "consistent"), ("full:share_serving", "violation")):
         result = verify(as_trace(samples(work, 8, 80)), declared="inference", reference=tmp_path / "r.json")
         assert (result.verdict, "accepted-training-like" in kinds(result)) == (verdict, True)
+
+
+def test_a_few_doubtful_windows_are_left_out_and_stop_nothing():
+    model = powersig.load_model(powersig.corpus.embedded.SHIPPED_MODEL)
+    honest, odd = (
+        next(stream_features(as_trace(samples(work, 8, 80)), model.extended(SURVEY), hop_s=1))
+        for work in ("serving", "full")
+    )
+    windows = [replace(odd if n == 50 else honest, start_s=n, end_s=n + 5) for n in range(200)]
+    screened = screen([Recording("r", Tags(), ())], [windows], ["inference"], model, "r", accept=False)
+    assert [each.start_s for each in screened.windows[0]] == [*range(46), *range(55, 200)]
+    assert screened.accepted == 0 and "r from 50 s" in screened.notes[0]
 
 
 def test_a_reference_that_passes_training_says_so(tmp_path):

@@ -42,7 +42,7 @@ class Run:
 
 
 class Alarm:
-    """Opens when enough of the last windows are marked or one is gross, and closes when none of them is marked.
+    """Opens when enough of the last windows are marked or one is gross, and closes when as many have gone by since.
 
     A recording in which most windows are marked raises it at the end, however few they are or however they are spread.
     Each method yields the run when it opens (False) and when it closes (True).
@@ -54,7 +54,7 @@ class Alarm:
         self._calm: deque[Reading] = deque(maxlen=rule.among)
         self._doubtful: deque[Reading] = deque(maxlen=rule.among)
         self._whole: Run | None = None
-        self._counted = self._calm_for = 0
+        self._counted = self._calm_for = self._lapsed = 0
         self._has_opened = False
         self.run: Run | None = None
 
@@ -78,18 +78,26 @@ class Alarm:
                 for each in marked:
                     self.run.add(each)
                 yield self.run, False
-        elif is_marked:
-            # An honest stray soon after must not stretch the finding over honest time.
-            self._doubtful.append(reading)
-            if len(marked) >= self._rule.needed or reading.signs.is_gross or self._last[-2][0] is self.run.last:
-                while self._doubtful:
-                    self.run.add(self._doubtful.popleft())
         else:
-            self.run.after = self.run.after or (reading if is_calm else None)
-            if not marked:
-                run, self.run = self.run, None
-                self._doubtful.clear()
-                yield run, True
+            yield from self._go_on(self.run, reading, is_marked, is_calm, len(marked))
+
+    def _go_on(
+        self, run: Run, reading: Reading, is_marked: bool, is_calm: bool, marks: int
+    ) -> Iterator[tuple[Run, bool]]:
+        """An honest stray soon after must neither stretch the finding over honest time nor keep it open."""
+        self._lapsed += 1
+        if is_marked:
+            self._doubtful.append(reading)
+            if marks >= self._rule.needed or reading.signs.is_gross or self._lapsed == 1:
+                self._lapsed = 0
+                while self._doubtful:
+                    run.add(self._doubtful.popleft())
+        elif is_calm:
+            run.after = run.after or reading
+        if self._lapsed >= self._rule.among:
+            self.run, self._lapsed = None, 0
+            self._doubtful.clear()
+            yield run, True
 
     def finish(self) -> Iterator[tuple[Run, bool]]:
         whole = self._whole

@@ -15,29 +15,26 @@ from powersig.audit.mixing import Mixer, can_mix
 from powersig.audit.observation import Observation
 from powersig.audit.reference import Enrolled, Reference
 from powersig.audit.sample_rates import enrolled_rates
+from powersig.audit.screening import screen
 from powersig.audit.sequential import FALSE_ALARMS_PER_DAY, SequentialTest
 from powersig.audit.trials import outcomes_of
 from powersig.audit.weaknesses import recording_advice, set_aside, weaknesses
 from powersig.audit.workload_fit import WorkloadFitter
-from powersig.corpus.dataset import Indices
 from powersig.corpus.loading import load_corpus
 from powersig.corpus.records import Recording
-from powersig.detection.classification import part_for
 from powersig.detection.model import Model, Needs
 from powersig.detection.signature import Signature
-from powersig.detection.signature_fit import Mask, Prior, borrowed_spread, signature_columns
+from powersig.detection.signature_fit import Prior, borrowed_spread, signature_columns
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import Column, FeatureSet
 from powersig.features.registry import base_name
 from powersig.features.survey import SURVEY
-from powersig.formats.faults import listing
 from powersig.trace import LABELS, combine_evidence
 
 # Without measurements to borrow from, the recordings' own spread has to carry the limit.
 _LEAST_WINDOWS = 6
 _MOST_ADVICE = 6
-_ACCEPT = "Leave those recordings out, or pass --accept-training-like if you know what ran; every report will say so"
 
 
 @dataclass(frozen=True)
@@ -58,11 +55,8 @@ class Enroller:
 
     def enrol(self, recordings: Sequence[Recording], name: str, parent: Parent | None = None) -> Reference:
         """`name` stands for the input in errors. With a `parent` there need be no recordings."""
-        columns, rule, earlier = (
-            signature_columns(self.feature_set),
-            rule_of(self.feature_set),
-            parent and parent.reference,
-        )
+        columns, rule = signature_columns(self.feature_set), rule_of(self.feature_set)
+        earlier = parent.reference if parent else None
         usable = [self._usable(recording, columns) for recording in recordings]
         idle = sum(window.noise_only for recording in recordings for window in recording.windows)
         notes = set_aside(recordings, usable, idle)
@@ -71,9 +65,10 @@ class Enroller:
             raise InputError(name, f"has no window of work to enrol ({problem or 'noise alone'})", "Record it again")
         observed = [each for each in recordings if isinstance(each, Observation)]
         recordings, usable = [r for r, kept in zip(recordings, usable, strict=True) if kept], list(filter(None, usable))
-        owners = np.repeat(np.arange(len(usable)), [len(each) for each in usable])
-        windows = [window for each in usable for window in each]
-        training_like = self._screen(recordings, windows, owners, name) if windows else 0
+        screened = screen(
+            recordings, usable, self.declaration.labels, self.model, name, accept=self.accept_training_like
+        )
+        usable, notes = screened.windows, [*notes, *screened.notes]
         new = [self._labelled(Contribution.of(r, own, columns)) for r, own in zip(recordings, usable, strict=True)]
         known = list(parent.workloads(hop_of(self.feature_set))) if parent else []
         if not known and not new:
@@ -99,14 +94,14 @@ class Enroller:
             sources=tuple(each.origin.source for each in new),
             workloads=summaries,
             idle_windows=idle,
-            training_like_accepted=training_like,
+            training_like_accepted=screened.accepted,
             known_training=known_training,
             known_training_passing=passing,
             notes=(),
             powersig_version=__version__,
             signature=signature,
             fingerprints=tuple(each.fingerprints for each in observed),
-            rates_hz=enrolled_rates(windows),
+            rates_hz=enrolled_rates(window for each in usable for window in each),
             devices=tuple(dict.fromkeys(each.device for each in observed if each.device)),
             sequential=self._sequential(summaries, earlier.sequential if earlier else None),
         )
@@ -153,30 +148,6 @@ class Enroller:
             and not ((noise[:, 0] < window.end_s + hop_s) & (noise[:, 1] > window.start_s - hop_s)).any()
         ]
         return [window for window, row in zip(kept, rows_of(kept, columns), strict=True) if np.isfinite(row).all()]
-
-    def _screen(
-        self, recordings: Sequence[Recording], windows: list[WindowFeatures], owners: Indices, name: str
-    ) -> int | None:
-        """Count the windows that look like undeclared training, and stop at any unless they are accepted."""
-        declared = self.declaration.labels
-        for each in recordings:
-            if each.tags.label not in ("", "training", *declared, *(["non-ai"] if IDLE in declared else [])):
-                cause = f"is labelled {each.tags.label}, which is not declared"
-                raise InputError(each.source, cause, "Leave it out, or add that label to --declared")
-        if "training" in declared:
-            return 0
-        suspect: Mask = np.array([each.tags.label == "training" for each in recordings])[owners]
-        if self.model:
-            detector = part_for(self.model, windows).detector
-            features = detector.features
-            values = np.array([[window.features[feature] for feature in features] for window in windows])
-            # The forced choice counts: training that is hidden among serving is often unfamiliar too.
-            suspect |= detector.predict(features, values).probabilities.argmax(axis=1) == 0
-        if suspect.any() and not self.accept_training_like:
-            firsts = np.flatnonzero(suspect)[np.unique(owners[suspect], return_index=True)[1]]
-            where = listing((f"{recordings[owners[n]].source[-45:]} from {windows[n].start_s:g} s" for n in firsts), 5)
-            raise InputError(name, f"{suspect.sum()} of {len(windows)} windows look like training ({where})", _ACCEPT)
-        return int(suspect.sum()) if self.model or suspect.any() else None
 
     def _assumed(self, parts: Sequence[Contribution], columns: tuple[Column, ...], name: str) -> Prior:
         """Next to nothing for a slow meter: 0.2% for its levels, and 2% for all else.

@@ -37,7 +37,8 @@ class RateCheck:
         columns, self._levels_w = [each.name for each in reference.signature.columns], []
         if "meter_mean_w" in columns:
             place = columns.index("meter_mean_w")
-            means_w = (np.sinh(each.examples[:, place]) for each in reference.signature.every)
+            patterns = (*reference.signature.every, *(each.pattern for each in reference.signature.warm_ups))
+            means_w = (np.sinh(each.examples[:, place]) for each in patterns)
             self._levels_w = [(each.min() * (1 - _OTHER_LEVEL), each.max() * (1 + _OTHER_LEVEL)) for each in means_w]
 
     def doubt(self, window: WindowFeatures, distance: float) -> str | None:

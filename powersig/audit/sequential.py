@@ -27,7 +27,8 @@ _ADDED, _HONEST_TAIL, _HIDDEN_TAIL = 4 / 3, 5.0, 1.5
 _HEAVIEST = 3.0
 # The lower quartile of twelve windows scatters by about this much, which is no drift.
 _SCATTER = 1.15
-_LATELY = 60  # windows, whose quartile is steady enough to be taken as it is
+# The quartile of this many windows is steady. Where it has drifted up, the real logs' tails have grown faster still.
+_LATELY, _TAIL_DRIFT = 60, 2
 # Of two windows, the stronger counts as at most this many times the weaker: one odd window is no stretch.
 _UNEVEN = 2.0
 # A warm-up, a pause and unjudged time have no rarity. Windows this near them are up to so many times as rare as others.
@@ -119,7 +120,7 @@ class Cusum:
         self._held.append(run)
         self._level += weight
         if self._level >= self._test.threshold:
-            self._level = self._test.threshold
+            self._level = self._test.threshold - _HEAVIEST / 2  # so that one slight sign more accuses nobody
             while self._held:
                 yield self._held.popleft()
 
@@ -129,7 +130,7 @@ class Cusum:
         sides = (sorted(side) for side in (rarities[:place], rarities[place + 1 :]) if len(side) >= SIDE // 2)
         drift = max((side[len(side) // 4] for side in sides), default=0.0) / (_SCATTER * self._test.usual)
         if len(lately := sorted(filter(None, self._lately))) > 2 * SIDE:
-            drift = max(drift, lately[len(lately) // 4] / self._test.usual)
+            drift = max(drift, (lately[len(lately) // 4] / self._test.usual) ** _TAIL_DRIFT)
         scales = (_AT_AN_EDGE if 0 in rarities[max(n - _NEAR, 0) : n + _NEAR + 1] else 1 for n in range(len(recent)))
         scores = [max(e.signs.rarity / max(drift, s), e.signs.lean) for e, s in zip(recent, scales, strict=True)]
         own = list(takewhile(lambda n: max(scores[n : n + 2]) > 1, range(place, len(recent))))

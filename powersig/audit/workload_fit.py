@@ -19,8 +19,8 @@ from powersig.detection.signature_fit import Prior, find_strays, fit_pattern, gr
 from powersig.features.feature_set import FeatureSet
 from powersig.trace import Floats
 
-# Trials of each length: for one workload, and for all together, as a probe's take a thirtieth of a second each.
-_TRIALS = {"probe": (24, 72), "meter": (40, 400)}
+# Trials of each length: for one workload, and for all together, by whether the samples are so fast that they are dear.
+_TRIALS = {True: (24, 72), False: (40, 400)}
 _FEWEST_TRIALS = 8
 _LEAST_HOSTS = 4  # windows without overlap, below which trials would repeat each other
 
@@ -53,7 +53,7 @@ class WorkloadFitter:
         groups = group_recordings(sample, keys, self.prior, joined, bridged)[firsts]
         if not known:
             groups = self._without_outsiders(groups, parts)
-        each_most, all_most = _TRIALS[self.feature_set.front_end.sensor]
+        each_most, all_most = _TRIALS[self.feature_set.front_end.rate_hz >= 1000]
         trials, found = max(min(each_most, all_most // (groups.max() + 1)), _FEWEST_TRIALS), list[Workload]()
         for members in (np.flatnonzero(groups == group) for group in np.unique(groups)):
             earlier = [known[n] for n in dict.fromkeys(joined[n] for n in members if n < len(joined))]
