@@ -1,7 +1,14 @@
-"""Timing for the benchmarks."""
+"""Timing for the benchmarks, by processor time, which other programs on the machine change far less than the clock's."""
 
+import resource
 import time
 from collections.abc import Callable
+
+
+def processor_s() -> float:
+    """The processor time of this process so far, with that of its finished children."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
 
 def best_times(tasks: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -9,7 +16,7 @@ def best_times(tasks: dict[str, Callable[[], object]], rounds: int) -> dict[str,
     best = dict.fromkeys(tasks, float("inf"))
     for _ in range(rounds):
         for name, task in tasks.items():
-            start = time.perf_counter()
+            start = processor_s()
             task()
-            best[name] = min(best[name], time.perf_counter() - start)
+            best[name] = min(best[name], processor_s() - start)
     return best

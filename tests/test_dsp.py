@@ -38,15 +38,30 @@ def test_every_float16_is_known_as_finite_or_not():
     assert [all_finite(EVERY_HALF[n : n + 1]) for n in range(1 << 16)] == np.isfinite(EVERY_HALF).tolist()
 
 
-@given(st.integers(8, 130), st.integers(1, 3000), st.integers(1, 4000))
-def test_the_compiled_filter_is_a_convolution(step, block, count):
+@given(st.integers(8, 130), st.integers(1, 3000), st.integers(1, 4000), st.sampled_from([8, 16]))
+def test_the_compiled_filter_is_a_convolution(step, block, count, lanes):
     rng = np.random.default_rng(count)
     samples, taps = rng.standard_normal(count).astype(np.float16), rng.standard_normal(8 * step + 1)
-    decimator = HalfDecimator(compiled_loop()[0], taps, step)
+    decimator = HalfDecimator(compiled_loop(lanes), taps, step)
     parts = [decimator.push(samples[n : n + block]) for n in range(0, count, block)]
     found = np.concatenate([*parts, decimator.push(np.zeros(decimator.lag))])
     expected = np.convolve(samples.astype(float), taps[::-1])[4 * step :][:count:step]
     np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-4)
+
+
+@given(st.integers(1, 3000), st.floats(0, 1, exclude_max=True), st.sampled_from([np.nan, np.inf, -np.inf]))
+def test_a_block_with_any_bad_sample_is_refused_and_leaves_no_trace(count, where, bad):
+    samples = np.random.default_rng(count).standard_normal(3 * count).astype(np.float16)
+    first, second, third = np.split(samples, 3)
+    spoilt = second.copy()
+    spoilt[int(where * count)] = bad
+    wary, plain = (resample.Resampler(9_765_625, 200_000) for _ in range(2))
+    found = [wary.push_if_finite(first)]
+    assert wary.push_if_finite(spoilt) is None
+    found += [wary.push_if_finite(second), wary.push_if_finite(third), wary.finish()]
+    np.testing.assert_array_equal(
+        np.concatenate(found), np.concatenate([*map(plain.push, (first, second, third)), plain.finish()])
+    )
 
 
 def test_float16_gives_the_same_without_the_compiler(monkeypatch):

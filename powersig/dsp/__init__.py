@@ -1,1 +1,6 @@
 """Decimation, envelope, windows and signal health. NumPy only: importing SciPy costs more than a recording does."""
+
+# glibc gives freed memory back to the system beyond twice the largest block that was ever freed. Every window would
+# then fault its arrays' pages in again, which is a quarter of its time. So free one large block, without touching it.
+# See M_MMAP_THRESHOLD in mallopt(3). Other allocators take no notice.
+bytes(12 << 20)

@@ -5,20 +5,21 @@ the samples, and moving it on by a hop takes only the samples that are new.
 """
 
 import math
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from powersig.dsp import health
+from powersig.dsp.backlog import Backlog
 from powersig.dsp.coupling import COIL_CORNER_HZ
 from powersig.dsp.front_end import FrontEnd, Window
-from powersig.dsp.mains import find_hum
+from powersig.dsp.mains import find_hum, find_hum_by_means
 from powersig.dsp.probe import SLOW_RATE_HZ, ProbeConditioner
 from powersig.dsp.resample import LowPass, Resampler
-from powersig.dsp.spectrum import FRAME_S, Spectrum, frames, mean_periodogram
+from powersig.dsp.spectrum import FRAME_S, Spectrum, frames, mean_periodogram, overlapping
 from powersig.trace import Floats, Trace
 
 RATE_HZ = 200_000.0
@@ -34,9 +35,13 @@ _VARIANCE_RANGE = (1e-24, 1e24)
 
 @dataclass(frozen=True)
 class _Digest:
-    """Whole frames of a stream: the mean and the variance of each cell of 50 samples, and the band below 20 kHz."""
+    """Whole frames of a stream: the mean and the variance of each cell of 50 samples, and the band below 20 kHz.
+
+    `raw_means` are those before any high-pass.
+    """
 
     means: Floats
+    raw_means: Floats
     variances: Floats
     low: Floats
 
@@ -52,16 +57,16 @@ class _Digest:
             means = cells @ ones
             cells -= means[:, np.newaxis]
             variances = np.einsum("ij,ij->i", cells, cells).astype(np.float64) / _CELL
-            return cls(means.astype(np.float64) + level, variances, low)
+            means = means.astype(np.float64) + level
+            return cls(means, means, variances, low)
 
     def part(self, start: int, stop: int) -> "_Digest":
         """The digest of the samples from `start` up to `stop`, both at the edge of a frame."""
-        cells = slice(start // _CELL, stop // _CELL)
-        return _Digest(self.means[cells], self.variances[cells], self.low[start // _THINNING : stop // _THINNING])
+        cells, low = slice(start // _CELL, stop // _CELL), self.low[start // _THINNING : stop // _THINNING]
+        return _Digest(self.means[cells], self.raw_means[cells], self.variances[cells], low)
 
-    def then(self, later: "_Digest") -> "_Digest":
-        pairs = ((self.means, later.means), (self.variances, later.variances), (self.low, later.low))
-        return _Digest(*map(np.concatenate, pairs))
+    def then(self, *later: "_Digest") -> "_Digest":
+        return _Digest(*map(np.concatenate, zip(*(vars(each).values() for each in (self, *later)), strict=True)))
 
     def variance(self) -> float:
         with np.errstate(all="ignore"):
@@ -86,33 +91,46 @@ class DigestedWindow(Window):
         """Welch's estimate up to 20 kHz, and the power in all bins, as segments of `points` full-rate samples give."""
         assert self.samples is not None
         taper, cells, weights = _segments(len(self.samples) * _THINNING, points)
-        rows = sliding_window_view(self.samples, len(taper))[:: len(taper) // 2]
-        levels = rows @ np.full(len(taper), 1 / len(taper), np.float32)
+        rows = overlapping(self.samples, len(taper))[:: (half := len(taper) // 2)]
+        halves = frames(self.samples, half) @ np.full(half, 1 / len(taper), np.float32)
+        levels = halves[:-1] + halves[1:]
         top = round(TOP_HZ / RATE_HZ * points) + 1
         squares = np.zeros(2 * top)
-        # Eight rows stay in the cache and fill the vector lanes of NumPy's FFT.
-        for first in range(0, len(rows), 8):
-            batch = rows[first : first + 8] - levels[first : first + 8, np.newaxis]
+        # Sixteen rows stay in the cache and fill the vector lanes of NumPy's FFT.
+        for first in range(0, len(rows), 16):
+            batch = rows[first : first + 16] - levels[first : first + 16, np.newaxis]
             batch *= taper
             parts = np.fft.rfft(batch, norm="forward").view(np.float32)[:, : 2 * top]
             squares += np.einsum("ij,ij->j", parts, parts)
         power = (squares[::2] + squares[1::2]) * (len(taper) / len(rows) / float(taper @ taper))
         # By Parseval the bins sum to the tapered segment's energy. The taper hardly changes within a cell.
-        energy = self.cell_variances[cells] + (self.cell_means[cells] - levels[:, np.newaxis]) ** 2
-        total = float(np.einsum("ij,ij", energy, weights)) - float(power[0])
+        means, wide = self.cell_means, levels.astype(np.float64)
+        energy = weights.by_cell @ (self.cell_variances + means * means) + weights.by_segment @ (wide * wide)
+        energy -= 2 * wide @ np.einsum("ij,ij->i", means.take(cells), weights.each)
+        total = float(energy) - float(power[0])
         return Spectrum(np.arange(1, top) * (RATE_HZ / points), 2 * power[1:]), total
 
 
+class _Weights(NamedTuple):
+    """Each cell's share of the squared taper of each segment, and the sums of those."""
+
+    each: Floats
+    by_cell: Floats
+    by_segment: Floats
+
+
 @lru_cache(maxsize=2)
-def _segments(length: int, points: int) -> tuple[Floats, NDArray[np.intp], Floats]:
-    """The thinned Hann taper, the cells under each segment, and each cell's share of the squared taper."""
+def _segments(length: int, points: int) -> tuple[Floats, NDArray[np.intp], _Weights]:
+    """The thinned Hann taper, the cells under each segment, and their weights."""
     taper = np.hanning(points)
     starts = np.arange(0, length - points + 1, points // 2)
     cells = starts[:, np.newaxis] // _CELL + np.arange(points // _CELL + 2)
     running = np.concatenate([[0], np.cumsum(taper**2)])
     first = cells * _CELL - starts[:, np.newaxis]
     weights = running[np.clip(first + _CELL, 0, points)] - running[np.clip(first, 0, points)]
-    return taper[::_THINNING].astype(np.float32), np.minimum(cells, length // _CELL - 1), weights / weights.sum()
+    cells, weights = np.minimum(cells, length // _CELL - 1), weights / weights.sum()
+    by_cell = np.bincount(cells.ravel(), weights.ravel(), length // _CELL)
+    return taper[::_THINNING].astype(np.float32), cells, _Weights(weights, by_cell, weights.sum(axis=1))
 
 
 class _Moving:
@@ -123,26 +141,29 @@ class _Moving:
         self._first = 0
         self._held: _Digest | None = None
 
-    def move(self, samples: Floats, first: int) -> _Digest:
+    def move(self, stream: Backlog, first: int, length: int) -> _Digest:
         """Digest a window that begins at position `first`, from the one before as far as they overlap."""
-        length, moved, lead = len(samples), first - self._first, _SETTLE if self._high_passed else FRAME
+        moved, lead = first - self._first, _SETTLE if self._high_passed else FRAME
         # The last frame is done again: its filter had to do without the samples that followed.
         kept = length - moved - FRAME
         if self._held is None or moved % FRAME or kept < 2 * lead:
-            digest = self._digest(samples)
+            digest = self._digest(stream.take(first, first + length))
         else:
-            fresh = self._digest(samples[kept - lead :]).part(lead, length)
+            fresh = self._digest(stream.take(first + kept - lead, first + length)).part(lead, length)
             if self._high_passed:
                 # Each window's high-pass starts afresh, so its opening is its own.
-                opening = self._digest(samples[: lead + FRAME]).part(0, lead)
-                digest = opening.then(self._held.part(moved + lead, moved + kept)).then(fresh)
+                opening = self._digest(stream.take(first, first + lead + FRAME)).part(0, lead)
+                digest = opening.then(self._held.part(moved + lead, moved + kept), fresh)
             else:
                 digest = self._held.part(moved, moved + kept).then(fresh)
         self._first, self._held = first, digest
         return digest
 
     def _digest(self, samples: Floats) -> _Digest:
-        return _Digest.of(_high_pass(samples) if self._high_passed else samples)
+        if not self._high_passed:
+            return _Digest.of(samples)
+        means = frames(samples, _CELL) @ np.full(_CELL, 1 / _CELL, samples.dtype)
+        return replace(_Digest.of(_high_pass(samples)), raw_means=means.astype(np.float64))
 
 
 def _high_pass(samples: Floats) -> Floats:
@@ -163,33 +184,38 @@ class DigestingConditioner(ProbeConditioner):
         self._whole = length
         self._plain, self._passed = _Moving(high_passed=False), _Moving(high_passed=True)
 
-    def window(self, samples: Floats, first: int, start_s: float) -> Window:
-        if len(samples) != self._whole:
-            return super().window(samples, first, start_s)
-        end_s = start_s + len(samples) / self.rate_hz
-        raw = self._check_raw(first, len(samples))
+    def window_of(self, stream: Backlog, first: int, start_s: float) -> Window:
+        """The window that begins at position `first`. As a rule only its newest samples are read."""
+        length, samples = self._whole, partial(stream.take, first, first + self._whole)
+        if stream.end < first + length:
+            return self.window(samples(), first, start_s)
+        end_s = start_s + length / self.rate_hz
+        raw = self._check_raw(first, length)
         if raw.unusable:
             return Window(start_s, end_s, problem=raw.unusable)
-        if hum := find_hum(samples, self.rate_hz):  # it is fitted to each window anew, so windows share nothing
-            return self._conditioned(samples, start_s, raw, hum)
-        is_dc, note = True, tuple[str, ...]()
-        if self._trace.coupling != "dc":
-            digest = self._plain.move(samples, first)
-            if not (found := self._standardised(digest)):
-                return self._conditioned(samples, start_s, raw, None)
-            level, scale, slow = found
+        is_dc, note = self._trace.coupling == "dc", tuple[str, ...]()
+        digest = (self._passed if is_dc else self._plain).move(stream, first, length)
+        if not (found := self._standardised(digest)):
+            return self._conditioned(whole := samples(), start_s, raw, find_hum(whole, self.rate_hz))
+        means = digest.raw_means - digest.raw_means.mean()
+        if hum := find_hum_by_means(means, self.rate_hz / _CELL, samples, self.rate_hz):
+            return self._conditioned(samples(), start_s, raw, hum)  # it is fitted anew, so windows share nothing
+        level, scale, slow = found
+        if not is_dc:
             is_dc, note = self._coupling(slow, level, scale)
-        if is_dc:
-            digest = self._passed.move(samples, first)
-            if not (found := self._standardised(digest)):
-                return self._conditioned(samples, start_s, raw, None)
-            level, scale, slow = found
+            if is_dc:
+                digest = self._passed.move(stream, first, length)
+                if not (found := self._standardised(digest)):
+                    return self._conditioned(samples(), start_s, raw, None)
+                level, scale, slow = found
         envelope = digest.envelope() / scale
         # The rhythm is asked first, as work always has one and its samples then need not be looked at.
         noise_only = health.has_no_rhythm(envelope) and health.is_gaussian(
-            (health.spread_picks(_high_pass(samples) if is_dc else samples) - level) / scale
+            (health.spread_picks(_high_pass(samples()) if is_dc else samples()) - level) / scale
         )
-        low = ((digest.low - level) * (1 / scale)).astype(np.float32, copy=False)
+        low = digest.low - level
+        low *= 1 / scale
+        low = low.astype(np.float32, copy=False)
         return DigestedWindow(
             start_s,
             end_s,

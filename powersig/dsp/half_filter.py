@@ -8,56 +8,68 @@ import ctypes
 import platform
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from powersig.trace import Floats
 
-_LANES = 16
-_TOGETHER = 4  # outputs that share each converted sample, as converting costs more than multiplying
+# Loads bound the speed, so a pair of outputs shares each converted sample, and four pairs share each load of taps.
+_PAIRS = 4
+_WIDEST = 16  # lanes; without AVX-512 there are registers for only half as many
 
-# Each pass moves `advance` samples on and makes four outputs, out[n + j] = sum(taps[j, k] * x[k]) over `length`
-# samples. The taps are stored 16 at a time, output by output. A line with a # is repeated for each of the outputs.
+# Each pass makes eight outputs. Pair P begins `advance` samples after the one before, and its output J is
+# sum(taps[J, k] * x[k]) over `length` samples. The taps are stored L lanes at a time, output by output.
+# A line is repeated for each P and J that it holds.
 _SOURCE = """
-declare float @llvm.vector.reduce.fadd.v16f32(float, <16 x float>)
-define void @decimate(ptr %samples, ptr %taps, ptr %out, i64 %passes, i64 %length, i64 %advance) {
+declare float @llvm.vector.reduce.fadd.vLf32(float, <L x float>)
+define void @decimate(ptr %samples, ptr %taps, ptr %out, i64 %pairs, i64 %length, i64 %advance) {
 entry:
   br label %pass
 pass:
   %n = phi i64 [0, %entry], [%next_n, %store]
-  %first = mul i64 %n, %advance
-  %x = getelementptr half, ptr %samples, i64 %first
+  %nP = add i64 %n, P
+  %firstP = mul i64 %nP, %advance
+  %xP = getelementptr half, ptr %samples, i64 %firstP
   br label %products
 products:
   %k = phi i64 [0, %pass], [%next_k, %products]
-  %sum# = phi <16 x float> [zeroinitializer, %pass], [%next_sum#, %products]
-  %x_at = getelementptr half, ptr %x, i64 %k
-  %narrow = load <16 x half>, ptr %x_at, align 1
-  %wide = fpext <16 x half> %narrow to <16 x float>
-  %taps_at = getelementptr [4 x float], ptr %taps, i64 %k
-  %weights_at# = getelementptr <16 x float>, ptr %taps_at, i64 #
-  %weights# = load <16 x float>, ptr %weights_at#, align 4
-  %product# = fmul contract <16 x float> %wide, %weights#
-  %next_sum# = fadd contract <16 x float> %sum#, %product#
-  %next_k = add i64 %k, 16
+  %sumPJ = phi <L x float> [zeroinitializer, %pass], [%next_sumPJ, %products]
+  %taps_at = getelementptr [2 x float], ptr %taps, i64 %k
+  %weights_atJ = getelementptr <L x float>, ptr %taps_at, i64 J
+  %weightsJ = load <L x float>, ptr %weights_atJ, align 4
+  %x_atP = getelementptr half, ptr %xP, i64 %k
+  %narrowP = load <L x half>, ptr %x_atP, align 1
+  %wideP = fpext <L x half> %narrowP to <L x float>
+  %productPJ = fmul contract <L x float> %wideP, %weightsJ
+  %next_sumPJ = fadd contract <L x float> %sumPJ, %productPJ
+  %next_k = add i64 %k, L
   %more_taps = icmp ult i64 %next_k, %length
   br i1 %more_taps, label %products, label %store
 store:
-  %total# = call reassoc float @llvm.vector.reduce.fadd.v16f32(float -0.0, <16 x float> %next_sum#)
-  %out# = getelementptr [4 x float], ptr %out, i64 %n, i64 #
-  store float %total#, ptr %out#, align 4
-  %next_n = add i64 %n, 1
-  %more_passes = icmp ult i64 %next_n, %passes
-  br i1 %more_passes, label %pass, label %done
+  %totalPJ = call reassoc float @llvm.vector.reduce.fadd.vLf32(float -0.0, <L x float> %next_sumPJ)
+  %outPJ = getelementptr [2 x float], ptr %out, i64 %nP, i64 J
+  store float %totalPJ, ptr %outPJ, align 4
+  %next_n = add i64 %n, 4
+  %more_pairs = icmp ult i64 %next_n, %pairs
+  br i1 %more_pairs, label %pass, label %done
 done:
   ret void
 }
 """
 
 
+class Loop(NamedTuple):
+    """A compiled loop, the width of its vectors, and the engine that owns its memory."""
+
+    run: Callable[..., None]
+    lanes: int
+    engine: object
+
+
 @cache
-def compiled_loop() -> tuple[Callable[..., None], object] | None:
-    """The loop and the engine that owns its memory. None where it cannot be made, and the caller uses BLAS instead."""
+def compiled_loop(lanes: int | None = None) -> Loop | None:
+    """By default its `lanes` suit the processor. None where it cannot be made, and the caller uses BLAS instead."""
     try:
         from llvmlite import binding as llvm
 
@@ -70,30 +82,36 @@ def compiled_loop() -> tuple[Callable[..., None], object] | None:
             return None
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(llvm.get_host_cpu_name(), features.flatten(), jit=True)
+        # Zen 4 works through 512 bits in two halves, and is measurably faster on narrow vectors.
+        is_wide = features.get("avx512f") and llvm.get_host_cpu_name() != "znver4"
+        lanes = lanes or (_WIDEST if is_wide else _WIDEST // 2)
         lines = (
-            line.replace("#", str(n)) for line in _SOURCE.splitlines() for n in range(_TOGETHER if "#" in line else 1)
+            line.replace("P", str(pair)).replace("J", str(output))
+            for line in _SOURCE.replace("L", str(lanes)).splitlines()
+            for pair in range(_PAIRS if "P" in line else 1)
+            for output in range(2 if "J" in line else 1)
         )
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly("\n".join(lines)), machine)
         engine.finalize_object()
     except (ImportError, OSError, RuntimeError):
         return None
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)
-    return signature(engine.get_function_address("decimate")), engine
+    return Loop(signature(engine.get_function_address("decimate")), lanes, engine)
 
 
 class HalfDecimator:
     """Filter float16 samples with centred taps, more than `step` and odd in number, and keep every `step`-th."""
 
-    def __init__(self, loop: Callable[..., None], taps: Floats, step: int) -> None:
-        self._loop, self._step = loop, step
-        self._reach = -(-(len(taps) + (_TOGETHER - 1) * step) // _LANES) * _LANES  # the samples that one pass reads
-        shifted = np.zeros((_TOGETHER, self._reach))
-        for n in range(_TOGETHER):
-            shifted[n, n * step : n * step + len(taps)] = taps
+    def __init__(self, loop: Loop, taps: Floats, step: int) -> None:
+        self._loop, self._step = loop.run, step
+        self._length = -(-(len(taps) + step) // loop.lanes) * loop.lanes  # the samples that one pair reads
+        self._reach = self._length + 2 * (_PAIRS - 1) * step  # and one pass
+        shifted = np.zeros((2, self._length))
+        shifted[0, : len(taps)] = shifted[1, step : step + len(taps)] = taps
         # Loads that straddle two cache lines run at half the speed.
-        room = np.empty(shifted.size + _LANES, np.float32)
+        room = np.empty(shifted.size + _WIDEST, np.float32)
         self._taps = room[-room.ctypes.data % 64 // room.itemsize :][: shifted.size]
-        self._taps[:] = shifted.reshape(_TOGETHER, -1, _LANES).swapaxes(0, 1).ravel()
+        self._taps[:] = shifted.reshape(2, -1, loop.lanes).swapaxes(0, 1).ravel()
         self._taps_address = self._taps.ctypes.data
         self._held: Floats = np.zeros(len(taps) // 2, np.float16)
         self.lag = 2 * self._reach  # this many zeros bring out all that is owed
@@ -111,10 +129,18 @@ class HalfDecimator:
         self._held = samples[skip + len(body) * self._step :].copy()
         return np.concatenate([head, body])
 
+    def push_if_finite(self, samples: Floats) -> Floats | None:
+        """Take no samples unless all are finite. One that is not spoils an output, and those are far fewer to check."""
+        held, filtered = self._held, self.push(samples)
+        if np.isfinite(filtered).all() and np.isfinite(self._held).all():
+            return filtered
+        self._held = held
+        return None
+
     def _filter(self, samples: Floats) -> Floats:
-        advance = _TOGETHER * self._step
-        passes = max((len(samples) - self._reach) // advance + 1, 0)
-        out = np.empty(passes * _TOGETHER, np.float32)
-        if passes:
-            self._loop(samples.ctypes.data, self._taps_address, out.ctypes.data, passes, self._reach, advance)
+        advance = 2 * self._step
+        pairs = _PAIRS * max((len(samples) - self._reach) // (_PAIRS * advance) + 1, 0)
+        out = np.empty(2 * pairs, np.float32)
+        if pairs:
+            self._loop(samples.ctypes.data, self._taps_address, out.ctypes.data, pairs, self._length, advance)
         return out

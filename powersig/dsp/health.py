@@ -1,5 +1,6 @@
 """Health checks: the reasons why a stretch of a recording cannot be judged."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,6 +16,7 @@ _MAX_STUCK_SHARE = 0.2
 MAX_HUM_SHARE = 0.5
 _FLOOR_BANDS_HZ = (2.5e3, 10e3, 15e3)  # the slowest probe still passes the last
 _MAX_FLOOR_FALL = 10**0.4  # 4 dB
+_MAX_NEAR_CORRELATION = 0.35
 _SHARES = np.array([0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99])
 _GAUSSIAN = np.array([-2.326, -1.645, -0.674, 0, 0.674, 1.645, 2.326])
 
@@ -68,7 +70,8 @@ def check_invalid(share: float, sensor: Sensor) -> Problem | None:
 
 def check_flat(excerpts: Floats) -> Problem | None:
     """Check for a sensor that is stuck, given runs of raw samples as rows."""
-    stuck = float((excerpts == excerpts[:, :1]).all(axis=1).mean())
+    suspects = excerpts[excerpts[:, -1] == excerpts[:, 0]] if excerpts.size > 10_000 else excerpts  # few, as a rule
+    stuck = np.count_nonzero((suspects == suspects[:, :1]).all(axis=1)) / len(excerpts)
     if stuck > _MAX_STUCK_SHARE:
         return Problem("flat", f"the signal is constant for {stuck:.0%} of the time; is the sensor stuck or off?")
     return None
@@ -76,20 +79,20 @@ def check_flat(excerpts: Floats) -> Problem | None:
 
 def check_clipping(samples: Floats, overrange_share: float) -> Problem | None:
     """Check for samples that are marked as over range or that pile up at either extreme."""
-    share = max(overrange_share, _piled_up(samples) + _piled_up(-samples))
+    share = max(overrange_share, _piled_up(samples, np.max) + _piled_up(samples, np.min))
     if share > _MAX_CLIPPED_SHARE:
         return Problem("clipped", f"{share:.1%} of the samples are at the limit of the range; record with a wider one")
     return None
 
 
-def _piled_up(samples: Floats) -> float:
-    at_top = samples == samples.max()
+def _piled_up(samples: Floats, extreme: Callable[[Floats], object]) -> float:
+    at_top = samples == extreme(samples)
     count = int(np.count_nonzero(at_top))
     if count <= _MAX_CLIPPED_SHARE / 10 * samples.size or count == samples.size:
         return 0.0
     # A coarse converter also puts many samples on its top level, but about as many on the level below.
     others = samples[~at_top]
-    return count / samples.size if count > 3 * np.count_nonzero(others == others.max()) else 0.0
+    return count / samples.size if count > 3 * np.count_nonzero(others == extreme(others)) else 0.0
 
 
 def check_hum(slow: Spectrum, variance: float) -> Problem | None:
@@ -143,5 +146,10 @@ def is_gaussian(picks: Floats) -> bool:
 
 def has_no_rhythm(loudness: Floats) -> bool:
     """Whether a 2 ms envelope is as uncorrelated as that of noise. A measured idle H200 has 0.2 at one frame."""
+    if len(loudness) <= 100:
+        return False
+    centred = loudness - loudness.mean()
+    if centred[1:] @ centred[:-1] > _MAX_NEAR_CORRELATION * (centred @ centred):  # which settles it for most work
+        return False
     correlation = autocorrelation(loudness)
-    return len(correlation) > 100 and float(correlation[10:].max()) < 0.15 and float(correlation[1:10].max()) < 0.35
+    return float(correlation[10:].max()) < 0.15 and float(correlation[1:10].max()) < _MAX_NEAR_CORRELATION

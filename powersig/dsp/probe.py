@@ -10,7 +10,7 @@ from powersig.dsp import health
 from powersig.dsp.backlog import Backlog
 from powersig.dsp.coupling import high_pass, passes_dc
 from powersig.dsp.front_end import FrontEnd, Window
-from powersig.dsp.half import all_finite, widen
+from powersig.dsp.half import widen, working_type
 from powersig.dsp.mains import NOTES, Hum, find_hum
 from powersig.dsp.resample import Resampler
 from powersig.dsp.spectrum import Spectrum, frames, mean_periodogram
@@ -51,11 +51,13 @@ class ProbeConditioner:
         self._last: float | None = None
 
     def push(self, block: Block) -> Floats:
-        samples = block.samples if all_finite(block.samples) else self._bridge(block.samples)
+        samples = block.samples
+        if (ready := self._resampler.push_if_finite(samples)) is None:
+            ready = self._resampler.push(samples := self._bridge(samples))
         self._last = float(samples[-1])
         self._keep_excerpts(samples)
         self._position += len(samples)
-        return self._resampler.push(samples)
+        return ready
 
     def finish(self) -> Floats:
         return self._resampler.finish()
@@ -105,7 +107,8 @@ class ProbeConditioner:
         invalid, overrange = (_count(each, own) - each[own.start] for each in (self._invalid, self._overrange))
         self._excerpts.forget(periods.start * self._length)
         excerpts = frames(self._excerpts.take(periods.start * self._length, periods.stop * self._length), self._length)
-        brief = widen(excerpts[:, :_HEALTH_EXCERPT])
+        brief = excerpts[:, :_HEALTH_EXCERPT]
+        brief = brief if brief.dtype == working_type(brief) else widen(brief)
 
         clipped = health.check_clipping(brief, overrange / raw_count)
         unusable = health.check_invalid(invalid / raw_count, "probe")

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from powersig.dsp.half import widen, working_type
+from powersig.dsp.half import all_finite, widen, working_type
 from powersig.dsp.half_filter import HalfDecimator, compiled_loop
 from powersig.trace import Floats
 
@@ -131,7 +131,7 @@ def _stage(rate_hz: float, ratio: Fraction, low_pass: LowPass, samples: Floats) 
     if samples.dtype == np.float16 and ratio.denominator == 1 and ratio >= 8 and (compiled := compiled_loop()):
         lead = math.ceil(low_pass.half_width_s * rate_hz)
         taps = low_pass.weights(np.arange(-lead, lead + 1) / rate_hz)
-        return HalfDecimator(compiled[0], taps / taps.sum(), ratio.numerator)
+        return HalfDecimator(compiled, taps / taps.sum(), ratio.numerator)
     return _Stage(_bands(rate_hz, ratio, low_pass, working_type(samples)))
 
 
@@ -188,11 +188,25 @@ class Resampler:
         """Take the next samples and return the output that is ready, which may be none."""
         if not self._plan:
             return widen(samples)
+        return self._passed_on(self._first_stage(samples).push(samples), len(samples))
+
+    def push_if_finite(self, samples: Floats) -> Floats | None:
+        """The same for samples that may not all be finite. If they are not, nothing is taken and this gives None."""
+        if self._plan and isinstance(first := self._first_stage(samples), HalfDecimator):
+            filtered = first.push_if_finite(samples)
+            return None if filtered is None else self._passed_on(filtered, len(samples))
+        return self.push(samples) if all_finite(samples) else None
+
+    def _first_stage(self, samples: Floats) -> _Stage | HalfDecimator:
         if not self._stages:
             first, *later = self._plan
             self._stages = [_stage(*first, samples), *(_Stage(_bands(*step, working_type(samples))) for step in later)]
-        self._received += len(samples)
-        for stage in self._stages:
+        return self._stages[0]
+
+    def _passed_on(self, samples: Floats, received: int) -> Floats:
+        """Take the first stage's output through the others."""
+        self._received += received
+        for stage in self._stages[1:]:
             samples = stage.push(samples)
         ready = self._join(samples)
         # The end is mirrored from the last sound outputs, so those wait too.

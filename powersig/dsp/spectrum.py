@@ -91,6 +91,12 @@ def frames(samples: Floats, length: int) -> Floats:
     return samples[: len(samples) // length * length].reshape(-1, length)
 
 
+def overlapping(samples: Floats, length: int) -> Floats:
+    """View every run of `length` samples as a row, as `sliding_window_view` does at ten times the cost."""
+    samples = np.ascontiguousarray(samples)
+    return np.ndarray((len(samples) - length + 1, length), samples.dtype, samples, strides=samples.strides * 2)
+
+
 def envelope(samples: Floats, rate_hz: float) -> Floats:
     """The standard deviation of each 2 ms frame, as float64."""
     centred = widen(frames(samples, round(rate_hz * FRAME_S)))
@@ -100,6 +106,6 @@ def envelope(samples: Floats, rate_hz: float) -> Floats:
 
 def autocorrelation(values: Floats) -> Floats:
     """The biased autocorrelation of the values minus their mean, over its value at lag 0. Zeros for a constant."""
-    size = 1 << (2 * len(values) - 1).bit_length()
+    size = min(factor << ((2 * len(values) - 1) // factor).bit_length() for factor in (1, 3, 5))
     sums = np.fft.irfft(np.abs(np.fft.rfft(values - values.mean(), size)) ** 2, size)[: len(values)]
     return np.asarray(sums / sums[0] if sums[0] > 0 else sums)

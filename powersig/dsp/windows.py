@@ -5,6 +5,7 @@ from functools import partial
 
 from powersig.dsp import health
 from powersig.dsp.backlog import Backlog
+from powersig.dsp.digest import DigestingConditioner
 from powersig.dsp.front_end import Conditioner, FrontEnd, Window
 from powersig.dsp.meter import MeterWindows
 from powersig.dsp.probe import ProbeConditioner
@@ -106,6 +107,8 @@ class _Segment:
         return self._time_s(self._covered), self._time_s(end)
 
     def _cut(self, start: int) -> Window:
+        if isinstance(self._conditioner, DigestingConditioner):
+            return self._conditioner.window_of(self._backlog, start, self._time_s(start))
         return self._conditioner.window(self._backlog.take(start, start + self._length), start, self._time_s(start))
 
     def _time_s(self, position: int) -> float:

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
@@ -15,6 +16,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet, features_of
 from powersig.features.meter import MeterFeatures
 from powersig.features.rolling import rolled
+from powersig.features.structure import structure_features, without_structure
 from powersig.trace import Block, Trace
 
 _BATCH_SAMPLES = 1 << 16  # of a meter's windows; more would leave the cache
@@ -25,6 +27,7 @@ class WindowFeatures:
     """The features of one window, empty if there are none. With a `problem`, they are not fit to be judged.
 
     `raw_rate_hz` is how fast its samples came, or 0 where that is not known. Noise that is `coloured` is no idle GPU's.
+    `deferred` computes any features that were put off, and holds the window's samples meanwhile.
     """
 
     start_s: float
@@ -34,6 +37,13 @@ class WindowFeatures:
     noise_only: bool = False
     raw_rate_hz: float = field(default=0.0, compare=False)
     coloured: bool = False
+    deferred: Callable[[], Mapping[str, float]] | None = field(default=None, compare=False, repr=False)
+
+    def completed(self) -> "WindowFeatures":
+        """The same with all its features."""
+        if self.deferred is None:
+            return self
+        return _checked(replace(self, features={**self.features, **self.deferred()}, deferred=None))
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,8 @@ class Windowing:
     """How a trace is cut, as for a `Cutter`, and what is computed of each window.
 
     With `needed`, only those features are sure to be there, and any of `structure`, which lets windows that overlap
-    share work. `front_end` stands in for the set's own.
+    share work. `front_end` stands in for the set's own. With `defer`, those of `structure` wait until a window is
+    `completed`.
     """
 
     feature_set: FeatureSet
@@ -71,6 +82,7 @@ class Windowing:
     cover_end: bool = False
     needed: Collection[str] | None = None
     front_end: FrontEnd | None = None
+    defer: bool = False
 
 
 class Extractor:
@@ -80,6 +92,8 @@ class Extractor:
         self._trace, self._set, condition = trace, windowing.feature_set, None
         if windowing.needed is not None:
             self._set, condition = rolled(self._set, windowing.needed)
+        whole, self._set = self._set, without_structure(self._set) if windowing.defer else self._set
+        self._defers = self._set is not whole
         self._cutter = Cutter(
             trace,
             windowing.front_end or self._set.front_end,
@@ -124,7 +138,13 @@ class Extractor:
         while batch := list(islice(windows, size)):
             self.windows += len(batch)
             self._repairs.update(note for window in batch for note in window.notes)
-            yield from _meter_features(batch, chosen) if is_batched else (window_features(batch[0], chosen),)
+            yield from _meter_features(batch, chosen) if is_batched else (self._single(batch[0]),)
+
+    def _single(self, window: Window) -> WindowFeatures:
+        found = window_features(window, self._set)
+        if self._defers and not found.problem:
+            return replace(found, deferred=cache(partial(structure_features, window)))
+        return found
 
 
 def extract(
@@ -183,8 +203,12 @@ def window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
         cause = f"did not compute {', '.join(missing)}"
         raise InputError(f"feature set {feature_set.name}", cause, "Return a value for each of its `names`")
     features = {name: computed[name] for name in feature_set.names}
-    if undefined := [name for name, value in features.items() if not math.isfinite(value)]:
+    about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
+    return _checked(WindowFeatures(window.start_s, window.end_s, features, *about))
+
+
+def _checked(window: WindowFeatures) -> WindowFeatures:
+    if undefined := [name for name, value in window.features.items() if not math.isfinite(value)]:
         problem = Problem("non-finite", f"{', '.join(undefined)} cannot be computed")
         return WindowFeatures(window.start_s, window.end_s, {}, problem)
-    about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
-    return WindowFeatures(window.start_s, window.end_s, features, *about)
+    return window

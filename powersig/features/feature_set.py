@@ -65,7 +65,7 @@ class FeatureSet:
 
 def features_of(columns: tuple[Column, ...]) -> tuple[str, ...]:
     """The features that some columns are made from, each once."""
-    return tuple(dict.fromkeys(name for column in columns for name in (*column.times, *column.over)))
+    return tuple({name: None for column in columns for name in column.times + column.over})
 
 
 def plain_columns(names: tuple[str, ...], scales: Mapping[str, Scale]) -> tuple[Column, ...]:

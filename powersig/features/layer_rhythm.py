@@ -47,15 +47,19 @@ class LayerRhythm:
 
 def similarity(rows: Floats) -> Floats:
     """For each row and each lag k up to half its length: 2 sum(x[n] x[n+k]) / sum(x[n]^2 + x[n+k]^2), mean removed."""
-    length = rows.shape[1]
-    centred = rows - rows.mean(axis=1, keepdims=True)
-    size = length * 3 // 2
-    spectra = np.fft.rfft(centred, size, norm="ortho")
-    products = np.fft.irfft(spectra.real**2 + spectra.imag**2, size, norm="ortho")[:, : length // 2] * size**0.5
-    squares = centred * centred
-    left_out = np.cumsum((squares + squares[:, ::-1])[:, : length // 2 - 1], axis=1)
-    energy = 2 * squares.sum(axis=1, keepdims=True) - np.pad(left_out, ((0, 0), (1, 0)))
-    return np.asarray(2 * products / np.maximum(energy, 1e-20))
+    count, length = rows.shape
+    size, lags = length * 3 // 2, length // 2
+    # NumPy transforms several rows at once only if it does not have to pad them itself.
+    padded = np.zeros((count, size), rows.dtype)
+    centred = np.subtract(rows, rows.mean(axis=1, keepdims=True), out=padded[:, :length])
+    spectra = np.fft.rfft(padded, norm="ortho")
+    spectra *= spectra.conj()
+    products = np.fft.irfft(spectra, size, norm="ortho")[:, :lags] * (2 * size**0.5)
+    squares, energy = centred * centred, np.zeros((count, lags), rows.dtype)
+    np.cumsum(squares[:, : lags - 1] + squares[:, :-lags:-1], axis=1, out=energy[:, 1:])
+    np.subtract(2 * squares.sum(axis=1, keepdims=True), energy, out=energy)
+    products /= np.maximum(energy, 1e-20, out=energy)
+    return np.asarray(products)
 
 
 def find_rhythm(samples: Floats, rate_hz: float, dips: Sequence[Dip]) -> LayerRhythm:

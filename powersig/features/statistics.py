@@ -18,8 +18,12 @@ def moments(values: Floats) -> tuple[float, float, float]:
 
 def percentiles(values: Floats, percents: tuple[float, ...]) -> list[float]:
     """Linearly interpolated percentiles. `numpy.percentile` gives the same, but imports 10 ms of code to do so."""
-    positions = np.array(percents) / 100 * (len(values) - 1)
-    return [float(value) for value in np.interp(positions, np.arange(len(values)), np.sort(values))]
+    ordered, found = np.sort(values), []
+    for percent in percents:
+        below, beyond = divmod(percent / 100 * (len(values) - 1), 1)
+        low = float(ordered[int(below)])
+        found.append(low + (float(ordered[int(below) + 1]) - low) * beyond if beyond else low)
+    return found
 
 
 def repetition(correlation: Floats) -> tuple[float, int]:

@@ -6,8 +6,10 @@ as they are and reversed. Inference matches itself as it is, at any batch.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.features.statistics import percentiles
 from powersig.features.structure.octaves import Octaves
@@ -19,8 +21,8 @@ _PERIODS, _FEWEST = 40, 6
 _CLEAR = 0.6  # the least similarity of a frame to itself a period later
 _COMMON = 0.25  # the share of its frames that have to be clear for the finest scale to count
 _SHIFTS = 96
-_TURNS = np.exp(2j * np.pi * ORDERS[:, None] * np.arange(_SHIFTS) / _SHIFTS)
-_BASIS = np.vstack([_TURNS.real, -_TURNS.imag]).astype(np.float32)
+# Complex numbers lie in memory as pairs of real ones, so the real part of a product is a real dot product.
+_BASIS = np.exp(-2j * np.pi * np.arange(_SHIFTS)[:, None] * ORDERS / _SHIFTS).astype(np.complex64).view(np.float32)
 _TRAITS = (
     *("clear", "forwards_p10", "forwards_p50", "gain_p50", "gain_p75", "gain_p95", "unlike_backwards", "unlike_gain"),
     *("odd_forwards", "odd_gain", "symmetry", "runs", "pace_spread", "pace_step"),
@@ -42,7 +44,7 @@ def _describe_scale(octaves: Octaves, rhythms: Rhythms | None) -> list[float]:
     chosen = clear[np.linspace(0, len(clear) - 1, min(len(clear), _PERIODS)).astype(np.intp)]
     shapes, paces = period_shapes(octaves, rhythms, chosen).astype(np.complex64), np.log(rhythms.lags[chosen])
     forwards, backwards = _matches(shapes, shapes.conj()), _matches(shapes, shapes)
-    one, other = np.triu_indices(len(chosen), 1)
+    one, other = _pairs(len(chosen), 1)
     alike, gains = forwards[one, other], (backwards - forwards)[one, other]
     low, middle = percentiles(alike, (10, 50))
     unlike = np.argsort(alike, kind="stable")[: len(alike) // 4]
@@ -60,5 +62,13 @@ def _describe_scale(octaves: Octaves, rhythms: Rhythms | None) -> list[float]:
 
 def _matches(shapes: Harmonics, others: Harmonics) -> Floats:
     """The best circular correlation of each period with each other: conjugated as it is, and if not, reversed."""
-    products = (shapes[:, None] * others).reshape(-1, len(ORDERS))
-    return np.asarray((_BASIS.T @ np.hstack([products.real, products.imag]).T).max(axis=0).reshape(len(shapes), -1))
+    one, other = _pairs(len(shapes), 0)
+    matches = np.empty((len(shapes), len(shapes)), np.float32)
+    products = np.ascontiguousarray(shapes[one] * others[other], np.complex64)
+    matches[one, other] = matches[other, one] = (_BASIS @ products.view(np.float32).T).max(axis=0)
+    return matches
+
+
+@cache
+def _pairs(count: int, least_apart: int) -> tuple[NDArray[np.intp], ...]:
+    return np.triu_indices(count, least_apart)

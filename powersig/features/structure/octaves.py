@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +61,12 @@ def halve(load: Floats, power: Floats) -> tuple[Floats, Floats]:
     """Join frames in pairs. What differs within each pair becomes one more octave."""
     stop = len(load) // 2 * 2
     first, second = load[:stop:2], load[1:stop:2]
-    return (first + second) / 2, np.vstack([(power[:, :stop:2] + power[:, 1:stop:2]) / 2, (first - second) ** 2 / 4])
+    joined = np.empty((len(power) + 1, stop // 2), np.result_type(load, power))
+    np.add(power[:, :stop:2], power[:, 1:stop:2], out=joined[:-1])
+    np.square(first - second, out=joined[-1])
+    joined[-1] *= 0.5
+    joined *= 0.5
+    return (first + second) * 0.5, joined
 
 
 def _restored(samples: Floats) -> Floats:
@@ -69,13 +74,37 @@ def _restored(samples: Floats) -> Floats:
 
     A probe may be clamped on either way round, so the sign is chosen to make the skewness of the samples negative.
     """
-    centred = samples.astype(np.float64) - samples.mean()
+    centred = samples.astype(np.float64)
+    centred -= samples.mean()
+    load = centred * centred
+    sign = -1 if load @ centred > 0 else 1
+    # Two arrays serve throughout, as fresh ones of this size cost more than the arithmetic.
     turn = 2 * np.pi * COIL_CORNER_HZ / RATE_HZ
-    load = centred * (1 - turn / 2) + turn * np.cumsum(centred)
-    ramp = np.linspace(-1, 1, len(load))  # the integral of an offset
-    load -= load.mean() + ramp * (ramp @ load / (ramp @ ramp))
-    sign = -1 if (centred * centred) @ centred > 0 else 1
-    return np.asarray(load * (sign / (load.std() + TINY)), np.float32)
+    np.cumsum(centred, out=load)
+    load *= turn / (1 - turn / 2)
+    load += centred
+    ramp = _ramp(len(load))  # the integral of an offset
+    load -= np.multiply(ramp, ramp @ load, out=centred)
+    load -= load.mean()
+    load *= sign / (math.sqrt(load @ load / len(load)) + TINY / (1 - turn / 2))
+    return np.asarray(load, np.float32)
+
+
+@lru_cache(maxsize=2)
+def _ramp(length: int) -> Floats:
+    """A straight line with zero mean and unit norm."""
+    ramp = np.linspace(-1, 1, length)
+    return np.asarray(ramp / np.linalg.norm(ramp))
+
+
+def band_sums(power: Floats, firsts: tuple[int, ...]) -> Floats:
+    """Add up the octaves from each of `firsts` to the next, as `numpy.add.reduceat` does far more slowly."""
+    return np.asarray(_members(firsts, len(power)) @ power)
+
+
+@lru_cache(maxsize=64)
+def _members(firsts: tuple[int, ...], octaves: int) -> Floats:
+    return np.add.reduceat(np.eye(octaves, dtype=np.float32), firsts)
 
 
 def loud_frames(power: Floats) -> NDArray[np.bool_]:
@@ -90,10 +119,16 @@ def relative_log(power: Floats, floor: float) -> Floats:
     return np.asarray(np.log(power / (power.mean(axis=-1, keepdims=True) + TINY**2) + floor))
 
 
+def deviation(values: Floats) -> float:
+    """The standard deviation of a series, at a third of the cost of `numpy.std`."""
+    centred = values - values.sum() / len(values)
+    return math.sqrt(float(centred @ centred) / len(values))
+
+
 def skewness(values: Floats) -> float:
     """The third moment about zero over the second to the power 1.5."""
     squares = values * values
-    return float(squares @ values) / len(values) / math.pow(float(squares.mean()) + TINY, 1.5)
+    return float(squares @ values) / len(values) / math.pow(float(squares.sum()) / len(values) + TINY, 1.5)
 
 
 def cosine(first: Floats, second: Floats) -> float:
@@ -105,4 +140,5 @@ def cosine(first: Floats, second: Floats) -> float:
 
 def vertex(before: Floats, at: Floats, after: Floats) -> Floats:
     """Where the parabola through a peak and its neighbours is highest, in samples from the peak."""
-    return np.asarray(np.clip((before - after) / (2 * np.minimum(before - 2 * at + after, -1e-6)), -0.5, 0.5))
+    offsets = (before - after) / (2 * np.minimum(before - 2 * at + after, -1e-6))
+    return np.asarray(np.minimum(np.maximum(offsets, -0.5), 0.5))

@@ -7,11 +7,12 @@ rhythms, but those match as they are.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from powersig.dsp.spectrum import overlapping
 from powersig.features.statistics import percentiles
 from powersig.features.structure.octaves import RATE_HZ, TINY, Octaves, cosine
 from powersig.features.structure.rhythm import FRAME, Mask, Rhythms
@@ -20,8 +21,11 @@ from powersig.trace import Floats
 ABSENT = -2.0  # stands for every number of a pair or a layer that is not there
 _POINTS = 64
 ORDERS = np.arange(1, 24)  # the harmonics that describe a period
+_LIFT = ORDERS**0.35  # the lowest harmonics alone would match anything
+_PHASES = np.arange(_POINTS) / _POINTS - 0.5
 _EXAMPLES = 10
 _SHIFTS = (2, 4, 6, 9, 12, 16, 21, 26)  # of a layer's 64 points
+_SHIFTED = np.arange(_POINTS) - np.array(_SHIFTS)[:, None]
 _PAIR_NAMES = (
     *(f"passes{{}}_{name}" for name in ("strength", "fast_ms", "ratio", "fast_share", "slow_share", "layers_ratio")),
     *(f"passes{{}}_{name}" for name in ("fast_clarity", "slow_clarity", "fast_as_slow", "slow_as_fast", "alike")),
@@ -39,38 +43,46 @@ NAMES = (*(name.format(rank) for rank in (1, 2) for name in _PAIR_NAMES), *_LAYE
 Harmonics = NDArray[np.complex128]
 
 
+class _Pair(NamedTuple):
+    """The two rhythms of a scale, the faster first: their frames, their mean periods and their mean curves.
+
+    `repeats` is how well the frames of each (rows) repeat at each period (columns).
+    """
+
+    rhythms: Rhythms
+    groups: list[Mask]
+    lags: list[float]
+    curves: list[Floats]
+    repeats: Floats
+    strength: float
+
+
 def describe(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
     """Compute `NAMES`, for the two scales with the strongest pairs of rhythms and the one with the clearest rhythm."""
-    paired = sorted((each for each in scales if each.second.sum() >= 2), key=_strength, reverse=True)[:2]
-    pairs = [value for each in paired for value in _describe_pair(octaves, each)]
+    paired = [_pair(each) for each in scales if np.count_nonzero(each.second) >= 2]
+    paired.sort(key=lambda each: each.strength, reverse=True)
+    pairs = [value for each in paired[:2] for value in _describe_pair(octaves, each)]
     return [*pairs, *[ABSENT] * (2 * len(_PAIR_NAMES) - len(pairs)), *_describe_layer(octaves, scales)]
 
 
-def _by_pace(rhythms: Rhythms) -> list[Mask]:
-    return sorted((rhythms.first, rhythms.second), key=lambda frames: float(rhythms.lags[frames].mean()))
+def _pair(rhythms: Rhythms) -> _Pair:
+    """It is strong if both rhythms are common, and each keeps its own period and not the other's."""
+    groups = [rhythms.first, rhythms.second]
+    first_share, second_share = (np.count_nonzero(frames) / len(frames) for frames in groups)
+    lags = [float(rhythms.lags[frames].mean()) for frames in groups]
+    if lags[1] < lags[0]:
+        groups, lags = groups[::-1], lags[::-1]
+    curves = [rhythms.curves[frames].mean(axis=0) for frames in groups]
+    repeats = np.array([[curve[round(lag)] for lag in lags] for curve in curves])
+    exclusive = sum(max(float(repeats[n, n] - max(repeats[n, 1 - n], 0)), 0) for n in (0, 1))
+    return _Pair(rhythms, groups, lags, curves, repeats, second_share**0.5 * first_share**0.25 * exclusive)
 
 
-def _repeats(rhythms: Rhythms) -> Floats:
-    """How well the fast and the slow frames (rows) repeat at the fast and the slow period (columns)."""
-    groups = _by_pace(rhythms)
-    lags = [round(float(rhythms.lags[frames].mean())) for frames in groups]
-    return np.array([rhythms.curves[frames][:, lags].mean(axis=0) for frames in groups])
-
-
-def _strength(rhythms: Rhythms) -> float:
-    """Both rhythms are common, and each keeps its own period and not the other's."""
-    repeats = _repeats(rhythms)
-    exclusive = np.maximum(repeats.diagonal() - np.maximum(repeats[:, ::-1].diagonal(), 0), 0).sum()
-    return float(rhythms.second.mean() ** 0.5 * rhythms.first.mean() ** 0.25 * exclusive)
-
-
-def _describe_pair(octaves: Octaves, rhythms: Rhythms) -> list[float]:
-    groups = fast, slow = _by_pace(rhythms)
-    fast_lag, slow_lag = (float(rhythms.lags[frames].mean()) for frames in groups)
-    ratio, repeats = slow_lag / fast_lag, _repeats(rhythms)
-    fast_curve, slow_curve = (rhythms.curves[frames].mean(axis=0) for frames in groups)
+def _describe_pair(octaves: Octaves, pair: _Pair) -> list[float]:
+    rhythms, groups, (fast_lag, slow_lag), (fast_curve, slow_curve), repeats, strength = pair
+    (fast, slow), ratio = groups, slow_lag / fast_lag
     lags = np.arange(1, int(len(fast_curve) / ratio))
-    rows = sliding_window_view(octaves.load[rhythms.scale], FRAME)
+    rows = overlapping(octaves.load[rhythms.scale], FRAME)
     fast_rows, slow_rows = (rows[rhythms.starts[frames]] for frames in groups)
     fast_power, slow_power = (float(each.var(axis=1).mean()) + TINY for each in (fast_rows, slow_rows))
     forward, backward = (_layer(octaves, rhythms, frames) for frames in groups)
@@ -78,7 +90,7 @@ def _describe_pair(octaves: Octaves, rhythms: Rhythms) -> list[float]:
     forwards, backwards = (float(_waveform(forward * each, 128).max()) * 64 for each in (backward.conj(), backward))
     (fast_skew, fast_arrow), (slow_skew, slow_arrow) = _asymmetry(forward), _asymmetry(backward)
     return [
-        *(_strength(rhythms), _milliseconds(fast_lag, rhythms.scale), ratio, fast.mean(), slow.mean()),
+        *(strength, _milliseconds(fast_lag, rhythms.scale), ratio, fast.mean(), slow.mean()),
         slow.sum() / fast.sum() / ratio,
         *(rhythms.peaks[fast].mean(), rhythms.peaks[slow].mean(), repeats[0, 1], repeats[1, 0]),
         cosine(fast_curve[1:], slow_curve[1:]),
@@ -129,14 +141,11 @@ def _milliseconds(lag: float, scale: int) -> float:
 def period_shapes(octaves: Octaves, rhythms: Rhythms, chosen: NDArray[np.intp]) -> Harmonics:
     """For each chosen frame, the harmonics of the period in its middle, with unit norm."""
     finer = max(rhythms.scale - 2, 0)
-    places = (
-        rhythms.starts[chosen, None] + FRAME / 2 + rhythms.lags[chosen, None] * (np.arange(_POINTS) / _POINTS - 0.5)
-    )
+    places = rhythms.starts[chosen, None] + FRAME / 2 + rhythms.lags[chosen, None] * _PHASES
     places *= 2 ** (rhythms.scale - finer)
     load, whole = octaves.load[finer], places.astype(np.intp)
-    periods = load[whole] + (load[whole + 1] - load[whole]) * (places - whole)
-    # The lowest harmonics alone would match anything, so the higher ones are lifted.
-    spectra = np.fft.rfft(periods)[:, ORDERS] * ORDERS**0.35
+    below = load[whole]
+    spectra = np.fft.rfft(below + (load[whole + 1] - below) * (places - whole))[:, 1 : len(ORDERS) + 1] * _LIFT
     return np.asarray(spectra / (np.linalg.norm(spectra, axis=1, keepdims=True) + TINY))
 
 
@@ -150,12 +159,14 @@ def _layer(octaves: Octaves, rhythms: Rhythms, frames: Mask) -> Harmonics:
 
 
 def _waveform(harmonics: Harmonics, points: int) -> Floats:
-    return np.fft.irfft(np.insert(harmonics, 0, 0, axis=-1), points)
+    spectra = np.zeros((*harmonics.shape[:-1], points // 2 + 1), harmonics.dtype)
+    spectra[..., 1 : len(ORDERS) + 1] = harmonics
+    return np.fft.irfft(spectra, points)
 
 
 def _asymmetry(layer: Harmonics) -> tuple[float, Floats]:
     """A layer's skewness, and the part of its third moments that changes sign when it is played backwards."""
     wave = _waveform(layer, _POINTS)
-    wave /= wave.std() + TINY
-    shifted = wave[np.arange(_POINTS) - np.array(_SHIFTS)[:, None]]
-    return float(np.mean(wave**3)), (shifted @ wave**2 - shifted**2 @ wave) / _POINTS
+    wave /= math.sqrt(wave @ wave / _POINTS) + TINY  # it has no mean
+    shifted, squares = wave[_SHIFTED], wave * wave
+    return float(squares @ wave) / _POINTS, (shifted @ squares - shifted**2 @ wave) / _POINTS

@@ -7,7 +7,7 @@ backward pass has two products for each of the forward pass's, and its pulses gr
 import numpy as np
 
 from powersig.features.statistics import percentiles
-from powersig.features.structure.octaves import TINY, Octaves, cosine, skewness
+from powersig.features.structure.octaves import TINY, Octaves, cosine, deviation, skewness
 from powersig.trace import Floats
 
 _SERIES = ("high", "low", "swing")
@@ -53,12 +53,13 @@ def _describe_series(values: Floats) -> list[float]:
     bins = ((values - values.min()) * (_BINS_PER_OCTAVE / np.log(2))).astype(np.intp)
     weights = np.bincount(bins, np.exp(centred / 2), 2 * _BINS_PER_OCTAVE)
     shares = weights / weights.sum()
+    spread = deviation(centred) + TINY
     peaks = shares - np.convolve(shares, np.ones(5) / 5, "same")
     return [
         *(median, median - p10, p90 - median, p99 - p90),
         *(cosine(centred[lag:], centred[:-lag]) for lag in (1, 2)),
         -float(shares @ np.log(shares + TINY)),
         cosine(peaks[_BINS_PER_OCTAVE:], peaks[:-_BINS_PER_OCTAVE]),
-        *(float(each.std() / (centred.std() + TINY)) for each in means),
+        *(deviation(each) / spread for each in means),
         *(skewness(each[run:] - each[:-run]) for each, run in zip(means, _RUNS, strict=True)),
     ]

@@ -7,9 +7,9 @@ function that is nearly the highest.
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from powersig.dsp.spectrum import frames, overlapping
 from powersig.features.layer_rhythm import commonest, similarity
 from powersig.features.structure.octaves import TINY, Octaves, loud_frames, vertex
 from powersig.trace import Floats
@@ -51,16 +51,12 @@ class Rhythms:
 def find_rhythms(octaves: Octaves, scale: int) -> Rhythms:
     hop = FRAME // 2 if scale < 4 else FRAME // 4
     starts = _loud_starts(octaves, scale, hop)
-    rows = sliding_window_view(octaves.load[scale], FRAME)[starts]
+    load = octaves.load[scale]
     # Without this emphasis, a slow change of load would hide the layers.
-    curves = similarity(np.hstack([rows[:, :1] / 2, rows[:, 1:] - rows[:, :-1] / 2]))
-    before, inner, after = curves[:, :-2], curves[:, 1:-1], curves[:, 2:]
-    is_peak = (inner > before) & (inner >= after) & np.logical_or.accumulate(inner < 0, axis=1)
-    offsets = vertex(before, inner, after)
-    heights = np.maximum(inner - (before - after) * offsets / 4, 0) * is_peak
-    peaks = heights.max(axis=1)
-    chosen = (heights >= _NEARLY * peaks[:, np.newaxis]).argmax(axis=1)
-    lags = chosen + 1 + offsets[np.arange(len(chosen)), chosen]
+    rows = overlapping(np.append(load[:1], load[1:] - load[:-1] * 0.5), FRAME)[starts]
+    rows[:, 0] = load[starts] * 0.5
+    curves = similarity(rows)
+    lags, peaks = _periods(curves)
     clear = (peaks > _CLEAR) & (lags > (5 if scale else 2))  # a finer scale measures shorter lags better
     first = second = commonest(lags, clear)
     if first.any():
@@ -72,11 +68,30 @@ def find_rhythms(octaves: Octaves, scale: int) -> Rhythms:
     return Rhythms(scale, hop, starts, curves, lags, peaks, first, second)
 
 
+def _periods(curves: Floats) -> tuple[Floats, Floats]:
+    """Each frame's period, and its best similarity at a peak beyond the first fall below zero."""
+    (count, width), flat = curves.shape, curves.ravel()
+    is_below = curves < 0
+    is_below[:, -1] = True
+    is_peak = np.arange(width) >= is_below.argmax(axis=1)[:, np.newaxis]
+    is_peak[:, 0] = is_peak[:, -1] = False
+    is_peak.ravel()[1:-1] &= (flat[1:-1] > flat[:-2]) & (flat[1:-1] >= flat[2:])
+    at, heights = np.flatnonzero(is_peak), np.zeros_like(curves)
+    before, top, after = flat[at - 1], flat[at], flat[at + 1]
+    heights.ravel()[at] = np.maximum(top - (before - after) * vertex(before, top, after) / 4, 0)
+    firsts = np.arange(count) * width
+    peaks = heights.ravel()[firsts + heights.argmax(axis=1)]
+    chosen = np.maximum((heights >= _NEARLY * peaks[:, np.newaxis]).argmax(axis=1), 1)
+    at = firsts + chosen
+    return chosen + vertex(flat[at - 1], flat[at], flat[at + 1]), peaks
+
+
 def _loud_starts(octaves: Octaves, scale: int, hop: int) -> NDArray[np.intp]:
     """Frames that are loud in both halves. Of too many, the briefest are kept in a row and the others evenly."""
     cells = octaves.power[scale + 3][scale:].sum(axis=0)  # of eight samples each
-    halves = sliding_window_view(cells, FRAME // 8)[:: hop // 8].reshape(-1, 2, FRAME // 16)
-    power = halves.mean(axis=2).min(axis=1)
+    hops, apart = frames(cells, hop // 8) @ np.ones(hop // 8, cells.dtype), FRAME // 2 // hop
+    halves = hops if apart == 1 else hops[:-1] + hops[1:]
+    power = np.minimum(halves[:-apart], halves[apart:])
     kept = np.flatnonzero(power >= 0.3 * power[loud_frames(power)].min())
     if (extra := len(kept) - _MOST_FRAMES) > 0:
         evenly = np.linspace(0, len(kept) - 1, _MOST_FRAMES).astype(int)

@@ -10,7 +10,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.features.structure.octaves import PAUSE_SCALE, RATE_HZ, TINY, Octaves, cosine, halve, relative_log, vertex
+from powersig.features.structure.octaves import (
+    PAUSE_SCALE,
+    RATE_HZ,
+    TINY,
+    Octaves,
+    band_sums,
+    cosine,
+    halve,
+    relative_log,
+    vertex,
+)
 from powersig.trace import Floats
 
 _SCALE = 3  # frames of 0.32 ms
@@ -20,6 +30,8 @@ _TRACKS = ("fast", "slow", "tilt", "load")
 _TRAITS = ("spread", "smoothness", "skew", "wave1", "wave2", "wave3", "wave4")
 # The shares of a step that its forward and backward passes may take. The first is an even mirror, as a U-Net has.
 _PASSES = np.array([(0.48, 0.48), (0.40, 0.56), (0.33, 0.63), (0.27, 0.68), (0.30, 0.50)])
+_NEIGHBOURS = (np.arange(_PARTS) - np.arange(-2, 3)[:, None]) % _PARTS
+_WAVES = np.cos(np.pi * np.arange(1, 5)[:, None] * (np.arange(_PARTS - 4) + 0.5) / (_PARTS - 4))
 _MIRROR_NAMES = ("even", *(f"lopsided{n}" for n in range(1, len(_PASSES))), "gain", "at")
 
 NAMES = (
@@ -54,7 +66,7 @@ def describe(octaves: Octaves) -> tuple[float, list[float]]:
     profile, explained = _mean_step(load, power, period)
     period_s = period * 2**_SCALE / RATE_HZ
     even = np.clip(profile / (profile.std(axis=1, keepdims=True) + 0.05), -2, 2)
-    detail = even - sum(np.roll(even, shift, axis=1) for shift in range(-2, 3)) / 5
+    detail = even - even[:, _NEIGHBOURS].sum(axis=1) / 5
     traits = [value for track in profile for value in _describe_track(track)]
     return period_s, [busy_share, 1e3 * period_s, clarity, explained, *traits, *_mirror(even), *_mirror(detail)]
 
@@ -64,9 +76,10 @@ def _without_pauses(octaves: Octaves) -> tuple[Floats, Floats, float]:
     quiet, sign = octaves.pauses
     kept = np.repeat(~quiet, 2 ** (PAUSE_SCALE - _SCALE))
     kept[1:] |= kept[:-1].copy()
-    load, power = octaves.load[_SCALE][: len(kept)][kept], octaves.power[_SCALE][:, : len(kept)][:, kept]
+    places = np.flatnonzero(kept)
+    load, power = octaves.load[_SCALE][places], octaves.power[_SCALE].take(places, axis=1)
     load, variance = load - load.mean(), float(load.var() + power.sum(axis=0).mean()) + TINY
-    return load * (sign / variance**0.5), np.add.reduceat(power, [0, 2]) / variance, 1 - float(quiet.mean())
+    return load * (sign / variance**0.5), band_sums(power, (0, 2)) / variance, 1 - float(quiet.mean())
 
 
 def _find_period(load: Floats, power: Floats) -> tuple[float, float]:
@@ -80,7 +93,7 @@ def _find_period(load: Floats, power: Floats) -> tuple[float, float]:
         own -= own.mean(axis=1, keepdims=True)
         count = own.shape[1]
         lags = min(34, int(0.7 * count))
-        padded = np.pad(own, ((0, 0), (0, lags - 1)))
+        padded = np.concatenate([own, np.zeros((len(own), lags - 1), own.dtype)], axis=1)
         sums = sum(np.correlate(longer, row) for longer, row in zip(padded, own, strict=True))
         covariance = sums / (count - np.arange(lags))
         curve = covariance / (covariance[0] + TINY)
@@ -105,7 +118,7 @@ def _mean_step(load: Floats, power: Floats, period: float) -> tuple[Floats, floa
     load, power = load[:stop], power[:, :stop]
     for _ in range(halvings):
         load, power = halve(load, power)
-    bands = relative_log(np.add.reduceat(power, [0, len(power) // 2]), 0.05) / 2
+    bands = relative_log(band_sums(power, (0, len(power) // 2)), 0.05) / 2
     tracks = np.vstack([bands, np.arange(len(power)) @ power / (power.sum(axis=0) + TINY) / 2, load])
     tracks -= tracks.mean(axis=1, keepdims=True)
     length = min(round(period / 2**halvings), len(load))
@@ -134,9 +147,8 @@ def _describe_track(track: Floats) -> list[float]:
     """Compute `_TRAITS`. The waves are its correlations with cosines of one to four half periods."""
     inner = track[2:-2] - track[2:-2].mean()  # the ends hold the edge of the pause
     low, middle, high = np.sort(track)[[4, _PARTS // 2, -5]]
-    waves = np.cos(np.pi * np.arange(1, 5)[:, None] * (np.arange(len(inner)) + 0.5) / len(inner))
     skew = (low + high - 2 * middle) / (high - low + 1e-9)
-    return [float(inner.std()), cosine(inner[3:], inner[:-3]), skew, *(cosine(wave, inner) for wave in waves)]
+    return [float(inner.std()), cosine(inner[3:], inner[:-3]), skew, *(cosine(wave, inner) for wave in _WAVES)]
 
 
 def _places(shares: Floats) -> NDArray[np.intp]:
@@ -146,12 +158,20 @@ def _places(shares: Floats) -> NDArray[np.intp]:
 
 
 _BEFORE, _AFTER = _places(-_PASSES[:, 0]), _places(_PASSES[:, 1])
+# How often each part of a step lies on either side of each pivot.
+_COUNTS = np.array([np.eye(_PARTS)[side].sum(axis=2).reshape(-1, _PARTS).T for side in (_BEFORE, _AFTER)])
+_MIRRORED, _STRAIGHT = _BEFORE * _PARTS + _AFTER, _BEFORE * _PARTS + _AFTER[..., ::-1]
 
 
 def _mirror(profile: Floats) -> list[float]:
-    """Compute `_MIRROR_NAMES`: the best correlation of what precedes a pivot with what follows it, reversed."""
-    before, after = (side - side.mean(axis=-1, keepdims=True) for side in (profile[:, _BEFORE], profile[:, _AFTER]))
-    norms = np.sqrt((before**2).sum(axis=(0, -1)) * (after**2).sum(axis=(0, -1)) + TINY)
-    mirrored, straight = ((before * each).sum(axis=(0, -1)) / norms for each in (after, after[..., ::-1]))
+    """Compute `_MIRROR_NAMES`: the best correlation of what precedes a pivot with what follows it, reversed.
+
+    All the sums come from one table of the products of each part with each other.
+    """
+    products, sums, (*shape, length) = profile.T @ profile, profile @ _COUNTS, _BEFORE.shape
+    spreads = np.maximum(products.diagonal() @ _COUNTS - (sums * sums).sum(axis=1) / length, 0)
+    norms = np.sqrt(spreads[0] * spreads[1] + TINY).reshape(shape)
+    of_means = (sums[0] * sums[1]).sum(axis=0).reshape(shape) / length
+    mirrored, straight = ((products.take(each).sum(axis=-1) - of_means) / norms for each in (_MIRRORED, _STRAIGHT))
     gain, pivot = mirrored[1:].max() - straight[1:].max(), mirrored[1:].max(axis=0).argmax()
     return [*mirrored.max(axis=1), gain, pivot / _PARTS]

@@ -10,7 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.features.statistics import percentiles
-from powersig.features.structure.octaves import DEPTH, TINY, Octaves, cosine, loud_frames, relative_log, skewness
+from powersig.features.structure.octaves import (
+    DEPTH,
+    TINY,
+    Octaves,
+    band_sums,
+    cosine,
+    deviation,
+    loud_frames,
+    relative_log,
+    skewness,
+)
 from powersig.trace import Floats
 
 SCALES = range(5, 12)  # frames of 1.3 to 82 ms
@@ -50,9 +60,7 @@ def describe(octaves: Octaves) -> list[float]:
 def describe_scale(octaves: Octaves, scale: int) -> list[float]:
     """Compute `SCALE_NAMES` for frames of one length."""
     power, load = octaves.power[scale][:-1], octaves.load[scale]
-    bands = relative_log(
-        np.add.reduceat(power, np.round(np.linspace(0, len(power), _BANDS + 1)[:-1]).astype(int)), 0.02
-    )
+    bands = relative_log(band_sums(power, tuple(round(n * len(power) / _BANDS) for n in range(_BANDS))), 0.02)
     total, loudness = power.sum(axis=0), bands.mean(axis=0)
     loud = loud_frames(total)
     working, quiet = _within(loud), _within(~loud)
@@ -72,7 +80,7 @@ def describe_scale(octaves: Octaves, scale: int) -> list[float]:
     depth = abs(float(load[quiet].mean() - load @ weights / count)) / swing if quiet.any() else 0.0
     varying = loudness - loudness.mean()
     return [
-        *(float(loud.mean()), float(loudness.std()), depth),
+        *(np.count_nonzero(loud) / len(loud), deviation(loudness), depth),
         *(spread(common), spread(balance) / _BANDS**0.5, spread(moved) / swing),
         *(cosine(each[..., lag:], each[..., :-lag]) for each in (common, balance) for lag in (1, 4)),
         *(skewness(tilt[2:] - tilt[:-2]), skewness(np.diff(loudness))),
