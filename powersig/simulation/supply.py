@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -51,6 +52,7 @@ def supply_current(
     return Current(blocks, gpu.supply_v, gpu.regulator_hz, gpu.regulator_load * amperes)
 
 
+@lru_cache(maxsize=8)
 def _response(gpu: Gpu, gain: float) -> tuple[Floats, Floats]:
     """The supply as a digital filter, with its poles and zeros where the analogue ones are."""
     resonance = np.roots([1, 1 / gpu.supply_q + 1e-4, 1]) * gpu.supply_hz  # never quite a double pole
@@ -59,8 +61,10 @@ def _response(gpu: Gpu, gain: float) -> tuple[Floats, Floats]:
     return above * gain * below.sum() / above.sum(), below
 
 
-def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator, recorded: bool) -> Iterator[Floats]:
-    """For each stretch, rows of the duration, load and ripple of its gaps and kernels in turn."""
+def _segments(
+    schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator, recorded: bool
+) -> Iterator[tuple[Floats, Floats]]:
+    """For each stretch, the durations of its gaps and kernels in turn, and rows of their load and their ripple."""
     loads = _loads(gpu)
     on_tensor_cores = np.array([kind in (Kind.MATRIX, Kind.ATTENTION) for kind in Kind])
     tails_s = np.where(on_tensor_cores, gpu.matrix_tail_s, gpu.memory_tail_s)
@@ -69,20 +73,26 @@ def _segments(schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator,
     wander = rng.standard_normal()
     for schedule in schedules:
         kind, duration_s, span_s = schedule.kind.astype(np.intp), schedule.duration_s, schedule.span_s
-        filled = duration_s / (duration_s + gpu.ramp_s)
-        load = loads[kind] * filled
+        filled = duration_s + gpu.ramp_s
+        np.divide(duration_s, filled, out=filled)
+        load = loads.take(kind)
+        load *= filled
         kept = np.exp(-span_s / _CLOCK_MEMORY_S)
         wander = kept * wander + np.sqrt(1 - kept**2) * rng.standard_normal()
         clock = _capped_clock(gpu, float(load @ duration_s) / max(span_s, 1e-12)) * np.exp(gpu.clock_wander * wander)
         # The clock sets the pace of arithmetic and not of memory. Power goes as frequency times voltage squared.
         if not recorded:
-            duration_s = duration_s * np.where(np.arange(len(Kind)) <= Kind.ARITHMETIC, 1 / clock, 1)[kind]
-        tail_s = np.minimum(tails_s[kind], duration_s / 4)
-        rows = np.zeros((3, len(kind), 2))
-        rows[0, :, 0], rows[0, :, 1] = schedule.gap_s + tail_s, duration_s - tail_s
-        rows[1, :, 0], rows[1, :, 1] = gpu.idle_load, gpu.idle_load + load * clock**3
-        rows[2, :, 1] = ripples[kind] * filled
-        yield rows.reshape(3, -1)
+            duration_s = np.where(np.arange(len(Kind)) <= Kind.ARITHMETIC, 1 / clock, 1).take(kind) * duration_s
+        tail_s = tails_s.take(kind)
+        np.minimum(tail_s, duration_s * 0.25, out=tail_s)
+        lengths_s, levels = np.empty(2 * len(kind)), np.zeros((2, 2 * len(kind)), np.float32)
+        np.add(schedule.gap_s, tail_s, out=lengths_s[::2])
+        np.subtract(duration_s, tail_s, out=lengths_s[1::2])
+        load *= clock**3
+        load += gpu.idle_load
+        filled *= ripples.take(kind)
+        levels[0, ::2], levels[0, 1::2], levels[1, 1::2] = gpu.idle_load, load, filled
+        yield lengths_s, levels
 
 
 def capped_span_s(schedule: Schedule, gpu: Gpu) -> float:
@@ -104,7 +114,7 @@ def _capped_clock(gpu: Gpu, mean_load: float) -> float:
     return float((room / mean_load) ** (1 / 3)) if mean_load > room else 1.0
 
 
-def _rasterise(stretches: Iterator[Floats]) -> Iterator[tuple[Floats, Floats]]:
+def _rasterise(stretches: Iterator[tuple[Floats, Floats]]) -> Iterator[tuple[Floats, Floats]]:
     """Yield blocks of the load, averaged exactly over each sample, and of the ripple's size.
 
     A gap of a microsecond is a fifth of a sample, and such gaps are all that a steady benchmark loop shows.
@@ -112,21 +122,28 @@ def _rasterise(stretches: Iterator[Floats]) -> Iterator[tuple[Floats, Floats]]:
     ends = np.zeros(0)  # of each segment, in samples from the start of the block
     loads = ripples = np.zeros(0, np.float32)
     while True:
-        while len(ends) == 0 or ends[-1] <= _BLOCK:
-            rows = next(stretches, None)
-            if rows is None:
+        parts, reached = [(ends, loads, ripples)], ends[-1] if len(ends) else 0
+        while reached <= _BLOCK:
+            if (stretch := next(stretches, None)) is None:
                 return
-            ends = np.concatenate([ends, np.cumsum(rows[0]) * RATE_HZ + (ends[-1] if len(ends) else 0)])
-            loads, ripples = (
-                np.concatenate([a, b], dtype=np.float32) for a, b in ((loads, rows[1]), (ripples, rows[2]))
-            )
+            later = stretch[0].cumsum()
+            later *= RATE_HZ
+            later += reached
+            parts.append((later, stretch[1][0], stretch[1][1]))
+            reached = later[-1] if len(later) else reached
+        if len(parts) > 1:
+            ends, loads, ripples = (np.concatenate(each) for each in zip(*parts, strict=True))
         whole = int(ends.searchsorted(_BLOCK))  # segments that end within the block
-        edges = np.empty(whole + 2, np.intp)
-        edges[0], edges[1:-1], edges[-1] = 0, ends[:whole], _BLOCK
-        counts = edges[1:] - edges[:-1]
-        load = np.repeat(loads[: whole + 1], counts)
+        edges = ends[:whole].astype(np.intp)
+        if whole > _BLOCK // 8:  # `repeat` is slow on short runs, so count the segments that end by each sample
+            owners = np.bincount(edges, minlength=_BLOCK).cumsum()
+            load, ripple = loads.take(owners), ripples.take(owners)
+        else:
+            counts = np.diff(edges, prepend=0, append=_BLOCK)
+            load, ripple = loads[: whole + 1].repeat(counts), ripples[: whole + 1].repeat(counts)
         # The sample in which a segment ends has been given the next one's load. It keeps its share of this one's.
-        shares = (ends[:whole] - edges[1:-1]).astype(np.float32)
-        np.add.at(load, edges[1:-1], shares * (loads[:whole] - loads[1 : whole + 1]))
-        yield load, np.repeat(ripples[: whole + 1], counts)
+        shares = (ends[:whole] - edges).astype(np.float32)
+        shares *= loads[:whole] - loads[1 : whole + 1]
+        np.add.at(load, edges, shares)
+        yield load, ripple
         ends, loads, ripples = ends[whole:] - _BLOCK, loads[whole:], ripples[whole:]
