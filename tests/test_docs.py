@@ -21,9 +21,13 @@ ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("models/*.md"), *ROOT.glob("traces/*.md")])
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PLAIN = r"powersig [\w ,.:=+/-]+(?: #.*)?"
-STEP = re.compile(rf"^(?:{PLAIN}|#.*|for .*; done|cat > \S+ <<'END'\n(?:.*\n)*?END)$", re.MULTILINE)
+LOOP = re.compile(r"^for (\w+) in ([\w ]+); do (powersig [^;\n]*); done$", re.MULTILINE)
+STEP = re.compile(
+    rf"^(?:{PLAIN}|#.*|(?:head|mv) [\w ./-]+|for .*; done|cat > \S+ <<'END'\n(?:.*\n)*?END)$", re.MULTILINE
+)
 EXITS = re.compile(r"^(.*?) +# exits (\d)$", re.MULTILINE)
-REPRODUCE = ROOT / "docs/reproduce.md"
+NUMBER = re.compile(r"[-+]?\d+(?:[,.]\d+)*(?:e[-+]\d+)?")
+AUDIT, REPRODUCE = ROOT / "docs/audit.md", ROOT / "docs/reproduce.md"
 
 
 def name_of(page):
@@ -36,26 +40,46 @@ def blocks(page, *languages):
 
 def steps(script):
     """A script's commands one by one, if none of them can depend on the shell's state. Else the script whole."""
+    script = LOOP.sub(lambda loop: "\n".join(loop[3].replace(f"${loop[1]}", each) for each in loop[2].split()), script)
     return [each for each in STEP.findall(script) if each[0] != "#"] if not STEP.sub("", script).strip() else [script]
 
 
+def is_shown(shown, printed):
+    """Whether the pieces between ellipses were printed, in order. Numbers and spacing vary with the machine."""
+    shown, printed = (" ".join(NUMBER.sub("#", each).split()) for each in (shown, printed))
+    for piece in filter(None, map(str.strip, shown.split("…"))):
+        _, found, printed = printed.partition(piece)
+        if not found:
+            return False
+    return True
+
+
 @pytest.fixture
-def follow(run, tmp_path, monkeypatch):
+def follow(run, tmp_path, monkeypatch, capsys):
     """Run a page's examples. Plain commands run in this process, as loading scikit-learn takes longer than most do."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
-    def follow(page):
-        for language, code in blocks(page, "sh", "python"):
-            for step in steps(code) if language == "sh" else [code]:
-                if re.fullmatch(PLAIN, step):
-                    done, said = run(*shlex.split(step, comments=True)[1:]), EXITS.search(step)
-                    assert done.code == (int(said[2]) if said else 0), f"{step}\n{done.out}\n{done.err}"
-                    continue
-                script = EXITS.sub(r"code=0; \1 || code=$?; test $code = \2", step)
-                command = ["bash", "-e", "-c", script] if language == "sh" else [sys.executable, "-c", step]
-                done = subprocess.run(command, capture_output=True, text=True)
-                assert done.returncode == 0, f"{step}\n{done.stdout}\n{done.stderr}"
+    def take(step):
+        if re.fullmatch(PLAIN, step):
+            done, said = run(*shlex.split(step, comments=True)[1:]), EXITS.search(step)
+            assert done.code == (int(said[2]) if said else 0), f"{step}\n{done.out}\n{done.err}"
+            return done.out
+        script = EXITS.sub(r"code=0; \1 || code=$?; test $code = \2", step)
+        done = subprocess.run(["bash", "-e", "-c", script], capture_output=True, text=True)
+        assert done.returncode == 0, f"{step}\n{done.stdout}\n{done.stderr}"
+        return done.stdout
+
+    def follow(page, shell="sh"):
+        printed = ""
+        for language, code in blocks(page, shell, "python", "output"):
+            if language == "output":
+                assert is_shown(code, printed), f"{page.name} shows\n{code}\nand the example printed\n{printed}"
+            elif language == "python":
+                exec(code, {})
+                printed = capsys.readouterr().out
+            else:
+                printed = "".join(map(take, steps(code)))
 
     return follow
 
@@ -67,6 +91,11 @@ def test_the_examples_run(page, follow, request):
     if page.name == "workloads.md":
         request.getfixturevalue("torch")
     follow(page)
+
+
+def test_the_audit_of_real_logs_goes_as_it_is_told(follow, data):
+    Path("DATA").symlink_to(data)
+    follow(AUDIT, "text")
 
 
 def test_reproduce_on_the_embedded_rows_says_what_they_cannot_answer(follow, small_forests):
@@ -81,8 +110,15 @@ def test_reproduce_on_the_embedded_rows_says_what_they_cannot_answer(follow, sma
 def test_only_commands_that_stand_alone_are_taken_out_of_their_shell():
     file = "cat > a <<'END'\npowersig no\nEND"
     assert steps(f"# why\n{file}\npowersig a --b c=1  # exits 1\n") == [file, "powersig a --b c=1  # exits 1"]
+    assert steps("for n in 1 2; do powersig a b$n.npy; done\n") == ["powersig a b1.npy", "powersig a b2.npy"]
     for script in ("cd a\npowersig b\n", "powersig a | head\npowersig b\n", "powersig a *.npy\npowersig b\n"):
         assert steps(script) == [script]
+
+
+def test_output_may_be_trimmed_and_may_not_be_reworded():
+    printed = "VALID after 1,200.5 s\n  ok: a\n  ok: b\n"
+    assert is_shown("VALID after 7 s\n…\nok: b", printed)
+    assert not any(is_shown(each, printed) for each in ("INVALID …", "ok: b … ok: a", "VALID after 7 s\nok: b"))
 
 
 def commands(group=None, words=()):
