@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 ROWS := $(BIN)/powersig simulate corpus --set survey
 UNMEASURED := share_serving time_share vary_work jitter power_cap fused_opt
 
-.PHONY: demo test lint lowest setup dev model benchmarks
+.PHONY: demo test lint lowest setup dev model harden benchmarks
 
 demo: setup
 	$(BIN)/powersig evaluate traces/llm-corpus.csv --out out/evaluation
@@ -48,7 +48,25 @@ model: setup
 	$(BIN)/powersig simulate sweep --set survey --out traces/simulated-sweep
 	$(BIN)/powersig simulate world --set survey+structure --out out/world
 	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --harden \
-		--waveforms out/world --device "NVIDIA H200 NVL" --probe "Rogowski coil" --out models/h200.json
+		--waveforms out/world --device "NVIDIA H200 NVL" --probe "Rogowski coil" --out out/ungated.json
+	$(MAKE) harden UNGATED=out/ungated.json
+
+# The shipped model is this one with a gate for random disguises, and for those near the attacks that passed.
+UNGATED ?= models/earlier/h200-0.2.0-ungated.json
+DRAW = $(BIN)/powersig simulate $(1) --set survey+structure --recordings $(2) --seed $(3) --out out/gate/$(4)
+NEAR = $(addprefix --evasion ,$(sort $(wildcard models/attacks/round-$(1)/*.json)))
+harden: setup
+	$(INSTALL) --editable ".[torch]"
+	$(call DRAW,disguises,1500,0,disguises)
+	$(call DRAW,disguises,1000,1,near-1) $(call NEAR,1)
+	$(call DRAW,disguises,500,2,near-2) $(call NEAR,2)
+	$(call DRAW,world,5400,0,world)
+	$(call DRAW,world,1000,1,other-world)
+	$(call DRAW,sweep,700,5,sweep)
+	$(BIN)/powersig simulate corpus --set survey+structure --workloads prefill,decode,serving --family all --captures 3 \
+		--out out/gate/usual
+	$(BIN)/powersig harden $(addprefix out/gate/,disguises near-1 near-2 world) --model $(UNGATED) \
+		$(addprefix --guard out/gate/,sweep other-world usual) --out models/h200.json
 
 benchmarks: setup
 	for name in speed memory scaling monitoring text_reading simulation; do $(BIN)/python benchmarks/$$name.py || exit; done

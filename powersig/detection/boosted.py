@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.corpus.dataset import Dataset
-from powersig.detection.detector import Detector
+from powersig.detection.detector import Detector, Lookalike
 from powersig.detection.export import to_scorer
 from powersig.detection.novelty import Neighbourhood
 from powersig.detection.scorers import Cascade, Gated, Scorer, Trees, squared_distances
@@ -21,6 +21,10 @@ BARS = {"training": 0.8, "inference": 0.9, "non-ai": 0.85}
 # Non-AI work gets half the prior odds of the other labels, or steady decode would too often be in doubt.
 _OTHER_ODDS = 0.5
 _TREES, _EASY_TREES, _GATE_TREES = 900, 500, 500
+# A gate withholds another label at these odds for a disguise, and below them leaves honest work near a bar as it was.
+# Looking like a disguise is a weak ground to accuse, so its odds add to those of training only after division by the
+# second number. Both are a judgement.
+_DOUBT_ODDS, _ACCUSING_ODDS = 0.25, 16.0
 _IGNORED = 1024.0  # a scale at which a column adds nothing to a distance
 _EXAMPLES = 96  # of each label, for novelty and for explanations. They are a third of a model's file
 
@@ -63,9 +67,14 @@ def with_gate(
         others = (near.examples * near.scale for near in detector.neighbourhoods if near.label != "training")
         rows = np.vstack([rows, *others])
     gate = boost(rows, np.arange(len(rows)) < len(disguised), _GATE_TREES, seed)
+
+    def scaled(factor: float) -> Trees:
+        return replace(gate, bias=gate.bias + np.log([1, factor]))
+
     for handicap in handicaps:
-        weaker = replace(gate, bias=gate.bias - np.log([1, handicap]))
-        yield replace(wider, scorer=Gated(wider.scorer, (weaker,), target))
+        doubt = Lookalike("in disguise", "training", scaled(len(detector.labels) / (_DOUBT_ODDS * handicap)))
+        scorer = Gated(wider.scorer, (scaled(1 / (_ACCUSING_ODDS * handicap)),), target)
+        yield replace(wider, scorer=scorer, lookalikes=(*wider.lookalikes, doubt))
 
 
 def _widened(detector: Detector, columns: tuple[Column, ...], honest: Floats) -> Detector:

@@ -1,7 +1,8 @@
 """Teach a model's waveform part some disguises without its corpus, as far as honest work can bear it.
 
-The part gets a gate: boosted trees that tell disguised training from work that is not training, and whose odds add to
-those of training. The gate's odds are lowered until honest recordings that it has not seen fare nearly as before.
+The part gets a gate: boosted trees that tell disguised training from work that is not training. It can withhold
+another label, and where it is very sure, accuse. Its odds are lowered until honest recordings that it has not seen fare
+nearly as before.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from powersig.trace import LABELS, combine_evidence
 
 # What a gate may cost, as shares of each guarding corpus. They are a judgement of what an auditor would bear.
 MOST_ACCUSED, MOST_UNCLEARED = 0.005, 0.04
-_HANDICAPS = tuple(2.0**power for power in range(11))
+_HANDICAPS = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0, *(2.0**power for power in range(3, 11)))
 _LEAST_GUARD = 20
 _NOTE = (
     "Its scores are from before it got a gate for disguises. What that added to false accusations in `gates` is added "
@@ -110,7 +111,7 @@ def _halves(guard: Dataset) -> tuple[Dataset, Dataset]:
 
 
 def _card(card: dict[str, Any], lesson: Dataset, handicap: float, guards: Sequence[Guard]) -> dict[str, Any]:
-    """A gate only adds to training, so of the card's errors it can only raise the false accusations."""
+    """A gate clears nothing, so of the card's errors it can only raise the false accusations."""
     added, scores = max(0.0, *(each.accused_after - each.accused_before for each in guards)), card["cross_validation"]
 
     def charged(label: str, counts: dict[str, float]) -> dict[str, float]:
