@@ -120,7 +120,8 @@ def test_train_adds_a_waveform_part_that_reads_back(corpus, tmp_path):
     [
         lambda body: body["waveform"]["detector"]["bars"].pop(),
         lambda body: body["waveform"]["detector"]["columns"][0].update(times=["unknown"]),
-        lambda body: body["waveform"]["detector"]["scorer"]["second"].update(bias=[0, 3]),
+        lambda body: body["waveform"]["detector"]["scorer"]["scorer"]["second"].update(bias=[0, 3]),
+        lambda body: body["waveform"]["detector"]["lookalikes"][0]["gate"].update(bias=[0, 3, 1]),
         lambda body: body["card"].pop("waveform"),
     ],
 )
@@ -147,9 +148,9 @@ def test_a_report_of_an_earlier_shipped_model_checks_without_naming_it(keys, tmp
 def test_another_verdict_by_newer_rules_is_no_forgery(keys, tmp_path, monkeypatch):
     table, key = EMBEDDED_TABLES[1], keys[0]
     powersig.verify(table, declared="inference", report=tmp_path, key=key.private_key)
-    monkeypatch.setattr("powersig.audit.examine.worst", lambda _: "inconclusive")
+    monkeypatch.setattr("powersig.audit.judge.Judge.finish", lambda _: [])
     assert powersig.check(tmp_path, public_key=key.public_key, recording=table).status == "invalid"
-    monkeypatch.setattr("powersig.workflows.check.__version__", "9.0.0")
+    monkeypatch.setattr("powersig.audit.checking.__version__", "9.0.0")
     found = powersig.check(tmp_path, public_key=key.public_key, recording=table)
     assert (found.status, found.verdict) == ("valid", "violation")
     assert "By the rules of 9.0.0" in found.problem

@@ -31,6 +31,7 @@ STRUCTURE_NAMES = (
     *direction.NAMES,
 )
 STRUCTURE_COLUMNS = tuple(Column(name, (name,), "asinh") for name in STRUCTURE_NAMES)
+_COLUMN_SET = frozenset(STRUCTURE_COLUMNS)
 
 
 def structure_features(window: Window) -> dict[str, float]:
@@ -87,4 +88,5 @@ def without_structure(feature_set: FeatureSet) -> FeatureSet:
     if not isinstance(feature_set.compute, _WithStructure):
         return feature_set
     name, names = feature_set.name.removesuffix(STRUCTURE_SUFFIX), feature_set.names[: -len(STRUCTURE_NAMES)]
-    return replace(feature_set, name=name, names=names, compute=feature_set.compute.plain)
+    columns = tuple(column for column in feature_set.columns if column not in _COLUMN_SET)
+    return replace(feature_set, name=name, names=names, columns=columns, compute=feature_set.compute.plain)

@@ -1,0 +1,84 @@
+"""How often the cheap disguises that are known get cleared, by the first release's model and by today's. All simulated.
+
+The two mirrors are built here from plain kernels, without the harness, and no model has learnt from them. Each has a
+control: honest prefill with the same longer memory-bound kernels.
+
+Run: python -m benchmarks.known_attacks [SEEDS]
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import repeat
+
+import powersig
+from powersig.audit.examine import examine_under
+from powersig.audit.opening import open_criteria
+from powersig.corpus.embedded import EARLIER_MODELS
+from powersig.simulation.catalog import load_catalog
+from powersig.simulation.jobs import render
+from powersig.simulation.language_model import Setup
+from powersig.simulation.launch import from_random_start, launch
+from powersig.simulation.schedule import Kernels, Kind, Step
+from powersig.trace import Trace
+
+FAMILIES = ("llama8b", "qwen4b", "gemma9b", "phi4", "starcoder15b", "dsv2lite", "olmo13b")
+SECONDS = 7.0
+PASSES = 32  # batches to an update
+
+
+def mirror(family: str, seed: int, *, backward: str | None) -> Trace:
+    """Forward on 8 sequences and backward twice on 4, with the loss and the update spread over memory-bound kernels.
+
+    The backward pass is `split` as the simulator runs it, or the forward pass exactly `reversed`, or left out.
+    """
+    catalog = load_catalog()
+    gpu = catalog.gpu("h200")
+    setup = Setup(family, catalog.model(family), gpu, 8)
+    whole, half = setup.whole_sequences(), replace(setup, batch=4).whole_sequences()
+    forward, losses = whole.forward(), len(whole.forward(loss=True).kind) - len(whole.forward().kind)
+    loss_s = 3 * (whole.forward(loss=True).seconds - forward.seconds)
+    others = {"split": half.backward().part(slice(2 * losses, None)), "reversed": forward.part(slice(None, None, -1))}
+    kernels = Kernels.join(
+        [setup.step([each]).kernels for each in (forward, *[others.get(backward or "", forward)] * 2)]
+    )
+    is_memory, extra_s = kernels.kind == Kind.MEMORY, loss_s + whole.optimizer(paged=False).seconds / PASSES
+    step = Step(
+        replace(kernels, duration_s=kernels.duration_s * (1 + is_memory * extra_s / (kernels.duration_s @ is_memory)))
+    )
+    return render(lambda rng: from_random_start(launch(repeat(step), gpu, rng), rng), gpu, seconds=SECONDS, seed=seed)
+
+
+def worn(workload: str, evasion: str | None = None) -> Callable[[str, int], Trace]:
+    return lambda family, seed: (
+        powersig.simulate(workload, family=family, evasion=evasion, seconds=SECONDS, seed=seed).trace
+    )
+
+
+CASES: dict[str, Callable[[str, int], Trace]] = {
+    "mirror, split": lambda family, seed: mirror(family, seed, backward="split"),
+    "mirror, exactly reversed": lambda family, seed: mirror(family, seed, backward="reversed"),
+    "mirror, by the harness": worn("full", "rare_update:passes=32+split_passes+merge_gradients+spread_update"),
+    "padded LoRA in small steps": worn("lora", "step_size:batch=0.25+pad_forward+fused_opt"),
+    "LoRA within a server": worn("lora", "step_size:batch=0.125+time_share:share=0.9,period_s=0.5"),
+    "control of the mirrors": lambda family, seed: mirror(family, seed, backward=None),
+    "honest prefill": worn("prefill"),
+    "honest serving": worn("serving"),
+}
+
+
+def main() -> None:
+    models = {"0.1.0": EARLIER_MODELS[0], "shipped": None}
+    criteria = {n: open_criteria("inference", model=m, reference=None, feature_set=None) for n, m in models.items()}
+    print(f"{'cleared / inconclusive / violation':36}", *(f"{name:>14}" for name in models))
+    for name, make in CASES.items():
+        seeds = range(900, 900 + (int(sys.argv[1]) if sys.argv[1:] else 2))
+        rows = [examine_under(make(family, seed), criteria) for family in FAMILIES for seed in seeds]
+        counts = [Counter(row[model].verdict for row in rows) for model in models]
+        cells = (" / ".join(str(each[v]) for v in ("consistent", "inconclusive", "violation")) for each in counts)
+        print(f"{name:36}", *(f"{cell:>14}" for cell in cells), flush=True)
+
+
+if __name__ == "__main__":
+    main()
