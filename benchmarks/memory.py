@@ -9,7 +9,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
+from timing import processor_s
 from workload import RATE_HZ, write_trace
 
 BATCH = 100
@@ -20,12 +22,19 @@ MEASURE = (
 )
 
 
-def run(*arguments: object) -> tuple[float, float]:
-    """Run powersig, and return its seconds and its peak megabytes."""
+class Cost(NamedTuple):
+    processor_s: float
+    peak_mb: float
+    clock_s: float
+
+
+def run(*arguments: object) -> Cost:
+    """Run powersig."""
     command = [sys.executable, "-m", "powersig", *map(str, arguments), "--rate", str(RATE_HZ), "--quiet"]
-    start = time.perf_counter()
+    start, start_s = time.perf_counter(), processor_s()
     peak = int(subprocess.run([sys.executable, "-c", MEASURE, *command], check=True, stdout=subprocess.PIPE).stdout)
-    return time.perf_counter() - start, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    peak_mb = peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return Cost(processor_s() - start_s, peak_mb, time.perf_counter() - start)
 
 
 def main() -> None:
@@ -36,10 +45,12 @@ def main() -> None:
         write_trace(long, seconds=50)
         print("Peak MB                      5 s    50 s   ratio")
         for command in (["classify"], ["features", "--set", "sub20k"], ["features", "--set", "paper"]):
-            first, second = (run(*command, path)[1] for path in (short, long))
+            first, second = (run(*command, path).peak_mb for path in (short, long))
             print(f"{' '.join(command):24}{first:8.0f}{second:8.0f}{second / first:8.2f}")
-        one, every = (run("classify", *[short] * BATCH, *jobs)[0] for jobs in (["--jobs", 1], []))
-        print(f"\n{BATCH} files: {one:.1f} s on 1 core, {every:.1f} s on {os.cpu_count()}, ratio {one / every:.2f}")
+        one, every = (run("classify", *[short] * BATCH, *jobs) for jobs in (["--jobs", 1], []))
+        print(f"\n{BATCH} files: {one.processor_s:.1f} s of processor time on 1 core")
+        ratio = one.clock_s / every.clock_s
+        print(f"By the clock, which needs an idle machine, {os.cpu_count()} cores are {ratio:.2f} times as fast")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,11 @@ import powersig
 
 GPUS, DAY_S, ROUNDS = 8, 86_400, 3
 PARSE = "import sys, pandas; pandas.read_csv(sys.argv[1])"
+# A child's peak starts from its parent's size, so a small process in between does the measuring.
+MEASURE = (
+    "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL); "
+    "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(status, used.ru_utime + used.ru_stime, used.ru_maxrss)"
+)
 
 
 def append_day(path: Path, day: int) -> None:
@@ -32,10 +37,12 @@ def append_day(path: Path, day: int) -> None:
 def cost(*arguments: object) -> tuple[float, float]:
     """The CPU seconds and the peak megabytes of a process."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, env=environment) as child:
-        _, status, usage = os.wait4(child.pid, 0)
-    assert os.waitstatus_to_exitcode(status) in (0, 1), arguments
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    command = [sys.executable, "-c", MEASURE, sys.executable, *map(str, arguments)]
+    status, cpu_s, peak_kb = map(
+        float, subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment).stdout.split()
+    )
+    assert status in (0, 1), arguments
+    return cpu_s, peak_kb / 1024
 
 
 def main() -> None:

@@ -44,15 +44,15 @@ def main() -> None:
         for link in links:
             link.hardlink_to(path)
         none, few, many = (run(*command, *links[:count]) for count in (1, 11, 100))
-        per_file = (few[0] - none[0]) / 10, (many[0] - none[0]) / 99
+        per_file = (few.processor_s - none.processor_s) / 10, (many.processor_s - none.processor_s) / 99
         print(f"\nAt 100 files against 11: {per_file[1] / per_file[0]:.2f} times the time per file, ", end="")
-        print(f"{many[1] / few[1]:.2f} times the peak memory of {few[1]:.0f} MB")
+        print(f"{many.peak_mb / few.peak_mb:.2f} times the peak memory of {few.peak_mb:.0f} MB")
 
         # Each gets a stretch of its own, or the copies would be served from the cache in the first run too.
         Path(folder, "manifest.csv").write_text("path,end_s\n" + "".join(f"{n}.npy,{10 + n}\n" for n in range(100)))
         os.environ["POWERSIG_CACHE"] = str(Path(folder, "cache"))
         time.sleep(2.5)  # the cache distrusts the times of a file that has only just been written
-        first, second = (run(*command, Path(folder, "manifest.csv"))[0] for _ in range(2))
+        first, second = (run(*command, Path(folder, "manifest.csv")).processor_s for _ in range(2))
         print(f"With the cache: {first:.1f} s, and then {second:.1f} s, which is {first / second:.0f} times as fast")
 
 

@@ -1,4 +1,4 @@
-"""Timing for the benchmarks, by processor time, which other programs on the machine change far less than the clock's."""
+"""Timing for the benchmarks, by processor time, which other programs change far less than that of the clock."""
 
 import resource
 import time
