@@ -28,6 +28,7 @@ FRAME = round(RATE_HZ * FRAME_S)
 _CELL = round(RATE_HZ / SLOW_RATE_HZ)
 _THINNING = 4
 _LOW_PASS = LowPass.between(TOP_HZ, RATE_HZ / _THINNING - TOP_HZ, 100)  # reaches less than a frame to either side
+_HALF_STEP = math.pi * COIL_CORNER_HZ / RATE_HZ
 _SETTLE = 50 * FRAME  # 21 time constants of the high-pass
 # Beyond these the squares of float32 overflow or vanish. The plain conditioner scales each window first.
 _VARIANCE_RANGE = (1e-24, 1e24)
@@ -167,13 +168,28 @@ class _Moving:
 
 
 def _high_pass(samples: Floats) -> Floats:
-    """`coupling.high_pass` as a recursion, which is several times as fast and differs by parts in a million."""
-    from scipy.signal import lfilter
+    """`coupling.high_pass` as a recursion over whole cells, which is far faster and differs by parts in a million.
 
-    half_step = math.pi * COIL_CORNER_HZ / RATE_HZ
-    level = samples[: round(1 / (2 * half_step)) + 1].mean()
-    passed = lfilter([1, -1], [1 + half_step, half_step - 1], samples - level)
-    return np.asarray(passed, samples.dtype)
+    The filter is the bilinear transform of the coil's. Within a cell it is a matrix product, to which all earlier cells
+    add one decaying state.
+    """
+    within, into_state, from_state, decay = _high_pass_terms(samples.dtype)
+    with np.errstate(all="ignore"):
+        cells = frames(samples - samples[: round(1 / (2 * _HALF_STEP)) + 1].mean(), _CELL)
+        states = np.convolve(cells @ into_state, decay)[: len(cells), np.newaxis]
+        passed = cells @ within
+        passed += states * from_state
+    return np.asarray(passed.ravel())
+
+
+@lru_cache(maxsize=2)
+def _high_pass_terms(dtype: np.dtype[np.floating]) -> list[Floats]:
+    """What a cell adds to itself and to the state, what the state adds to it, and the state's decay cell by cell."""
+    gain, pole, places = 1 / (1 + _HALF_STEP), (1 - _HALF_STEP) / (1 + _HALF_STEP), np.arange(_CELL)
+    tail, lags = gain * (pole - 1) * pole**places, places - places[:, np.newaxis]
+    within = np.where(lags > 0, tail[np.maximum(lags - 1, 0)], gain * (lags == 0))
+    decay = np.append(0, pole ** np.arange(0, _SETTLE, _CELL))
+    return [each.astype(dtype) for each in (within, pole ** places[::-1], tail, decay)]
 
 
 class DigestingConditioner(ProbeConditioner):
