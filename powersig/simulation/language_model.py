@@ -150,7 +150,7 @@ def serving(setup: Setup, rng: np.random.Generator) -> Iterator[Step]:
                     idle_s = rng.exponential(1 / rate_hz)
             joins = min(waiting, slots - running, prompts_per_step)
             # Engines pad prompts to a few sizes, for which they have captured graphs.
-            prompt_tokens = sum(max(prompt * int(rng.integers(1, 8)) // 4, 1) for _ in range(joins))
+            prompt_tokens = sum(max(prompt * int(rng.integers(1, 8)) // 4, 1) for _ in range(joins)) if joins else 0
             step, step_s = engine_step(running, prompt_tokens)
             # The workload's own pause is already in the step.
             yield replace(setup, pause_s=0.0).step([step.kernels], idle_s=idle_s) if idle_s else step

@@ -70,27 +70,29 @@ def _segments(
     tails_s = np.where(on_tensor_cores, gpu.matrix_tail_s, gpu.memory_tail_s)
     ripples = np.where(on_tensor_cores, gpu.matrix_ripple, gpu.memory_ripple)
     ripples[Kind.TRANSFER] = 0
-    wander = rng.standard_normal()
+    wander, kind = rng.standard_normal(), None
     for schedule in schedules:
-        kind, duration_s, span_s = schedule.kind.astype(np.intp), schedule.duration_s, schedule.span_s
+        if schedule.kind is not kind:  # the stretches of one repeated step share it
+            kind, places = schedule.kind, schedule.kind.astype(np.intp)
+            own_loads, own_tails_s, own_ripples = (each.take(places) for each in (loads, tails_s, ripples))
+        duration_s, span_s = schedule.duration_s, schedule.span_s
         filled = duration_s + gpu.ramp_s
         np.divide(duration_s, filled, out=filled)
-        load = loads.take(kind)
-        load *= filled
+        load = own_loads * filled
         kept = np.exp(-span_s / _CLOCK_MEMORY_S)
         wander = kept * wander + np.sqrt(1 - kept**2) * rng.standard_normal()
         clock = _capped_clock(gpu, float(load @ duration_s) / max(span_s, 1e-12)) * np.exp(gpu.clock_wander * wander)
         # The clock sets the pace of arithmetic and not of memory. Power goes as frequency times voltage squared.
         if not recorded:
-            duration_s = np.where(np.arange(len(Kind)) <= Kind.ARITHMETIC, 1 / clock, 1).take(kind) * duration_s
-        tail_s = tails_s.take(kind)
-        np.minimum(tail_s, duration_s * 0.25, out=tail_s)
-        lengths_s, levels = np.empty(2 * len(kind)), np.zeros((2, 2 * len(kind)), np.float32)
+            duration_s = np.where(np.arange(len(Kind)) <= Kind.ARITHMETIC, 1 / clock, 1).take(places) * duration_s
+        tail_s = duration_s * 0.25
+        np.minimum(own_tails_s, tail_s, out=tail_s)
+        lengths_s, levels = np.empty(2 * len(places)), np.zeros((2, 2 * len(places)), np.float32)
         np.add(schedule.gap_s, tail_s, out=lengths_s[::2])
         np.subtract(duration_s, tail_s, out=lengths_s[1::2])
         load *= clock**3
         load += gpu.idle_load
-        filled *= ripples.take(kind)
+        filled *= own_ripples
         levels[0, ::2], levels[0, 1::2], levels[1, 1::2] = gpu.idle_load, load, filled
         yield lengths_s, levels
 
