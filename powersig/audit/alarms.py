@@ -1,7 +1,7 @@
 """Turn single windows into alarms, by counting how many of the last few are marked."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -45,7 +45,7 @@ class Alarm:
     """Opens when enough of the last windows are marked or one is gross, and closes when as many have gone by since.
 
     A recording in which most windows are marked raises it at the end, however few they are or however they are spread.
-    Each method yields the run when it opens (False) and when it closes (True).
+    Each method gives the run when it opens (False) and when it closes (True).
     """
 
     def __init__(self, rule: AlarmRule) -> None:
@@ -54,17 +54,19 @@ class Alarm:
         self._calm: deque[Reading] = deque(maxlen=rule.among)
         self._doubtful: deque[Reading] = deque(maxlen=rule.among)
         self._whole: Run | None = None
-        self._counted = self._calm_for = self._lapsed = 0
+        self._counted = self._lapsed = 0
         self._has_opened = False
         self.run: Run | None = None
 
-    def push(self, reading: Reading, is_marked: bool) -> Iterator[tuple[Run, bool]]:
+    def push(self, reading: Reading, is_marked: bool) -> Sequence[tuple[Run, bool]]:
         self._last.append((reading, is_marked))
         self._counted += reading.state != "unjudged"
-        self._calm_for = 0 if is_marked else self._calm_for + 1
-        marked = [each for each, mark in self._last if mark] if self._calm_for < self._rule.among else []
         if is_calm := not is_marked and reading.state != "disagrees":
             self._calm.append(reading)
+        return list(self._count(reading, is_marked, is_calm)) if is_marked or self.run else ()
+
+    def _count(self, reading: Reading, is_marked: bool, is_calm: bool) -> Iterator[tuple[Run, bool]]:
+        marked = [each for each, mark in self._last if mark]
         if is_marked:
             self._whole = self._whole or Run(reading, reading, reading, None)
             self._whole.add(reading)

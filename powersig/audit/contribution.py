@@ -40,7 +40,7 @@ class Contribution:
 
     @classmethod
     def of(cls, recording: Recording, windows: Sequence[WindowFeatures], columns: tuple[Column, ...]) -> "Contribution":
-        other, load = recording.tags.other, {}
+        other, load = recording.tags.other, dict[str, float]()
         for name in LOAD_COLUMNS:
             with suppress(KeyError, ValueError):
                 load |= {name: value} if 0 < (value := float(other[name])) < math.inf else {}

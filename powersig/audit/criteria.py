@@ -8,7 +8,8 @@ from operator import itemgetter
 import numpy as np
 
 from powersig.audit.alarm_rule import AlarmRule, hop_of, rule_of
-from powersig.audit.declaration import Declaration
+from powersig.audit.attention import Attention, stands_out
+from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference import Reference
 from powersig.audit.sample_rates import RateCheck
 from powersig.audit.signs import Scorer
@@ -28,6 +29,12 @@ _COLOURED = (
 )
 _NO_SIGNS = Signs()
 _METER_ADVICE = "A meter's log can only be checked against a reference: see `powersig enroll`"
+
+_Match = tuple[float, str, Signs]  # a window's distance from the reference, the nearest workload, and its signs
+
+
+def _holds_work(window: WindowFeatures) -> bool:
+    return not (window.problem or window.noise_only or window.coloured)
 
 
 @dataclass(frozen=True)
@@ -59,26 +66,59 @@ class Criteria:
 
     @property
     def windowing(self) -> Windowing:
-        return Windowing(self.feature_set, self.hop_s, cover_end=True, needed=self.features)
+        return Windowing(self.feature_set, self.hop_s, cover_end=True, needed=self.features, defer=True)
 
     @property
     def allows_unenrolled(self) -> bool:
         """Whether a mismatch only asks for review, unless the classifier sees a label that was not declared."""
         return self.reference is not None and self.declaration.allow_unenrolled
 
-    def read(self, windows: Sequence[WindowFeatures]) -> list[Reading]:
-        """Hold each window against the claim."""
-        labels: Sequence[WindowLabel | None] = (
-            label_windows(self.model, windows) if self.model else [None] * len(windows)
-        )
+    def attention(self) -> Attention | None:
+        """What spares the classifier some of one device's windows. None where it is cheap, or could decide anything."""
+        model, reference = self.model, self.reference
+        if reference is None or model is None or model.waveform is None:
+            return None
+        # Matching time is booked to its workload's label, and failing that to the classifier's.
+        if len(set(reference.labels) - {IDLE}) > 1 and not all(each.label for each in reference.workloads):
+            return None
+        return Attention(self.rule, self.hop_s, minds_training="training" not in self.declaration.labels)
+
+    def read(self, windows: Sequence[WindowFeatures], attention: Attention | None = None) -> list[Reading]:
+        """Hold each window against the claim. Without `attention`, the classifier sees every one that holds work."""
+        matches = self._matches(windows)
+        if self.model is None:
+            return [self._reading(window, None, *match) for window, match in zip(windows, matches, strict=True)]
+        if attention is None:
+            return self._classified(windows, matches)
+        readings = [self._reading(window, None, *match) for window, match in zip(windows, matches, strict=True)]
+        numbers = [n for n, window in enumerate(windows) if _holds_work(window)]
+        sure = [n for n in numbers if stands_out(readings[n])]  # these go together, which is faster
+        seen = dict(zip(sure, self._classified([windows[n] for n in sure], [matches[n] for n in sure]), strict=True))
+        for n in numbers:
+            if attention.wants(readings[n]):
+                readings[n] = seen.get(n) or self._classified([windows[n]], [matches[n]])[0]
+                attention.saw(readings[n])
+        return readings
+
+    def _classified(self, windows: Sequence[WindowFeatures], matches: Sequence[_Match]) -> list[Reading]:
+        assert self.model is not None
+        windows = [window.completed() if _holds_work(window) else window for window in windows]
+        working = list(filter(_holds_work, windows))
+        labels = iter(label_windows(self.model, working) if working else ())
+        return [
+            self._reading(window, next(labels) if _holds_work(window) else None, *match)
+            for window, match in zip(windows, matches, strict=True)
+        ]
+
+    def _matches(self, windows: Sequence[WindowFeatures]) -> list[_Match]:
         if self.reference is None:
-            return list(map(self._reading, windows, labels))
+            return [(0, "", _NO_SIGNS)] * len(windows)
         signature = self.reference.signature
         names, healthy = signature.features, [n for n, window in enumerate(windows) if window.problem is None]
         pick, values = itemgetter(*names), np.full((len(windows), len(names)), np.nan)
         values[healthy] = np.array([pick(windows[n].features) for n in healthy]).reshape(-1, len(names))
         scores = self._scorer.score(column_values(signature.columns, names, values))
-        return list(map(self._reading, windows, labels, scores.distances.tolist(), scores.names, scores.signs()))
+        return list(zip(scores.distances.tolist(), scores.names, scores.signs(), strict=True))
 
     def clues(self, reading: Reading) -> tuple[str, ...]:
         """What speaks most for the classifier's label of a window."""
@@ -101,12 +141,7 @@ class Criteria:
         return RateCheck(self.reference, self.feature_set)
 
     def _reading(
-        self,
-        window: WindowFeatures,
-        said: WindowLabel | None,
-        distance: float = 0,
-        nearest: str = "",
-        signs: Signs = _NO_SIGNS,
+        self, window: WindowFeatures, said: WindowLabel | None, distance: float, nearest: str, signs: Signs
     ) -> Reading:
         span, features = (float(window.start_s), float(window.end_s)), window.features
         if problem := window.problem:

@@ -31,6 +31,7 @@ from powersig.formats.faults import listing
 from powersig.trace import LABELS, Block, Note, NoteKind, Trace
 
 _BATCH = 256
+_DEFERRED_BATCH = 8  # such windows still hold their samples
 _MAX_READINGS = 2000
 _MAX_EXCERPTS = 20
 _OVERVIEW_POINTS = 600
@@ -62,7 +63,7 @@ class Examination:
             Judge(criteria, trace.source, level, trace.unit),
             Accountant(criteria, self._series),
         )
-        self._warm_up = WarmUpClock()
+        self._warm_up, self._attention = WarmUpClock(), criteria.attention()
         self._replays = ReplayWatch(trace, criteria.reference.fingerprints if criteria.reference else ())
         self._waiting: list[WindowFeatures] = []
         self._readings, self._findings, self._spans = _Worst(), list[Finding](), list[Span]()
@@ -88,7 +89,7 @@ class Examination:
         self._series.push(block)
         for window in self.extractor.push(block) if windows is None else windows:
             self._waiting.append(window)
-            if len(self._waiting) >= _BATCH:
+            if len(self._waiting) >= (_DEFERRED_BATCH if window.deferred else _BATCH):
                 yield from self._judge_waiting()
         if self._live:
             yield from self._judge_waiting()
@@ -141,7 +142,7 @@ class Examination:
 
     def _judge_waiting(self) -> Iterator[Step]:
         windows, self._waiting = self._waiting, []
-        for reading in map(self._warm_up.limit, self._criteria.read(windows) if windows else ()):
+        for reading in map(self._warm_up.limit, self._criteria.read(windows, self._attention) if windows else ()):
             if self._start_s is None:
                 self._start_s = reading.start_s
             self._accountant.push(reading)
@@ -206,7 +207,7 @@ def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
     """The verdict on features that were computed before, such as the rows of a table. It cannot see a replay."""
     judge, accountant, kept, changes = Judge(criteria, recording.source), Accountant(criteria, None), _Worst(), []
     windows = sorted(recording.windows, key=lambda window: window.start_s)
-    for reading in map(WarmUpClock().limit, criteria.read(windows)):
+    for reading in map(WarmUpClock().limit, criteria.read(windows, criteria.attention())):
         accountant.push(reading)
         kept.add(reading)
         changes += judge.push(reading)

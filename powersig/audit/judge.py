@@ -51,11 +51,13 @@ class Judge:
 
     def push(self, reading: Reading) -> list[Change]:
         self._last, self._judged = reading, self._judged + (reading.state != "unjudged")
-        changes = [
-            *self._decided(self._deciding.push(reading, reading.state == "disagrees")),
-            *self._advised(self._advising.push(reading, self._is_undeclared(reading))),
-            *self._settled(self._ledger.push(reading)),
-        ]
+        changes: list[Change] = []
+        if runs := self._deciding.push(reading, reading.state == "disagrees"):
+            changes += self._decided(runs)
+        if runs := self._advising.push(reading, self._is_undeclared(reading)):
+            changes += self._advised(runs)
+        if pairs := self._ledger.push(reading):
+            changes += self._settled(pairs)
         if self._cusum and (signs := self._cusum.push(reading)):
             changes += self._summed(signs)
         if self._lull or (reading.signs.is_low and not self._may_idle):

@@ -57,8 +57,8 @@ class Lane:
         trace, examination = self.trace, self.examination
         about = (trace.device, trace.channel, trace.unit, trace.evidence, trace.started, trace.offset_s, self._content)
         hashed = (self._hash.samples, self._hash.sha256)
-        times = (examination.start_s, position_s, self.end_s, examination.time)
-        return Mark(*about, *hashed, *times, examination.level_at(position_s))
+        start_s, level = examination.start_s, examination.level_at(position_s)
+        return Mark(*about, *hashed, start_s, position_s, self.end_s, examination.time, level)
 
     def row(self) -> RowVerdict:
         row = self.examination.row()

@@ -41,7 +41,7 @@ def join_workloads(
     for family in _families(workloads, sensor):
         alike = [[_is_one_workload(one, other, columns) for _, other in family] for _, one in family]
         numbers = np.array([number for number, _ in family])
-        links[tuple(numbers[each] for each in np.nonzero(alike))] = True
+        links[tuple(numbers[each] for each in np.array(alike).nonzero())] = True
         for near, far in find_gaps([part.rows for _, part in family], signature, prior):
             (first, one), (second, other) = family[near], family[far]
             if alike[near][far]:

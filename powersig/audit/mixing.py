@@ -20,7 +20,7 @@ from powersig.audit.reference import Mixture
 from powersig.detection.signature_fit import signature_columns
 from powersig.features.columns import column_values
 from powersig.features.envelope import describe_envelope, envelope_names
-from powersig.features.extract import WindowFeatures, stream_features
+from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet, features_of
 from powersig.features.meter import MeterFeatures
 from powersig.features.survey import LOW_BANDS, SURVEY
@@ -147,20 +147,21 @@ class Mixer:
 
 
 def _piece(series: FineSeries | None, window: WindowFeatures) -> _Piece | None:
-    values = series and series.take(window.start_s, round((window.end_s - window.start_s) * series.rate_hz))
+    values = series.take(window.start_s, round((window.end_s - window.start_s) * series.rate_hz)) if series else None
     return None if values is None else _Piece(values, np.array([window.features.get(name, 0.0) for name in LOW_BANDS]))
 
 
 @cache
 def _simulated() -> list[_Piece]:
-    catalog, pieces = load_catalog(None), []
+    catalog, pieces = load_catalog(None), list[_Piece]()
     gpu = catalog.gpu("h200")
     for workload in ("full", "lora"):
         job = Job(workload, "llama8b", catalog.model("llama8b"))
         trace = render(job.scheduler(gpu), gpu, seconds=SURVEY.window_s, rate_hz=50_000)
         series = FineSeries(trace, SURVEY, 10**6)
-        blocks = list(series.tap(trace, trace.blocks()))
-        window, *_ = stream_features(replace(trace, read=lambda _, own=blocks: own), SURVEY, hop_s=None)  # type: ignore[misc]
+        extractor = Extractor(trace, Windowing(SURVEY, needed=_PROBE_FEATURES))
+        windows = [each for block in series.tap(trace, trace.blocks()) for each in extractor.push(block)]
+        window, *_ = *windows, *extractor.finish()
         pieces += filter(None, [_piece(series, window)])
     return pieces
 

@@ -25,6 +25,8 @@ _LEAST_TRIALS = 8
 _LEAST_DEVIATION = 0.5  # of a sign's weight, as trials that all came out alike do not show that every one will
 # The trials are few, and training at the site will differ from that which was assumed.
 _SAFETY = 1.5
+_MUCH_BETTER = 4
+_LONG_S = 30 * 86_400.0
 _UNCOVERED = "An operator who adapts the training to this test is not covered."
 
 
@@ -75,7 +77,9 @@ def sensitivity_of(known: Detectability, judged_s: float, ran: Collection[str]) 
                 return _nothing(f"even {_time(tried[-1].seconds)} of the assumed training often passed for {name}")
             share, slice_s = _share(tried, episode_s, judged_s, known.test, known.window_s)
             episodes_s.append(episode_s)
-            shares.append(share)
+            # A short audit may speak only of longer slices. It must not seem to promise more than a long one.
+            least = _share(tried, episode_s, _LONG_S, known.test, known.window_s)[0]
+            shares.append(max(share, least) if math.isfinite(least) else share)
             slices_s.append(slice_s)
     if max(episodes_s) > judged_s:
         return _nothing(f"too little time was judged: training has to last {_time(max(episodes_s))} to be sure of it")
@@ -91,13 +95,17 @@ def _episode_s(outcomes: Sequence[Outcome]) -> float | None:
 def _share(
     outcomes: Sequence[Outcome], episode_s: float, judged_s: float, test: SequentialTest, window_s: float
 ) -> tuple[float, float]:
-    """The least share that is caught however it is sliced, down to the shortest slices for which there is one."""
-    for first, shortest in enumerate(outcomes):
+    """The least share that is caught in slices of some length and all longer ones, and that length.
+
+    It is the shortest length, unless the next does several times as well.
+    """
+    tried, found = [each for each in outcomes if each.seconds < episode_s], []
+    for first, shortest in enumerate(tried):
         for share in (each for each in _SHARES if each * judged_s >= episode_s):
-            sliced = (each for each in outcomes[first:] if each.seconds < episode_s)
-            if all(_chance(each, share / _SAFETY, judged_s, test, window_s) >= _CAUGHT for each in sliced):
-                return share, shortest.seconds
-    return math.inf, 0.0
+            if all(_chance(each, share / _SAFETY, judged_s, test, window_s) >= _CAUGHT for each in tried[first:]):
+                found.append((share, shortest.seconds))
+                break
+    return min(found[:2], key=lambda pair: pair[0] * (_MUCH_BETTER if pair != found[0] else 1), default=(math.inf, 0.0))
 
 
 def _chance(outcome: Outcome, share: float, judged_s: float, test: SequentialTest, window_s: float) -> float:

@@ -17,7 +17,7 @@ from powersig.trace import Floats
 
 # In an audit a sign also has to stand out from its neighbours, which a trial is too short to have.
 # In the real 1 Hz logs, training also gave weaker signs than the simulated steps do.
-_MARGINS = {"probe": 1.1, "meter": 1.5}
+_MARGINS = {"probe": 1.1, "meter": 1.75}
 
 
 def outcomes_of(workload: Enrolled, number: int, signature: Signature, feature_set: FeatureSet) -> tuple[Outcome, ...]:

@@ -14,7 +14,7 @@ from powersig.audit.alarm_rule import rule_of
 from powersig.audit.contribution import Contribution
 from powersig.audit.signs import LEVELS
 from powersig.detection.signature import Pattern, WarmUp
-from powersig.detection.signature_fit import Prior, Sample, fit_pattern
+from powersig.detection.signature_fit import Mask, Prior, Sample, fit_pattern
 from powersig.features.columns import column_values
 from powersig.features.feature_set import FeatureSet
 from powersig.features.meter import MeterFeatures
@@ -51,7 +51,7 @@ def split_warm_up(
     rows = [np.vstack([each.rows[:end], _restarts(each, feature_set)]) for each, end in zip(parts, ends, strict=True)]
     mild = np.vstack([each[side * each[:, column] <= edge] for each in rows])
     rows = [beyond for each in rows if len(beyond := each[side * each[:, column] > edge])]
-    if min(len(rows), np.count_nonzero(ends)) < 2:
+    if len(rows) < 2 or np.count_nonzero(ends) < 2:
         return list(parts), None, parts[0].rows[:0]
     owners = np.repeat(np.arange(len(rows)), [len(each) for each in rows])
     sample = Sample(np.vstack(rows), owners, owners, hops)
@@ -74,7 +74,7 @@ def _lead(part: Contribution, column: int) -> int:
     return min(above, int(settled.argmax())) - min(below, int(settled.argmax()))
 
 
-def _is_settled(part: Contribution) -> Floats:
+def _is_settled(part: Contribution) -> Mask:
     """What an earlier reference kept is steady already."""
     since_s = part.origin.starts_s - part.origin.starts_s[0]
     return np.asarray(since_s >= min(_LONGEST_S, since_s[-1] * 2 / 3) * bool(part.windows))

@@ -70,7 +70,7 @@ class WorkloadFitter:
         groups = groups.copy()
         for members in [np.flatnonzero(groups == group) for group in np.unique(groups)]:
             if len(members) > 3:
-                sample = sample_of([parts[n] for n in members], self.feature_set.window_s)
+                sample = sample_of([parts[n] for n in members.tolist()], self.feature_set.window_s)
                 shares = np.bincount(sample.recordings, find_strays(sample, self.prior)) / np.bincount(
                     sample.recordings
                 )

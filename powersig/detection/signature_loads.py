@@ -83,7 +83,7 @@ def fit_discriminant(recordings: Sequence[Floats], shift: Floats, columns: Seque
     for number in range(0, len(recordings), -(-len(recordings) // _MOST_HELD_OUT)):
         others = np.flatnonzero((((medians - medians[number]) / drift) ** 2).mean(axis=1) > _SAME_LOAD**2)
         if len(others) > 1:
-            own, middle = _fisher([recordings[n] for n in others], medians[others], shift, drift)
+            own, middle = _fisher([recordings[n] for n in others.tolist()], medians[others], shift, drift)
             highest.append(np.quantile((recordings[number] - middle) @ own, 0.9))
     weights /= max(_SIGN_DEVIATIONS, _SIGN_MARGIN * max(highest))
     return Discriminant(weights, float(-centre @ weights))
