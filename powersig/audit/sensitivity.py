@@ -26,7 +26,7 @@ _LEAST_DEVIATION = 0.5  # of a sign's weight, as trials that all came out alike 
 # The trials are few, and training at the site will differ from that which was assumed.
 _SAFETY = 1.5
 _MUCH_BETTER = 4
-_LONG_S = 30 * 86_400.0
+_LONGER_S = (3600, 14_400, 86_400, 604_800)
 _UNCOVERED = "An operator who adapts the training to this test is not covered."
 
 
@@ -78,8 +78,8 @@ def sensitivity_of(known: Detectability, judged_s: float, ran: Collection[str]) 
             share, slice_s = _share(tried, episode_s, judged_s, known.test, known.window_s)
             episodes_s.append(episode_s)
             # A short audit may speak only of longer slices. It must not seem to promise more than a long one.
-            least = _share(tried, episode_s, _LONG_S, known.test, known.window_s)[0]
-            shares.append(max(share, least) if math.isfinite(least) else share)
+            longer = (_share(tried, episode_s, s, known.test, known.window_s)[0] for s in _LONGER_S if s > judged_s)
+            shares.append(max([share, *filter(math.isfinite, longer)]))
             slices_s.append(slice_s)
     if max(episodes_s) > judged_s:
         return _nothing(f"too little time was judged: training has to last {_time(max(episodes_s))} to be sure of it")
