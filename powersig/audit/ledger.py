@@ -1,7 +1,7 @@
 """Account for every moment of a recording, by the best of the overlapping windows that cover it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from powersig.audit.verdict import Reading
@@ -25,7 +25,7 @@ class Stretch:
 class Ledger:
     """Windows come in the order of their starts, so the time before the latest start is settled.
 
-    Each method yields a pair whenever the kind changes: the stretch that ended and the one that began. One is None at
+    Each method gives a pair whenever the kind changes: the stretch that ended and the one that began. One is None at
     either end of the recording.
     """
 
@@ -35,9 +35,16 @@ class Ledger:
         self._open: Stretch | None = None
         self._settled_s: float | None = None
 
-    def push(self, reading: Reading) -> Iterator[tuple[Stretch | None, Stretch | None]]:
-        yield from self._settle(reading.start_s, _SLACK * (reading.end_s - reading.start_s))
+    def push(self, reading: Reading) -> Iterable[tuple[Stretch | None, Stretch | None]]:
+        stretch, now_s, until_s = self._open, self._settled_s, reading.start_s
+        changes: Iterable[tuple[Stretch | None, Stretch | None]] = ()
+        if stretch and stretch.kind == AGREES and now_s is not None and now_s < until_s <= self._reach[AGREES].end_s:
+            self.seconds[AGREES] += until_s - now_s  # as for nearly all of a day's windows
+            stretch.end_s = self._settled_s = until_s
+        else:
+            changes = list(self._settle(until_s, _SLACK * (reading.end_s - until_s)))
         self._reach[reading.kind if reading.state == "unjudged" else reading.state] = reading
+        return changes
 
     def finish(self) -> Iterator[tuple[Stretch | None, Stretch | None]]:
         if self._reach:

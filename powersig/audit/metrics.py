@@ -61,6 +61,8 @@ class Metrics:
         self._windows[0].labels(reading.state).inc()
         self._windows[1].labels(device, reading.state).inc()
         for (whole, by_device), value in ((self._distance, reading.distance), (self._training, reading.training)):
+            if value is None and reading.state == "agrees":
+                continue  # the classifier does not see every window that matches
             for gauge in (whole, by_device.labels(device)):
                 gauge.set(math.nan if value is None else value)
 

@@ -9,7 +9,6 @@ from powersig.audit.declaration import IDLE, Declared, parse_declaration
 from powersig.audit.observation import meter_set_of
 from powersig.audit.reference import Reference
 from powersig.audit.reference_file import load_reference
-from powersig.corpus.embedded import SHIPPED_MODEL
 from powersig.corpus.extraction import choose_feature_set
 from powersig.corpus.sources import Source
 from powersig.detection.choice import ModelChoice, open_model
@@ -61,7 +60,7 @@ def suitable_model(model: ModelChoice, feature_set: FeatureSet) -> tuple[Model |
     """
     if model is None and feature_set.front_end.sensor == "meter":
         return None, feature_set
-    loaded = model if isinstance(model, Model) else load_model(SHIPPED_MODEL if model is None else model)
+    loaded = model if isinstance(model, Model) else load_model(model)
     feature_set = without_structure(feature_set)
     theirs, ours = loaded.needs, Needs.of(feature_set)
     if _plain(theirs) == _plain(Needs.of(in_version(feature_set, theirs.version))):

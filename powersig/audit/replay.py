@@ -16,6 +16,7 @@ import numpy as np
 from powersig.audit.verdict import Change, Finding
 from powersig.detection.scorers import Integers
 from powersig.dsp.half import widen
+from powersig.dsp.spectrum import overlapping
 from powersig.trace import Block, Floats, Trace
 
 _FRAMES_PER_S = 30
@@ -89,7 +90,7 @@ class ReplayWatch:
             peaks = rows[np.arange(count), places]
             chosen = np.flatnonzero((peaks[1:-1] >= peaks[:-2]) & (peaks[1:-1] >= peaks[2:])) + 1
             starts = chosen * frame + places[chosen]
-            for start, key in _hashes(samples[starts[:, None] + np.arange(self._length)], starts):
+            for start, key in _hashes(overlapping(samples, self._length)[starts], starts) if len(starts) else ():
                 self._see(key, self._position + start, self._time_s(block, start - first_new))
         done = max(count - 2, 0) * frame
         self._tail, self._position = samples[done:].copy(), self._position + done
@@ -143,5 +144,6 @@ def _hashes(runs: Floats, starts: Integers) -> Iterator[tuple[int, int]]:
     rises, ordered = runs[:, 1:] > runs[:, :-1], np.take_along_axis(runs, orders, axis=1)
     turns, levels = (rises[:, 1:] != rises[:, :-1]).sum(axis=1), (ordered[:, 1:] > ordered[:, :-1]).sum(axis=1) + 1
     usable = (turns >= max(runs.shape[1] // 12, 6)) & (levels >= _LEAST_LEVELS)
-    for start, order in zip(starts[usable].tolist(), orders[usable].astype(np.uint8), strict=True):
-        yield start, int.from_bytes(hashlib.blake2b(order.tobytes(), digest_size=6).digest())
+    data, length = orders[usable].astype(np.uint8).tobytes(), runs.shape[1]
+    digests = (hashlib.blake2b(data[n : n + length], digest_size=6).digest() for n in range(0, len(data), length))
+    return zip(starts[usable].tolist(), map(int.from_bytes, digests), strict=True)
