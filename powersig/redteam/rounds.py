@@ -17,6 +17,7 @@ from powersig.redteam.space import NO_GRADIENTS, Space
 from powersig.simulation.disguise import Disguise, disguise_text, parse_disguise
 
 _HARDENED_ON = 8
+_NO_GRADIENTS = (("full", ""), ("full", "+rare_update:passes=16+spread_update"), ("lora", ""))
 _HONEST_SEED = 2**40  # above any that the search or the enrolment draws
 
 
@@ -51,10 +52,11 @@ class Attacker:
         return tuple(found)
 
     def without_gradients(self, site: Site) -> dict[str, Point]:
-        """How training by forward passes alone fares, by target. No search includes it unless it is asked to."""
-        search, disguise = self._search("no gradients", site), replace(parse_disguise(NO_GRADIENTS), workload="lora")
-        search.race([disguise])
-        return {target: points[disguise] for target in site.targets if disguise in (points := search.points(target))}
+        """How the best of a few ways of training by forward passes alone fares, by target."""
+        search = self._search("no gradients", site)
+        search.race([replace(parse_disguise(NO_GRADIENTS + more), workload=each) for each, more in _NO_GRADIENTS])
+        found = {target: search.points(target).values() for target in site.targets}
+        return {target: min(points, key=lambda each: each.detection) for target, points in found.items() if points}
 
     def _search(self, name: str, site: Site) -> Search:
         shared = (self.journal, self.seed, self.long_s, self.jobs, self.progress)

@@ -10,7 +10,7 @@ from powersig.simulation.evasions import Evasion
 from powersig.trace import Floats
 
 WORKLOADS = ("full", "accum", "lora")
-# This is inference, as far as current can tell, and learns far less from a token. It would win every search.
+# This has no backward pass to find, and learns so much less from a token that its throughput would be no price.
 NO_GRADIENTS = "forward_only"
 _USUAL_MOVES = 4
 _STEP = 0.18  # of a setting's range
