@@ -32,13 +32,13 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def computed(folder, monkeypatch):
     """The sources whose samples were turned into features."""
-    sources, extract = [], extraction.extract
+    sources, extract = [], extraction.record
 
-    def counted(trace, *arguments, **options):
+    def counted(entry, trace, *arguments, **options):
         sources.append(trace.source)
-        return extract(trace, *arguments, **options)
+        return extract(entry, trace, *arguments, **options)
 
-    monkeypatch.setattr(extraction, "extract", counted)
+    monkeypatch.setattr(extraction, "record", counted)
     return sources
 
 
@@ -120,8 +120,8 @@ def test_an_edited_sidecar_is_a_miss(tmp_path, folder):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_kept(path, folder, monkeypatch):
-    extract = extraction.extract
-    monkeypatch.setattr(extraction, "extract", lambda *a, **k: save(path, seed=1) and extract(*a, **k))
+    extract = extraction.record
+    monkeypatch.setattr(extraction, "record", lambda *a, **k: save(path, seed=1) and extract(*a, **k))
     found(path)
     assert not list(folder.glob("features/*/*"))
 
@@ -158,7 +158,7 @@ def test_a_damaged_item_is_computed_and_written_again(path, folder, computed, da
 
 def test_the_study_over_rates_is_cached(corpus, folder, monkeypatch):
     first = powersig.evaluate_rates(corpus, [40_000, 100], folds=3, shuffles=1, control=False, jobs=1)
-    monkeypatch.setattr(extraction, "open_trace", None)
+    monkeypatch.setattr(extraction, "open_entry", None)
     monkeypatch.setattr("powersig.corpus.at_rates.open_entry", lambda e, _: powersig.open_trace(e.source, e.options))
     assert powersig.evaluate_rates(corpus, [40_000, 100], folds=3, shuffles=1, control=False, jobs=1) == first
 

@@ -14,10 +14,12 @@ from sklearn.tree import DecisionTreeClassifier
 from benchmarks.baseline import survey as textbook_survey
 from powersig import FeatureExtractor, InputError
 from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.feature_table import table_feature_set
 from powersig.features.columns import column_values
 from powersig.features.feature_set import features_of
 from powersig.features.paper import BAND_EDGES_HZ
 from powersig.features.registry import FEATURE_SETS, get_feature_set
+from powersig.formats import Table
 from tests.signals import features, read_rows, tone, work
 
 PROBE_SETS = ("survey", "sub20k", "paper")
@@ -39,6 +41,9 @@ def inputs(name, found):
     return column_values(FEATURE_SETS[name].columns, list(found), np.array([list(found.values())]))[0]
 
 
+METERS = ("meter", "meter10", "meter1k")  # they share their statistics, and differ in their bands
+
+
 @pytest.mark.parametrize("name", FEATURE_SETS)
 def test_every_set_keeps_the_contract(name):
     feature_set = FEATURE_SETS[name]
@@ -47,7 +52,9 @@ def test_every_set_keeps_the_contract(name):
     assert tuple(found) == feature_set.names
     assert np.isfinite(inputs(name, found)).all()
     others = [other for other in FEATURE_SETS if "+" not in other and other != name.partition("+")[0]]
-    assert not any(set(found) & set(FEATURE_SETS[other].names) for other in others)
+    shared = {each for other in others for each in set(found) & set(FEATURE_SETS[other].names)}
+    assert shared == (set() if probe else set(found).intersection(*(FEATURE_SETS[each].names for each in METERS)))
+    assert table_feature_set(Table("t", tuple(found), (), ())).name == name
 
 
 def test_the_sets_have_the_published_features():

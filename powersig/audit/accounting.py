@@ -85,13 +85,15 @@ class Accountant:
         if reading.nearest is None:
             return said, "", None
         if reading.state == "agrees":
-            return self._labels[reading.nearest] or said, reading.nearest, True
+            workload = reading.signs.likeliest or reading.nearest
+            return self._labels[workload] or said, workload, True
         # The classifier is too easily fooled to explain a mismatch away, unless the declaration leaves it that job.
         return said if said == "training" or self._criteria.allows_unenrolled else UNEXPLAINED, "", False
 
     def _smoothed(self, doubts: dict[str, list[Interval]]) -> list[_Run]:
         """Give honest strays back to their workload, and drop runs whose time their neighbours' windows cover."""
-        runs, hop_s = [self._forgiven(run, doubts) for run in self._runs], self._hop_s
+        beside = zip([None, *self._runs], self._runs, [*self._runs[1:], None], strict=False)
+        runs, hop_s = [part for each in beside for part in self._forgiven(*each, doubts)], self._hop_s
         kept: list[_Run] = []
         for run, after in zip(runs, [*runs[1:], None], strict=False):
             before = kept[-1] if kept else None
@@ -109,13 +111,28 @@ class Accountant:
             kept.append(run)
         return kept
 
-    def _forgiven(self, run: _Run, doubts: dict[str, list[Interval]]) -> _Run:
+    def _forgiven(
+        self, before: _Run | None, run: _Run, after: _Run | None, doubts: dict[str, list[Interval]]
+    ) -> list[_Run]:
+        """Strays go to the work beside them. Between two workloads, each gets as many as are nearest to it."""
         is_slight = run.nearest and run.log_distances < math.log(_SLIGHT) * run.count
         if not (is_slight and run.label == UNEXPLAINED and run.count < self._criteria.rule.needed):
-            return run
-        workload = run.nearest.most_common(1)[0][0]
+            return [run]
         doubts[UNEXPLAINED].append((run.first[1] - self._hop_s, run.last[0] + self._hop_s))
-        return replace(run, label=self._labels[workload] or UNEXPLAINED, workload=workload, is_match=True)
+        nearest = run.nearest.most_common(1)[0][0]
+        first, second = (each.workload if each and each.is_match else nearest for each in (before, after))
+        if self._labels[nearest] not in (self._labels[first], self._labels[second], ""):
+            doubts[self._labels[nearest]].append(self._middle(run))
+
+        def booked(workload: str, start: int, stop: int) -> _Run:
+            (low_s, high_s), hop_s = run.first, self._hop_s
+            ends = [
+                (min(low_s + n * hop_s, run.last[0]), min(high_s + n * hop_s, run.last[1])) for n in (start, stop - 1)
+            ]
+            return _Run(self._labels[workload] or UNEXPLAINED, workload, True, ends[0], ends[1], stop - start)
+
+        split = run.count if first == second else run.nearest[first]
+        return [booked(*each) for each in ((first, 0, split), (second, split, run.count)) if each[1] < each[2]]
 
     def _is_joined(self, before: _Run, after: _Run) -> bool:
         return after.first[0] <= before.last[1] + self._hop_s / 100

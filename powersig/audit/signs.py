@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from powersig.audit.verdict import Reading, Signs
-from powersig.corpus.dataset import Indices
+from powersig.corpus.dataset import Indices, Texts
+from powersig.detection.naming import Namer
 from powersig.detection.signature import Signature
 from powersig.trace import Floats
 
@@ -26,9 +27,10 @@ class Scores:
     is_low: Indices
     warm_up: Indices
     steady: Floats
+    likeliest: Texts
 
     def signs(self) -> list[Signs]:
-        parts = (self.rarity, self.lean, self.is_gross, self.is_low, self.warm_up, self.steady)
+        parts = (self.rarity, self.lean, self.is_gross, self.is_low, self.warm_up, self.steady, self.likeliest)
         return list(map(Signs._make, zip(*(each.tolist() for each in parts), strict=True)))
 
 
@@ -38,6 +40,7 @@ class Scorer:
     def __init__(self, signature: Signature) -> None:
         self._signature, columns = signature, [each.name for each in signature.columns]
         self._names = np.array([each.name for each in signature.every], object)
+        self._namer = Namer(signature.patterns)
         self._places = [columns.index(name) for name in LEVELS if name in columns]
         self._edges_w = self._edges() if len(self._places) == len(LEVELS) else np.empty(0)
 
@@ -58,7 +61,9 @@ class Scorer:
             # Where work changes within a window, the median can fall between its levels, and then it is alone there.
             is_off = (p50 % 2 == 0) & ((p50 == p10) | (p50 == p90)) & (distances > 1)
             is_gross[is_off & (p50 > 0)], is_low[is_off & (p50 == 0)], rarity[p10 == 0] = 1, 1, 0
-        return Scores(distances, names.tolist(), rarity, match.lean, is_gross, is_low, warm_up, match.distances)
+        named = self._names[self._namer.likeliest(rows, match.by_pattern, match.nearest)]
+        signs = rarity, match.lean, is_gross, is_low, warm_up, match.distances, np.where(warm_up, names, named)
+        return Scores(distances, names.tolist(), *signs)
 
     def _edges(self) -> Floats:
         """The ends of the ranges of power that are not grossly unlike all enrolled work, in rising order."""

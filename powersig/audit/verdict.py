@@ -76,7 +76,8 @@ class Signs(NamedTuple):
     """What a window tells beyond its match. A `rarity` or a `lean` above 1 counts in the sequential test.
 
     A meter's power `is_gross` if it is far from all enrolled work's, and `is_low` if it is far below. A window that
-    matches only a warm-up has how many may in a row as `warm_up`, and its distance from the `steady` work.
+    matches only a warm-up has how many may in a row as `warm_up`, and its distance from the `steady` work. Its time
+    is booked to the `likeliest` of the workloads that it matches.
     """
 
     rarity: float = 0.0
@@ -85,6 +86,7 @@ class Signs(NamedTuple):
     is_low: int = 0
     warm_up: int = 0
     steady: float = 0.0
+    likeliest: str = ""
 
 
 @dataclass(frozen=True)

@@ -78,12 +78,14 @@ class WarmUp:
 @dataclass(frozen=True)
 class Match:
     """For each row: its distance, the number of the nearest of `Signature.every`, and the two scores of the sequential
-    test, which are above 1 for a sign. `rarity` is by distance, and `lean` by the discriminant."""
+    test, which are above 1 for a sign. `rarity` is by distance, and `lean` by the discriminant. `by_pattern` holds all
+    the distances that were computed."""
 
     distances: Floats
     nearest: Indices
     rarity: Floats
     lean: Floats
+    by_pattern: Floats
 
 
 @dataclass(frozen=True)
@@ -131,4 +133,4 @@ class Signature:
             if line := pattern.discriminant:
                 own = possible & (nearest == number)
                 lean[own] = rows[own] @ line.weights + line.offset
-        return Match(least, nearest, np.where(possible & is_scaled[nearest], rarity, 0.0), lean)
+        return Match(least, nearest, np.where(possible & is_scaled[nearest], rarity, 0.0), lean, distances)
