@@ -142,7 +142,7 @@ class Accountant:
 
     def _spans(self, runs: list[_Run], doubts: dict[str, list[Interval]]) -> Iterator[Span]:
         start_s, half_s = runs[0].first[0] if runs else 0.0, self._window_s / 2
-        for run, after in zip(runs, [*runs[1:], None], strict=False):
+        for before, run, after in zip([None, *runs], runs, [*runs[1:], None], strict=False):
             end_s = next_s = run.last[1]
             if after and not self._is_joined(run, after):
                 next_s = after.first[0]
@@ -153,9 +153,13 @@ class Accountant:
                 around = max(low_s - half_s, start_s), max(min(high_s + half_s, after.last[0]), high_s)
                 edge = find_edge(self._series, around[0], low_s, high_s, around[1])
                 end_s = next_s = edge.at_s
-                doubts[after.label].append((edge.low_s, edge.at_s))
-                doubts[run.label].append((edge.at_s, edge.high_s))
+                # Where like workloads meet, a window can go to the one that fills none of it.
+                more_s = self._hop_s / 2 * (not edge.is_decisive)
+                doubts[after.label].append((edge.low_s - more_s, edge.at_s))
+                doubts[run.label].append((edge.at_s, edge.high_s + more_s))
             end_s, next_s = max(end_s, start_s), max(next_s, start_s)
+            if run.is_match and run.count * self._hop_s <= self._window_s and (other := before or after):
+                doubts[other.label if other.is_match else run.label].append((start_s, end_s))  # all overlap one moment
             yield Span(start_s, end_s, run.label, run.workload, is_judged=run.label != UNOBSERVED)
             if next_s > end_s:
                 yield Span(end_s, next_s, UNOBSERVED, is_judged=False)

@@ -25,6 +25,7 @@ class Edge(NamedTuple):
     low_s: float
     at_s: float
     high_s: float
+    is_decisive: bool = False
 
 
 def find_edge(series: Series | None, start_s: float, low_s: float, high_s: float, end_s: float) -> Edge:
@@ -51,6 +52,6 @@ def find_edge(series: Series | None, start_s: float, low_s: float, high_s: float
     r = max(float(errors[1:] @ errors[:-1] / max(errors @ errors, 1e-12)), 0)
     likely_s = times_s[splits[costs <= costs[best] + _THRESHOLD * min((1 + r) / (1 - r), _MOST_INFLATION)]]
     if costs[best] > -_DECISIVE * count:
-        likely_s = np.array([low_s, high_s])
+        return Edge(low_s, float(times_s[split]), high_s)
     doubt_s = _LEAST_DOUBT_STEPS * step_s
-    return Edge(float(likely_s[0]) - doubt_s, float(times_s[split]), float(likely_s[-1]) + doubt_s)
+    return Edge(float(likely_s[0]) - doubt_s, float(times_s[split]), float(likely_s[-1]) + doubt_s, is_decisive=True)
