@@ -55,7 +55,7 @@ class _Queue:
     def schedule(self, gpu: Gpu, rng: np.random.Generator) -> Schedule:
         """A kernel starts when it has been launched and the one before has ended, whichever is later.
 
-        Decoding launches 70,000 kernels a second, so the arithmetic is done in place.
+        Decoding launches tens of thousands of kernels a second, so the arithmetic is done in place.
         """
         starts, counts, first_run = self._starts, self._counts, self._first_run
         duration_s = rng.random(len(self._kind))
