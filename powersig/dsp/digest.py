@@ -16,7 +16,7 @@ from powersig.dsp import health
 from powersig.dsp.backlog import Backlog
 from powersig.dsp.coupling import COIL_CORNER_HZ
 from powersig.dsp.front_end import FrontEnd, Window
-from powersig.dsp.mains import find_hum, find_hum_by_means
+from powersig.dsp.mains import find_hum, may_hum
 from powersig.dsp.probe import SLOW_RATE_HZ, ProbeConditioner
 from powersig.dsp.resample import LowPass, Resampler
 from powersig.dsp.spectrum import FRAME_S, Spectrum, frames, mean_periodogram, overlapping
@@ -130,7 +130,7 @@ def _segments(length: int, points: int) -> tuple[Floats, NDArray[np.intp], _Weig
     first = cells * _CELL - starts[:, np.newaxis]
     weights = running[np.clip(first + _CELL, 0, points)] - running[np.clip(first, 0, points)]
     cells, weights = np.minimum(cells, length // _CELL - 1), weights / weights.sum()
-    by_cell = np.bincount(cells.ravel(), weights.ravel(), length // _CELL)
+    by_cell = np.bincount(cells.ravel(), weights.ravel(), length // _CELL).astype(np.float64)
     return taper[::_THINNING].astype(np.float32), cells, _Weights(weights, by_cell, weights.sum(axis=1))
 
 
@@ -213,9 +213,8 @@ class DigestingConditioner(ProbeConditioner):
         digest = (self._passed if is_dc else self._plain).move(stream, first, length)
         if not (found := self._standardised(digest)):
             return self._conditioned(whole := samples(), start_s, raw, find_hum(whole, self.rate_hz))
-        means = digest.raw_means - digest.raw_means.mean()
-        if hum := find_hum_by_means(means, self.rate_hz / _CELL, samples, self.rate_hz):
-            return self._conditioned(samples(), start_s, raw, hum)  # it is fitted anew, so windows share nothing
+        if may_hum(digest.raw_means, self.rate_hz / _CELL) and (hum := find_hum(whole := samples(), self.rate_hz)):
+            return self._conditioned(whole, start_s, raw, hum)  # it is fitted anew, so windows share nothing
         level, scale, slow = found
         if not is_dc:
             is_dc, note = self._coupling(slow, level, scale)

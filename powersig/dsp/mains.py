@@ -5,7 +5,6 @@ are noise or the workload's. The constants are powersig's own, and docs/features
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,21 +62,26 @@ class Hum:
         return None
 
 
+def may_hum(means: Floats, rate_hz: float) -> bool:
+    """Whether a window's means at about 4 kS/s give `find_hum` anything to look at. Those of most clean ones do not."""
+    centred = means - means.mean()
+    unit = float(np.abs(centred).max())
+    return (
+        len(means) >= _SHORTEST_S * rate_hz and 0 < unit < math.inf and bool(grid.candidates(centred / unit, rate_hz))
+    )
+
+
 def find_hum(samples: Floats, rate_hz: float) -> Hum | None:
     """The hum in a window, at any gain and offset. None if there is none to speak of."""
     if len(samples) < _SHORTEST_S * rate_hz or rate_hz < _SEARCH_HZ:
         return None
-    return find_hum_by_means(*_thinned(samples, rate_hz, _SEARCH_HZ), lambda: samples, rate_hz)
-
-
-def find_hum_by_means(means: Floats, coarse_hz: float, samples: Callable[[], Floats], rate_hz: float) -> Hum | None:
-    """The same, given the window's means at about 4 kS/s, less their own mean. Most windows need nothing more."""
-    if len(means) < _SHORTEST_S * coarse_hz - 1 or not 0 < (unit := float(np.abs(means).max())) < math.inf:
+    coarse, coarse_hz = _thinned(samples, rate_hz, _SEARCH_HZ)
+    if not 0 < (unit := float(np.abs(coarse).max())) < math.inf:
         return None
-    coarse = means / unit
+    coarse /= unit
     for candidate in grid.candidates(coarse, coarse_hz):
         mains_hz, starts_s = candidate.mains_hz, grid.follow_cycles(coarse, coarse_hz, candidate)
-        fine, fine_hz = _thinned(samples(), rate_hz, _FIT_HZ)
+        fine, fine_hz = _thinned(samples, rate_hz, _FIT_HZ)
         harmonics_hz = mains_hz * np.arange(1, min(_TOP_HZ, 0.4 * fine_hz) // mains_hz + 1)
         rows = grid.fold(fine / unit, fine_hz, starts_s, _POINTS)
         amplitudes, lines, standing = _average(rows, mains_hz, len(harmonics_hz))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from powersig.features.statistics import percentiles
 from powersig.features.structure.octaves import Octaves
-from powersig.features.structure.passes import ABSENT, ORDERS, Harmonics, clearest, period_shapes
+from powersig.features.structure.passes import ABSENT, ORDERS, clearest, period_shapes
 from powersig.features.structure.rhythm import Rhythms
 from powersig.trace import Floats
 
@@ -60,7 +60,7 @@ def _describe_scale(octaves: Octaves, rhythms: Rhythms | None) -> list[float]:
     ]
 
 
-def _matches(shapes: Harmonics, others: Harmonics) -> Floats:
+def _matches(shapes: NDArray[np.complex64], others: NDArray[np.complex64]) -> Floats:
     """The best circular correlation of each period with each other: conjugated as it is, and if not, reversed."""
     one, other = _pairs(len(shapes), 0)
     matches = np.empty((len(shapes), len(shapes)), np.float32)

@@ -159,9 +159,8 @@ def _places(shares: Floats) -> NDArray[np.intp]:
 
 _BEFORE, _AFTER = _places(-_PASSES[:, 0]), _places(_PASSES[:, 1])
 # How often each part of a step lies on either side of each pivot.
-_COUNTS = np.zeros((2, _PARTS, len(_PASSES) * _PARTS))
-np.add.at(
-    _COUNTS, ([[[0]], [[1]]], np.array([_BEFORE, _AFTER]).reshape(2, -1, 24), np.arange(_COUNTS.shape[2])[:, None]), 1
+_COUNTS = (np.array([_BEFORE, _AFTER]).reshape(2, 1, -1, 24) == np.arange(_PARTS)[:, None, None]).sum(
+    axis=-1, dtype=float
 )
 _MIRRORED, _STRAIGHT = _BEFORE * _PARTS + _AFTER, _BEFORE * _PARTS + _AFTER[..., ::-1]
 
