@@ -75,8 +75,8 @@ def attack(
     if as_json:
         print_json(result)
         return
-    trials = f"up to {result.trials} trials for each target, by {result.search}"
-    say(f"Simulated: training of {result.family} declared as inference; {trials}")
+    effort = f"up to {result.trials} trials for each target, by {result.search}"
+    say(f"Simulated: training of {result.family} declared as inference; {effort}")
     for each in result.rounds:
         if each.hardening:
             _print_hardening(each.number, each.hardening)

@@ -165,9 +165,16 @@ class Search:
         for disguise, own in self._files.items():
             if own.cost and own.short:
                 caught, count = own.fresh.get(target, (own.short.caught[target], own.short.recordings))
-                names = disguise.workload or "full", str(disguise) or "none"
-                found = caught / count, upper_bound(caught, count), count, own.endures.get(target)
-                points[disguise] = Point(*names, own.kept, *found, own.cost.learning)
+                points[disguise] = Point(
+                    workload=disguise.workload or "full",
+                    evasion=str(disguise) or "none",
+                    throughput_kept=own.kept,
+                    detection=caught / count,
+                    detection_upper=upper_bound(caught, count),
+                    recordings=count,
+                    endures=own.endures.get(target),
+                    learning=own.cost.learning,
+                )
         return points
 
     def _rank(self, disguise: Disguise) -> tuple[float, int]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -67,8 +66,8 @@ class Kernels(_Columns):
 
     host_s: Floats
     waits: NDArray[np.bool_]
-    ticket: NDArray[np.int32] = field(default_factory=partial(np.zeros, 0, np.int32))
-    fused: NDArray[np.bool_] = field(default_factory=partial(np.zeros, 0, np.bool_))
+    ticket: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    fused: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
 
     def __post_init__(self) -> None:
         for name in ("ticket", "fused"):
@@ -92,7 +91,7 @@ class Kernels(_Columns):
         return Kernels.join([self, others]).part(np.argsort(positions, kind="stable"))
 
     def dealt(self, weights: Floats) -> tuple["Kernels", NDArray[np.intp]]:
-        """Cut the kernels, in order, into shares of their time that go as `weights`: the pieces, and each one's share."""
+        """Cut the kernels, in order, into shares of their time that go as `weights`. Give each piece's share too."""
         ends, shares = np.cumsum(self.duration_s), np.cumsum(weights)
         shares = np.minimum(shares * (ends[-1] / shares[-1]), ends[-1])
         shares[-1] = ends[-1]
