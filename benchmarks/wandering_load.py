@@ -20,6 +20,7 @@ from powersig.audit.examine import examine_recording
 from powersig.audit.judge import Judge
 from powersig.audit.reference import Reference
 from powersig.audit.sensitivity import detectability_of, sensitivity_of
+from powersig.audit.signs import WarmUpClock
 from powersig.corpus.records import Recording, Tags
 from powersig.features.extract import WindowFeatures
 from powersig.features.survey import SURVEY
@@ -42,10 +43,10 @@ def is_accused(windows: Windows, criteria: Criteria) -> bool:
 
 def alarms_s(stretches: Iterable[Windows], criteria: Criteria) -> Iterator[float]:
     """When each violation is announced, in stretches that follow each other. Every one is another day's GPU."""
-    judge, shift_s = Judge(criteria, "serving"), 0.0
+    judge, clock, shift_s = Judge(criteria, "serving"), WarmUpClock(), 0.0
     for windows in stretches:
         moved = [replace(each, start_s=each.start_s + shift_s, end_s=each.end_s + shift_s) for each in windows]
-        for reading in criteria.read(moved):
+        for reading in map(clock.limit, criteria.read(moved)):
             changes = judge.push(reading)
             yield from (reading.end_s for each in changes if each.finding.verdict == "violation" and not each.is_closed)
         shift_s += len(windows)

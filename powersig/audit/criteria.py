@@ -159,6 +159,8 @@ class Criteria:
                 return Reading(*span, "unjudged", "non-finite", "a feature has an impossible value")
             if doubt := self._rates.doubt(window, distance):
                 return Reading(*span, "unjudged", "other-rate", doubt, label, training, features=features)
+            if signs.is_empty:
+                return Reading(*span, "unjudged", "ambiguous", "a lull leaves too little work in this time to judge it")
             if distance <= 1:
                 return Reading(*span, "agrees", "", "", label, training, distance, nearest, features, signs)
             return Reading(

@@ -132,6 +132,8 @@ class Judge:
                 yield Change(lull, is_closed=False)
         elif ended := self._lull:
             self._lull = None
+            if self._deciding.run or self._alarmed_until_s >= (ended.end_s or 0):  # the alarm speaks for this time
+                ended = replace(ended, kind="pause", verdict="consistent")
             yield Change(ended, is_closed=True)
 
     def _decided(self, runs: Iterable[tuple[Run, bool]]) -> Iterator[Change]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from powersig.audit.lulls import MOST_IN_A_ROW, Lulls
 from powersig.audit.verdict import Reading, Signs
 from powersig.corpus.dataset import Indices, Texts
 from powersig.detection.naming import Namer
@@ -28,9 +29,19 @@ class Scores:
     warm_up: Indices
     steady: Floats
     likeliest: Texts
+    is_empty: Indices
 
     def signs(self) -> list[Signs]:
-        parts = (self.rarity, self.lean, self.is_gross, self.is_low, self.warm_up, self.steady, self.likeliest)
+        parts = (
+            self.rarity,
+            self.lean,
+            self.is_gross,
+            self.is_low,
+            self.warm_up,
+            self.steady,
+            self.likeliest,
+            self.is_empty,
+        )
         return list(map(Signs._make, zip(*(each.tolist() for each in parts), strict=True)))
 
 
@@ -40,7 +51,7 @@ class Scorer:
     def __init__(self, signature: Signature) -> None:
         self._signature, columns = signature, [each.name for each in signature.columns]
         self._names = np.array([each.name for each in signature.every], object)
-        self._namer = Namer(signature.patterns)
+        self._namer, self._lulls = Namer(signature.patterns), Lulls(signature)
         self._places = [columns.index(name) for name in LEVELS if name in columns]
         self._edges_w = self._edges() if len(self._places) == len(LEVELS) else np.empty(0)
 
@@ -56,6 +67,13 @@ class Scorer:
             better = (own <= 1) & (distances[tried] > 1)
             tried = tried[better]
             distances[tried], names[tried], warm_up[tried] = own[better], start.pattern.name, start.windows
+        if (is_lull := (distances > 1) & ((own := self._lulls.among(rows)) <= 1)).any():
+            distances[is_lull], warm_up[is_lull], rarity[is_lull], match.lean[is_lull] = (
+                own[is_lull],
+                MOST_IN_A_ROW,
+                0,
+                0,
+            )
         if len(self._edges_w):
             p10, p50, p90 = self._edges_w.searchsorted(np.sinh(rows[:, self._places])).T
             # Where work changes within a window, the median can fall between its levels, and then it is alone there.
@@ -63,7 +81,7 @@ class Scorer:
             is_gross[is_off & (p50 > 0)], is_low[is_off & (p50 == 0)], rarity[p10 == 0] = 1, 1, 0
         named = self._names[self._namer.likeliest(rows, match.by_pattern, match.nearest)]
         signs = rarity, match.lean, is_gross, is_low, warm_up, match.distances, np.where(warm_up, names, named)
-        return Scores(distances, names.tolist(), *signs)
+        return Scores(distances, names.tolist(), *signs, (self._lulls.are_nearly_empty(rows) & (distances > 1)) * 1)
 
     def _edges(self) -> Floats:
         """The ends of the ranges of power that are not grossly unlike all enrolled work, in rising order."""

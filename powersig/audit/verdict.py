@@ -77,7 +77,7 @@ class Signs(NamedTuple):
 
     A meter's power `is_gross` if it is far from all enrolled work's, and `is_low` if it is far below. A window that
     matches only a warm-up has how many may in a row as `warm_up`, and its distance from the `steady` work. Its time
-    is booked to the `likeliest` of the workloads that it matches.
+    is booked to the `likeliest` of the workloads that it matches. One that `is_empty` is nearly all a lull.
     """
 
     rarity: float = 0.0
@@ -87,6 +87,7 @@ class Signs(NamedTuple):
     warm_up: int = 0
     steady: float = 0.0
     likeliest: str = ""
+    is_empty: int = 0
 
 
 @dataclass(frozen=True)

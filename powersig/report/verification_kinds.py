@@ -136,6 +136,7 @@ _NOTES = {
     "other-terms": Wording("part of the log was made under other terms"),
     **dict.fromkeys(("other-hardware", "unvalidated-hardware"), _OTHER_HARDWARE),
     "idle": Wording("noise was taken for idle time"),
+    "pause": Wording("the power fell far below that of the enrolled work"),
     "transition": Wording("the work changed from one allowed state to another"),
 }
 _PLACES = {kind: place for place, kind in enumerate((*_WEIGHTY, *_NOTES))}
