@@ -69,7 +69,7 @@ harden: setup
 		$(addprefix --guard out/gate/,sweep other-world usual) --out models/h200.json
 
 benchmarks: setup
-	for name in speed memory scaling monitoring text_reading simulation; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in speed memory scaling monitoring node text_reading simulation; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 setup: .venv/installed
 dev: .venv/installed-dev

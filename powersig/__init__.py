@@ -35,11 +35,11 @@ if TYPE_CHECKING:
     from powersig.simulation.schedule import Kind as Kind
     from powersig.simulation.schedule import Phase as Phase
     from powersig.simulation.stage import Stage as Stage
+    from powersig.simulation.tasks import Tasks as Tasks
     from powersig.trace import Note as Note
     from powersig.trace import ReadOptions as ReadOptions
     from powersig.trace import Trace as Trace
     from powersig.trace import trace_from_array as trace_from_array
-    from powersig.simulation.tasks import Tasks as Tasks
     from powersig.workflows.attack import attack as attack
     from powersig.workflows.benchmark import benchmark as benchmark
     from powersig.workflows.campaign import run_campaign as run_campaign

@@ -13,10 +13,10 @@ def light_load(seconds, seed):
 
 @pytest.fixture(scope="module")
 def lightly_loaded():
-    """Serving with a brief lull every few seconds."""
-    known = [light_load(20, seed).samples() for seed in range(3)]
+    """Serving with a brief lull now and then."""
+    known = [light_load(30, seed).samples() for seed in range(3)]
     for number, values in enumerate(known):
-        for start_s, length_s in ((3, 0.8), (10, 1.4), (16, 1.9)):
+        for start_s, length_s in ((3, 0.8), (14, 1.9)):
             first, count = start_s * RATE_HZ, round(length_s * RATE_HZ)
             values[first : first + count] = samples("idle", 20, number)[first : first + count]
     return powersig.enroll(list(map(as_trace, known)), declared="inference", accept_training_like=True).reference

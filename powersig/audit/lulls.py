@@ -42,7 +42,7 @@ class Lulls:
         if not ({_VARIATION, _QUIET} <= set(self._names) and self._patterns):
             return np.zeros(len(rows), bool)
         variation, quiet = (rows[:, self._names.index(name)] for name in (_VARIATION, _QUIET))
-        return (variation > _LEAST_VARIATION) & (quiet > _LEAST_FLOOR)
+        return np.asarray((variation > _LEAST_VARIATION) & (quiet > _LEAST_FLOOR))
 
     @cached_property
     def _patterns(self) -> list[Pattern]:

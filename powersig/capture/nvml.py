@@ -60,7 +60,7 @@ def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Sour
             raise faults[wanted[0]]
         close = stack.pop_all().close
     notes = [Note("left-out", f"{error.cause}, and is not read", devices=(f"GPU {n}",)) for n, error in faults.items()]
-    unchosen = []
+    unchosen: list[Note] = []
     if others := tuple(f"GPU {index}" for index in range(count) if index not in wanted):
         detail = f"there are {count} GPUs; reading {gpus[0].device} and not {', '.join(others)}"
         (unchosen if which else notes).append(Note("left-out", detail, devices=others))

@@ -17,8 +17,8 @@ from powersig.cli import (
     evaluate,
     features,
     fetch,
-    harden,
     fleet,
+    harden,
     inspect,
     keygen,
     monitor,
@@ -57,7 +57,14 @@ def _root(
 
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Recordings": (classify.classify, inspect.inspect, phases.phases, convert.convert),
-    "Research": (evaluate.evaluate, benchmark.benchmark, train.train, features.features, fetch.fetch, reproduce.reproduce),
+    "Research": (
+        evaluate.evaluate,
+        benchmark.benchmark,
+        train.train,
+        features.features,
+        fetch.fetch,
+        reproduce.reproduce,
+    ),
     "Audit": (enroll.enroll, verify.verify, fleet.fleet, monitor.monitor, report.report, keygen.keygen, check.check),
     "Red team": (redteam.redteam, attack.attack, harden.harden),
     "Making recordings": (record.record, workload.workload, campaign.campaign, profile.profile, simulate.simulate),

@@ -163,7 +163,7 @@ def _score(part: Part, name: str, answers: Sequence[_Answer]) -> BenchmarkScore:
         return share_interval((marked[counted > 0] / counted[counted > 0])[:, np.newaxis], len(set(family[side])))
 
     # An abstention with no probability lies at the function's own threshold.
-    curve = roc_of(np.nan_to_num(scores, nan=0.5)[np.newaxis], trains, family, weights)
+    curve = roc_of(np.nan_to_num(scores, nan=0.5)[np.newaxis], trains, family, weights.astype(float))
     return BenchmarkScore(
         part=part.name,
         detector=name,

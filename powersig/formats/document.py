@@ -4,12 +4,13 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from msgspec import ValidationError
+from msgspec import DecodeError, Raw, ValidationError
+from msgspec.json import decode
 
 from powersig.errors import InputError
 from powersig.formats.atomic import atomic_write, first_bytes
@@ -24,6 +25,27 @@ def canonical(value: Any) -> bytes:
 
 def _digest(body: dict[str, Any]) -> str:
     return hashlib.sha256(canonical(body)).hexdigest()
+
+
+def _in_order(text: bytes, without: tuple[str, ...] = ()) -> bytes:
+    """JSON with its keys sorted and its numbers spelt as they are, which is `canonical` for an untouched file."""
+    if text.startswith(b"{"):
+        members = sorted(
+            (key, bytes(raw)) for key, raw in decode(text, type=dict[str, Raw]).items() if key not in without
+        )
+        return b"{%s}" % b",".join(canonical(key) + b":" + _in_order(raw) for key, raw in members)
+    if text.startswith(b"[") and b"{" in text:
+        return b"[%s]" % b",".join(_in_order(bytes(raw)) for raw in decode(text, type=list[Raw]))
+    return text
+
+
+def _parsed(data: bytes) -> tuple[Any, bool]:
+    """A file's value, and whether its text as it stands has its checksum. Spelling every number anew is slow."""
+    with suppress(DecodeError, RecursionError, ValueError):
+        digest = hashlib.sha256(_in_order(data, ("format", "format_version", "sha256"))).hexdigest()
+        if isinstance(body := decode(data), dict) and body.get("sha256") == digest:
+            return body, True
+    return json.loads(data), False
 
 
 @dataclass(frozen=True)
@@ -64,10 +86,11 @@ class DocumentKind:
     @contextmanager
     def opened(self, path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
         """Give the checked body. Whatever goes wrong while the block takes it apart is reported as damage."""
-        body = self._read(path)
+        body, is_checked = self._read(path)
         try:
             del body["format"], body["format_version"]
-            if body.pop("sha256") != _digest(body):
+            checksum = body.pop("sha256")
+            if not (is_checked or checksum == _digest(body)):
                 raise ValueError("its checksum does not match")
             yield body
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValidationError, ValueError) as error:
@@ -77,7 +100,7 @@ class DocumentKind:
     def _damaged(self, path: str | os.PathLike[str], how: str) -> InputError:
         return InputError(path, f"the {self.noun} file is damaged {how}", f"Copy or {self.command} it again")
 
-    def _read(self, path: str | os.PathLike[str]) -> dict[str, Any]:
+    def _read(self, path: str | os.PathLike[str]) -> tuple[dict[str, Any], bool]:
         try:
             with Path(path).open("rb") as stream:
                 data = stream.read(MAX_BYTES + 1)
@@ -88,7 +111,7 @@ class DocumentKind:
         if len(data) > MAX_BYTES:
             raise foreign
         try:
-            body = json.loads(data)
+            body, is_checked = _parsed(data)
         except (RecursionError, ValueError) as error:
             raise self._damaged(path, "or cut short") if self.format.encode() in data[:100] else foreign from error
         if not isinstance(body, dict) or (body.get("format"), type(body.get("format_version"))) != (self.format, int):
@@ -96,4 +119,4 @@ class DocumentKind:
         if body["format_version"] > self.version:
             cause = f"has {self.noun} format {body['format_version']}, newer than this powersig's {self.version}"
             raise InputError(path, cause, "Upgrade powersig")
-        return body
+        return body, is_checked

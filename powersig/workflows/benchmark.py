@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from powersig.corpus.timeline_index import list_timelines
 from powersig.detection.choice import ModelChoice, open_model
@@ -34,7 +35,7 @@ def benchmark(
     if not _FEWEST <= recordings <= _MOST:
         raise InputError("--recordings", f"{recordings} is out of range", f"Give {_FEWEST} to {_MOST:,}")
     if not isinstance(detectors, Mapping):
-        listed = detectors if isinstance(detectors, list | tuple) else [detectors]
+        listed: Sequence[Any] = detectors if isinstance(detectors, list | tuple) else [detectors]
         detectors = {_name(each, number): each for number, each in enumerate(listed, 1) if each is not None}
     contestants = {"shipped": _opened(None, None)} | {k: _opened(each, feature_set) for k, each in detectors.items()}
     listing = [] if timelines is None else list_timelines(Path(timelines), None, None)
