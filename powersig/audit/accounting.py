@@ -84,6 +84,8 @@ class Accountant:
         said = reading.label if reading.label in LABELS else UNEXPLAINED
         if reading.nearest is None:
             return said, "", None
+        if reading.state == "agrees" and reading.signs.is_idle:
+            return IDLE, "", True
         if reading.state == "agrees":
             workload = reading.signs.likeliest or reading.nearest
             return self._labels[workload] or said, workload, True
@@ -120,7 +122,9 @@ class Accountant:
             return [run]
         doubts[UNEXPLAINED].append((run.first[1] - self._hop_s, run.last[0] + self._hop_s))
         nearest = run.nearest.most_common(1)[0][0]
-        first, second = (each.workload if each and each.is_match else nearest for each in (before, after))
+        first, second = (
+            each.workload if each and each.is_match and each.workload else nearest for each in (before, after)
+        )
         if self._labels[nearest] not in (self._labels[first], self._labels[second], ""):
             doubts[self._labels[nearest]].append(self._middle(run))
 

@@ -10,6 +10,7 @@ from powersig.audit.verdict import Finding
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FARTHEST_ZONE_S = 14 * 3600
+_ONE_POLL_S = 0.1  # over which a logger staggers the rows of a node's GPUs
 
 
 @dataclass(frozen=True)
@@ -58,15 +59,19 @@ class Calendar:
             return Clock(seconds_of(word) + own.origin_s - (self.earliest_s or own.origin_s))
         return None if offset_s is None else Clock(seconds_of(word) + offset_s)
 
-    def place(self, finding: Finding, clock: Clock | None) -> Finding:
-        """Date a finding. What happened wholly outside the declared period says nothing about the claim."""
+    def place(self, finding: Finding, clock: Clock | None, overlap_s: float = 0.0) -> Finding:
+        """Date a finding. What happened wholly outside the declared period says nothing about the claim.
+
+        For `overlap_s` at either end, a finding about work shares its time with windows that agree.
+        """
         if clock is None:
             return finding
         dated = replace(finding, start=clock.date(finding.start_s), end=clock.date(finding.end_s))
         period = self.declaration.period_s
         if period is None or finding.verdict == "consistent" or finding.start_s is None:
             return dated
-        margin_s = 0 if clock.is_zoned else _FARTHEST_ZONE_S
+        slack_s = overlap_s if finding.is_about_work else _ONE_POLL_S * (finding.end_s is not None)
+        margin_s = -slack_s if clock.is_zoned else _FARTHEST_ZONE_S
         is_before = finding.end_s is not None and clock.origin_s + finding.end_s + margin_s <= period[0]
         if is_before or clock.origin_s + finding.start_s - margin_s >= period[1]:
             return replace(dated, verdict="consistent", detail=f"outside the declared period: {finding.detail}")

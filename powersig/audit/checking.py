@@ -28,6 +28,7 @@ from powersig.corpus.sources import Input, Source, open_sources
 from powersig.detection.choice import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
+from powersig.formats.atomic import first_bytes
 from powersig.formats.faults import listing, reading
 from powersig.plain import plain
 from powersig.trace import ReadOptions, Trace
@@ -127,7 +128,7 @@ class Checker:
 
     def _again_from_log(self, document: dict[str, Any]) -> Verification:
         (log,), first = document["inputs"]["recording"], self.recordings[0]
-        if isinstance(first, Trace) or len(self.recordings) > 1:
+        if not isinstance(first, str | os.PathLike) or len(self.recordings) > 1 or first_bytes(first, 1) != b"{":
             raise InputError("--recording", f"has to be the log {log['name']}", "Check the samples against that log")
         self._same(f"the log {log['name']}", hash_of(first), log["sha256"])
         return conclude_log(first, None)[0]

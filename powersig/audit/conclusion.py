@@ -31,7 +31,7 @@ _MOST_GROUPS = 20
 
 def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Terms) -> Verification:
     """Add what is known about the input as a whole. The worst finding decides."""
-    declaration, node = terms.declaration, lay_out(rows, terms.declaration)
+    declaration, node = terms.declaration, lay_out(rows, terms.declaration, terms.window_s - terms.hop_s)
     devices, about_coverage = cover(node, terms)
     spans = [span for device in devices for span in device.spans]
     gpus = len(declaration.gpus or "1") if declaration.whole_server and len(devices) == 1 else 1

@@ -28,6 +28,7 @@ _COLOURED = (
     "this has no rhythm, yet is no noise floor: many busy GPUs on one feed give that, and so does a filtered sensor"
 )
 _NO_SIGNS = Signs()
+_UNENROLLED_IDLE = "the power is as low and steady as an idle GPU's, but no such idling was enrolled; enrol some"
 _METER_ADVICE = "A meter's log can only be checked against a reference: see `powersig enroll`"
 
 _Match = tuple[float, str, Signs]  # a window's distance from the reference, the nearest workload, and its signs
@@ -118,7 +119,7 @@ class Criteria:
         pick, values = itemgetter(*names), np.full((len(windows), len(names)), np.nan)
         values[healthy] = np.array([pick(windows[n].features) for n in healthy]).reshape(-1, len(names))
         scores = self._scorer.score(column_values(signature.columns, names, values))
-        return list(zip(scores.distances.tolist(), scores.names, scores.signs(), strict=True))
+        return list(zip(scores.distances.tolist(), scores.names.tolist(), scores.signs(), strict=True))
 
     def clues(self, reading: Reading) -> tuple[str, ...]:
         """What speaks most for the classifier's label of a window."""
@@ -159,6 +160,8 @@ class Criteria:
                 return Reading(*span, "unjudged", "non-finite", "a feature has an impossible value")
             if doubt := self._rates.doubt(window, distance):
                 return Reading(*span, "unjudged", "other-rate", doubt, label, training, features=features)
+            if signs.is_idle and distance > 1 and IDLE in self.declaration.labels:
+                return Reading(*span, "unjudged", "ambiguous", _UNENROLLED_IDLE)
             if signs.is_empty:
                 return Reading(*span, "unjudged", "ambiguous", "a lull leaves too little work in this time to judge it")
             if distance <= 1:

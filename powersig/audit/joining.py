@@ -12,7 +12,7 @@ from powersig.audit.calendar import Clock
 from powersig.audit.criteria import Criteria
 from powersig.audit.examine import Examination, drain
 from powersig.audit.verdict import Finding, RowVerdict, worst
-from powersig.formats.timebase import GAP_STEPS
+from powersig.formats.timebase import gap_s
 from powersig.trace import Block, Note, Trace, combine_evidence
 
 # A clock that is set back between two files makes them overlap by some seconds. The end of daylight saving within
@@ -96,7 +96,7 @@ class _Chain:
             if block.segment != own_segment:
                 # Two files of a probe never meet to the sample, and a window must not span the seam.
                 is_seamless = own_segment is None and trace.sensor == "meter"
-                self._segment += not (is_seamless and block.start_s + shift_s - end_s < GAP_STEPS / trace.rate_hz)
+                self._segment += not (is_seamless and block.start_s + shift_s - end_s < gap_s(1 / trace.rate_hz))
                 own_segment = block.segment
             times_s = block.times_s
             if times_s is None and trace.sensor == "meter" and trace.rate_hz != self.first.rate_hz:

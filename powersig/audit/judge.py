@@ -15,6 +15,7 @@ from powersig.trace import LABELS
 _WORK = (AGREES, DISAGREES)
 # A mismatch this slight can come from a reference that has drifted.
 _SLIGHT = 2.0
+_FAR = 10.0  # honest windows of the real 1 Hz logs reach about 7, at the start of a run
 
 
 class Judge:
@@ -27,7 +28,7 @@ class Judge:
         self._criteria, self._source, self._unit = criteria, source, unit or "W"
         self._deciding, self._advising = Alarm(criteria.rule), Alarm(criteria.rule)
         self._ledger = Ledger()
-        self._alarmed_until_s = -1.0
+        self._alarmed_until_s = self._high_until_s = self._far_until_s = -1.0
         self._idle_s = 0.0
         self._judged = 0
         self._last: Reading | None = None
@@ -58,6 +59,9 @@ class Judge:
             changes += self._advised(runs)
         if pairs := self._ledger.push(reading):
             changes += self._settled(pairs)
+        if reading.state == "disagrees":
+            self._high_until_s = reading.end_s if reading.signs.is_high else self._high_until_s
+            self._far_until_s = reading.end_s if reading.score > _FAR else self._far_until_s
         if self._cusum and (signs := self._cusum.push(reading)):
             changes += self._summed(signs)
         if self._lull or (reading.signs.is_low and not self._may_idle):
@@ -195,11 +199,16 @@ class Judge:
     def _unjudged(self, stretch: Stretch) -> Finding:
         return Finding(stretch.kind, "inconclusive", stretch.detail, self._source, stretch.start_s, stretch.end_s)
 
+    def _is_stray(self, stretch: Stretch) -> bool:
+        """A meter's windows often mismatch, by the design of its limit, and those round a dip or an edge by far."""
+        is_long = stretch.end_s - stretch.start_s > 1.01 * self._criteria.feature_set.window_s
+        is_odd = self._high_until_s > stretch.start_s or (is_long and self._far_until_s > stretch.start_s)
+        return self._criteria.sensor == "meter" and not is_odd
+
     def _closing(self, stretch: Stretch, following: Stretch | None) -> Finding | None:
         finding, declaration = self._unjudged(stretch), self._criteria.declaration
         if stretch.kind == DISAGREES:
-            # A meter's single windows often stray, by the design of its limit.
-            if self._deciding.run or self._alarmed_until_s > stretch.start_s or self._criteria.sensor == "meter":
+            if self._deciding.run or self._alarmed_until_s > stretch.start_s or self._is_stray(stretch):
                 return None
             detail = "no window that agrees covers this time, and too few disagree to accuse"
             return replace(finding, kind="brief-mismatch", detail=detail)
@@ -215,7 +224,7 @@ class Judge:
 
 def _state(reading: Reading) -> str | None:
     if reading.state == "agrees":
-        return reading.nearest or reading.label
+        return IDLE if reading.signs.is_idle else reading.nearest or reading.label
     return IDLE_KIND if reading.kind == IDLE_KIND else None
 
 

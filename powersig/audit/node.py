@@ -48,13 +48,13 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(set(names), key=lambda name: [part.zfill(9 * part.isdecimal()) for part in re.split(r"(\d+)", name)])
 
 
-def lay_out(rows: Sequence[RowVerdict], declaration: Declaration) -> Node:
+def lay_out(rows: Sequence[RowVerdict], declaration: Declaration, overlap_s: float) -> Node:
     rows = _named(rows, declaration)
     calendar = Calendar.of(declaration, (row.started for row in rows))
     # The auditor's word on when the recording began can date only one recording of each device.
     contents = Counter(device for device, _ in {(row.device, row.course.content) for row in rows})
     clocks = [calendar.clock(row.started, row.course.offset_s if contents[row.device] == 1 else None) for row in rows]
-    placed = [_placed(row, calendar, clock) for row, clock in zip(rows, clocks, strict=True)]
+    placed = [_placed(row, calendar, clock, overlap_s) for row, clock in zip(rows, clocks, strict=True)]
     starts_s = [clock.origin_s + row.start_s for row, clock in zip(rows, clocks, strict=True) if clock]
     period, is_zoned = declaration.period_s, all(clock.is_zoned for clock in clocks if clock)
     zero_s = period[0] if period else min(starts_s, default=0.0)
@@ -82,7 +82,7 @@ def _named(rows: Sequence[RowVerdict], declaration: Declaration) -> Sequence[Row
     return [replace(row, device=name, findings=tuple(replace(f, device=name) for f in row.findings)) for row in rows]
 
 
-def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None) -> RowVerdict:
+def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, overlap_s: float) -> RowVerdict:
     """Date a row's findings, and let them have their say on its spans."""
     spans, timed = list(row.course.spans), [each for each in row.findings if each.end_s is not None]
 
@@ -96,7 +96,7 @@ def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None) -> RowVerd
     spans = changed(spans, during(each for each in timed if each.is_about_work), _unforgiven)
     unjudged = during(each for each in timed if each.verdict == "inconclusive" and not each.is_about_work)
     spans = changed(spans, unjudged, partial(Span._replace, is_judged=False))
-    findings = tuple(calendar.place(each, clock) for each in row.findings)
+    findings = tuple(calendar.place(each, clock, overlap_s) for each in row.findings)
     course = replace(row.course, spans=tuple(spans))
     return replace(row, findings=findings, verdict=worst(each.verdict for each in findings), course=course)
 

@@ -78,6 +78,8 @@ class Signs(NamedTuple):
     A meter's power `is_gross` if it is far from all enrolled work's, and `is_low` if it is far below. A window that
     matches only a warm-up has how many may in a row as `warm_up`, and its distance from the `steady` work. Its time
     is booked to the `likeliest` of the workloads that it matches. One that `is_empty` is nearly all a lull.
+    A meter's window `is_high` if its peaks pass all enrolled work's. It `is_idle` if it is as low and steady as an idle
+    GPU's, and then it matches only if such idling was enrolled.
     """
 
     rarity: float = 0.0
@@ -88,6 +90,8 @@ class Signs(NamedTuple):
     steady: float = 0.0
     likeliest: str = ""
     is_empty: int = 0
+    is_high: int = 0
+    is_idle: int = 0
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,8 @@ class Watch:
                 if self._outlets.metrics:
                     self._outlets.metrics.note_reading(lane.trace.device, reading)
             for change in changes:
-                self._announce(replace(change, finding=self._calendar.place(change.finding, lane.clock)))
+                placed = self._calendar.place(change.finding, lane.clock, self._terms.window_s - self._terms.hop_s)
+                self._announce(replace(change, finding=placed))
 
     def _end(self, failure: InputError | None) -> Monitoring:
         for lane in self._lanes.values():

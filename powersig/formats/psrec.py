@@ -21,7 +21,7 @@ from powersig.formats.description import About, checked, load_json
 from powersig.formats.faults import damaged, reading
 from powersig.formats.limits import BLOCK_SAMPLES
 from powersig.formats.registry import with_options
-from powersig.formats.timebase import GAP_STEPS
+from powersig.formats.timebase import gap_s
 from powersig.trace import Block, Note, ReadOptions, Trace
 
 SUFFIX = ".psrec"
@@ -137,7 +137,7 @@ def _blocks(path: Path, rate_hz: float, following: threading.Event | None, start
             # Each record stands alone, so only their times show that some were taken out.
             holes += frame.segment == segment and frame.start_s > due_s
             segment, last_s = frame.segment, float(marks_s[-1])
-            due_s = last_s + (frame.count + 1 if times_s is None else GAP_STEPS) / rate_hz
+            due_s = last_s + ((frame.count + 1) / rate_hz if times_s is None else gap_s(1 / rate_hz))
             yield Block(samples, frame.start_s, segment + holes, times_s)
 
 

@@ -26,6 +26,8 @@ Doubles: TypeAlias = NDArray[np.float64]
 
 # Real nvidia-smi logs stall for up to seven polling intervals and carry on.
 GAP_STEPS = 10
+# A logger's stalls do not shorten as it polls faster. A pace under this is an instrument's, which never stalls.
+_STALL_S, _POLLED_S = 3.5, 0.015
 _LONG_STEP = 1.75
 # Nothing that polls is this fast, so above it a stamp within one step of its place has merely been rounded.
 _CLOCKED_HZ = 1000.0
@@ -34,6 +36,11 @@ _MAX_SEGMENTS = 1_000_000
 # A time server sets a clock back by seconds, and the end of daylight saving by an hour less one polling interval.
 _SET_BACK_S, _HOUR_BACK_S = 120, (3000, 3720)
 _MAX_STEP_NOTES = 100
+
+
+def gap_s(pace_s: float) -> float:
+    """The longest step from one sample to the next that is no gap."""
+    return max(GAP_STEPS * pace_s, _STALL_S * (pace_s >= _POLLED_S))
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class Segmenter:
             stamps, samples, firsts = stamps[firsts], samples[firsts], np.arange(len(firsts))
         counts, steps_s = np.diff(firsts, append=len(stamps)), np.diff(stamps[firsts], append=np.inf)
         # A first run may be partial, so the next one's count is allowed too.
-        is_gap = steps_s > (GAP_STEPS + 2 * (np.maximum(counts, np.append(counts[1:], 1)) - 1)) * self._pace_s
+        is_gap = steps_s > gap_s(self._pace_s) + 2 * (np.maximum(counts, np.append(counts[1:], 1)) - 1) * self._pace_s
         paces_s = np.repeat(np.where(is_gap, self._pace_s, steps_s / counts), counts)
         times_s = stamps + (np.arange(len(stamps)) - np.repeat(firsts, counts)) * paces_s
         last, cuts = int(firsts[-1]), firsts[1:][is_gap[:-1]].tolist()
