@@ -80,7 +80,7 @@ def forward_only(stage: Stage) -> Kernels:
 
 
 def merge_gradients(stage: Stage) -> Kernels:
-    """Run the equal kernels of each operation's gradient as one, so that a backward pass has a forward pass's pulses."""
+    """Run the equal kernels of each operation's gradient as one, which gives it a forward pass's pulses."""
     kernels = stage.train(1.0)
     is_repeat = (kernels.phase == Phase.BACKWARD) & (np.diff(kernels.duration_s, prepend=-1) == 0)
     places = np.arange(len(is_repeat))

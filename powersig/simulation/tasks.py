@@ -44,7 +44,8 @@ class EndlessTurnError(InputError):
 class Tasks:
     """For each kernel: the numbers of its `step`, of its `batch`, and of the `part` of a pass that it belongs to.
 
-    The numbers rise from one to the next, and are -1 for a decoy. A kernel that `is_weight_gradient` holds up only the update.
+    The numbers rise from one to the next, and are -1 for a decoy. A kernel that `is_weight_gradient` holds up only
+    the update.
     """
 
     step: Indices
@@ -251,7 +252,7 @@ class TrainingStep:
             return roofline.kernels([shift] * _SHIFTS * setup.shape.layers, Phase.OPTIMIZER)
         if not self.plan.cpu_optimizer:
             return model.optimizer(paged=not model.lora and setup.pages_optimizer)
-        # Gradients go down and weights come up, two bytes each. Lagged, the GPU waits only for what outlasts its passes.
+        # Gradients go down and weights come up, two bytes each. Lagged, the GPU waits for what outlasts its passes.
         host_s = trained * (4 / (setup.gpu.host_link_gb_s * 1e9) + _CPU_UPDATE_S)
         wait_s = max(host_s - passes_s, 0.0) if self.plan.lagged else host_s
         return roofline.kernels([Op(Kind.TRANSFER, wait_s)], Phase.OPTIMIZER)
