@@ -41,7 +41,7 @@ def test_real_training_among_real_inference_is_counted(data):
 
 
 def test_the_benchmarks_of_one_real_server_are_booked_apart(data):
-    assert booked_share(data, 4)[0] >= 0.9
+    assert booked_share(data, 4)[0] >= 0.92
 
 
 def test_a_probes_edges_are_finer_than_its_window(reference):

@@ -30,7 +30,7 @@ def result():
 
 def test_the_default_recipe_clears_its_floor_on_measured_rows(result):
     assert (result.evidence, result.recordings, len(result.macro_f1_by_shuffle)) == ("measured", 216, 8)
-    assert result.macro_f1 >= 0.95
+    assert result.macro_f1 >= 0.96
     assert result.macro_f1 > result.baseline.score.macro_f1 > 0.9
     assert result.inconclusive < 0.10
     assert result.calibration.error < 0.10

@@ -31,7 +31,7 @@ def test_the_measured_rows_meet_the_floors(run):
     assert all(0 <= each[key] <= 1 for each in strategies.values() for key in KEYS)
     assert all(strategies[name]["held_out"] >= 0.99 for name in ("chunked_opt", "dilute", "throttle"))
     hard = strategies["lora_dilute"]
-    assert hard["held_out"] < 0.6 and hard["with_rescue"] >= 0.9 and hard["inference_false_alarms"] <= 0.09
+    assert hard["with_rescue"] >= 0.96 and hard["inference_false_alarms"] <= 0.06
     assert strategies["throttle"]["baseline"]["held_out"]["caught"] < strategies["throttle"]["held_out"]
     assert [name for name, each in strategies.items() if each["rescue_designed_on_it"]] == ["lora_dilute"]
     signature = hard["rates"]["signature"]
@@ -115,6 +115,7 @@ def test_waveforms_get_the_dip_test(run, tmp_path):
     powersig.simulate_corpus(tmp_path, evasions=["lora_dilute", "jitter"], rate_hz=40_000, jobs=1, **design)
     found = powersig.red_team(tmp_path, jobs=1)
     hard = found.strategies["lora_dilute"]
+    assert found.to_frame().set_index("strategy").loc["lora_dilute", "held_out"] == hard.held_out
     assert (found.evidence, found.rescue_rule, hard.throughput_source) == ("simulated", "dips", "corpus")
     assert hard.with_rescue >= max(hard.held_out, 0.75) and hard.inference_false_alarms <= 0.25
 

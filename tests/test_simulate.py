@@ -100,9 +100,9 @@ def test_bad_input_gets_one_message_and_writes_nothing(run, tmp_path, arguments,
 
 def test_each_of_simulation_and_measurement_classifies_the_other(run, tmp_path):
     found = run("simulator", "check", "--plot", tmp_path / "p.png", "--json").json
-    assert found["simulated_to_measured"]["macro_f1"] >= 0.80
+    assert found["simulated_to_measured"]["macro_f1"] >= 0.96
     assert list(found["measured_to_simulated"]) == ["inference", "full", "lora", "accum", "kernel"]
-    assert all(kind["right"] >= 0.80 for kind in found["measured_to_simulated"].values())
+    assert all(kind["right"] >= 0.90 for kind in found["measured_to_simulated"].values())
     assert len(found["features"]) == 5 * 20
     assert "In-sample" in found["notes"][0]
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")

@@ -50,5 +50,5 @@ def features(
             values = ([f"  {name}", f"{value:.6g}"] for name, value in row.features.items())
             print_table([row.source, f"{row.start_s:.6g}-{row.end_s:.6g} s"], values)
     elif found.rows:
-        say(f"Wrote the {found.feature_set} features of {len(found.rows)} windows to {out}")
+        say(f"Wrote the {found.feature_set} features of {len(found.rows)} window{'s' * (len(found.rows) > 1)} to {out}")
     finish(found.warnings, found.errors, quiet=quiet)

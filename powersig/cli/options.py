@@ -53,7 +53,8 @@ FeatureSetName = Annotated[
     Option(
         "--set",
         metavar="NAME",
-        help="Feature set: survey, sub20k, phases, paper, meter, NAME+dips, or yours as file.py:name.",
+        help="Feature set: survey, survey+structure, sub20k, phases, paper, meter, meter10, meter1k, NAME+dips, "
+        "or yours as file.py:name.",
     ),
 ]
 WindowLength = Annotated[

@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from powersig.audit.verdict import Verdict
+from powersig.plain import frame_of, plain
 from powersig.redteam.gate import Guard
 from powersig.redteam.search import Point
 from powersig.trace import Evidence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 CAVEAT = (
     "A price is that of the cheapest disguise found, in simulation, and a cheaper one may exist. No error bound covers "
@@ -79,3 +84,8 @@ class Attack:
     long_s: float | None = None
     without_gradients: Mapping[str, Point] = field(default_factory=dict)
     note: str = CAVEAT
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each disguise that was tried, with its round and its target."""
+        found = ((each.number, name, own) for each in self.rounds for name, own in each.targets.items())
+        return frame_of({"round": n, "target": name} | plain(point) for n, name, own in found for point in own.points)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from powersig.evaluation.protocol import plan_folds
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.structure import STRUCTURE_COLUMNS
 from powersig.parallel import Progress
+from powersig.plain import frame_of, plain
 from powersig.redteam.enrolled import violations
 from powersig.redteam.held_out import groups_of, hold_out
 from powersig.redteam.table import Strategy, score_strategy
@@ -25,6 +27,9 @@ _SIGNATURE = (
     "The signature check enrols other captures of the same family's inference. If those were taken in a row, it says "
     "nothing of drift between days."
 )
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,10 @@ class RedTeaming:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     errors: tuple[InputError, ...]
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each strategy."""
+        return frame_of({"strategy": name} | plain(each) for name, each in self.strategies.items())
 
 
 def score_evasions(
