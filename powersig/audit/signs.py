@@ -1,6 +1,7 @@
 """What a reference makes of windows, many at a time: their distances, and the signs that alarms are raised on."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,9 @@ class Scorer:
     def score(self, rows: Floats) -> Scores:
         match = self._signature.match(rows)
         likeliest = self._names[self._namer.likeliest(rows, match.by_pattern, match.nearest)]
-        flags = {name: np.zeros(len(rows), np.intp) for name in Signs._fields if name[:3] == "is_" or name == "warm_up"}
+        flags: dict[str, Any] = {
+            name: np.zeros(len(rows), np.intp) for name in Signs._fields if name[:3] == "is_" or name == "warm_up"
+        }
         found = match.distances.copy(), self._names[match.nearest], match.rarity, match.lean
         scores = Scores(*found, steady=match.distances, likeliest=likeliest, **flags)
         self._allow_warm_ups(rows, scores)

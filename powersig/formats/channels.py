@@ -35,7 +35,8 @@ _SETTING = re.compile(
 _GPU = re.compile(r"(?<![a-z])(?:gpu|card|nvidia|cuda)[\s_.:=#\[-]*(\d{1,3})(?=pow|pwr|[^\da-z]|$)", re.IGNORECASE)
 # Prometheus writes NAME{key="value"}, and Grafana may leave out the name or the quotes.
 _LABEL = re.compile(r'(\w+)[=:]\s*"?([^",}]*)')
-HOST_WORDS = ("hostname", "host", "nodename", "node", "server", "instance")
+HOST_WORDS = ("hostname", "host", "nodename", "node", "server", "machine", "ip", "ipaddress", "address", "instance")
+_SCRAPED_FROM = ("cluster", "job", "instance")
 _METRIC = re.compile(
     r"temp|tmptr|util|usage|memory|clock|clk|(?<![a-z])fan|pcie?|energy|_active|occupancy|totec|gract|smact|gputl|mcutl|^(sm|mem|fb)$"
 )
@@ -120,8 +121,12 @@ def locate(name: str) -> tuple[str, str]:
 
 
 def uuid_in(name: str) -> str:
-    """Find the UUID among a series' labels. It tells GPUs of one index apart where their hosts are not named."""
-    return next((value for key, value in _LABEL.findall(name) if key.casefold() == "uuid"), "")
+    """Find the UUID among a series' labels. It tells GPUs of one index apart where their hosts are not named.
+
+    Without one, the place that they were scraped from does.
+    """
+    labels = {key.casefold(): value for key, value in _LABEL.findall(name)}
+    return labels.get("uuid") or " ".join(labels[key] for key in _SCRAPED_FROM if key in labels)
 
 
 def gpu_label(name: str) -> str:

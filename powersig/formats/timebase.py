@@ -186,6 +186,9 @@ class Collector:
             warnings += ("some rows are written more than once, with the same time stamp; each is read once",)
         pace_s, longest_run = (float(self._recent_s[-1]) / (times.length - 1), 1) if is_steady else _usual_pace(times)
         if longest_run == 2 and _are_extremes(times, samples):
+            if self._is_clock and pace_s >= _POLLED_S:
+                cause = "has two readings at each time, one always the higher, as of two GPUs with one name"
+                raise InputError(path, cause, "Add a column `host` or `uuid` that tells them apart")
             times, samples, pace_s, longest_run = _midpoints(times), _midpoints(samples), 2 * pace_s, 1
             warnings += (
                 "each time stamp holds a minimum and a maximum, as in peak-detect mode; reading their midpoint",

@@ -25,6 +25,7 @@ from powersig.simulation.supply import capped_span_s
 from powersig.simulation.tasks import MAX_KERNELS, EndlessTurnError, TrainingStep, Work, generated_work, prefill_work
 
 _SCALES = (0.05, 2.0)
+_COLUMN_KINDS = {"kind": "iu", "phase": "iu", "ticket": "iu", "waits": "b", "fused": "b"}
 _SIZES = 16  # sequence lengths between none and the usual one
 
 Draw = Callable[[float, StepPlan], Kernels]
@@ -145,6 +146,10 @@ def _transform(move: Move, stage: Stage) -> Kernels:
         raise InputError(move.name, f"failed ({type(error).__name__}: {error})", "Mend its transform") from error
     if not isinstance(kernels, Kernels) or len({np.shape(column) for column in vars(kernels).values()}) != 1:
         raise InputError(move.name, "did not return kernels", "Return what it drew from stage.train, and its decoys")
+    if odd := [
+        name for name, kind in _COLUMN_KINDS.items() if np.asarray(getattr(kernels, name)).dtype.kind not in kind
+    ]:
+        raise InputError(move.name, f"returned `{odd[0]}` of another type", "Keep the type that each column came with")
     return kernels
 
 
@@ -221,6 +226,8 @@ def cost_of(setup: Setup, workload: str, disguise: Disguise, effort: Effort = TH
     changes = {
         f"up to {interval:.3g} times the tokens to an update": interval != 1,
         f"sequences of up to {max(lengths)} tokens, not {setup.sequence}": max(lengths) != setup.sequence,
+        f"some updates after only {min(tokens) / usual:.3g} times the tokens": 2 * min(tokens) < max(tokens),
+        f"some sequences of only {min(lengths)} tokens": 2 * min(lengths) < max(lengths),
         "gradients are applied a step late": is_late,
         "it trains on its own samples": any(plan.rollouts for plan in plans),
         "no backward pass, so far less is learnt from a token": any(plan.forward_only for plan in plans),

@@ -275,3 +275,22 @@ def test_a_stop_ends_a_growing_file_with_no_cut(tmp_path):
         stop.set()
     assert sum(len(block.samples) for block in items) == 120
     assert list(follow_devices(str(tmp_path / "log.csv"), ReadOptions(), stop)) == []
+
+
+@pytest.mark.parametrize("label", ["job", "instance", "pod"])
+def test_series_of_one_index_that_differ_are_never_merged(node, label):
+    names = [f'"DCGM_FI_DEV_POWER_USAGE{{Hostname=""x"",{label}=""{each}"",gpu=""0""}}"' for each in "ab"]
+    text = (
+        "\n".join([",".join(["Time", *names]), *(f"{1_750_000_000 + n},{100 + n},{500 + n}" for n in range(40))]) + "\n"
+    )
+    if label == "pod":
+        with pytest.raises(InputError, match="different readings"):
+            node(text)
+    else:
+        assert [each.samples()[0] for each in node(text)] == [100, 500]
+
+
+@pytest.mark.parametrize("column", ["machine", "ip"])
+def test_other_words_for_a_host(node, column):
+    rows = (f"{1_750_000_000 + n},{host},0,{w + n}\n" for n in range(40) for host, w in (("a", 100), ("b", 500)))
+    assert [each.samples()[0] for each in node(f"timestamp,{column},gpu,power_w\n" + "".join(rows))] == [100, 500]

@@ -235,12 +235,22 @@ class Log:
                 keep = slice(None) if key.slice == series.key.slice else times_s > series.last_s + _REPEAT_S
                 if not series.is_wanted:
                     continue
-                values = reduce(np.fmax, samples[:, signal.places].T)
+                values = self._merged(samples[:, signal.places], signal.channel.name)
                 keep = _filled(series, values) if signal.spacing else keep
                 if len(lines[keep]):
                     series.first_s = series.first_s if series.last_s > -math.inf else float(times_s[keep][0])
                     series.key, series.last_s = key, float(times_s[keep][-1])
                     yield series, self._checked(series, Stamped(times_s[keep], values[keep], lines[keep]))
+
+    def _merged(self, columns: Doubles, name: str) -> Doubles:
+        """The columns of one GPU's slices or pods repeat its reading, or take turns."""
+        values: Doubles = reduce(np.fmax, columns.T)
+        if columns.shape[1] > 1 and np.count_nonzero(reduce(np.fmin, columns.T) < 0.9 * values) > 2 + len(values) / 5:
+            cause = (
+                f"has several columns for {name!r:.80} with different readings, and no label that tells whose they are"
+            )
+            raise InputError(self._path, cause, "Export the series with their Hostname or UUID")
+        return values
 
     def _check_turns(self, rows: Rows, period: int) -> None:
         """One lost row gives each later one to the wrong GPU. The long step then no longer comes between polls."""
