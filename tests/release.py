@@ -100,6 +100,8 @@ def shape(hint, classes):
             for field in dataclasses.fields(hint):
                 classes[name]["." * (not field.repr) + field.name] = shape(hints[field.name], classes)
         return name
+    if isinstance(hint, type) and typing.Protocol in hint.__bases__ and "__call__" in vars(hint):
+        return shape(typing.get_type_hints(hint.__call__)["return"], classes)
     origin = typing.get_origin(hint)
     inner = next(filter(None, (shape(each, classes) for each in typing.get_args(hint))), "")
     if inner and isinstance(origin, type) and issubclass(origin, Mapping | tuple | list):
