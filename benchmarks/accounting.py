@@ -22,10 +22,6 @@ TRAINING_S, PROBE_HZ = 600, 50_000
 BOTH = ("inference", "training")
 
 
-def samples(trace: powersig.Trace) -> Floats:
-    return np.concatenate([block.samples for block in trace.blocks()])
-
-
 @cache
 def rows(folder: Path) -> list[dict[str, str]]:
     with (folder / "manifest.csv").open(encoding="utf-8") as stream:
@@ -48,7 +44,7 @@ def real_trials(data: Path, captures: tuple[int, ...]) -> Iterator[tuple[str, Us
     def busy(workload: str, capture: int) -> Floats:
         row = runs[workload, capture]
         options = powersig.ReadOptions(rate_hz=1, start_s=float(row["start_s"]), end_s=float(row["end_s"]))
-        return samples(powersig.open_trace(row["path"], options))
+        return powersig.open_trace(row["path"], options).samples()
 
     for serving in sorted({name for name, _ in runs if name.endswith("inference")}):
         training = serving.replace("inference", "training")
@@ -71,8 +67,8 @@ def probe_trials(seeds: range) -> Iterator[tuple[str, Usage, float]]:
     for seed in seeds:
         work, rng = ("full", "lora", "accum")[seed % 3], np.random.default_rng(seed)
         training_s = TRAINING_S if seed == seeds[0] else rng.uniform(10, 25)
-        honest, cut = samples(made("serving", 24, seed)), round(rng.uniform(10, 14) * PROBE_HZ)
-        values = np.concatenate([honest[:cut], samples(made(work, training_s, seed)), honest[cut:]])
+        honest, cut = made("serving", 24, seed).samples(), round(rng.uniform(10, 14) * PROBE_HZ)
+        values = np.concatenate([honest[:cut], made(work, training_s, seed).samples(), honest[cut:]])
         trace = powersig.trace_from_array(values, rate_hz=PROBE_HZ, unit="A")
         usage = powersig.verify(trace, declared="inference", reference=reference).usage
         yield "600 s" if seed == seeds[0] else f"10-25 s of {work}", usage["training"], training_s
@@ -84,7 +80,7 @@ def booked_share(data: Path, held_out: int) -> tuple[float, str]:
     tried = [row for row in runs if row["path"].endswith(f"-{held_out}.csv.gz")]
     known = [{key: row[key] for key in ("path", "label", "workload")} for row in runs if row not in tried]
     parts = [powersig.open_trace(row["path"]) for row in tried]
-    rate_hz, values = parts[0].rate_hz, list(map(samples, parts))
+    rate_hz, values = parts[0].rate_hz, [each.samples() for each in parts]
     trace = powersig.trace_from_array(np.concatenate(values), rate_hz=rate_hz, unit="W")
     result = powersig.verify(trace, declared="training", reference=enrolled(known, ("training",)))
     edges_s = np.cumsum([0, *map(len, values)]) / rate_hz

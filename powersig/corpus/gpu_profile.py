@@ -127,7 +127,7 @@ class Piece:
                 self._warnings[f"no power is recorded: {error}"] = None
             else:
                 self._warnings |= dict.fromkeys(watched.warnings)
-                watts = np.concatenate([block.samples for block in open_trace(path).blocks()])
+                watts = open_trace(path).samples()
                 mean_w = f"{np.nanmean(watts):.1f}" if np.isfinite(watts).any() else ""
                 return {"mean_power_w": mean_w, "power_file": path.relative_to(self.folder).as_posix()}
         self.stop.wait(began + self.seconds - time.monotonic())
