@@ -73,7 +73,7 @@ def simulated(workload: str, batch: int, sequence: int) -> Trace:
 
 def envelope(trace: Trace) -> Floats:
     """The standard deviation of each 2 ms frame, in amperes."""
-    samples = np.concatenate([block.samples for block in trace.blocks()])
+    samples = trace.samples()
     return np.asarray(samples.reshape(-1, _FRAME).std(axis=1))
 
 

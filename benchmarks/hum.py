@@ -47,7 +47,7 @@ def main(model: powersig.Model | None) -> None:
         size = {"family": rng.choice(FAMILIES), "batch": 1 << rng.integers(5), "sequence": 256 << rng.integers(3)}
         sized = {} if job in NON_AI_WORKLOADS else {name: value.item() for name, value in size.items()}
         made = powersig.simulate(job, rate_hz=rate_hz, sensor=sensor, seed=seed, **sized).trace
-        clean = np.concatenate([block.samples for block in made.blocks()])
+        clean = made.samples()
 
         def answer(samples: Floats, like: powersig.Trace = made) -> tuple[str, bool]:
             trace = replace(powersig.trace_from_array(samples, rate_hz=like.rate_hz), coupling=like.coupling)

@@ -24,7 +24,7 @@ def held(rate_hz: float, seconds: float, seed: int, sensor: str = "coil", worklo
     """Simulated work in memory, in blocks of a tenth of a second as a live source gives them."""
     made = powersig.simulate(workload, rate_hz=rate_hz, seconds=seconds, seed=seed, sensor=sensor).trace
     kind = np.float16 if sensor == "coil" and rate_hz > 1e6 else np.float32
-    samples, size = np.concatenate([each.samples.astype(kind) for each in made.blocks()]), round(rate_hz / 10)
+    samples, size = made.samples().astype(kind), round(rate_hz / 10)
     blocks = [Block(samples[first : first + size], first / rate_hz) for first in range(0, len(samples), size)]
     return replace(made, read=lambda _: blocks)
 

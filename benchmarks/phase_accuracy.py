@@ -37,12 +37,12 @@ def simulate(job, gpu, seconds, seed):
     def noting(schedules, *rest):
         ours, theirs = tee(schedules)
         for rows, schedule in zip(segments(theirs, *rest), ours, strict=True):
-            timed.append((rows[0].reshape(len(schedule.phase), -1).sum(axis=1), schedule.phase))
+            timed.append((np.diff(rows[0][1::2], prepend=0), schedule.phase))
             yield rows
 
     with mock.patch.object(supply, "_segments", noting):
         trace = render(job.scheduler(gpu), gpu, seconds=seconds, seed=seed)
-        samples = np.concatenate([block.samples for block in trace.blocks()])
+        samples = trace.samples()
     durations_s, phases = (np.concatenate(column) for column in zip(*timed, strict=True))
     ends_s = np.cumsum(durations_s)
     if job.workload in TRAINING:

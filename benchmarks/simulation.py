@@ -15,7 +15,7 @@ import powersig
 
 def compare(workload: str) -> tuple[float, float]:
     def simulate() -> np.ndarray:
-        return np.concatenate([block.samples for block in powersig.simulate(workload).trace.blocks()])
+        return powersig.simulate(workload).trace.samples()
 
     trace = powersig.trace_from_array(simulate(), rate_hz=200_000)
     tasks = {"simulate": simulate, "features": lambda: powersig.extract_features(trace, feature_set="survey")}

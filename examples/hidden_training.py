@@ -44,7 +44,7 @@ def record(path: Path, parts: list, first_seed: int) -> None:
         powersig.simulate(workload, evasion=evasion, seconds=seconds, rate_hz=RATE_HZ, seed=seed).trace
         for seed, ((workload, evasion), seconds) in enumerate(parts, first_seed)
     ]
-    samples = np.concatenate([block.samples for trace in traces for block in trace.blocks()])
+    samples = np.concatenate([trace.samples() for trace in traces])
     joined = powersig.trace_from_array(samples, rate_hz=RATE_HZ, unit=traces[0].unit)
     powersig.convert(replace(joined, evidence="simulated", origin="simulated for the demo"), path)
 

@@ -1,16 +1,12 @@
 """The one route from an entry to the windows of its devices. `extraction` adds the cache and many files at a time."""
 
-import threading
 from dataclasses import replace
 from pathlib import Path
 
 from powersig.corpus.records import Entry, Recording
-from powersig.dsp.half_filter import compiled_loop
 from powersig.features.extract import Extractor, Windowing
 from powersig.formats import open_trace, open_traces
 from powersig.trace import PROBE_MIN_RATE_HZ, Note, Trace
-
-_COMPILING = threading.Lock()
 
 
 def open_entry(entry: Entry, folder: Path) -> Trace:
@@ -58,15 +54,7 @@ def record(entry: Entry, trace: Trace, windowing: Windowing) -> Recording:
     return Recording(entry.source, entry.tags, windows, evidence, extractor.warnings, trace.sensor, notes)
 
 
-def prepare_thread() -> None:
-    """Compile the float16 filter before threads race to: the loser's machine code would be freed while it runs."""
-    if threading.current_thread() is not threading.main_thread():
-        with _COMPILING:
-            compiled_loop()
-
-
 def _path(name: str, folder: Path) -> str | Path:
-    prepare_thread()
     return name if folder == Path.cwd() else folder / name
 
 

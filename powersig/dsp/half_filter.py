@@ -1,7 +1,6 @@
 """A decimating filter that reads float16 directly, compiled for this processor on first use.
 
-Converting a paper-size trace in NumPy and then filtering it takes about twice as long as this one loop. It is written
-for llvmlite, which is ready in a tenth of a second; numba would make the same loop but takes half a second to start.
+Converting a paper-size trace in NumPy and then filtering it takes about twice as long as this one loop.
 """
 
 import ctypes
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from powersig.dsp.machine_code import address_of, processor
 from powersig.trace import Floats
 
 # Loads bound the speed, so a pair of outputs shares each converted sample, and four pairs share each load of taps.
@@ -60,43 +60,30 @@ done:
 
 
 class Loop(NamedTuple):
-    """A compiled loop, the width of its vectors, and the engine that owns its memory."""
+    """A compiled loop, and the width of its vectors."""
 
     run: Callable[..., None]
     lanes: int
-    engine: object
 
 
 @cache
 def compiled_loop(lanes: int | None = None) -> Loop | None:
     """By default its `lanes` suit the processor. None where it cannot be made, and the caller uses BLAS instead."""
-    try:
-        from llvmlite import binding as llvm
-
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        llvm.check_jit_execution()
-        features = llvm.get_host_cpu_features()
-        # Without these instructions LLVM would call a library function that is not linked in.
-        if not features.get("f16c") and platform.machine().lower() not in ("aarch64", "arm64"):
-            return None
-        target = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = target.create_target_machine(llvm.get_host_cpu_name(), features.flatten(), jit=True)
-        # Zen 4 works through 512 bits in two halves, and is measurably faster on narrow vectors.
-        is_wide = features.get("avx512f") and llvm.get_host_cpu_name() != "znver4"
-        lanes = lanes or (_WIDEST if is_wide else _WIDEST // 2)
-        lines = (
-            line.replace("P", str(pair)).replace("J", str(output))
-            for line in _SOURCE.replace("L", str(lanes)).splitlines()
-            for pair in range(_PAIRS if "P" in line else 1)
-            for output in range(2 if "J" in line else 1)
-        )
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly("\n".join(lines)), machine)
-        engine.finalize_object()
-    except (ImportError, OSError, RuntimeError):
+    host = processor()
+    # Without these instructions LLVM would call a library function that is not linked in.
+    if host is None or not (host.features.get("f16c") or platform.machine().lower() in ("aarch64", "arm64")):
         return None
+    # Zen 4 works through 512 bits in two halves, and is measurably faster on narrow vectors.
+    is_wide = host.features.get("avx512f") and host.name != "znver4"
+    lanes = lanes or (_WIDEST if is_wide else _WIDEST // 2)
+    lines = (
+        line.replace("P", str(pair)).replace("J", str(output))
+        for line in _SOURCE.replace("L", str(lanes)).splitlines()
+        for pair in range(_PAIRS if "P" in line else 1)
+        for output in range(2 if "J" in line else 1)
+    )
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)
-    return Loop(signature(engine.get_function_address("decimate")), lanes, engine)
+    return Loop(signature(address_of("decimate", "\n".join(lines), host)), lanes)
 
 
 class HalfDecimator:

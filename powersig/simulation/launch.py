@@ -4,13 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import is_
 
 import numpy as np
+from numpy.typing import NDArray
 
+from powersig.dsp.loops import compiled
 from powersig.simulation.schedule import Kernels, Schedule, Step
 from powersig.simulation.specs import Gpu
+from powersig.trace import Floats
 
 _STRETCH_S = 0.2  # short steps are timed together, as NumPy is slow on small arrays
 _REMEMBERED = 64  # steps whose length is kept: a server has a few, which it takes in turns
 _HOST_JITTER = 10  # Python's pace scatters this many times as much as a kernel's
+_COLUMNS = {"kind": np.int8, "phase": np.int8, "duration_s": float, "host_s": float, "waits": bool}
 
 
 def launch(steps: Iterable[Step], gpu: Gpu, rng: np.random.Generator) -> Iterator[Schedule]:
@@ -44,45 +48,46 @@ class _Queue:
     """The kernels of a stretch, in runs. Each wait starts a run, with host and GPU level again."""
 
     def __init__(self, parts: Sequence[Kernels]) -> None:
-        self._kind, self._phase, self._duration_s, self._host_s, waits = (
-            np.concatenate([getattr(part, name) for part in parts])
-            for name in ("kind", "phase", "duration_s", "host_s", "waits")
+        self._kind, self._phase, self._duration_s, self._host_s, self._waits = (
+            np.concatenate([getattr(part, name) for part in parts], dtype=dtype, casting="unsafe")
+            for name, dtype in _COLUMNS.items()
         )
-        self._first_run, waits[0] = int(waits[0]), True
-        self._starts = np.flatnonzero(waits)
-        self._counts = np.append(self._starts[1:], len(waits)) - self._starts
+        self._runs = 1 + np.count_nonzero(self._waits)
 
     def schedule(self, gpu: Gpu, rng: np.random.Generator) -> Schedule:
-        """A kernel starts when it has been launched and the one before has ended, whichever is later.
-
-        Decoding launches tens of thousands of kernels a second, so the arithmetic is done in place.
-        """
-        starts, counts, first_run = self._starts, self._counts, self._first_run
-        duration_s = rng.random(len(self._kind))
-        duration_s -= 0.5
-        duration_s *= gpu.jitter * 12**0.5
-        duration_s += 1
-        duration_s *= self._duration_s
-        paces = np.exp(min(_HOST_JITTER * gpu.jitter, 0.5) * rng.standard_normal(first_run + len(starts)))
-        host_s = paces[first_run:].repeat(counts)
-        host_s *= self._host_s
-        # How far the host is behind a GPU that never had to wait, within each run. The GPU's delay is the worst so far.
-        busy_s = duration_s + gpu.gap_s
-        behind_s = (host_s - busy_s).cumsum()
-        behind_s += busy_s
-        behind_s -= (behind_s[starts] - host_s[starts]).repeat(counts)
-        # Lifting each run above the last lets one running maximum serve all of them.
-        lift = ((first_run + np.arange(len(starts))) * (float(behind_s.max()) + 1e-9)).repeat(counts)
-        delay_s = np.maximum(behind_s, 0, out=behind_s)
-        delay_s += lift
-        # Numbers that are not negative are in the order of their bits, and whole numbers compare faster.
-        np.maximum.accumulate(delay_s.view(np.int64), out=host_s.view(np.int64))
-        delay_s, gap_s = np.subtract(host_s, lift, out=delay_s), busy_s
-        np.subtract(delay_s[1:], delay_s[:-1], out=gap_s[1:])
-        gap_s[starts] = delay_s[starts]
-        np.maximum(gap_s, 0, out=gap_s)
-        gap_s += gpu.gap_s
+        """Each kernel's time scatters a little, and so does the host's pace in each run."""
+        duration_s, gap_s = rng.random(len(self._kind)), np.empty(len(self._kind))
+        paces = np.exp(min(_HOST_JITTER * gpu.jitter, 0.5) * rng.standard_normal(self._runs))
+        width, least_s = float(gpu.jitter * 12**0.5), float(gpu.gap_s)
+        _run(self._duration_s, self._host_s, self._waits, paces, width, least_s, duration_s, gap_s)
         return Schedule(self._kind, self._phase, duration_s, gap_s)
+
+
+@compiled
+def _run(
+    usual_s: Floats,
+    host_s: Floats,
+    waits: NDArray[np.bool_],
+    paces: Floats,
+    width: float,
+    least_s: float,
+    draws: Floats,
+    gap_s: Floats,
+) -> None:
+    """A kernel starts when it has been launched and the one before has ended. `draws` become the kernels' durations."""
+    run = 0
+    behind_s = 0.0  # how far the host is behind a GPU that never had to wait in this run
+    delay_s = 0.0  # the GPU's delay is the worst of that so far
+    for n in range(len(draws)):
+        duration_s = ((draws[n] - 0.5) * width + 1.0) * usual_s[n]
+        draws[n] = duration_s
+        run += int(waits[n])
+        own_s = host_s[n] * paces[run]
+        before_s = 0.0 if waits[n] else delay_s
+        behind_s = own_s if waits[n] else behind_s + own_s
+        delay_s = max(before_s, behind_s)
+        gap_s[n] = delay_s - before_s + least_s
+        behind_s -= duration_s + least_s
 
 
 def from_random_start(schedules: Iterator[Schedule], rng: np.random.Generator) -> Iterator[Schedule]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import signal
 
 from powersig.dsp.coupling import COIL_CORNER_HZ
 from powersig.dsp.resample import Resampler
@@ -16,7 +15,8 @@ from powersig.trace import Coupling, Floats, Sensor
 MAX_RATE_HZ = 9_765_625.0
 _LEVELS_PER_AMPERE = 32  # 12 bits over 128 A
 _PIECE = 5000  # of the current: at the highest rate it becomes a quarter of a million samples
-_HIGH_PASS = signal.butter(1, COIL_CORNER_HZ, "highpass", fs=RATE_HZ)
+_WARPED = float(np.tan(np.pi * COIL_CORNER_HZ / RATE_HZ))  # a first-order Butterworth filter
+_HIGH_PASS = np.array([[1, -1], [1 + _WARPED, _WARPED - 1]]) / (1 + _WARPED)
 
 Observer = Callable[[Current, float, float, np.random.Generator], Iterator[Floats]]
 

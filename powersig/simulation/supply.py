@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
+from powersig.dsp.loops import compiled
 from powersig.simulation.noise import uniform
+from powersig.simulation.raster import rasterise
 from powersig.simulation.recursive import RecursiveFilter
 from powersig.simulation.schedule import Kind, Schedule
 from powersig.simulation.specs import Gpu
@@ -18,6 +21,7 @@ _SLOW = 10  # background noise is made at a tenth of the rate
 # Poles at 25 Hz and 400 Hz with a zero between them: roughly the 1/f noise of an idle board, with unit variance.
 _BACKGROUND = ([0.35, -0.336], [1, -1.874, 0.874944])
 _CLOCK_MEMORY_S = 0.3
+_Kinds = NDArray[np.int8]
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ def supply_current(
     def blocks() -> Iterator[Floats]:
         rng = np.random.default_rng(seed)
         background, supply = RecursiveFilter(*_BACKGROUND), None
-        for load, ripple in _rasterise(_segments(schedules(), gpu, rng, recorded)):
+        for load, ripple in rasterise(_segments(schedules(), gpu, rng, recorded), RATE_HZ, _BLOCK):
             supply = supply or RecursiveFilter(*_response(gpu, amperes), level=float(load[0]))
             ripple *= uniform(rng, _BLOCK)  # the supply's low-pass makes it Gaussian
             load += ripple
@@ -64,37 +68,70 @@ def _response(gpu: Gpu, gain: float) -> tuple[Floats, Floats]:
 def _segments(
     schedules: Iterable[Schedule], gpu: Gpu, rng: np.random.Generator, recorded: bool
 ) -> Iterator[tuple[Floats, Floats]]:
-    """For each stretch, the durations of its gaps and kernels in turn, and rows of their load and their ripple."""
+    """For each stretch, the times at which its gaps and kernels end in turn, and rows of their load and ripple."""
     loads = _loads(gpu)
     on_tensor_cores = np.array([kind in (Kind.MATRIX, Kind.ATTENTION) for kind in Kind])
     tails_s = np.where(on_tensor_cores, gpu.matrix_tail_s, gpu.memory_tail_s)
     ripples = np.where(on_tensor_cores, gpu.matrix_ripple, gpu.memory_ripple)
     ripples[Kind.TRANSFER] = 0
-    wander, kind = rng.standard_normal(), None
+    wander, sums = rng.standard_normal(), np.zeros(2)
     for schedule in schedules:
-        if schedule.kind is not kind:  # the stretches of one repeated step share it
-            kind, places = schedule.kind, schedule.kind.astype(np.intp)
-            own_loads, own_tails_s, own_ripples = (each.take(places) for each in (loads, tails_s, ripples))
-        duration_s, span_s = schedule.duration_s, schedule.span_s
-        filled = duration_s + gpu.ramp_s
-        np.divide(duration_s, filled, out=filled)
-        load = own_loads * filled
+        kind = np.ascontiguousarray(schedule.kind, np.int8)
+        duration_s, gap_s = (np.ascontiguousarray(each, float) for each in (schedule.duration_s, schedule.gap_s))
+        _add_up(kind, duration_s, gap_s, loads, float(gpu.ramp_s), filled := np.empty(len(kind)), sums)
+        span_s, work_s = sums.tolist()
         kept = np.exp(-span_s / _CLOCK_MEMORY_S)
         wander = kept * wander + np.sqrt(1 - kept**2) * rng.standard_normal()
-        clock = _capped_clock(gpu, float(load @ duration_s) / max(span_s, 1e-12)) * np.exp(gpu.clock_wander * wander)
+        clock = _capped_clock(gpu, work_s / max(span_s, 1e-12)) * np.exp(gpu.clock_wander * wander)
         # The clock sets the pace of arithmetic and not of memory. Power goes as frequency times voltage squared.
-        if not recorded:
-            duration_s = np.where(np.arange(len(Kind)) <= Kind.ARITHMETIC, 1 / clock, 1).take(places) * duration_s
-        tail_s = duration_s * 0.25
-        np.minimum(own_tails_s, tail_s, out=tail_s)
-        lengths_s, levels = np.empty(2 * len(places)), np.zeros((2, 2 * len(places)), np.float32)
-        np.add(schedule.gap_s, tail_s, out=lengths_s[::2])
-        np.subtract(duration_s, tail_s, out=lengths_s[1::2])
-        load *= clock**3
-        load += gpu.idle_load
-        filled *= own_ripples
-        levels[0, ::2], levels[0, 1::2], levels[1, 1::2] = gpu.idle_load, load, filled
-        yield lengths_s, levels
+        slowing = np.where((np.arange(len(Kind)) <= Kind.ARITHMETIC) & (not recorded), 1 / clock, 1)
+        ends_s, levels = np.empty(2 * len(kind)), np.empty((2, 2 * len(kind)), np.float32)
+        _lay_out(kind, duration_s, gap_s, slowing, tails_s, ends_s)
+        _set_levels(kind, filled, loads, ripples, clock**3, float(gpu.idle_load), *levels)
+        yield ends_s, levels
+
+
+@compiled
+def _add_up(
+    kind: _Kinds, duration_s: Floats, gap_s: Floats, loads: Floats, ramp_s: float, filled: Floats, sums: Floats
+) -> None:
+    """Give how far each kernel fills the GPU, a stretch's span, and the integral of its load above idle."""
+    span_s = 0.0
+    work_s = 0.0
+    for n in range(len(kind)):
+        own_s = duration_s[n]
+        share = own_s / (own_s + ramp_s)
+        span_s += gap_s[n] + own_s
+        work_s += loads[kind[n]] * share * own_s
+        filled[n] = share
+    sums[0] = span_s
+    sums[1] = work_s
+
+
+@compiled
+def _lay_out(kind: _Kinds, duration_s: Floats, gap_s: Floats, slowing: Floats, tails_s: Floats, out_s: Floats) -> None:
+    """A kernel's tail, in which the GPU is emptying, counts as part of a gap."""
+    end_s = 0.0
+    for n in range(len(kind)):
+        own_s = slowing[kind[n]] * duration_s[n]
+        tail_s = min(tails_s[kind[n]], own_s * 0.25)
+        end_s += gap_s[n] + tail_s
+        out_s[2 * n] = end_s
+        end_s += own_s - tail_s
+        out_s[2 * n + 1] = end_s
+
+
+@compiled
+def _set_levels(
+    kind: _Kinds, filled: Floats, loads: Floats, ripples: Floats, gain: float, idle: float, load: Floats, ripple: Floats
+) -> None:
+    for n in range(len(kind)):
+        own = kind[n]
+        share = filled[n]
+        load[2 * n] = idle
+        load[2 * n + 1] = loads[own] * share * gain + idle
+        ripple[2 * n] = 0.0
+        ripple[2 * n + 1] = share * ripples[own]
 
 
 def capped_span_s(schedule: Schedule, gpu: Gpu) -> float:
@@ -114,38 +151,3 @@ def _capped_clock(gpu: Gpu, mean_load: float) -> float:
     """The share of the full clock at which a mean load above idle stays within the power cap."""
     room = gpu.power_cap_w / gpu.peak_w - gpu.idle_load
     return float((room / mean_load) ** (1 / 3)) if mean_load > room else 1.0
-
-
-def _rasterise(stretches: Iterator[tuple[Floats, Floats]]) -> Iterator[tuple[Floats, Floats]]:
-    """Yield blocks of the load, averaged exactly over each sample, and of the ripple's size.
-
-    A gap of a microsecond is a fifth of a sample, and such gaps are all that a steady benchmark loop shows.
-    """
-    ends = np.zeros(0)  # of each segment, in samples from the start of the block
-    loads = ripples = np.zeros(0, np.float32)
-    while True:
-        parts, reached = [(ends, loads, ripples)], ends[-1] if len(ends) else 0
-        while reached <= _BLOCK:
-            if (stretch := next(stretches, None)) is None:
-                return
-            later = stretch[0].cumsum()
-            later *= RATE_HZ
-            later += reached
-            parts.append((later, stretch[1][0], stretch[1][1]))
-            reached = later[-1] if len(later) else reached
-        if len(parts) > 1:
-            ends, loads, ripples = (np.concatenate(each) for each in zip(*parts, strict=True))
-        whole = int(ends.searchsorted(_BLOCK))  # segments that end within the block
-        edges = ends[:whole].astype(np.intp)
-        if whole > _BLOCK // 8:  # `repeat` is slow on short runs, so count the segments that end by each sample
-            owners = np.bincount(edges, minlength=_BLOCK).cumsum()
-            load, ripple = loads.take(owners), ripples.take(owners)
-        else:
-            counts = np.diff(edges, prepend=0, append=_BLOCK)
-            load, ripple = loads[: whole + 1].repeat(counts), ripples[: whole + 1].repeat(counts)
-        # The sample in which a segment ends has been given the next one's load. It keeps its share of this one's.
-        shares = (ends[:whole] - edges).astype(np.float32)
-        shares *= loads[:whole] - loads[1 : whole + 1]
-        np.add.at(load, edges, shares)
-        yield load, ripple
-        ends, loads, ripples = ends[whole:] - _BLOCK, loads[whole:], ripples[whole:]
