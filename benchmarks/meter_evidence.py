@@ -29,8 +29,7 @@ def read_runs(folder: Path) -> dict[str, list[Floats]]:
     with (folder / "manifest.csv").open(newline="") as stream:
         for row in sorted(csv.DictReader(stream), key=lambda row: int(row["capture"])):
             options = powersig.ReadOptions(rate_hz=1, start_s=float(row["start_s"]), end_s=float(row["end_s"]))
-            blocks = powersig.open_trace(folder / row["path"], options).blocks()
-            runs[row["workload"]].append(np.concatenate([each.samples for each in blocks]))
+            runs[row["workload"]].append(powersig.open_trace(folder / row["path"], options).samples())
     return runs
 
 

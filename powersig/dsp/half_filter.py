@@ -22,7 +22,6 @@ _WIDEST = 16  # lanes; without AVX-512 there are registers for only half as many
 # sum(taps[J, k] * x[k]) over `length` samples. The taps are stored L lanes at a time, output by output.
 # A line is repeated for each P and J that it holds.
 _SOURCE = """
-declare float @llvm.vector.reduce.fadd.vLf32(float, <L x float>)
 define void @decimate(ptr %samples, ptr %taps, ptr %out, i64 %pairs, i64 %length, i64 %advance) {
 entry:
   br label %pass
@@ -47,9 +46,9 @@ products:
   %more_taps = icmp ult i64 %next_k, %length
   br i1 %more_taps, label %products, label %store
 store:
-  %totalPJ = call reassoc float @llvm.vector.reduce.fadd.vLf32(float -0.0, <L x float> %next_sumPJ)
-  %outPJ = getelementptr [2 x float], ptr %out, i64 %nP, i64 J
-  store float %totalPJ, ptr %outPJ, align 4
+  {totals}
+  %out_at = getelementptr [2 x float], ptr %out, i64 %n
+  store <8 x float> %totals, ptr %out_at, align 4
   %next_n = add i64 %n, 4
   %more_pairs = icmp ult i64 %next_n, %pairs
   br i1 %more_pairs, label %pass, label %done
@@ -57,6 +56,26 @@ done:
   ret void
 }
 """
+
+
+def _totals(lanes: int) -> str:
+    """Add up the lanes of all eight sums together, which takes half the steps of doing so for each."""
+    sums, lines = [f"%next_sum{pair}{output}" for pair in range(_PAIRS) for output in range(2)], list[str]()
+
+    def added(one: str, other: str, places: list[int], apart: int) -> str:
+        name, kind = f"%tree{len(lines)}", f"<{len(places)} x float>"
+        for side, shift in (("a", 0), ("b", apart)):
+            mask = f"<{len(places)} x i32> <{', '.join(f'i32 {place + shift}' for place in places)}>"
+            lines.append(f"{name}{side} = shufflevector <{lanes} x float> {one}, <{lanes} x float> {other}, {mask}")
+        lines.append(f"{name} = fadd {kind} {name}a, {name}b")
+        return name
+
+    if lanes > 8:
+        sums, lanes = [added(each, each, list(range(8)), 8) for each in sums], 8
+    # Shuffles within each half of a vector are the cheap ones, so the halves are added last.
+    for places, apart in [([0, 2, 8, 10, 4, 6, 12, 14], 1)] * 2 + [([0, 1, 2, 3, 8, 9, 10, 11], 4)]:
+        sums = [added(one, other, places, apart) for one, other in zip(sums[::2], sums[1::2], strict=True)]
+    return "\n".join(lines).replace(sums[0], "%totals")
 
 
 class Loop(NamedTuple):
@@ -83,7 +102,8 @@ def compiled_loop(lanes: int | None = None) -> Loop | None:
         for output in range(2 if "J" in line else 1)
     )
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 3)
-    return Loop(signature(address_of("decimate", "\n".join(lines), host)), lanes)
+    source = "\n".join(lines).replace("{totals}", _totals(lanes))
+    return Loop(signature(address_of("decimate", source, host)), lanes)
 
 
 class HalfDecimator:

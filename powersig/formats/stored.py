@@ -33,7 +33,7 @@ class Stored:
         # Not mmap: mapped pages count as the process's memory, and a file that shrinks would kill it.
         rows = BLOCK_SAMPLES if self.stride <= 8 else max(1, BLOCK_SAMPLES * 8 // self.stride)
         if self.dtype == np.float16 and self.stride == 1:
-            rows *= 4  # these are filtered so quickly that the work around each block would show
+            rows *= 8  # these are filtered so quickly that the work around each block would show
         with self.opener() if self.opener else self.path.open("rb") as stream:
             stream.seek(self.offset + min(first, self.length) * self.stride * self.dtype.itemsize)
             for start in range(first, self.length, rows):
