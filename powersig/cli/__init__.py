@@ -17,7 +17,7 @@ def main() -> None:
     # Imports and a model's arrays make many objects and no garbage. Searching them, also at exit, would be wasted time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    from powersig.cli.app import app
+    from powersig.cli.commands import make_app
     from powersig.cli.output import print_error
     from powersig.errors import PowersigError
 
@@ -25,7 +25,7 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="powersig")
+        make_app(*sys.argv[1:2])(prog_name="powersig")
     except PowersigError as error:
         print_error(error)
         sys.exit(EXIT_BAD_INPUT)
