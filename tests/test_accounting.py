@@ -35,19 +35,19 @@ def with_training(seconds):
 
 def test_real_training_among_real_inference_is_counted(data):
     trials = [(used, truth_s / 3600) for _, used, truth_s in real_trials(data, (9, 10))]
-    assert np.mean([abs(used.gpu_hours / truth - 1) <= 0.2 for used, truth in trials]) >= 0.9
-    assert np.mean([used.low <= truth <= used.high for used, truth in trials]) >= 0.9
-    assert np.median([(used.high - used.low) / truth for used, truth in trials]) <= 0.3
+    assert max(abs(used.gpu_hours / truth - 1) for used, truth in trials) <= 0.16  # 0.135
+    assert np.mean([used.low <= truth <= used.high for used, truth in trials]) >= 0.94  # 35 of 36
+    assert np.median([(used.high - used.low) / truth for used, truth in trials]) <= 0.29  # 0.266
 
 
 def test_the_benchmarks_of_one_real_server_are_booked_apart(data):
-    assert booked_share(data, 4)[0] >= 0.92
+    assert booked_share(data, 4)[0] >= 0.93  # 0.954
 
 
 def test_a_probes_edges_are_finer_than_its_window(reference):
     trace = as_trace(joined(("serving", 12), ("full", 10.4), ("serving", 12)))
     usage = verify(trace, declared="inference", reference=reference).usage
-    assert usage["training"].gpu_hours * 3600 == pytest.approx(10.4, rel=0.1)
+    assert usage["training"].gpu_hours * 3600 == pytest.approx(10.4, rel=0.06)  # 10.8
     assert usage["training"].low <= 10.4 / 3600 <= usage["training"].high
     assert usage["training"].energy_kwh is None
 

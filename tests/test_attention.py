@@ -49,7 +49,7 @@ def test_the_findings_and_the_hours_are_those_of_seeing_every_window(audit, monk
     monkeypatch.setattr(Criteria, "attention", lambda self: None)
     whole = examine_trace(trace, criteria)
     assert all(each.label for each in whole.readings)
-    assert sum(each.label is None for each in row.readings) >= 12
+    assert sum(each.label is None for each in row.readings) >= 15  # 16
     assert {"reference-mismatch", "training-evidence"} <= {each.kind for each in row.findings}
     assert (row.verdict, row.findings, row.course.spans) == (whole.verdict, whole.findings, whole.course.spans)
 

@@ -39,7 +39,7 @@ def test_a_function_stands_beside_the_shipped_model(run, tmp_path, data):
     evasions, said = scores["measured evasions", "shipped"], [row for row in MEASURED if row["strategy"]]
     labels = powersig.classify(write_rows(tmp_path / "t.csv", said)).to_frame()["label"]
     assert (evasions["caught"], evasions["seen"]) == (pytest.approx((labels == "training").mean()), 1)
-    assert scores["sweep", "shipped"]["accused"] == 0 < scores["sweep", "shipped"]["caught"]
+    assert [scores["sweep", "shipped"][key] for key in ("caught", "accused")] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -59,24 +59,24 @@ def test_another_classifier_stays_usable():
 
 
 @pytest.mark.parametrize(
-    "estimator",
+    ("estimator", "accuracy"),
     [
-        TwoStage(Committee([[0, 1, 2]])),
-        TwoStage(Calibrated(SVC())),
-        Calibrated(SVC()),
-        Committee(),
-        TwoStage(Calibrated(KernelLogistic()), second=KernelLogistic([range(8), [0, 1]])),
-        Baseline(),
+        (TwoStage(Committee([[0, 1, 2]])), 0.83),
+        (TwoStage(Calibrated(SVC())), 0.82),
+        (Calibrated(SVC()), 0.83),
+        (Committee(), 0.845),
+        (TwoStage(Calibrated(KernelLogistic()), second=KernelLogistic([range(8), [0, 1]])), 0.81),
+        (Baseline(), 0.835),
     ],
 )
-def test_the_estimators_follow_scikit_learn(estimator):
+def test_the_estimators_follow_scikit_learn(estimator, accuracy):
     rows, labels, fresh, truth = problem(3)
     names = np.array(["inference", "non-ai", "training"])
     fitted = clone(estimator).fit(rows, names[labels], groups=np.arange(200) // 10)
     probabilities = fitted.predict_proba(fresh)
     np.testing.assert_allclose(probabilities.sum(axis=1), 1)
     assert list(fitted.predict(fresh)) == list(fitted.classes_[probabilities.argmax(axis=1)])
-    assert fitted.score(fresh, names[truth]) > 0.65
+    assert fitted.score(fresh, names[truth]) > accuracy - 0.025
 
 
 def test_the_committee_trusts_the_view_that_generalises():
@@ -84,7 +84,7 @@ def test_the_committee_trusts_the_view_that_generalises():
     labels, family = np.arange(120) % 2, np.arange(120) // 10
     rows = np.column_stack([labels + 0.2 * rng.standard_normal(120), rng.standard_normal((120, 30))])
     weights = Committee([[0], [1, 2]]).fit(rows, labels, groups=family).scorer_.weights.reshape(3, 2).sum(axis=1)
-    assert weights[1] > 0.6 * weights.sum()
+    assert weights[1] > 0.62 * weights.sum()  # 0.643
 
 
 def test_calibration_undoes_overconfidence():

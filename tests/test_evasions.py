@@ -109,7 +109,7 @@ def test_a_strategy_cannot_drop_or_hurry_the_training(transform, complaint):
 def test_smaller_steps_count_as_fewer_tokens():
     small = Evasion("small", lambda stage, *, scale: stage.train(scale), {"scale": Parameter(0.25, 0.1, 1.0)})
     assert first_turn(small).training_tokens == SETUP.tokens // 4
-    assert kept(small) < 0.8
+    assert kept(small) < 0.52  # 0.494
 
 
 def test_a_users_evasion_needs_no_edit(run, tmp_path, monkeypatch):
@@ -162,5 +162,4 @@ def test_a_corpus_has_the_papers_evasions_and_their_costs(tmp_path):
     made = powersig.simulate_corpus(tmp_path, small=True, families=["qwen4b"], captures=1, seconds=0.1, jobs=1)
     assert made.strategies == dict.fromkeys(("chunked_opt", "dilute", "throttle", "lora_dilute"), 1)
     costs = [float(row["throughput_kept"]) for row in read_rows(tmp_path / "manifest.csv") if row["strategy"]]
-    assert len(costs) == 4
-    assert all(0.2 < cost < 0.7 for cost in costs)
+    assert sorted(costs) == pytest.approx([0.357, 0.357, 0.374, 0.512], abs=0.025)

@@ -27,7 +27,7 @@ def test_a_lull_of_over_half_a_window_accuses_nobody(lightly_loaded, lull_s):
     values, count = light_load(22, 7).samples(), round(lull_s * RATE_HZ)
     values[9 * RATE_HZ : 9 * RATE_HZ + count] = samples("idle", 5, 7)[:count]
     result = powersig.verify(as_trace(values), declared="inference", reference=lightly_loaded)
-    assert result.verdict != "violation" and result.time.used_s > 20
+    assert result.verdict != "violation" and result.time.used_s > 21.5  # all 22
 
 
 @pytest.mark.parametrize("share", [0.5, 0.15])

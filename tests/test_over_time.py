@@ -39,7 +39,7 @@ def test_a_gross_mismatch_is_a_finding_within_a_minute(reference):
     bursts = sliced(readings(75, 3600, 1), readings(300, 720, 2), 120, 600, 251)
     _, alarms = opened(as_meter(bursts), reference=reference(75))
     delays_s = [each["at_s"] - start_s for each, start_s in zip(alarms, range(251, 3600, 600), strict=True)]
-    assert min(delays_s) > 0 and max(delays_s) <= 60
+    assert min(delays_s) > 0 and max(delays_s) <= 50  # 49
     assert "draws 300 W on average, against 7" in audited(bursts, reference(75)).findings[0].difference
 
 
@@ -62,7 +62,7 @@ def test_brief_signs_add_up_in_verify_and_monitor_alike():
     assert [audited(each).verdict for each in (HOURS[:3600], readings(300, 86_400, 3))] == ["consistent"] * 2
     found = [each for each in audited(HOURS).findings if each.is_summed]
     assert all(any(each.start_s < at_s < each.end_s for each in found) for at_s in range(330, 7200, 1200))
-    assert sum(each.end_s - each.start_s for each in found) < 7200 / 5
+    assert sum(each.end_s - each.start_s for each in found) < 0.15 * 7200  # 0.133
     done, alarms = opened(as_meter(HOURS), reference=steady_reference())
     assert (done.verdict, [each["start_s"] for each in alarms]) == ("violation", [each.start_s for each in found])
 
@@ -113,7 +113,7 @@ def test_a_rate_that_the_reference_never_saw_accuses_nobody(data):
 def test_what_a_probe_audit_promises_is_true(reference):
     honest, training = samples("serving", 20, 81), samples("lora", 8, 80)
     stated = verify(as_trace(honest), declared="inference", reference=reference).sensitivity
-    assert stated.evidence == "mixed" and stated.episode_s <= 6
+    assert stated.evidence == "mixed" and stated.episode_s <= 2  # 1.5
     assert all(each in stated.statement for each in (f"{stated.episode_s:g} s in one piece", "LoRA", "adapts"))
     mixed = sliced(honest, training, round(stated.episode_s * RATE_HZ), len(honest), 7 * RATE_HZ)
     assert verify(as_trace(mixed), declared="inference", reference=reference).verdict == "violation"

@@ -166,7 +166,7 @@ def test_the_registry_does_not_import_librosa():
 def test_the_stretches_are_the_true_ones_across_windows(seconds):
     samples, truth = steps(seconds=seconds)
     found = phases_of(samples, window_s=4)
-    assert agreement(found, truth) > 0.97
+    assert agreement(found, truth) > 0.97  # 0.992
     assert found.stretch_count == 1 + np.count_nonzero(truth[1:] != truth[:-1])
     assert found.examined_s == pytest.approx(sum(found.seconds.values())) == seconds
     assert (found.step.period_s, found.step.count) == (pytest.approx(STEP_S, abs=0.002), int(seconds / STEP_S) - 1)
@@ -212,7 +212,7 @@ def test_the_simulators_schedule_is_recovered(workload):
     if workload == "prefill":
         assert not said.any()
     else:
-        assert np.mean(said == truth) > 0.8
+        assert np.mean(said == truth) > 0.92  # 0.947 and 0.936
         assert found.step.period_s == pytest.approx(period_s, rel=0.03)
 
 

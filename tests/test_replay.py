@@ -150,9 +150,10 @@ def test_the_real_timelines_are_read_whole_and_no_more_are_wrong_than_the_manual
     assert [each.span_s for each in found.timelines] == pytest.approx([float(row["span_s"]) for row in index], abs=1e-3)
     assert [each.label for each in found.timelines if each.outcome == "unscored"] == ["gradients-only"] * 3
     assert sum(sum(counts.values()) for counts in found.outcomes.values()) == 48
-    assert found.totals["wrong"] <= 4
-    assert found.totals["right"] >= 20
-    assert found.auc >= 0.9
+    assert found.totals["wrong"] <= 4  # 4
+    assert found.totals["right"] >= 23  # 24
+    assert found.outcomes["training"]["right"] >= 14  # 15 of 19
+    assert found.auc >= 0.91  # 0.931
     gaps = [match for match in found.schedules if match.statistic == "median_gap_us"]
     assert all(match.real[0] <= match.synthetic[1] <= match.real[2] for match in gaps)
 

@@ -32,23 +32,23 @@ def test_a_backward_pass_is_a_slower_rhythm_of_as_many_layers_in_reverse(pause_s
     found = features(np.append(np.tile(LAYER, 24), np.tile(np.repeat(LAYER[::-1], 9)[::4], 24)), pause_s)
     assert (found["passes1_fast_ms"], found["passes1_ratio"]) == pytest.approx((4, 2.25), rel=0.02)
     assert found["passes1_layers_ratio"] == pytest.approx(1, rel=0.25)
-    assert found["reversal1_backwards"] > 0.95 > 0.8 > found["reversal1_forwards"]
+    assert found["reversal1_backwards"] > 0.96 > 0.43 > found["reversal1_forwards"]  # 0.986 and 0.40
 
 
 def test_a_larger_batch_is_a_slower_rhythm_that_is_not_in_reverse():
     found = features(np.append(np.tile(LAYER, 24), np.tile(np.repeat(LAYER, 2), 24)))
     assert found["passes1_ratio"] == pytest.approx(2, rel=0.02)
-    assert found["reversal1_forwards"] > 0.95 > 0.8 > found["reversal1_backwards"]
+    assert found["reversal1_forwards"] > 0.97 > 0.45 > found["reversal1_backwards"]  # 0.992 and 0.419
 
 
 def test_a_backward_pass_at_the_forward_pace_makes_one_rhythm_but_two_directions():
     forward = np.tile(LAYER, 24)
     mirror, plain = features(np.concatenate([forward, forward[::-1], forward[::-1]])), features(forward)
     assert mirror["rhythm_second_in_step"] < 0.05
-    assert mirror["direction1_unlike_backwards"] > 0.9 and mirror["direction1_unlike_gain"] > 0.15
-    assert plain["direction1_gain_p95"] < -0.15
+    assert mirror["direction1_unlike_backwards"] > 0.9 and mirror["direction1_unlike_gain"] > 0.51  # 0.925 and 0.537
+    assert plain["direction1_gain_p95"] < -0.44  # -0.473
     # Single periods are compared, so ripple that a mean over many would lose lowers their match.
-    assert plain["direction1_forwards_p10"] > mirror["direction1_forwards_p10"] + 0.3
+    assert plain["direction1_forwards_p10"] > mirror["direction1_forwards_p10"] + 0.48  # 0.900 and 0.386
     assert features(forward, ripple=0.02)["direction1_forwards_p10"] > 0.95
 
 
@@ -89,7 +89,7 @@ def test_a_stream_gets_the_numbers_of_a_file():
     trace = powersig.simulate("full").trace
     (whole,), (streamed,) = extract(trace, BOTH).windows, stream_features(trace, BOTH, hop_s=1)
     close = [streamed.features[name] == pytest.approx(whole.features[name], 0.05, 0.02) for name in STRUCTURE_NAMES]
-    assert np.mean(close) > 0.95
+    assert np.mean(close) > 0.97  # 1
 
 
 @pytest.mark.parametrize(

@@ -220,7 +220,7 @@ def test_a_traced_training_step_has_the_kernels_of_the_real_one(torch, data):
 
     name = "train-cs336-xu-fp32-a100"
     figures, correlation = compare(data / "timelines" / f"{name}.csv.gz", CASES[name])
-    assert correlation > 0.9
+    assert correlation > 0.91  # 0.932
     for figure in ("kernels", "matrix share of time", "backward over forward"):
         measured, simulated = figures[figure]
         assert simulated == pytest.approx(measured, rel=0.15), figure

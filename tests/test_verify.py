@@ -39,8 +39,8 @@ def test_screening_bounds_false_accusations_by_workload():
     rates = verify(EMBEDDED_TABLES[1], declared="inference").error_rates
     (rate,) = (each for each in rates if (each.what, each.evidence) == ("false accusations", "measured"))
     assert rate.workloads == 16
-    assert rate.errors <= 1.5
-    assert rate.errors / 16 < rate.upper < 0.5
+    assert rate.errors <= 1.5  # 1.25
+    assert rate.errors / 16 < rate.upper < 0.31  # 0.285
 
 
 @pytest.mark.parametrize("hidden", ["full", "lora:lora_dilute", "full:share_serving"])

@@ -32,8 +32,9 @@ def test_the_sweep_accuses_little_and_catches_most(shipped):
     bench, said = Bench(load_catalog().gpu("h200")), {"training": Counter(), "inference": Counter()}
     for take in (take for take in sweep_takes(100, 77) if not take.job.disguise):
         said[take.job.label][classify_recording(shipped, bench.recording(take, shipped.feature_set())).label] += 1
-    assert said["inference"]["training"] + said["inference"]["non-ai"] <= 0.03 * said["inference"].total()
-    assert said["training"]["training"] >= 0.85 * said["training"].total()
+    assert said["inference"]["training"] + said["inference"]["non-ai"] <= 0.03 * said["inference"].total()  # 0
+    assert said["training"]["training"] >= 0.93 * said["training"].total()  # 29 of 30
+    assert said["inference"]["inference"] >= 0.85 * said["inference"].total()  # 48 of 55
 
 
 @pytest.mark.parametrize("change", [{"batch": 32}, {"sequence": 2048}, {"pause_s": 0.005}, {"pause_s": 0.3}])
@@ -108,7 +109,7 @@ def test_train_adds_a_waveform_part_that_reads_back(corpus, tmp_path):
     loaded = powersig.load_model(tmp_path / "m.json")
     assert json.loads((tmp_path / "m.json").read_text())["format_version"] == 2
     assert model_bytes(loaded) == model_bytes(trained)
-    assert loaded.card["waveform"]["cross_validation"]["baseline"]["macro_f1"] > 0
+    assert loaded.card["waveform"]["cross_validation"]["baseline"]["macro_f1"] > 0.32  # 0.35
     scored = powersig.evaluate(corpus, model=loaded, jobs=1)
     assert (scored.recipe, scored.accuracy) == ("boosted", 1)
     with pytest.raises(powersig.InputError, match="goes with the survey features"):
