@@ -37,7 +37,7 @@ def test_two_measured_captures_tell_a_familys_inference_from_all_its_training(tm
         honest.append(first.verdict == "consistent")
         hidden += [row.verdict == "violation" for row in others]
     assert (len(honest), len(hidden)) == (13, 273)
-    assert np.mean(honest) >= 0.9 and np.mean(hidden) >= 0.98
+    assert all(honest) and sum(hidden) >= 272  # 273
 
 
 def test_a_family_lends_no_spread_to_itself(tmp_path):
@@ -146,8 +146,12 @@ def test_an_odd_recording_widens_no_limit(odd):
 
 def test_a_higher_false_alarm_rate_gives_a_tighter_limit_that_holds():
     made = enroll([meter(300, 3000, seed) for seed in range(5)], declared="inference", false_alarm_rate=0.2).reference
-    readings = verify(meter(300, 30_000, 9), declared="inference", reference=made).rows[0].readings
-    assert 0.02 < np.mean([each.distance > 1 for each in readings]) <= 0.2
+    honest, raised = (
+        verify(meter(level_w, 30_000, 9), declared="inference", reference=made).rows[0].readings
+        for level_w in (300, 305)
+    )
+    assert np.mean([each.distance > 1 for each in honest]) <= 0.2  # 0.179
+    assert np.mean([each.distance > 1 for each in raised]) >= 0.32  # 0.347, and 0.009 at a rate of 0.01
 
 
 @pytest.mark.parametrize(

@@ -141,12 +141,18 @@ def test_drift_and_single_windows_are_no_signs():
     assert strength_of([0.4, 50, 0.4]) < 1 < strength_of([0.4, 1.2, 0.4, 1.2])
 
 
-def test_the_budget_holds_where_honest_signs_are_as_assumed():
+def test_the_budget_holds_where_honest_signs_are_as_assumed_and_twice_as_many_are_found():
     """A budget of 0.01 would take too long to count, so this one is 0.25."""
-    test, rng, level, count = replace(TEST, false_alarms_per_day=0.25), np.random.default_rng(0), 0.0, 0
-    gaps_s = rng.exponential(3600 / test.signs_per_hour, 100_000)
-    for gap_s, strength in zip(gaps_s.tolist(), (1 + rng.pareto(5, len(gaps_s))).tolist(), strict=True):
-        level = max(level - gap_s * test.leak_per_s, 0) + weight_of(strength)
-        count, level = (count + 1, 0.0) if level >= test.threshold else (count, level)
-    assert 0.25 / 20 < count / (gaps_s.sum() / 86_400) < 0.25
+    test = replace(TEST, false_alarms_per_day=0.25)
+
+    def alarms_per_day(signs_per_hour):
+        rng, level, count = np.random.default_rng(0), 0.0, 0
+        gaps_s = rng.exponential(3600 / signs_per_hour, 100_000)
+        for gap_s, strength in zip(gaps_s.tolist(), (1 + rng.pareto(5, len(gaps_s))).tolist(), strict=True):
+            level = max(level - gap_s * test.leak_per_s, 0) + weight_of(strength)
+            count, level = (count + 1, 0.0) if level >= test.threshold else (count, level)
+        return count / (gaps_s.sum() / 86_400)
+
+    assert alarms_per_day(test.signs_per_hour) < 0.014  # 0.013
+    assert alarms_per_day(2 * test.signs_per_hour) > 0.91  # 0.938
     assert TEST.threshold == pytest.approx(math.log(24 * 3.5 / 0.01))

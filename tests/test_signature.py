@@ -44,18 +44,20 @@ def test_with_one_window_the_limit_is_students_prediction_bound_of_the_prior():
     assert np.log(pattern.limit) == pytest.approx(stats.t.ppf(0.99, 2) * 0.3 * np.sqrt(1 + 1 / 3))
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.01])
-def test_fresh_windows_pass_the_limit_no_more_often_than_asked(rate):
+@pytest.mark.parametrize(("rate", "most", "shift", "caught"), [(0.1, 0.1, 4, 0.903), (0.01, 0.012, 6, 0.931)])
+def test_fresh_windows_pass_the_limit_no_more_often_than_asked_and_shifted_ones_do(rate, most, shift, caught):
     """A prediction bound holds on average over enrolments."""
-    patterns = (fit_pattern("", sample(correlated(400, seed), 10), PRIOR, rate, rate).pattern for seed in range(10))
-    assert rate / 20 < np.mean([each.distances(correlated(4000, 99)) > 1 for each in patterns]) < 1.2 * rate
+    patterns = [fit_pattern("", sample(correlated(400, seed), 10), PRIOR, rate, rate).pattern for seed in range(10)]
+    fresh = correlated(4000, 99)
+    assert np.mean([each.distances(fresh) > 1 for each in patterns]) < most  # 0.086 and 0.011
+    assert np.mean([each.distances(fresh + np.array([0, 0, 0, shift])) > 1 for each in patterns]) > caught - 0.025
 
 
 def test_two_loads_in_one_pattern_do_not_widen_it_in_every_direction():
     rows = correlated(200, 0) + np.repeat([[0, 0, 0, 0], [12, 0, 0, 0]], 100, axis=0)
     pattern = fit_pattern("", sample(rows, 2), PRIOR, 0.01, 0.01).pattern
-    assert np.mean(pattern.distances(correlated(100, 1)) > 1) < 0.05
-    assert np.mean(pattern.distances(correlated(100, 1) + np.array([0, 0, 0, 15])) > 1) > 0.95
+    assert np.mean(pattern.distances(correlated(100, 1)) > 1) <= 0.02  # 0
+    assert np.mean(pattern.distances(correlated(100, 1) + np.array([0, 0, 0, 15])) > 1) >= 0.98  # 1
 
 
 def serving(prompt_tokens, seconds):
