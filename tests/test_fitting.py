@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 from sklearn.datasets import make_moons
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
 
@@ -86,12 +87,13 @@ def test_a_workload_weighs_one_and_simulation_does_not_drown_measurement(measure
 def test_hardening_learns_an_evasion_that_passes_for_inference(measured):
     held = np.isin(measured.families, ["granite8b", "olmo13b", "llama8b"])
     tested = measured.select(held & ((measured.strategies == "lora_dilute") | (measured.labels == "inference")))
-    plain, hardened = (
-        answers(fit_detector(measured.select(~held & known), SURVEY.columns, RECIPE), tested)
-        for known in (measured.genuine, True)
+    linear = get_recipe(LinearDiscriminantAnalysis(), SURVEY, 0)  # a fixed classifier that the evasion fools
+    plain, hardened, default = (
+        answers(fit_detector(measured.select(~held & known), SURVEY.columns, recipe), tested)
+        for recipe, known in ((linear, measured.genuine), (linear, True), (RECIPE, True))
     )
     assert "training" not in plain
-    assert list(hardened) == list(tested.labels)
+    assert list(hardened) == list(default) == list(tested.labels)
 
 
 @pytest.mark.parametrize("kind", ["inference", "serving"])
@@ -102,5 +104,5 @@ def test_simulated_inference_withholds_an_accusation_of_its_like(measured, kind)
     without, given = (fit_detector(each, SURVEY.columns, RECIPE) for each in (genuine, genuine.join(paused)))
     assert (predict_dataset(without, paused)[0].argmax(axis=1) == LABELS.index("training")).all()
     assert given.lookalikes and not without.lookalikes
-    assert np.mean(answers(given, paused) == "training") < 0.1
-    assert np.mean(answers(given, genuine) == genuine.labels) > 0.95
+    assert np.mean(answers(given, paused) == "training") < 0.02  # 0
+    assert np.mean(answers(given, genuine) == genuine.labels) > 0.98  # 1

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.dummy import DummyClassifier
 
 import powersig
 from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
@@ -31,11 +33,23 @@ def test_the_measured_rows_meet_the_floors(run):
     assert all(0 <= each[key] <= 1 for each in strategies.values() for key in KEYS)
     assert all(strategies[name]["held_out"] >= 0.99 for name in ("chunked_opt", "dilute", "throttle"))
     hard = strategies["lora_dilute"]
-    assert hard["with_rescue"] >= 0.96 and hard["inference_false_alarms"] <= 0.06
-    assert strategies["throttle"]["baseline"]["held_out"]["caught"] < strategies["throttle"]["held_out"]
+    assert hard["with_rescue"] >= 0.97 and hard["inference_false_alarms"] <= 0.06  # 1 and 0.033
+    assert all(each["inference_false_alarms"] <= 0.16 for each in strategies.values())  # 0.133
     assert [name for name, each in strategies.items() if each["rescue_designed_on_it"]] == ["lora_dilute"]
     signature = hard["rates"]["signature"]
-    assert signature["interval"][0] < 0.98 <= signature["caught"] and signature["false_alarms"] <= 0.1
+    assert signature["caught"] == 1 and signature["false_alarms"] <= 0.025  # 0
+    # No miss in 13 families leaves the exact binomial bound.
+    assert signature["interval"] == pytest.approx([0.025 ** (1 / 13), 1])
+
+
+def test_the_baseline_beside_a_strategy_is_the_recipe_of_that_name(tmp_path):
+    table, quick = write_rows(tmp_path / "t.csv", MEASURED[::3]), {"folds": 2, "shuffles": 1, "jobs": 1}
+    beside, alone = (
+        powersig.red_team(table, recipe=recipe, **quick).strategies["throttle"]
+        for recipe in (DummyClassifier(), "baseline")
+    )
+    assert beside.baseline == {name: alone.rates[name] for name in ("unhardened", "held_out", "hardened")}
+    assert beside.baseline["hardened"] != beside.rates["hardened"] and not alone.baseline
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +131,7 @@ def test_waveforms_get_the_dip_test(run, tmp_path):
     hard = found.strategies["lora_dilute"]
     assert found.to_frame().set_index("strategy").loc["lora_dilute", "held_out"] == hard.held_out
     assert (found.evidence, found.rescue_rule, hard.throughput_source) == ("simulated", "dips", "corpus")
-    assert hard.with_rescue >= max(hard.held_out, 0.75) and hard.inference_false_alarms <= 0.25
+    assert hard.with_rescue >= max(hard.held_out, 0.98) and hard.inference_false_alarms <= 0.25  # 8 of 8, and 2 of 8
 
 
 def test_a_strategy_from_a_strangers_table_runs_no_code_and_has_no_cost(run, tmp_path):
@@ -136,13 +150,14 @@ def test_a_corpus_without_evasions_is_explained(run, tmp_path):
 
 def test_a_model_keeps_its_rescue_rule(tmp_path):
     table = write_rows(tmp_path / "t.csv", [row for row in MEASURED if row["strategy"] == "lora_dilute"])
-    caught = []
-    for rescue in (False, True):
-        powersig.train(EMBEDDED_TABLES[0], out=tmp_path / "m.json", rescue=rescue, folds=2, shuffles=1, jobs=1)
-        caught.append(
-            np.mean([r.label == "training" for r in powersig.classify(table, model=tmp_path / "m.json").results])
-        )
-    assert caught[1] > caught[0] + 0.3
+
+    def caught(**given):
+        powersig.train(EMBEDDED_TABLES[0], out=tmp_path / "m.json", folds=2, shuffles=1, jobs=1, **given)
+        return np.mean([r.label == "training" for r in powersig.classify(table, model=tmp_path / "m.json").results])
+
+    linear = LinearDiscriminantAnalysis()  # a fixed classifier that the evasion fools
+    assert caught(recipe=linear, rescue=True) >= max(0.97, caught(recipe=linear) + 0.58)  # 1 and 0.385
+    assert caught(rescue=True) >= 0.97  # 1
 
 
 def test_the_shipped_model_is_hardened_on_every_strategy():
