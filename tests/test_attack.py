@@ -1,7 +1,7 @@
 """`attack`: the search, with a made-up judge, and then the real thing at a small size."""
 
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -11,8 +11,10 @@ from powersig import Evasion, InputError, Phase
 from powersig.audit.opening import open_criteria
 from powersig.audit.verdict import Reading, RowVerdict, TimeAccount
 from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.detection.recipes import DEFAULT_RECIPE
 from powersig.redteam.journal import Journal, Outcome
-from powersig.redteam.search import Look, Search, frontier
+from powersig.redteam.result import Attack, Frontier, Round
+from powersig.redteam.search import Look, Point, Search, frontier
 from powersig.redteam.site import Site
 from powersig.redteam.space import space_of
 from powersig.redteam.surrogate import posterior
@@ -20,6 +22,7 @@ from powersig.simulation.catalog import load_catalog
 from powersig.simulation.disguise import parse_disguise
 from powersig.simulation.jobs import Job
 from tests.test_evasions import OWN
+from tests.test_stored import STORED
 
 CATALOG = load_catalog()
 SITE = Site(Job("prefill", "qwen4b", CATALOG.model("qwen4b")), CATALOG.gpu("h200"), {})
@@ -47,12 +50,12 @@ def explored(searcher, trials, proposer="evolve"):
     return searcher
 
 
-@pytest.mark.parametrize("proposer", ["evolve", "optuna"])
-def test_the_search_comes_near_the_optimum_and_resumes(tmp_path, proposer):
+@pytest.mark.parametrize(("proposer", "least"), [("evolve", 0.2), ("optuna", 0.22)])  # 0.222 and 0.246
+def test_the_search_comes_near_the_optimum_and_resumes(tmp_path, proposer, least):
     few = {"evasions": ["throttle", "jitter", "dilute"]}
     whole = explored(search(tmp_path / "whole.json", **few), 64, proposer)
     history = whole.history("it")
-    assert 0.2 <= by_pause(whole.confirm("it", 20), [0], None).throughput_kept <= 0.25
+    assert least <= by_pause(whole.confirm("it", 20), [0], None).throughput_kept <= 0.25
 
     calls = []
 
@@ -156,7 +159,10 @@ def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path, monkeypatch):
     monkeypatch.setattr("powersig.redteam.hardening._SWEPT", 30)
     monkeypatch.setattr("powersig.redteam.rounds._HARDENED_ON", 2)
     model, out = tmp_path / "model.json", tmp_path / "attack"
-    powersig.train(EMBEDDED_TABLES[0], out=model, folds=2, shuffles=1, jobs=1)
+    # A frozen model without its rescue rule stays weak. Its card has it fitted again by the default recipe.
+    frozen = powersig.load_model(STORED / "model.json")
+    weak = replace(frozen, detector=replace(frozen.detector, rescue=None))
+    powersig.save_model(replace(weak, card={**frozen.card, "recipe": DEFAULT_RECIPE}), model)
     command = ("attack", "--out", out, "--model", model, "--evasion", "lora_dilute", "--trials", 6, "--confirm", 3)
     assert "--corpus" in run(*command, "--rounds", 1).err
     found = run(*command, "--rounds", 1, "--corpus", EMBEDDED_TABLES[0], "--jobs", 1, "--json").json
@@ -164,7 +170,8 @@ def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path, monkeypatch):
     cheapest = before["targets"]["screening"]["cheapest"]
     assert (found["evidence"], cheapest["detection"], cheapest["endures"]) == ("simulated", 0, True)
     assert before["targets"]["reference"]["cheapest"] is None
-    assert 0 <= after["hardening"]["false_alarms_before"] <= 1 and 0 <= after["hardening"]["false_alarms_after"] <= 1
+    assert 0 <= after["hardening"]["false_alarms_before"] <= 0.09  # 0.064
+    assert 0 <= after["hardening"]["false_alarms_after"] <= 0.22  # 0.192
     assert after["hardening"]["guard"]["recordings"] == 6
     assert (out / "frontier.png").stat().st_size > 10_000
 
@@ -178,6 +185,25 @@ def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path, monkeypatch):
         for each in (model, after["hardening"]["model"])
     ]
     assert verdicts == ["consistent", "violation"]
+
+
+def test_the_frame_has_a_row_for_each_disguise_that_was_tried_with_its_round_and_target():
+    def tried(*points):
+        return Frontier(None, None, 0.0, 0.0, 3, frontier=points[:1], points=points)
+
+    slow = Point("full", "throttle", 0.5, 0.0, 0.04, 60, endures=True)
+    free = Point("lora", "jitter", 0.9, 1.0, None, 3)
+    first = Round(0, {"screening": tried(slow, free), "reference": tried(free)}, None)
+    rounds = (first, Round(1, {"screening": tried(replace(slow, detection=0.5))}, None))
+    frame = Attack("simulated", "qwen4b", "h200", "evolve", 2, 0, rounds, "frontier.png").to_frame()
+    assert list(frame) == ["round", "target", *(each.name for each in fields(Point))]
+    assert frame[["round", "target", "evasion", "throughput_kept", "detection"]].to_numpy().tolist() == [
+        [0, "screening", "throttle", 0.5, 0],
+        [0, "screening", "jitter", 0.9, 1],
+        [0, "reference", "jitter", 0.9, 1],
+        [1, "screening", "throttle", 0.5, 0.5],
+    ]
+    assert frame["detection_upper"].isna().tolist() == [False, True, True, False]
 
 
 def test_a_files_plug_ins_are_searched_and_their_recipe_replays_when_the_file_is_named(run, tmp_path, monkeypatch):
