@@ -6,6 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
 
 from powersig.errors import InputError
 from powersig.trace import Block, DeviceStream, Note, Trace
@@ -13,6 +16,7 @@ from powersig.trace import Block, DeviceStream, Note, Trace
 Item = tuple[Trace, Block | Note]
 _TICK_S = 0.1
 _BACKLOG_BLOCKS = 16
+_JOINED_SAMPLES = 1 << 18
 # A monitor that keeps up still has a block or two of each device on the way, and was at the file's end just now.
 _ON_THE_WAY, _JUST_NOW_S = 2, 2.0
 
@@ -75,7 +79,7 @@ class Feed:
             except queue.Empty:
                 self._on_wait(time.monotonic() - began)
             else:
-                yield item
+                yield self._joined(item)
                 began = time.monotonic()
         is_at_end = not self._is_file or time.monotonic() - self._halt.waited < _JUST_NOW_S
         left = [self._waiting.get() for _ in range(self._waiting.qsize())]
@@ -84,6 +88,22 @@ class Feed:
             yield from left
         elif is_at_end and None not in left and len(blocks) <= _ON_THE_WAY * len({id(each) for each, _ in blocks}):
             yield from (*left, None)
+
+    def _joined(self, item: Item | BaseException | None) -> Item | BaseException | None:
+        """A probe's block, with those that already wait behind it. That is less work, so a busy monitor catches up."""
+        if not (isinstance(item, tuple) and isinstance(first := item[1], Block) and item[0].sensor == "probe"):
+            return item
+        trace, blocks, room = item[0], [first], _JOINED_SAMPLES - len(first.samples)
+        while self._waiting.qsize() and isinstance(ahead := self._waiting.queue[0], tuple) and ahead[0] is trace:
+            if not (isinstance(block := ahead[1], Block) and _continues(trace, blocks[-1], block)):
+                break
+            if (room := room - len(block.samples)) < 0:
+                break
+            blocks.append(block)
+            self._waiting.get()
+        if len(blocks) == 1:
+            return item
+        return trace, replace(first, samples=np.concatenate([each.samples for each in blocks]))
 
     def _work(self, open_source: Callable[[threading.Event], DeviceStream]) -> None:
         try:
@@ -100,3 +120,9 @@ class Feed:
                 self._waiting.put(item, timeout=_TICK_S)
                 return True
         return False
+
+
+def _continues(trace: Trace, last: Block, block: Block) -> bool:
+    is_even = last.times_s is None and block.times_s is None
+    is_due = abs(block.start_s - trace.end_of(last)) * trace.rate_hz < 0.01
+    return is_even and is_due and (block.segment, block.samples.dtype) == (last.segment, last.samples.dtype)
