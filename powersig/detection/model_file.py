@@ -36,7 +36,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
 
 @cache
 def _shipped() -> Model:
-    return load_model(SHIPPED_MODEL)
+    return _read(SHIPPED_MODEL, is_own=True)
 
 
 def load_model(path: str | os.PathLike[str] | None = None) -> Model:
@@ -44,9 +44,11 @@ def load_model(path: str | os.PathLike[str] | None = None) -> Model:
 
     With no path it is the shipped model, which is read once.
     """
-    if path is None:
-        return _shipped()
-    with MODEL_FILE.opened(path) as body:
+    return _shipped() if path is None else _read(path, is_own=False)
+
+
+def _read(path: str | os.PathLike[str], *, is_own: bool) -> Model:
+    with MODEL_FILE.opened(path, is_own=is_own) as body:
         model: Model = decode(Model, body)
         check_model(model)
         with np.errstate(all="ignore"):

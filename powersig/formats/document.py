@@ -39,8 +39,10 @@ def _in_order(text: bytes, without: tuple[str, ...] = ()) -> bytes:
     return text
 
 
-def _parsed(data: bytes) -> tuple[Any, bool]:
+def _parsed(data: bytes, is_own: bool) -> tuple[Any, bool]:
     """A file's value, and whether its text as it stands has its checksum. Spelling every number anew is slow."""
+    if is_own:
+        return decode(data), True
     with suppress(DecodeError, RecursionError, ValueError):
         digest = hashlib.sha256(_in_order(data, ("format", "format_version", "sha256"))).hexdigest()
         if isinstance(body := decode(data), dict) and body.get("sha256") == digest:
@@ -84,9 +86,12 @@ class DocumentKind:
             stream.write(data)
 
     @contextmanager
-    def opened(self, path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
-        """Give the checked body. Whatever goes wrong while the block takes it apart is reported as damage."""
-        body, is_checked = self._read(path)
+    def opened(self, path: str | os.PathLike[str], *, is_own: bool = False) -> Iterator[dict[str, Any]]:
+        """Give the checked body. Whatever goes wrong while the block takes it apart is reported as damage.
+
+        A file that `is_own` was installed with the code and is as sound as that, so its checksum is not computed.
+        """
+        body, is_checked = self._read(path, is_own)
         try:
             del body["format"], body["format_version"]
             checksum = body.pop("sha256")
@@ -100,7 +105,7 @@ class DocumentKind:
     def _damaged(self, path: str | os.PathLike[str], how: str) -> InputError:
         return InputError(path, f"the {self.noun} file is damaged {how}", f"Copy or {self.command} it again")
 
-    def _read(self, path: str | os.PathLike[str]) -> tuple[dict[str, Any], bool]:
+    def _read(self, path: str | os.PathLike[str], is_own: bool) -> tuple[dict[str, Any], bool]:
         try:
             with Path(path).open("rb") as stream:
                 data = stream.read(MAX_BYTES + 1)
@@ -111,7 +116,7 @@ class DocumentKind:
         if len(data) > MAX_BYTES:
             raise foreign
         try:
-            body, is_checked = _parsed(data)
+            body, is_checked = _parsed(data, is_own)
         except (RecursionError, ValueError) as error:
             raise self._damaged(path, "or cut short") if self.format.encode() in data[:100] else foreign from error
         if not isinstance(body, dict) or (body.get("format"), type(body.get("format_version"))) != (self.format, int):
