@@ -87,7 +87,9 @@ def stated(criteria: Criteria, trials: int = 20) -> None:
 
 
 def honest_day(hours: float, criteria: Criteria) -> None:
-    count = len(list(alarms_s((windows_of(None, 604, 1000 + n, 100 + n) for n in range(round(6 * hours))), criteria)))
+    """The rule for lulls was made on the seeds from 1,000 on, so these are others."""
+    stretches = (windows_of(None, 604, 20_000 + n, 1000 + n) for n in range(round(6 * hours)))
+    count = len(list(alarms_s(stretches, criteria)))
     upper = gammaincinv(count + 1, 0.95) * 24 / hours
     print(f"{count} false alarms in {hours:g} hours; at 95% confidence, fewer than {upper:.1f} a GPU-day")
 
