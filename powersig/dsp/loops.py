@@ -22,12 +22,13 @@ _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 
 def compiled(function: Callable[P, None]) -> Callable[P, None]:
     """Compile on first use, once for each mix of types."""
+    text = inspect.getsource(function)  # now, as an upgrade may have replaced the file by then
 
     @cache
     def code_for(types: tuple[Any, ...]) -> Callable[..., int] | None:
         if (host := processor()) is None:
             return None
-        source = str(_Function(function, types).module)
+        source = str(_Function(text, types).module)
         plain: dict[type, list[Any]] = {int: [ctypes.c_int64], float: [ctypes.c_double]}
         slots = (slot for each in types for slot in plain.get(each, [ctypes.c_void_p, ctypes.c_int64]))
         return ctypes.CFUNCTYPE(ctypes.c_int8, *slots)(address_of(function.__name__, source, host))
@@ -56,25 +57,26 @@ def compiled(function: Callable[P, None]) -> Callable[P, None]:
 class _Function:
     """A function in LLVM's terms. It returns 1 if an index is out of bounds."""
 
-    def __init__(self, function: Callable[..., None], types: tuple[Any, ...]) -> None:
+    def __init__(self, text: str, types: tuple[Any, ...]) -> None:
         from llvmlite import ir
 
+        (tree,) = ast.parse(text).body
+        assert isinstance(tree, ast.FunctionDef)
         self._whole, self._double, self._single = ir.IntType(64), ir.DoubleType(), ir.FloatType()
         kinds = {int: self._whole, float: self._double, "d": self._double, "f": self._single}
         kinds |= {char: ir.IntType(8 * np.dtype(char).itemsize) for char in "?bhilq"}
         slots = [[kinds[t].as_pointer(), self._whole] if isinstance(t, str) else [kinds[t]] for t in types]
         self.module = ir.Module()
         signature = ir.FunctionType(byte := ir.IntType(8), [slot for each in slots for slot in each])
-        made = ir.Function(self.module, signature, function.__name__)
+        made = ir.Function(self.module, signature, tree.name)
         self._at, self._outside = ir.IRBuilder(made.append_basic_block()), made.append_basic_block()
         ir.IRBuilder(self._outside).ret(byte(1))
-        (tree,), given = ast.parse(inspect.getsource(function)).body, iter(made.args)
-        assert isinstance(tree, ast.FunctionDef)
+        given = iter(made.args)
         self._names: dict[str, Any] = {
             argument.arg: (next(given), next(given)) if isinstance(kind, str) else next(given)
             for argument, kind in zip(tree.args.args, types, strict=True)
         }
-        self.run(tree.body[bool(function.__doc__) :])
+        self.run(tree.body[bool(ast.get_docstring(tree)) :])
         self._at.ret(byte(0))
 
     def run(self, statements: list[ast.stmt]) -> None:
