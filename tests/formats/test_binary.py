@@ -47,10 +47,10 @@ def test_every_registered_format_has_a_maker(path):
 
 @pytest.mark.parametrize(("stored", "given"), [("f2", "f2"), ("f4", "f4"), (">f8", "f8"), ("i2", "f4"), ("u4", "f8")])
 def test_npy_streams_fresh_blocks_in_their_own_type(tmp_path, stored, given):
-    values = (np.arange(2_500_000) % 1000).astype(stored)
+    values = (np.arange(4_500_000) % 1000).astype(stored)
     np.save(tmp_path / "a.npy", values)
     trace = open_trace(tmp_path / "a.npy", ReadOptions(rate_hz=1000))
-    blocks, size = list(trace.blocks()), 1 << (20 if given == "f2" else 18)
+    blocks, size = list(trace.blocks()), 1 << (21 if given == "f2" else 18)
     assert [(len(block.samples), block.samples.dtype) for block in blocks[:2]] == [(size, np.dtype(given))] * 2
     np.testing.assert_array_equal(np.concatenate([block.samples for block in blocks]), values)
     assert next(iter(trace.read(500))).start_s == 500

@@ -71,6 +71,16 @@ TWO_GPUS = {
 }
 
 
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f"])
+@pytest.mark.parametrize("lines", [slice(None), slice(22, 23), slice(20, 21)])
+def test_no_break_spaces_in_a_log_are_spaces(node, space, lines):
+    rows = "".join(f"GPU[{gpu}]\t\t: Average Graphics Package Power (W): 30{gpu}.0\n" for gpu in (0, 1))
+    text = "".join(f"Sun Mar  1 10:00:{n:02} AM UTC 2026\n=== Power ===\n{rows}" for n in range(20)).split("\n")
+    text[lines] = [line.replace(" ", space) for line in text[lines]]
+    found = [(list(drain(trace).samples), trace.rate_hz, trace.warnings) for trace in node("\n".join(text))]
+    assert found == [([300] * 20, 1, ()), ([301] * 20, 1, ())]
+
+
 @pytest.mark.parametrize("name", TWO_GPUS)
 def test_every_gpu_is_read_in_order_and_the_rest_are_named(node, name):
     traces = node(TWO_GPUS[name], rate_hz=1)

@@ -18,6 +18,8 @@ _SCRAPED = re.compile(rb'^(\w*\{\w+="[^\t\n]*"}|\w+) +([\w.+-]+)(?: +([\d.]+))? 
 _STAMPED_HEADER = re.compile(rb"^(?:\w{3} +)?[\[\d][\d :./TZ+\]-]{7,40} (?:(#? ?(?=I[Dd]x? ))|#)", re.MULTILINE)
 # A loop prints the date, and then calls rocm-smi.
 _LONE_STAMP = re.compile(rb"^(?:[\w ./-]{0,24}\d:\d\d:\d\d[\w .:+-]{0,24}|1\d{9}[\d.]*)$", re.MULTILINE)
+# A log that was pasted from a page has no-break spaces, and `date` puts one before AM. Those that group thousands stay.
+_NO_BREAK = re.compile(r"[\u00a0\u202f](?:(?<!\d.)|(?!\d{3}(?!\d)))")
 
 
 class _Series(msgspec.Struct):
@@ -27,6 +29,7 @@ class _Series(msgspec.Struct):
 
 def as_columns(path: Path, top: bytes, chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     """Give a file's first lines and the rest again, rewritten if the first show that they need it."""
+    top, chunks = _plainly_spaced(top), map(_plainly_spaced, chunks)
     start = top[: 1 << 16]
     if re.match(rb'\s*(\[\s*)?\{\s*"', start):
         if re.search(rb'"resultType":\s*"matrix"', top):
@@ -46,6 +49,10 @@ def as_columns(path: Path, top: bytes, chunks: Iterator[bytes]) -> tuple[bytes, 
     else:
         return top, chunks
     return rewrite(top), map(rewrite, chunks)
+
+
+def _plainly_spaced(lines: bytes) -> bytes:
+    return lines if lines.isascii() else _NO_BREAK.sub(" ", lines.decode(errors="replace")).encode()
 
 
 def _unstamped(start: re.Match[bytes]) -> bytes:
