@@ -58,7 +58,7 @@ def write_card(corpus: LabelledCorpus, evaluation: Evaluation, seed: int) -> dic
         "window_s": feature_set.window_s,
         "features": list(dataset.features),
         "cross_validation": {
-            "scored_on": "measured" if "measured" in evaluation.by_evidence else dataset.evidence,
+            "scored_on": "measured" if "measured" in evaluation.by_evidence else evaluation.evidence,
             "folds": evaluation.folds,
             "shuffles": len(evaluation.macro_f1_by_shuffle),
             **{name: getattr(score, name) for name in _CARD_SCORES},
