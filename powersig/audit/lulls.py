@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.detection.signature import Pattern, Signature
+from powersig.detection.signature_fit import whitening_of
 from powersig.trace import Floats
 
 MOST_IN_A_ROW = 8  # at a hop of 1 s, those of a lull that lasts about as long
@@ -51,5 +52,4 @@ class Lulls:
 
     def _marginal(self, pattern: Pattern) -> Pattern:
         covariance = np.linalg.inv(pattern.whitening @ pattern.whitening.T)[np.ix_(self._kept, self._kept)]
-        whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
-        return replace(pattern, examples=pattern.examples[:, self._kept], whitening=whitening)
+        return replace(pattern, examples=pattern.examples[:, self._kept], whitening=whitening_of(covariance))

@@ -37,7 +37,8 @@ def weaknesses(reference: Reference, gaps: Sequence[Gap], *, is_measured: bool) 
             "or more, and name them in a manifest's `day` column"
         )
     if len(workloads) > 1 and (alone := [each for each in workloads if each.recordings == 1]):
-        notes.append(f"{named(alone)} is unlike every other recording and was enrolled as a workload of its own")
+        who = named(alone) if len(alone) == 1 else f"each of {named(alone)}"
+        notes.append(f"{who} is unlike every other recording and was enrolled as a workload of its own")
     if strays := [each for each in workloads if each.strays]:
         notes.append(
             f"{sum(each.strays for each in strays)} windows of {named(strays)} are unlike all its other recordings. "
