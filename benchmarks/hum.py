@@ -40,6 +40,7 @@ def hum(
 
 def main(model: powersig.Model | None) -> None:
     rng, counts = np.random.default_rng(1), Counter[tuple[float, str]]()
+    halfway = Counter[str]()
     jobs = [*["prefill", "decode", "serving", "full", "lora"] * 16, *NON_AI_WORKLOADS]
     for seed, (job, rate_hz, sensor) in enumerate(
         zip(jobs, cycle((38e3, 200e3)), cycle(("coil", "coil", "clamp"))), start=1000
@@ -68,9 +69,15 @@ def main(model: powersig.Model | None) -> None:
             for name, found in (("with", after), ("without", before)):
                 if found != label:
                     counts[share, f"{name}: {'abstained' if found == INCONCLUSIVE else 'another label'}"] += 1
+        late = hum(len(clean), rate_hz, "odd", 50, 0, np.random.default_rng(seed)) * np.sqrt(power / 4)
+        late[: len(late) // 2] = 0
+        after, _ = answer((clean + late).astype(np.float32))
+        outcome = "the same answer" if after == label else "abstained" if after == INCONCLUSIVE else "another label"
+        halfway[outcome] += 1
     print(f"{len(jobs)} recordings; taken for hum when clean: {counts[0, 'removed']}")
     for share in SHARES:
         print(f"{share:.1%} hum:", {name: n for (each, name), n in sorted(counts.items()) if each == share})
+    print("20% hum that comes on halfway:", dict(halfway))
 
 
 if __name__ == "__main__":

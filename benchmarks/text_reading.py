@@ -27,6 +27,7 @@ LAYOUTS = {
     "time and value": ("time_s,current_a\n", "%.7f,%.5f\n", {}),
     # Numbers of varying length, as pandas and spreadsheets write them, are parsed by another route.
     "free format": ("time_s,current_a\n", "%.12g,%.6g\n", {}),
+    "with comments": ("time_s,current_a\n", "%.7f,%.5f\n", {"comment": "#"}),
     "PicoScope, German": (
         "Zeit;Kanal A\r\n(s);(V)\r\n\r\n",
         "%.8f;%.8f\r\n",
@@ -53,7 +54,10 @@ def write(path: Path, layout: str, rows: int) -> None:
                 stamps = np.datetime_as_string(np.datetime64("2025-01-01", "ms") + ticks_ms)
                 times, values = np.char.replace(np.char.replace(stamps, "-", "/"), "T", " "), 400 + 20 * values
                 times = np.char.add(times, np.take([f", {gpu}" for gpu in range(8)], numbers % 8)) if is_node else times
-            text = "".join(row % pair for pair in zip(times.tolist(), values.tolist(), strict=True))
+            lines = [row % pair for pair in zip(times.tolist(), values.tolist(), strict=True)]
+            if "comment" in arguments:
+                lines[299::300] = ["# a remark\n" + line for line in lines[299::300]]
+            text = "".join(lines)
             stream.write(text.replace(".", arguments.get("decimal", ".")))
 
 
