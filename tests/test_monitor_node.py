@@ -162,3 +162,23 @@ def test_metrics_exist_before_the_first_finding_and_claim_no_distance(tmp_path):
     mismatches = ("reference-mismatch", "violation")
     assert (first["powersig_findings_total", *mismatches], math.isnan(first["powersig_distance",])) == (0, True)
     assert [last["powersig_device_findings_total", f"GPU {n}", *mismatches] for n in range(3)] == [0, 0, 1]
+
+
+def test_a_run_that_skips_a_violation_still_ends_with_it(watch, tmp_path):
+    gpus = hiding(1500)
+    assert watch(write_log(tmp_path / "n.csv", [own[:1000] for own in gpus])).verdict == "violation"
+    for _ in range(2):
+        result = watch(write_log(tmp_path / "n.csv", gpus))
+        assert (result.verdict, result.findings) == ("violation", {})
+        assert result.warnings[-1] == "earlier runs on these samples found reference-mismatch"
+
+
+def test_the_same_file_again_changes_nothing(watch, tmp_path, keys):
+    path = write_log(tmp_path / "n.csv", steady_gpus(2, 600))
+    first, again, third = (watch(path) for _ in range(3))
+    assert [(each.verdict, each.findings, each.usage) for each in (again, third)] == [
+        ("consistent", {}, first.usage)
+    ] * 2
+    assert check(tmp_path / "log", public_key=keys[0].public_key).verdict == "consistent"
+    assert watch(write_log(tmp_path / "n.csv", steady_gpus(2, 600))).time.read_s == 0
+    assert powersig.report_log(tmp_path / "log", out=tmp_path / "report").verdict == "consistent"

@@ -103,12 +103,13 @@ class Examination:
         self._spans += (spans := self._accountant.settle(until_s))
         return spans
 
-    def finish(self, windows: Iterable[WindowFeatures] | None = None) -> Iterator[Step]:
-        """Judge what is left, and close whatever is still open."""
+    def finish(self, windows: Iterable[WindowFeatures] | None = None, *, is_judged: bool = False) -> Iterator[Step]:
+        """Judge what is left, and close whatever is still open. Of a trace that `is_judged`, only notes are left."""
         self._waiting += self.extractor.finish() if windows is None else windows
         yield from self._judge_waiting()
         self._series.finish()
-        changes, reached_s = [*self._judge.finish(), *self._replays.finish()], self.start_s + self.time.read_s
+        changes = [] if is_judged else [*self._judge.finish(), *self._replays.finish()]
+        reached_s = self.start_s + self.time.read_s
         for note in dict.fromkeys(self.trace.notes_within(reached_s + self._criteria.hop_s)):
             changes.append(Change(finding_of(note, self.trace.source, reached_s), is_closed=True))
         yield None, self._kept(changes)

@@ -89,6 +89,15 @@ class History:
         verdicts = [each.verdict for run in self.runs for each in run.findings]
         return worst([*verdicts, *(run.ended for run in last.values() if run.ended)])
 
+    def leading_to(self, last: Run) -> list[Finding]:
+        """What still stands, once a run is taken up, of all that it and those that it took up had closed."""
+        found, number = list[Finding](), last.started["number"]
+        for run in reversed(self.runs):
+            if run.started["number"] == number:
+                found += (each for each in run.closed if each.source and each.kind not in _MENDED_BY_RESUMING)
+                number = run.started.get("resumes")
+        return found
+
     def under(self, inputs: Mapping[str, Any]) -> list[Run]:
         """The runs that had this model, reference and declaration."""
         return [run for run in self.runs if run.started["inputs"] == inputs]

@@ -37,6 +37,7 @@ class Lane:
         # Later windows can still move an edge or complete an alarm or a sign this far back.
         self._lag_s = 2 * criteria.feature_set.window_s + max(criteria.rule.among, SIDE) * criteria.hop_s
         self.end_s, self.at_s, self.heard = trace.start_s, self._rest.start_s, time.monotonic()
+        self._earlier, self._hop_s = earlier, criteria.hop_s
         self.silence: Finding | None = None
 
     def push(self, block: Block) -> Iterator[Step]:
@@ -44,6 +45,13 @@ class Lane:
         if self._hash:
             self._hash.push(block.samples)
         return self.examination.push(part) if (part := self._rest.within(block)) else iter(())
+
+    def finish(self) -> Iterator[Step]:
+        """A file that has not grown since it was judged to its end has no stretch that is too short."""
+        earlier = self._earlier
+        is_same = bool(earlier and self._hash and self._hash.samples == earlier.samples)
+        is_done = is_same and self.end_s - self._rest.start_s < self._hop_s
+        return self.examination.finish(() if is_done else None, is_judged=is_done)
 
     def position_s(self, opened: Iterable[Finding], *, is_finished: bool) -> float:
         """A time before anything that is unsettled or still open."""

@@ -8,6 +8,7 @@ from typing import Any
 from powersig.audit.history import History, Run
 from powersig.audit.marks import Mark, matching
 from powersig.audit.signing import sha256
+from powersig.audit.verdict import Finding
 from powersig.errors import InputError
 from powersig.formats import open_traces
 from powersig.formats.atomic import first_bytes
@@ -21,13 +22,14 @@ class Resumption:
     """`marks` say where each device is taken up, and `run` is the number of the record that began the run they end.
 
     `earlier` are the runs under the same terms. `unwatched_since` is the time of the log's last record, unless the
-    source still holds all that the last run watched.
+    source still holds all that the last run watched. `carried` is what was found in the samples that are skipped.
     """
 
     marks: Mapping[str, Mark] = field(default_factory=dict)
     run: int | None = None
     earlier: tuple[Run, ...] = ()
     unwatched_since: str | None = None
+    carried: tuple[Finding, ...] = ()
 
     def level_of(self, device: str) -> float:
         """Where the sequential test stood. It starts afresh only if the same samples are judged again."""
@@ -58,4 +60,5 @@ def resume(history: History, last_time: str, path: str | None, options: ReadOpti
         return Resumption(earlier=earlier, unwatched_since=last_time)
     if last.options != options or last not in earlier:
         return Resumption(earlier=earlier)
-    return Resumption({mark.device: mark for mark in found}, last.started["number"], earlier)
+    marks = {mark.device: mark for mark in found}
+    return Resumption(marks, last.started["number"], earlier, carried=tuple(history.leading_to(last)))

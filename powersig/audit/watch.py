@@ -46,6 +46,7 @@ _ONLY_LOGGED = ("checkpoint", "terms", "spans")
 class Monitoring:
     """How a run of the monitor ended. `findings` counts them by kind, and `error` says why its source failed.
 
+    The `verdict` takes in the samples that were skipped as judged already, and `findings` does not.
     `devices` and `usage` are as `verify` gives them, and take in the log's earlier runs under the same terms.
     """
 
@@ -205,11 +206,14 @@ class Watch:
     def _end(self, failure: InputError | None) -> Monitoring:
         for lane in self._lanes.values():
             self._end_lane_silence(lane)
-            self._follow(lane, lane.examination.finish())
+            self._follow(lane, lane.finish())
         progress, result = self._progress(is_finished=True), self._conclude()
         about_all = [each for each in result.findings if not each.source] if result else []
         self._close(*(each for each in about_all if each not in self._terms.standing))
         warnings = tuple(dict.fromkeys(w for lane in self._lanes.values() for w in lane.examination.extractor.warnings))
+        if carried := [each for each in self._resumption.carried if each.verdict != "consistent"]:
+            self._verdict = worst((self._verdict, *(each.verdict for each in carried)))
+            warnings += (f"earlier runs on these samples found {', '.join(sorted({each.kind for each in carried}))}",)
         devices, usage = (result.devices, result.usage) if result else ((), {})
         summaries = [plain(replace(each, activity=(), usage={})) for each in devices]
         kinds = dict(self._kinds)
