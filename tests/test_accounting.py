@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 import powersig
 from benchmarks.accounting import booked_share, real_trials
 from powersig import InputError, verify
+from powersig.audit.accounting import Accountant
+from powersig.audit.opening import open_criteria
 from powersig.audit.spans import Span, holes, layered, union
+from powersig.audit.verdict import Reading
 from tests.audits import as_trace, joined, kinds
 from tests.node_logs import as_meter, declaration, readings, steady_gpus, steady_reference, write_log
 from tests.signals import write_rows
@@ -99,3 +102,15 @@ def test_layers_count_each_second_once_and_prefer_what_was_judged(drawn):
     assert seconds(kept) == sorted(covered)
     assert set(seconds(each for each in kept if each.is_judged)) == set(seconds(s for s in spans if s.is_judged))
     assert seconds(holes(union(span[:2] for span in spans), 0, 40)) == sorted(set(range(40)) - covered)
+
+
+@pytest.mark.parametrize(("stray", "in_doubt"), [(0, [(0, 20)]), (5, []), (9, [(220, 240)])])
+def test_time_that_only_a_stray_window_holds_is_in_doubt(stray, in_doubt):
+    criteria = open_criteria("inference", model=None, reference=steady_reference(), feature_set=None)
+    accountant, name = Accountant(criteria, None), criteria.reference.workloads[0].name
+    for n in range(10):
+        state, distance = ("disagrees", 1.2) if n == stray else ("agrees", 0.5)
+        accountant.push(Reading(20.0 * n, 20.0 * n + 60, state, distance=distance, nearest=name))
+    spans = accountant.settle()
+    assert {span.label for span in spans} == {"inference"}
+    assert [span[:2] for span in spans if span.rival] == in_doubt

@@ -120,7 +120,10 @@ class Accountant:
         is_slight = run.nearest and run.log_distances < math.log(_SLIGHT) * run.count
         if not (is_slight and run.label == UNEXPLAINED and run.count < self._criteria.rule.needed):
             return [run]
-        doubts[UNEXPLAINED].append((run.first[1] - self._hop_s, run.last[0] + self._hop_s))
+        # The windows on either side vouch for the time that they share with these, if there are any.
+        low_s = run.first[1] - self._hop_s if before and self._is_joined(before, run) else run.first[0]
+        high_s = run.last[0] + self._hop_s if after and self._is_joined(run, after) else run.last[1]
+        doubts[UNEXPLAINED].append((low_s, high_s))
         nearest = run.nearest.most_common(1)[0][0]
         first, second = (
             each.workload if each and each.is_match and each.workload else nearest for each in (before, after)
