@@ -123,9 +123,19 @@ def checked(path: Path, value: Any, kind: type[_T]) -> _T:
 
 
 def described_trace(
-    path: Path, kind: str, own: Description, options: ReadOptions, *, length: int, samples: Reader, times: Reader | None
+    path: Path,
+    kind: str,
+    own: Description,
+    options: ReadOptions,
+    *,
+    length: int | None,
+    samples: Reader,
+    times: Reader | None,
 ) -> Trace:
-    """Make the trace of a file that powersig wrote. `times` must come in the same pieces as `samples`."""
+    """Make the trace of a file that powersig wrote. `times` must come in the same pieces as `samples`.
+
+    Without a `length`, the caller checks that all samples are there.
+    """
     is_ordered = all(a[0] < b[0] and a[1] <= b[1] < math.inf for a, b in pairwise(own.segments))
     if own.segments[:1] != ((0, 0.0),) or not is_ordered or (own.uneven and times is None):
         raise damaged(path, "has damaged or lost times")
@@ -133,7 +143,8 @@ def described_trace(
     read = partial(even_blocks, floats, own.rate_hz, own.segments)
     if own.uneven and times is not None:
         read = partial(_timed_blocks, path, floats, times, own)
-    return own.trace(path, kind, options, read).noting(*count_warnings(stated=own.samples, found=length))
+    lacking = () if length is None else count_warnings(stated=own.samples, found=length)
+    return own.trace(path, kind, options, read).noting(*lacking)
 
 
 def _timed_blocks(path: Path, samples: Reader, times: Reader, description: Description, _: float) -> Iterator[Block]:

@@ -20,7 +20,7 @@ from powersig.formats.registry import open_traces, recognise, with_options
 from powersig.formats.stored import as_floats
 from powersig.formats.text.log import Log, Series
 from powersig.formats.text.own import MARK
-from powersig.formats.text.source import GZIP_SIGNATURE, PIECE_BYTES, whole_lines
+from powersig.formats.text.source import GZIP_SIGNATURE, PIECE_BYTES, NotTextError, whole_lines
 from powersig.formats.timebase import Segmenter
 from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace, infer_sensor, interleave
 
@@ -71,6 +71,9 @@ def follow_devices(source: str, options: ReadOptions, stop: threading.Event) -> 
     else:
         try:
             yield from _text(path, pieces, options, stop)
+        except NotTextError as error:
+            mend = "Name the file itself, or for bare samples give --dtype and --rate"
+            raise InputError(path, "is not text, and only text and bare samples can be followed", mend) from error
         except InputError:
             # A stop may come before there is enough to read.
             if not stop.is_set():

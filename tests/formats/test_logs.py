@@ -304,3 +304,15 @@ def test_series_of_one_index_that_differ_are_never_merged(node, label):
 def test_other_words_for_a_host(node, column):
     rows = (f"{1_750_000_000 + n},{host},0,{w + n}\n" for n in range(40) for host, w in (("a", 100), ("b", 500)))
     assert [each.samples()[0] for each in node(f"timestamp,{column},gpu,power_w\n" + "".join(rows))] == [100, 500]
+
+
+@pytest.mark.parametrize("lost", [0, 100])
+def test_a_piped_file_of_powersigs_own_is_cut_short_only_if_it_is(tmp_path, lost):
+    write_trace(trace_from_array(np.arange(200_000.0) % 97, rate_hz=50_000), tmp_path / "own.csv")
+    lines = (tmp_path / "own.csv").read_bytes().splitlines(keepends=True)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[b"".join(lines[: len(lines) - lost])], daemon=True).start()
+    items = list(follow_devices(str(pipe), ReadOptions(), threading.Event()))
+    assert sum(len(item.samples) for _, item in items if isinstance(item, Block)) == 200_000 - lost
+    notes = [*items[0][0].notes, *(item for _, item in items if isinstance(item, Note))]
+    assert ["holds 199,900" in note.detail for note in notes] == [True] * bool(lost)

@@ -61,6 +61,7 @@ class Series:
     impossible: Tally
     first_s: float
     last_s: float = -math.inf
+    count: int = 0  # a followed series goes on after its collector has stopped
     valid: int = 0
     sieve: Sieve | None = None
     blanks: int = 0
@@ -134,7 +135,7 @@ class Log:
         if self._layout.keys.period and skipped.count:
             raise InputError(path, f"{_UNNUMBERED}, and damaged lines hide which row is whose", _ADD_INDEX)
         # One GPU's unreadable cells do not count against the others.
-        is_sound = any(2 * series.valid > series.collector.count for series in chosen)
+        is_sound = any(2 * series.valid > series.count for series in chosen)
         if skipped.count + spoiled.count * (not is_sound) > max(self._rows / 2, 10):
             first = (spoiled if spoiled.count > skipped.count else skipped).first
             raise InputError(path, f"has many lines that cannot be read, from {first}", "Check that part of the file")
@@ -164,7 +165,7 @@ class Log:
         if own:
             # What powersig knew when it wrote the file is restored. If rows were added or removed, the stamps rule.
             length, times = timeline.length, timeline.times
-            known = described_trace(path, "text", own, options, length=length, samples=timeline.samples, times=times)
+            known = described_trace(path, "text", own, options, length=None, samples=timeline.samples, times=times)
             if length == own.samples:
                 return known, timeline
             trace = replace(known, rate_hz=trace.rate_hz, read=trace.read)
@@ -189,8 +190,8 @@ class Log:
         absent = [name for name in others if name not in map(names.get, chosen) and (name in best or not is_keyed)]
         remarks += [*series.impossible.warnings(), *series.collector.notes]
         remarks += () if is_all else left_out(absent, opened=len(chosen))
-        stated = self._facts.samples if is_whole else None
-        return [*remarks, *count_warnings(stated=stated, found=series.collector.count)]
+        stated = (self._own.samples if self._own else self._facts.samples) if is_whole else None
+        return [*remarks, *count_warnings(stated=stated, found=series.count)]
 
     def _names(self) -> dict[Series, str]:
         every = list(self._series.values())
@@ -298,8 +299,9 @@ class Log:
             series.impossible.add(int(batch.places[wrong[0]]), f"{samples[wrong[0]]:g} {unit.symbol}", len(wrong))
         series.valid += len(valid) - int(np.count_nonzero(np.isnan(valid)))
         batch = replace(batch, samples=np.asarray(valid, np.float64))
+        series.count += len(samples)
         if header.triggers_s:
-            segments = (series.collector.count + np.arange(len(samples))) // header.segment_rows
+            segments = np.arange(series.count - len(samples), series.count) // header.segment_rows
             return replace(batch, times_s=batch.times_s + np.take(header.triggers_s, segments, mode="clip"))
         return batch
 
