@@ -30,8 +30,14 @@ def _shown(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind) if field.repr)
 
 
-def frame_of(rows: Iterable[Any], *, without: Collection[str] = ()) -> "DataFrame":
-    """A row for each result. What a field holds by name becomes columns such as `probabilities.training`."""
+def frame_of(rows: Iterable[Any], kind: type | None = None, *, without: Collection[str] = ()) -> "DataFrame":
+    """A row for each result. What a field holds by name becomes columns such as `probabilities.training`.
+
+    With no rows, it still has a column for each field of their `kind`.
+    """
     import pandas as pd
 
-    return pd.json_normalize([{key: value for key, value in plain(row).items() if key not in without} for row in rows])
+    found = [{key: value for key, value in plain(row).items() if key not in without} for row in rows]
+    if kind and not found:
+        return pd.DataFrame(columns=[name for name in _shown(kind) if name not in without])
+    return pd.json_normalize(found)

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
 from zoneinfo import ZoneInfo
 
@@ -225,15 +226,19 @@ def interleave(traces: Sequence[Trace]) -> DeviceStream:
 def trace_from_array(
     samples: ArrayLike, *, rate_hz: float, sensor: Sensor | None = None, unit: str = "", source: str = "array"
 ) -> Trace:
-    """Make a trace of evenly spaced samples that are already in memory."""
+    """Make a trace of evenly spaced samples that are already in memory. Those that are masked count as invalid."""
     import numpy as np
 
+    if not isinstance(rate_hz, Real):
+        raise InputError("rate_hz", f"{rate_hz!r} is not a number", "Give the samples per second")
     ReadOptions(rate_hz=rate_hz, sensor=sensor)  # checks both
     array = np.asarray(samples)
     if array.ndim != 1 or array.size == 0 or array.dtype.kind not in "fiu":
         raise InputError(source, f"has shape {array.shape} and type {array.dtype}", "Give one row of real numbers")
     if array.dtype not in (np.float16, np.float32, np.float64):
         array = array.astype(np.float64)
+    if isinstance(samples, np.ma.MaskedArray):
+        array = np.where(samples.mask, np.nan, array)
 
     def read(start_s: float) -> Iterator[Block]:
         for first in range(0, len(array), 1 << 18):

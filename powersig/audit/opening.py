@@ -32,8 +32,8 @@ def open_criteria(
     if reference is None:
         loaded, chosen = open_model(model, feature_set)
         return Criteria(declaration, chosen, loaded, None)
-    name = "the reference" if isinstance(reference, Reference) else os.fspath(reference)
     enrolled = reference if isinstance(reference, Reference) else load_reference(reference)
+    name = "the reference" if isinstance(reference, Reference) else os.fspath(reference)
     if extra := [label for label in enrolled.labels if label not in (*declaration.labels, IDLE)]:
         cause = f"was enrolled as {', '.join(enrolled.labels)}, so it would pass {extra[0]}, which is not declared"
         raise InputError(name, cause, "Declare that too, or enrol the declared work alone")

@@ -331,4 +331,4 @@ class Verification:
 
     def to_frame(self) -> "DataFrame":
         """A row for each finding."""
-        return frame_of(self.findings)
+        return frame_of(self.findings, Finding)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 from powersig.corpus.cache import FeatureCache, open_cache
@@ -77,8 +78,10 @@ def extract_sources(
     computed = (each if isinstance(each, InputError) else each[0] for each in found)
     outcomes: list[Recording | InputError] = []
     for source in sources:
-        outcomes += [next(computed) for _ in source.entries]
-        outcomes += source.errors
+        own = [next(computed) for _ in source.entries]
+        for error, place in zip_longest(source.errors, source.error_rows):
+            own.insert(len(own) if place is None else place, error)
+        outcomes += own
         if source.table is not None:
             rows = table_recordings(source.table, feature_set, needed)
             if strict_tables and (errors := [row for row in rows if isinstance(row, InputError)]):

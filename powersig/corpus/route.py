@@ -1,12 +1,14 @@
 """The one route from an entry to the windows of its devices. `extraction` adds the cache and many files at a time."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
 from powersig.corpus.records import Entry, Recording
 from powersig.features.extract import Extractor, Windowing
 from powersig.formats import open_trace, open_traces
-from powersig.trace import PROBE_MIN_RATE_HZ, Note, Trace
+from powersig.formats.registry import with_options
+from powersig.trace import PROBE_MIN_RATE_HZ, Note, ReadOptions, Trace
 
 
 def open_entry(entry: Entry, folder: Path) -> Trace:
@@ -43,6 +45,15 @@ def with_stretch(trace: Trace, start_s: float | None, end_s: float | None) -> Tr
     stretch = f"from {start_s or 0:g} s to " + ("the end" if end_s is None else f"{end_s:g} s")
     detail = f"only the stretch {stretch} was examined, and the verdict says nothing of the rest"
     return replace(trace, notes=(*trace.notes, Note("trimmed", detail)))
+
+
+def as_asked(trace: Trace, options: ReadOptions) -> Trace:
+    """Apply the options to a trace that is open already. They can only narrow its stretch."""
+    if options == ReadOptions():
+        return trace
+    start_s = max(trace.start_s, options.start_s or 0)
+    end_s = min(trace.end_s, math.inf if options.end_s is None else options.end_s)
+    return replace(with_options(trace, options), start_s=start_s, end_s=end_s)
 
 
 def record(entry: Entry, trace: Trace, windowing: Windowing) -> Recording:

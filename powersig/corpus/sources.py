@@ -11,6 +11,7 @@ from powersig.corpus.feature_table import column_name
 from powersig.corpus.frames import FRAME_NAME, is_frame, table_of
 from powersig.corpus.manifest import manifest_entries
 from powersig.corpus.records import Entry, parse_label
+from powersig.corpus.route import as_asked, with_stretch
 from powersig.corpus.stores import store_entries
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
@@ -29,7 +30,7 @@ Inputs: TypeAlias = Union[Input, "DataFrame", Iterable[Union[Input, "DataFrame"]
 class Source:
     """One input: recordings to read, a feature table, and the errors that it or its rows gave.
 
-    `frame` is the table that it came as, if that is in no file.
+    `frame` is the table that it came as, if that is in no file. `error_rows` are the places of a manifest's bad rows.
     """
 
     name: str
@@ -38,12 +39,15 @@ class Source:
     errors: tuple[InputError, ...] = ()
     warnings: tuple[str, ...] = ()
     frame: Table | None = None
+    error_rows: tuple[int, ...] = ()
 
 
 def open_sources(
     inputs: Inputs, options: ReadOptions, *, feature_set: FeatureSet | None = None, labelled: bool = False
 ) -> list[Source]:
     """Open each input. With `labelled`, each must be a corpus with labels and families, and an error is raised."""
+    if not isinstance(options, ReadOptions):
+        raise InputError("options", f"is a {type(options).__name__}", "Give powersig.ReadOptions(...)")
     keys = {"path", "family", "feature_set", *(name for each in FEATURE_SETS.values() for name in each.names)}
     keys |= {column_name(name) for name in feature_set.names} if feature_set else set()
     sources = []
@@ -72,7 +76,8 @@ def each_input(inputs: Inputs) -> list[Any]:
             )
             raise InputError("the input", "is a bare array, which has no sample rate and no column names", mend)
         if not (_is_path(item) or is_frame(item) or isinstance(item, Trace)):
-            raise InputError("the input", f"is a {type(item).__name__}", "Give a path, a Trace or a DataFrame")
+            mend = "Give its `.trace`" if hasattr(item, "trace") else "Give a path, a Trace or a DataFrame"
+            raise InputError("the input", f"is a {type(item).__name__}", mend)
         items.append(item)
     return items
 
@@ -83,7 +88,7 @@ def _is_path(value: object) -> bool:
 
 def _open_item(item: object, name: str, options: ReadOptions, keys: set[str]) -> Source:
     if isinstance(item, Trace):
-        return Source(name, (Entry(name, item),))
+        return Source(name, (Entry(name, with_stretch(as_asked(item, options), options.start_s, options.end_s)),))
     if not is_frame(item):
         return _open(name, options, keys)
     table = table_of(item)
@@ -118,7 +123,8 @@ def _from_table(name: str, table: Table, options: ReadOptions) -> Source:
     if "path" in table.columns:
         rows = manifest_entries(table, options)
         entries, errors = [r for r in rows if isinstance(r, Entry)], [r for r in rows if isinstance(r, InputError)]
-        return Source(name, tuple(entries), errors=tuple(errors), warnings=warnings)
+        places = tuple(n for n, row in enumerate(rows) if isinstance(row, InputError))
+        return Source(name, tuple(entries), errors=tuple(errors), warnings=warnings, error_rows=places)
     if options != ReadOptions():
         warnings += (f"{path}: a feature table is used as it is; the options for reading recordings do not apply",)
     return Source(name, table=table, warnings=warnings)

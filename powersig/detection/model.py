@@ -66,6 +66,9 @@ class Model:
     card: Mapping[str, Any]
     waveform: WaveformPart | None = field(default=None, metadata=SINCE_VERSION_2)
 
+    def __repr__(self) -> str:
+        return f"<Model of {self.needs.feature_set} features, {len(self.families)} families, {self.evidence} evidence>"
+
     def feature_set(self, given: FeatureSet | None = None) -> FeatureSet:
         """The set to compute for this model."""
         return self.extended(self.needs.resolve(given, self.detector.features, "the model"))

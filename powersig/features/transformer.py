@@ -38,6 +38,8 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 trace = item
             elif isinstance(item, str | os.PathLike):
                 trace = open_trace(item, ReadOptions(rate_hz=self.rate_hz))
+            elif not np.ndim(item):
+                raise InputError(f"recording {number}", f"is {item!r:.40}", "Give a path, a Trace or an array")
             elif self.rate_hz is None:
                 raise InputError(f"recording {number}", "is an array, which has no sample rate", "Set `rate_hz`")
             else:
@@ -61,6 +63,8 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 def _recordings(given: Any) -> Iterable[Any]:
     if isinstance(given, str | os.PathLike | Trace):
         return [given]
+    if len(columns := getattr(given, "columns", ())) > 1 and "path" in columns:
+        raise InputError("the table", "has other columns beside its paths", 'Give only those, as table["path"]')
     if shape := getattr(given, "shape", None):  # to iterate over a DataFrame would give its column names
         return np.asarray(given)[:, 0] if shape[1:] == (1,) else np.asarray(given)
     return list(given)

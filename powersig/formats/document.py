@@ -106,6 +106,9 @@ class DocumentKind:
         return InputError(path, f"the {self.noun} file is damaged {how}", f"Copy or {self.command} it again")
 
     def _read(self, path: str | os.PathLike[str], is_own: bool) -> tuple[dict[str, Any], bool]:
+        if not isinstance(path, str | os.PathLike):
+            mend = f"Give a path or a {self.noun.title()}, such as the `.{self.noun}` of what `{self.command}` returns"
+            raise InputError(f"the {self.noun}", f"is of the type {type(path).__name__}", mend)
         try:
             with Path(path).open("rb") as stream:
                 data = stream.read(MAX_BYTES + 1)

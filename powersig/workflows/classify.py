@@ -1,9 +1,10 @@
 """`classify`: label recordings with a model."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from powersig.corpus.extraction import extract_sources
+from powersig.corpus.frames import is_frame
 from powersig.corpus.sources import Inputs, open_sources
 from powersig.detection.choice import ModelChoice, open_model
 from powersig.detection.classification import Classification, by_label, classify_recording
@@ -28,10 +29,12 @@ class Classifications:
     evidence: Evidence
     warnings: tuple[str, ...]
     errors: tuple[InputError, ...]
+    _index: Any = field(default=None, repr=False, compare=False)
 
     def to_frame(self) -> "DataFrame":
-        """A row for each result, in order."""
-        return frame_of(self.results, without=("windows",))
+        """A row for each result, in order. If the input was one DataFrame, this has its index."""
+        frame = frame_of(self.results, Classification, without=("windows",))
+        return frame if self._index is None else frame.set_axis(self._index)
 
 
 def classify(
@@ -63,4 +66,6 @@ def classify(
         else classify_recording(loaded, each)
         for each in found.outcomes
     )
-    return Classifications(results, loaded.evidence, found.warnings, found.errors)
+    index = inputs.index if is_frame(inputs) and len(inputs) == len(results) else None
+    warnings = found.warnings if sources else ("there were no inputs",)
+    return Classifications(results, loaded.evidence, warnings, found.errors, index)

@@ -17,6 +17,7 @@ from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.signing import load_private_key
 from powersig.audit.watch import Event, Monitoring, Outlets, Patience, Watch
 from powersig.capture import is_live, open_devices
+from powersig.corpus.route import as_asked
 from powersig.detection.choice import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
@@ -77,7 +78,7 @@ def _open(
     source: str | os.PathLike[str] | Trace, options: ReadOptions, follow: bool, halt: threading.Event
 ) -> DeviceStream:
     if isinstance(source, Trace):
-        return interleave([source])
+        return interleave([as_asked(source, options)])
     if is_live(name := os.fspath(source)):
         return open_devices(name, options)
     is_followed = follow or name == STANDARD_INPUT
