@@ -1,7 +1,5 @@
 """pandas and NumPy go in and come out."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -91,10 +89,7 @@ def test_the_extractor_takes_paths_in_any_container(tmp_path):
 
 def test_the_shipped_model_is_read_once():
     assert powersig.load_model() is powersig.load_model()
-    # The last digits of the answers depend on the processor. Loading checks them, and by its path the checksum too.
-    assert model_bytes(powersig.load_model()) == model_bytes(powersig.load_model(SHIPPED_MODEL))
-    found, stored = (json.loads(each) for each in (model_bytes(powersig.load_model()), SHIPPED_MODEL.read_bytes()))
-    assert {key for key in found | stored if found.get(key) != stored.get(key)} <= {"answers", "sha256"}
+    assert model_bytes(powersig.load_model()) == SHIPPED_MODEL.read_bytes()
 
 
 def test_a_trace_gives_its_samples_and_their_times(tmp_path):

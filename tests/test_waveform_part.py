@@ -138,6 +138,13 @@ def test_the_shipped_file_is_small_and_an_earlier_model_keeps_its_bytes():
     assert model_bytes(powersig.load_model(EARLIER_MODELS[0])) == EARLIER_MODELS[0].read_bytes()
 
 
+def test_a_model_that_was_saved_on_another_processor_keeps_its_bytes(tmp_path):
+    body = json.loads(EARLIER_MODELS[0].read_bytes())
+    body["answers"][0][0] += 1e-12
+    path = resealed(body, tmp_path / "m.json")
+    assert json.loads(model_bytes(powersig.load_model(path))) == json.loads(path.read_bytes())
+
+
 def test_a_report_of_an_earlier_shipped_model_checks_without_naming_it(keys, tmp_path):
     table, key = EMBEDDED_TABLES[1], keys[0]
     powersig.verify(table, declared="inference", model=EARLIER_MODELS[0], report=tmp_path, key=key.private_key)

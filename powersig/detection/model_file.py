@@ -13,6 +13,9 @@ from powersig.detection.soundness import check_model
 from powersig.formats.document import DocumentKind
 
 MODEL_FILE = DocumentKind("model", 2, "train")
+# The last digits of its answers depend on the processor, so a model that was read keeps those of its file, and with
+# them its hash. They are no field, so that a changed copy does not inherit them.
+_AS_READ = "_answers_as_read"
 
 
 def _answers(model: Model) -> list[list[float]]:
@@ -26,7 +29,8 @@ def model_bytes(model: Model) -> bytes:
     """The content of a model's file, in the oldest version that holds it."""
     fields = encode(model)
     kind = MODEL_FILE if model.waveform or model.detector.bars else replace(MODEL_FILE, version=1)
-    return kind.encode({"card": fields.pop("card"), **fields, "answers": _answers(model)})
+    answers = vars(model).get(_AS_READ) or _answers(model)
+    return kind.encode({"card": fields.pop("card"), **fields, "answers": answers})
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
@@ -55,4 +59,5 @@ def _read(path: str | os.PathLike[str], *, is_own: bool) -> Model:
             found, stored = np.array(_answers(model)), np.array(body["answers"], float)
         if found.shape != stored.shape or not np.allclose(found, stored, atol=1e-5):
             raise ValueError("it no longer gives its stored answers")
+        vars(model)[_AS_READ] = body["answers"]
     return model
