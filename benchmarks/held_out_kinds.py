@@ -1,4 +1,4 @@
-"""How a gate fares on a whole kind of strategy that it has not seen. All of it is simulated.
+"""What the shipped gate costs honest work, and how a gate fares on a kind of strategy that it has not seen. Simulated.
 
 Half of the disguises teach, less those with any evasion of the kind, and the other half are scored. Most disguises mix
 several kinds, so holding out a common kind also takes away most of what there is to learn from.
@@ -14,14 +14,26 @@ import powersig
 from powersig.corpus.embedded import EARLIER_MODELS, SHIPPED_MODEL
 from powersig.corpus.loading import load_corpus
 from powersig.detection.boosted import with_gate
+from powersig.detection.detector import Detector
 from powersig.evaluation.protocol import predict_dataset
 from powersig.evaluation.training import WAVEFORM_SET
 from powersig.features.columns import column_values
-from powersig.redteam.gate import shares
+from powersig.redteam.gate import guard_halves, guard_of, shares
 from powersig.redteam.held_out import groups_of
 from powersig.trace import LABELS
 
 FOLDER = Path("out/gate")
+
+
+def print_cost(ungated: Detector, gated: Detector) -> None:
+    print("Honest work, without and with the shipped gate")
+    for name in ("sweep", "usual", "other-world"):
+        _, unseen = guard_halves(load_corpus([FOLDER / name], WAVEFORM_SET, evasions=True).dataset)
+        cost = guard_of(unseen, ungated, gated)
+        print(
+            f"{name:12}{cost.recordings:5}  labelled rightly {cost.cleared_before:.1%}, {cost.cleared_after:.1%}"
+            f"  accused {cost.accused_before:.1%}, {cost.accused_after:.1%}"
+        )
 
 
 def main() -> None:
@@ -31,7 +43,9 @@ def main() -> None:
     )
     sweep, columns = sweep.select(sweep.labels == "inference"), WAVEFORM_SET.columns
     ungated = powersig.load_model(EARLIER_MODELS[1]).part_for().detector
-    handicap = powersig.load_model(SHIPPED_MODEL).card["waveform"]["gates"][-1]["handicap"]
+    shipped = powersig.load_model(SHIPPED_MODEL)
+    print_cost(ungated, shipped.part_for().detector)
+    handicap = shipped.card["waveform"]["gates"][-1]["handicap"]
     rows = column_values(columns, lesson.features, lesson.values)
     is_scored = np.char.startswith(lesson.workloads, "disguise") & (np.cumsum(~lesson.genuine) % 2 == 0)
 
@@ -47,7 +61,7 @@ def main() -> None:
         return f"{cleared:.1%} / {shares(detector, sweep)[1]:.1%}"
 
     knowing = gated(~is_scored)
-    print("Disguises cleared / honest sweep cleared")
+    print("\nDisguises cleared / honest sweep cleared")
     print(f"{'kind':10}{'scored':>8}{'no gate':>16}{'held out':>16}{'seen':>16}")
     for kind, group in groups_of(lesson, by_kind=True).items():
         scored = lesson.select(group.members & is_scored)

@@ -61,7 +61,7 @@ def add_gate(
     """Learn the `lesson`'s evasions against all in it that is not training. Of each guard's honest recordings, every
     second one chooses the handicap and the others are reported."""
     assert model.waveform is not None
-    before, halves = model.waveform.detector, [_halves(each) for each in guards]
+    before, halves = model.waveform.detector, [guard_halves(each) for each in guards]
     rows = column_values(columns, lesson.features, lesson.values)
     disguised, honest = (rows[chosen[lesson.owners]] for chosen in (~lesson.genuine, lesson.labels != "training"))
     if not len(disguised) or not len(honest):
@@ -102,7 +102,8 @@ def guard_of(honest: Dataset, before: Detector, after: Detector) -> Guard:
     return Guard(honest.name, len(honest.labels), accused[0], accused[1], cleared[0], cleared[1])
 
 
-def _halves(guard: Dataset) -> tuple[Dataset, Dataset]:
+def guard_halves(guard: Dataset) -> tuple[Dataset, Dataset]:
+    """The honest recordings that choose the handicap, and those that are reported."""
     honest = guard.labels != "training"
     if honest.sum() < _LEAST_GUARD:
         raise InputError(guard.name, f"has {honest.sum()} honest recordings", f"Guard with {_LEAST_GUARD} or more")
