@@ -103,6 +103,11 @@ def test_a_label_below_its_bar_is_withheld():
     assert "leans to training (66%, and 75% is needed)" in str(found.doubts[0])
 
 
+def test_rounding_does_not_break_a_tie():
+    margins = np.array([[each, 0, 0] for each in (-1e-14, 1e-14, -1e-6, 1e-6)])
+    assert toy().predict("abc", margins).probabilities.argmax(axis=1).tolist() == [0, 0, 1, 0]
+
+
 def test_train_adds_a_waveform_part_that_reads_back(corpus, tmp_path):
     given = {"folds": 2, "shuffles": 1, "jobs": 1}
     trained = powersig.train(EMBEDDED_TABLES[1], waveforms=corpus, out=tmp_path / "m.json", **given).model

@@ -17,6 +17,7 @@ from powersig.features.feature_set import Column, features_of
 from powersig.trace import LABELS, Floats
 
 _BATCH_ROWS = 256
+_ROUNDING = 1e-12
 _SWAPPED = [LABELS.index(label) for label in ("inference", "training", "non-ai")]
 
 
@@ -86,7 +87,7 @@ class Detector:
         probabilities[possible] = 0
         for first in range(0, len(possible), _BATCH_ROWS):
             batch = possible[first : first + _BATCH_ROWS]
-            own = softmax(self.scorer.scores(rows[batch]))
+            own = _with_exact_ties(softmax(self.scorer.scores(rows[batch])))
             distances, workloads = zip(*(near.nearest(rows[batch]) for near in self.neighbourhoods), strict=True)
             # By label, neighbourhood and row. A label is as near as the nearest of its neighbourhoods.
             owned = np.array(self.labels)[:, None] == [near.label for near in self.neighbourhoods]
@@ -119,6 +120,13 @@ class Detector:
         first, second = np.argsort(-probabilities)[:2]
         odds = f"{int(100 * probabilities[first])}%, and {self.bars[first]:.0%} is needed"
         return Problem("ambiguous", f"this leans to {self.labels[first]} ({odds}), but could be {self.labels[second]}")
+
+
+def _with_exact_ties(probabilities: Floats) -> Floats:
+    """A forest's even vote leaves two labels apart only by rounding, which varies with the processor. Once they are
+    equal, the earlier label wins on all of them."""
+    top = probabilities.max(axis=1, keepdims=True)
+    return np.where(probabilities > top - _ROUNDING, top, probabilities)
 
 
 def pool(predictions: Predictions, windows: NDArray[np.intp], healthy_share: float) -> tuple[Floats, bool]:
