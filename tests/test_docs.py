@@ -103,8 +103,8 @@ def test_reproduce_on_the_embedded_rows_says_what_they_cannot_answer(follow, sma
     found = json.loads(Path("reproduction/reproduction.json").read_text())
     assert [found[key] for key in ("evidence", "decimation", "parity")] == ["measured", {}, None]
     assert (len(found["unanswered"]), found["published"]["macro_f1"]) == (4, 0.955)
-    assert found["classification"]["paper"]["macro_f1"] >= 0.71  # 0.731, with small forests
-    assert found["classification"]["powersig"]["macro_f1"] >= 0.84  # 0.859
+    assert found["classification"]["paper"]["macro_f1"] >= 0.79  # 0.808, with small forests
+    assert found["classification"]["powersig"]["macro_f1"] >= 0.91  # 0.931
     assert "cannot answer" in Path("reproduction/reproduction.html").read_text()
 
 
