@@ -5,14 +5,14 @@ A scorer maps rows of inputs to one score for each class. The softmax of the sco
 
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from powersig.trace import Floats
 
-Integers = NDArray[np.int64]
+# Not `NDArray`, which from NumPy 2.5 on is an alias that reaches the codec unwrapped, and so unlike itself.
+Integers = np.ndarray[Any, np.dtype[np.int64]]
 
 _PROBABILITY_FLOOR = 1e-3
 
