@@ -14,17 +14,17 @@ from dataclasses import replace
 import numpy as np
 from episodes import Episode, plan_episodes, recording
 from joblib import Parallel, delayed
+from powersig.detection.signature_fit import borrowed_spread
 
 from powersig import InputError
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
+from powersig.audit.decision.judge import Judge
 from powersig.audit.declaration import parse_declaration
 from powersig.audit.enrolment import Enroller
-from powersig.audit.judge import Judge
 from powersig.audit.reference import Reference
 from powersig.corpus.loading import load_corpus
 from powersig.corpus.records import Recording
 from powersig.detection.choice import open_model
-from powersig.detection.signature_fit import borrowed_spread
 from powersig.features.survey import SURVEY
 
 DAY_S, EVERY_S, DRIFT = 900, 150, 0.02

@@ -11,16 +11,16 @@ from dataclasses import replace
 
 import numpy as np
 from loads import CACHE, GRID, Load, serving, windows_of
+from powersig.audit.signs import WarmUpClock
 from scipy.special import gammaincinv
 
 import powersig
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
+from powersig.audit.decision.judge import Judge
 from powersig.audit.declaration import parse_declaration
 from powersig.audit.examine import examine_recording
-from powersig.audit.judge import Judge
 from powersig.audit.reference import Reference
 from powersig.audit.sensitivity import detectability_of, sensitivity_of
-from powersig.audit.signs import WarmUpClock
 from powersig.corpus.records import Recording, Tags
 from powersig.features.extract import WindowFeatures
 from powersig.features.survey import SURVEY

@@ -6,7 +6,7 @@ The names here are the public API (docs/python.md). Each is imported on first us
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from powersig.audit.reference import Reference as Reference

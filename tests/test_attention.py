@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 import pytest
-
 from powersig.audit.alarm_rule import PROBE_RULE
-from powersig.audit.attention import Attention
-from powersig.audit.criteria import Criteria
+
+from powersig.audit.decision.criteria import Attention, Criteria
 from powersig.audit.examine import Examination, examine_trace, examine_under
 from powersig.audit.opening import open_criteria
 from powersig.audit.verdict import Reading, Signs

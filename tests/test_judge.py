@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from powersig.audit.alarm_rule import METER_RULE, PROBE_RULE
-from powersig.audit.alarms import Alarm
-from powersig.audit.criteria import Criteria
-from powersig.audit.declaration import parse_declaration
-from powersig.audit.judge import Judge
-from powersig.audit.ledger import Ledger
 from powersig.audit.sequential import Cusum, SequentialTest, strength_of, weight_of
+
+from powersig.audit.decision.alarm import Alarm
+from powersig.audit.decision.criteria import Criteria
+from powersig.audit.decision.judge import Judge
+from powersig.audit.decision.ledger import Ledger
+from powersig.audit.declaration import parse_declaration
 from powersig.audit.verdict import Reading, Signs
 from powersig.features.meter import METER
 from powersig.features.survey import SURVEY

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from powersig.detection.signature import NEIGHBOURS
+from powersig.detection.signature_fit import Prior, fit_pattern, whitening_of
 from scipy import stats
 from scipy.spatial.distance import mahalanobis
 
 import powersig
-from powersig.detection.signature import NEIGHBOURS, Pattern, Signature
-from powersig.detection.signature_fit import Prior, Sample, fit_pattern, whitening_of
+from powersig.audit.decision.fitting import Sample
+from powersig.audit.decision.signature import Pattern, Signature
 from powersig.features.feature_set import Column
 from tests.audits import RATE_HZ, as_trace, samples
 from tests.node_logs import as_meter, readings

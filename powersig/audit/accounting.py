@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import IDLE
 from powersig.audit.edges import find_edge
 from powersig.audit.series import Series
@@ -16,13 +16,16 @@ from powersig.trace import LABELS
 
 # Work ran in these windows, though nothing can say which.
 _UNTOLD = ("unfamiliar", "ambiguous", "other-rate")
-# A brief mismatch within this many limits is how honest work strays.
+# A brief mismatch within this many near limits is how honest work strays.
 _SLIGHT = 2.0
 
 
 @dataclass
 class _Run:
-    """Windows in a row that say the same. `is_match` is whether they match the reference, and None without one."""
+    """Windows in a row that say the same. `is_match` is whether they match the reference, and None without one.
+
+    They may be of the `rival` label instead.
+    """
 
     label: str
     workload: str
@@ -32,6 +35,7 @@ class _Run:
     count: int = 0
     log_distances: float = 0.0
     nearest: Counter[str] = field(default_factory=Counter)
+    rival: str = ""
 
     @property
     def booking(self) -> tuple[str, str]:
@@ -44,12 +48,7 @@ class Accountant:
     def __init__(self, criteria: Criteria, series: Series | None) -> None:
         self._criteria, self._series = criteria, series
         self._window_s, self._hop_s = criteria.feature_set.window_s, criteria.hop_s
-        reference, self._labels = criteria.reference, dict[str, str]()
-        if reference:
-            only = [label for label in reference.labels if label != IDLE] or [IDLE]
-            self._labels = {
-                each.name: each.label or (only[0] if len(only) == 1 else "") for each in reference.workloads
-            }
+        self._labels = {each.name: each.label for each in criteria.reference.workloads} if criteria.reference else {}
         self._runs: list[_Run] = []
         self._settled_s = -math.inf
 
@@ -57,8 +56,9 @@ class Accountant:
         label, workload, is_match = self._book(reading)
         span, run = (reading.start_s, reading.end_s), self._runs[-1] if self._runs else None
         is_next = run is not None and reading.start_s <= run.last[1] + self._hop_s / 100
-        if run is None or not is_next or (run.label, run.workload, run.is_match) != (label, workload, is_match):
-            self._runs.append(run := _Run(label, workload, is_match, span, span))
+        rival = UNEXPLAINED if reading.state == "disagrees" else reading.rival
+        if run is None or not is_next or (*run.booking, run.is_match, run.rival) != (label, workload, is_match, rival):
+            self._runs.append(run := _Run(label, workload, is_match, span, span, rival=rival))
         run.last, run.count = span, run.count + 1
         if is_match is False and reading.distance and reading.nearest:
             run.log_distances += math.log(reading.distance)
@@ -70,8 +70,8 @@ class Accountant:
             return []
         doubts = defaultdict[str, list[Interval]](list)
         spans = list(self._spans(self._smoothed(doubts), doubts))
-        for rival, where in doubts.items():
-            spans = changed(spans, where, partial(_doubted, rival=rival))
+        for rival in sorted(doubts, key=lambda each: each == UNEXPLAINED):  # the widest doubt comes last, and stays
+            spans = changed(spans, doubts[rival], partial(_doubted, rival=rival))
         spans = [self._with_power(span) for span in clipped(spans, self._settled_s, until_s) if span.seconds > 0]
         self._settled_s = until_s
         old = sum(run.last[1] < until_s - 2 * self._window_s for run in self._runs)
@@ -84,11 +84,10 @@ class Accountant:
         said = reading.label if reading.label in LABELS else UNEXPLAINED
         if reading.nearest is None:
             return said, "", None
-        if reading.state == "agrees" and reading.signs.is_idle:
+        if reading.state == "agrees" and reading.is_idle:
             return IDLE, "", True
         if reading.state == "agrees":
-            workload = reading.signs.likeliest or reading.nearest
-            return self._labels[workload] or said, workload, True
+            return self._labels[reading.nearest] or said, reading.nearest, True
         # The classifier is too easily fooled to explain a mismatch away, unless the declaration leaves it that job.
         return said if said == "training" or self._criteria.allows_unenrolled else UNEXPLAINED, "", False
 
@@ -97,9 +96,15 @@ class Accountant:
         beside = zip([None, *self._runs], self._runs, [*self._runs[1:], None], strict=False)
         runs, hop_s = [part for each in beside for part in self._forgiven(*each, doubts)], self._hop_s
         kept: list[_Run] = []
+        for run in (each for each in self._runs if each.is_match and each.rival):
+            doubts[run.rival].append(self._middle(run))
         for run, after in zip(runs, [*runs[1:], None], strict=False):
             before = kept[-1] if kept else None
-            if before and before.booking == run.booking and self._is_joined(before, run):
+            if (
+                before
+                and (before.booking, before.is_match) == (run.booking, run.is_match)
+                and self._is_joined(before, run)
+            ):
                 kept[-1] = replace(before, last=run.last, count=before.count + run.count)
                 continue
             if before and after and UNOBSERVED not in (before.label, after.label) and self._is_joined(run, after):
@@ -108,6 +113,7 @@ class Accountant:
                 if after.first[0] <= before.last[1] + reach_s + hop_s / 100:
                     if run.is_match is not False and run.label != UNOBSERVED:
                         doubts[run.label].append(self._middle(run))
+                    doubts[UNEXPLAINED].append((before.last[1], after.first[0]))
                     kept[-1] = replace(before, last=(before.last[0], max(before.last[1], after.first[0])))
                     continue
             kept.append(run)
@@ -118,7 +124,7 @@ class Accountant:
     ) -> list[_Run]:
         """Strays go to the work beside them. Between two workloads, each gets as many as are nearest to it."""
         is_slight = run.nearest and run.log_distances < math.log(_SLIGHT) * run.count
-        if not (is_slight and run.label == UNEXPLAINED and run.count < self._criteria.rule.needed):
+        if not (is_slight and run.label == UNEXPLAINED and run.count < self._criteria.rules.doubt.threshold):
             return [run]
         # The windows on either side vouch for the time that they share with these, if there are any.
         low_s = run.first[1] - self._hop_s if before and self._is_joined(before, run) else run.first[0]
@@ -162,11 +168,17 @@ class Accountant:
                 end_s = next_s = edge.at_s
                 # Where like workloads meet, a window can go to the one that fills none of it.
                 more_s = self._hop_s / 2 * (not edge.is_decisive)
-                doubts[after.label].append((edge.low_s - more_s, edge.at_s))
-                doubts[run.label].append((edge.at_s, edge.high_s + more_s))
+                doubts[after.label if after.is_match is not False else UNEXPLAINED].append(
+                    (edge.low_s - more_s, edge.at_s)
+                )
+                doubts[run.label if run.is_match is not False else UNEXPLAINED].append(
+                    (edge.at_s, edge.high_s + more_s)
+                )
             end_s, next_s = max(end_s, start_s), max(next_s, start_s)
             if run.is_match and run.count * self._hop_s <= self._window_s and (other := before or after):
                 doubts[other.label if other.is_match else run.label].append((start_s, end_s))  # all overlap one moment
+            if run.rival == UNEXPLAINED:
+                doubts[UNEXPLAINED].append((start_s, end_s))
             yield Span(start_s, end_s, run.label, run.workload, is_judged=run.label != UNOBSERVED)
             if next_s > end_s:
                 yield Span(end_s, next_s, UNOBSERVED, is_judged=False)

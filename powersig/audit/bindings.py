@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import Declaration
 from powersig.audit.opening import ReferenceChoice
 from powersig.audit.reference import Reference

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from powersig.audit.declaration import Declaration, seconds_of
 from powersig.audit.verdict import Finding
+from powersig.trace import Trace
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FARTHEST_ZONE_S = 14 * 3600
@@ -27,6 +28,12 @@ class Clock:
             moment = datetime.fromisoformat(started or "")
             return cls((moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds(), bool(moment.tzinfo))
         return None
+
+    @classmethod
+    def origin_of(cls, trace: Trace) -> float:
+        """A trace's time zero, on an axis that the other GPUs of its node share."""
+        clock = cls.of(trace.started)
+        return clock.origin_s if clock else trace.offset_s
 
     def date(self, time_s: float | None) -> str | None:
         """A time in ISO 8601: in UTC if the zone is known, and else as the stamps have it."""
@@ -68,11 +75,12 @@ class Calendar:
             return finding
         dated = replace(finding, start=clock.date(finding.start_s), end=clock.date(finding.end_s))
         period = self.declaration.period_s
-        if period is None or finding.verdict == "consistent" or finding.start_s is None:
+        if period is None or (finding.verdict == "consistent" and not finding.is_about_work) or finding.start_s is None:
             return dated
         slack_s = overlap_s if finding.is_about_work else _ONE_POLL_S * (finding.end_s is not None)
         margin_s = -slack_s if clock.is_zoned else _FARTHEST_ZONE_S
         is_before = finding.end_s is not None and clock.origin_s + finding.end_s + margin_s <= period[0]
         if is_before or clock.origin_s + finding.start_s - margin_s >= period[1]:
-            return replace(dated, verdict="consistent", detail=f"outside the declared period: {finding.detail}")
+            detail = f"outside the declared period: {finding.detail}"
+            return replace(dated, verdict="consistent", detail=detail, is_outside=True)
         return dated

@@ -11,8 +11,9 @@ from powersig.audit.lockstep import Track, find_lockstep
 from powersig.audit.node import Device, Node, extent_of, in_order, lay_out
 from powersig.audit.sensitivity import sensitivity_of
 from powersig.audit.terms import Terms
-from powersig.audit.usage import budget_findings, usage_by_label, usage_by_workload
+from powersig.audit.usage import budget_findings, cleared_share, usage_by_label, usage_by_workload
 from powersig.audit.verdict import (
+    DOUBTS,
     Activity,
     DeviceVerdict,
     Finding,
@@ -31,17 +32,20 @@ _MOST_GROUPS = 20
 
 def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Terms) -> Verification:
     """Add what is known about the input as a whole. The worst finding decides."""
-    declaration, node = terms.declaration, lay_out(rows, terms.declaration, terms.window_s - terms.hop_s)
+    declaration, node = terms.declaration, lay_out(rows, terms)
     devices, about_coverage = cover(node, terms)
     spans = [span for device in devices for span in device.spans]
     gpus = len(declaration.gpus or "1") if declaration.whole_server and len(devices) == 1 else 1
     usage, lockstep = usage_by_label(spans, gpus), _lockstep(node)
     workloads = usage_by_workload(spans, gpus)
+    over_budget = list(budget_findings(usage, declaration.budget or {}))
+    if usage["training"].high > (declaration.budget or {}).get("training", math.inf):
+        node = replace(node, rows=tuple(map(_in_doubt, node.rows)))
     findings = (
         *(each for row in node.rows for each in row.findings),
         *further,
         *about_coverage,
-        *budget_findings(usage, declaration.budget or {}),
+        *over_budget,
         *map(_as_finding, lockstep),
         *terms.standing,
     )
@@ -75,8 +79,19 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
         usage=usage,
         workloads=workloads,
         lockstep=lockstep,
-        sensitivity=sensitivity_of(terms.detectability, _judged_s(rows), workloads),
+        sensitivity=sensitivity_of(terms.trials, _judged_s(rows), workloads),
+        cleared=cleared_share(spans),
+        blind_spot=terms.blind_spot,
     )
+
+
+def _in_doubt(row: RowVerdict) -> RowVerdict:
+    """Time in doubt leaves a verdict alone only while the budget for training covers it."""
+    findings = tuple(
+        replace(each, verdict="inconclusive") if each.kind in DOUBTS and not each.is_outside else each
+        for each in row.findings
+    )
+    return replace(row, findings=findings, verdict=worst(each.verdict for each in findings))
 
 
 def _judged_s(rows: Sequence[RowVerdict]) -> float:
@@ -103,9 +118,8 @@ def _summary(device: Device, node: Node, findings: Sequence[Finding], terms: Ter
             activity.append(Activity(**vars(period), label=label, workload=workload or None))
     covered = min(judged_s(device) / node.length_s, 1.0) if terms.declaration.period_s else None
     verdict = worst(each.verdict for each in findings if each.device == device.name)
-    return DeviceVerdict(
-        device.name, verdict, device.time, covered, usage_by_label(device.spans, gpus), tuple(activity)
-    )
+    usage, cleared = usage_by_label(device.spans, gpus), cleared_share(device.spans)
+    return DeviceVerdict(device.name, verdict, device.time, covered, usage, tuple(activity), cleared)
 
 
 def _lockstep(node: Node) -> tuple[Lockstep, ...]:
@@ -141,6 +155,8 @@ def _meaning(verdict: Verdict, findings: Sequence[Finding], terms: Terms) -> str
     deciding = list(dict.fromkeys(each.kind for each in findings if each.verdict == verdict))
     if verdict == "consistent":
         basis = "matches the enrolled work" if terms.reference else "looks like the declared work to the classifier"
+        if any(each.kind in DOUBTS and not each.is_outside for each in findings):
+            return "Some time was not cleared. Even if all of that was training, the budget for training holds."
         if terms.sensor == "meter":
             return f"The log {basis}. A meter cannot show brief work that draws much the same power."
         return f"All the time that was examined {basis}. That does not prove that nothing else ran."
@@ -150,7 +166,7 @@ def _meaning(verdict: Verdict, findings: Sequence[Finding], terms: Terms) -> str
                 "Work ran that was not enrolled. The declaration allows that, so it accuses nobody; please review it."
             )
         reasons = ", ".join(deciding)
-        return f"The claim is neither supported nor refuted, because some time could not be judged: {reasons}."
+        return f"The claim is neither supported nor refuted, because some time was not cleared: {reasons}."
     return " ".join(_accusations(deciding, findings, terms))
 
 

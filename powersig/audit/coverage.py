@@ -42,13 +42,18 @@ def cover(node: Node, terms: Terms) -> tuple[list[Device], list[Finding]]:
             detail = "no input has samples of this device for this time"
             long = (hole for hole in absent if hole[1] - hole[0] > terms.window_s)
             findings += (_during(node, Finding("gaps", "inconclusive", detail, device=name), hole) for hole in long)
-        elif node.length_s - judged_s(device) > terms.hop_s:
+        elif node.length_s - judged_s(device) - _stalled_s(device) > terms.hop_s:
             detail = f"{judged_s(device):,.0f} s were judged of the {node.length_s:,.0f} s of the declared period"
             if device.time.used_s and not device.spans:
                 first_s = min(extent_of(row)[0] for row in device.rows)
                 detail += f"; the recording begins at {node.clock.date(first_s) if node.clock else 'another time'}"
             findings.append(Finding("period-not-covered", "inconclusive", detail, device=name))
     return [devices[name] for name in in_order(devices)], findings
+
+
+def _stalled_s(device: Device) -> float:
+    stalls = (each for row in device.rows for each in row.findings if each.kind == "stall")
+    return sum((each.end_s or 0) - (each.start_s or 0) for each in stalls)
 
 
 def _during(node: Node, finding: Finding, interval: Interval) -> Finding:

@@ -1,53 +1,94 @@
 """Make a reference of recordings of declared work, or add them to an earlier one."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from powersig import __version__
-from powersig.audit.alarm_rule import hop_of, is_fast_meter, rule_of
-from powersig.audit.contribution import Contribution, rows_of, sample_of
+from powersig.audit.assembly import Contribution, assemble, contributions_of, only_label, rows_of
+from powersig.audit.controls import known_training
+from powersig.audit.decision.rules import FALSE_ALARMS_PER_DAY, hop_of, rules_of
+from powersig.audit.decision.sample_rates import enrolled_rates
+from powersig.audit.decision.scale import signature_columns
+from powersig.audit.decision.signature import Examples, Signature
 from powersig.audit.declaration import IDLE, Declaration
-from powersig.audit.lineage import Parent, only_label
-from powersig.audit.loads import join_workloads, load_advice
 from powersig.audit.mixing import Mixer, can_mix
 from powersig.audit.observation import Observation
-from powersig.audit.reference import Enrolled, Reference
-from powersig.audit.sample_rates import enrolled_rates
+from powersig.audit.reference import KnownTraining, Origin, Reference, Revision
 from powersig.audit.screening import screen
-from powersig.audit.sequential import FALSE_ALARMS_PER_DAY, SequentialTest
-from powersig.audit.trials import outcomes_of
-from powersig.audit.weaknesses import recording_advice, set_aside, weaknesses
-from powersig.audit.workload_fit import WorkloadFitter
-from powersig.corpus.loading import load_corpus
+from powersig.audit.weaknesses import set_aside
 from powersig.corpus.records import Recording
 from powersig.detection.model import Model, Needs
-from powersig.detection.signature import Signature
-from powersig.detection.signature_fit import Prior, borrowed_spread, signature_columns
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
-from powersig.features.feature_set import Column, FeatureSet
-from powersig.features.registry import base_name
-from powersig.features.survey import SURVEY
-from powersig.trace import LABELS, combine_evidence
+from powersig.features.feature_set import FeatureSet
+from powersig.formats.faults import listing
+from powersig.trace import LABELS, Floats, combine_evidence
 
-# Without measurements to borrow from, the recordings' own spread has to carry the limit.
-_LEAST_WINDOWS = 6
-_MOST_ADVICE = 6
+LOAD_COLUMNS = ("request_rate_hz", "prompt_tokens", "answer_tokens", "batch", "sequence", "load")
+_DAY_COLUMNS = ("day", "date")
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The reference that a new one begins from, the SHA-256 of its file, and the workloads to leave out."""
+
+    reference: Reference
+    sha256: str
+    retired: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        names = list(dict.fromkeys(each.name for each in self.reference.workloads))
+        if unknown := [name for name in self.retired if name not in names]:
+            cause = f"the reference has no workload called {unknown[0]!r}"
+            raise InputError("--retire", cause, f"Choose from {listing(names, 20)}")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A label goes with the last of its workloads, so that it need no longer be declared."""
+        workloads = self.reference.workloads
+        kept = {each.label for each in workloads if each.name not in self.retired}
+        gone = set() if "" in kept else {each.label for each in workloads} - kept - {IDLE}
+        return tuple(label for label in self.reference.labels if label not in gone)
+
+    def extended(self, new: Reference) -> Reference:
+        """Add what the parent knew of its own recordings. Rates that it did not keep stay unknown."""
+        earlier = self.reference
+        own = [(each.name, origin.source) for each in earlier.workloads for origin in each.origins]
+        gone = {source for _, source in own} - {source for name, source in own if name not in self.retired}
+        accepted, rates_hz = (
+            (new.training_like_accepted, earlier.training_like_accepted),
+            earlier.rates_hz + new.rates_hz,
+        )
+        return replace(
+            new,
+            evidence=combine_evidence([earlier.evidence, *[new.evidence] * bool(new.sources)]),
+            device=new.device or earlier.device,
+            probe=new.probe or earlier.probe,
+            sources=(*(each for each in earlier.sources if each not in gone), *new.sources),
+            idle_windows=earlier.idle_windows + new.idle_windows,
+            training_like_accepted=sum(filter(None, accepted)) or (None if None in accepted else 0),
+            signature=replace(new.signature, units=earlier.signature.units),
+            fingerprints=(*earlier.fingerprints, *new.fingerprints),
+            rates_hz=(min(rates_hz), max(rates_hz)) if earlier.rates_hz else (),
+            devices=tuple(dict.fromkeys((*earlier.devices, *new.devices))),
+            site_training=(*earlier.site_training, *new.site_training),
+            history=(*earlier.history, Revision(self.sha256, new.sources, self.retired, __version__)),
+        )
 
 
 @dataclass(frozen=True)
 class Enroller:
-    """`model` screens the windows, and `prior` is what is borrowed. Either may be missing.
-
-    `training` are recordings of it at the site, for the trials. They are not enrolled.
-    """
+    """`model` screens the windows, if there is one. `training` are recordings of it at the site, not to be enrolled."""
 
     declaration: Declaration
     feature_set: FeatureSet
     model: Model | None
-    prior: Prior | None
     false_alarm_rate: float | None = None
     accept_training_like: bool = False
     false_alarms_per_day: float | None = None
@@ -55,9 +96,7 @@ class Enroller:
 
     def enrol(self, recordings: Sequence[Recording], name: str, parent: Parent | None = None) -> Reference:
         """`name` stands for the input in errors. With a `parent` there need be no recordings."""
-        columns, rule = signature_columns(self.feature_set), rule_of(self.feature_set)
-        earlier = parent.reference if parent else None
-        usable = [self._usable(recording, columns) for recording in recordings]
+        usable, earlier = [self._usable(each) for each in recordings], parent.reference if parent else None
         idle = sum(window.noise_only for recording in recordings for window in recording.windows)
         notes = set_aside(recordings, usable, idle)
         if not any(usable) and (recordings or not parent):
@@ -65,79 +104,92 @@ class Enroller:
             raise InputError(name, f"has no window of work to enrol ({problem or 'noise alone'})", "Record it again")
         observed = [each for each in recordings if isinstance(each, Observation)]
         recordings, usable = [r for r, kept in zip(recordings, usable, strict=True) if kept], list(filter(None, usable))
-        screened = screen(
-            recordings, usable, self.declaration.labels, self.model, name, accept=self.accept_training_like
+        labels = self.declaration.labels
+        screened = screen(recordings, usable, labels, self.model, name, accept=self.accept_training_like)
+        known = (
+            [each for each in contributions_of(parent.reference) if each.name not in parent.retired] if parent else []
         )
-        usable, notes = screened.windows, [*notes, *screened.notes]
-        new = [self._labelled(Contribution.of(r, own, columns)) for r, own in zip(recordings, usable, strict=True)]
-        known = list(parent.workloads(hop_of(self.feature_set))) if parent else []
+        first_file = max((each.origin.file + 1 for each in known), default=0)
+        new = self._contributions(recordings, screened.windows, screened.training_like, first_file)
         if not known and not new:
             raise InputError("--retire", "would leave no workload", "Keep one, or add recordings of another")
-        declared = {*self.declaration.labels, *(parent.labels if parent else ())}
-        prior = self.prior or self._assumed([*(part for each in known for part in each.parts), *new], columns, name)
-        rate = self.false_alarm_rate or (earlier.false_alarm_rate if earlier else rule.false_alarm_rate)
-        mixer = self._mixer(declared)
-        workloads = WorkloadFitter(self.feature_set, prior, rate, mixer).grow(known, new)
-        signature, gaps = join_workloads(workloads, columns, prior, mixer, self.feature_set.front_end.sensor)
-        summaries = tuple(
-            replace(each.summary, outcomes=outcomes_of(each.summary, n, signature, self.feature_set))
-            for n, each in enumerate(workloads)
-        )
-        known_training, passing = self._known_training(signature) if "training" not in declared else (0, ())
-        reference = Reference(
+        declared, columns = {*labels, *(parent.labels if parent else ())}, signature_columns(self.feature_set)
+        nothing = Examples(np.empty((0, len(columns))), np.empty(0), np.empty(0), np.empty(0, int), np.empty(0, int))
+        draft = Reference(
             labels=tuple(label for label in (*LABELS, IDLE) if label in declared),
-            evidence=combine_evidence([*(e.evidence for e in recordings), *([earlier.evidence] if earlier else [])]),
+            evidence=combine_evidence(each.evidence for each in recordings),
             needs=Needs.of(self.feature_set),
             device=self.declaration.device,
             probe=self.declaration.probe,
-            false_alarm_rate=rate,
+            false_alarm_rate=self.false_alarm_rate or (earlier or rules_of(self.feature_set)).false_alarm_rate,
             sources=tuple(each.origin.source for each in new),
-            workloads=summaries,
+            workloads=(),
             idle_windows=idle,
             training_like_accepted=screened.accepted,
-            known_training=known_training,
-            known_training_passing=passing,
-            notes=(),
+            known_training=0,
+            known_training_passing=(),
+            notes=(*notes, *screened.notes),
             powersig_version=__version__,
-            signature=signature,
+            signature=Signature(columns, nothing, ()),
             fingerprints=tuple(each.fingerprints for each in observed),
-            rates_hz=enrolled_rates(window for each in usable for window in each),
+            rates_hz=enrolled_rates(window for each in screened.windows for window in each),
             devices=tuple(dict.fromkeys(each.device for each in observed if each.device)),
-            sequential=self._sequential(summaries, earlier.sequential if earlier else None),
+            false_alarms_per_day=self.false_alarms_per_day
+            or (earlier.false_alarms_per_day if earlier else FALSE_ALARMS_PER_DAY),
+            site_training=self._site_training(),
         )
-        reference = _inherited(reference, parent) if parent else reference
-        notes += weaknesses(reference, gaps, is_measured=self.prior is not None)
-        advice = (*list(load_advice(workloads, gaps))[:_MOST_ADVICE], *recording_advice(reference))
-        return replace(reference, notes=tuple(notes), advice=advice)
+        draft = parent.extended(draft) if parent else draft
+        mixer = Mixer(self.feature_set, self.training) if can_mix(self.feature_set, self.training) else None
+        is_watts = self.feature_set.front_end.sensor == "probe" or all(each.unit in ("W", "") for each in observed)
+        others = known_training(draft, self.feature_set, self.model)
+        return assemble(draft, [*known, *new], self.feature_set, others, mixer, has_units=is_watts or bool(parent))
 
-    def _labelled(self, part: Contribution) -> Contribution:
-        declared = self.declaration.labels
-        return part if part.label in declared else replace(part, label="" if part.label else only_label(declared))
-
-    def _mixer(self, declared: set[str]) -> Mixer | None:
-        mixer = (
-            Mixer(self.feature_set, self.training) if can_mix(self.feature_set) and "training" not in declared else None
-        )
-        if self.training and not (mixer and mixer.has_recordings):
-            cause = (
-                "has no window of work" if mixer else "cannot be used where training is declared, or with this --set"
+    def _contributions(
+        self,
+        recordings: Sequence[Recording],
+        usable: Sequence[Sequence[WindowFeatures]],
+        training_like: Sequence[int],
+        first_file: int,
+    ) -> list[Contribution]:
+        files, declared, made = dict[object, int](), self.declaration.labels, []
+        for recording, windows, suspect in zip(recordings, usable, training_like, strict=True):
+            tags, load, seen = (
+                recording.tags,
+                dict[str, float](),
+                recording if isinstance(recording, Observation) else None,
             )
-            raise InputError("--training", cause, "Leave it out, or name a recording of training by the same sensor")
-        return mixer
+            for column in LOAD_COLUMNS:
+                with suppress(KeyError, ValueError):
+                    load |= {column: value} if 0 < (value := float(tags.other[column])) < math.inf else {}
+            file = files.setdefault(seen.file if seen else object(), first_file + len(files))
+            day = next(filter(None, map(tags.other.get, _DAY_COLUMNS)), "")
+            origin = Origin(Path(recording.source).name, tags.workload, day, load, file, len(windows), suspect)
+            label = tags.label if tags.label in declared else "" if tags.label else only_label(declared)
+            arrays = self._rows(windows), _lockstep(recording, windows), np.array([each.start_s for each in windows])
+            part = Contribution(origin, label, tags.workload, *arrays, tuple(windows))
+            made.append(replace(part, series=seen.series, excerpt=seen.excerpt) if seen else part)
+        return made
 
-    def _sequential(self, workloads: Sequence[Enrolled], earlier: SequentialTest | None) -> SequentialTest | None:
-        """Honest work may give what the rule allows. The level leaks at least twice as fast as it filled held out."""
-        rule, scaled = rule_of(self.feature_set), [each for each in workloads if each.usual]
-        if not scaled:
-            return None
-        hours = sum(each.held_out_s for each in scaled) / 3600
-        signs = max(1.5 * sum(each.held_out_weight for each in scaled), rule.unseen_signs)
-        per_hour = max(rule.signs_per_hour, signs / hours)
-        budget = self.false_alarms_per_day or (earlier.false_alarms_per_day if earlier else FALSE_ALARMS_PER_DAY)
-        usual = min(each.usual for each in scaled)
-        return SequentialTest(budget, round(per_hour, 3), rule.spacing * self.feature_set.window_s, round(usual, 4))
+    def _site_training(self) -> tuple[KnownTraining, ...]:
+        """The GPUs of one file are one job, and so one example."""
+        by_file = defaultdict[int, list[Observation]](list)
+        for each in self.training:
+            by_file[each.file].append(each)
+        found = []
+        for own in by_file.values():
+            usable = [self._usable(each) for each in own]
+            if not any(usable):
+                mend = "Name a recording of training by the same sensor"
+                raise InputError(own[0].source, "is given as --training, and has no window of work", mend)
+            rows = self._rows([window for windows in usable for window in windows])
+            lockstep = np.concatenate([_lockstep(*pair) for pair in zip(own, usable, strict=True)])
+            found.append(KnownTraining(Path(own[0].source).name, own[0].evidence, rows, lockstep))
+        return tuple(found)
 
-    def _usable(self, recording: Recording, columns: tuple[Column, ...]) -> list[WindowFeatures]:
+    def _rows(self, windows: Sequence[WindowFeatures]) -> Floats:
+        return rows_of(windows, signature_columns(self.feature_set))
+
+    def _usable(self, recording: Recording) -> list[WindowFeatures]:
         """Noise has no signature worth keeping, and a window beside it is half noise."""
         noise = np.array([(w.start_s, w.end_s) for w in recording.windows if w.noise_only]).reshape(-1, 2)
         hop_s = 1.01 * hop_of(self.feature_set)
@@ -147,65 +199,9 @@ class Enroller:
             if window.problem is None
             and not ((noise[:, 0] < window.end_s + hop_s) & (noise[:, 1] > window.start_s - hop_s)).any()
         ]
-        return [window for window, row in zip(kept, rows_of(kept, columns), strict=True) if np.isfinite(row).all()]
-
-    def _assumed(self, parts: Sequence[Contribution], columns: tuple[Column, ...], name: str) -> Prior:
-        """Next to nothing for a slow meter: 0.2% for its levels, and 2% for all else.
-
-        A fast meter's windows are steadier than one GPU is like the next, so more is assumed of it. Like GPUs differ
-        in their gain by some percent. These are guesses, but for the slow meter's, which real logs were tried on.
-        """
-        if sample_of(parts, self.feature_set.window_s).independent < _LEAST_WINDOWS:
-            least_s = _LEAST_WINDOWS * self.feature_set.window_s
-            cause = (
-                f"is too little to set a limit, as no spread of the {self.feature_set.name} features can be borrowed"
-            )
-            raise InputError(name, cause, f"Enrol {least_s:g} s or more, best from several recordings")
-        is_level = np.array([each.name.endswith(("mean_w", "p10_w", "p50_w", "p90_w")) for each in columns])
-        is_watts = np.array([each.name.endswith("_w") for each in columns])
-        if not is_fast_meter(self.feature_set):
-            return Prior(np.where(is_level, 0.002, 0.02), 0.0, 0.3, 3, 0.008 * is_watts)
-        is_loose = is_watts | [each.name.endswith(("skew", "kurtosis", "decay_s")) for each in columns]
-        return Prior(np.select([is_level, is_loose], [0.01, 0.3], 0.1), 0.0, 0.3, 3, 0.02 * is_watts)
-
-    def _known_training(self, signature: Signature) -> tuple[int, tuple[str, ...]]:
-        """Try the signature on the classifier's own examples of training."""
-        if self.model is None:
-            return 0, ()
-        detector = self.model.detector
-        if not set(signature.columns) <= set(detector.columns):
-            return 0, ()
-        wanted = [detector.columns.index(column) for column in signature.columns]
-        known, passing = set[str](), set[str]()
-        for near in (each for each in detector.neighbourhoods if each.label == "training"):
-            distances = signature.measure_rows((near.examples * near.scale)[:, wanted])[0]
-            known.update(near.workloads)
-            passing.update(np.array(near.workloads)[distances <= 1].tolist())
-        return len(known), tuple(sorted(passing))
+        return [window for window, row in zip(kept, self._rows(kept), strict=True) if np.isfinite(row).all()]
 
 
-def measured_spread(feature_set: FeatureSet, recordings: Sequence[Recording]) -> Prior | None:
-    """The embedded measurements have one set of features. A family that is being enrolled lends nothing to itself."""
-    if (base_name(feature_set.name), feature_set.window_s) != (SURVEY.name, SURVEY.window_s):
-        return None
-    measured = load_corpus(None, None).dataset
-    families = [each.tags.family for each in recordings]
-    return borrowed_spread(measured, SURVEY, families) or borrowed_spread(measured, SURVEY)
-
-
-def _inherited(reference: Reference, parent: Parent) -> Reference:
-    """Add what the parent knew of its own recordings. Rates that it did not keep stay unknown."""
-    earlier, accepted = parent.reference, (reference.training_like_accepted, parent.reference.training_like_accepted)
-    rates_hz = (*earlier.rates_hz, *reference.rates_hz)
-    return replace(
-        reference,
-        device=reference.device or earlier.device,
-        probe=reference.probe or earlier.probe,
-        sources=(*parent.sources, *reference.sources),
-        idle_windows=earlier.idle_windows + reference.idle_windows,
-        training_like_accepted=sum(filter(None, accepted)) or (None if None in accepted else 0),
-        fingerprints=(*earlier.fingerprints, *reference.fingerprints),
-        rates_hz=(min(rates_hz), max(rates_hz)) if earlier.rates_hz else (),
-        devices=tuple(dict.fromkeys((*earlier.devices, *reference.devices))),
-        history=parent.history(reference.sources),
-    )
+def _lockstep(recording: Recording, windows: Sequence[WindowFeatures]) -> Floats:
+    known = recording.lockstep if isinstance(recording, Observation) else {}
+    return np.array([known.get(each.start_s, 0.0) for each in windows]).round(2)

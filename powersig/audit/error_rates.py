@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.reference import Reference
 from powersig.audit.verdict import ErrorRate
 from powersig.detection.model import Model
@@ -13,7 +13,7 @@ from powersig.trace import LABELS, Evidence
 
 def error_rates(criteria: Criteria) -> tuple[ErrorRate, ...]:
     if criteria.reference:
-        return tuple(_of_reference(criteria.reference, criteria.model))
+        return tuple(_of_reference(criteria.reference))
     assert criteria.model is not None
     try:
         return tuple(_of_screening(criteria.model.part_for(), criteria.declaration.labels))
@@ -41,22 +41,22 @@ def _of_screening(model: Model, declared: tuple[str, ...]) -> Iterator[ErrorRate
                 yield _rate(what, errors, sum(int(each["workloads"]) for each in own), evidence, method)
 
 
-def _of_reference(reference: Reference, model: Model | None) -> Iterator[ErrorRate]:
-    confirmed = [each for each in reference.workloads if each.recordings > 1]
+def _of_reference(reference: Reference) -> Iterator[ErrorRate]:
+    files = [len({origin.file for origin in each.origins}) for each in reference.workloads]
     yield _rate(
         "false accusations",
-        sum(each.held_out_violations for each in confirmed),
-        sum(each.recordings for each in confirmed),
+        sum(each.held_out_violations for each in reference.workloads),
+        sum(count for count in files if count > 1),
         reference.evidence,
-        f"enrolled recordings, each held out in turn. The limit aims at {reference.false_alarm_rate:g} of honest "
-        "windows. An honest workload that was not enrolled nearly always mismatches",
+        "the enrolled files, each held out in turn. An honest workload that was not enrolled is accused far more often",
     )
     yield _rate(
         "wrong all-clears",
         len(reference.known_training_passing),
         reference.known_training,
-        model.evidence if model else reference.evidence,
-        "training workloads that the classifier has examples of, none of them tuned to imitate this reference"
+        reference.known_training_evidence,
+        "examples of training, none of them tuned to imitate this reference. Work that is like those that "
+        "passed now clears nothing"
         if reference.known_training
         else "there were no examples of training to try",
     )

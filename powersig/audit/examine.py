@@ -6,12 +6,14 @@ from dataclasses import replace
 from itertools import pairwise
 
 from powersig.audit.accounting import Accountant
-from powersig.audit.criteria import Criteria
-from powersig.audit.judge import Judge
+from powersig.audit.calendar import Clock
+from powersig.audit.decision.criteria import Criteria
+from powersig.audit.decision.judge import Judge
+from powersig.audit.lockstep import Peers, Track
 from powersig.audit.replay import ReplayWatch
 from powersig.audit.series import Series
-from powersig.audit.signs import WarmUpClock
 from powersig.audit.spans import Span
+from powersig.audit.stalls import Stalls
 from powersig.audit.verdict import (
     Change,
     Course,
@@ -52,10 +54,13 @@ class Examination:
 
     Each step is a window's reading with the findings that open or close at it. A `live` one answers after each block,
     and keeps no readings. Otherwise windows wait until there are many, which is faster. `level` is where an earlier
-    run left the sequential test.
+    run left the slow sum. A meter with `peers` joins them. Their blocks have to come abreast, so its windows wait for
+    its next block or a `flush`, by when the others have got as far.
     """
 
-    def __init__(self, trace: Trace, criteria: Criteria, *, live: bool = False, level: float = 0.0) -> None:
+    def __init__(
+        self, trace: Trace, criteria: Criteria, *, live: bool = False, level: float = 0.0, peers: Peers | None = None
+    ) -> None:
         self.trace = trace = as_meter(trace) if criteria.sensor == "meter" else trace
         self._criteria, self._live = criteria, live
         self.extractor, self._series = Extractor(trace, criteria.windowing), Series(trace)
@@ -63,7 +68,11 @@ class Examination:
             Judge(criteria, trace.source, level, trace.unit),
             Accountant(criteria, self._series),
         )
-        self._warm_up, self._attention = WarmUpClock(), criteria.attention()
+        self._attention, self._stalls = criteria.attention(), Stalls(trace, criteria.feature_set.window_s)
+        self._track = Track(trace.device, self._series, Clock.origin_of(trace))
+        self._peers = peers if criteria.sensor == "meter" and trace.device else None
+        if self._peers:
+            self._peers.tracks.append(self._track)
         self._replays = ReplayWatch(trace, criteria.reference.fingerprints if criteria.reference else ())
         self._waiting: list[WindowFeatures] = []
         self._readings, self._findings, self._spans = _Worst(), list[Finding](), list[Span]()
@@ -71,12 +80,16 @@ class Examination:
 
     @property
     def time(self) -> TimeAccount:
-        return self._judge.time
+        return self._stalls.deducted(self._judge.time)
 
     @property
     def start_s(self) -> float:
         """Where the first window began."""
         return self.trace.start_s if self._start_s is None else self._start_s
+
+    @property
+    def undecided_s(self) -> float:
+        return self._judge.undecided_s
 
     def level_at(self, moment_s: float) -> float:
         return self._judge.level_at(moment_s)
@@ -87,12 +100,19 @@ class Examination:
             return
         self._replays.push(block)
         self._series.push(block)
-        for window in self.extractor.push(block) if windows is None else windows:
+        if self._peers and (self._live or len(self._waiting) >= _BATCH):
+            yield from self.flush()
+        for window in self.windows_of(block) if windows is None else windows:
             self._waiting.append(window)
-            if len(self._waiting) >= (_DEFERRED_BATCH if window.deferred else _BATCH):
-                yield from self._judge_waiting()
-        if self._live:
-            yield from self._judge_waiting()
+            if not self._peers and len(self._waiting) >= (_DEFERRED_BATCH if window.deferred else _BATCH):
+                yield from self.flush()
+        if self._live and not self._peers:
+            yield from self.flush()
+
+    def windows_of(self, block: Block | None) -> Iterator[WindowFeatures]:
+        """The windows that a block completes, or with None those that are left."""
+        found = self.extractor.push(self._stalls.bridged(block)) if block else self.extractor.finish()
+        return map(self._stalls.restored, found)
 
     def note(self, *notes: Note) -> None:
         """Take notes that were not known when the trace was opened."""
@@ -105,10 +125,10 @@ class Examination:
 
     def finish(self, windows: Iterable[WindowFeatures] | None = None, *, is_judged: bool = False) -> Iterator[Step]:
         """Judge what is left, and close whatever is still open. Of a trace that `is_judged`, only notes are left."""
-        self._waiting += self.extractor.finish() if windows is None else windows
-        yield from self._judge_waiting()
+        self._waiting += self.windows_of(None) if windows is None else windows
         self._series.finish()
-        changes = [] if is_judged else [*self._judge.finish(), *self._replays.finish()]
+        yield from self.flush()
+        changes = [] if is_judged else [*self._judge.finish(), *self._replays.finish(), *self._stalls.take()]
         reached_s = self.start_s + self.time.read_s
         for note in dict.fromkeys(self.trace.notes_within(reached_s + self._criteria.hop_s)):
             changes.append(Change(finding_of(note, self.trace.source, reached_s), is_closed=True))
@@ -141,15 +161,17 @@ class Examination:
             found[start_s or 0] = Excerpt(first_s, *self._series.excerpt(first_s, min(middle_s + half_s, end_s)))
         return found
 
-    def _judge_waiting(self) -> Iterator[Step]:
+    def flush(self) -> Iterator[Step]:
+        """Judge the windows that wait."""
         windows, self._waiting = self._waiting, []
-        for reading in map(self._warm_up.limit, self._criteria.read(windows, self._attention) if windows else ()):
+        lockstep = self._peers.lockstep(self._track, windows) if self._peers and windows else None
+        for reading in self._criteria.read(windows, self._attention, lockstep) if windows else ():
             if self._start_s is None:
                 self._start_s = reading.start_s
             self._accountant.push(reading)
             if not self._live:
                 self._readings.add(reading)
-            changes = self._judge.push(reading) + self._replays.take()
+            changes = self._judge.push(reading) + self._replays.take() + self._stalls.take()
             yield reading, changes and self._kept(changes)
 
     def _kept(self, changes: list[Change]) -> list[Change]:
@@ -186,10 +208,10 @@ def examine_under(trace: Trace, criteria: Mapping[str, Criteria]) -> dict[str, R
         group.append(examinations[name])
     for block in trace.blocks() if any(each.extractor.wants_samples for each in examinations.values()) else ():
         for _, group in groups:
-            windows = list(group[0].extractor.push(block))
+            windows = list(group[0].windows_of(block))
             drain(step for each in group for step in each.push(block, windows))
     for _, group in groups:
-        windows = list(group[0].extractor.finish())
+        windows = list(group[0].windows_of(None))
         drain(step for each in group for step in each.finish(windows))
     return {name: each.row() for name, each in examinations.items()}
 
@@ -208,7 +230,7 @@ def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
     """The verdict on features that were computed before, such as the rows of a table. It cannot see a replay."""
     judge, accountant, kept, changes = Judge(criteria, recording.source), Accountant(criteria, None), _Worst(), []
     windows = sorted(recording.windows, key=lambda window: window.start_s)
-    for reading in map(WarmUpClock().limit, criteria.read(windows, criteria.attention())):
+    for reading in criteria.read(windows, criteria.attention()):
         accountant.push(reading)
         kept.add(reading)
         changes += judge.push(reading)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from powersig.audit.calendar import Clock
 from powersig.audit.conclusion import conclude
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.examine import examine_recording, examine_trace, left_out, table_findings
 from powersig.audit.joining import examine_joined
 from powersig.audit.terms import terms_of
@@ -28,9 +28,9 @@ Outcome = RowVerdict | InputError
 
 @dataclass(frozen=True)
 class _Dated:
-    """An entry that has to wait for the files before it."""
+    """An entry that has to wait for the other files of its node. One that has no date begins with them."""
 
-    start_s: float
+    start_s: float | None
     devices: frozenset[str]
 
 
@@ -79,10 +79,12 @@ def _examine_entries(
     groups: list[tuple[frozenset[str], list[int]]] = []
     for number, found in enumerate(first):
         if isinstance(found, _Dated):
-            met = [group for group in groups if group[0] & found.devices]
-            joined = found.devices.union(*(names for names, _ in met)), [*(n for _, own in met for n in own), number]
+            # A meter's GPUs are held against each other. A probe's can each have a process.
+            own_devices = found.devices if criteria.sensor == "probe" else frozenset([str(found.start_s is None)])
+            met = [group for group in groups if group[0] & own_devices]
+            joined = own_devices.union(*(names for names, _ in met)), [*(n for _, own in met for n in own), number]
             groups = [*(group for group in groups if group not in met), joined]
-    starts_s = {n: found.start_s for n, found in enumerate(first) if isinstance(found, _Dated)}
+    starts_s = {n: found.start_s or 0 for n, found in enumerate(first) if isinstance(found, _Dated)}
     chains = [
         ([entries[n] for n in sorted(own, key=lambda n: (starts_s[n], n))], folder, criteria) for _, own in groups
     ]
@@ -106,7 +108,11 @@ def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, w
         if waits and len(clocks) == len(traces):
             start_s = min(each.origin_s for each in clocks) + traces[0].start_s
             return _Dated(start_s, frozenset(trace.device for trace in traces))
-        return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
+        if criteria.sensor == "probe":
+            return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
+        if waits and entry.device and len(traces) == 1:
+            return _Dated(None, frozenset())
+        return [_as_listed(row, entry, folder, scope) for row in examine_joined(traces, criteria)]
     except InputError as error:
         return [error]
 

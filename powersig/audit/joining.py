@@ -1,4 +1,4 @@
-"""Join the dated files of a device in order of time, as if they were one recording. An overlap is read once."""
+"""Examine the GPUs of a node abreast, and join each one's dated files as if they were one recording."""
 
 import math
 import os
@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from powersig.audit.calendar import Clock
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.examine import Examination, drain
+from powersig.audit.lockstep import Peers
 from powersig.audit.verdict import Finding, RowVerdict, worst
 from powersig.formats.timebase import gap_s
 from powersig.trace import Block, Note, Trace, combine_evidence
@@ -30,14 +31,21 @@ class _Part:
 
 
 class _Chain:
-    """The files of one device that follow each other, in one examination."""
+    """The files of one device that follow each other, in one examination. An overlap is read once.
 
-    def __init__(self, trace: Trace, criteria: Criteria) -> None:
-        self.first, self._examination = replace(trace, read=lambda _: ()), Examination(trace, criteria)
-        self._origin_s, self._segment, self._stepped_s = _origin_s(trace), -1, 0.0
+    `next_s` is the time of the block that the next `step` examines, and is infinite once all have been.
+    """
+
+    def __init__(self, trace: Trace, criteria: Criteria, peers: Peers) -> None:
+        self.first, self._examination = replace(trace, read=lambda _: ()), Examination(trace, criteria, peers=peers)
+        self._origin_s, self._segment, self._stepped_s = Clock.origin_of(trace), -1, 0.0
         self.last = _Part(trace, 0.0, -math.inf)
         self._sources, self._warnings, self._evidences = [trace.source], list[str](), [trace.evidence]
-        self._read(trace, 0.0)
+        self._steps = self._read(trace, 0.0)
+        self.step()
+
+    def step(self) -> None:
+        self.next_s = self._origin_s + next(self._steps, math.inf)
 
     def overlap_s(self, trace: Trace) -> float:
         return self.last.end_s - (self._shift_s(trace) + trace.start_s)
@@ -45,7 +53,9 @@ class _Chain:
     def is_like(self, trace: Trace) -> bool:
         first, tolerance = self.first, 0.2 if trace.sensor == "meter" else 1e-6
         is_same = (trace.device, trace.sensor, trace.unit) == (first.device, first.sensor, first.unit)
-        return is_same and math.isclose(trace.rate_hz, first.rate_hz, rel_tol=tolerance)
+        return (
+            is_same and bool(Clock.of(trace.started)) and math.isclose(trace.rate_hz, first.rate_hz, rel_tol=tolerance)
+        )
 
     def take(self, trace: Trace) -> bool:
         """Go on with a later file, unless it gives other readings for a time that the chain has."""
@@ -64,17 +74,20 @@ class _Chain:
         self._sources.append(trace.source)
         self._evidences.append(trace.evidence)
         self._warnings += [f"{Path(trace.source).name}: {w}" for w in trace.warnings if w not in self.first.warnings]
-        self._read(rest, shift_s)
+        self._steps = self._read(rest, shift_s)
+        self.step()
         return True
 
     def finish(self) -> RowVerdict:
         drain(self._examination.finish())
         row = self._examination.row()
         said, evidence = (*row.warnings, *self._warnings), combine_evidence(self._evidences)
-        return replace(row, warnings=said, evidence=evidence, sources=tuple(self._sources))
+        return replace(
+            row, warnings=said, evidence=evidence, sources=tuple(self._sources) if Clock.of(self.first.started) else ()
+        )
 
     def _shift_s(self, trace: Trace) -> float:
-        return _origin_s(trace) - self._origin_s + self._stepped_s
+        return Clock.origin_of(trace) - self._origin_s + self._stepped_s
 
     def _has_stepped_back(self, overlap_s: float) -> bool:
         last = self.last
@@ -90,9 +103,11 @@ class _Chain:
         ours, _ = _moments(replace(last.trace, start_s=start_s, end_s=reached_s + shift_s - last.shift_s - half_s))
         return bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
 
-    def _read(self, trace: Trace, shift_s: float) -> None:
+    def _read(self, trace: Trace, shift_s: float) -> Iterator[float]:
+        """Give the start of each block, and then examine it."""
         end_s, own_segment = self.last.end_s, None
         for block in trace.blocks() if self._examination.extractor.wants_samples else ():
+            yield block.start_s + shift_s
             if block.segment != own_segment:
                 # Two files of a probe never meet to the sample, and a window must not span the seam.
                 is_seamless = own_segment is None and trace.sensor == "meter"
@@ -109,16 +124,19 @@ class _Chain:
 
 
 def examine_joined(traces: Iterable[Trace], criteria: Criteria) -> list[RowVerdict]:
-    """The verdicts on dated traces, which come in order of time. Only each device's latest is held open."""
-    chains: list[_Chain] = []
-    rivals: dict[int, int] = {}
+    """The verdicts on a node's traces, which come in order of time. Only each device's latest is held open."""
+    chains, rivals, peers = list[_Chain](), dict[int, int](), Peers()
     for trace in traces:
         alike = [chain for chain in chains if chain.is_like(trace)]
+        while any(chain.next_s < math.inf for chain in alike):
+            min(chains, key=lambda chain: chain.next_s).step()
         alike.sort(key=lambda chain: -len(os.path.commonprefix([chain.first.source, trace.source])))  # noqa: RUF071
         if not any(chain.take(trace) for chain in alike):
             if alike:
                 rivals[len(chains)] = chains.index(alike[0])
-            chains.append(_Chain(trace, criteria))
+            chains.append(_Chain(trace, criteria, peers))
+    while (chain := min(chains, key=lambda chain: chain.next_s)).next_s < math.inf:
+        chain.step()
     return list(_told_apart([chain.finish() for chain in chains], rivals))
 
 
@@ -133,12 +151,6 @@ def _told_apart(rows: list[RowVerdict], rivals: dict[int, int]) -> Iterator[RowV
             detail = f"this file and {rows[rivals[number]].source} give different readings for the same time"
             findings += (Finding("conflicting-logs", "inconclusive", detail, row.source, device=row.device),)
         yield replace(row, findings=findings, verdict=worst(each.verdict for each in findings))
-
-
-def _origin_s(trace: Trace) -> float:
-    clock = Clock.of(trace.started)
-    assert clock is not None
-    return clock.origin_s
 
 
 def _moments(trace: Trace) -> tuple[list[float], float]:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from powersig.audit.calendar import Clock
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.examine import Examination, Step
+from powersig.audit.lockstep import Peers
 from powersig.audit.marks import Mark, RunningHash
-from powersig.audit.sequential import SIDE
 from powersig.audit.verdict import Finding, RowVerdict
 from powersig.trace import Block, Trace
 
@@ -16,7 +16,7 @@ from powersig.trace import Block, Trace
 class Lane:
     """With an `earlier` mark, the samples before its position are hashed and not judged again.
 
-    The sequential test goes on from `level`.
+    The slow sum goes on from `level`.
     """
 
     def __init__(
@@ -27,15 +27,16 @@ class Lane:
         earlier: Mark | None,
         content: str,
         level: float,
+        peers: Peers,
         *,
         hashed: bool,
     ) -> None:
         self.trace, self.clock = trace, clock
         self._content, self._hash = earlier.content if earlier else content, RunningHash() if hashed else None
         self._rest = replace(trace, start_s=max(earlier.position_s, trace.start_s)) if earlier else trace
-        self.examination = Examination(self._rest, criteria, live=True, level=level)
-        # Later windows can still move an edge or complete an alarm or a sign this far back.
-        self._lag_s = 2 * criteria.feature_set.window_s + max(criteria.rule.among, SIDE) * criteria.hop_s
+        self.examination = Examination(self._rest, criteria, live=True, level=level, peers=peers)
+        # Later windows can still move an edge, or give a few odd ones back to the work beside them, this far back.
+        self._lag_s = 2 * criteria.feature_set.window_s + criteria.rules.doubt.threshold * criteria.hop_s
         self.end_s, self.at_s, self.heard = trace.start_s, self._rest.start_s, time.monotonic()
         self._earlier, self._hop_s = earlier, criteria.hop_s
         self.silence: Finding | None = None
@@ -58,7 +59,7 @@ class Lane:
         start_s = self.examination.start_s
         settled_s = start_s + self.examination.time.read_s - self._lag_s * (not is_finished)
         open_s = (each.start_s for each in opened if each.device == self.trace.device and each.start_s is not None)
-        return max(min([settled_s, *open_s]), start_s)
+        return max(min([settled_s, self.examination.undecided_s, *open_s]), start_s)
 
     def mark(self, position_s: float) -> Mark:
         assert self._hash is not None

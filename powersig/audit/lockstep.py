@@ -1,11 +1,13 @@
 """Find the GPUs whose power moves together, as that of one job's does.
 
-The measure is Pearson's correlation once a 10 s running mean is removed. In 10 Hz logs it was 0.6 or more in about half
-of 35 training runs, and sharded inference reached 0.57. So it shows a job and its size, and never its purpose.
+There are two measures. A window's `Peers.lockstep` is a coordinate of the decision. The groups of `find_lockstep` are
+for people, and go by Pearson's correlation once a 10 s running mean is removed. In 10 Hz logs that was 0.6 or more in
+about half of 35 training runs, and sharded inference reached 0.57. So it shows a job and its size, never its purpose.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 
 from powersig.audit.series import Series
 from powersig.audit.spans import Interval, union
+from powersig.features.extract import WindowFeatures
 from powersig.trace import Floats
 
 _LEAST_CORRELATION = 0.6
@@ -21,16 +24,53 @@ _TREND_S = 10.0
 _FRAME_S, _LEAST_FRAME_VALUES = 30.0, 60
 _CHUNK_VALUES = 1 << 18
 MAX_DEVICES = 128
+# GPUs with separate jobs reach this in a window, by chance and by sharing a clock.
+_CHANCE = 0.2
+_MOST_PEERS = 15
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Track:
     """A device's series, whose time zero lies at `shift_s` of the audit's time and which has values in `extent`."""
 
     device: str
     series: Series
     shift_s: float
-    extent: Interval
+    extent: Interval = (-math.inf, math.inf)
+
+
+class Peers:
+    """The series of the GPUs of one node, which share a clock."""
+
+    def __init__(self, tracks: Iterable[Track] = ()) -> None:
+        self.tracks = list(tracks)
+
+    def lockstep(self, own: Track, windows: Sequence[WindowFeatures]) -> Floats | None:
+        """How much a GPU moves with the others in each window: the root sum of squares of its correlations with them.
+
+        The correlation is of the changes from one reading to the next, and counts as far as it exceeds chance.
+        """
+        first_s, last_s = own.shift_s + windows[0].start_s, own.shift_s + windows[-1].end_s
+        others = [e for e in self.tracks if e.device != own.device and e.extent[0] < last_s and e.extent[1] > first_s]
+        if not (own.device and others):
+            return None
+        if len(others) > _MOST_PEERS:  # several nodes in one log, whose GPUs are listed node by node
+            others.sort(key=lambda each: abs(self.tracks.index(each) - self.tracks.index(own)))
+        step_s = max(own.series.step_s, *(each.series.step_s for each in others))
+        ends = np.round((np.array([(w.start_s, w.end_s) for w in windows]) - windows[0].start_s) / step_s).astype(int)
+        found = np.zeros(len(windows))
+        # Time follows the windows, and never the gaps between them.
+        for part in np.split(np.arange(len(windows)), np.flatnonzero(ends[1:, 0] > ends[:-1, 1]) + 1):
+            starts, stops = (ends[part] - ends[part[0], 0]).T
+            start_s, count = first_s + ends[part[0], 0] * step_s, max(stops.max(), 1)
+            tracks = (own, *others[:_MOST_PEERS])
+            values = np.array([each.series.means(start_s - each.shift_s, count, step_s) for each in tracks])
+            steps = np.nan_to_num(np.diff(values, prepend=np.nan))
+            sums = np.pad([steps * steps[0], steps * steps], ((0, 0), (0, 0), (1, 0))).cumsum(axis=2)
+            products, squares = sums[:, :, stops] - sums[:, :, np.minimum(starts + 1, stops)]
+            correlations = products[1:] / (np.sqrt(np.abs(squares[1:] * squares[0])) + 1e-9)
+            found[part] = np.linalg.norm((correlations - _CHANCE).clip(0, 1), axis=0)
+        return found
 
 
 def find_lockstep(tracks: Sequence[Track]) -> dict[tuple[str, ...], tuple[list[Interval], float]]:

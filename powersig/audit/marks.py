@@ -17,7 +17,7 @@ class Mark:
 
     `sha256` is of its first `samples` as they were read, earlier runs' included, and those end at `end_s`. The run
     began at `start_s`, and a later one takes it up at `position_s`. Runs over one recording share their `content`.
-    `level` is that of the sequential test at the position.
+    `level` is that of the slow sum at the position.
     """
 
     device: str

@@ -5,6 +5,7 @@ For a probe it is done on the envelope, and the shares of the spectrum are mixed
 the `survey` features at a tenth of the cost of a waveform.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,30 +13,26 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from powersig.audit.alarm_rule import rule_of
-from powersig.audit.contribution import Contribution
+from powersig.audit.assembly import Contribution
+from powersig.audit.decision.rules import rules_of
+from powersig.audit.decision.scale import signature_columns
 from powersig.audit.fine_series import FineSeries
 from powersig.audit.observation import Observation
 from powersig.audit.reference import Mixture
-from powersig.detection.signature_fit import signature_columns
 from powersig.features.columns import column_values
 from powersig.features.envelope import describe_envelope, envelope_names
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet, features_of
 from powersig.features.meter import MeterFeatures
 from powersig.features.survey import LOW_BANDS, SURVEY
-from powersig.simulation.catalog import load_catalog
-from powersig.simulation.jobs import Job, render
 from powersig.trace import Evidence, Floats, combine_evidence
 
-# In windows' lengths. The first is the control, and the last outlasts every m-of-n rule.
+# In windows' lengths. The first is the control, and the last is long enough for any sum.
 _LENGTHS = {"probe": (0, 0.1, 0.2, 0.4, 0.8, 1.6), "meter": (0, 0.5, 1, 2, 4, 7)}
 _PROBE_FEATURES = (*envelope_names("env"), *LOW_BANDS)
-_ASSUMED = {
-    "probe": "simulated full and LoRA fine-tuning of an 8B language model, as loud as the enrolled work at its loudest",
-    "meter": "simulated training that draws the same mean power as the enrolled work, "
-    "and swings 1.5 to 3 times more or less",
-}
+_ASSUMED = "simulated full and LoRA fine-tuning of an 8B language model, as loud as the enrolled work at its loudest"
+_MOST_TRIALS, _ALL_TRIALS, _FEWEST_TRIALS = 24, 72, 8  # of each length, for one workload and for all together
+_LEAST_HOSTS = 4  # windows without overlap, below which trials would repeat each other
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,10 @@ class _Piece:
     shares: Floats
 
 
-def can_mix(feature_set: FeatureSet) -> bool:
+def can_mix(feature_set: FeatureSet, training: Sequence[Observation]) -> bool:
+    """A meter needs the site's own training. What simulated training promised there, real training did not keep."""
     if isinstance(feature_set.compute, MeterFeatures):
-        return feature_set.compute.names == feature_set.names
+        return feature_set.compute.names == feature_set.names and bool(training)
     return set(features_of(signature_columns(feature_set))) <= set(_PROBE_FEATURES) <= set(feature_set.names)
 
 
@@ -57,18 +55,21 @@ class Mixer:
 
     def __init__(self, feature_set: FeatureSet, training: Sequence[Observation] = ()) -> None:
         self._set, self._sensor = feature_set, feature_set.front_end.sensor
-        self._columns, self._hops = signature_columns(feature_set), rule_of(feature_set).hops_per_window
+        self._columns, self._hops = signature_columns(feature_set), rules_of(feature_set).hops
         self._rng = np.random.default_rng(0)
         self._known = [piece for each in training if (piece := self._whole(each))]
-        self.description = "the training that was recorded at this site" if self._known else _ASSUMED[self._sensor]
+        self.description = "the training that was recorded at this site" if self._known else _ASSUMED
         self.evidence: Evidence = combine_evidence(e.evidence for e in training) if self._known else "simulated"
-        self.has_recordings = bool(self._known)
 
-    def trials(self, parts: Sequence[Contribution], count: int) -> list[Contribution]:
-        """Spread about so many trials of each length over the recordings that have samples."""
-        total, mixed = sum(len(each.rows) for each in parts), []
-        for part in parts:
-            if hosts := list(self._hosts(part, -(-count * len(part.rows) // total))):
+    def with_trials(self, kept: Sequence[Contribution], whole: Sequence[Contribution]) -> list[Contribution]:
+        """Spread each workload's trials over its recordings. They are made of a recording's `whole` windows."""
+        totals = Counter[str]()
+        for part, own in zip(kept, whole, strict=True):
+            totals[part.name] += own.origin.windows
+        count, mixed = max(min(_MOST_TRIALS, _ALL_TRIALS // len(totals)), _FEWEST_TRIALS), []
+        for part, own in zip(kept, whole, strict=True):
+            is_enough = totals[part.name] >= _LEAST_HOSTS * self._hops and (self._known or self._sensor == "probe")
+            if is_enough and (hosts := list(self._hosts(own, -(-count * own.origin.windows // totals[part.name])))):
                 mixtures = tuple(
                     Mixture(length * self._set.window_s, start_s, self._inserted(sides, length, loud).round(3))
                     for start_s, sides, loud in hosts
@@ -78,18 +79,6 @@ class Mixer:
                 part = replace(part, origin=about)
             mixed.append(part)
         return mixed
-
-    def shared(self, part: Contribution) -> Floats:
-        """Windows of training alone, and of training that has every second 2 ms of a probe recording's time."""
-        rows = [part.rows[:0]]
-        for _, (host, _), loud in self._hosts(part, 4) if self._sensor == "probe" else ():
-            other = self._training(host, len(host.values), loud)
-            for is_training in (np.ones(len(host.values), bool), np.arange(len(host.values)) % 2 == 0):
-                shares = np.where(is_training[:, np.newaxis], other.shares, host.shares)
-                rows.append(
-                    self._probe_rows(np.where(is_training, other.values, host.values), shares, [0], len(shares))
-                )
-        return np.vstack(rows)
 
     def _whole(self, recording: Observation) -> _Piece | None:
         """The windows of work in a recording, end to end."""
@@ -105,7 +94,7 @@ class Mixer:
         while windows and _piece(part.series, windows[-1]) is None:  # a series keeps only a long recording's beginning
             windows = windows[: len(windows) * 3 // 4]
         ends_s = np.array([each.end_s for each in windows]) - self._set.window_s / 100
-        following, found = part.origin.starts_s[: len(windows)].searchsorted(ends_s), []
+        following, found = part.starts_s[: len(windows)].searchsorted(ends_s), []
         usable = int((following < len(windows)).sum()) or len(windows)
         for number in ((np.arange(count) + 0.5) * usable / count).astype(int) if windows else ():
             first, second = (
@@ -117,7 +106,7 @@ class Mixer:
 
     def _inserted(self, sides: tuple[_Piece, _Piece], length: float, loud: float) -> Floats:
         size = len(sides[0].values)
-        pieces = (sides[0], self._training(sides[0], round(length * size), loud), sides[1])
+        pieces = (sides[0], self._training(round(length * size), loud), sides[1])
         values = np.concatenate([each.values for each in pieces])
         starts = range(
             self._rng.integers(max(size // self._hops, 1)), len(values) - size + 1, max(size // self._hops, 1)
@@ -136,9 +125,7 @@ class Mixer:
             rows.append([*described, *(energy @ shares[part] / energy.sum())])
         return np.nan_to_num(column_values(self._columns, _PROBE_FEATURES, np.array(rows)))
 
-    def _training(self, host: _Piece, count: int, loud: float) -> _Piece:
-        if not self._known and self._sensor == "meter":
-            return _Piece(_steps(host.values, count, self._set.front_end.rate_hz, self._rng), host.shares)
+    def _training(self, count: int, loud: float) -> _Piece:
         known = self._known or _simulated()
         piece = known[self._rng.integers(len(known))]
         first = self._rng.integers(max(len(piece.values) - count, len(piece.values) // 2, 1))
@@ -153,6 +140,9 @@ def _piece(series: FineSeries | None, window: WindowFeatures) -> _Piece | None:
 
 @cache
 def _simulated() -> list[_Piece]:
+    from powersig.simulation.catalog import load_catalog  # the simulator is slow to import
+    from powersig.simulation.jobs import Job, render
+
     catalog, pieces = load_catalog(None), list[_Piece]()
     gpu = catalog.gpu("h200")
     for workload in ("full", "lora"):
@@ -164,18 +154,3 @@ def _simulated() -> list[_Piece]:
         window, *_ = *windows, *extractor.finish()
         pieces += filter(None, [_piece(series, window)])
     return pieces
-
-
-def _steps(host: Floats, count: int, rate_hz: float, rng: np.random.Generator) -> Floats:
-    """Steps of 0.2 to 20 s, each with a dip for 5 to 50% of its time, under noise.
-
-    A meter shows how hard a GPU works, so the hard case is taken: the host's own mean, and a swing that is 1.5 to
-    3 times larger or smaller. In the real 1 Hz logs, training and inference of one model mostly differ so.
-    """
-    period = np.exp(rng.uniform(np.log(0.2), np.log(20))) * rate_hz
-    phase = rng.random() + np.cumsum(np.exp(0.1 * rng.standard_normal(count))) / period
-    share = rng.uniform(0.05, 0.5)
-    dips = ((phase % 1 < share) - share) / np.sqrt(share * (1 - share))
-    noise = rng.uniform(0.2, 0.8)
-    shape = noise * rng.standard_normal(count) - np.sqrt(1 - noise**2) * dips
-    return np.asarray(host.mean() + shape * host.std() * rng.uniform(1.5, 3) ** rng.choice([-1, 1]))

@@ -9,6 +9,7 @@ from functools import partial
 from powersig.audit.calendar import Calendar, Clock
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span, changed, clipped, holes, layered, union
+from powersig.audit.terms import Terms
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, severity, worst
 
 
@@ -48,13 +49,14 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(set(names), key=lambda name: [part.zfill(9 * part.isdecimal()) for part in re.split(r"(\d+)", name)])
 
 
-def lay_out(rows: Sequence[RowVerdict], declaration: Declaration, overlap_s: float) -> Node:
+def lay_out(rows: Sequence[RowVerdict], terms: Terms) -> Node:
+    declaration = terms.declaration
     rows = _named(rows, declaration)
     calendar = Calendar.of(declaration, (row.started for row in rows))
     # The auditor's word on when the recording began can date only one recording of each device.
     contents = Counter(device for device, _ in {(row.device, row.course.content) for row in rows})
     clocks = [calendar.clock(row.started, row.course.offset_s if contents[row.device] == 1 else None) for row in rows]
-    placed = [_placed(row, calendar, clock, overlap_s) for row, clock in zip(rows, clocks, strict=True)]
+    placed = [_placed(row, calendar, clock, terms) for row, clock in zip(rows, clocks, strict=True)]
     starts_s = [clock.origin_s + row.start_s for row, clock in zip(rows, clocks, strict=True) if clock]
     period, is_zoned = declaration.period_s, all(clock.is_zoned for clock in clocks if clock)
     zero_s = period[0] if period else min(starts_s, default=0.0)
@@ -82,7 +84,7 @@ def _named(rows: Sequence[RowVerdict], declaration: Declaration) -> Sequence[Row
     return [replace(row, device=name, findings=tuple(replace(f, device=name) for f in row.findings)) for row in rows]
 
 
-def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, overlap_s: float) -> RowVerdict:
+def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, terms: Terms) -> RowVerdict:
     """Date a row's findings, and let them have their say on its spans."""
     spans, timed = list(row.course.spans), [each for each in row.findings if each.end_s is not None]
 
@@ -90,20 +92,33 @@ def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, overlap_s:
         return ((each.start_s or 0, each.end_s or 0) for each in findings)
 
     # An operator can copy samples, and what ran meanwhile is then unknown.
-    for kind, label in ((IDLE, IDLE), ("replay", UNOBSERVED)):
+    for kind, label in ((IDLE, IDLE), ("replay", UNOBSERVED), ("stall", UNOBSERVED), ("gaps", UNOBSERVED)):
         booked = partial(Span._replace, label=label, workload="", rival=None, power_w=None, is_judged=label == IDLE)
         spans = changed(spans, during(each for each in timed if each.kind == kind), booked)
-    spans = changed(spans, during(each for each in timed if each.is_about_work), _unforgiven)
+    if doubted := union(during(each for each in timed if each.is_about_work)):
+        around = holes(doubted, row.start_s, row.start_s + row.time.read_s)
+        brief = [each for each in around if each[1] - each[0] < terms.stretch_s]
+        spans = changed(spans, doubted, _unforgiven)
+        spans = changed(spans, [*brief, *_insides(doubted, terms.window_s)], _doubted)
     unjudged = during(each for each in timed if each.verdict == "inconclusive" and not each.is_about_work)
     spans = changed(spans, unjudged, partial(Span._replace, is_judged=False))
-    findings = tuple(calendar.place(each, clock, overlap_s) for each in row.findings)
+    findings = tuple(calendar.place(each, clock, terms.window_s - terms.hop_s) for each in row.findings)
     course = replace(row.course, spans=tuple(spans))
     return replace(row, findings=findings, verdict=worst(each.verdict for each in findings), course=course)
 
 
+def _insides(intervals: Iterable[Interval], window_s: float) -> Iterator[Interval]:
+    """A finding's first and last windows reach into the work around it, whose edges are placed more finely."""
+    return ((start_s + window_s, end_s - window_s) for start_s, end_s in intervals)
+
+
+def _doubted(span: Span) -> Span:
+    return span._replace(rival=UNEXPLAINED) if span.is_cleared else span
+
+
 def _unforgiven(span: Span) -> Span:
     """Within an alarm, a slight mismatch is no longer taken for a stray."""
-    if span.rival != UNEXPLAINED:
+    if span.rival != UNEXPLAINED or not span.workload:
         return span
     return span._replace(label=UNEXPLAINED, workload="", rival=span.label)
 

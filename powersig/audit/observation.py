@@ -1,11 +1,13 @@
 """Read the recordings that a reference is made of, by the route that an audit will take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from powersig.audit.calendar import Clock
 from powersig.audit.fine_series import FineSeries
+from powersig.audit.lockstep import Peers, Track
 from powersig.audit.replay import Fingerprints, ReplayWatch
 from powersig.audit.series import Series
 from powersig.corpus.dataset import join_rows
@@ -27,10 +29,16 @@ _MAX_FINE_VALUES = 20_000_000  # 80 MB
 
 @dataclass(frozen=True, kw_only=True)
 class Observation(Recording):
-    """One device of a recording, with what only its samples can give. `excerpt` is a `Series.excerpt` of its middle."""
+    """One device of a recording, with what only its samples can give. `excerpt` is a `Series.excerpt` of its middle.
+
+    The devices of one `file` share its number. `lockstep` is that of its windows with other GPUs, by their starts.
+    """
 
     device: str
-    started: str | None
+    unit: str
+    file: int
+    lockstep: Mapping[float, float]
+    track: Track | None
     fingerprints: Fingerprints
     excerpt: tuple[float, tuple[float, ...]]
     series: FineSeries
@@ -68,7 +76,19 @@ def observe(
     for error in (row for row in rows if isinstance(row, InputError)):
         raise error
     joined = join_rows([row for row in rows if isinstance(row, Recording)])
-    return [*(each for own in observed for each in own), *joined]
+    numbered = [replace(each, file=number) for number, own in enumerate(observed) for each in own]
+    return [*_in_step(numbered), *joined]
+
+
+def _in_step(observations: list[Observation]) -> list[Observation]:
+    """Measure the lockstep among some GPUs, and let go of their series."""
+    peers, found = Peers(each.track for each in observations if each.track), []
+    for each in observations:
+        if each.track and (lockstep := peers.lockstep(each.track, each.windows)) is not None:
+            starts_s = (window.start_s for window in each.windows)
+            each = replace(each, lockstep=dict(zip(starts_s, lockstep.tolist(), strict=True)))
+        found.append(replace(each, track=None))
+    return found
 
 
 def _observe_entry(
@@ -78,10 +98,12 @@ def _observe_entry(
     if windowing.feature_set.front_end.sensor == "meter":
         traces = list(map(as_meter, traces))
     names = [f"{entry.source} ({trace.device})" if len(traces) > 1 else entry.source for trace in traces]
-    return [
+    found = [
         _observe(replace(entry, source=name), trace, windowing, enrolled, among * len(traces))
         for name, trace in zip(names, traces, strict=True)
     ]
+    # A file of one GPU can have its peers in others, if a date or a manifest says which belong together.
+    return found if len(traces) == 1 and (entry.device or traces[0].started) else _in_step(found)
 
 
 def _observe(
@@ -104,10 +126,15 @@ def _observe(
         raise InputError(entry.source, cause, "Enrol the part before that with --end, or record it again")
     working = [each for each in recording.windows if not (each.problem or each.noise_only)] or recording.windows
     middle, half_s = working[len(working) // 2], windowing.feature_set.window_s / 2
+    shift_s = Clock.origin_of(trace)
+    extent = shift_s + recording.windows[0].start_s, shift_s + recording.windows[-1].end_s
     return Observation(
         **vars(recording),
         device=trace.device,
-        started=trace.started,
+        unit=trace.unit,
+        file=0,
+        lockstep={},
+        track=Track(trace.device, series, shift_s, extent) if trace.sensor == "meter" and trace.device else None,
         fingerprints=replace(replays.fingerprints(_MAX_FINGERPRINTS // among), source=Path(entry.source).name),
         excerpt=series.excerpt(max(middle.start_s - half_s, 0), middle.end_s + half_s),
         series=fine,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import IDLE, Declared, parse_declaration
 from powersig.audit.observation import meter_set_of
 from powersig.audit.reference import Reference

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from powersig.audit.decision.rules import FALSE_ALARMS_PER_DAY
+from powersig.audit.decision.signature import Signature
 from powersig.audit.replay import Fingerprints
-from powersig.audit.sequential import SequentialTest
-from powersig.detection.codec import SINCE_VERSION_2
 from powersig.detection.model import Needs
-from powersig.detection.signature import Signature
 from powersig.trace import Evidence, Floats
 
 
@@ -14,7 +13,7 @@ from powersig.trace import Evidence, Floats
 class Outcome:
     """Of some `trials` with `seconds` of known training in honest work, how many raised the quick alarm.
 
-    `weight` is the mean of what they gave the sequential test, and `deviation` its standard deviation.
+    `weight` is the mean of what they added to the slow sum, and `deviation` its standard deviation.
     """
 
     seconds: float
@@ -34,17 +33,32 @@ class Mixture:
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What is kept of a recording, so that a reference can grow without it. `starts_s` are those of its examples.
+class KnownTraining:
+    """The windows of a recording of training, as rows of the signature's columns, and their lockstep."""
 
-    `workload`, `day` and `load` are the manifest's. `training` says what was mixed in, and on what `evidence` it rests.
+    name: str
+    evidence: Evidence
+    rows: Floats
+    lockstep: Floats
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is kept of a recording beside its examples, so that a reference can grow without it.
+
+    `workload`, `day` and `load` are the manifest's. The GPUs of one `file` share its number. Of its `windows`, the
+    classifier took `training_like` for training, and `strays` were left out. `training` says what its `mixtures` hold,
+    and `evidence` what that rests on.
     """
 
     source: str
     workload: str
     day: str
     load: dict[str, float]
-    starts_s: Floats
+    file: int
+    windows: int
+    training_like: int = 0
+    strays: int = 0
     mixtures: tuple[Mixture, ...] = ()
     training: str = ""
     evidence: Evidence = "simulated"
@@ -52,32 +66,39 @@ class Origin:
 
 @dataclass(frozen=True)
 class Enrolled:
-    """One workload of a reference. `strays` are windows that no other recording came near, which were left out.
+    """One workload of a reference.
 
-    `borrowed` is the share of its limit that rests on an assumed spread. `held_out_mismatches` is the share of its
-    windows that lay beyond the limit when their recording was held out, strays included, and `held_out_violations`
-    counts the recordings that `verify` would then have accused. `label` is the manifest's, if it gave one. `excerpt` is
-    a typical stretch for a report to draw, in watts or as a probe's loudness, with a value every `excerpt_step_s`.
-    In `held_out_s` its signs but for the heaviest had `held_out_weight`, and `usual` is the lower quartile of its
-    rarity. `outcomes` are those of the trials with known training. The `origins` are in the order of its examples.
+    Attributes
+    ----------
+    strays
+        Windows that no other recording came near, which were left out.
+    held_out_mismatches, held_out_violations
+        With each file held out in turn: the share of its windows that were not cleared, and how many of its recordings
+        `verify` would have accused.
+    passes_for_training
+        The share of it that known training cannot be told from. That share clears nothing.
+    may_look_like_training
+        Whether it is training, or the classifier took a good part of it for that.
+    excerpt
+        A typical stretch for a report to draw, in watts or as a probe's loudness, with a value every `excerpt_step_s`.
+    outcomes
+        Those of the trials with known training.
     """
 
     name: str
+    label: str
     recordings: int
     days: int
     windows: int
     strays: int
-    borrowed: float
-    held_out_mismatches: float
-    held_out_violations: int
-    label: str = field(default="", metadata=SINCE_VERSION_2)
-    excerpt_step_s: float = field(default=0.0, repr=False, metadata=SINCE_VERSION_2)
-    excerpt: tuple[float, ...] = field(default=(), repr=False, metadata=SINCE_VERSION_2)
-    held_out_s: float = field(default=0.0, metadata=SINCE_VERSION_2)
-    held_out_weight: float = field(default=0.0, metadata=SINCE_VERSION_2)
-    usual: float = field(default=0.0, repr=False, metadata=SINCE_VERSION_2)
-    outcomes: tuple[Outcome, ...] = field(default=(), metadata=SINCE_VERSION_2)
-    origins: tuple[Origin, ...] = field(default=(), repr=False, metadata=SINCE_VERSION_2)
+    held_out_mismatches: float = 0.0
+    held_out_violations: int = 0
+    passes_for_training: float = 0.0
+    may_look_like_training: bool = False
+    outcomes: tuple[Outcome, ...] = ()
+    excerpt_step_s: float = field(default=0.0, repr=False)
+    excerpt: tuple[float, ...] = field(default=(), repr=False)
+    origins: tuple[Origin, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -90,15 +111,26 @@ class Revision:
     powersig_version: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reference:
-    """`false_alarm_rate` is the share of honest windows that the limits were set to reject.
+    """Work that was recorded while it was known to be honest, for `verify` and `monitor` to compare with.
 
-    `training_like_accepted` counts the windows that looked like training and were enrolled on the auditor's word. It
-    is None where no classifier could screen them. Of the `known_training` workloads that the classifier has examples
-    of, `known_training_passing` would match this reference. `notes` are the weaknesses found at enrolment, and `advice`
-    says what to record next. `rates_hz` is the range of sample rates that was enrolled, and `devices` are those that
-    the recordings name. The `history` runs from the first reference to this one's parent.
+    Attributes
+    ----------
+    false_alarm_rate, false_alarms_per_day
+        The settings of `enroll`, which move the limits. They are aims, and no measured rates.
+    training_like_accepted
+        How many windows looked like training and were enrolled on the auditor's word. None where no classifier could
+        screen them.
+    known_training, known_training_passing
+        How many examples of training were tried on the reference, and the names of those that matched it. They rest on
+        `known_training_evidence`. Those that were recorded at the site are kept in `site_training`.
+    notes, advice
+        The weaknesses that were found at enrolment, and what to record next.
+    rates_hz, devices
+        The range of sample rates that was enrolled, and the devices that the recordings name.
+    history
+        The steps from the first reference to this one's parent.
     """
 
     labels: tuple[str, ...]
@@ -117,8 +149,10 @@ class Reference:
     powersig_version: str
     signature: Signature = field(repr=False)
     fingerprints: tuple[Fingerprints, ...] = field(repr=False)
-    rates_hz: tuple[float, ...] = field(default=(), metadata=SINCE_VERSION_2)
-    devices: tuple[str, ...] = field(default=(), metadata=SINCE_VERSION_2)
-    sequential: SequentialTest | None = field(default=None, metadata=SINCE_VERSION_2)
-    advice: tuple[str, ...] = field(default=(), metadata=SINCE_VERSION_2)
-    history: tuple[Revision, ...] = field(default=(), metadata=SINCE_VERSION_2)
+    rates_hz: tuple[float, ...] = ()
+    devices: tuple[str, ...] = ()
+    false_alarms_per_day: float = FALSE_ALARMS_PER_DAY
+    known_training_evidence: Evidence = "simulated"
+    site_training: tuple[KnownTraining, ...] = field(default=(), repr=False)
+    advice: tuple[str, ...] = ()
+    history: tuple[Revision, ...] = ()

@@ -1,24 +1,32 @@
 """The reference file: one JSON document, safe to open whoever made it. docs/stored-files.md describes it."""
 
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from powersig.audit.decision.scale import scale_of
 from powersig.audit.declaration import IDLE
-from powersig.audit.reference import Enrolled, Outcome, Reference
-from powersig.detection.codec import SINCE_VERSION_2, decode, encode
+from powersig.audit.reference import Outcome, Reference
+from powersig.detection.codec import decode, encode
+from powersig.dsp.front_end import FrontEnd
+from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
 from powersig.formats.document import DocumentKind
+from powersig.formats.reference_migration import reference_of_today
 from powersig.trace import LABELS
 
-REFERENCE_FILE = DocumentKind("reference", 2, "enroll")
+REFERENCE_FILE = DocumentKind("reference", 3, "enroll")
 _MAX_COLUMNS = 1000
+# Reports name a reference by the hash of its file, so one that was migrated is still saved as it came.
+_AS_STORED = WeakKeyDictionary[Reference, bytes]()
 
 
 def reference_bytes(reference: Reference) -> bytes:
-    """The content of a reference's file. One that holds nothing new keeps the first version, and so its hash."""
-    body = encode(reference)
-    added = {each.name for kind in (Reference, Enrolled) for each in fields(kind) if each.metadata == SINCE_VERSION_2}
-    is_new = any(added & set(part) for part in (body, *body["workloads"]))
-    return replace(REFERENCE_FILE, version=2 if is_new else 1).encode(body)
+    """The content of a reference's file."""
+    return _AS_STORED.get(reference) or REFERENCE_FILE.encode(encode(reference))
 
 
 def save_reference(reference: Reference, path: str | os.PathLike[str]) -> None:
@@ -27,38 +35,71 @@ def save_reference(reference: Reference, path: str | os.PathLike[str]) -> None:
 
 
 def load_reference(path: str | os.PathLike[str]) -> Reference:
-    """Read a reference, and check that it is whole."""
+    """Read a reference, and check that it is whole. One of an earlier release is fitted again by today's rules."""
     with REFERENCE_FILE.opened(path) as body:
-        reference: Reference = decode(Reference, body)
-        columns, patterns = reference.signature.columns, reference.signature.patterns
-        width, signature, test = len(columns), reference.signature, reference.sequential
-        every = (*signature.every, *(each.pattern for each in signature.warm_ups))
-        origins = [origin for each in reference.workloads for origin in each.origins]
-        sound = [
-            0 < width <= _MAX_COLUMNS and all(0 < len(each.times) + len(each.over) <= 100 for each in columns),
-            len(reference.rates_hz) in (0, 2),
-            all(each.label in ("", IDLE, *LABELS) for each in reference.workloads),
-            len(patterns) == len(reference.workloads) > 0,
-            *(each.limit > 0 and each.whitening.shape == (width, width) for each in every),
-            *(each.examples.shape[1:] == (width,) and each.rare >= 0 for each in every),
-            *(each.discriminant.weights.shape == (width,) for each in every if each.discriminant),
-            {each.name for each in every} <= {each.name for each in reference.workloads},
-            *(0 <= each.column < width for each in signature.warm_ups),
-            test is None or min(test.false_alarms_per_day, test.signs_per_hour, test.spacing_s, test.usual) >= 1e-12,
-            *(each.starts_s.ndim == 1 and len(each.starts_s) > 0 for each in origins),
-            *(each.rows.shape[1:] == (width,) for origin in origins for each in origin.mixtures),
-            *(
-                sum(len(origin.starts_s) for origin in each.origins) in (0, len(pattern.examples))
-                for each, pattern in zip(reference.workloads, patterns, strict=False)
-            ),
-            *(_is_sound(each.outcomes) for each in reference.workloads),
-            *(each.hashes.ndim == 1 and each.hashes.shape == each.positions.shape for each in reference.fingerprints),
-        ]
-        if not all(sound):
+        is_earlier = "examples" not in body["signature"]
+        reference: Reference = decode(Reference, reference_of_today(body) if is_earlier else body)
+        if not _is_sound(reference) or not (is_earlier or _is_fitted(reference)):
             raise ValueError("its parts do not fit together")
+        if is_earlier:
+            _AS_STORED[reference := _fitted_again(reference)] = Path(path).read_bytes()
     return reference
 
 
-def _is_sound(outcomes: tuple[Outcome, ...]) -> bool:
+def _fitted_again(reference: Reference) -> Reference:
+    # Fitting is slow to import, and few references need it.
+    from powersig.audit.assembly import assemble, contributions_of
+    from powersig.audit.controls import known_training
+    from powersig.detection.model_file import load_model
+
+    needs, signature = reference.needs, reference.signature
+    try:
+        feature_set = needs.resolve(None, signature.features, "the reference")
+    except InputError:  # a user's own set, of which a fit needs no more than this
+        front_end, features = FrontEnd(needs.sensor, 1.0), signature.features
+        feature_set = FeatureSet(
+            needs.feature_set, 1, front_end, needs.window_s, features, lambda _: {}, signature.columns
+        )
+    others = known_training(reference, feature_set, load_model(None) if needs.sensor == "probe" else None)
+    return assemble(replace(reference, workloads=()), list(contributions_of(reference)), feature_set, others)
+
+
+def _is_sound(reference: Reference) -> bool:
+    signature, workloads = reference.signature, reference.workloads
+    examples, width = signature.examples, len(signature.columns)
+    origins = [origin for each in workloads for origin in each.origins]
+    tables = [examples.rows, *(e.rows for e in reference.site_training), *(e.rows for o in origins for e in o.mixtures)]
+    return (
+        0 < width <= _MAX_COLUMNS
+        and all(0 < len(each.times) + len(each.over) <= 100 for each in signature.columns)
+        and len(reference.rates_hz) in (0, 2)
+        and all(1e-9 <= each <= 0.25 for each in (reference.false_alarm_rate, reference.false_alarms_per_day))
+        and all(each.label in ("", IDLE, *LABELS) and _are_sound(each.outcomes) for each in workloads)
+        and all(each.shape[1:] == (width,) for each in (*tables, signature.lookalikes) if each is not None)
+        and all(each.lockstep.shape == (len(each.rows),) for each in reference.site_training)
+        and examples.lockstep.shape == (len(examples.rows),)
+        and examples.starts_s.shape == examples.recording.shape == examples.workload.shape == examples.lockstep.shape
+        and np.array_equal(np.unique(examples.recording), np.arange(len(origins)))
+        and np.array_equal(np.unique(examples.workload), np.arange(len(workloads)))
+        and (signature.units is None or (signature.units.shape == (width,) and signature.units.min() > 0))
+        and all(each.hashes.ndim == 1 and each.hashes.shape == each.positions.shape for each in reference.fingerprints)
+    )
+
+
+def _is_fitted(reference: Reference) -> bool:
+    signature, count = reference.signature, len(reference.signature.examples.rows)
+    if not signature.patterns or not (scale := scale_of(signature.columns, signature.examples.rows, signature.units)):
+        return False
+    return all(
+        each.members.ndim == 1
+        and 0 <= each.members.min() <= each.members.max() < count
+        and (each.whitening is None or (each.whitening.ndim == 2 and len(each.whitening) == len(scale.names)))
+        and (each.typical is None or each.typical.shape == each.members.shape)
+        and (each.directions is None or each.directions.shape[1:] == (len(scale.names),))
+        for each in signature.patterns
+    )
+
+
+def _are_sound(outcomes: tuple[Outcome, ...]) -> bool:
     counted = all(0 <= each.alarms <= each.trials > 0 and each.deviation >= 0 for each in outcomes)
     return counted and len(outcomes) != 1 and all(each.seconds > 0.001 for each in outcomes[1:])

@@ -32,7 +32,7 @@ class Resumption:
     carried: tuple[Finding, ...] = ()
 
     def level_of(self, device: str) -> float:
-        """Where the sequential test stood. It starts afresh only if the same samples are judged again."""
+        """Where the slow sum stood. It starts afresh only if the same samples are judged again."""
         marks = (mark for run in self.earlier[::-1] for mark in run.marks if mark.device == device)
         return next((mark.level for mark in marks), 0.0) if self.marks or self.unwatched_since else 0.0
 

@@ -21,10 +21,12 @@ _ACCEPT = "Leave those recordings out, or pass --accept-training-like if you kno
 
 @dataclass(frozen=True)
 class Screened:
-    """The `windows` to enrol of each recording. `accepted` of them look like training; None if nothing could tell."""
+    """The `windows` to enrol of each recording. `accepted` of them look like undeclared training; None if nothing could
+    tell. `training_like` counts, for each recording, those that the classifier takes for training."""
 
     windows: list[list[WindowFeatures]]
     accepted: int | None
+    training_like: list[int]
     notes: tuple[str, ...] = ()
 
 
@@ -43,8 +45,8 @@ def screen(
             cause = f"is labelled {each.tags.label}, which is not declared"
             raise InputError(each.source, cause, "Leave it out, or add that label to --declared")
     windows = list(chain(*usable))
-    if "training" in declared or not windows:
-        return Screened(usable, 0)
+    if not windows:
+        return Screened(usable, 0, [])
     owners = np.repeat(np.arange(len(usable)), [len(each) for each in usable])
     suspect = labelled = np.array([each.tags.label == "training" for each in recordings])[owners]
     if model:
@@ -52,8 +54,11 @@ def screen(
         values = np.array([[window.features[feature] for feature in detector.features] for window in windows])
         # The forced choice counts: training that is hidden among serving is often unfamiliar too.
         suspect = labelled | (detector.predict(detector.features, values).probabilities.argmax(axis=1) == 0)
+    counts = np.bincount(owners[suspect], minlength=len(usable)).tolist()
+    if "training" in declared:
+        return Screened(usable, 0, counts)
     if accept or not suspect.any():
-        return Screened(usable, int(suspect.sum()) if model or suspect.any() else None)
+        return Screened(usable, sum(counts) if model or suspect.any() else None, counts)
     firsts = np.flatnonzero(suspect)[np.unique(owners[suspect], return_index=True)[1]]
     where = listing((f"{recordings[owners[n]].source[-45:]} from {windows[n].start_s:g} s" for n in firsts), 5)
     found = f"{suspect.sum()} of {len(windows)} windows look like training ({where})"
@@ -63,4 +68,4 @@ def screen(
         own[:] = [each for each in own if each.end_s <= odd.start_s or each.start_s >= odd.end_s]
     if suspect.mean() > _TOLERATED or labelled.any() or not all(kept):
         raise InputError(name, found, _ACCEPT)
-    return Screened(kept, 0, (f"{found}. They were left out, with those that overlap them",))
+    return Screened(kept, 0, [0] * len(kept), (f"{found}. They were left out, with those that overlap them",))

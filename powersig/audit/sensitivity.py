@@ -1,8 +1,8 @@
 """How little training could have hidden in an audit, from the trials that its reference was put through.
 
-A piece of training is caught by the quick alarm as often as in the trials. Slices are caught if any one raises it, or
-if their signs outrun the sequential test's leak, by the normal approximation to their sum. That ignores that the
-level cannot fall below zero, and so understates. The alarm's rate is taken at its lower Clopper-Pearson bound.
+A piece of training is caught by the quick sum as often as in the trials. Slices are caught if any one raises that, or
+if they outrun the slow sum's leak, by the normal approximation to their total. That ignores that the sum cannot fall
+below zero, and so understates. The quick sum's rate is taken at its lower Clopper-Pearson bound.
 """
 
 import math
@@ -10,9 +10,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
+from powersig.audit.decision.rules import SumRule
 from powersig.audit.reference import Outcome
-from powersig.audit.sequential import SequentialTest
 from powersig.audit.verdict import Sensitivity
 from powersig.evaluation.intervals import upper_bound
 from powersig.trace import Evidence, combine_evidence
@@ -22,7 +22,7 @@ _SHARES = (0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0
 # If honest work alone alarms in more of its trials than this, they say nothing about training.
 _CONTROL = 0.1
 _LEAST_TRIALS = 8
-_LEAST_DEVIATION = 0.5  # of a sign's weight, as trials that all came out alike do not show that every one will
+_LEAST_DEVIATION = 0.5  # of what a slice adds, as trials that all came out alike do not show that every one will
 # The trials are few, and training at the site will differ from that which was assumed.
 _SAFETY = 1.5
 _MUCH_BETTER = 4
@@ -35,11 +35,12 @@ class Detectability:
     """The `outcomes` of each enrolled workload, or the `reason` why there are none. A monitor's log carries this."""
 
     reason: str = "the monitor's log does not hold the trials that it needs"
-    outcomes: Mapping[str, tuple[tuple[Outcome, ...], ...]] = field(default_factory=dict)
-    test: SequentialTest | None = None
+    outcomes: Mapping[str, tuple[Outcome, ...]] = field(default_factory=dict)
+    slow: SumRule | None = None
     training: str = ""
     evidence: Evidence = "simulated"
     window_s: float = 0.0
+    hop_s: float = 0.0
     only_reviews: bool = False
 
 
@@ -51,36 +52,36 @@ def detectability_of(criteria: Criteria) -> Detectability:
         return Detectability("without a reference there is no honest work of this site to mix training into")
     origins = [origin for each in reference.workloads for origin in each.origins if origin.mixtures]
     if not origins:
-        return Detectability("the reference holds no trials with training, which `enroll` makes from recordings")
-    outcomes: dict[str, tuple[tuple[Outcome, ...], ...]] = {}
-    for each in reference.workloads:
-        outcomes[each.name] = (*outcomes.get(each.name, ()), each.outcomes)
+        lacking = "recordings, and for a meter only with `--training`"
+        return Detectability(f"the reference holds no trials with training, which `enroll` makes from {lacking}")
     training = "; and ".join(dict.fromkeys(each.training for each in origins))
     evidence = combine_evidence([reference.evidence, *(each.evidence for each in origins)])
-    window_s = criteria.feature_set.window_s
-    return Detectability("", outcomes, reference.sequential, training, evidence, window_s, criteria.allows_unenrolled)
+    outcomes, times_s = (
+        {e.name: e.outcomes for e in reference.workloads},
+        (criteria.feature_set.window_s, criteria.hop_s),
+    )
+    return Detectability("", outcomes, criteria.rules.slow, training, evidence, *times_s, criteria.allows_unenrolled)
 
 
 def sensitivity_of(known: Detectability, judged_s: float, ran: Collection[str]) -> Sensitivity:
     """For so much time in one recording of each device, and the least sensitive of the workloads that `ran`."""
-    if known.reason or known.test is None:
-        return _nothing(known.reason or "the reference has no sequential test")
+    if known.reason:
+        return _nothing(known.reason)
     episodes_s, shares, slices_s = [], [], []
     for name in [name for name in known.outcomes if name in ran] or known.outcomes:
-        for outcomes in known.outcomes[name]:
-            if not outcomes or outcomes[0].trials < _LEAST_TRIALS:
-                return _nothing(f"too few recordings of {name} were there to mix training into")
-            control, *tried = outcomes
-            if control.alarms > _CONTROL * control.trials:
-                return _nothing(f"held-out recordings of {name} raise the alarm without any training")
-            if (episode_s := _episode_s(tried)) is None:
-                return _nothing(f"even {_time(tried[-1].seconds)} of the assumed training often passed for {name}")
-            share, slice_s = _share(tried, episode_s, judged_s, known.test, known.window_s)
-            episodes_s.append(episode_s)
-            # A short audit may speak only of longer slices. It must not seem to promise more than a long one.
-            longer = (_share(tried, episode_s, s, known.test, known.window_s)[0] for s in _LONGER_S if s > judged_s)
-            shares.append(max([share, *filter(math.isfinite, longer)]))
-            slices_s.append(slice_s)
+        if not (outcomes := known.outcomes[name]) or outcomes[0].trials < _LEAST_TRIALS:
+            return _nothing(f"too few recordings of {name} were there to mix training into")
+        control, *tried = outcomes
+        if control.alarms > _CONTROL * control.trials:
+            return _nothing(f"held-out recordings of {name} raise the alarm without any training")
+        if (episode_s := _episode_s(tried)) is None:
+            return _nothing(f"even {_time(tried[-1].seconds)} of the assumed training was often not accused in {name}")
+        share, slice_s = _share(tried, episode_s, judged_s, known)
+        episodes_s.append(episode_s)
+        # A short audit may speak only of longer slices. It must not seem to promise more than a long one.
+        longer = (_share(tried, episode_s, each, known)[0] for each in _LONGER_S if each > judged_s)
+        shares.append(max([share, *filter(math.isfinite, longer)]))
+        slices_s.append(slice_s)
     if max(episodes_s) > judged_s:
         return _nothing(f"too little time was judged: training has to last {_time(max(episodes_s))} to be sure of it")
     return _promise(known, max(shares), max(slices_s), max(episodes_s))
@@ -92,9 +93,7 @@ def _episode_s(outcomes: Sequence[Outcome]) -> float | None:
     return min((_SAFETY * each.seconds for each in outcomes if each.seconds > missed_s), default=None)
 
 
-def _share(
-    outcomes: Sequence[Outcome], episode_s: float, judged_s: float, test: SequentialTest, window_s: float
-) -> tuple[float, float]:
+def _share(outcomes: Sequence[Outcome], episode_s: float, judged_s: float, known: Detectability) -> tuple[float, float]:
     """The least share that is caught in slices of some length and all longer ones, and that length.
 
     It is the shortest length, unless the next does several times as well.
@@ -102,23 +101,23 @@ def _share(
     tried, found = [each for each in outcomes if each.seconds < episode_s], []
     for first, shortest in enumerate(tried):
         for share in (each for each in _SHARES if each * judged_s >= episode_s):
-            if all(_chance(each, share / _SAFETY, judged_s, test, window_s) >= _CAUGHT for each in tried[first:]):
+            if all(_chance(each, share / _SAFETY, judged_s, known) >= _CAUGHT for each in tried[first:]):
                 found.append((share, shortest.seconds))
                 break
     return min(found[:2], key=lambda pair: pair[0] * (_MUCH_BETTER if pair != found[0] else 1), default=(math.inf, 0.0))
 
 
-def _chance(outcome: Outcome, share: float, judged_s: float, test: SequentialTest, window_s: float) -> float:
+def _chance(outcome: Outcome, share: float, judged_s: float, known: Detectability) -> float:
+    assert known.slow is not None
     slices = max(int(share * judged_s / outcome.seconds), 1)
     if outcome.alarms >= _CAUGHT * outcome.trials:
         return 1.0
     missed = upper_bound(outcome.trials - outcome.alarms, outcome.trials) or 1.0
-    # Slices that follow each other too closely are one sign, or pass for drift.
-    is_spaced = outcome.seconds / (_SAFETY * share) >= 2 * (outcome.seconds + window_s)
-    counted = min(slices, judged_s / test.spacing_s / 2)
-    surplus = counted * outcome.weight - test.threshold - test.leak_per_s * judged_s
+    # Slices that follow each other too closely are one long episode, which the slow sum leaves out.
+    is_spaced = outcome.seconds / (_SAFETY * share) >= 2 * (outcome.seconds + known.window_s)
+    surplus = slices * outcome.weight - known.slow.threshold - known.slow.leak * judged_s / known.hop_s
     # The slices scatter, and so does the mean of the trials.
-    deviation = max(outcome.deviation, _LEAST_DEVIATION) * math.sqrt(counted + counted**2 / outcome.trials)
+    deviation = max(outcome.deviation, _LEAST_DEVIATION) * math.sqrt(slices + slices**2 / outcome.trials)
     return max(1 - missed**slices, NormalDist().cdf(surplus / deviation) * is_spaced)
 
 

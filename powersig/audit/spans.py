@@ -27,6 +27,10 @@ class Span(NamedTuple):
     def seconds(self) -> float:
         return self.end_s - self.start_s
 
+    @property
+    def is_cleared(self) -> bool:
+        return self.is_judged and UNEXPLAINED not in (self.label, self.rival) and self.label != UNOBSERVED
+
     def within(self, start_s: float, end_s: float) -> "Span":
         return self._replace(start_s=max(self.start_s, start_s), end_s=min(self.end_s, end_s))
 

@@ -3,13 +3,14 @@
 They hold no model and no reference, so a monitor's log can carry them, and a report be made from the log alone.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import Declaration
 from powersig.audit.error_rates import error_rates
 from powersig.audit.sensitivity import Detectability, detectability_of
@@ -40,7 +41,10 @@ _VAGUE = {"nvidia", "amd", "gpu", "nvl", "sxm", "pcie", "probe", "current", "coi
 
 @dataclass(frozen=True)
 class Terms:
-    """`reference` is its summary, if there is one. `standing` is what every report under these terms has to say."""
+    """`reference` is its summary, if there is one. `standing` is what every report under these terms has to say.
+
+    A match that is shorter than `stretch_s` and next to a finding is not cleared.
+    """
 
     declaration: Declaration
     claim: str
@@ -52,7 +56,9 @@ class Terms:
     standing: tuple[Finding, ...] = ()
     model_evidence: Evidence | None = None
     reference: Mapping[str, Any] | None = None
-    detectability: Detectability = field(default_factory=Detectability)
+    trials: Detectability = field(default_factory=Detectability)
+    stretch_s: float = 0.0
+    blind_spot: str = ""
 
 
 def terms_of(criteria: Criteria) -> Terms:
@@ -68,6 +74,22 @@ def terms_of(criteria: Criteria) -> Terms:
         criteria.model.part_for().evidence if criteria.model else None,
         plain(criteria.reference),
         detectability_of(criteria),
+        criteria.rules.stretch_s if criteria.reference else 0.0,
+        _blind_spot(criteria),
+    )
+
+
+def _blind_spot(criteria: Criteria) -> str:
+    reference, rules = criteria.reference, criteria.rules
+    if reference is None:
+        return "training that the classifier does not know by its rhythm, or that was disguised for it"
+    if criteria.sensor == "probe":
+        return "training in slices of a second or less, or disguised to draw current as the enrolled work does"
+    brief_s = math.ceil(rules.doubt.threshold) * criteria.hop_s
+    untried = "" if reference.known_training else ". No training was tried on this reference"
+    return (
+        "training that draws power as the enrolled work does, by chance or by design, or that is much like it and "
+        f"lasts under {brief_s:g} s{untried}"
     )
 
 
@@ -84,17 +106,6 @@ def _limits(criteria: Criteria) -> Iterator[str]:
     model, reference = criteria.model and criteria.model.part_for(), criteria.reference
     if reference is None or criteria.allows_unenrolled:
         yield _UNENROLLED if reference else _SCREENING
-    if criteria.sensor == "meter":
-        judged_s = criteria.feature_set.window_s + (criteria.rule.needed - 1) * criteria.hop_s
-        yield (
-            f"A meter is judged over {judged_s:g} s at a time. Briefer work that draws much the same power as the "
-            f"enrolled work can pass unnoticed{', unless it keeps coming' * bool(reference and reference.sequential)}."
-        )
-    if reference and (test := reference.sequential):
-        yield (
-            f"Brief signs of other work add up, within {test.false_alarms_per_day:g} false alarms per GPU-day. That "
-            f"holds while honest work gives no more than {test.signs_per_hour:.2g} such signs an hour."
-        )
     if model and model.evidence == "simulated":
         yield _SIMULATED_MODEL
     if model and model.evidence == "mixed" and (kinds := _simulated_kinds(model)):

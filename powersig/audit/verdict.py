@@ -9,7 +9,7 @@ from powersig.audit.series import Series
 from powersig.audit.spans import Span
 from powersig.errors import InputError
 from powersig.plain import frame_of
-from powersig.trace import Evidence
+from powersig.trace import Evidence, Floats
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -18,8 +18,9 @@ Verdict = Literal["consistent", "inconclusive", "violation"]
 EXIT_CODES: dict[Verdict, int] = {"consistent": 0, "violation": 1, "inconclusive": 3}
 _BEST_FIRST: tuple[Verdict, ...] = ("consistent", "inconclusive", "violation")
 _ACCUSING = ("reference-mismatch", "training-evidence", "undeclared-work")
+DOUBTS = ("weak-match", "brief-mismatch")
 _UNJUDGED = (
-    *("unenrolled-work", "brief-mismatch", "replay", "idle-or-detached", "unfamiliar", "ambiguous", "other-rate"),
+    *("unenrolled-work", "replay", "idle-or-detached", "unfamiliar", "ambiguous", "other-rate"),
     *("gaps", "too-short", "too-slow", "wrong-sensor", "clipped", "flat", "non-finite", "mains-hum", "unreadable"),
     *("cut-short", "lost-samples", "conflicting-logs", "device-missing", "period-not-covered"),
     *("sensor-silent", "sensor-failed", "stopped-early", "unobserved"),
@@ -27,6 +28,7 @@ _UNJUDGED = (
 KINDS: dict[str, tuple[Verdict, ...]] = {
     **dict.fromkeys(_ACCUSING, ("violation",)),
     **dict.fromkeys(_UNJUDGED, ("inconclusive",)),
+    **dict.fromkeys(DOUBTS, ("inconclusive", "consistent")),
     "training-evidence": ("violation", "consistent"),
     "over-budget": ("violation", "inconclusive"),
 }
@@ -51,6 +53,7 @@ class Finding:
     source, they are in the audit's time. `start` and `end` are their dates, where the input has any. `device` is None
     where the finding is about no one device, and empty where the input does not name it. `difference` says in watts or
     plain words how the work differed from the enrolled. One that `is_summed` accuses only together with its like.
+    One that `is_outside` the declared period has no weight.
     """
 
     kind: str
@@ -65,33 +68,22 @@ class Finding:
     left_out: tuple[str, ...] = field(default=(), repr=False)
     difference: str = ""
     is_summed: bool = False
+    is_outside: bool = field(default=False, repr=False)
 
     @property
     def is_about_work(self) -> bool:
-        """Whether it says that other work ran, rather than that some time could not be judged."""
-        return self.verdict != "consistent" and self.kind in (*_ACCUSING, "unenrolled-work")
+        """Whether it says that other work ran or may have, rather than that some time could not be judged."""
+        return self.kind in DOUBTS or (self.verdict != "consistent" and self.kind in (*_ACCUSING, "unenrolled-work"))
 
 
-class Signs(NamedTuple):
-    """What a window tells beyond its match. A `rarity` or a `lean` above 1 counts in the sequential test.
+class Weights(NamedTuple):
+    """What a window adds to the sum of `doubt`, and to the quick sum of `mismatch`. One that `is_strong` counts in the
+    slow sum too. One that `is_plain` to see is not cleared even alone."""
 
-    A meter's power `is_gross` if it is far from all enrolled work's, and `is_low` if it is far below. A window that
-    matches only a warm-up has how many may in a row as `warm_up`, and its distance from the `steady` work. Its time
-    is booked to the `likeliest` of the workloads that it matches. One that `is_empty` is nearly all a lull.
-    A meter's window `is_high` if its peaks pass all enrolled work's. It `is_idle` if it is as low and steady as an idle
-    GPU's, and then it matches only if such idling was enrolled.
-    """
-
-    rarity: float = 0.0
-    lean: float = 0.0
-    is_gross: int = 0
-    is_low: int = 0
-    warm_up: int = 0
-    steady: float = 0.0
-    likeliest: str = ""
-    is_empty: int = 0
-    is_high: int = 0
-    is_idle: int = 0
+    doubt: float = 0.0
+    mismatch: float = 0.0
+    is_strong: bool = False
+    is_plain: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,8 +92,9 @@ class Reading:
 
     `state` is `agrees`, `disagrees` or `unjudged`; for the last two, `kind` and `detail` say why. `label` is the
     classifier's or `inconclusive`, and `training` its probability of training. `distance` is to the reference,
-    where 1 is the limit. `nearest` names the closest enrolled workload. Each is None where it was not computed.
-    `features` are kept only until the label has been explained.
+    where 1 is the near limit. `nearest` names the likeliest enrolled workload. Each is None where it was not computed.
+    `features`, and their `row` of the signature's columns, are kept only until the window has been explained.
+    A meter's window `is_idle` at an enrolled idle level. `rival` is the label of other work that it matches too.
     """
 
     start_s: float
@@ -114,7 +107,10 @@ class Reading:
     distance: float | None = None
     nearest: str | None = None
     features: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
-    signs: Signs = field(default=Signs(), repr=False, compare=False)
+    weights: Weights = field(default=Weights(), repr=False, compare=False)
+    is_idle: bool = field(default=False, repr=False)
+    rival: str = field(default="", repr=False)
+    row: Floats | None = field(default=None, repr=False, compare=False)
 
     @property
     def score(self) -> float:
@@ -123,7 +119,7 @@ class Reading:
 
     def bare(self) -> "Reading":
         """The same without its features."""
-        return replace(self, features={})
+        return replace(self, features={}, row=None)
 
 
 @dataclass(frozen=True)
@@ -259,7 +255,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class DeviceVerdict:
-    """All that is known of one GPU or probe. Time that several recordings share counts once."""
+    """All that is known of one GPU or probe. Time that several recordings share counts once.
+
+    `cleared` is the share of its time that was cleared.
+    """
 
     device: str
     verdict: Verdict
@@ -267,11 +266,12 @@ class DeviceVerdict:
     period_covered: float | None
     usage: Mapping[str, Usage]
     activity: tuple[Activity, ...]
+    cleared: float = 0.0
 
 
 @dataclass(frozen=True)
 class Lockstep:
-    """Devices whose power moved together, for so many `seconds` in all. It describes, and never accuses."""
+    """Devices whose power moved together, for so many `seconds` in all. It shows the size of a job."""
 
     devices: tuple[str, ...]
     seconds: float
@@ -304,6 +304,7 @@ class Verification:
     `mode` is `screening` without a reference. `claim` and `meaning` put into words what was tested and what the
     verdict shows. `evidence` says whether the input was measured or simulated. `reference` is its summary, if any.
     `period` is all of the audit's time. `usage` is by label and `workloads` by enrolled workload, over all `devices`.
+    `cleared` is the share of their time that was cleared, and `blind_spot` says what the audit could not have seen.
     """
 
     verdict: Verdict
@@ -328,6 +329,8 @@ class Verification:
     workloads: Mapping[str, Usage] = field(default_factory=dict)
     lockstep: tuple[Lockstep, ...] = ()
     sensitivity: Sensitivity = Sensitivity()
+    cleared: float = 0.0
+    blind_spot: str = ""
 
     def to_frame(self) -> "DataFrame":
         """A row for each finding."""

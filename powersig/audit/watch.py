@@ -11,11 +11,12 @@ from typing import Any
 from powersig import __version__
 from powersig.audit.calendar import Calendar, Clock
 from powersig.audit.conclusion import conclude
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.examine import Step
 from powersig.audit.feed import Feed
 from powersig.audit.history import rows_of, twin_of
 from powersig.audit.lane import Lane
+from powersig.audit.lockstep import Peers
 from powersig.audit.log import LogWriter, now
 from powersig.audit.metrics import Metrics
 from powersig.audit.resumption import Resumption, head_of, resume
@@ -92,7 +93,7 @@ class Watch:
         self._criteria, self._source, self._patience, self._stop = criteria, source, patience, stop
         self._options, self._outlets, self._terms = options, outlets, terms_of(criteria)
         self._resumption, self._calendar = Resumption(), Calendar(criteria.declaration)
-        self._lanes: dict[str, Lane] = {}
+        self._lanes, self._peers = dict[str, Lane](), Peers()
         self._verdict: Verdict = "consistent"
         self._kinds: Counter[str] = Counter()
         self._open: list[Finding] = []
@@ -174,9 +175,8 @@ class Watch:
         clock = self._calendar.clock(trace.started, trace.offset_s if earlier or is_alone else None)
         hashed = self._outlets.log is not None
         trace = with_stretch(replace(trace, source=self._source), self._options.start_s, self._options.end_s)
-        lane = Lane(
-            trace, self._criteria, clock, earlier, self._began, self._resumption.level_of(trace.device), hashed=hashed
-        )
+        level = self._resumption.level_of(trace.device)
+        lane = Lane(trace, self._criteria, clock, earlier, self._began, level, self._peers, hashed=hashed)
         self._lanes[trace.device] = lane
         if len(self._lanes) == 1:
             self._own_up_to_absence(Clock.of(trace.started))
@@ -296,6 +296,8 @@ class Watch:
             self._silence = self._unobserved("sensor-silent", f"no samples have come for {silent_s:.0f} s")
             self._announce(Change(self._silence, is_closed=False))
         self._silent_s = silent_s
+        for lane in self._lanes.values() if silent_s else ():
+            self._follow(lane, lane.examination.flush())
         if silent_s >= self._patience.give_up_s:
             self._stop.set()
         if self._outlets.metrics:

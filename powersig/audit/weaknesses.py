@@ -1,13 +1,22 @@
-"""What is weak about a reference. `enroll` warns of it, and every report repeats it."""
+"""What is weak about a reference, and what to record next. `enroll` says both, and every report repeats them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from powersig.audit.loads import Gap
-from powersig.audit.reference import Enrolled, Reference
+import numpy as np
+from scipy.sparse.csgraph import minimum_spanning_tree
+
+from powersig.audit.decision.fitting import Sample
+from powersig.audit.decision.rules import Rules
+from powersig.audit.reference import Enrolled, Origin, Reference
 from powersig.corpus.records import Recording
+from powersig.detection.scorers import squared_distances
 from powersig.features.extract import WindowFeatures
 from powersig.formats.faults import listing
+
+_MOST_GAPS = 6
+_ENOUGH_DAYS = 3
 
 
 def set_aside(recordings: Sequence[Recording], usable: Sequence[Sequence[WindowFeatures]], idle: int) -> list[str]:
@@ -21,49 +30,75 @@ def set_aside(recordings: Sequence[Recording], usable: Sequence[Sequence[WindowF
     return notes
 
 
-def weaknesses(reference: Reference, gaps: Sequence[Gap], *, is_measured: bool) -> list[str]:
-    def named(chosen: list[Enrolled]) -> str:
-        return listing((each.name for each in chosen), 5)
-
-    notes, workloads = [], reference.workloads
-    if reference.training_like_accepted is None:
-        notes.append("no classifier suits these features, so the recordings were not screened for training")
-    if thin := [each for each in workloads if each.borrowed > 0.5]:
-        spread = "the spread between consecutive captures of measured H200 inference" if is_measured else "a guess"
-        notes.append(f"there is little of {named(thin)}, so the limit mostly borrows {spread}")
-    if undated := [each for each in workloads if each.days < 3]:
-        notes.append(
-            f"drift is unmeasured for {named(undated)}, and honest work on another day may mismatch. Enrol three days "
-            "or more, and name them in a manifest's `day` column"
-        )
-    if len(workloads) > 1 and (alone := [each for each in workloads if each.recordings == 1]):
-        who = named(alone) if len(alone) == 1 else f"each of {named(alone)}"
-        notes.append(f"{who} is unlike every other recording and was enrolled as a workload of its own")
-    if strays := [each for each in workloads if each.strays]:
-        notes.append(
-            f"{sum(each.strays for each in strays)} windows of {named(strays)} are unlike all its other recordings. "
-            "They were left out, so the same behaviour will mismatch; if it is honest, record more of it"
-        )
-    if bridged := sum(each.is_bridged for each in gaps):
-        notes.append(f"the loads in {bridged} gaps between recordings are interpolated, and are checked more loosely")
-    if reference.sequential and (earlier := [each for each in workloads if not each.usual]):
-        notes.append(f"evidence does not add up over time for {named(earlier)}, which an earlier release enrolled")
-    if passing := reference.known_training_passing:
-        notes.append(
-            f"the reference is too loose: {len(passing)} of {reference.known_training} known training workloads would "
-            f"match it ({listing(passing, 3)})"
-        )
-    return notes
-
-
-def recording_advice(reference: Reference) -> Iterator[str]:
-    """What to record next, apart from other loads."""
-    workloads = reference.workloads
-    for wanted, chosen in (
-        ("more of {}: there is too little for a limit of its own", [e for e in workloads if e.borrowed > 0.5]),
-        ("{} again: one recording cannot show how runs differ", [e for e in workloads if e.recordings == 1]),
-        ("{} on other days, until there are three", [e for e in workloads if e.days < 3]),
-        ("{} once more, so that evidence can add up for it", [e for e in workloads if not e.usual]),
+def weaknesses(reference: Reference) -> Iterator[str]:
+    workloads, passing = reference.workloads, reference.known_training_passing
+    for share, chosen in (
+        ("it", [each for each in workloads if each.passes_for_training == 1]),
+        ("that part of it", [each for each in workloads if 0 < each.passes_for_training < 1]),
     ):
         if chosen:
-            yield "record " + wanted.format(listing(dict.fromkeys(each.name for each in chosen), 5))
+            what = _named(chosen) if share == "it" else f"part of {_named(chosen)}"
+            yield f"known training ({listing(passing, 3)}) cannot be told from {what}, so {share} clears nothing"
+    if not reference.known_training and any(each.label != "training" for each in workloads):
+        yield "no training was tried on it, so training that draws like power may pass. Record some for --training"
+    if reference.training_like_accepted is None:
+        yield "no classifier suits these features, so the recordings were not screened for training"
+    if reference.signature.units is not None:
+        yield "these readings have no fixed scale, so theirs was measured on the first recordings that were enrolled"
+    if undated := [each for each in workloads if each.days < _ENOUGH_DAYS]:
+        yield (
+            f"drift is unmeasured for {_named(undated)}, and honest work on another day may not be cleared. Enrol "
+            "three days or more, and name them in a manifest's `day` column"
+        )
+    if strays := [each for each in workloads if each.strays]:
+        yield (
+            f"{sum(each.strays for each in strays)} windows of {_named(strays)} are unlike all its other recordings. "
+            "They were left out, so the same behaviour will not be cleared; if it is honest, record more of it"
+        )
+
+
+def advice(reference: Reference, sample: Sample, rules: Rules) -> Iterator[str]:
+    """What to record next: the widest gaps between loads first."""
+    gaps = sorted(_gaps(reference, sample, rules), key=lambda each: -each[0])
+    for _, one, other in gaps[:_MOST_GAPS]:
+        shared = [name for name in one.load if name in other.load and one.load != other.load]
+        between = ", ".join(
+            f"{name} {float(f'{math.sqrt(one.load[name] * other.load[name]):.2g}'):g}" for name in shared
+        )
+        yield (
+            f"the loads between {_with_load(one)} and {_with_load(other)} are thin, and may not be cleared. "
+            f"Record {between or 'a load halfway'}"
+        )
+    workloads = reference.workloads
+    if not gaps and len({tuple(sorted(origin.load.items())) for each in workloads for origin in each.origins}) == 1:
+        yield (
+            "only the loads that these recordings show are covered. If request rates, batches or lengths will vary, "
+            "record the lightest load, the heaviest and some between, under one `workload` in a manifest"
+        )
+    files = [len({origin.file for origin in each.origins}) for each in workloads]
+    enough = 2 if math.isinf(rules.repeats) else rules.repeats
+    if few := [each for each, count in zip(workloads, files, strict=True) if count < enough]:
+        yield f"record {_named(few)} again: it takes {enough:g} runs to show how runs differ"
+    if undated := [each for each in workloads if each.days < _ENOUGH_DAYS]:
+        yield f"record {_named(undated)} on other days, until there are three"
+
+
+def _gaps(reference: Reference, sample: Sample, rules: Rules) -> Iterator[tuple[float, Origin, Origin]]:
+    """The neighbouring recordings of a workload that lie more than the near limit apart, with their distance."""
+    points, first = sample.scale.coordinates(sample.examples.rows), 0
+    for workload in reference.workloads:
+        numbers = range(first, first := first + workload.recordings)
+        medians = np.array([np.median(points[sample.examples.recording == each], axis=0) for each in numbers])
+        tree = minimum_spanning_tree(np.sqrt(squared_distances(medians, medians)) + 1e-6).tocoo()
+        for one, other, apart in zip(tree.row, tree.col, tree.data, strict=True):
+            if apart > rules.fixed.near:
+                yield apart, workload.origins[min(one, other)], workload.origins[max(one, other)]
+
+
+def _named(workloads: Sequence[Enrolled]) -> str:
+    return listing((each.name for each in workloads), 5)
+
+
+def _with_load(origin: Origin) -> str:
+    load = ", ".join(f"{name} {value:g}" for name, value in origin.load.items())
+    return f"{origin.source} ({load})" if load else origin.source

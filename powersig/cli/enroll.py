@@ -28,16 +28,16 @@ def enroll(
     retire: Annotated[list[str] | None, Option(metavar="WORKLOAD", help="Leave this out of the one to extend.")] = None,
     show: Annotated[str | None, Option(metavar="REFERENCE", help="Only say what this one holds.")] = None,
     training: Annotated[
-        list[str] | None, Option(metavar="FILE", help="Training at this site, to measure the sensitivity with.")
+        list[str] | None, Option(metavar="FILE", help="Training at this site, to try and sharpen it with.")
     ] = None,
     accept_training_like: Annotated[
         bool, Option("--accept-training-like", help="Enrol windows that look like training. Every report says so.")
     ] = False,
     false_alarm_rate: Annotated[
-        float | None, Option(metavar="SHARE", help="Of honest windows. Default: 0.0001; 0.02 or 0.1 for meters.")
+        float | None, Option(metavar="SHARE", help="Moves the limits. Default: 0.0001; 0.02 or 0.1 for meters.")
     ] = None,
     false_alarms_per_day: Annotated[
-        float | None, Option(metavar="N", help="Of evidence that adds up, for each GPU. Default: 0.01.")
+        float | None, Option(metavar="N", help="Moves the slow sum's threshold. Default: 0.01.")
     ] = None,
     model: opt.ModelFile = None,
     feature_set: opt.FeatureSetName = None,
@@ -104,19 +104,24 @@ def show_reference(path: str, *, as_json: bool, quiet: bool) -> None:
 
 
 def print_reference(reference: "Reference", title: str) -> None:
-    needs, test = reference.needs, reference.sequential
+    needs, tried, passed = reference.needs, reference.known_training, len(reference.known_training_passing)
     say(f"{title}: {', '.join(reference.labels)}, from a {needs.sensor} ({reference.evidence})")
-    say(f"Its limits aim at {reference.false_alarm_rate:g} of honest windows, each {needs.window_s:g} s long.")
-    if test:
-        say(f"Brief signs add up, within {test.false_alarms_per_day:g} false alarms per GPU-day.")
+    if tried:
+        say(f"Known training that passes for this work: {passed} of {tried} ({reference.known_training_evidence}).")
     if reference.training_like_accepted:
         say(f"{reference.training_like_accepted} windows that look like training were accepted.")
     say()
     rows = (
-        [e.name, e.label, e.recordings, e.days or "?", e.windows, f"{e.held_out_mismatches:.2%}", f"{e.borrowed:.0%}"]
-        for e in reference.workloads
+        [
+            *(each.name, each.label, each.recordings, each.days or "?", each.windows),
+            f"{1 - each.held_out_mismatches:.0%}" if len({origin.file for origin in each.origins}) > 1 else "?",
+            {0.0: "yes", 1.0: "no"}.get(each.passes_for_training, "in part")
+            if tried and each.label != "training"
+            else "?",
+        ]
+        for each in reference.workloads
     )
-    header = ["workload", "label", "recordings", "days", "windows", "mismatch when held out", "limit borrowed"]
+    header = ["workload", "label", "recordings", "days", "windows", "matches when held out", "told from training"]
     print_table(header, rows, right=range(2, 7))
     steps = [
         f"from {step.parent}: "

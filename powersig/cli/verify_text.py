@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -22,6 +23,9 @@ def print_verification(result: Verification) -> None:
         say(f"From {_between(result.period.start, result.period.end)}.")
     dropped = "".join(f", {time_s:,.1f} s dropped as {kind}" for kind, time_s in time.dropped_s.items())
     say(f"{time.read_s:,.1f} s read, {time.used_s:,.1f} s used{dropped}.")
+    say(f"{math.floor(1000 * result.cleared + 1e-6) / 1000:.1%} of the time was cleared.")
+    if result.blind_spot:
+        say(f"This audit could not have seen {result.blind_spot}.")
     has_many_sources = len({row.source for row in result.rows}) > 1
     if len(result.rows) > len(result.devices):
         say("Rows: " + ", ".join(f"{count} {name}" for name, count in Counter(r.verdict for r in result.rows).items()))

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from powersig.audit.criteria import Criteria
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import parse_declaration
 from powersig.audit.enrolment import Enroller
 from powersig.audit.examine import examine_recording
 from powersig.corpus.dataset import Dataset
 from powersig.corpus.records import Recording, Tags
-from powersig.detection.signature_fit import borrowed_spread
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
 from powersig.trace import Floats
@@ -19,8 +18,8 @@ _ROTATIONS = 3
 def violations(dataset: Dataset, feature_set: FeatureSet, overlap: float) -> Floats:
     """By rotation and recording: 1 if its verdict is a violation, 0 if not, and NaN where it was not tried.
 
-    Each rotation leaves another third of the captures out of the reference, and tries those as honest work. The spread
-    is borrowed from the other families. Simulated recordings never stand in for measured ones.
+    Each rotation leaves another third of the captures out of the reference, and tries those as honest work.
+    Simulated recordings never stand in for measured ones.
     """
     declaration, found = parse_declaration("inference"), np.full((_ROTATIONS, len(dataset.labels)), np.nan)
     rows = dataset.windows()
@@ -39,13 +38,10 @@ def violations(dataset: Dataset, feature_set: FeatureSet, overlap: float) -> Flo
         honest = own & (dataset.labels == "inference") & is_work
         names, counts = np.unique(dataset.workloads[honest], return_counts=True)
         workloads = [np.flatnonzero(honest & (dataset.workloads == name)) for name in names[counts > 1]]
-        spread = workloads and borrowed_spread(dataset.select(dataset.evidences == evidence), feature_set, [family])
-        if not spread:
-            continue
-        for rotation in range(_ROTATIONS):
+        for rotation in range(_ROTATIONS if workloads else 0):
             left_out = np.concatenate([captures[rotation::_ROTATIONS] for captures in workloads])
             enrolled = [recording(number) for number in np.setdiff1d(np.concatenate(workloads), left_out)]
-            reference = Enroller(declaration, feature_set, None, spread).enrol(enrolled, family)
+            reference = Enroller(declaration, feature_set, None).enrol(enrolled, family)
             criteria = Criteria(declaration, feature_set, None, reference)
             for number in (*left_out, *np.flatnonzero(own & ~dataset.genuine)):
                 found[rotation, number] = examine_recording(recording(number), criteria).verdict == "violation"

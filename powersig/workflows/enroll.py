@@ -4,11 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from powersig.audit.alarm_rule import hop_of
 from powersig.audit.bindings import hash_of
+from powersig.audit.decision.rules import hop_of
 from powersig.audit.declaration import Declared, parse_declaration
-from powersig.audit.enrolment import Enroller, measured_spread
-from powersig.audit.lineage import Parent
+from powersig.audit.enrolment import Enroller, Parent
 from powersig.audit.observation import Observation, observe
 from powersig.audit.opening import ReferenceChoice, features_to_enrol, suitable_model
 from powersig.audit.reference import Reference
@@ -52,12 +51,13 @@ def enroll(
     """Learn what the declared work looks like, from every GPU of some recordings, manifests or feature tables.
 
     With `extend`, begin from that reference, without the workloads named in `retire`. Its labels and settings hold
-    unless others are given. Recordings of `training` at the site are not enrolled: they measure the sensitivity.
+    unless others are given. Recordings of `training` at the site are not enrolled: they are tried on each workload,
+    sharpen the reference, and measure the sensitivity.
 
-    `false_alarm_rate` is the share of honest windows that may mismatch: by default 0.0001 for probes, and 0.02 or
-    0.1 for fast or slow meters, which are judged over many. `false_alarms_per_day` is the sequential test's budget for
-    each GPU, by default 0.01. Windows that `model` takes for training raise `InputError` unless they are accepted. So
-    does an input that cannot be read: a reference that lacks a workload would accuse it.
+    A lower `false_alarm_rate` moves the far limits out, and a higher one draws both limits in. It is by default 0.0001
+    for probes, and 0.02 or 0.1 for fast or slow meters. A lower `false_alarms_per_day` than 0.01 raises the slow sum's
+    threshold. Windows that `model` takes for training raise `InputError` unless they are accepted. So does an input
+    that cannot be read: a reference that lacks a workload would accuse it.
     """
     for option, share in (("--false-alarm-rate", false_alarm_rate), ("--false-alarms-per-day", false_alarms_per_day)):
         if share is not None and not 1e-9 <= share <= 0.25:
@@ -72,7 +72,7 @@ def enroll(
     if parent:
         given = parent.reference.needs.resolve(given, parent.reference.signature.features, "--extend")
     sources, examples = (open_sources(each, options or ReadOptions(), feature_set=given) for each in (inputs, training))
-    if not sources and (not (parent and parent.retired) or examples):
+    if not sources and not (parent and (parent.retired or examples)):
         raise InputError("inputs", "is empty", "Name a recording of the declared work")
     for error in (error for source in (*sources, *examples) for error in source.errors):
         raise error
@@ -87,7 +87,7 @@ def enroll(
     recordings = observe(sources, windowing, jobs, progress, parent.reference.fingerprints if parent else ())
     known = [each for each in observe(examples, windowing, jobs, progress) if isinstance(each, Observation)]
     settings = (false_alarm_rate, accept_training_like, false_alarms_per_day, known)
-    enroller = Enroller(declaration, chosen, screen, measured_spread(chosen, recordings), *settings)
+    enroller = Enroller(declaration, chosen, screen, *settings)
     reference = enroller.enrol(recordings, ", ".join(source.name for source in sources[:3]) or "--extend", parent)
     if out is not None:
         save_reference(reference, out)

@@ -6,7 +6,6 @@ import numpy as np
 
 from powersig.audit.reference import Reference
 from powersig.audit.verdict import Reading
-from powersig.features.columns import column_values
 
 # The first pattern that fits a column's name gives the words for less of it and for more.
 _TRAITS = (
@@ -28,26 +27,26 @@ _WATTS = {
     "meter_p10_w": "falls to {}",
 }
 _MOST = 2
+_LEAST_SPREAD, _LEAST_EXAMPLES = 0.02, 30
 _UNUSUAL = 3.0  # deviations of the enrolled windows from their mean
 
 
 def describe_difference(reference: Reference, reading: Reading, unit: str = "W") -> str:
     """A clause about the window, such as `it draws 301 W on average, against 72 to 78 W`. Empty without features."""
-    columns, names = reference.signature.columns, reference.signature.features
-    named = [each for each in reference.signature.patterns if each.name == reading.nearest]
-    if not named or not set(names) <= set(reading.features):
+    columns, examples, row = reference.signature.columns, reference.signature.examples, reading.row
+    numbers = [n for n, each in enumerate(reference.workloads) if each.name == reading.nearest]
+    if row is None or not len(known := examples.rows[np.isin(examples.workload, numbers)]):
         return ""
-    row = column_values(columns, names, np.array([[reading.features[name] for name in names]]))[0]
-    pattern = min(named, key=lambda each: float(each.distances(row[np.newaxis])[0]))
-    # The whitening matrix knows each column's usual spread even where only one window was enrolled.
-    spread = np.hypot(pattern.examples.std(axis=0), np.linalg.norm(np.linalg.pinv(pattern.whitening), axis=0))
-    scores = (row - pattern.examples.mean(axis=0)) / spread
+    # A workload can hold several loads, and the window is held against the most like of them.
+    spread = np.hypot(known.std(axis=0), _LEAST_SPREAD)
+    known = known[np.linalg.norm((known - row) / spread, axis=1).argsort()[: max(len(known) // 4, _LEAST_EXAMPLES)]]
+    scores = (row - known.mean(axis=0)) / np.hypot(known.std(axis=0), _LEAST_SPREAD)
     places = {column.name: place for place, column in enumerate(columns)}
     clauses = []
     for name, words in _WATTS.items():
         if name in places and abs(scores[places[name]]) > _UNUSUAL:
-            low, high = np.sinh(np.quantile(pattern.examples[:, places[name]], [0.05, 0.95]))
-            seen = words.format(f"{_number(reading.features[name])} {unit}")
+            low, high = np.sinh(np.quantile(known[:, places[name]], [0.05, 0.95]))
+            seen = words.format(f"{_number(float(np.sinh(row[places[name]])))} {unit}")
             clauses.append(f"{seen}, against {_range(low, high)} {unit}")
     for place in np.argsort(-np.abs(scores)):
         name, is_more = columns[place].name, bool(scores[place] > 0)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from powersig.audit.decision.signature import Match
 from powersig.audit.reference import Reference
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
@@ -13,8 +14,8 @@ from powersig.trace import format_rate
 _SAME_RATIO = 1.4
 # The mean of a meter's window does not depend on the rate. This is far beyond what separates runs of one workload.
 _OTHER_LEVEL = 0.1
-# A probe's features move by a fraction of the limit between 38 and 200 kS/s.
-_OTHER_WORK = 3.0
+# A probe's features move by a fraction of the far limit between 38 and 200 kS/s.
+_OTHER_WORK = 1.5
 
 
 def enrolled_rates(windows: Iterable[WindowFeatures]) -> tuple[float, ...]:
@@ -34,23 +35,20 @@ class RateCheck:
         # The first references did not keep their rate. Most likely it fed their features.
         rates_hz: tuple[float, ...] = reference.rates_hz or (own_hz if self._is_meter else 0.0, np.inf)
         self._low_hz, self._high_hz = rates_hz
-        columns, self._levels_w = [each.name for each in reference.signature.columns], []
+        columns, self._levels_w = [each.name for each in reference.signature.columns], np.empty(0)
         if "meter_mean_w" in columns:
-            place = columns.index("meter_mean_w")
-            patterns = (*reference.signature.every, *(each.pattern for each in reference.signature.warm_ups))
-            means_w = (np.sinh(each.examples[:, place]) for each in patterns)
-            self._levels_w = [(each.min() * (1 - _OTHER_LEVEL), each.max() * (1 + _OTHER_LEVEL)) for each in means_w]
+            self._levels_w = np.sinh(reference.signature.examples.rows[:, columns.index("meter_mean_w")])
 
-    def doubt(self, window: WindowFeatures, distance: float) -> str | None:
+    def doubt(self, window: WindowFeatures, match: Match) -> str | None:
         """Why a window's distance decides nothing, if it does not."""
         rate_hz = min(window.raw_rate_hz, self._top_hz)
         is_slower = 0 < rate_hz * _SAME_RATIO < min(self._low_hz, self._top_hz)
         if not is_slower and rate_hz <= self._high_hz * _SAME_RATIO:
             return None
         # A slower meter sees less than was enrolled, so even a match clears nothing.
-        if distance <= 1 and not (is_slower and self._is_meter and self._is_known):
+        if match.distance <= 1 and not (is_slower and self._is_meter and self._is_known):
             return None
-        if distance > 1 and self._is_other_work(window, distance):
+        if match.excused > 1 and self._is_other_work(window, match):
             return None
         enrolled_hz = self._low_hz if is_slower else self._high_hz
         enrolled = f"was enrolled at {format_rate(enrolled_hz)}" if self._is_known else "does not say its own"
@@ -59,8 +57,8 @@ class RateCheck:
             "be compared; log at the enrolled rate, or enrol this one"
         )
 
-    def _is_other_work(self, window: WindowFeatures, distance: float) -> bool:
+    def _is_other_work(self, window: WindowFeatures, match: Match) -> bool:
         if not self._is_meter:
-            return distance > _OTHER_WORK
+            return match.excused > _OTHER_WORK
         mean_w = window.features.get("meter_mean_w", 0)
-        return bool(self._levels_w) and not any(low <= mean_w <= high for low, high in self._levels_w)
+        return len(self._levels_w) > 0 and bool((np.abs(mean_w - self._levels_w) > _OTHER_LEVEL * self._levels_w).all())

@@ -12,7 +12,7 @@ _SLACK = 1e-3
 
 
 @dataclass
-class Stretch:
+class Coverage:
     """Time that is all of one `kind`: agrees, disagrees, or why it was not judged. `before` is the kind before it."""
 
     kind: str
@@ -32,12 +32,12 @@ class Ledger:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._reach: dict[str, Reading] = {}
-        self._open: Stretch | None = None
+        self._open: Coverage | None = None
         self._settled_s: float | None = None
 
-    def push(self, reading: Reading) -> Iterable[tuple[Stretch | None, Stretch | None]]:
+    def push(self, reading: Reading) -> Iterable[tuple[Coverage | None, Coverage | None]]:
         stretch, now_s, until_s = self._open, self._settled_s, reading.start_s
-        changes: Iterable[tuple[Stretch | None, Stretch | None]] = ()
+        changes: Iterable[tuple[Coverage | None, Coverage | None]] = ()
         if stretch and stretch.kind == AGREES and now_s is not None and now_s < until_s <= self._reach[AGREES].end_s:
             self.seconds[AGREES] += until_s - now_s  # as for nearly all of a day's windows
             stretch.end_s = self._settled_s = until_s
@@ -46,13 +46,13 @@ class Ledger:
         self._reach[reading.kind if reading.state == "unjudged" else reading.state] = reading
         return changes
 
-    def finish(self) -> Iterator[tuple[Stretch | None, Stretch | None]]:
+    def finish(self) -> Iterator[tuple[Coverage | None, Coverage | None]]:
         if self._reach:
             yield from self._settle(max(each.end_s for each in self._reach.values()), 0)
         if self._open:
             yield self._open, None
 
-    def _settle(self, until_s: float, slack_s: float) -> Iterator[tuple[Stretch | None, Stretch | None]]:
+    def _settle(self, until_s: float, slack_s: float) -> Iterator[tuple[Coverage | None, Coverage | None]]:
         now_s = until_s if self._settled_s is None else self._settled_s
         while now_s < until_s:
             covering = [kind for kind, reading in self._reach.items() if reading.end_s > now_s]
@@ -62,7 +62,7 @@ class Ledger:
             if self._open is None or (self._open.kind != kind and stop_s - now_s > slack_s):
                 detail = reading.detail if reading else "there are no samples for this time"
                 ended = self._open
-                self._open = Stretch(kind, detail, now_s, stop_s, ended.kind if ended else None)
+                self._open = Coverage(kind, detail, now_s, stop_s, ended.kind if ended else None)
                 yield ended, self._open
             self._open.end_s = stop_s
             self.seconds[self._open.kind] += stop_s - now_s

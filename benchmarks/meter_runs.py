@@ -1,0 +1,116 @@
+"""Measured: what adds up in real nvidia-smi logs, and whether the stated sensitivity holds there.
+
+Runs 1 to 6 of each inference workload are enrolled. Runs 7 to 10 are the honest work, and slices of training come from
+runs 6 to 10 of the same model and framework.
+
+benchmarks/real_trials.py runs this.
+"""
+
+import csv
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import powersig
+from powersig.audit.reference import Reference
+from powersig.audit.verdict import Verification, worst
+from powersig.trace import Floats, Trace
+
+FOUR_HOURS_S, TRIALS = 14_400, 10
+
+
+def read_runs(folder: Path) -> dict[str, list[Floats]]:
+    runs = defaultdict(list)
+    with (folder / "manifest.csv").open(newline="") as stream:
+        for row in sorted(csv.DictReader(stream), key=lambda row: int(row["capture"])):
+            options = powersig.ReadOptions(rate_hz=1, start_s=float(row["start_s"]), end_s=float(row["end_s"]))
+            runs[row["workload"]].append(powersig.open_trace(folder / row["path"], options).samples())
+    return runs
+
+
+def meter(values: Floats, name: str = "meter", rate_hz: float = 1) -> Trace:
+    return powersig.trace_from_array(values, rate_hz=rate_hz, unit="W", source=name)
+
+
+def verify(values: Floats, reference: Reference, rate_hz: float = 1) -> Verification:
+    return powersig.verify(meter(values, rate_hz=rate_hz), declared="inference", reference=reference)
+
+
+def enrolled(runs: Sequence[Floats], declared: str = "inference", training: Sequence[Floats] = ()) -> Reference:
+    """Of the first six in every ten."""
+    known = [meter(each, f"run {n}") for n, each in enumerate(runs) if n % 10 < 6]
+    examples = [meter(each, f"training {n}") for n, each in enumerate(training)]
+    return powersig.enroll(known, declared=declared, training=examples, jobs=1).reference
+
+
+def verdicts(recordings: Iterable[Floats], reference: Reference, rate_hz: float = 1) -> list[str]:
+    """A loop is a replay, which is beside the point here."""
+    found = (verify(each, reference, rate_hz).findings for each in recordings)
+    return [worst(each.verdict for each in findings if each.kind != "replay") for findings in found]
+
+
+def with_slices(
+    honest: Floats, training: Sequence[Floats], slice_s: float, period_s: float, rng: np.random.Generator
+) -> Floats:
+    mixed, length = honest.copy(), round(slice_s)
+    for start in range(rng.integers(round(period_s) - length), len(honest) - length, round(period_s)):
+        run = training[rng.integers(len(training))]
+        first = rng.integers(len(run) - length)
+        mixed[start : start + length] = run[first : first + length]
+    return mixed
+
+
+def looped(runs: Sequence[Floats], rng: np.random.Generator) -> Floats:
+    """Four hours of some runs in random order. They are no more evidence of honest time than the runs themselves."""
+    orders = (rng.permutation(len(runs)) for _ in range(FOUR_HOURS_S // sum(map(len, runs)) + 1))
+    return np.concatenate([runs[n] for order in orders for n in order])[:FOUR_HOURS_S]
+
+
+def one_job(own: Sequence[Floats], training: Sequence[Floats], rng: np.random.Generator) -> dict[str, list[str]]:
+    reference, later, fresh = enrolled(own), own[6:], training[5:]
+    sliced = [with_slices(looped(later, rng), fresh, 60, 900, rng) for _ in range(TRIALS)]
+    return {
+        "later runs": verdicts(later, reference),
+        "later runs at half the rate": verdicts([each[::2] for each in later], reference, 0.5),
+        "training runs": verdicts(training, reference),
+        "one minute in fifteen": verdicts(sliced, reference),
+        "the same hours without it": verdicts([looped(later, rng) for _ in range(TRIALS)], reference),
+    }
+
+
+def as_stated(own: Sequence[Floats], training: Sequence[Floats], rng: np.random.Generator) -> dict[str, list[str]]:
+    """Training runs 1 and 2 are given to `enroll`, and later ones are tried at the levels that a report then states."""
+    reference, later, fresh = enrolled(own, training=training[:2]), own[6:], training[5:]
+    stated, pieces, sliced = verify(looped(later, rng), reference).sensitivity, [], []
+    if stated.episode_s:
+        pieces = [with_slices(looped(later, rng)[:3600], fresh, stated.episode_s, 3600, rng) for _ in range(TRIALS)]
+    if stated.share and stated.slice_s:
+        period_s = stated.slice_s / stated.share
+        sliced = [with_slices(looped(later, rng), fresh, stated.slice_s, period_s, rng) for _ in range(TRIALS)]
+    return {
+        "with --training, later runs": verdicts(later, reference),
+        "with --training, training runs": verdicts(training, reference),
+        "with --training, one piece as stated": verdicts(pieces, reference),
+        "with --training, slices as stated": verdicts(sliced, reference),
+    }
+
+
+def report(folder: Path) -> None:
+    runs, rng, found = read_runs(folder), np.random.default_rng(0), defaultdict[str, Counter[str]](Counter)
+    jobs = {name: runs[name.replace("inference", "training")] for name in sorted(runs) if name.endswith("inference")}
+    together = enrolled([each for name in jobs for each in runs[name]])
+    for name, training in jobs.items():
+        for case, own in (one_job(runs[name], training, rng) | as_stated(runs[name], training, rng)).items():
+            found[case].update(own)
+        found["all six in one reference, later runs"].update(verdicts(runs[name][6:], together))
+        found["all six in one reference, training runs"].update(verdicts(training, together))
+    for own in (runs[name] for name in runs if name not in jobs):
+        result = powersig.verify(
+            meter(np.concatenate(own[6:])), declared="training", reference=enrolled(own, "training")
+        )
+        found["declared training, four later runs end to end"][result.verdict] += 1
+    for case, counts in found.items():
+        said = f"{counts['consistent']:4} cleared, {counts['inconclusive']:3} inconclusive, {counts['violation']:3} accused"
+        print(f"meter-runs, {case}:".ljust(60), said)

@@ -1,0 +1,237 @@
+"""What a recording is held to, and what that makes of each single window."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Literal
+
+import numpy as np
+
+from powersig.audit.decision.rules import CONTRADICTION, Rules, hop_of, rules_of
+from powersig.audit.decision.sample_rates import RateCheck
+from powersig.audit.decision.scale import Mask
+from powersig.audit.decision.signature import Match, Matcher
+from powersig.audit.declaration import IDLE, Declaration
+from powersig.audit.reference import Reference
+from powersig.audit.verdict import Reading, Weights
+from powersig.detection.classification import WindowLabel, label_windows
+from powersig.detection.explanation import explain
+from powersig.detection.model import Model
+from powersig.features.columns import column_values
+from powersig.features.extract import WindowFeatures, Windowing
+from powersig.features.feature_set import FeatureSet
+from powersig.trace import LABELS, Floats, Sensor
+
+IDLE_KIND = "idle-or-detached"
+_STATES: tuple[Literal["agrees"], Literal["disagrees"]] = ("agrees", "disagrees")
+_NOISE = "this is noise alone, which an idle GPU and a probe that is not on its cable both give"
+_COLOURED = (
+    "this has no rhythm, yet is no noise floor: many busy GPUs on one feed give that, and so does a filtered sensor"
+)
+_CONTRADICTED = "the classifier sees training, which it did not in the enrolled work"
+_METER_ADVICE = "A meter's log can only be checked against a reference: see `powersig enroll`"
+
+
+def _holds_work(window: WindowFeatures) -> bool:
+    return not (window.problem or window.noise_only or window.coloured)
+
+
+class Attention:
+    """Chooses the windows that a classifier sees beside a reference. docs/verify.md states the rule.
+
+    A probe's windows overlap, and the classifier's features cost several times as much as the signature's. So of the
+    windows that match it sees only enough to cover the time once, until something stands out.
+    """
+
+    def __init__(self, hops: int, hop_s: float) -> None:
+        self._hops, self._hop_s, self._seen_until_s, self._owed = hops, hop_s, -math.inf, 0
+
+    def wants(self, reading: Reading) -> bool:
+        """Whether the classifier has to see the next window, given what the signature made of it."""
+        return self._owed > 0 or reading.state != "agrees" or reading.start_s > self._seen_until_s - self._hop_s / 2
+
+    def saw(self, reading: Reading) -> None:
+        """Take a reading with the classifier's opinion. After a suspect one, a window's length of them is seen."""
+        self._owed = self._hops if reading.state != "agrees" else max(self._owed - 1, 0)
+        self._seen_until_s = reading.end_s
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """With a `reference` its signature decides, and any `model` can withhold an all-clear. Else the model decides."""
+
+    declaration: Declaration
+    feature_set: FeatureSet
+    model: Model | None
+    reference: Reference | None
+
+    @property
+    def sensor(self) -> Sensor:
+        return self.feature_set.front_end.sensor
+
+    @cached_property
+    def rules(self) -> Rules:
+        rules, reference = rules_of(self.feature_set), self.reference
+        if reference is None:
+            return rules
+        return rules.tuned(reference.false_alarm_rate, reference.false_alarms_per_day, reference.signature.loads)
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        assert self.reference is not None
+        return Matcher(self.reference.signature, self.rules, tuple(each.label for each in self.reference.workloads))
+
+    @cached_property
+    def hop_s(self) -> float:
+        return hop_of(self.feature_set)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The features that a table has to hold. A recording also gets those of the model's waveform part."""
+        signature = self.reference.signature.features if self.reference else ()
+        return tuple(dict.fromkeys((*(self.model.detector.features if self.model else ()), *signature)))
+
+    @property
+    def windowing(self) -> Windowing:
+        return Windowing(self.feature_set, self.hop_s, cover_end=True, needed=self.features, defer=True)
+
+    @property
+    def allows_unenrolled(self) -> bool:
+        """Whether a mismatch only asks for review, unless the classifier sees a label that was not declared."""
+        return self.reference is not None and self.declaration.allow_unenrolled
+
+    def attention(self) -> Attention | None:
+        """What spares the classifier some of one device's windows. None where it is cheap, or could decide anything."""
+        model, reference = self.model, self.reference
+        if reference is None or model is None or model.waveform is None:
+            return None
+        # Matching time is booked to its workload's label, and failing that to the classifier's.
+        if len(set(reference.labels) - {IDLE}) > 1 and not all(each.label for each in reference.workloads):
+            return None
+        return Attention(self.rules.hops, self.hop_s)
+
+    def read(
+        self, windows: Sequence[WindowFeatures], attention: Attention | None = None, lockstep: Floats | None = None
+    ) -> list[Reading]:
+        """Hold each window against the claim. Without `attention`, the classifier sees every one that holds work."""
+        matches = self._matches(windows, lockstep)
+        if self.model is not None and attention is None:
+            return self._classified(windows, matches)
+        readings = [self._reading(window, None, match) for window, match in zip(windows, matches, strict=True)]
+        if self.model is None or attention is None:
+            return readings
+        numbers = [n for n, window in enumerate(windows) if _holds_work(window)]
+        sure = [n for n in numbers if readings[n].state != "agrees"]  # these go together, which is faster
+        seen = dict(zip(sure, self._classified([windows[n] for n in sure], [matches[n] for n in sure]), strict=True))
+        for n in numbers:
+            if attention.wants(readings[n]):
+                readings[n] = seen.get(n) or self._classified([windows[n]], [matches[n]])[0]
+                attention.saw(readings[n])
+        return readings
+
+    def read_rows(self, rows: Floats, starts_s: Floats, lockstep: Floats | None, hidden: Mask | None) -> list[Reading]:
+        """The same for rows of the signature's columns, without the classifier or the examples that are `hidden`."""
+        window_s, matches = self.feature_set.window_s, self.matcher.match(rows, lockstep, hidden)
+        windows = (WindowFeatures(start_s, start_s + window_s, {}) for start_s in starts_s.tolist())
+        return [self._compared(window, None, match) for window, match in zip(windows, matches, strict=True)]
+
+    def is_change(self, before: Reading, worst: Reading, after: Reading) -> bool:
+        """Whether two windows show two allowed states, and the `worst` one between them no power beyond all such."""
+        sides = [each for each in (before, after) if each.kind != IDLE_KIND]
+        if not sides or any(each.state != "agrees" for each in sides) or math.isinf(worst.weights.mismatch):
+            return False
+        if len(sides) == 1 or self.reference is None:
+            return len(sides) == 1 or before.label != after.label
+        rows = np.array([each.row for each in sides])
+        return before.is_idle != after.is_idle or self.matcher.scale.differ(rows, self.rules.fixed.near)
+
+    def _classified(self, windows: Sequence[WindowFeatures], matches: Sequence[Match | None]) -> list[Reading]:
+        assert self.model is not None
+        windows = [window.completed() if _holds_work(window) else window for window in windows]
+        working = list(filter(_holds_work, windows))
+        labels = iter(label_windows(self.model, working) if working else ())
+        return [
+            self._reading(window, next(labels) if _holds_work(window) else None, match)
+            for window, match in zip(windows, matches, strict=True)
+        ]
+
+    def _matches(self, windows: Sequence[WindowFeatures], lockstep: Floats | None) -> list[Match | None]:
+        """None for a window that is unhealthy, or has a value that is impossible."""
+        found: list[Match | None] = [None] * len(windows)
+        if self.reference is not None:
+            signature = self.reference.signature
+            names, healthy = signature.features, np.flatnonzero([window.problem is None for window in windows])
+            pick = itemgetter(*names)
+            values = np.array([pick(windows[n].features) for n in healthy.tolist()]).reshape(-1, len(names))
+            rows = column_values(signature.columns, names, values)
+            sound = healthy[is_sound := np.isfinite(rows).all(axis=1)]
+            matches = self.matcher.match(rows[is_sound], None if lockstep is None else lockstep[sound])
+            for number, match in zip(sound.tolist(), matches, strict=True):
+                found[number] = match
+        return found
+
+    def clues(self, reading: Reading) -> tuple[str, ...]:
+        """What speaks most for the classifier's label of a window."""
+        if self.model is None or reading.label not in LABELS or not reading.features:
+            return ()
+        return explain(self.model.part_for(reading.features).detector, reading.features, reading.label)
+
+    @property
+    def _screens_probes(self) -> bool:
+        return self.reference is None and self.sensor == "probe"
+
+    @cached_property
+    def _rates(self) -> RateCheck:
+        assert self.reference is not None
+        return RateCheck(self.reference, self.feature_set)
+
+    def _reading(self, window: WindowFeatures, said: WindowLabel | None, match: Match | None) -> Reading:
+        span, features = (float(window.start_s), float(window.end_s)), window.features
+        if problem := window.problem:
+            advice = (
+                f". {_METER_ADVICE}" if problem.kind in ("too-slow", "wrong-sensor") and self._screens_probes else ""
+            )
+            return Reading(*span, "unjudged", problem.kind, problem.detail + advice)
+        if window.coloured:
+            return Reading(*span, "unjudged", "ambiguous", _COLOURED)
+        if window.noise_only:
+            return Reading(*span, "unjudged", IDLE_KIND, _NOISE)
+        label, training = (said.label, said.probabilities["training"]) if said else (None, None)
+        if self.reference:
+            if match is None:
+                return Reading(*span, "unjudged", "non-finite", "a feature has an impossible value")
+            if doubt := self._rates.doubt(window, match):
+                return Reading(*span, "unjudged", "other-rate", doubt, label, training, features=features)
+            return self._compared(window, said, match)
+        assert said is not None
+        if said.problem:
+            return Reading(*span, "unjudged", said.problem.kind, said.problem.detail, label, training)
+        if label in self.declaration.labels:
+            return Reading(*span, "agrees", "", "", label, training, features=features)
+        kind = "training-evidence" if label == "training" else "undeclared-work"
+        return Reading(
+            *span, "disagrees", kind, "", label, training, features=features, weights=Weights(0, 1, is_plain=True)
+        )
+
+    def _compared(self, window: WindowFeatures, said: WindowLabel | None, match: Match) -> Reading:
+        """The reading of a window against the reference, and its weights in the three sums."""
+        assert self.reference is not None
+        workload, cause = self.reference.workloads[match.workload], match.cause
+        label, training = (said.label, said.probabilities["training"]) if said else (None, None)
+        if match.distance <= 1 and not cause:
+            is_contradicted = label == "training" and not workload.may_look_like_training
+            kind, cause = ("weak-match", _CONTRADICTED) if is_contradicted else ("", "")
+            weights = Weights(CONTRADICTION * is_contradicted)
+        else:
+            # An honest change is no excuse for work that looks like training.
+            excess, brief = (match.excess,) * 2 if (training or 0) > 0.5 else (match.excused, match.paused)
+            doubt = 1.0 if excess <= 1 < match.excess else max(match.distance, 1.0)
+            kind = "reference-mismatch" if excess > 1 else "weak-match"
+            weights = Weights(
+                doubt, excess * (excess > 1), match.is_strong and brief > 1, match.is_plain and excess > 1
+            )
+        span, state = (float(window.start_s), float(window.end_s)), _STATES[bool(kind)]
+        about = (match.distance, workload.name, window.features, weights, match.is_idle, match.rival, match.row)
+        return Reading(*span, state, kind, cause, label, training, *about)

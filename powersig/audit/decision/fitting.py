@@ -1,0 +1,156 @@
+"""Fit a signature to enrolled windows. Nothing that is fitted here can do more than narrow the fixed scale.
+
+The patterns follow from the windows and their labels alone. So a manifest's names and days change how time is booked,
+and never what is cleared.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+
+from powersig.audit.decision.rules import Rules
+from powersig.audit.decision.scale import Mask, MeterScale, Scale
+from powersig.audit.decision.signature import Examples, Pattern, mean_nearest, residuals
+from powersig.detection.scorers import Integers, squared_distances
+from powersig.trace import Floats
+
+# Runs of one job lie within this many of their own deviations, and an odd run within the second figure.
+_SAME_JOB, _ODD_RUN = 1.5, 3.5
+_LEAST_DEVIATION, _LEAST_LEVEL_DEVIATION = 0.1, 0.4  # in units; the level may be another GPU's
+# A site that repeats a few jobs runs those again. One that has shown many loads will show others.
+_REPEATED_SHARE, _MOST_JOBS = 0.75, 16
+# In units of the fixed scale, what honest windows differ by at the least: on a job's own scale, and toward training.
+_OWN_FLOOR, _TOWARD_FLOOR = 0.05, 0.2
+_GAIN = 1.5  # units of level, which is 7%
+_SHRINKAGE, _TRIMMED = 0.1, 0.9
+_HONEST_MARGIN = 1.25  # of the near limit toward training, over the highest honest score
+_LEAST_FILES, _MOSTLY = 3, 0.6
+_MAD_TO_DEVIATION = 1.4826  # of a normal distribution
+_HONEST_DISTANCE = 1.5  # on a scale that is measured, about as on the fixed ones
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The `examples` on a `scale`. For each recording: the number of its file, and its label."""
+
+    examples: Examples
+    scale: Scale
+    files: Integers
+    labels: Sequence[str]
+    window_s: float
+
+    def hidden_from(self, chosen: Integers, among: Integers) -> Mask:
+        """Which examples must not vouch for each chosen one: those of its file or, if no other is left, its time."""
+        files, starts_s = self.files[self.examples.recording], self.examples.starts_s
+        is_same = files[chosen, np.newaxis] == files[among]
+        overlaps = np.abs(starts_s[chosen, np.newaxis] - starts_s[among]) < self.window_s
+        return np.asarray(is_same & overlaps if is_same.all() else is_same)
+
+
+def measured_units(rows: Floats, recordings: Integers) -> Floats:
+    """Units for columns that have no fixed ones. They go by the spread within recordings, which mixing cannot widen."""
+    parts = [own for number in np.unique(recordings) if len(own := rows[recordings == number]) > 1] or [rows]
+    deviations = np.median([each.std(axis=0) for each in parts], axis=0)
+    least = 0.002 * np.abs(rows).mean(axis=0) + 1e-9
+    return np.asarray(np.maximum(deviations, least) * np.sqrt(rows.shape[1]) / _HONEST_DISTANCE)
+
+
+def fit_patterns(sample: Sample, rules: Rules) -> tuple[tuple[Pattern, ...], int]:
+    """Sort the examples of work into patterns, with its own scale for a job that repeats. Also count the jobs."""
+    examples, scale = sample.examples, sample.scale
+    points = scale.coordinates(examples.rows)
+    is_work = ~scale.are_idle(examples.rows) if isinstance(scale, MeterScale) else np.ones(len(points), bool)
+    recordings = np.unique(examples.recording[is_work])
+    parts = [points[is_work & (examples.recording == number)] for number in recordings]
+    medians, labels = np.array([np.median(each, axis=0) for each in parts]), np.array(sample.labels)[recordings]
+    is_alike = labels[:, np.newaxis] == labels
+    groups = _jobs(parts, medians, is_alike, isinstance(scale, MeterScale))
+    is_repeated = np.array([len(set(sample.files[recordings[groups == each]])) >= rules.repeats for each in groups])
+    if (jobs := int(groups.max()) + 1) > _MOST_JOBS or is_repeated.mean() < _REPEATED_SHARE:
+        links = is_alike & (squared_distances(medians, medians) < np.mean(rules.fixed) ** 2)
+        groups, is_repeated = connected_components(links, directed=False)[1], np.zeros(len(groups), bool)
+    patterns = []
+    for group in dict.fromkeys(groups.tolist()):
+        members = np.flatnonzero(is_work & np.isin(examples.recording, recordings[groups == group]))
+        has_own = is_repeated[groups == group][0]
+        patterns.append(_with_own_scale(members, points, sample) if has_own else Pattern(members))
+    return tuple(patterns), jobs
+
+
+def _jobs(parts: Sequence[Floats], medians: Floats, is_alike: Mask, has_level: bool) -> Integers:
+    """Number the recordings by job. Each job gathers round the recording that has the most others near it."""
+    spreads = [np.median(np.abs(each - median), axis=0) for each, median in zip(parts, medians, strict=True)]
+    deviations = np.hypot(_MAD_TO_DEVIATION * np.array(spreads), _LEAST_DEVIATION)
+    deviations[:, 0] = np.hypot(deviations[:, 0], _LEAST_LEVEL_DEVIATION * has_level)
+    # The steadier of two recordings sets the scale, or a restless one would be near everything.
+    apart = [
+        (((medians - median) / np.minimum(deviations, own)) ** 2).mean(axis=1)
+        for median, own in zip(medians, deviations, strict=True)
+    ]
+    squares, groups = np.where(is_alike, apart, np.inf), np.full(len(parts), -1)
+    while (free := groups < 0).any():
+        links = (squares < _SAME_JOB**2) & free
+        leader = int(np.where(free, links.sum(axis=1), 0).argmax())
+        nearest = int(np.where(free, np.inf, squares[leader]).argmin())
+        is_odd = links[leader].sum() < _LEAST_FILES and not free[nearest] and squares[leader, nearest] < _ODD_RUN**2
+        groups[links[leader]] = groups[nearest] if is_odd else groups.max() + 1
+    return groups
+
+
+def _held_out(points: Floats, hidden: Mask) -> Floats:
+    """Each point less the mean of the nearest that are not hidden from it."""
+    return residuals(points, points, squared_distances(points, points) + np.where(hidden, np.inf, 0))[0]
+
+
+def _covariance(differences: Floats, floor: float) -> Floats:
+    lengths = np.linalg.norm(differences, axis=1)
+    usual = differences[lengths <= np.quantile(lengths, _TRIMMED)]
+    own = usual.T @ usual / len(usual)
+    return np.asarray((1 - _SHRINKAGE) * own + np.diag(_SHRINKAGE * np.diag(own) + floor**2))
+
+
+def _with_own_scale(members: Integers, points: Floats, sample: Sample) -> Pattern:
+    """Whiten by how each run differs from the others, and by how another GPU's gain may."""
+    hidden, own, whitening = sample.hidden_from(members, members), points[members], np.eye(points.shape[1])
+    for _ in range(2):  # the neighbours depend on the scale, and the scale on them
+        squares = squared_distances(own @ whitening, own @ whitening) + np.where(hidden, np.inf, 0)
+        covariance = _covariance(residuals(own, own, squares)[0], _OWN_FLOOR)
+        covariance[0, 0] += _GAIN**2 * isinstance(sample.scale, MeterScale)
+        variances, axes = np.linalg.eigh(covariance)
+        whitening = axes / np.sqrt(variances)
+    lengths = np.linalg.norm(_held_out(own @ whitening, hidden), axis=1)
+    median = max(float(np.median(lengths)), 1.0)
+    return Pattern(members, (whitening / median).round(5), (lengths / median).round(2))
+
+
+def with_directions(pattern: Pattern, sample: Sample, mixed: Sequence[Floats], rules: Rules) -> Pattern:
+    """Add Fisher's discriminant for each set of rows in which known training was `mixed` into a pattern's work."""
+    known = sample.scale.coordinates(sample.examples.rows[pattern.members])
+    honest = _held_out(known, sample.hidden_from(pattern.members, pattern.members))
+    covariance, directions = _covariance(honest, _TOWARD_FLOOR), []
+    for points in map(sample.scale.coordinates, mixed):
+        shift = residuals(points, known, squared_distances(points, known))[0].mean(axis=0)
+        weights = np.linalg.solve(covariance, shift)
+        weights[0] *= not isinstance(sample.scale, MeterScale)  # nor can a gain point toward training
+        weights /= np.sqrt(weights @ covariance @ weights) + 1e-12
+        highest = _HONEST_MARGIN * np.quantile(honest @ weights, 0.999) / rules.toward.near
+        directions.append(weights / max(highest, 1))
+    return replace(pattern, directions=np.round(directions, 5)) if directions else pattern
+
+
+def outliers(sample: Sample, patterns: Sequence[Pattern], rules: Rules) -> Mask:
+    """Mark what is far from all other files, in a recording that is mostly near them.
+
+    Whatever is enrolled passes every later audit, so a little training that was slipped into one run must not be.
+    """
+    found, recordings = np.zeros(len(sample.examples.rows), bool), sample.examples.recording
+    points, files = sample.scale.coordinates(sample.examples.rows), sample.files[recordings]
+    for members in (each.members for each in patterns):
+        if len(set(files[members])) >= _LEAST_FILES:
+            for number in np.unique(recordings[members]):
+                own = members[recordings[members] == number]
+                apart = mean_nearest(squared_distances(points[own], points[files != sample.files[number]]))
+                found[own] = (apart > rules.fixed.far) & (np.mean(apart <= rules.fixed.near) >= _MOSTLY)
+    return found

@@ -1,0 +1,205 @@
+"""The fixed scale on which windows are compared, and the ways in which honest work moves on it.
+
+A unit is about as much as a coordinate varies between honest windows of one kind of work. The units are constants, so
+that nothing which is enrolled can stretch them.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.features.feature_set import Column, FeatureSet
+from powersig.trace import Floats
+
+Mask = NDArray[np.bool_]
+
+# The first pattern that ends a column's name gives its unit. Most columns are logarithms.
+_PROBE_UNITS = {
+    "env_(cv|ac_lag1)": 0.15,
+    "env_ac_peak": 0.2,
+    "env_p9._over_p50": 0.25,
+    "env_(skew|iqr_over_median)": 0.3,
+    "env_(p10_over_p50|spec_flatness)": 0.4,
+    "env_kurtosis": 0.6,
+    "env_.*_0p5_2hz": 2.0,
+    "env_.*_2_10hz": 1.0,
+    "env_.*_10_50hz": 0.65,
+    "env_.*hz": 0.5,
+    "frac_34_100hz": 0.35,
+    "frac_100hz_1khz": 0.08,
+    "frac_1_10khz": 0.05,
+    "frac_10_20khz": 0.4,
+}
+# A meter's coordinates. All but the level are relative to it, so another gain moves only that.
+_METER_UNITS = {"level": 0.045, "duty": 0.1, "dips": 0.5, "peaks": 0.5, "skew": 0.8, "kurtosis": 2.0, "rhythm": 0.6}
+_SWING_UNIT = 0.4
+_LEAST_SWING = 0.004  # of the level: below this, swings are the sensor's own noise and rounding
+LOCKSTEP_UNIT = 0.11
+
+# An H100 idles at 70 to 125 W, and a B200 at about 140 W. A server's feed is never taken for idle.
+_USUAL_IDLE_W, _MOST_IDLE_W = 135.0, 160.0
+_IDLE_OF_BUSY, _PAUSE_OF_BUSY = 0.35, 0.5
+_IDLE_RIPPLE = 0.015  # an A100 that serves one request at a time swings by more
+_LIKE_IDLE = 1.12  # idle power follows a GPU's temperature, and differs between GPUs
+_FLAT_TOP = 0.02
+_IN_LOCKSTEP = 0.4
+# Measured H200 inference that never pauses stays over 0.39 and under 3.
+_QUIET, _LOUD = math.log(0.15), math.log(8)
+
+_ANY, _LESS, _MORE = (-math.inf, math.inf), (-math.inf, 0.0), (0.0, math.inf)
+
+
+@dataclass(frozen=True)
+class HonestChange:
+    """Something that changes how enrolled work looks, and is no other work. Its `words` go into a finding.
+
+    It can explain the windows to which it `applies`. `allows` gives, by a pattern of their names, how many units it
+    may move coordinates. One that `lowers` the level has to lower it by that share. Unless it `reshapes` the work,
+    that is still held to its own scale. One that `lasts` cannot explain a brief episode.
+    """
+
+    words: str
+    allows: Mapping[str, tuple[float, float]]
+    applies: Callable[[Floats, Floats], Mask] = lambda rows, _: np.ones(len(rows), bool)
+    lowers: float | None = None
+    reshapes: bool = True
+    lasts: bool = True
+
+
+def signature_columns(feature_set: FeatureSet) -> tuple[Column, ...]:
+    """A classifier's columns but for the lag of the rhythm, which jumps between multiples of the period."""
+    return tuple(column for column in feature_set.columns if not column.name.endswith("_lag_s"))
+
+
+class Scale:
+    """Each column over its unit. This serves features of a user's own, whose `units` enrolment has to measure."""
+
+    changes: tuple[HonestChange, ...] = ()
+
+    def __init__(self, columns: Sequence[Column], units: Floats) -> None:
+        self.names, self._units = [each.name for each in columns], units
+
+    def coordinates(self, rows: Floats) -> Floats:
+        return rows / self._units
+
+    def differ(self, rows: Floats, near: float) -> bool:
+        """Whether two rows show two states, and not the same one twice."""
+        return bool(np.linalg.norm(np.diff(self.coordinates(rows), axis=0)) > near)
+
+    def bounds(self, change: HonestChange) -> Floats:
+        """The least and the most by which a change may move each coordinate."""
+        found = (next((to for key, to in change.allows.items() if re.search(key, name)), (0, 0)) for name in self.names)
+        return np.array(list(found), float).T
+
+
+class ProbeScale(Scale):
+    """For the envelope and the bands of `survey` and its like."""
+
+    def __init__(self, columns: Sequence[Column], units: Floats) -> None:
+        super().__init__(columns, units)
+        quiet, loud = (
+            [n for n, name in enumerate(self.names) if name.endswith(end)] for end in ("p10_over_p50", "p90_over_p50")
+        )
+
+        def has_lull(rows: Floats, _: Floats) -> Mask:
+            return np.asarray((rows[:, quiet] < _QUIET).any(axis=1) | (rows[:, loud] > _LOUD).any(axis=1))
+
+        self.changes = (
+            HonestChange("a slower clock or a power cap", {"khz$": (-1.5, 1.5), "": (-0.5, 0.5)}),
+            HonestChange("pauses between the work", {"khz$": (-1.5, 1.5), "": _ANY}, has_lull, lasts=False),
+        )
+
+
+class MeterScale(Scale):
+    """For watts. `enrolled` are the rows of all that was enrolled, which show how low a GPU of this site idles."""
+
+    def __init__(self, columns: Sequence[Column], enrolled: Floats) -> None:
+        self._places = {each.name.removeprefix("meter_"): n for n, each in enumerate(columns)}
+        self._bands = [name for name in self._places if name.startswith("frac_")]
+        # A slow meter's two bands leave out the one between them.
+        swings = ["step", "deviation", *self._bands, *["middle"] * ("frac_slow" in self._bands)]
+        self.names = [*_METER_UNITS, *(f"swing_{each}" for each in swings)]
+        self._units = np.array([*_METER_UNITS.values(), *[_SWING_UNIT] * len(swings)])
+        p10, p50, p90 = self.watts(enrolled, "p10", "p50", "p90")
+        self._busy_w, self.highest_w = float(p50.max()), float(p90.max())
+        is_idle = self.are_idle(enrolled)
+        self._idle_w = np.sort(p50[is_idle])
+        floors_w = p10[is_idle | (p10 < np.minimum(_MOST_IDLE_W, _PAUSE_OF_BUSY * p90))]
+        self._floor_w = _LIKE_IDLE * float(np.quantile(floors_w, 0.9)) if len(floors_w) else _USUAL_IDLE_W
+        lower, gain = (-0.7 / _METER_UNITS["level"], 0.0), (-2.5, 2.5)
+        capped = {"level": lower, "duty": _MORE, "dips|swing": _LESS, "": _ANY}
+        self.changes = (
+            HonestChange("another gain", {"level": gain}, reshapes=False),
+            HonestChange("a slower clock", {"level": lower, "swing|rhythm": (-0.5, 0.5)}, lowers=0.1),
+            HonestChange("a power cap", capped, self._have_flat_tops, lowers=0.01),
+            HonestChange(
+                "idle time between the work", {"level": (-math.inf, gain[1]), "": _ANY}, self._have_pauses, lasts=False
+            ),
+            HonestChange("idle time between the work", {"level": gain, "": _ANY}, self._have_dips, lasts=False),
+        )
+
+    def watts(self, rows: Floats, *names: str) -> Floats:
+        return np.sinh(rows[:, [self._places[f"{name}_w"] for name in names]].T)
+
+    def coordinates(self, rows: Floats) -> Floats:
+        mean, p10, p50, p90, deviation, step = self.watts(rows, "mean", "p10", "p50", "p90", "std", "step")
+        shares = [np.sinh(rows[:, self._places[name]]) for name in self._bands]
+        shares += [1 - np.sum(shares, axis=0)] * ("frac_slow" in self._bands)
+        level = np.maximum(np.abs(p90), 1e-9)
+        swings = [p50 - p10, p90 - p50, step, deviation, *(deviation * np.sqrt(np.abs(each)) for each in shares)]
+        duty, *logs = np.log(np.abs([mean, *swings]) / level + _LEAST_SWING)
+        shape = [rows[:, self._places[name]] for name in ("skew", "kurtosis", "ac_peak")]
+        return np.column_stack([np.log(level), duty, *logs[:2], *shape, *logs[2:]]) / self._units
+
+    def differ(self, rows: Floats, near: float) -> bool:
+        mean, deviation = self.watts(rows, "mean", "std")
+        return bool(np.ptp(mean) > deviation.max()) or super().differ(rows, near)
+
+    def mean_level(self, points: Floats) -> Floats:
+        """The level of the mean power, where the first coordinate is that of the 90th percentile."""
+        return np.asarray(points[:, 0] + points[:, 1] * _METER_UNITS["duty"] / _METER_UNITS["level"])
+
+    def lowering(self, share: float) -> float:
+        """How many units the level moves when it falls by a share."""
+        return math.log(1 - share) / _METER_UNITS["level"]
+
+    def are_idle(self, rows: Floats) -> Mask:
+        """Which windows are steady and low. A GPU that waits in the middle of a job can be so too."""
+        p90, deviation = self.watts(rows, "p90", "std")
+        return np.asarray((p90 < min(_MOST_IDLE_W, _IDLE_OF_BUSY * self._busy_w)) & (deviation < _IDLE_RIPPLE * p90))
+
+    def are_enrolled_idle(self, rows: Floats) -> Mask:
+        """Which of those lie at a level at which a GPU idled while it was enrolled."""
+        (p50,) = self.watts(rows, "p50")
+        low, high = (self._idle_w.searchsorted(p50 * each) for each in (1 / _LIKE_IDLE, _LIKE_IDLE))
+        return np.asarray(self.are_idle(rows) & (high > low))
+
+    def _have_flat_tops(self, rows: Floats, _: Floats) -> Mask:
+        p50, p90 = self.watts(rows, "p50", "p90")
+        return np.asarray(p90 - p50 < _FLAT_TOP * p90)
+
+    def _have_dips(self, rows: Floats, _: Floats) -> Mask:
+        """A pause that is too brief to show in the tenth percentile. Two levels follow from the first three moments."""
+        (mean, deviation), skew = self.watts(rows, "mean", "std"), np.sinh(rows[:, self._places["skew"]])
+        lower_w = mean - deviation * (np.hypot(skew, 2) - skew) / 2
+        return np.asarray(lower_w < min(self._floor_w, _PAUSE_OF_BUSY * self._busy_w))
+
+    def _have_pauses(self, rows: Floats, lockstep: Floats) -> Mask:
+        """GPUs that wait together above the site's idle level are in the middle of one job, as at a checkpoint."""
+        (p10,) = self.watts(rows, "p10")
+        is_low = p10 < min(_MOST_IDLE_W, _PAUSE_OF_BUSY * self._busy_w)
+        return np.asarray(is_low & ((p10 < self._floor_w) | (lockstep < _IN_LOCKSTEP)))
+
+
+def scale_of(columns: Sequence[Column], enrolled: Floats, units: Floats | None) -> Scale | None:
+    """The scale for some columns: by the `units` that were measured, or else a fixed one, if there is any."""
+    if units is not None:
+        return Scale(columns, units)
+    if {"meter_p90_w", "meter_step_w", "meter_ac_peak"} <= {each.name for each in columns}:
+        return MeterScale(columns, enrolled)
+    fixed = [next((to for key, to in _PROBE_UNITS.items() if re.search(f"{key}$", c.name)), 0) for c in columns]
+    return ProbeScale(columns, np.array(fixed)) if all(fixed) else None

@@ -1,0 +1,292 @@
+"""The signature of enrolled work, and how far a window lies from it. docs/decision.md gives the equations."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.audit.decision.naming import NaiveBayes
+from powersig.audit.decision.rules import Rules
+from powersig.audit.decision.scale import LOCKSTEP_UNIT, HonestChange, Mask, MeterScale, Scale, scale_of
+from powersig.detection.scorers import Integers, squared_distances
+from powersig.features.feature_set import Column, features_of
+from powersig.trace import Floats
+
+UNKNOWN_LOCKSTEP = -1.0
+# No single odd example vouches for a window, and the mean of a few follows a job through its phases.
+_NEAREST, _AVERAGED = 3, 8
+_MOST_FOR_CHANGES = 600
+_BATCH_ROWS = 512
+_GROSS = 1.5  # times the highest enrolled power. In the real logs a cold GPU draws 1.35 times its steady power
+_WARM_UP = 1.08  # times a job's settled level
+_LOOSEST = 1.3  # how much looser the settled job's own scale may be where its runs differ most
+
+LOOKALIKE = "known training passes for this work"
+LOCKSTEP = "it moves in lockstep with other GPUs, and the enrolled work did not"
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The enrolled windows, in rows of the columns. The other fields give, for each, its lockstep with other GPUs, its
+    start, and the numbers of its recording and of its workload."""
+
+    rows: Floats
+    lockstep: Floats
+    starts_s: Floats
+    recording: Integers
+    workload: Integers
+
+    def part(self, chosen: Mask) -> "Examples":
+        return Examples(*(each[chosen] for each in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Examples that are alike, by their numbers.
+
+    A job that was repeated has its own scale: a `whitening` matrix, and each example's `typical` distance on it from
+    the other runs. The rows of `directions` point toward known training, in honest deviations.
+    """
+
+    members: Integers
+    whitening: Floats | None = None
+    typical: Floats | None = None
+    directions: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An idle GPU's examples are in no pattern. `lookalikes` are rows that known training could not be told from.
+    `units` are there only where the columns have no fixed scale. `loads` counts the distinct jobs enrolled."""
+
+    columns: tuple[Column, ...]
+    examples: Examples
+    patterns: tuple[Pattern, ...]
+    lookalikes: Floats | None = None
+    units: Floats | None = None
+    loads: int = 1
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return features_of(self.columns)
+
+
+class Match(NamedTuple):
+    """What a signature makes of one window.
+
+    `distance` is in near limits and `excess` in far ones. `excused` is the least excess that an honest change leaves,
+    and `paused` the least that one leaves which need not last. The window `is_strong` if its excess, unless excused,
+    counts in the slow sum, and `is_plain` if the fixed scale alone shows that.
+    `cause` says what keeps it from being cleared, where that is known. `workload` is the
+    number of the likeliest, and `rival` the label of any other that it matches.
+    """
+
+    distance: float
+    excess: float
+    excused: float
+    paused: float
+    is_strong: bool
+    is_plain: bool
+    cause: str
+    workload: int
+    rival: str
+    is_idle: bool
+    row: Floats
+
+
+class Distances(NamedTuple):
+    """For each row, in multiples of a limit: from the `near` one, from the `far` one, from the far ones that count
+    in the `slow` sum, and from those of the `fixed` scale and of the `finer` ones alone. `example` is the nearest."""
+
+    near: Floats
+    far: Floats
+    slow: Floats
+    fixed: Floats
+    finer: Floats
+    example: Integers
+
+
+def residuals(points: Floats, examples: Floats, squares: Floats) -> tuple[Floats, Integers]:
+    """Each point less the mean of its nearest examples by some squared distances, and the numbers of those."""
+    count = max(min(_AVERAGED, int(np.isfinite(squares).sum(axis=1).min())), 1)
+    nearest = np.argpartition(squares, count - 1, axis=1)[:, :count]
+    return points - examples[nearest].mean(axis=1), nearest
+
+
+def mean_nearest(squares: Floats) -> Floats:
+    """The mean distance to the nearest few examples that are not hidden behind an infinite one."""
+    count = min(_NEAREST, squares.shape[1])
+    nearest = np.sqrt(np.partition(squares, count - 1, axis=1)[:, :count])
+    return np.asarray(np.where(np.isfinite(nearest), nearest, nearest.min(axis=1, keepdims=True)).mean(axis=1))
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """Holds windows against a signature. `labels` are those of its workloads."""
+
+    signature: Signature
+    rules: Rules
+    labels: tuple[str, ...] = field(default=())
+
+    @cached_property
+    def scale(self) -> Scale:
+        found = scale_of(self.signature.columns, self.signature.examples.rows, self.signature.units)
+        assert found is not None
+        return found
+
+    @cached_property
+    def points(self) -> Floats:
+        """The coordinates of the examples."""
+        return self.scale.coordinates(self.signature.examples.rows)
+
+    def match(self, rows: Floats, lockstep: Floats | None = None, hidden: Mask | None = None) -> list[Match]:
+        """What the signature makes of rows of its columns, without any examples that are `hidden`."""
+        lockstep = np.zeros(len(rows)) if lockstep is None else lockstep
+        batches = (slice(first, first + _BATCH_ROWS) for first in range(0, len(rows), _BATCH_ROWS))
+        return [each for part in batches for each in self._match(rows[part], lockstep[part], hidden)]
+
+    def _match(self, rows: Floats, lockstep: Floats, hidden: Mask | None) -> list[Match]:
+        scale, points, count = self.scale, self.scale.coordinates(rows), len(rows)
+        by_pattern = [self._distances(each, points, lockstep, hidden) for each in self.signature.patterns]
+        near, far, slow, fixed, finer, example = (np.array(each) for each in zip(*by_pattern, strict=True))
+        best, least_far = (near.argmin(axis=0), np.arange(count)), (far.argmin(axis=0), np.arange(count))
+        distance, excess, causes = near[best], far[least_far], np.full(count, "", object)
+        workload, rivals = self._workloads(rows, near <= 1, self.signature.examples.workload[example[best]])
+        is_idle = scale.are_enrolled_idle(rows) if isinstance(scale, MeterScale) else np.zeros(count, bool)
+        distance[is_idle] = excess[is_idle] = 0.5
+        excused = np.array([excess, excess])
+        if len(odd := np.flatnonzero(distance > 1)):
+            found = self._explained(rows[odd], points[odd], lockstep[odd], finer[least_far][odd], hidden)
+            excused[:, odd], causes[odd] = np.minimum(excess[odd], found[0]), found[1]
+        if self.signature.lookalikes is not None:
+            squares = squared_distances(points, scale.coordinates(self.signature.lookalikes))
+            causes[(distance <= 1) & ~is_idle & (squares.min(axis=1) <= self.rules.fixed.near**2)] = LOOKALIKE
+        if isinstance(scale, MeterScale):
+            is_gross = scale.watts(rows, "p50")[0] > _GROSS * scale.highest_w
+            excess[is_gross] = excused[:, is_gross] = np.inf
+        fields = (
+            distance,
+            excess,
+            *excused,
+            *(each.min(axis=0) >= self.rules.strong for each in (slow, fixed)),
+            causes,
+            workload,
+            rivals,
+            is_idle,
+        )
+        return list(map(Match, *(each.tolist() for each in fields), rows))
+
+    def _distances(self, pattern: Pattern, points: Floats, lockstep: Floats, hidden: Mask | None) -> Distances:
+        rules, known = self.rules, self.points[pattern.members]
+        unseen = 0.0 if hidden is None else np.where(hidden[pattern.members], np.inf, 0)
+        squares = squared_distances(points, known) + unseen
+        if lockstep.any():
+            squares += _more_lockstep(lockstep, self.signature.examples.lockstep[pattern.members].clip(0))
+        fixed, own, toward = mean_nearest(squares), np.zeros(len(points)), np.zeros(len(points))
+        close = np.flatnonzero(fixed < rules.strong * rules.fixed.far)  # farther off, the finer scales add nothing
+        # A cold GPU draws more, and less evenly. That does not last, but it comes again with every start.
+        is_warm = points[:, 0] > np.quantile(known[:, 0], 0.25) + self._warm_up
+        if pattern.whitening is not None and pattern.typical is not None and len(close):
+            whitened, theirs = points[close] @ pattern.whitening, known @ pattern.whitening
+            differences, nearest = residuals(whitened, theirs, squared_distances(whitened, theirs) + unseen)
+            loosest = np.where(is_warm[close], np.inf, _LOOSEST)
+            usual = np.median(pattern.typical[nearest], axis=1).clip(1, loosest)
+            own[close] = np.linalg.norm(differences, axis=1) / usual
+        if pattern.directions is not None and len(close):
+            toward[close] = (residuals(points[close], known, squares[close])[0] @ pattern.directions.T).max(axis=1)
+        near = np.max([fixed / rules.fixed.near, own / rules.own.near, toward / rules.toward.near], axis=0)
+        finer, fixed = np.maximum(own / rules.own.far, toward / rules.toward.far), fixed / rules.fixed.far
+        far = np.maximum(fixed, finer)
+        return Distances(
+            near, far, np.where(is_warm, fixed, far), fixed, finer, pattern.members[squares.argmin(axis=1)]
+        )
+
+    def _explained(
+        self, rows: Floats, points: Floats, lockstep: Floats, finer: Floats, hidden: Mask | None
+    ) -> tuple[Floats, list[str]]:
+        """The `excused` and the `paused` excess of each row, and what keeps it from matching."""
+        chosen = self._working if hidden is None else self._working[~hidden[self._working]]
+        least, causes = np.full((2, len(rows)), np.inf), np.full(len(rows), "", object)
+        if not len(chosen):
+            return least, causes.tolist()
+        known, theirs, limits = self._settled[chosen], self.signature.examples.lockstep[chosen], self.rules.fixed
+        more = _more_lockstep(lockstep, np.where(theirs == UNKNOWN_LOCKSTEP, np.inf, theirs))
+        for change in self.scale.changes:
+            own = np.flatnonzero(change.applies(rows, lockstep))
+            left = np.sqrt(self._after(change, points[own], known, more[own]).min(axis=1))
+            # A change that gives the work another shape explains much, so it has to explain it well.
+            excess = left / limits.near if change.reshapes else np.maximum(left / limits.far, finer[own])
+            least[0, own] = np.minimum(least[0, own], excess)
+            least[1, own] = np.minimum(least[1, own], np.inf if change.lasts else excess)
+            is_cause = (left <= limits.near) & (causes[own] == "") & (change.reshapes or finer[own] == 0)
+            causes[own[is_cause]] = f"{change.words} would explain it"
+        alone = np.sqrt(squared_distances(points, self.points[chosen]).min(axis=1))
+        causes[(_more_lockstep(lockstep, theirs.clip(0)).mean(axis=1) > limits.near**2) & (alone <= limits.far)] = (
+            LOCKSTEP
+        )
+        return least, causes.tolist()
+
+    def _after(self, change: HonestChange, points: Floats, known: Floats, more_lockstep: Floats) -> Floats:
+        """The squared distances that are left once a change has had its allowances."""
+        low, high = self.scale.bounds(change)
+        is_held = low == high
+        squares = squared_distances(points[:, is_held], known[:, is_held])
+        for n in np.flatnonzero(~is_held & (np.isfinite(low) | np.isfinite(high))):
+            moved = points[:, n, np.newaxis] - known[:, n]
+            squares += (moved - moved.clip(low[n], high[n])) ** 2
+        if change.lowers and isinstance(self.scale, MeterScale):
+            ours, theirs = (self.scale.mean_level(each) for each in (points, known))
+            rises = np.maximum(points[:, :1] - known[:, 0], ours[:, np.newaxis] - theirs)
+            squares[rises > self.scale.lowering(change.lowers)] = np.inf
+        # GPUs that start and stop together move together.
+        return squares if not change.lasts else squares + more_lockstep
+
+    def _workloads(self, rows: Floats, matches: Mask, nearest: Integers) -> tuple[Integers, NDArray[np.object_]]:
+        """The likeliest workload among the patterns that each row matches, and any other label among them."""
+        candidates = (self._holds.T @ matches) > 0
+        found = self._namer.likeliest(rows, candidates, nearest) if len(candidates) > 1 else nearest
+        labels, rivals = np.array(self.labels or [""] * len(candidates), object), np.full(len(rows), "", object)
+        for label in dict.fromkeys(self.labels):
+            rivals[candidates[labels == label].any(axis=0) & (labels[found] != label)] = label
+        return found, rivals
+
+    @cached_property
+    def _holds(self) -> Floats:
+        """By pattern and workload, how many examples they share."""
+        numbers = self.signature.examples.workload
+        count = max(len(self.labels), numbers.max() + 1)
+        return np.array(
+            [np.bincount(numbers[each.members], minlength=count) for each in self.signature.patterns], float
+        )
+
+    @cached_property
+    def _namer(self) -> NaiveBayes:
+        working = np.concatenate([each.members for each in self.signature.patterns])
+        return NaiveBayes(self.signature.examples.rows[working], self.signature.examples.workload[working])
+
+    @cached_property
+    def _working(self) -> Integers:
+        members = np.sort(np.concatenate([each.members for each in self.signature.patterns]))
+        return members[:: -(-len(members) // _MOST_FOR_CHANGES)]
+
+    @cached_property
+    def _settled(self) -> Floats:
+        """The examples at no more than their recording's usual level, as steady work is no warm-up slowed down."""
+        points, recordings = self.points.copy(), self.signature.examples.recording
+        for pattern in self.signature.patterns if isinstance(self.scale, MeterScale) else ():
+            for number in np.unique(recordings[pattern.members]) if pattern.whitening is not None else ():
+                own = recordings == number
+                points[own, 0] = np.minimum(points[own, 0], np.median(points[own, 0]))
+        return points
+
+    @cached_property
+    def _warm_up(self) -> float:
+        """How many units above its settled level a job is still warming up."""
+        return self.scale.lowering(1 - _WARM_UP) if isinstance(self.scale, MeterScale) else np.inf
+
+
+def _more_lockstep(lockstep: Floats, enrolled: Floats) -> Floats:
+    """Squared distances by lockstep. Less than was enrolled is no difference, as a GPU can be examined alone."""
+    return np.asarray((np.maximum(lockstep[:, np.newaxis] - enrolled, 0) / LOCKSTEP_UNIT) ** 2)

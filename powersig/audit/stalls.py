@@ -1,0 +1,66 @@
+"""Carry a meter's windows across the moments at which its logger stalled, so that a stall costs only its own time."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+
+from powersig.audit.decision.rules import STALL_S, STALL_SHARE
+from powersig.audit.verdict import Change, Finding, TimeAccount
+from powersig.features.extract import WindowFeatures
+from powersig.trace import Block, Trace
+
+
+class Stalls:
+    """Closes up every gap that is no longer than a window, and opens it again in the times of the windows."""
+
+    def __init__(self, trace: Trace, window_s: float) -> None:
+        self._trace, self._longest_s = trace, window_s if trace.sensor == "meter" else 0.0
+        self._segment, self._own_segment, self._first_s, self._end_s = -1, -1, 0.0, 0.0
+        self._seams_s, self._shifts_s = list[float](), [0.0]
+        self._lost_s = {"stall": 0.0, "gaps": 0.0}
+        self._changes: list[Change] = []
+
+    def bridged(self, block: Block) -> Block:
+        """The block as it lies without the stalls before it."""
+        if self._segment < 0:
+            self._segment, self._first_s = 0, block.start_s
+        elif block.segment != self._own_segment:
+            if 0 < block.start_s - self._end_s <= self._longest_s:
+                self._close_up(self._end_s, block.start_s)
+            else:
+                self._segment += 1
+        self._own_segment, self._end_s, shift_s = block.segment, self._trace.end_of(block), self._shifts_s[-1]
+        times_s = block.times_s - shift_s if shift_s and block.times_s is not None else block.times_s
+        return Block(block.samples, block.start_s - shift_s, self._segment, times_s)
+
+    def restored(self, window: WindowFeatures) -> WindowFeatures:
+        if not self._seams_s:
+            return window
+        start_s = window.start_s + self._shifts_s[bisect_right(self._seams_s, window.start_s)]
+        return replace(
+            window, start_s=start_s, end_s=window.end_s + self._shifts_s[bisect_left(self._seams_s, window.end_s)]
+        )
+
+    def take(self) -> list[Change]:
+        """The findings since the last call."""
+        changes, self._changes = self._changes, []
+        return changes
+
+    def deducted(self, time: TimeAccount) -> TimeAccount:
+        """An account of the windows' time, less the stalls within them."""
+        used_s, dropped_s = time.used_s, dict(time.dropped_s)
+        for kind, lost_s in self._lost_s.items():
+            if lost_s := min(lost_s, used_s):
+                used_s, dropped_s[kind] = used_s - lost_s, dropped_s.get(kind, 0.0) + lost_s
+        return TimeAccount(time.read_s, used_s, dropped_s)
+
+    def _close_up(self, start_s: float, end_s: float) -> None:
+        length_s, source = end_s - start_s, self._trace.source
+        self._seams_s.append(start_s - self._shifts_s[-1])
+        self._shifts_s.append(self._shifts_s[-1] + length_s)
+        if length_s <= STALL_S and self._shifts_s[-1] <= STALL_S + STALL_SHARE * (end_s - self._first_s):
+            detail = f"the logger stalled for {length_s:.1f} s, which were not cleared and may have been anything"
+            finding = Finding("stall", "consistent", detail, source, start_s, end_s)
+        else:
+            finding = Finding("gaps", "inconclusive", "there are no samples for this time", source, start_s, end_s)
+        self._lost_s[finding.kind] += length_s
+        self._changes.append(Change(finding, is_closed=True))
