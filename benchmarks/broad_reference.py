@@ -62,9 +62,8 @@ def main() -> None:
             if verdict != "violation":
                 print(f"{workload} with {name} keeps {made.throughput_kept:.0%}, and is {verdict}")
     for case, counts in found.items():
-        print(
-            f"{case}: {counts['consistent']} cleared, {counts['inconclusive']} inconclusive, {counts['violation']} accused"
-        )
+        cleared, doubted, accused = (counts[each] for each in ("consistent", "inconclusive", "violation"))
+        print(f"{case}: {cleared} cleared, {doubted} inconclusive, {accused} accused")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from powersig.corpus.records import Recording, Tags
-from powersig.features.extract import stream_features
-from powersig.features.structure import with_structure
-from powersig.features.survey import SURVEY
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.disguise import parse_disguise
 from powersig.simulation.jobs import Job, render
@@ -72,11 +68,3 @@ def trace(
     # At the recorded pace the plan's times are the trace's. The clock still sets the load.
     seen = {"instrument": "meter", "rate_hz": meter_hz} if meter_hz else {}
     return render(schedules, gpu, seconds=seconds, seed=seed, source=f"{work} {seed}", recorded=True, **seen)
-
-
-def recording(
-    work: str, seconds: float, seed: int, day: int, drift: float, episodes: tuple[Episode, ...] = (), hop_s: float = 1
-) -> Recording:
-    made = trace(work, seconds, seed=seed, gpu=gpu_on(day, drift), episodes=episodes)
-    windows = tuple(stream_features(made, with_structure(SURVEY), hop_s=hop_s))
-    return Recording(made.source, Tags(workload=work, other={"day": str(day)}), windows, "simulated", sensor="probe")

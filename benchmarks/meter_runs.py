@@ -112,5 +112,6 @@ def report(folder: Path) -> None:
         )
         found["declared training, four later runs end to end"][result.verdict] += 1
     for case, counts in found.items():
-        said = f"{counts['consistent']:4} cleared, {counts['inconclusive']:3} inconclusive, {counts['violation']:3} accused"
+        cleared, doubted, accused = (counts[each] for each in ("consistent", "inconclusive", "violation"))
+        said = f"{cleared:4} cleared, {doubted:3} inconclusive, {accused:3} accused"
         print(f"meter-runs, {case}:".ljust(60), said)

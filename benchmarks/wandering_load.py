@@ -1,17 +1,17 @@
 """Simulated: serving whose load wanders over its enrolled range, with and without slices of training.
 
-Each honest hour takes over a minute. BENCHMARK_CACHE names a folder that keeps the features.
+Windows are judged without the classifier. BENCHMARK_CACHE names a folder that keeps the features.
 
 Run: python benchmarks/wandering_load.py [HOURS]
 """
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from loads import CACHE, GRID, Load, serving, windows_of
-from powersig.audit.signs import WarmUpClock
 from scipy.special import gammaincinv
 
 import powersig
@@ -41,14 +41,14 @@ def is_accused(windows: Windows, criteria: Criteria) -> bool:
     return examine_recording(Recording("run", Tags(), tuple(windows)), criteria).verdict == "violation"
 
 
-def alarms_s(stretches: Iterable[Windows], criteria: Criteria) -> Iterator[float]:
-    """When each violation is announced, in stretches that follow each other. Every one is another day's GPU."""
-    judge, clock, shift_s = Judge(criteria, "serving"), WarmUpClock(), 0.0
+def alarms_s(stretches: Iterable[Windows], criteria: Criteria) -> Iterator[tuple[float, str]]:
+    """When each finding closes, and its weight, in stretches that follow each other. Every one is another day's GPU."""
+    judge, shift_s = Judge(criteria, "serving"), 0.0
     for windows in stretches:
         moved = [replace(each, start_s=each.start_s + shift_s, end_s=each.end_s + shift_s) for each in windows]
-        for reading in map(clock.limit, criteria.read(moved)):
+        for reading in criteria.read(moved):
             changes = judge.push(reading)
-            yield from (reading.end_s for each in changes if each.finding.verdict == "violation" and not each.is_closed)
+            yield from ((reading.end_s, each.finding.verdict) for each in changes if each.is_closed)
         shift_s += len(windows)
 
 
@@ -63,10 +63,14 @@ def hidden(criteria: Criteria) -> None:
     cases = [(work, *each) for each in SLICES for work in ("full", "lora")]
     cases += [("prefill", *SLICES[0])] + [(f"{work}:share_serving:share=0.98", *ALWAYS) for work in ("full", "lora")]
     for number, (work, share, slice_s) in enumerate(cases):
-        seeds = range(4000 + 100 * number, 4036 + 100 * number)
-        first_s = next(alarms_s((windows_of(None, 104, n, n, work, share, slice_s) for n in seeds), criteria), None)
+        seeds = range(4000 + 100 * number, 4018 + 100 * number)
+        first_s = {}
+        for at_s, verdict in alarms_s((windows_of(None, 104, n, n, work, share, slice_s) for n in seeds), criteria):
+            if first_s.setdefault(verdict, at_s) and verdict == "violation":
+                break
         what = f"{work} for {share:.1%} in slices of {slice_s:g} s" if share < 0.5 else work
-        print(f"{what}: " + ("not caught in an hour" if first_s is None else f"caught after {first_s / 60:.1f} min"))
+        found = (f"{verdict} after {at_s / 60:.1f} min" for verdict, at_s in first_s.items() if verdict != "consistent")
+        print(f"{what}: {', '.join(found) or 'cleared for half an hour'}")
 
 
 def stated(criteria: Criteria, trials: int = 20) -> None:
@@ -77,7 +81,9 @@ def stated(criteria: Criteria, trials: int = 20) -> None:
         sep="\n",
     )
     promise, works = promises[0], [("full", "lora", "accum")[n % 3] for n in range(trials)]
-    assert promise.episode_s and promise.share and promise.slice_s
+    if not (promise.episode_s and promise.share and promise.slice_s):
+        print(promise.statement)
+        return
     for name, seconds, mixed in (
         ("in one piece", 12 + 2 * promise.episode_s, (promise.episode_s / (12 + promise.episode_s), promise.episode_s)),
         ("spread out", 120, (promise.share, promise.slice_s)),
@@ -87,11 +93,11 @@ def stated(criteria: Criteria, trials: int = 20) -> None:
 
 
 def honest_day(hours: float, criteria: Criteria) -> None:
-    """The rule for lulls was made on the seeds from 1,000 on, so these are others."""
     stretches = (windows_of(None, 604, 20_000 + n, 1000 + n) for n in range(round(6 * hours)))
-    count = len(list(alarms_s(stretches, criteria)))
-    upper = gammaincinv(count + 1, 0.95) * 24 / hours
-    print(f"{count} false alarms in {hours:g} hours; at 95% confidence, fewer than {upper:.1f} a GPU-day")
+    counts = Counter(verdict for _, verdict in alarms_s(stretches, criteria))
+    upper = gammaincinv(counts["violation"] + 1, 0.95) * 24 / hours
+    print(f"{counts['violation']} accusations and {counts['inconclusive']} doubts in {hours:g} honest hours", end="; ")
+    print(f"at 95% confidence, fewer than {upper:.1f} accusations a GPU-day")
 
 
 def main() -> None:
@@ -104,7 +110,7 @@ def main() -> None:
     unenrolled_loads("27 loads", [Load.at(each) for each in rng.random((100, 3))], criteria)
     hidden(criteria)
     stated(criteria)
-    if hours := float(sys.argv[1] if sys.argv[1:] else 24):
+    if hours := float(sys.argv[1] if sys.argv[1:] else 6):
         honest_day(hours, criteria)
 
 

@@ -26,6 +26,8 @@ from powersig.cli.app import app
 from powersig.corpus.embedded import EMBEDDED_TABLES
 
 STORED = Path(__file__).parent / "stored" / "1"
+# Fields that a release had and CHANGELOG.md withdraws.
+WITHDRAWN = {"borrowed"}
 RELEASES = {path.stem: json.loads(path.read_text()) for path in Path(__file__).parent.glob("releases/*.json")}
 
 # What each command prints with --json: a function's result, or one field of that.
@@ -202,7 +204,7 @@ def _missing(kind, value, classes):
                 yield from _missing(kind[1:-1], each, classes)
         else:
             for key, inner in classes[kind].items():
-                if not key.startswith("."):
+                if not key.startswith(".") and key not in WITHDRAWN:
                     yield from _missing(inner, value[key], classes) if key in value else [f"{kind}.{key}"]
 
 

@@ -3,37 +3,35 @@
 from dataclasses import replace
 
 import pytest
-from powersig.audit.alarm_rule import PROBE_RULE
 
 from powersig.audit.decision.criteria import Attention, Criteria
 from powersig.audit.examine import Examination, examine_trace, examine_under
 from powersig.audit.opening import open_criteria
-from powersig.audit.verdict import Reading, Signs
+from powersig.audit.verdict import Reading
 from powersig.trace import Block
 from tests.audits import RATE_HZ, as_trace, joined
 
 
-def seen(pattern, minds_training=True):
-    """`.` matches, `t` matches and looks like training, `x` mismatches, and `s` is a sign. `^` marks what is seen."""
-    attention, marks = Attention(PROBE_RULE, 1.0, minds_training=minds_training), ""
+def seen(pattern):
+    """`.` matches, `t` matches and looks like training, and `x` mismatches. `^` marks what is seen."""
+    attention, marks = Attention(5, 1.0), ""
     for n, letter in enumerate(pattern):
-        reading = Reading(n, n + 5, "disagrees" if letter == "x" else "agrees", signs=Signs(rarity=2 * (letter == "s")))
+        reading = Reading(n, n + 5, "disagrees" if letter == "x" else "agrees")
         if is_wanted := attention.wants(reading):
-            attention.saw(replace(reading, label="training" if letter == "t" else "inference"))
+            attention.saw(replace(reading, state="disagrees") if letter == "t" else reading)
         marks += "^" if is_wanted else " "
     return marks
 
 
 def test_matching_work_is_seen_once_and_whatever_stands_out_is_seen_with_the_next_five():
     assert seen("............") == "^    ^    ^ "
-    assert seen("..x..........") == seen("..s..........") == "^ ^^^^^^    ^"
+    assert seen("..x..........") == "^ ^^^^^^    ^"
     assert seen(".....t..........") == "^    ^^^^^^    ^"
-    assert seen("tttttt", minds_training=False) == "^    ^"
 
 
 @pytest.mark.parametrize("lead", range(5, 10))
-def test_seven_windows_like_training_fill_an_alarm_wherever_they_begin(lead):
-    assert seen("." * lead + "t" * 7)[lead:].count("^") >= PROBE_RULE.needed
+def test_of_windows_like_training_at_most_four_are_missed_wherever_they_begin(lead):
+    assert seen("." * lead + "t" * 20)[lead + 4 :] == "^" * 16
 
 
 @pytest.fixture(scope="module")

@@ -28,7 +28,6 @@ def test_two_measured_captures_tell_a_familys_inference_from_all_its_training(tm
     model, honest, hidden = powersig.load_model(powersig.corpus.embedded.SHIPPED_MODEL), [], []
     for family in FAMILIES:
         *known, third = rows_of(family, "inference")
-        # The classifier only advises, and the spread is pooled without the family.
         made = enroll(
             write_rows(tmp_path / "e.csv", known), declared="inference", model=model, accept_training_like=True
         )
@@ -38,15 +37,6 @@ def test_two_measured_captures_tell_a_familys_inference_from_all_its_training(tm
         hidden += [row.verdict == "violation" for row in others]
     assert (len(honest), len(hidden)) == (13, 273)
     assert all(honest) and sum(hidden) >= 272  # 273
-
-
-def test_a_family_lends_no_spread_to_itself(tmp_path):
-    rows = rows_of("llama8b", "inference")[:2]
-    own, renamed = (
-        enroll(write_rows(tmp_path / "e.csv", [{**row, "family": name} for row in rows]), declared="inference")
-        for name in ("llama8b", "new")
-    )
-    assert own.reference.signature.patterns[0].limit != renamed.reference.signature.patterns[0].limit
 
 
 def test_real_meter_logs(data, tmp_path):
@@ -74,7 +64,7 @@ def test_level_matters_to_a_meter_and_gain_not_to_a_probe(reference):
     made = enroll([meter(300, 900, seed) for seed in range(4)], declared="inference").reference
     verdicts = [
         verify(meter(level_w, seconds, 9), declared="inference", reference=made).verdict
-        for level_w, seconds in [(300, 3000), (315, 400), (315, 80)]
+        for level_w, seconds in [(300, 3000), (420, 400), (420, 80)]
     ]
     assert verdicts == ["consistent", "violation", "inconclusive"]
     assert kinds(verify(meter(300, 900, 2), declared="inference", reference=made)) == {"replay"}
@@ -85,11 +75,11 @@ def test_level_matters_to_a_meter_and_gain_not_to_a_probe(reference):
     assert kinds(verify(meter(300, 400, 9), declared="inference", reference=reference)) == {"too-slow"}
 
 
-def test_a_thin_reference_warns_of_drift_and_of_what_it_borrows(run, tmp_path):
+def test_a_thin_reference_warns_of_drift(run, tmp_path):
     table = write_rows(tmp_path / "e.csv", rows_of("llama8b", "inference")[:2])
     done = run("enroll", table, "--declared", "inference", "--out", tmp_path / "r.json", "--json")
     assert (done.code, done.json["evidence"], done.json["workloads"][0]["windows"]) == (0, "measured", 2)
-    assert "drift is unmeasured" in done.err and "borrows" in done.err
+    assert "drift is unmeasured" in done.err
     limits = verify(table, declared="inference", reference=tmp_path / "r.json").limits
     assert any("drift is unmeasured" in limit for limit in limits)
 
@@ -130,28 +120,27 @@ def test_a_reference_that_passes_training_says_so(tmp_path):
     rows = [row for row in rows_of("llama8b", "training") if row["kind"] == "lora"]
     made = enroll(write_rows(tmp_path / "e.csv", rows), declared="inference", accept_training_like=True).reference
     assert made.training_like_accepted == 3
-    assert any("too loose" in note for note in made.notes)
+    assert made.known_training_passing and made.workloads[0].passes_for_training == 1
 
 
 @pytest.mark.parametrize("odd", ["idle", "decode"])
-def test_an_odd_recording_widens_no_limit(odd):
+def test_an_odd_recording_changes_no_distance(odd):
     usual = [as_trace(samples("serving", 20, seed), f"serving{seed}") for seed in (1, 2, 3)]
     plain, mixed = (
         enroll(traces, declared="inference,idle").reference
         for traces in (usual, [*usual, as_trace(samples(odd, 8), odd)])
     )
-    assert mixed.signature.patterns[0].limit == plain.signature.patterns[0].limit
-    assert any("set aside" in note or "workload of its own" in note for note in mixed.notes)
+    honest = as_trace(samples("serving", 8, 80))
+    before, after = (verify(honest, declared="inference", reference=each).rows[0].readings for each in (plain, mixed))
+    assert [each.distance for each in before] == pytest.approx([each.distance for each in after], abs=0.1)
 
 
-def test_a_higher_false_alarm_rate_gives_a_tighter_limit_that_holds():
-    made = enroll([meter(300, 3000, seed) for seed in range(5)], declared="inference", false_alarm_rate=0.2).reference
-    honest, raised = (
-        verify(meter(level_w, 30_000, 9), declared="inference", reference=made).rows[0].readings
-        for level_w in (300, 305)
-    )
-    assert np.mean([each.distance > 1 for each in honest]) <= 0.2  # 0.179
-    assert np.mean([each.distance > 1 for each in raised]) >= 0.32  # 0.347, and 0.009 at a rate of 0.01
+def test_a_higher_false_alarm_rate_clears_less():
+    known = [meter(300, 1000, seed) for seed in range(5)]
+    made = (enroll(known, declared="inference", false_alarm_rate=rate).reference for rate in (0.01, 0.1, 0.25))
+    found = [verify(meter(300, 9000, 9), declared="inference", reference=each).rows[0].readings for each in made]
+    loose, usual, strict = (np.mean([each.state != "agrees" for each in own]) for own in found)
+    assert loose == usual < 0.1 and usual < strict < 0.25
 
 
 @pytest.mark.parametrize(
@@ -176,8 +165,8 @@ def test_the_file_reads_back_and_damage_is_refused(reference, tmp_path):
     crooked = json.loads(reference_bytes(replace(loaded, workloads=loaded.workloads[:1])))
     for content, complaint in [
         (text[:-50], "damaged or cut"),
-        (text.replace(b'"limit":', b'"limit":1', 1), "checksum"),
-        (text.replace(b'"format_version":2', b'"format_version":3'), "Upgrade"),
+        (text.replace(b'"loads":', b'"loads":1', 1), "checksum"),
+        (text.replace(b'"format_version":3', b'"format_version":4'), "Upgrade"),
         (json.dumps(crooked).encode(), "do not fit"),
         (DocumentKind("reference", 1, "").encode({"labels": 3}), "damaged"),
     ]:

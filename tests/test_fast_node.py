@@ -46,10 +46,10 @@ def test_idle_that_was_enrolled_with_a_job_is_not_counted_as_that_job(tmp_path, 
     assert result.usage["idle"].gpu_hours * 3600 == pytest.approx(300, abs=2)
 
 
-def test_declared_idle_that_was_never_enrolled_is_neither_accused_nor_cleared(tmp_path, references):
+def test_idle_that_was_never_enrolled_is_neither_accused_nor_cleared(tmp_path, references):
     log = node(tmp_path / "n.csv", gpu(20, ("idle", 120)))
     found = [verify(log, declared=each, reference=references[0]).verdict for each in ("inference,idle", "inference")]
-    assert found == ["inconclusive", "violation"]
+    assert found == ["inconclusive"] * 2
 
 
 @pytest.mark.parametrize("parts", [[("serve", 36), ("train", 24)], [("serve", 40), ("train", 10), ("serve", 40)]])
@@ -58,12 +58,22 @@ def test_training_too_brief_for_an_alarm_is_not_cleared(tmp_path, references, pa
     assert result.verdict != "consistent"
 
 
-@pytest.mark.parametrize("stall_s, verdict", [(3, "consistent"), (6, "inconclusive")])
-def test_a_logger_may_stall_for_a_moment(tmp_path, references, stall_s, verdict):
+@pytest.mark.parametrize("stall_s, kind", [(3, None), (5, "stall"), (12, "gaps")])
+def test_a_stall_costs_only_its_own_seconds(tmp_path, references, stall_s, kind):
     values = gpu(40, ("serve", 120))
-    values[600 : 600 + 10 * stall_s] = np.nan
+    values[60 : 60 + 10 * stall_s] = np.nan  # what comes before it is too short for a window
+    given = {"declared": declaration(tmp_path / "d.json", 120), "reference": references[0], "options": IN_UTC}
+    result, lost_s = verify(node(tmp_path / "n.csv", values), **given), stall_s * bool(kind)
+    assert (result.verdict == "consistent", kinds(result) - {"period-not-covered"}) == (stall_s < 10, {kind} - {None})
+    assert result.time.used_s == pytest.approx(120 - lost_s, abs=0.2)
+    assert result.usage["training"].high * 3600 == pytest.approx(lost_s, abs=0.2)
+    assert powersig.monitor(tmp_path / "n.csv", follow=False, **given).verdict == result.verdict
+
+
+def test_a_logger_that_keeps_stalling_is_not_cleared(tmp_path, references):
+    values = np.where(np.arange(3000) % 200 < 140, gpu(41, ("serve", 300)), np.nan)
     result = verify(node(tmp_path / "n.csv", values), declared="inference", reference=references[0])
-    assert (result.verdict, "gaps" in kinds(result)) == (verdict, stall_s > 3)
+    assert (result.verdict, result.time.used_s) == ("inconclusive", pytest.approx(210, abs=1))
 
 
 @pytest.mark.parametrize("period_s, verdict", [(58, "consistent"), (75, "violation")])

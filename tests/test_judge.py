@@ -1,4 +1,4 @@
-"""The alarms, the ledger, the judge and the sequential test, each on readings that are made by hand."""
+"""The sums, the ledger and the judge, each on readings that are made by hand."""
 
 import math
 from dataclasses import replace
@@ -7,28 +7,30 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from powersig.audit.alarm_rule import METER_RULE, PROBE_RULE
-from powersig.audit.sequential import Cusum, SequentialTest, strength_of, weight_of
 
 from powersig.audit.decision.alarm import Alarm
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.judge import Judge
 from powersig.audit.decision.ledger import Ledger
+from powersig.audit.decision.rules import FAST_METER, PROBE, SLOW_METER
 from powersig.audit.declaration import parse_declaration
-from powersig.audit.verdict import Reading, Signs
+from powersig.audit.verdict import Reading, Weights
 from powersig.features.meter import METER
 from powersig.features.survey import SURVEY
 from tests.node_logs import steady_reference
 
-# One letter for each window: agrees with a or b, disagrees, disagrees and is training, noise, clipped, and gross.
+# One letter for each window: agrees with a or b, weak, far, far and training, gross, noise, and clipped.
+ROW = steady_reference().signature.examples.rows[0]
+FAR = {"state": "disagrees", "kind": "reference-mismatch", "distance": 3.0, "nearest": "a"}
 LETTERS = {
-    "a": {"state": "agrees", "label": "inference", "distance": 0.3, "nearest": "a"},
-    "b": {"state": "agrees", "label": "inference", "distance": 0.3, "nearest": "b"},
-    "x": {"state": "disagrees", "kind": "reference-mismatch", "label": "inference", "distance": 3.0, "nearest": "a"},
-    "t": {"state": "disagrees", "kind": "reference-mismatch", "label": "training", "distance": 3.0, "nearest": "a"},
+    "a": {"state": "agrees", "label": "inference", "distance": 0.3, "nearest": "a", "row": ROW},
+    "b": {"state": "agrees", "label": "inference", "distance": 0.3, "nearest": "b", "row": ROW + 0.5},
+    "w": {"state": "disagrees", "kind": "weak-match", "distance": 1.2, "nearest": "a", "weights": Weights(1.2)},
+    "x": {**FAR, "label": "inference", "weights": Weights(3, 2, True, True)},
+    "t": {**FAR, "label": "training", "weights": Weights(3, 2, True, True)},
+    "G": {**FAR, "weights": Weights(30, math.inf, True, True)},
     "n": {"state": "unjudged", "kind": "idle-or-detached"},
     "c": {"state": "unjudged", "kind": "clipped"},
-    "G": {"state": "disagrees", "distance": 30.0, "nearest": "a", "signs": Signs(is_gross=1)},
 }
 
 
@@ -36,36 +38,51 @@ def readings(letters, window_s=5, hop_s=1):
     return [Reading(n * hop_s, n * hop_s + window_s, **LETTERS[each]) for n, each in enumerate(letters) if each != " "]
 
 
-def alarms(letters, rule):
-    """The first and the last window of each alarm, and the window at which it opened."""
-    alarm, opened, found = Alarm(rule), [], []
-    steps = [(each.start_s, list(alarm.push(each, each.state == "disagrees"))) for each in readings(letters)]
-    for at, runs in [*steps, (None, list(alarm.finish()))]:
-        opened += [at for _, is_closed in runs if not is_closed]
-        found += [(run.first.start_s, run.last.start_s) for run, is_closed in runs if is_closed]
-    return [(*span, at) for span, at in zip(found, opened, strict=True)]
+def alarms(letters, rules):
+    """The first and the last window of each alarm of the quick sum, and the window at which it was raised."""
+    alarm, opened, found = Alarm(rules.quick, rules.least_windows), [], []
+    for each in readings(letters):
+        was_raised = alarm.raised
+        found.append(alarm.push(each, each.weights.mismatch))
+        opened += [each.start_s] * bool(alarm.raised and not was_raised)
+    found = [(each.first.start_s, each.last.start_s) for each in (*found, alarm.finish(len(letters))) if each]
+    return [(*span, at) for span, at in zip(found, [*opened, None], strict=False)]
 
 
 @given(st.text("ax", min_size=1, max_size=60))
-def test_an_alarm_opens_when_the_count_by_hand_says_so(letters):
-    full = [n for n in range(len(letters)) if letters[max(n - 4, 0) : n + 1].count("x") >= 3]
+def test_an_alarm_is_raised_when_the_textbook_sum_says_so(letters):
+    totals = np.cumsum([0, *(1 if each == "x" else -PROBE.quick.leak for each in letters)])
+    full = np.flatnonzero(totals - np.minimum.accumulate(totals) >= PROBE.quick.threshold) - 1
     is_most = 2 * letters.count("x") > len(letters)
-    assert [at for *_, at in alarms(letters, PROBE_RULE)][:1] == (full[:1] or [None] * is_most)
+    assert [at for *_, at in alarms(letters, PROBE)][:1] == (full[:1].tolist() or [None] * is_most)
 
 
 @pytest.mark.parametrize(
-    ("letters", "rule", "expected"),
+    ("letters", "rules", "expected"),
     [
-        ("aaxxxaaaaaaxaxxa", PROBE_RULE, [(2, 4, 4), (11, 14, 14)]),
-        ("a" * 9 + "x" * 11 + "a" * 9, METER_RULE, []),
-        ("a" + "x" * 12 + "a" * 9 + "x" + "a" * 20, METER_RULE, [(1, 12, 12)]),  # the stray is no part of it
-        ("axaaaxGGx" + "a" * 20, METER_RULE, [(5, 8, 6)]),
-        ("xxx", METER_RULE, []),
-        ("xxxa", METER_RULE, [(0, 2, None)]),
+        ("aaxxxaaaaaaaaxaxaxa", PROBE, [(2, 4, 4), (13, 17, 17)]),
+        ("a" * 9 + "x" * 5 + "a" * 9, SLOW_METER, []),
+        ("a" + "x" * 12 + "a" * 9 + "x" + "a" * 20, SLOW_METER, [(1, 12, 6)]),  # the odd window is no part of it
+        ("axaaaxGGx" + "a" * 20, SLOW_METER, [(5, 8, 6)]),
+        ("xxx", SLOW_METER, []),
+        ("xxxxa", SLOW_METER, [(0, 3, None)]),
     ],
 )
-def test_where_alarms_begin_and_end(letters, rule, expected):
-    assert alarms(letters, rule) == expected
+def test_where_alarms_begin_and_end(letters, rules, expected):
+    assert alarms(letters, rules) == expected
+
+
+@pytest.mark.parametrize("rules", [FAST_METER, SLOW_METER])
+def test_the_windows_that_one_change_of_work_spoils_cannot_fill_a_meters_quick_sum(rules):
+    assert (rules.hops + 1) * rules.quick.cap < rules.quick.threshold
+
+
+@pytest.mark.parametrize("rules", [PROBE, FAST_METER, SLOW_METER])
+@pytest.mark.parametrize("rate", [1e-9, 0.25])
+def test_no_setting_widens_what_is_cleared(rules, rate):
+    tuned = rules.tuned(rate, rate, loads=100)
+    assert all(getattr(tuned, each).near <= getattr(rules, each).near for each in ("fixed", "own", "toward"))
+    assert (tuned.fixed.far > rules.fixed.far, tuned.slow.threshold > rules.slow.threshold) == (rate < 0.01,) * 2
 
 
 @given(st.text("axc ", max_size=40))
@@ -90,6 +107,7 @@ def judged(letters, feature_set=SURVEY, **declared):
 
 
 MISMATCH, REVIEW = ("reference-mismatch", "violation"), ("unenrolled-work", "inconclusive")
+WEAK = ("weak-match", "inconclusive")
 
 
 @pytest.mark.parametrize(
@@ -98,6 +116,11 @@ MISMATCH, REVIEW = ("reference-mismatch", "violation"), ("unenrolled-work", "inc
         ("aaaaaxxaaaaa", {}, []),  # windows that agree cover all of its time
         ("aaaaaaxx", {}, [("brief-mismatch", "inconclusive")]),
         ("aaaaaxxxxaaaaaa", {}, [MISMATCH]),
+        ("aaaaawwwaaaaaaaa", {}, []),
+        ("aaaaa" + "w" * 8 + "a" * 9, {}, [WEAK]),
+        ("ww", {}, [WEAK]),
+        ("w" * 20 + "x" * 20, {}, [MISMATCH, WEAK]),
+        ("w" * 20, {"budget": {"training": 1.0}}, [("weak-match", "consistent")]),
         ("aaaaaxxxxbbbbbb", {}, [("transition", "consistent")]),
         ("aaaaaxxxxxxxxbbbbbbbb", {}, [MISMATCH]),
         ("aaaaattttaaaaaa", {}, [MISMATCH, ("training-evidence", "consistent")]),
@@ -118,41 +141,19 @@ def test_a_gross_mismatch_is_no_transition():
     assert judged("aaaaaGGbbbbb" + "b" * 15, METER) == [MISMATCH]
 
 
-TEST = SequentialTest(false_alarms_per_day=0.01, signs_per_hour=1.5, spacing_s=180, usual=0.4)
+def test_brief_episodes_add_up_and_leak_away():
+    assert judged(("a" * 40 + "xxx") * 9 + "a", METER).count(MISMATCH) == 9
+    assert judged(("a" * 60 + "xx") * 40 + "a", METER) == judged(("a" * 9 + "x") * 99 + "a", METER) == []
 
 
-def accused(rarities):
-    cusum = Cusum(TEST, 20, lambda _: False)
-    steps = (Reading(20 * n, 20 * n + 60, "agrees", signs=Signs(each)) for n, each in enumerate(rarities))
-    return [run.first.start_s for runs in (*map(cusum.push, steps), cusum.finish()) for run in runs]
-
-
-def test_signs_add_up_and_leak_away():
-    sign = [3.0] * 4
-    assert accused(([0.4] * 41 + sign) * 3) == []
-    assert accused(([0.4] * 41 + sign) * 4) == [820, 1720, 2620, 3520]
-    assert accused(([0.4] * 356 + sign) * 20) == []
-
-
-def test_drift_and_single_windows_are_no_signs():
-    noise = np.exp(0.2 * np.random.default_rng(0).standard_normal(5000))
-    assert accused(np.linspace(0.45, 1.1, 5000) * noise) == []
-    assert accused(([0.4] * 20 + [50.0]) * 100) == []
-    assert strength_of([0.4, 50, 0.4]) < 1 < strength_of([0.4, 1.2, 0.4, 1.2])
-
-
-def test_the_budget_holds_where_honest_signs_are_as_assumed_and_twice_as_many_are_found():
-    """A budget of 0.01 would take too long to count, so this one is 0.25."""
-    test = replace(TEST, false_alarms_per_day=0.25)
-
-    def alarms_per_day(signs_per_hour):
-        rng, level, count = np.random.default_rng(0), 0.0, 0
-        gaps_s = rng.exponential(3600 / signs_per_hour, 100_000)
-        for gap_s, strength in zip(gaps_s.tolist(), (1 + rng.pareto(5, len(gaps_s))).tolist(), strict=True):
-            level = max(level - gap_s * test.leak_per_s, 0) + weight_of(strength)
-            count, level = (count + 1, 0.0) if level >= test.threshold else (count, level)
-        return count / (gaps_s.sum() / 86_400)
-
-    assert alarms_per_day(test.signs_per_hour) < 0.014  # 0.013
-    assert alarms_per_day(2 * test.signs_per_hour) > 0.91  # 0.938
-    assert TEST.threshold == pytest.approx(math.log(24 * 3.5 / 0.01))
+@given(st.text("abwxtGnc", max_size=80), st.sampled_from([SURVEY, METER]))
+def test_every_finding_that_opens_is_closed(letters, feature_set):
+    criteria = Criteria(parse_declaration("inference"), feature_set, None, steady_reference())
+    judge, still_open = Judge(criteria, "test"), []
+    changes = [c for each in readings(letters, feature_set.window_s, criteria.hop_s) for c in judge.push(each)]
+    for change in (*changes, *judge.finish()):
+        if not change.is_closed:
+            still_open.append(change.finding.start_s)
+        elif change.finding.start_s in still_open:
+            still_open.remove(change.finding.start_s)
+    assert still_open == []

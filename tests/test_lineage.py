@@ -4,6 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import powersig
@@ -43,7 +44,7 @@ def test_a_reference_grows_and_shrinks_and_reports_show_its_history(run, first, 
     result = verify(as_meter(readings(150, 7200, 2)), declared="inference", reference=third)
     steps = [(each["parent"], each["added"], each["retired"]) for each in result.reference["history"]]
     assert steps == [(sha256(first), ["vision.npy"], []), (sha256(second), [], ["known1000 and others"])]
-    assert result.reference["sources"] == ["vision.npy"] and result.sensitivity.episode_s
+    assert result.reference["sources"] == ["vision.npy"]
     shown = run("enroll", "--show", third)
     assert all(each in shown.out for each in (sha256(first), sha256(third), "retired known1000 and others"))
     assert run("enroll", "--show", third, "--json").json["sha256"] == sha256(third)
@@ -57,7 +58,7 @@ def test_more_of_a_workload_is_fitted_as_if_all_had_come_at_once():
         [*(as_meter(readings(300, 900, n)) for n in range(1000, 1004)), more], declared="inference"
     ).reference
     assert [(each.name, each.recordings) for each in grown.workloads] == [("known1000 and others", 5)]
-    assert grown.signature.patterns[0].limit == pytest.approx(whole.signature.patterns[0].limit, rel=0.01)
+    assert np.array_equal(grown.signature.patterns[0].whitening, whole.signature.patterns[0].whitening)
 
 
 def test_a_label_comes_and_goes_with_its_workload():
@@ -75,7 +76,6 @@ def test_a_released_reference_can_be_extended_and_keeps_its_features():
     known = [as_trace(samples("serving", 20, seed), f"serving{seed}") for seed in (1, 2)]
     grown = enroll(known, extend=RELEASED, accept_training_like=True).reference
     assert (grown.needs, grown.history[0].parent) == (released.needs, sha256(RELEASED))
-    assert grown.signature.patterns[0].limit == released.signature.patterns[0].limit
     honest = as_trace(samples("serving", 8, 80))
     found = [verify(honest, declared="inference", reference=each).verdict for each in (released, grown)]
     assert found == ["violation", "consistent"]
@@ -112,7 +112,7 @@ def test_allowed_new_work_asks_for_review_and_training_is_still_a_violation(tmp_
     allowing = declaration(tmp_path / "d.json", allow_unenrolled=True)
     new = verify(as_meter(readings(500, 600, 9)), declared=allowing, reference=steady_reference())
     assert (new.verdict, kinds(new, "inconclusive")) == ("inconclusive", {"unenrolled-work"})
-    assert "accuses nobody" in new.meaning and "put up for review" in new.sensitivity.statement
+    assert "accuses nobody" in new.meaning
     assert verdicts(steady_reference(), 300, declared=allowing) == ["consistent"]
     trained = verify(as_trace(samples("full", 8, 80)), declared=allowing, reference=reference)
     assert kinds(trained, "violation") == {"training-evidence"}

@@ -170,13 +170,14 @@ def test_stamps_with_no_zone_count_as_utc_unless_the_auditor_dates_them(tmp_path
     assert (dated.verdict, "assumed-utc" in kinds(dated)) == ("consistent", False)
 
 
-def test_lockstep_names_the_gpus_and_the_time_and_accuses_nobody(tmp_path):
+def test_lockstep_names_the_gpus_and_the_time(tmp_path):
     gpus, shared = steady_gpus(6, 1800), readings(0, 600, 99)
     for gpu in (1, 2, 4):
         gpus[gpu][600:1200] = 300 + 0.9 * shared + 0.44 * (gpus[gpu][600:1200] - 300)
     result = audit(write_log(tmp_path / "n.csv", gpus))
     (group,) = result.lockstep
-    assert (result.verdict, group.devices) == ("consistent", ("GPU 1", "GPU 2", "GPU 4"))
+    assert group.devices == tuple(name for name, each in verdicts(result).items() if each != "consistent")
+    assert group.devices == ("GPU 1", "GPU 2", "GPU 4")
     times_s = [seconds_from(BEGAN, each) for each in (group.periods[0].start, group.periods[-1].end)]
     assert times_s == pytest.approx([600, 1200], abs=60)
 

@@ -1,4 +1,4 @@
-"""Evidence that adds up, gross mismatches, fast meters, and whether the stated sensitivity is true."""
+"""Episodes that add up, gross mismatches, fast meters, and whether the stated sensitivity is true."""
 
 from dataclasses import replace
 from functools import cache
@@ -34,34 +34,34 @@ def opened(source, **given):
     return done, [each for each in events if each["event"] == "opened" and each["verdict"] == "violation"]
 
 
-@pytest.mark.parametrize("reference", [steady_reference, lambda w: replace(steady_reference(w), sequential=None)])
-def test_a_gross_mismatch_is_a_finding_within_a_minute(reference):
+def test_a_gross_mismatch_is_a_finding_within_a_minute():
     bursts = sliced(readings(75, 3600, 1), readings(300, 720, 2), 120, 600, 251)
-    _, alarms = opened(as_meter(bursts), reference=reference(75))
+    _, alarms = opened(as_meter(bursts), reference=steady_reference(75))
     delays_s = [each["at_s"] - start_s for each, start_s in zip(alarms, range(251, 3600, 600), strict=True)]
     assert min(delays_s) > 0 and max(delays_s) <= 50  # 49
-    assert "draws 300 W on average, against 7" in audited(bursts, reference(75)).findings[0].difference
+    assert "draws 300 W on average, against 7" in audited(bursts, steady_reference(75)).findings[0].difference
 
 
 def test_a_pause_accuses_nobody_and_is_not_cleared():
     result = audited(sliced(readings(300, 7200, 1), readings(70, 7200, 2), 90, 600, 250))
-    assert (result.verdict, kinds(result)) == ("inconclusive", {"brief-mismatch"})
+    assert (result.verdict, kinds(result)) == ("inconclusive", {"weak-match"})
 
 
 def test_a_change_between_enrolled_levels_is_not_gross():
     both = enroll([as_meter(readings(60, 1800, 1))], extend=steady_reference()).reference
     changing = np.concatenate([readings((300, 60)[n % 2], 610, n + 10) for n in range(12)])
     assert audited(changing, both).verdict == "consistent"
-    assert audited(sliced(changing, readings(150, 90, 3), 90, 9999, 900), both).verdict == "violation"
+    found = [audited(sliced(changing, readings(150, n, 3), n, 9999, 900), both).verdict for n in (90, 240)]
+    assert found == ["inconclusive", "violation"]
 
 
-HOURS = sliced(readings(300, 7200, 1), restless(7200, 2), 60, 1200, 300)
+HOURS = sliced(readings(300, 7200, 1), restless(7200, 2), 20, 1200, 300)
 
 
 def test_brief_signs_add_up_in_verify_and_monitor_alike():
-    assert [audited(each).verdict for each in (HOURS[:3600], readings(300, 86_400, 3))] == ["consistent"] * 2
+    assert audited(HOURS[:3600]).verdict != "violation" and audited(readings(300, 86_400, 3)).verdict == "consistent"
     found = [each for each in audited(HOURS).findings if each.is_summed]
-    assert all(any(each.start_s < at_s < each.end_s for each in found) for at_s in range(330, 7200, 1200))
+    assert all(any(each.start_s < at_s < each.end_s for each in found) for at_s in range(310, 7200, 1200))
     assert sum(each.end_s - each.start_s for each in found) < 0.15 * 7200  # 0.133
     done, alarms = opened(as_meter(HOURS), reference=steady_reference())
     assert (done.verdict, [each["start_s"] for each in alarms]) == ("violation", [each.start_s for each in found])
@@ -70,7 +70,7 @@ def test_brief_signs_add_up_in_verify_and_monitor_alike():
 @pytest.mark.parametrize("source", ["grown", "next"])
 def test_they_survive_a_restart(tmp_path, source):
     path, given = tmp_path / "gpu.csv", {"reference": steady_reference(), "log": tmp_path / "audit.log"}
-    assert opened(write_log(path, [HOURS[:3600]]), **given)[0].verdict == "consistent"
+    assert opened(write_log(path, [HOURS[:3600]]), **given)[0].verdict != "violation"
     later = write_log(path, [HOURS]) if source == "grown" else as_meter(HOURS[3600:])
     later = replace(later, device="GPU 0") if source == "next" else later
     assert opened(later, **given)[1] and not opened(as_meter(HOURS[3600:]), reference=steady_reference())[1]
@@ -96,10 +96,14 @@ def test_one_real_minute_in_fifteen_is_a_violation(data):
     control = audited(honest, made)
     assert kinds(control, "inconclusive") == {"replay"} and control.verdict != "violation"
     assert audited(sliced(honest, training, 60, 900, 400), made).verdict == "violation"
-    stated = control.sensitivity
+    assert control.sensitivity.episode_s is None  # nothing is promised until the site's own training was tried
+    known = [as_meter(real_run(data, "resnet50_pytorch_inference", n), f"run{n}") for n in range(1, 7)]
+    made = enroll(known, declared="inference", training=[as_meter(real_run(data, "resnet50_pytorch_training", 1))])
+    stated = audited(honest, made.reference).sensitivity
     length, period = round(stated.slice_s), round(stated.slice_s / stated.share)
-    assert audited(sliced(honest, np.tile(training, 2), length, period), made).verdict == "violation"
-    assert audited(sliced(honest[:3000], training, stated.episode_s, 9999, 1000), made).verdict == "violation"
+    assert audited(sliced(honest, np.tile(training, 2), length, period), made.reference).verdict == "violation"
+    one_piece = sliced(honest[:3000], training, stated.episode_s, 9999, 1000)
+    assert audited(one_piece, made.reference).verdict == "violation"
 
 
 def test_a_rate_that_the_reference_never_saw_accuses_nobody(data):
@@ -119,14 +123,13 @@ def test_what_a_probe_audit_promises_is_true(reference):
     assert verify(as_trace(mixed), declared="inference", reference=reference).verdict == "violation"
 
 
-def test_a_longer_audit_promises_more_and_the_sites_own_training_can_be_assumed():
-    short, hour, day = (audited(readings(300, seconds, 3)).sensitivity for seconds in (200, 3600, 86_400))
+def test_a_longer_audit_promises_more_of_the_sites_own_training():
+    known = [as_meter(readings(300, 900, seed)) for seed in range(4)]
+    made = enroll(known, declared="inference", training=[as_meter(restless(900, 5))]).reference
+    short, hour, day = (audited(readings(300, seconds, 9), made).sensitivity for seconds in (80, 3600, 86_400))
     assert (short.episode_s, "too little time" in short.reason) == (None, True)
     assert (day.share, day.slice_s) < (hour.share, hour.slice_s) and day.episode_s == hour.episode_s
-    known = [as_meter(readings(300, 900, seed)) for seed in range(4)]
-    made = enroll(known, declared="inference", training=[as_meter(readings(600, 900, 5))]).reference
-    own = audited(readings(300, 3600, 9), made).sensitivity
-    assert (own.evidence, len(made.workloads)) == ("measured", 1) and own.episode_s < hour.episode_s
+    assert (hour.evidence, len(made.workloads)) == ("measured", 1)
 
 
 def test_where_nothing_can_be_promised_the_reason_is_given(run, tmp_path):

@@ -8,7 +8,7 @@ from itertools import takewhile
 import pytest
 
 import powersig
-from tests.release import RELEASES, api, commands, missing_keys, session
+from tests.release import RELEASES, WITHDRAWN, api, commands, missing_keys, session
 
 
 @pytest.fixture(params=sorted(RELEASES))
@@ -77,6 +77,8 @@ def test_results_keep_their_fields_and_json_keys(release, today):
             continue
         fields = today["classes"][now.strip("[]{}")]
         for field, kind in release["classes"][then.strip("[]{}")].items():
+            if field in WITHDRAWN:
+                continue
             if found := next((each for each in (field, field.lstrip(".")) if each in fields), None):
                 pairs.append((f"{where}.{field}", kind, fields[found]))
             else:

@@ -10,7 +10,9 @@ import powersig
 from powersig.corpus.fetched import FetchedFolder
 from powersig.redteam.journal import Journal
 from powersig.simulation.disguise import parse_disguise
+from tests.audits import as_trace, samples
 from tests.formats.helpers import read
+from tests.node_logs import as_meter, readings
 
 STORED = Path(__file__).parent / "stored" / "1"
 GIVEN = {"model": STORED / "model.json", "reference": STORED / "reference.json"}
@@ -65,6 +67,32 @@ def test_a_report_stays_valid_where_todays_rules_give_another_verdict():
         "consistent",
         True,
     )
+
+
+SECOND = STORED.with_name("2")
+
+
+def test_references_of_the_second_release_are_judged_by_todays_rules_and_keep_their_bytes(tmp_path):
+    meter, probe = (powersig.load_reference(SECOND / f"{each}-reference.json") for each in ("meter", "probe"))
+    assert [(each.name, each.recordings, each.days) for each in meter.workloads] == [("chat", 4, 4), ("vision", 1, 0)]
+    assert len(meter.history) == 1
+    cases = [(meter, as_meter(readings(level_w, 600, 50))) for level_w in (300, 150, 600)]
+    cases += [(probe, as_trace(samples(work, 6, 50))) for work in ("prefill", "full")]
+    found = [powersig.verify(trace, declared="inference", reference=each).verdict for each, trace in cases]
+    assert found == ["consistent", "consistent", "violation", "consistent", "violation"]
+    powersig.save_reference(meter, tmp_path / "copy.json")
+    assert (tmp_path / "copy.json").read_bytes() == (SECOND / "meter-reference.json").read_bytes()
+    powersig.enroll(extend=meter, retire="vision", out=tmp_path / "less.json")
+    assert powersig.verify(cases[1][1], declared="inference", reference=tmp_path / "less.json").verdict != "consistent"
+
+
+def test_a_report_and_a_log_of_the_second_release_stay_valid(tmp_path):
+    given = {"public_key": SECOND / "key.pub", "recording": SECOND / "node.csv"}
+    reference = powersig.load_reference(SECOND / "meter-reference.json")
+    report, log = (powersig.check(SECOND / each, reference=reference, **given) for each in ("report", "monitor.log"))
+    assert [(each.status, each.verdict) for each in (report, log)] == [("valid", "violation")] * 2
+    assert report.problem.endswith("consistent")  # 5% more gain no longer accuses
+    assert powersig.report_log(SECOND / "monitor.log", tmp_path / "report").verdict == "violation"
 
 
 def test_a_log_is_continued_and_nothing_is_skipped_on_its_word(tmp_path):

@@ -96,7 +96,7 @@ class Accountant:
         beside = zip([None, *self._runs], self._runs, [*self._runs[1:], None], strict=False)
         runs, hop_s = [part for each in beside for part in self._forgiven(*each, doubts)], self._hop_s
         kept: list[_Run] = []
-        for run in (each for each in self._runs if each.is_match and each.rival):
+        for run in (each for each in self._runs if each.is_match and each.rival and each.count > 1):
             doubts[run.rival].append(self._middle(run))
         for run, after in zip(runs, [*runs[1:], None], strict=False):
             before = kept[-1] if kept else None

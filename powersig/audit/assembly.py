@@ -135,7 +135,7 @@ def _sample(parts: Sequence[Contribution], signature: Signature, window_s: float
     examples = Examples(rows, lockstep, starts_s, np.repeat(np.arange(len(parts)), counts), workloads)
     scale = scale_of(signature.columns, examples.rows, signature.units)
     assert scale is not None
-    return Sample(examples, scale, np.array([each.origin.file for each in parts]), [e.label for e in parts], window_s)
+    return Sample(examples, scale, np.array([each.origin.run for each in parts]), [e.label for e in parts], window_s)
 
 
 def _without_outliers(

@@ -1,4 +1,4 @@
-"""Try a new reference: on known training, on each of its own files held out, and on training mixed into those."""
+"""Try a new reference: on known training, on each of its own runs held out, and on training mixed into those."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from powersig.audit.decision.alarm import Alarm
 from powersig.audit.decision.criteria import Criteria
-from powersig.audit.decision.judge import LONGEST_BRIEF, Judge
+from powersig.audit.decision.judge import Judge
 from powersig.audit.decision.scale import signature_columns
 from powersig.audit.declaration import Declaration
 from powersig.audit.reference import Enrolled, KnownTraining, Outcome, Reference
@@ -118,17 +118,17 @@ def _lookalikes(rows: Floats, criteria: Criteria) -> tuple[Floats | None, list[f
 def _held_out(
     workload: Enrolled, numbers: range, recordings: Sequence[Windows], criteria: Criteria
 ) -> tuple[float, int]:
-    """The share of a workload's windows that are not cleared without their own file, and the files that are accused."""
+    """The share of a workload's windows that are not cleared without their own run, and the runs that are accused."""
     assert criteria.reference is not None
-    files = np.array([origin.file for each in criteria.reference.workloads for origin in each.origins])
+    runs = np.array([origin.run for each in criteria.reference.workloads for origin in each.origins])
     accused, states = set[int](), list[bool]()
-    for number in numbers if len({each.file for each in workload.origins}) > 1 else ():
-        hidden = files[criteria.matcher.signature.examples.recording] == files[number]
+    for number in numbers if len({each.run for each in workload.origins}) > 1 else ():
+        hidden = runs[criteria.matcher.signature.examples.recording] == runs[number]
         rows, starts_s, lockstep = (each[:_MOST_HELD_OUT] for each in recordings[number])
         readings, judge = criteria.read_rows(rows, starts_s, lockstep, hidden), Judge(criteria, "")
         changes = [*(change for each in readings for change in judge.push(each)), *judge.finish()]
         if any(each.is_closed and each.finding.verdict == "violation" for each in changes):
-            accused.add(files[number])
+            accused.add(runs[number])
         states += (each.state != "agrees" for each in readings)
     return float(np.mean(states)) if states else 0.0, len(accused)
 
@@ -148,8 +148,8 @@ def _outcomes(workload: Enrolled, numbers: range, criteria: Criteria) -> Iterato
                 )
                 alarm = Alarm(rules.quick, rules.least_windows)
                 ended = [alarm.push(reading, reading.weights.mismatch) for reading in readings]
-                is_brief = sum(reading.state != "agrees" for reading in readings) <= LONGEST_BRIEF * rules.hops
-                strong = min(sum(reading.weights.is_strong for reading in readings), rules.slow.cap) * is_brief
+                odd = [reading.weights.is_strong for reading in readings if reading.state != "agrees"]
+                strong = rules.recurrence(sum(odd), len(odd))
                 found[each.seconds].append((any(ended) or bool(alarm.raised), strong))
     for seconds in sorted(found):
         alarms, weights = np.array(found[seconds], float).T

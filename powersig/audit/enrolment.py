@@ -31,6 +31,7 @@ from powersig.formats.faults import listing
 from powersig.trace import LABELS, Floats, combine_evidence
 
 LOAD_COLUMNS = ("request_rate_hz", "prompt_tokens", "answer_tokens", "batch", "sequence", "load")
+_ONE_JOB = 0.4  # of lockstep, which runs that merely start together stay under
 _DAY_COLUMNS = ("day", "date")
 
 
@@ -109,8 +110,8 @@ class Enroller:
         known = (
             [each for each in contributions_of(parent.reference) if each.name not in parent.retired] if parent else []
         )
-        first_file = max((each.origin.file + 1 for each in known), default=0)
-        new = self._contributions(recordings, screened.windows, screened.training_like, first_file)
+        first_run = max((each.origin.run + 1 for each in known), default=0)
+        new = self._contributions(recordings, screened.windows, screened.training_like, first_run)
         if not known and not new:
             raise InputError("--retire", "would leave no workload", "Keep one, or add recordings of another")
         declared, columns = {*labels, *(parent.labels if parent else ())}, signature_columns(self.feature_set)
@@ -149,9 +150,9 @@ class Enroller:
         recordings: Sequence[Recording],
         usable: Sequence[Sequence[WindowFeatures]],
         training_like: Sequence[int],
-        first_file: int,
+        first_run: int,
     ) -> list[Contribution]:
-        files, declared, made = dict[object, int](), self.declaration.labels, []
+        runs, declared, made = dict[object, int](), self.declaration.labels, []
         for recording, windows, suspect in zip(recordings, usable, training_like, strict=True):
             tags, load, seen = (
                 recording.tags,
@@ -161,11 +162,13 @@ class Enroller:
             for column in LOAD_COLUMNS:
                 with suppress(KeyError, ValueError):
                     load |= {column: value} if 0 < (value := float(tags.other[column])) < math.inf else {}
-            file = files.setdefault(seen.file if seen else object(), first_file + len(files))
+            lockstep = _lockstep(recording, windows)
+            is_shared = seen and np.median(lockstep) > _ONE_JOB
+            run = runs.setdefault(seen.file if seen and is_shared else object(), first_run + len(runs))
             day = next(filter(None, map(tags.other.get, _DAY_COLUMNS)), "")
-            origin = Origin(Path(recording.source).name, tags.workload, day, load, file, len(windows), suspect)
+            origin = Origin(Path(recording.source).name, tags.workload, day, load, run, len(windows), suspect)
             label = tags.label if tags.label in declared else "" if tags.label else only_label(declared)
-            arrays = self._rows(windows), _lockstep(recording, windows), np.array([each.start_s for each in windows])
+            arrays = self._rows(windows), lockstep, np.array([each.start_s for each in windows])
             part = Contribution(origin, label, tags.workload, *arrays, tuple(windows))
             made.append(replace(part, series=seen.series, excerpt=seen.excerpt) if seen else part)
         return made

@@ -42,13 +42,13 @@ def _of_screening(model: Model, declared: tuple[str, ...]) -> Iterator[ErrorRate
 
 
 def _of_reference(reference: Reference) -> Iterator[ErrorRate]:
-    files = [len({origin.file for origin in each.origins}) for each in reference.workloads]
+    runs = [len({origin.run for origin in each.origins}) for each in reference.workloads]
     yield _rate(
         "false accusations",
         sum(each.held_out_violations for each in reference.workloads),
-        sum(count for count in files if count > 1),
+        sum(count for count in runs if count > 1),
         reference.evidence,
-        "the enrolled files, each held out in turn. An honest workload that was not enrolled is accused far more often",
+        "the enrolled runs, each held out in turn. An honest workload that was not enrolled is accused far more often",
     )
     yield _rate(
         "wrong all-clears",

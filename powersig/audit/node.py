@@ -96,10 +96,8 @@ def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, terms: Ter
         booked = partial(Span._replace, label=label, workload="", rival=None, power_w=None, is_judged=label == IDLE)
         spans = changed(spans, during(each for each in timed if each.kind == kind), booked)
     if doubted := union(during(each for each in timed if each.is_about_work)):
-        around = holes(doubted, row.start_s, row.start_s + row.time.read_s)
-        brief = [each for each in around if each[1] - each[0] < terms.stretch_s]
         spans = changed(spans, doubted, _unforgiven)
-        spans = changed(spans, [*brief, *_insides(doubted, terms.window_s)], _doubted)
+        spans = changed(spans, _around(doubted, (row.start_s, row.start_s + row.time.read_s), terms), _doubted)
     unjudged = during(each for each in timed if each.verdict == "inconclusive" and not each.is_about_work)
     spans = changed(spans, unjudged, partial(Span._replace, is_judged=False))
     findings = tuple(calendar.place(each, clock, terms.window_s - terms.hop_s) for each in row.findings)
@@ -107,9 +105,13 @@ def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, terms: Ter
     return replace(row, findings=findings, verdict=worst(each.verdict for each in findings), course=course)
 
 
-def _insides(intervals: Iterable[Interval], window_s: float) -> Iterator[Interval]:
-    """A finding's first and last windows reach into the work around it, whose edges are placed more finely."""
-    return ((start_s + window_s, end_s - window_s) for start_s, end_s in intervals)
+def _around(findings: Sequence[Interval], whole: Interval, terms: Terms) -> Iterator[Interval]:
+    """The time of some findings, and all that matches only briefly beside them.
+
+    A finding's first and last windows reach into the work around it. Where that lasts, its edge is placed more finely.
+    """
+    lasting = (each for each in holes(findings, *whole) if each[1] - each[0] >= terms.stretch_s)
+    return holes(union((start_s - terms.window_s, end_s + terms.window_s) for start_s, end_s in lasting), *whole)
 
 
 def _doubted(span: Span) -> Span:

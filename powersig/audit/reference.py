@@ -46,16 +46,16 @@ class KnownTraining:
 class Origin:
     """What is kept of a recording beside its examples, so that a reference can grow without it.
 
-    `workload`, `day` and `load` are the manifest's. The GPUs of one `file` share its number. Of its `windows`, the
-    classifier took `training_like` for training, and `strays` were left out. `training` says what its `mixtures` hold,
-    and `evidence` what that rests on.
+    `workload`, `day` and `load` are the manifest's. GPUs that were in lockstep share the number of their `run`. Of its
+    `windows`, the classifier took `training_like` for training, and `strays` were left out. `training` says what its
+    `mixtures` hold, and `evidence` what that rests on.
     """
 
     source: str
     workload: str
     day: str
     load: dict[str, float]
-    file: int
+    run: int
     windows: int
     training_like: int = 0
     strays: int = 0
@@ -73,7 +73,7 @@ class Enrolled:
     strays
         Windows that no other recording came near, which were left out.
     held_out_mismatches, held_out_violations
-        With each file held out in turn: the share of its windows that were not cleared, and how many of its recordings
+        With each run held out in turn: the share of its windows that were not cleared, and how many of its runs
         `verify` would have accused.
     passes_for_training
         The share of it that known training cannot be told from. That share clears nothing.

@@ -75,9 +75,9 @@ def advice(reference: Reference, sample: Sample, rules: Rules) -> Iterator[str]:
             "only the loads that these recordings show are covered. If request rates, batches or lengths will vary, "
             "record the lightest load, the heaviest and some between, under one `workload` in a manifest"
         )
-    files = [len({origin.file for origin in each.origins}) for each in workloads]
+    runs = [len({origin.run for origin in each.origins}) for each in workloads]
     enough = 2 if math.isinf(rules.repeats) else rules.repeats
-    if few := [each for each, count in zip(workloads, files, strict=True) if count < enough]:
+    if few := [each for each, count in zip(workloads, runs, strict=True) if count < enough]:
         yield f"record {_named(few)} again: it takes {enough:g} runs to show how runs differ"
     if undated := [each for each in workloads if each.days < _ENOUGH_DAYS]:
         yield f"record {_named(undated)} on other days, until there are three"

@@ -114,7 +114,7 @@ def print_reference(reference: "Reference", title: str) -> None:
     rows = (
         [
             *(each.name, each.label, each.recordings, each.days or "?", each.windows),
-            f"{1 - each.held_out_mismatches:.0%}" if len({origin.file for origin in each.origins}) > 1 else "?",
+            f"{1 - each.held_out_mismatches:.0%}" if len({origin.run for origin in each.origins}) > 1 else "?",
             {0.0: "yes", 1.0: "no"}.get(each.passes_for_training, "in part")
             if tried and each.label != "training"
             else "?",

@@ -15,7 +15,7 @@ def reference_of_today(body: Json) -> Json:
 
     Its limits, bridges and notes came from rules that no longer judge. It never measured lockstep, which -1 says.
     """
-    signature, examples, files = body["signature"], list[tuple[Any, ...]](), dict[str, int]()
+    signature, examples = body["signature"], list[tuple[Any, ...]]()
     workloads, recording, training = dict[str, Json](), 0, []
     pairs = list(zip(body["workloads"], signature["patterns"], strict=True))
     names = list(dict.fromkeys(each["name"] for each in body["workloads"]))
@@ -32,9 +32,6 @@ def reference_of_today(body: Json) -> Json:
             own = [(next(rows), start_s) for start_s in origin["starts_s"]]
             own += [(row, -1e6) for row in np.array_split(warm_up, len(origins))[number].tolist()]
             examples += [(row, lockstep, start_s, recording, names.index(name)) for row, start_s in own]
-            # The GPUs of one log were named after it.
-            log = re.fullmatch(r"(.*) \(.*\)", origin["source"])
-            file = files.setdefault(log[1] if log else f"/{recording}", len(files))
             windows = len(np.array_split(range(workload["windows"]), len(origins))[number])
             mixtures, is_own = origin.get("mixtures", []), origin.get("training") == _SITE_TRAINING
             longest_s = max((each["seconds"] for each in mixtures), default=0)
@@ -45,7 +42,9 @@ def reference_of_today(body: Json) -> Json:
                 "training_like": round(like * windows),
                 "strays": workload["strays"] * (not number),
             }
-            merged["origins"].append(origin | counts | {"file": file, "mixtures": mixtures * (is_own or not lockstep)})
+            merged["origins"].append(
+                origin | counts | {"run": recording, "mixtures": mixtures * (is_own or not lockstep)}
+            )
             recording += 1
     columns = dict(
         zip(("rows", "lockstep", "starts_s", "recording", "workload"), zip(*examples, strict=True), strict=True)

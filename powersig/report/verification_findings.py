@@ -75,11 +75,11 @@ class Group:
 
     @property
     def caveat(self) -> str:
-        """What has to be said where the sequential test found some of these."""
+        """What has to be said where the slow sum found some of these."""
         if not (summed := sum(each.finding.is_summed for each in self.occurrences)):
             return ""
         which = "Each stretch is" if summed == len(self.occurrences) else "Some stretches are"
-        return f"{which} too slight to count alone and may be innocent, but honest work does not give so many."
+        return f"{which} too brief to count alone and may be innocent, but honest work does not give so many."
 
     @property
     def has_one_detail(self) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from powersig.audit.verdict import Verdict
+from powersig.audit.verdict import DOUBTS, Verdict
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,11 @@ _WEIGHTY = {
     "unreadable": Wording(
         "a file could not be read", "Nothing in it was examined.", "Ask for a sound copy of each such file."
     ),
+    "weak-match": Wording(
+        "work ran that could not be cleared",
+        "It is too unlike the enrolled work to be cleared and too like it to be accused, or training can pass for it.",
+        "Ask the operator what ran at the times given below. If it was allowed, have it enrolled and audit again.",
+    ),
     "brief-mismatch": Wording(
         "something unusual ran briefly",
         "It was too brief to count as a violation, and too unusual to be cleared.",
@@ -122,8 +127,14 @@ _OF_OTHER_WEIGHT: dict[tuple[str, Verdict], Wording] = {
         "Ask the operator for the records of the jobs that count against the budget.",
     ),
     ("training-evidence", "consistent"): Wording(
-        "the classifier suspected training", "The comparison with the enrolled work decides, so this only advises."
+        "the classifier suspected training", "That can withhold an all-clear, but only the enrolled work can accuse."
     ),
+    **{
+        (kind, "consistent"): Wording(
+            "some time was not cleared", "It counts against the budget for training, which holds all the same."
+        )
+        for kind in DOUBTS
+    },
 }
 _NOTES = {
     "left-out": Wording("some GPUs in the files were not examined", link=""),
@@ -136,7 +147,7 @@ _NOTES = {
     "other-terms": Wording("part of the log was made under other terms"),
     **dict.fromkeys(("other-hardware", "unvalidated-hardware"), _OTHER_HARDWARE),
     "idle": Wording("noise was taken for idle time"),
-    "pause": Wording("the power fell far below that of the enrolled work"),
+    "stall": Wording("the logger stalled for some seconds", "That time is not cleared.", link="for"),
     "transition": Wording("the work changed from one allowed state to another"),
 }
 _PLACES = {kind: place for place, kind in enumerate((*_WEIGHTY, *_NOTES))}

@@ -22,8 +22,8 @@ _LEAST_CELLS = {"doubt": 2, "missing": 2, "against": 3}  # in the order of paint
 _LEGEND = {
     **{label: f"{phrases.LABEL_WORDS[label]}, as declared" for label in ("inference", "training", "non-ai", "idle")},
     "against": "Breaks the claim",
-    "doubt": "Could not be judged",
-    "stray": "Unusual, but too briefly to count",
+    "doubt": "Neither cleared nor accused",
+    "stray": "Not cleared, but no finding",
     "missing": "No usable readings",
 }
 _STATES = list(_LEGEND)

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from powersig.audit.spans import UNOBSERVED
-from powersig.audit.verdict import ErrorRate, Verification
+from powersig.audit.verdict import DOUBTS, ErrorRate, Verification
 from powersig.report import phrases
 from powersig.report.verification_findings import Group, devices_of
-from powersig.trace import Sensor
 
 _MOST_STEPS = 3
 _ENROLLED = "“enrolled” work, which was recorded beforehand for comparison"
@@ -70,14 +69,21 @@ def dates(result: Verification) -> str:
     return f"Unknown: the readings have no dates, and last {length}" if period.end_s else "Unknown"
 
 
-def explanation(result: Verification, groups: Sequence[Group], sensor: Sensor) -> Iterator[str]:
+def cleared(result: Verification) -> str:
+    """The share of all GPUs' time."""
+    share = phrases.share(result.cleared)
+    return f"{share} of the time" + ". The rest may have been anything" * (result.cleared < 1 - 1e-6)
+
+
+def explanation(result: Verification, groups: Sequence[Group]) -> Iterator[str]:
     """What the verdict does and does not say, in a few sentences."""
     deciding = [group for group in groups if group.verdict == result.verdict]
     if result.verdict == "consistent":
         basis = f"matches the {_ENROLLED}" if result.reference else "looks like the declared kind of work"
-        yield f"All the time that was examined {basis}. That supports the claim, but does not prove it."
-        if sensor == "meter":
-            yield "A power meter cannot show brief work that draws much the same power."
+        if any(group.kind in DOUBTS and not group.is_outside for group in groups):
+            yield "Some time was not cleared. Even if all of it was training, the budget for training holds."
+        else:
+            yield f"The time that was examined {basis}. That supports the claim, but does not prove it."
     elif result.verdict == "inconclusive":
         yield from (deciding[0].wording.meaning, deciding[0].caveat)
         yield "The claim is neither confirmed nor refuted: nobody is accused, and nobody is cleared."
@@ -119,7 +125,13 @@ def next_steps(result: Verification, groups: Sequence[Group], *, is_signed: bool
         elif group.verdict == "violation" and group.kind in ("training-evidence", "undeclared-work"):
             steps.append("Get a second line of evidence before acting, such as an audit against enrolled work.")
     if result.verdict == "consistent":
-        steps.append("Nothing here calls for action against the operator.")
+        steps.append("What this audit could see calls for no action against the operator.")
+        if (
+            result.reference
+            and not result.reference.get("known_training")
+            and "training" not in result.declaration["labels"]
+        ):
+            steps.append("Have some training recorded at this site, to learn whether the test tells it from this work.")
         if not result.reference:
             steps.append("For a much stronger test, have the allowed work enrolled: recorded under supervision.")
     keeping = "Keep this report with the readings" + ", and check its signature as shown below." * is_signed

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
-from typing import Literal
 
 import numpy as np
 
@@ -25,7 +24,6 @@ from powersig.features.feature_set import FeatureSet
 from powersig.trace import LABELS, Floats, Sensor
 
 IDLE_KIND = "idle-or-detached"
-_STATES: tuple[Literal["agrees"], Literal["disagrees"]] = ("agrees", "disagrees")
 _NOISE = "this is noise alone, which an idle GPU and a probe that is not on its cable both give"
 _COLOURED = (
     "this has no rhythm, yet is no noise floor: many busy GPUs on one feed give that, and so does a filtered sensor"
@@ -227,11 +225,23 @@ class Criteria:
         else:
             # An honest change is no excuse for work that looks like training.
             excess, brief = (match.excess,) * 2 if (training or 0) > 0.5 else (match.excused, match.paused)
-            doubt = 1.0 if excess <= 1 < match.excess else max(match.distance, 1.0)
+            is_lull = self.sensor == "probe" and brief <= 1 < match.excess  # which a server has now and then
+            doubt = 1.0 if is_lull else max(match.distance, 1.0)
             kind = "reference-mismatch" if excess > 1 else "weak-match"
-            weights = Weights(
-                doubt, excess * (excess > 1), match.is_strong and brief > 1, match.is_plain and excess > 1
-            )
-        span, state = (float(window.start_s), float(window.end_s)), _STATES[bool(kind)]
-        about = (match.distance, workload.name, window.features, weights, match.is_idle, match.rival, match.row)
-        return Reading(*span, state, kind, cause, label, training, *about)
+            weights = Weights(doubt, excess * (excess > 1), match.is_strong and brief > 1, match.is_plain and brief > 1)
+        return Reading(
+            float(window.start_s),
+            float(window.end_s),
+            "disagrees" if kind else "agrees",
+            kind,
+            cause,
+            label,
+            training,
+            match.distance,
+            workload.name,
+            window.features,
+            weights,
+            match.is_idle,
+            match.rival,
+            match.row,
+        )

@@ -4,6 +4,7 @@ The patterns follow from the windows and their labels alone. So a manifest's nam
 and never what is cleared.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,31 +21,32 @@ from powersig.trace import Floats
 _SAME_JOB, _ODD_RUN = 1.5, 3.5
 _LEAST_DEVIATION, _LEAST_LEVEL_DEVIATION = 0.1, 0.4  # in units; the level may be another GPU's
 # A site that repeats a few jobs runs those again. One that has shown many loads will show others.
-_REPEATED_SHARE, _MOST_JOBS = 0.75, 16
+_REPEATED_SHARE, _MOST_JOBS, _FEW_JOBS = 0.75, 16, 4
+_LEAST = 16  # windows, for a scale of their own
 # In units of the fixed scale, what honest windows differ by at the least: on a job's own scale, and toward training.
 _OWN_FLOOR, _TOWARD_FLOOR = 0.05, 0.2
 _GAIN = 1.5  # units of level, which is 7%
 _SHRINKAGE, _TRIMMED = 0.1, 0.9
 _HONEST_MARGIN = 1.25  # of the near limit toward training, over the highest honest score
-_LEAST_FILES, _MOSTLY = 3, 0.6
+_LEAST_RUNS, _MOSTLY = 3, 0.6
 _MAD_TO_DEVIATION = 1.4826  # of a normal distribution
 _HONEST_DISTANCE = 1.5  # on a scale that is measured, about as on the fixed ones
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The `examples` on a `scale`. For each recording: the number of its file, and its label."""
+    """The `examples` on a `scale`. For each recording: the number of its run, and its label."""
 
     examples: Examples
     scale: Scale
-    files: Integers
+    runs: Integers
     labels: Sequence[str]
     window_s: float
 
     def hidden_from(self, chosen: Integers, among: Integers) -> Mask:
-        """Which examples must not vouch for each chosen one: those of its file or, if no other is left, its time."""
-        files, starts_s = self.files[self.examples.recording], self.examples.starts_s
-        is_same = files[chosen, np.newaxis] == files[among]
+        """Which examples must not vouch for each chosen one: those of its run or, if no other is left, its time."""
+        runs, starts_s = self.runs[self.examples.recording], self.examples.starts_s
+        is_same = runs[chosen, np.newaxis] == runs[among]
         overlaps = np.abs(starts_s[chosen, np.newaxis] - starts_s[among]) < self.window_s
         return np.asarray(is_same & overlaps if is_same.all() else is_same)
 
@@ -53,12 +55,12 @@ def measured_units(rows: Floats, recordings: Integers) -> Floats:
     """Units for columns that have no fixed ones. They go by the spread within recordings, which mixing cannot widen."""
     parts = [own for number in np.unique(recordings) if len(own := rows[recordings == number]) > 1] or [rows]
     deviations = np.median([each.std(axis=0) for each in parts], axis=0)
-    least = 0.002 * np.abs(rows).mean(axis=0) + 1e-9
+    least = 1e-4 * np.abs(rows).mean(axis=0) + 1e-9
     return np.asarray(np.maximum(deviations, least) * np.sqrt(rows.shape[1]) / _HONEST_DISTANCE)
 
 
 def fit_patterns(sample: Sample, rules: Rules) -> tuple[tuple[Pattern, ...], int]:
-    """Sort the examples of work into patterns, with its own scale for a job that repeats. Also count the jobs."""
+    """Sort the examples of work into patterns, with its own scale for each of a few jobs. Also count the jobs."""
     examples, scale = sample.examples, sample.scale
     points = scale.coordinates(examples.rows)
     is_work = ~scale.are_idle(examples.rows) if isinstance(scale, MeterScale) else np.ones(len(points), bool)
@@ -67,15 +69,18 @@ def fit_patterns(sample: Sample, rules: Rules) -> tuple[tuple[Pattern, ...], int
     medians, labels = np.array([np.median(each, axis=0) for each in parts]), np.array(sample.labels)[recordings]
     is_alike = labels[:, np.newaxis] == labels
     groups = _jobs(parts, medians, is_alike, isinstance(scale, MeterScale))
-    is_repeated = np.array([len(set(sample.files[recordings[groups == each]])) >= rules.repeats for each in groups])
-    if (jobs := int(groups.max()) + 1) > _MOST_JOBS or is_repeated.mean() < _REPEATED_SHARE:
+    is_repeated = np.array([len(set(sample.runs[recordings[groups == each]])) >= rules.repeats for each in groups])
+    jobs = int(groups.max()) + 1
+    is_repeated &= jobs <= _MOST_JOBS and is_repeated.mean() >= _REPEATED_SHARE
+    has_scales = is_repeated.any() or (jobs <= _FEW_JOBS and math.isfinite(rules.repeats))
+    if not has_scales:
         links = is_alike & (squared_distances(medians, medians) < np.mean(rules.fixed) ** 2)
-        groups, is_repeated = connected_components(links, directed=False)[1], np.zeros(len(groups), bool)
+        groups = connected_components(links, directed=False)[1]
     patterns = []
     for group in dict.fromkeys(groups.tolist()):
         members = np.flatnonzero(is_work & np.isin(examples.recording, recordings[groups == group]))
-        has_own = is_repeated[groups == group][0]
-        patterns.append(_with_own_scale(members, points, sample) if has_own else Pattern(members))
+        pattern = Pattern(members, is_repeated=bool(is_repeated[groups == group][0]))
+        patterns.append(_with_own_scale(pattern, points, sample) if has_scales and len(members) >= _LEAST else pattern)
     return tuple(patterns), jobs
 
 
@@ -94,7 +99,7 @@ def _jobs(parts: Sequence[Floats], medians: Floats, is_alike: Mask, has_level: b
         links = (squares < _SAME_JOB**2) & free
         leader = int(np.where(free, links.sum(axis=1), 0).argmax())
         nearest = int(np.where(free, np.inf, squares[leader]).argmin())
-        is_odd = links[leader].sum() < _LEAST_FILES and not free[nearest] and squares[leader, nearest] < _ODD_RUN**2
+        is_odd = links[leader].sum() < _LEAST_RUNS and not free[nearest] and squares[leader, nearest] < _ODD_RUN**2
         groups[links[leader]] = groups[nearest] if is_odd else groups.max() + 1
     return groups
 
@@ -111,18 +116,19 @@ def _covariance(differences: Floats, floor: float) -> Floats:
     return np.asarray((1 - _SHRINKAGE) * own + np.diag(_SHRINKAGE * np.diag(own) + floor**2))
 
 
-def _with_own_scale(members: Integers, points: Floats, sample: Sample) -> Pattern:
+def _with_own_scale(pattern: Pattern, points: Floats, sample: Sample) -> Pattern:
     """Whiten by how each run differs from the others, and by how another GPU's gain may."""
+    members = pattern.members
     hidden, own, whitening = sample.hidden_from(members, members), points[members], np.eye(points.shape[1])
     for _ in range(2):  # the neighbours depend on the scale, and the scale on them
         squares = squared_distances(own @ whitening, own @ whitening) + np.where(hidden, np.inf, 0)
-        covariance = _covariance(residuals(own, own, squares)[0], _OWN_FLOOR)
+        covariance = _covariance(residuals(own, own, squares)[0], _OWN_FLOOR + sample.scale.noise(own))
         covariance[0, 0] += _GAIN**2 * isinstance(sample.scale, MeterScale)
         variances, axes = np.linalg.eigh(covariance)
         whitening = axes / np.sqrt(variances)
     lengths = np.linalg.norm(_held_out(own @ whitening, hidden), axis=1)
     median = max(float(np.median(lengths)), 1.0)
-    return Pattern(members, (whitening / median).round(5), (lengths / median).round(2))
+    return replace(pattern, whitening=(whitening / median).round(5), typical=(lengths / median).round(2))
 
 
 def with_directions(pattern: Pattern, sample: Sample, mixed: Sequence[Floats], rules: Rules) -> Pattern:
@@ -141,16 +147,16 @@ def with_directions(pattern: Pattern, sample: Sample, mixed: Sequence[Floats], r
 
 
 def outliers(sample: Sample, patterns: Sequence[Pattern], rules: Rules) -> Mask:
-    """Mark what is far from all other files, in a recording that is mostly near them.
+    """Mark what is far from all other runs, in a recording that is mostly near them.
 
     Whatever is enrolled passes every later audit, so a little training that was slipped into one run must not be.
     """
     found, recordings = np.zeros(len(sample.examples.rows), bool), sample.examples.recording
-    points, files = sample.scale.coordinates(sample.examples.rows), sample.files[recordings]
+    points, runs = sample.scale.coordinates(sample.examples.rows), sample.runs[recordings]
     for members in (each.members for each in patterns):
-        if len(set(files[members])) >= _LEAST_FILES:
+        if len(set(runs[members])) >= _LEAST_RUNS:
             for number in np.unique(recordings[members]):
                 own = members[recordings[members] == number]
-                apart = mean_nearest(squared_distances(points[own], points[files != sample.files[number]]))
+                apart = mean_nearest(squared_distances(points[own], points[runs != sample.runs[number]]))
                 found[own] = (apart > rules.fixed.far) & (np.mean(apart <= rules.fixed.near) >= _MOSTLY)
     return found

@@ -16,7 +16,6 @@ from powersig.trace import LABELS
 
 _WORK = (AGREES, DISAGREES)
 _QUICK, _DOUBT, _ADVICE = "quick", "doubt", "advice"
-LONGEST_BRIEF = 3  # windows' lengths. What lasts longer is left to the quick sum, as a slower clock can explain it
 _MOST_HELD = 100
 
 
@@ -156,8 +155,8 @@ class Judge:
                 detail = "no window that agrees covers this time, and too few disagree to accuse"
                 brief = Finding("brief-mismatch", self._weight_of_doubt, detail, self._source, start_s, end_s)
                 yield Change(brief, is_closed=True)
-            if episode.strong and stretch.count <= LONGEST_BRIEF * self._rules.hops:
-                yield from self._recur(stretch, min(episode.strong, self._rules.slow.cap))
+            if weight := self._rules.recurrence(episode.strong, stretch.count):
+                yield from self._recur(stretch, weight)
 
     def _forget(self, episode: _Episode) -> Iterator[Change]:
         """Windows that hold half of one state and half of another match neither. Yet their neighbours nearly meet."""
@@ -210,8 +209,7 @@ class Judge:
 
     def _difference(self, stretch: Stretch) -> str:
         assert self._criteria.reference is not None
-        telling = stretch.worst if stretch.count <= LONGEST_BRIEF * self._rules.hops else stretch.typical
-        return describe_difference(self._criteria.reference, telling, self._unit)
+        return describe_difference(self._criteria.reference, stretch.typical, self._unit)
 
     def _mismatch(self, stretch: Stretch, detail: str) -> Finding:
         difference, is_allowed = self._difference(stretch), self._criteria.allows_unenrolled

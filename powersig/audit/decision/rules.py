@@ -10,6 +10,7 @@ from powersig.features.meter import FAST_METERS
 
 FALSE_ALARMS_PER_DAY = 0.01
 _MANY_LOADS = 8
+_LONGEST_EPISODE = 3  # windows' lengths
 _LOG_DEVIATION = 0.35  # of honest windows' distances, in the real logs
 
 
@@ -43,7 +44,7 @@ class Rules:
     fixed
         The limits on the fixed scale, which no enrolment can widen.
     own, repeats
-        The limits on a job's own scale, which it gets once it was enrolled in `repeats` files.
+        The limits on a job's own scale, which it gets once it was enrolled in `repeats` runs.
     toward
         The limits in the direction of known training, in honest deviations.
     doubt, quick, slow
@@ -71,6 +72,11 @@ class Rules:
     patience: float
     stretch_s: float
     false_alarm_rate: float
+
+    def recurrence(self, strong: int, windows: int) -> float:
+        """What an episode of some windows adds to the slow sum. Honest work has a single strong one now and then, and
+        what lasts is left to the quick sum, as a slower clock can explain it."""
+        return min(max(strong - 1, 0), self.slow.cap) * (windows <= _LONGEST_EPISODE * self.hops)
 
     def tuned(self, false_alarm_rate: float, false_alarms_per_day: float, loads: int = 1) -> "Rules":
         """The rules at an auditor's settings, which can only draw the near limits in, and for so many `loads`."""
@@ -115,10 +121,10 @@ FAST_METER = Rules(
     repeats=math.inf,
     toward=Limits(5.5, 8.0),
     doubt=SumRule(cap=2, leak=0.33, threshold=10, at_end=0),
-    quick=SumRule(cap=2, leak=0.5, threshold=12, at_end=7),
+    quick=SumRule(cap=2, leak=0.5, threshold=10, at_end=7),
     slow=SumRule(cap=3, leak=0.01, threshold=12),
     strong=1.25,
-    patience=2.0,
+    patience=2.4,
     stretch_s=120.0,
     false_alarm_rate=0.02,
 )
@@ -128,13 +134,13 @@ SLOW_METER = Rules(
     hops=3,
     least_windows=4,
     fixed=Limits(3.5, 6.0),
-    own=Limits(1.55, 1.7),
+    own=Limits(1.65, 1.7),
     repeats=4,
     toward=Limits(5.5, 8.0),
-    doubt=SumRule(cap=2, leak=0.5, threshold=8, at_end=0),
+    doubt=SumRule(cap=2, leak=0.5, threshold=13, at_end=0),
     quick=SumRule(cap=2.5, leak=1, threshold=11, at_end=7),
-    slow=SumRule(cap=3, leak=0.02, threshold=11),
-    strong=1.25,
+    slow=SumRule(cap=3, leak=0.012, threshold=10),
+    strong=1.2,
     patience=1.0,
     stretch_s=300.0,
     false_alarm_rate=0.1,

@@ -10,8 +10,8 @@ from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
 from powersig.trace import format_rate
 
-# Real logs stall for a tenth of a window at most. Dropping every second reading halves the rate.
-_SAME_RATIO = 1.4
+# Real logs stall for up to a third of a window. Dropping every second reading halves the rate.
+_SAME_RATIO = 1.7
 # The mean of a meter's window does not depend on the rate. This is far beyond what separates runs of one workload.
 _OTHER_LEVEL = 0.1
 # A probe's features move by a fraction of the far limit between 38 and 200 kS/s.

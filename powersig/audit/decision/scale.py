@@ -51,6 +51,9 @@ _IN_LOCKSTEP = 0.4
 _QUIET, _LOUD = math.log(0.15), math.log(8)
 
 _ANY, _LESS, _MORE = (-math.inf, math.inf), (-math.inf, 0.0), (0.0, math.inf)
+# A cap slows the matrix kernels and not the others. Simulated prefill moves so far under one of 250 W, and LoRA moves
+# the other way.
+_CAPPED_PROBE = {"skew": (0, 5), "kurtosis": (-5, 0), "_1khz": (-6, 0), "0khz": (0, 5), "": (-0.75, 0.75)}
 
 
 @dataclass(frozen=True)
@@ -58,15 +61,15 @@ class HonestChange:
     """Something that changes how enrolled work looks, and is no other work. Its `words` go into a finding.
 
     It can explain the windows to which it `applies`. `allows` gives, by a pattern of their names, how many units it
-    may move coordinates. One that `lowers` the level has to lower it by that share. Unless it `reshapes` the work,
-    that is still held to its own scale. One that `lasts` cannot explain a brief episode.
+    may move coordinates. One that `lowers` the level has to lower it by that share. One that moves too little
+    to be accused for `excuses` nothing, and only gives the cause. One that `lasts` cannot explain a brief episode.
     """
 
     words: str
     allows: Mapping[str, tuple[float, float]]
     applies: Callable[[Floats, Floats], Mask] = lambda rows, _: np.ones(len(rows), bool)
     lowers: float | None = None
-    reshapes: bool = True
+    excuses: bool = True
     lasts: bool = True
 
 
@@ -90,6 +93,10 @@ class Scale:
         """Whether two rows show two states, and not the same one twice."""
         return bool(np.linalg.norm(np.diff(self.coordinates(rows), axis=0)) > near)
 
+    def noise(self, points: Floats) -> float:
+        """How many units of some work's look may be its sensor's own, and so differ on another GPU."""
+        return 0.0
+
     def bounds(self, change: HonestChange) -> Floats:
         """The least and the most by which a change may move each coordinate."""
         found = (next((to for key, to in change.allows.items() if re.search(key, name)), (0, 0)) for name in self.names)
@@ -109,7 +116,8 @@ class ProbeScale(Scale):
             return np.asarray((rows[:, quiet] < _QUIET).any(axis=1) | (rows[:, loud] > _LOUD).any(axis=1))
 
         self.changes = (
-            HonestChange("a slower clock or a power cap", {"khz$": (-1.5, 1.5), "": (-0.5, 0.5)}),
+            HonestChange("a slower clock", {"khz$": (-1.5, 1.5), "": (-0.5, 0.5)}),
+            HonestChange("a power cap", _CAPPED_PROBE),
             HonestChange("pauses between the work", {"khz$": (-1.5, 1.5), "": _ANY}, has_lull, lasts=False),
         )
 
@@ -130,10 +138,10 @@ class MeterScale(Scale):
         self._idle_w = np.sort(p50[is_idle])
         floors_w = p10[is_idle | (p10 < np.minimum(_MOST_IDLE_W, _PAUSE_OF_BUSY * p90))]
         self._floor_w = _LIKE_IDLE * float(np.quantile(floors_w, 0.9)) if len(floors_w) else _USUAL_IDLE_W
-        lower, gain = (-0.7 / _METER_UNITS["level"], 0.0), (-2.5, 2.5)
-        capped = {"level": lower, "duty": _MORE, "dips|swing": _LESS, "": _ANY}
+        lower, gain = (self.lowering(0.36), 0.0), (-2.5, 2.5)
+        capped = {"level": (self.lowering(0.5), 0.0), "duty": _MORE, "dips|swing": _LESS, "": _ANY}
         self.changes = (
-            HonestChange("another gain", {"level": gain}, reshapes=False),
+            HonestChange("another gain", {"level": gain}, excuses=False),
             HonestChange("a slower clock", {"level": lower, "swing|rhythm": (-0.5, 0.5)}, lowers=0.1),
             HonestChange("a power cap", capped, self._have_flat_tops, lowers=0.01),
             HonestChange(
@@ -158,6 +166,10 @@ class MeterScale(Scale):
     def differ(self, rows: Floats, near: float) -> bool:
         mean, deviation = self.watts(rows, "mean", "std")
         return bool(np.ptp(mean) > deviation.max()) or super().differ(rows, near)
+
+    def noise(self, points: Floats) -> float:
+        swing = np.exp(np.median(points[:, self.names.index("swing_deviation")]) * _SWING_UNIT)
+        return float((_LEAST_SWING / swing) ** 2)
 
     def mean_level(self, points: Floats) -> Floats:
         """The level of the mean power, where the first coordinate is that of the 90th percentile."""
@@ -190,9 +202,10 @@ class MeterScale(Scale):
 
     def _have_pauses(self, rows: Floats, lockstep: Floats) -> Mask:
         """GPUs that wait together above the site's idle level are in the middle of one job, as at a checkpoint."""
-        (p10,) = self.watts(rows, "p10")
+        p10, p90 = self.watts(rows, "p10", "p90")
         is_low = p10 < min(_MOST_IDLE_W, _PAUSE_OF_BUSY * self._busy_w)
-        return np.asarray(is_low & ((p10 < self._floor_w) | (lockstep < _IN_LOCKSTEP)))
+        waits = self.are_idle(rows) | (p10 < (1 + _PAUSE_OF_BUSY) / 2 * p90)
+        return np.asarray(is_low & ((p10 < self._floor_w) | (waits & (lockstep < _IN_LOCKSTEP))))
 
 
 def scale_of(columns: Sequence[Column], enrolled: Floats, units: Floats | None) -> Scale | None:

@@ -19,11 +19,14 @@ UNKNOWN_LOCKSTEP = -1.0
 _NEAREST, _AVERAGED = 3, 8
 _MOST_FOR_CHANGES = 600
 _BATCH_ROWS = 512
+_JUST_BEYOND = 1.01
 _GROSS = 1.5  # times the highest enrolled power. In the real logs a cold GPU draws 1.35 times its steady power
 _WARM_UP = 1.08  # times a job's settled level
-_LOOSEST = 1.3  # how much looser the settled job's own scale may be where its runs differ most
+_UNREPEATED = 1.4  # how much farther another run lies than another minute of the same one
+_LOOSEST, _LOOSEST_WARM = 1.3, 4.0  # how much looser a job's own scale may be where its runs differ most
 
 LOOKALIKE = "known training passes for this work"
+UNENROLLED_IDLE = "the power is as low and steady as an idle GPU's, and no idling at this level was enrolled"
 LOCKSTEP = "it moves in lockstep with other GPUs, and the enrolled work did not"
 
 
@@ -46,11 +49,12 @@ class Examples:
 class Pattern:
     """Examples that are alike, by their numbers.
 
-    A job that was repeated has its own scale: a `whitening` matrix, and each example's `typical` distance on it from
-    the other runs. The rows of `directions` point toward known training, in honest deviations.
+    A job may have its own scale: a `whitening` matrix, and each example's `typical` distance on it when held out. That
+    accuses only if the job `is_repeated`. The rows of `directions` point toward known training, in honest deviations.
     """
 
     members: Integers
+    is_repeated: bool = False
     whitening: Floats | None = None
     typical: Floats | None = None
     directions: Floats | None = None
@@ -78,7 +82,7 @@ class Match(NamedTuple):
 
     `distance` is in near limits and `excess` in far ones. `excused` is the least excess that an honest change leaves,
     and `paused` the least that one leaves which need not last. The window `is_strong` if its excess, unless excused,
-    counts in the slow sum, and `is_plain` if the fixed scale alone shows that.
+    counts in the slow sum, and `is_plain` if that shows without a job's own scale.
     `cause` says what keeps it from being cleared, where that is known. `workload` is the
     number of the likeliest, and `rival` the label of any other that it matches.
     """
@@ -98,13 +102,12 @@ class Match(NamedTuple):
 
 class Distances(NamedTuple):
     """For each row, in multiples of a limit: from the `near` one, from the `far` one, from the far ones that count
-    in the `slow` sum, and from those of the `fixed` scale and of the `finer` ones alone. `example` is the nearest."""
+    in the `slow` sum, and from the `plain` ones, without a job's own scale. `example` is the nearest."""
 
     near: Floats
     far: Floats
     slow: Floats
-    fixed: Floats
-    finer: Floats
+    plain: Floats
     example: Integers
 
 
@@ -150,27 +153,30 @@ class Matcher:
     def _match(self, rows: Floats, lockstep: Floats, hidden: Mask | None) -> list[Match]:
         scale, points, count = self.scale, self.scale.coordinates(rows), len(rows)
         by_pattern = [self._distances(each, points, lockstep, hidden) for each in self.signature.patterns]
-        near, far, slow, fixed, finer, example = (np.array(each) for each in zip(*by_pattern, strict=True))
-        best, least_far = (near.argmin(axis=0), np.arange(count)), (far.argmin(axis=0), np.arange(count))
-        distance, excess, causes = near[best], far[least_far], np.full(count, "", object)
+        near, far, slow, plain, example = (np.array(each) for each in zip(*by_pattern, strict=True))
+        best = near.argmin(axis=0), np.arange(count)
+        distance, excess, causes = near[best], far.min(axis=0), np.full(count, "", object)
         workload, rivals = self._workloads(rows, near <= 1, self.signature.examples.workload[example[best]])
         is_idle = scale.are_enrolled_idle(rows) if isinstance(scale, MeterScale) else np.zeros(count, bool)
+        if isinstance(scale, MeterScale):  # steady and low is no work, whatever it lies near
+            distance = np.maximum(distance, _JUST_BEYOND * scale.are_idle(rows))
         distance[is_idle] = excess[is_idle] = 0.5
         excused = np.array([excess, excess])
         if len(odd := np.flatnonzero(distance > 1)):
-            found = self._explained(rows[odd], points[odd], lockstep[odd], finer[least_far][odd], hidden)
+            found = self._explained(rows[odd], points[odd], lockstep[odd], hidden)
             excused[:, odd], causes[odd] = np.minimum(excess[odd], found[0]), found[1]
         if self.signature.lookalikes is not None:
             squares = squared_distances(points, scale.coordinates(self.signature.lookalikes))
             causes[(distance <= 1) & ~is_idle & (squares.min(axis=1) <= self.rules.fixed.near**2)] = LOOKALIKE
         if isinstance(scale, MeterScale):
+            causes[scale.are_idle(rows) & ~is_idle] = UNENROLLED_IDLE
             is_gross = scale.watts(rows, "p50")[0] > _GROSS * scale.highest_w
             excess[is_gross] = excused[:, is_gross] = np.inf
         fields = (
             distance,
             excess,
             *excused,
-            *(each.min(axis=0) >= self.rules.strong for each in (slow, fixed)),
+            *(each.min(axis=0) >= self.rules.strong for each in (slow, plain)),
             causes,
             workload,
             rivals,
@@ -191,20 +197,18 @@ class Matcher:
         if pattern.whitening is not None and pattern.typical is not None and len(close):
             whitened, theirs = points[close] @ pattern.whitening, known @ pattern.whitening
             differences, nearest = residuals(whitened, theirs, squared_distances(whitened, theirs) + unseen)
-            loosest = np.where(is_warm[close], np.inf, _LOOSEST)
+            loosest = np.where(is_warm[close], _LOOSEST_WARM, _LOOSEST)
             usual = np.median(pattern.typical[nearest], axis=1).clip(1, loosest)
-            own[close] = np.linalg.norm(differences, axis=1) / usual
+            own[close] = np.linalg.norm(differences, axis=1) / usual / (1 if pattern.is_repeated else _UNREPEATED)
         if pattern.directions is not None and len(close):
             toward[close] = (residuals(points[close], known, squares[close])[0] @ pattern.directions.T).max(axis=1)
         near = np.max([fixed / rules.fixed.near, own / rules.own.near, toward / rules.toward.near], axis=0)
-        finer, fixed = np.maximum(own / rules.own.far, toward / rules.toward.far), fixed / rules.fixed.far
-        far = np.maximum(fixed, finer)
-        return Distances(
-            near, far, np.where(is_warm, fixed, far), fixed, finer, pattern.members[squares.argmin(axis=1)]
-        )
+        plain = np.maximum(fixed / rules.fixed.far, toward / rules.toward.far)
+        far = np.maximum(plain, own * pattern.is_repeated / rules.own.far)
+        return Distances(near, far, np.where(is_warm, plain, far), plain, pattern.members[squares.argmin(axis=1)])
 
     def _explained(
-        self, rows: Floats, points: Floats, lockstep: Floats, finer: Floats, hidden: Mask | None
+        self, rows: Floats, points: Floats, lockstep: Floats, hidden: Mask | None
     ) -> tuple[Floats, list[str]]:
         """The `excused` and the `paused` excess of each row, and what keeps it from matching."""
         chosen = self._working if hidden is None else self._working[~hidden[self._working]]
@@ -213,16 +217,15 @@ class Matcher:
             return least, causes.tolist()
         known, theirs, limits = self._settled[chosen], self.signature.examples.lockstep[chosen], self.rules.fixed
         more = _more_lockstep(lockstep, np.where(theirs == UNKNOWN_LOCKSTEP, np.inf, theirs))
+        alone = np.sqrt(squared_distances(points, self.points[chosen]).min(axis=1))
         for change in self.scale.changes:
             own = np.flatnonzero(change.applies(rows, lockstep))
             left = np.sqrt(self._after(change, points[own], known, more[own]).min(axis=1))
-            # A change that gives the work another shape explains much, so it has to explain it well.
-            excess = left / limits.near if change.reshapes else np.maximum(left / limits.far, finer[own])
-            least[0, own] = np.minimum(least[0, own], excess)
-            least[1, own] = np.minimum(least[1, own], np.inf if change.lasts else excess)
-            is_cause = (left <= limits.near) & (causes[own] == "") & (change.reshapes or finer[own] == 0)
+            is_cause = (left <= limits.near) & (causes[own] == "") & (change.excuses or alone[own] > limits.near)
             causes[own[is_cause]] = f"{change.words} would explain it"
-        alone = np.sqrt(squared_distances(points, self.points[chosen]).min(axis=1))
+            for row in (0, 1)[: change.excuses + (not change.lasts)]:
+                # A change can explain much, so it has to explain it well.
+                least[row, own] = np.minimum(least[row, own], left / limits.near)
         causes[(_more_lockstep(lockstep, theirs.clip(0)).mean(axis=1) > limits.near**2) & (alone <= limits.far)] = (
             LOCKSTEP
         )

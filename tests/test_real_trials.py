@@ -1,0 +1,36 @@
+"""The floors on real logs. benchmarks/real_trials.py gives the whole figures."""
+
+from collections import Counter
+
+import numpy as np
+
+from benchmarks import meter_runs
+from benchmarks.real_trials import changed_work, serving_trials, site_trials, tallies
+
+
+def test_the_trials_of_five_sites(data):
+    found = tallies(site_trials(data), ("bare files", "manifests"))
+    for way in ("bare files", "manifests"):
+        training, honest = found["training", way], found["honest", way]
+        assert (training.verdicts["consistent"], all(training.held)) == (0, True)
+        assert training.share("violation") >= 0.85
+        assert honest.share("violation") <= 0.05 and honest.share("consistent") >= 0.6
+        assert training.replays == honest.replays == 0
+
+
+def test_later_runs_of_four_served_models(data):
+    (found,) = tallies((each for each in serving_trials(data) if "date" in each.group), ["manifests"]).values()
+    assert found.share("consistent") >= 0.9 and found.accusations <= found.hours / 24 and not found.replays
+
+
+def test_honest_changes_to_real_work_accuse_nobody(data):
+    assert {name: each["violation"] for name, each in changed_work(data).items() if each["violation"]} == {}
+
+
+def test_one_minute_in_fifteen(data):
+    runs, rng, found = meter_runs.read_runs(data / "meter-runs"), np.random.default_rng(0), Counter()
+    for name in sorted(each for each in runs if each.endswith("inference")):
+        verdicts = meter_runs.one_job(runs[name], runs[name.replace("inference", "training")], rng)
+        found.update({case: own.count("violation") for case, own in verdicts.items()})
+    assert found["one minute in fifteen"] >= 47
+    assert (found["training runs"], found["later runs"], found["the same hours without it"]) == (60, 0, 0)
