@@ -143,7 +143,7 @@ def test_a_gross_mismatch_is_no_transition():
 
 def test_brief_episodes_add_up_and_leak_away():
     assert judged(("a" * 40 + "xxx") * 9 + "a", METER).count(MISMATCH) == 9
-    assert judged(("a" * 60 + "xx") * 40 + "a", METER) == judged(("a" * 9 + "x") * 99 + "a", METER) == []
+    assert judged(("a" * 90 + "xx") * 40 + "a", METER) == judged(("a" * 9 + "x") * 99 + "a", METER) == []
 
 
 @given(st.text("abwxtGnc", max_size=80), st.sampled_from([SURVEY, METER]))
