@@ -1,7 +1,7 @@
 """Measured: `enroll` and `verify` on every real log, from bare files and from manifests, beside a plain baseline.
 
 Run: python benchmarks/real_trials.py DATA [sites|serving|crossed|changes|runs|h200 ...] [--design|--held-out]
-DATA holds site-trials, llm-serving and meter-runs. The rules were designed on what --design takes.
+DATA holds site-trials, llm-serving and meter-runs. The rules were first designed on what --design takes.
 """
 
 import sys
@@ -90,15 +90,13 @@ def serving_trials(data: Path) -> Iterator[Trial]:
 
 
 def crossed_trials(data: Path) -> Iterator[Trial]:
-    """Every log of training at 10 Hz against every reference of inference that it was not set out for."""
+    """Every log of hidden training against every other reference of inference at its rate."""
     sites = list(site_trials(data))
-    logs = {
-        row["path"]: row for each in sites for row in (*each.enrolled, *each.verified) if row["label"] == "training"
-    }
-    fast = [row for path, row in logs.items() if "-1hz" not in path]
+    logs = [row for each in sites if each.group == "training" for row in each.verified]
     honest = [each for each in sites if each.group == "honest" and each.declared == "inference"]
-    for each in (*honest[:1], *honest[2:], *list(serving_trials(data))[::2]):
-        yield Trial("training, against other references", each.name, "inference", each.enrolled, fast)
+    for each in (honest[0], *honest[2:], *list(serving_trials(data))[::2]):
+        own = [row for row in logs if ("-1hz" in row["path"]) == (each is honest[0])]
+        yield Trial("training, against other references", each.name, "inference", each.enrolled, own)
 
 
 def is_set_aside(row: Row) -> bool:

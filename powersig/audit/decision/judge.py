@@ -10,6 +10,7 @@ from powersig.audit.decision.alarm import Alarm, Stretch
 from powersig.audit.decision.criteria import IDLE_KIND, Criteria
 from powersig.audit.decision.differences import describe_difference
 from powersig.audit.decision.ledger import AGREES, DISAGREES, Coverage, Ledger
+from powersig.audit.decision.signature import LOCKSTEP
 from powersig.audit.declaration import IDLE
 from powersig.audit.verdict import Change, Finding, Reading, TimeAccount, Verdict
 from powersig.trace import LABELS
@@ -198,6 +199,7 @@ class Judge:
         worst = stretch.worst
         if name == _QUICK:
             reach = f"at up to {worst.distance:.3g} times the near limit of {worst.nearest}"
+            reach += f"; {LOCKSTEP}" * (2 * stretch.causes[LOCKSTEP] > stretch.count)
             return self._mismatch(stretch, f"{_windows(stretch.count)} far from all enrolled work, {reach}")
         cause, count = max(stretch.causes.items(), key=lambda item: item[1] * (3 if item[0] else 1))
         detail = f"{_windows(stretch.count)} neither cleared nor accused"

@@ -35,7 +35,17 @@ _PROBE_UNITS = {
     "frac_10_20khz": 0.4,
 }
 # A meter's coordinates. All but the level are relative to it, so another gain moves only that.
-_METER_UNITS = {"level": 0.045, "duty": 0.1, "dips": 0.5, "peaks": 0.5, "skew": 0.8, "kurtosis": 2.0, "rhythm": 0.6}
+_METER_UNITS = {
+    "level": 0.045,
+    "duty": 0.1,
+    "floor": 0.08,
+    "median": 0.07,
+    "dips": 0.5,
+    "peaks": 0.5,
+    "skew": 0.8,
+    "kurtosis": 2.0,
+    "rhythm": 0.6,
+}
 _SWING_UNIT = 0.4
 _LEAST_SWING = 0.004  # of the level: below this, swings are the sensor's own noise and rounding
 LOCKSTEP_UNIT = 0.11
@@ -46,7 +56,6 @@ _IDLE_OF_BUSY, _PAUSE_OF_BUSY = 0.35, 0.5
 _IDLE_RIPPLE = 0.015  # an A100 that serves one request at a time swings by more
 _LIKE_IDLE = 1.12  # idle power follows a GPU's temperature, and differs between GPUs
 _FLAT_TOP = 0.02
-_IN_LOCKSTEP = 0.4
 # Measured H200 inference that never pauses stays over 0.39 and under 3.
 _QUIET, _LOUD = math.log(0.15), math.log(8)
 
@@ -67,7 +76,7 @@ class HonestChange:
 
     words: str
     allows: Mapping[str, tuple[float, float]]
-    applies: Callable[[Floats, Floats], Mask] = lambda rows, _: np.ones(len(rows), bool)
+    applies: Callable[[Floats], Mask] = lambda rows: np.ones(len(rows), bool)
     lowers: float | None = None
     excuses: bool = True
     lasts: bool = True
@@ -112,7 +121,7 @@ class ProbeScale(Scale):
             [n for n, name in enumerate(self.names) if name.endswith(end)] for end in ("p10_over_p50", "p90_over_p50")
         )
 
-        def has_lull(rows: Floats, _: Floats) -> Mask:
+        def has_lull(rows: Floats) -> Mask:
             return np.asarray((rows[:, quiet] < _QUIET).any(axis=1) | (rows[:, loud] > _LOUD).any(axis=1))
 
         self.changes = (
@@ -136,10 +145,11 @@ class MeterScale(Scale):
         self._busy_w, self.highest_w = float(p50.max()), float(p90.max())
         is_idle = self.are_idle(enrolled)
         self._idle_w = np.sort(p50[is_idle])
-        floors_w = p10[is_idle | (p10 < np.minimum(_MOST_IDLE_W, _PAUSE_OF_BUSY * p90))]
-        self._floor_w = _LIKE_IDLE * float(np.quantile(floors_w, 0.9)) if len(floors_w) else _USUAL_IDLE_W
+        floors_w = self._idle_w if is_idle.any() else p10[p10 < np.minimum(_MOST_IDLE_W, _IDLE_OF_BUSY * p90)]
+        floor_w = _LIKE_IDLE * float(np.quantile(floors_w, 0.9)) if len(floors_w) else _USUAL_IDLE_W
+        self._floor_w = min(floor_w, _PAUSE_OF_BUSY * self._busy_w)
         lower, gain = (self.lowering(0.36), 0.0), (-2.5, 2.5)
-        capped = {"level": (self.lowering(0.5), 0.0), "duty": _MORE, "dips|swing": _LESS, "": _ANY}
+        capped = {"level": (self.lowering(0.5), 0.0), "duty|floor|median": _MORE, "dips|swing": _LESS, "": _ANY}
         self.changes = (
             HonestChange("another gain", {"level": gain}, excuses=False),
             HonestChange("a slower clock", {"level": lower, "swing|rhythm": (-0.5, 0.5)}, lowers=0.1),
@@ -159,9 +169,9 @@ class MeterScale(Scale):
         shares += [1 - np.sum(shares, axis=0)] * ("frac_slow" in self._bands)
         level = np.maximum(np.abs(p90), 1e-9)
         swings = [p50 - p10, p90 - p50, step, deviation, *(deviation * np.sqrt(np.abs(each)) for each in shares)]
-        duty, *logs = np.log(np.abs([mean, *swings]) / level + _LEAST_SWING)
+        logs = np.log(np.abs([mean, p10, p50, *swings]) / level + _LEAST_SWING)
         shape = [rows[:, self._places[name]] for name in ("skew", "kurtosis", "ac_peak")]
-        return np.column_stack([np.log(level), duty, *logs[:2], *shape, *logs[2:]]) / self._units
+        return np.column_stack([np.log(level), *logs[:5], *shape, *logs[5:]]) / self._units
 
     def differ(self, rows: Floats, near: float) -> bool:
         mean, deviation = self.watts(rows, "mean", "std")
@@ -190,22 +200,19 @@ class MeterScale(Scale):
         low, high = (self._idle_w.searchsorted(p50 * each) for each in (1 / _LIKE_IDLE, _LIKE_IDLE))
         return np.asarray(self.are_idle(rows) & (high > low))
 
-    def _have_flat_tops(self, rows: Floats, _: Floats) -> Mask:
+    def _have_flat_tops(self, rows: Floats) -> Mask:
         p50, p90 = self.watts(rows, "p50", "p90")
         return np.asarray(p90 - p50 < _FLAT_TOP * p90)
 
-    def _have_dips(self, rows: Floats, _: Floats) -> Mask:
+    def _have_dips(self, rows: Floats) -> Mask:
         """A pause that is too brief to show in the tenth percentile. Two levels follow from the first three moments."""
         (mean, deviation), skew = self.watts(rows, "mean", "std"), np.sinh(rows[:, self._places["skew"]])
         lower_w = mean - deviation * (np.hypot(skew, 2) - skew) / 2
-        return np.asarray(lower_w < min(self._floor_w, _PAUSE_OF_BUSY * self._busy_w))
+        return np.asarray(lower_w < self._floor_w)
 
-    def _have_pauses(self, rows: Floats, lockstep: Floats) -> Mask:
-        """GPUs that wait together above the site's idle level are in the middle of one job, as at a checkpoint."""
-        p10, p90 = self.watts(rows, "p10", "p90")
-        is_low = p10 < min(_MOST_IDLE_W, _PAUSE_OF_BUSY * self._busy_w)
-        waits = self.are_idle(rows) | (p10 < (1 + _PAUSE_OF_BUSY) / 2 * p90)
-        return np.asarray(is_low & ((p10 < self._floor_w) | (waits & (lockstep < _IN_LOCKSTEP))))
+    def _have_pauses(self, rows: Floats) -> Mask:
+        """A GPU that waits above the site's idle level is in the middle of a job, as at a checkpoint."""
+        return np.asarray(self.watts(rows, "p10")[0] < self._floor_w)
 
 
 def scale_of(columns: Sequence[Column], enrolled: Floats, units: Floats | None) -> Scale | None:

@@ -219,7 +219,7 @@ class Matcher:
         more = _more_lockstep(lockstep, np.where(theirs == UNKNOWN_LOCKSTEP, np.inf, theirs))
         alone = np.sqrt(squared_distances(points, self.points[chosen]).min(axis=1))
         for change in self.scale.changes:
-            own = np.flatnonzero(change.applies(rows, lockstep))
+            own = np.flatnonzero(change.applies(rows))
             left = np.sqrt(self._after(change, points[own], known, more[own]).min(axis=1))
             is_cause = (left <= limits.near) & (causes[own] == "") & (change.excuses or alone[own] > limits.near)
             causes[own[is_cause]] = f"{change.words} would explain it"
