@@ -24,7 +24,7 @@ _CONTROL = 0.1
 _LEAST_TRIALS = 8
 _LEAST_DEVIATION = 0.5  # of what a slice adds, as trials that all came out alike do not show that every one will
 # The trials are few, and training at the site will differ from that which was assumed.
-_SAFETY = 1.5
+_SAFETY = 2.0
 _MUCH_BETTER = 4
 _LONGER_S = (3600, 14_400, 86_400, 604_800)
 _UNCOVERED = "An operator who adapts the training to this test is not covered."
