@@ -41,15 +41,31 @@ INCONCLUSIVE = "inconclusive"
 
 # The paper's slowest rate that kept its accuracy is 38 kS/s. Instrument rates are not round, hence the margin.
 PROBE_MIN_RATE_HZ = 37_500.0
+# No instrument is slower or faster.
+RATES_HZ = (1e-6, 1e13)
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """What the user says about a recording. None leaves the choice to the file.
 
-    `start_s` and `end_s` count from the first sample. `coupling` says whether a probe passes DC.
-    `dtype` names the type of a file of bare samples, as NumPy spells it: `int16`, `float32`, `>i2`.
-    `timezone` is the IANA zone of time stamps that name none.
+    Parameters
+    ----------
+    rate_hz, start_s, end_s : float, optional
+        The sample rate, and the stretch to read, which counts from the first sample.
+    channel : str, optional
+        A column's or an array's name, or a GPU's index or UUID.
+    sensor, coupling : str, optional
+        ``probe`` or ``meter``, and whether a probe passes DC: ``auto``, ``ac`` or ``dc``.
+    dtype : str, optional
+        The type of a file of bare samples, as NumPy spells it: ``int16``, ``float32``, ``>i2``.
+    timezone : str, optional
+        The IANA zone of time stamps that name none.
+
+    Examples
+    --------
+    >>> ReadOptions(channel="GPU 1", timezone="Europe/Berlin").channel
+    'GPU 1'
     """
 
     rate_hz: float | None = None
@@ -62,7 +78,7 @@ class ReadOptions:
     timezone: str | None = None
 
     def __post_init__(self) -> None:
-        if self.rate_hz is not None and not 1e-6 <= self.rate_hz <= 1e13:  # no instrument is slower or faster
+        if self.rate_hz is not None and not RATES_HZ[0] <= self.rate_hz <= RATES_HZ[1]:
             mend = "Give samples per second, from 1e-6 to 1e13"
             raise InputError("--rate", f"{self.rate_hz:g} is not a sample rate", mend)
         if self.start_s is not None and not 0 <= self.start_s < math.inf:
@@ -99,13 +115,19 @@ class Block:
 class Note:
     """Something that limits what a trace can show. Audits read the `kind`, and people the `detail`.
 
-    | Kind | Means |
-    |---|---|
-    | cut-short | The source's own structure shows that its end is missing |
-    | lost-samples | Samples are missing, and no gap shows where |
-    | left-out | The source also holds the `devices`, which were not opened |
-    | trimmed | This was made from a stretch of a longer recording |
-    | clock-stepped | The stamps ran backwards at `start_s`. Time goes on from there, so later dates are off |
+    Parameters
+    ----------
+    kind : str
+        ``cut-short``: the source's own structure shows that its end is missing.
+        ``lost-samples``: samples are missing, and no gap shows where.
+        ``left-out``: the source also holds the `devices`, which were not opened.
+        ``trimmed``: this was made from a stretch of a longer recording.
+        ``clock-stepped``: the stamps ran backwards at `start_s`. Time goes on from there, so later dates are off.
+
+    Examples
+    --------
+    >>> trace_from_array([310, 305], rate_hz=1).noting(Note("cut-short", "the logger died")).warnings
+    ('the logger died',)
     """
 
     kind: NoteKind
@@ -118,11 +140,24 @@ class Note:
 class Trace:
     """One channel of a recording. It holds no samples: `blocks` streams them, as often as it is called.
 
-    `read(start_s)` yields the blocks in order. It may skip those that end before `start_s`, and need not.
-    `origin` says what a file that powersig wrote was made from, and is empty for any other. `started` is the
-    first sample's time in ISO 8601, where the source tells it; it has no offset if its zone is unknown.
-    `device` names the GPU or probe, such as `GPU 3`, where the source does. Its first sample came `offset_s` after
-    the first of any device of the source. `warnings` are for people, and `notes` are those that limit a verdict.
+    Parameters
+    ----------
+    read : callable
+        ``read(start_s)`` yields the blocks in order. It may skip those that end before `start_s`, and need not.
+    origin : str
+        What a file that powersig wrote was made from. Empty for any other.
+    started : str or None
+        The first sample's time in ISO 8601, where the source tells it. It has no offset if its zone is unknown.
+    device, offset_s : str, float
+        The GPU or probe, such as ``GPU 3``, where the source names it, and how long after the source's first sample
+        its own first came.
+    warnings, notes : tuple
+        Warnings are for people, and notes are those that limit a verdict.
+
+    Examples
+    --------
+    >>> trace_from_array([310, 305, 320], rate_hz=2).times_s().tolist()
+    [0.0, 0.5, 1.0]
     """
 
     source: str
@@ -226,7 +261,26 @@ def interleave(traces: Sequence[Trace]) -> DeviceStream:
 def trace_from_array(
     samples: ArrayLike, *, rate_hz: float, sensor: Sensor | None = None, unit: str = "", source: str = "array"
 ) -> Trace:
-    """Make a trace of evenly spaced samples that are already in memory. Those that are masked count as invalid."""
+    """Make a trace of evenly spaced samples that are already in memory.
+
+    Parameters
+    ----------
+    samples : array_like
+        One row of real numbers. Those that are masked count as invalid.
+    rate_hz : float
+        Samples per second.
+    sensor, unit, source : str, optional
+        ``probe`` or ``meter``, by default as rate and unit suggest; a unit such as ``W``; and a name for messages.
+
+    Returns
+    -------
+    Trace
+
+    Examples
+    --------
+    >>> trace_from_array([310, 305, 320], rate_hz=1, unit="W").sensor
+    'meter'
+    """
     import numpy as np
 
     if not isinstance(rate_hz, Real):

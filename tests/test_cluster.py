@@ -10,8 +10,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import powersig
-from powersig import InputError
-from powersig.parallel import dask, run_all
+from powersig import InputError, parallel
+from powersig.parallel import run_all
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50, "memory_limit": None}
@@ -80,8 +80,13 @@ def test_a_simulated_corpus_is_the_same(run, address, tmp_path):
 def test_workers_get_paths_not_samples(corpus, address, monkeypatch):
     import cloudpickle
 
-    sizes, delayed = [], dask.delayed
-    monkeypatch.setattr(dask, "delayed", lambda task: sizes.append(len(cloudpickle.dumps(task))) or delayed(task))
+    sizes, send = [], Client.map
+
+    def measured(client, function, tasks, **options):
+        sizes.extend(len(cloudpickle.dumps(task)) for task in tasks)
+        return send(client, function, tasks, **options)
+
+    monkeypatch.setattr(Client, "map", measured)
     with powersig.cluster(address):
         powersig.extract_features(corpus)
     assert len(sizes) == 9 and max(sizes) < 10_000
@@ -120,21 +125,20 @@ def test_one_worker_is_used_and_a_scheduler_that_stops_ends_the_run(tmp_path):
 
 
 def test_a_worker_with_another_version_is_refused(address, monkeypatch):
-    monkeypatch.setattr(dask, "_DISTRIBUTION", "numpy")
+    monkeypatch.setattr(parallel, "_DISTRIBUTION", "numpy")
     monkeypatch.setattr(Client, "run", lambda *_, **__: {"tcp://127.0.0.1:1": "0.0.1"})
     with pytest.raises(InputError, match=r"with powersig 0\.0\.1"), powersig.cluster(address):
         pass
 
 
 def test_no_scheduler_and_no_extra_are_bad_input(run, corpus, monkeypatch):
-    monkeypatch.setattr(dask, "_CONNECT_S", 0.3)
+    monkeypatch.setattr(parallel, "_CONNECT_S", 0.3)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         result = run("classify", corpus, "--scheduler", address)
         assert result.code == 2 and f"{address}: is not a Dask scheduler" in result.err
         assert "is empty" in run("classify", corpus, "--scheduler", "").err
-        monkeypatch.delitem(sys.modules, dask.__name__)
         monkeypatch.setitem(sys.modules, "distributed", None)
         result = run("classify", corpus, "--scheduler", address)
     assert result.code == 2 and 'pip install ".[dask]"' in result.err

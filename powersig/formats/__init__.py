@@ -1,12 +1,14 @@
-"""From a file to a trace and back. docs/formats.md describes every format and the rules for reading text."""
+"""From a file to a trace and back: `opening` and `writers` are the doors, and `text` and `binary` the readers.
 
-from powersig.formats.registry import open_trace, open_traces
-from powersig.formats.stores import Capture, find_captures
-from powersig.formats.table import Table, read_table, write_table
+`migrations` holds all that the files of earlier releases need. docs/formats.md describes every format.
+"""
+
+from powersig.formats.binary.npy import find_captures
+from powersig.formats.opening import open_trace, open_traces
+from powersig.formats.text.table import Table, read_table, write_table
 from powersig.formats.writers import check_suffix, write_trace
 
 __all__ = [
-    "Capture",
     "Table",
     "check_suffix",
     "find_captures",

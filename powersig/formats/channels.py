@@ -1,18 +1,22 @@
-"""Tell from their names what a file's columns hold, and choose the one to read."""
+"""Tell what a file's columns hold, choose those to read, and tell readings of power from a logger's blank codes."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.faults import excerpt, listing
-from powersig.formats.units import Unit, simplify, split_name
-from powersig.trace import Note
+from powersig.formats.facts import Unit, simplify, split_name
+from powersig.formats.files import MAX_LANES, excerpt, listing
+from powersig.trace import Floats, Note, ReadOptions, infer_sensor
 
 _TIME = re.compile(
     r"(elapsed|rel|relative|unix|epoch|utc|local|wall|sample|date|host|abs|absolute)?"
@@ -23,10 +27,6 @@ _TIME = re.compile(
 _COUNTER = re.compile(
     r"|x|n|no|nr|row|id|idx|index|seq|sequence|step|unnamed0|samples?(no|nr|num|number|index|idx|id)?"
 )
-_DEVICE = re.compile(
-    r"(gpu|device|dev|card|entity|accelerator)(id|idx|index|num|number|no|nr)?|index|idx|minornumber|(local)?rank"
-    r"|(gpu)?(uuid|serial|busid)|pcibusid|channel|sensor"
-)
 _POWER = re.compile(r"power|pwr|watt|leistung|puissance|poten[czt]|vermogen")
 _CURRENT = re.compile(r"current|strom|courant|corriente|corrente|stroom")
 _SETTING = re.compile(
@@ -36,11 +36,29 @@ _GPU = re.compile(r"(?<![a-z])(?:gpu|card|nvidia|cuda)[\s_.:=#\[-]*(\d{1,3})(?=p
 # Prometheus writes NAME{key="value"}, and Grafana may leave out the name or the quotes.
 _LABEL = re.compile(r'(\w+)[=:]\s*"?([^",}]*)')
 HOST_WORDS = ("hostname", "host", "nodename", "node", "server", "machine", "ip", "ipaddress", "address", "instance")
+# The simplified names of the columns that say whose a row is, by their role.
+KEY_NAMES = {
+    "host": re.compile("|".join(HOST_WORDS)),
+    "slice": re.compile(r"gpuiid|gpuinstance(id)?|mig(id|index|device|instance)?"),
+    "series": re.compile(r"series(name)?|metric(name)?|labels|legend"),
+    "gpu": re.compile(
+        r"(gpu|device|dev|card|entity|accelerator)(id|idx|index|num|number|no|nr)?|index|idx|minornumber|(local)?rank"
+        r"|(gpu)?(uuid|serial|busid)|pcibusid|channel|sensor"
+    ),
+}
 _SCRAPED_FROM = ("cluster", "job", "instance")
 _METRIC = re.compile(
     r"temp|tmptr|util|usage|memory|clock|clk|(?<![a-z])fan|pcie?|energy|_active|occupancy|totec|gract|smact|gputl|mcutl|^(sm|mem|fb)$"
 )
 _WAVEFORM = re.compile(r"value|signal|data|sample|trace|wave|ampl|volt|probe|^(ch|kanal|canal|voie|[a-z]\d?$)")
+
+GPU_NUMBERS = set(range(MAX_LANES))
+IMPOSSIBLE = "no possible power, so counted as invalid"
+# DCGM's least blank value is 2**31 - 16, in milliwatts or watts. No rack draws a tenth of that.
+_MOST_MILLIWATTS = 2e9
+# No server draws this, and 65,535 is the least of the codes. A rack gets there, but in no single leap this large.
+# With no unit the numbers may be one GPU's milliwatts, which leap further.
+_SERVER_W, _MOST_LEAP, _MOST_BARE_LEAP = 50_000, 20, 100
 
 
 @dataclass(frozen=True)
@@ -90,7 +108,7 @@ def is_counter(name: str) -> bool:
 
 def is_device(name: str) -> bool:
     """Say whether a name could be that of a column that tells which GPU a row is from."""
-    return bool(_DEVICE.fullmatch(simplify(name)))
+    return bool(KEY_NAMES["gpu"].fullmatch(simplify(name)))
 
 
 def unit_in_name(name: str) -> Unit | None:
@@ -146,12 +164,10 @@ def find_channel(channels: Sequence[Channel], wanted: str) -> int | None:
         [simplify(name) == simplify(gpu_label(wanted)) for name in device_names(channels)],
         [_last_word(channel.name) == simplify(wanted) for channel in channels],
     )
-    for matches in spellings:
-        hits = [index for index, is_match in enumerate(matches) if is_match]
-        best = [index for index in hits if _rank(channels[index]) == min(_rank(channels[hit]) for hit in hits)]
-        if hits:
-            return best[0] if len(best) == 1 else None
-    return None
+    matches = next(filter(any, spellings), [])
+    ranks = {index: _rank(channels[index]) for index, is_match in enumerate(matches) if is_match}
+    best = [index for index, rank in ranks.items() if rank == min(ranks.values())]
+    return best[0] if len(best) == 1 else None
 
 
 def choose_channels(
@@ -177,26 +193,14 @@ def choose_channels(
     return [index], (*averaging_warnings(channels[index]), *left_out([devices[n] for n in rivals(channels, index)]))
 
 
-def choose_channel(
-    path: Path, channels: Sequence[Channel], wanted: str | None, *, others: Sequence[str] = ()
-) -> tuple[int, tuple[str | Note, ...]]:
-    """Choose as `choose_channels` does, but only the first device. A note names the rest."""
-    (first, *rest), remarks = choose_channels(path, channels, wanted, others=others)
-    devices = device_names(channels)
-    return first, (*remarks, *left_out([devices[index] for index in rest]))
-
-
 def best_channels(channels: Sequence[Channel]) -> list[int]:
     """Find the channels that tie for best, each GPU's among its own, in the order of their devices."""
-    tiers = [_tier(channel) for channel in channels]
-    top, tier = list[int](), min(tiers)
+    tier = min(map(_tier, channels))
+    top = [index for index, channel in enumerate(channels) if _tier(channel) == tier]
     least: dict[tuple[str, str], tuple[bool, _Rank]] = {}
-    for index, channel in enumerate(channels):
-        if tiers[index] == tier:
-            top.append(index)
-            least[channel.owner] = min(
-                least.get(channel.owner, (True, _Rank.UNRELATED)), (channel.is_blank, _rank(channel))
-            )
+    for channel in (channels[index] for index in top):
+        standing = (channel.is_blank, _rank(channel))
+        least[channel.owner] = min(least.get(channel.owner, standing), standing)
     # Power that starts blank may be that of a device which joins later.
     best = [index for index in top if _rank(channels[index]) == least[channels[index].owner][1]]
     best = [n for n in best if is_power(channels[n]) or channels[n].is_blank == least[channels[n].owner][0]]
@@ -232,6 +236,7 @@ def left_out(devices: Sequence[str], *, opened: int = 1) -> tuple[Note, ...]:
     return (Note("left-out", detail, devices=tuple(devices)),) if devices else ()
 
 
+@lru_cache(maxsize=8192)
 def _tier(channel: Channel) -> tuple[bool, bool, bool, int]:
     """Put power and current first, even if blank, and of those a numbered GPU's, any GPU's, and last another part's."""
     rank, name = _rank(channel), without_labels(channel.name).casefold()
@@ -269,3 +274,59 @@ def averaging_warnings(channel: Channel) -> tuple[str, ...]:
         return ()
     name = excerpt(channel.name)
     return (f"{name} is a 1 s average on GPUs after the A100, which hides fast changes; log power.draw.instant",)
+
+
+def is_metered(channel: Channel, options: ReadOptions, stated_hz: float | None, times_s: Floats) -> bool:
+    """Say whether a channel is power, by its name or by being a GPU's. A probe's samples may be called so too."""
+    span_s = float(times_s[-1]) - float(times_s[0]) if len(times_s) else 0.0
+    rate_hz = stated_hz or options.rate_hz or (len(times_s) / span_s if span_s > 0 else 0.0)
+    is_meter = (options.sensor or infer_sensor(rate_hz, channel.unit.symbol)) == "meter"
+    return is_meter and (is_power(channel) or bool(channel.owner[1] and not channel.unit.symbol))
+
+
+class Sieve:
+    """Marks as invalid what cannot be one meter's readings, given its `first` ones."""
+
+    def __init__(self, channel: Channel, first: Floats) -> None:
+        is_watts = channel.unit.symbol == "W"
+        self._high, self._leap = (
+            (_MOST_MILLIWATTS / 1000, _MOST_LEAP) if is_watts else (_MOST_MILLIWATTS, _MOST_BARE_LEAP)
+        )
+        # Power that swings about zero has had its mean removed.
+        self._low = -self._high * (len({*first[first < 0].tolist()}) > max(3, len(first) / 10))
+        usual = np.sort(first[first > 0])
+        self._last = float(usual[len(usual) // 2]) if len(usual) and not self._low else np.inf
+
+    def sift(self, samples: Floats) -> tuple[Floats, list[int]]:
+        """Give the next samples with the impossible ones invalid, and the places of those."""
+        if self._low <= float(samples.min()) <= float(samples.max()) < _SERVER_W and samples[-1] > 0:
+            self._last = float(samples[-1])
+            return samples, []
+        wide = samples.astype(np.float64)
+        is_wrong = ((wide < self._low) | (wide >= self._high)) & np.isfinite(wide)
+        rows = np.flatnonzero((wide > 0) & (wide < self._high) & (self._low == 0))
+        levels = np.concatenate([[self._last], wide[rows]])
+        leaps = np.flatnonzero(levels[1:] > np.maximum(self._leap * levels[:-1], _SERVER_W))
+        first = int(leaps[0]) if len(leaps) else len(rows)
+        self._last = float(levels[first])
+        for row, level in zip(rows[first:].tolist(), levels[first + 1 :].tolist(), strict=True):
+            is_wrong[row] = level > max(self._leap * self._last, _SERVER_W)
+            self._last = self._last if is_wrong[row] else level
+        return np.where(is_wrong, np.nan, samples), np.flatnonzero(is_wrong).tolist()
+
+
+@np.errstate(all="ignore")
+def takes_turns(values: NDArray[Any], clocks: Iterable[NDArray[Any]]) -> bool:
+    """Recognise GPU numbers under any name: small whole numbers that each come once in every burst of time stamps."""
+    numbers = set(values.tolist())
+    if len(values) < 4 or not numbers <= GPU_NUMBERS:
+        return False
+    moves, steps = np.diff(values.astype(np.int64)), [np.diff(clock).astype(np.float64) for clock in clocks]
+    # They may count up or down within a burst, and a few rows may be missing.
+    return any(
+        np.quantile(each[is_new], 0.25) > 2 * np.quantile(np.abs(each[~is_new]), 0.75)
+        for is_new in (moves < 0, moves > 0)
+        if np.mean(moves == 0) < 0.2
+        if 0 < is_new.sum() < len(moves) and len(numbers) <= min(1.25 * len(values) / is_new.sum(), len(values) / 2)
+        for each in steps
+    )

@@ -1,34 +1,37 @@
-"""The versioned description that powersig stores with every recording it writes."""
+"""The versioned description that powersig stores with every recording it writes, and the trace that it restores."""
 
 import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from datetime import datetime
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self
+from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
 import numpy as np
 
 from powersig.errors import InputError
-from powersig.formats.channels import Channel, choose_channel
-from powersig.formats.facts import count_warnings, settle_rate
-from powersig.formats.faults import damaged, excerpt
-from powersig.formats.limits import MAX_METADATA_BYTES
-from powersig.formats.stored import Reader, as_floats, even_blocks
+from powersig.formats.channels import Channel, choose_channels
+from powersig.formats.document import checked, load_json
+from powersig.formats.facts import count_warnings, parse_unit, settle_rate
+from powersig.formats.files import damaged
+from powersig.formats.migrations import migrate_description
+from powersig.formats.streams import Reader, as_floats, even_blocks
 from powersig.trace import Block, Coupling, Evidence, Note, ReadOptions, Sensor, Trace
 
 FORMAT = "powersig-trace"
 VERSION = 2
-_T = TypeVar("_T")
+# Where each format keeps it: a member of .npz, a chunk of WAV, and comment lines of CSV.
+DESCRIPTION_MEMBER, DESCRIPTION_CHUNK, MARK = "powersig.json", b"psig", f"# {FORMAT} "
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
-# Release 0.1 stored no notes. These are its words for a cut, in WAV, in SideCapture and in all other formats.
-_CUT_IN_RELEASE_1 = re.compile(r".* samples but the file holds |its record gives the shape |.* cut short")
+_LINE_CHARACTERS = 30_000  # a spreadsheet's cell holds 32,767
+_LINE = re.compile(rf'"?{MARK}([\w%.~{{}}:\[\]-]+)')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +47,7 @@ class About:
     evidence: Evidence
     origin: str
     warnings: tuple[str, ...]
-    notes: tuple[Note, ...] = ()
+    notes: tuple[Note, ...]
     started: str | None = None
     device: str = ""
 
@@ -54,17 +57,16 @@ class About:
         return cls(**stated)
 
     @classmethod
-    def parse(cls, path: Path, document: dict[str, Any]) -> Self:
-        """Check what a file holds, which may be damaged, from a newer powersig, or from before there were notes."""
+    def parse(cls, path: Path, stored: bytes | dict[str, Any]) -> Self:
+        """Check the JSON that a file holds, which may be damaged, or from an earlier or a newer powersig."""
+        document = migrate_description(load_json(path, stored) if isinstance(stored, bytes) else stored)
         version = document.get("version")
         if isinstance(version, int) and version > VERSION:
             cause = f"was written by a newer powersig ({cls.format} version {version}; this one reads up to {VERSION})"
             raise InputError(path, cause, "Upgrade powersig")
-        if document.get("format") != cls.format or version not in (1, 2) or (version == 2 and "notes" not in document):
+        if document.get("format") != cls.format or version not in (1, 2) or "notes" not in document:
             raise damaged(path, "has a damaged powersig description")
-        found = checked(path, document, cls)
-        cuts = [{"kind": "cut-short", "detail": each} for each in found.warnings if _CUT_IN_RELEASE_1.match(each)]
-        return found if "notes" in document or not cuts else checked(path, document | {"notes": cuts}, cls)
+        return checked(path, document, cls)
 
     def __post_init__(self) -> None:
         if self.started is not None:
@@ -76,7 +78,7 @@ class About:
 
     def trace(self, path: Path, kind: str, options: ReadOptions, read: Callable[[float], Iterable[Block]]) -> Trace:
         if options.channel not in (None, self.device):
-            choose_channel(path, [Channel(self.channel)], options.channel)
+            choose_channels(path, [Channel(self.channel)], options.channel)
         _, remarks = settle_rate(path, found_hz=self.rate_hz, given_hz=options.rate_hz)
         return Trace(str(path), kind, read=read, channels=(self.channel,), **_shared(self)).noting(*remarks)
 
@@ -98,28 +100,6 @@ class Description(About):
     uneven: bool
     scale: _Positive = 1.0
     head_crc32: int | None = None
-
-
-def load_json(path: Path, content: bytes | None = None) -> dict[str, Any]:
-    """Parse a JSON object of bounded size, from `content` or else from the file."""
-    if content is None:
-        with path.open("rb") as stream:
-            content = stream.read(min(path.stat().st_size, MAX_METADATA_BYTES) + 1)
-    if len(content) > MAX_METADATA_BYTES:
-        raise damaged(path, f"has more than {MAX_METADATA_BYTES >> 20} MB of metadata")
-    try:
-        # Not msgspec's parser, which refuses the NaN that Python programs write.
-        return checked(path, json.loads(content), dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, "has metadata that is not valid JSON") from error
-
-
-def checked(path: Path, value: Any, kind: type[_T]) -> _T:
-    """Build a value of a type from a file's JSON values, or say where they do not fit it."""
-    try:
-        return msgspec.convert(value, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise damaged(path, f"has damaged metadata ({excerpt(str(error), 120)})") from error
 
 
 def described_trace(
@@ -157,3 +137,21 @@ def _timed_blocks(path: Path, samples: Reader, times: Reader, description: Descr
             raise damaged(path, "has damaged time stamps")
         last_s = float(times_s[-1])
         yield Block(block.samples, float(times_s[0]), block.segment, times_s)
+
+
+def header_lines(description: Description) -> list[str]:
+    """Write the lines above the samples of a CSV file. The first and last let other programs read it too.
+
+    The JSON is percent-encoded, so that it has no separator, quote or formula in it and survives a spreadsheet.
+    """
+    encoded = quote(description.to_json(), safe="{}:[]")
+    pieces = [encoded[start : start + _LINE_CHARACTERS] for start in range(0, len(encoded), _LINE_CHARACTERS)]
+    unit = parse_unit(description.unit)
+    name = f"value [{description.unit}]" if unit and unit.scale == 1 and unit.symbol in ("V", "A", "W") else "value"
+    return [f"# sample rate: {description.rate_hz!r} Hz", *(MARK + piece for piece in pieces), f"time_s,{name}"]
+
+
+def find_description(path: Path, lines: Sequence[str]) -> Description | None:
+    """Read the description from the lines above the samples. None if powersig did not write the file."""
+    encoded = "".join(match[1] for line in lines if (match := _LINE.match(line)))
+    return Description.parse(path, unquote_to_bytes(encoded)) if encoded else None

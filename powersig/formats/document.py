@@ -1,4 +1,4 @@
-"""One JSON object with a format, a version and a checksum: the container of models and references."""
+"""JSON from files: bounded and typed metadata, and the checksummed container of models and references."""
 
 import hashlib
 import json
@@ -7,15 +7,38 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from msgspec import DecodeError, Raw, ValidationError
+from msgspec import DecodeError, Raw, ValidationError, convert
 from msgspec.json import decode
 
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write, first_bytes
+from powersig.formats.files import MAX_METADATA_BYTES, atomic_write, damaged, excerpt, first_bytes
 
 MAX_BYTES = 64 << 20
+_T = TypeVar("_T")
+
+
+def load_json(path: Path, content: bytes | None = None) -> dict[str, Any]:
+    """Parse a JSON object of bounded size, from `content` or else from the file."""
+    if content is None:
+        with path.open("rb") as stream:
+            content = stream.read(min(path.stat().st_size, MAX_METADATA_BYTES) + 1)
+    if len(content) > MAX_METADATA_BYTES:
+        raise damaged(path, f"has more than {MAX_METADATA_BYTES >> 20} MB of metadata")
+    try:
+        # Not msgspec's parser, which refuses the NaN that Python programs write.
+        return checked(path, json.loads(content), dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, "has metadata that is not valid JSON") from error
+
+
+def checked(path: Path, value: Any, kind: type[_T]) -> _T:
+    """Build a value of a type from a file's JSON values, or say where they do not fit it."""
+    try:
+        return convert(value, kind)
+    except (ValidationError, UnicodeError) as error:
+        raise damaged(path, f"has damaged metadata ({excerpt(str(error), 120)})") from error
 
 
 def canonical(value: Any) -> bytes:
@@ -30,10 +53,9 @@ def _digest(body: dict[str, Any]) -> str:
 def _in_order(text: bytes, without: tuple[str, ...] = ()) -> bytes:
     """JSON with its keys sorted and its numbers spelt as they are, which is `canonical` for an untouched file."""
     if text.startswith(b"{"):
-        members = sorted(
-            (key, bytes(raw)) for key, raw in decode(text, type=dict[str, Raw]).items() if key not in without
-        )
-        return b"{%s}" % b",".join(canonical(key) + b":" + _in_order(raw) for key, raw in members)
+        members = decode(text, type=dict[str, Raw])
+        keys = sorted(members.keys() - without)
+        return b"{%s}" % b",".join(canonical(key) + b":" + _in_order(bytes(members[key])) for key in keys)
     if text.startswith(b"[") and b"{" in text:
         return b"[%s]" % b",".join(_in_order(bytes(raw)) for raw in decode(text, type=list[Raw]))
     return text

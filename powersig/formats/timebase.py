@@ -17,9 +17,7 @@ from numpy.typing import NDArray
 
 from powersig.errors import InputError
 from powersig.formats.facts import settle_rate
-from powersig.formats.limits import BLOCK_SAMPLES
-from powersig.formats.spool import Spool
-from powersig.formats.stored import even_blocks
+from powersig.formats.streams import BLOCK_SAMPLES, Spool, even_blocks
 from powersig.trace import Block, Note, format_rate
 
 Doubles: TypeAlias = NDArray[np.float64]
@@ -100,7 +98,7 @@ class Segmenter:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class Timebase:
     """Samples with their timing worked out. `read` is as in Trace, and `segmenter` makes one for more such samples."""
 
     rate_hz: float
@@ -174,7 +172,7 @@ class Collector:
             self.notes.append(Note("clock-stepped", detail, round(float(times_s[-2]) + step_s, 6)))
         return step_s
 
-    def timeline(self, *, stated_hz: float | None, given_hz: float | None) -> Timeline:
+    def timeline(self, *, stated_hz: float | None, given_hz: float | None) -> Timebase:
         """Work out the timing so far. A stated rate wins over stamps that agree with it, since those are rounded."""
         path, times, samples, warnings = self._path, self._times, self._samples, tuple[str, ...]()
         if not samples.length:
@@ -198,7 +196,7 @@ class Collector:
             notes += ("the time stamps hardly advance, so they are ignored",) * (times.length > 1)
             read = partial(even_blocks, samples, rate_hz, [(0, 0.0)])
             counter = partial(Segmenter, 1 / rate_hz, is_timed=False, is_coarse=False, is_single=False)
-            return Timeline(rate_hz, samples.length, read, notes, counter, samples, times if self.is_timed else None)
+            return Timebase(rate_hz, samples.length, read, notes, counter, samples, times if self.is_timed else None)
 
         segmenter = partial(Segmenter, pace_s, is_timed=True, is_coarse=longest_run > 1, is_single=is_single)
         uneven = partial(_uneven_blocks, segmenter, times, samples)
@@ -223,7 +221,7 @@ class Collector:
                 f"samples are unevenly spaced: usually {pace_s:.3g} s apart, at most {survey.longest_step_s:.3g} s",
             )
         read = partial(even_blocks, samples, rate_hz, survey.segments) if is_even else uneven
-        return Timeline(rate_hz, times.length, read, warnings + notes, segmenter, samples, times)
+        return Timebase(rate_hz, times.length, read, warnings + notes, segmenter, samples, times)
 
 
 def _usual_pace(times: Spool) -> tuple[float, int]:

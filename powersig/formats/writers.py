@@ -1,6 +1,5 @@
 """Write a trace so that it reads back with everything that was known about it."""
 
-import gzip
 import io
 import math
 import os
@@ -8,7 +7,6 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import chain
@@ -18,15 +16,11 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write
-from powersig.formats.description import Description
-from powersig.formats.limits import max_unpacked_bytes
-from powersig.formats.npy import CHECKED_HEAD_BYTES, NEEDS_SIDECAR, sidecar_of
-from powersig.formats.npz import DESCRIPTION_MEMBER
-from powersig.formats.spool import Spool
-from powersig.formats.stored import even_blocks
-from powersig.formats.text.own import header_lines
-from powersig.formats.wav import DESCRIPTION_CHUNK, FLOAT_TAG
+from powersig.formats.binary.npy import CHECKED_HEAD_BYTES, NEEDS_SIDECAR, sidecar_of
+from powersig.formats.binary.wav import FLOAT_TAG
+from powersig.formats.description import DESCRIPTION_CHUNK, DESCRIPTION_MEMBER, Description, header_lines
+from powersig.formats.files import atomic_write, csv_target, max_unpacked_bytes
+from powersig.formats.streams import Spool, even_blocks
 from powersig.trace import Trace
 
 _CSV_ROWS = 16_384
@@ -153,19 +147,17 @@ def _write_csv(path: Path, description: Description, samples: Spool, times: Spoo
     position, digits = 0, max(12, round(math.log10(description.rate_hz)) + 3)
     # Nine digits restore a float32, and the shortest form that restores a float64 is repr's.
     row = "%r,%r\n" if samples.dtype == np.float64 else "%r,%.9g\n"
-    with atomic_write(path) as stream:
-        is_packed = path.suffix.lower() == ".gz"
-        with gzip.GzipFile("", "wb", 3, stream, mtime=0) if is_packed else nullcontext(stream) as target:
-            target.write("".join(f"{line}\n" for line in header_lines(description)).encode())
-            for block in even_blocks(samples, description.rate_hz, description.segments, 0):
-                count = len(block.samples)
-                even_s = block.start_s + np.arange(count) / description.rate_hz
-                times_s = times.take(position, count) if times else even_s
-                cells = np.column_stack([times_s.round(digits), block.samples])
-                for start in range(0, count, _CSV_ROWS):
-                    part = cells[start : start + _CSV_ROWS]
-                    target.write((row * len(part) % tuple(part.ravel().tolist())).encode())
-                position += count
+    with csv_target(path, level=3) as target:
+        target.write("".join(f"{line}\n" for line in header_lines(description)).encode())
+        for block in even_blocks(samples, description.rate_hz, description.segments, 0):
+            count = len(block.samples)
+            even_s = block.start_s + np.arange(count) / description.rate_hz
+            times_s = times.take(position, count) if times else even_s
+            cells = np.column_stack([times_s.round(digits), block.samples])
+            for start in range(0, count, _CSV_ROWS):
+                part = cells[start : start + _CSV_ROWS]
+                target.write((row * len(part) % tuple(part.ravel().tolist())).encode())
+            position += count
 
 
 _WRITERS = {".npz": _write_npz, ".npy": _write_npy, ".wav": _write_wav, ".csv": _write_csv, ".csv.gz": _write_csv}

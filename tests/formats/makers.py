@@ -12,7 +12,7 @@ import soundfile
 from nptdms import ChannelObject, TdmsWriter
 
 from powersig import trace_from_array
-from powersig.formats.psrec_writer import RecordingWriter
+from powersig.formats.binary.psrec import RecordingWriter
 from powersig.trace import Block
 
 RATE_HZ = 50_000

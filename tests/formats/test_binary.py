@@ -9,7 +9,7 @@ import pytest
 
 from powersig.errors import InputError
 from powersig.formats import find_captures, open_trace
-from powersig.formats.registry import SIGNATURES
+from powersig.formats.binary import binary_formats
 from powersig.trace import ReadOptions
 from tests.formats.helpers import read
 from tests.formats.makers import MAKERS, RATE_HZ, SAMPLES
@@ -42,7 +42,7 @@ def test_every_registered_format_has_a_maker(path):
     for make in MAKERS.values():
         make(path)
         found.add(open_trace(path).format)
-    assert found == {name.partition(".")[0] for name in SIGNATURES}
+    assert found == {*binary_formats(), "text"}
 
 
 @pytest.mark.parametrize(("stored", "given"), [("f2", "f2"), ("f4", "f4"), (">f8", "f8"), ("i2", "f4"), ("u4", "f8")])

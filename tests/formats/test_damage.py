@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from powersig import ReadOptions
 from powersig.errors import InputError
-from powersig.formats import limits, open_trace, read_table, write_trace
+from powersig.formats import files, open_trace, read_table, write_trace
 from tests.formats.helpers import read
 from tests.formats.makers import MAKERS, SAMPLES
 from tests.formats.test_dialects import IN_VOLTS
@@ -106,17 +106,17 @@ def test_corrupted_text_never_crashes(folder, seed):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (lambda: b"1" * 3 * limits.MAX_LINE_BYTES, "line longer"),
-        (lambda: b"1.5\n" * 5000 + b"1" * (limits.MAX_LINE_BYTES + 9) + b"\n", "line longer"),
-        (lambda: (b"1.5," * (limits.MAX_COLUMNS + 9) + b"\n") * 3, "4,096 columns"),
-        (lambda: b"a remark\n" * (limits.MAX_HEADER_LINES + 500) + b"1.5\n" * 9, "first 2,000 lines"),
+        (lambda: b"1" * 3 * files.MAX_LINE_BYTES, "line longer"),
+        (lambda: b"1.5\n" * 5000 + b"1" * (files.MAX_LINE_BYTES + 9) + b"\n", "line longer"),
+        (lambda: (b"1.5," * (files.MAX_COLUMNS + 9) + b"\n") * 3, "4,096 columns"),
+        (lambda: b"a remark\n" * (files.MAX_HEADER_LINES + 500) + b"1.5\n" * 9, "first 2,000 lines"),
         (lambda: b"".join(b"key%d,1\n" % n for n in range(9999)), "first 2,000 lines"),
         (lambda: gzip.compress(b"1.5\n" * 3_000_000), "unpacks to more"),
     ],
     ids=range(6),
 )
 def test_text_past_a_limit_is_refused(text, monkeypatch, content, cause):
-    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1 << 19)
+    monkeypatch.setattr(files, "FREE_EXPANSION_BYTES", 1 << 19)
     with pytest.raises(InputError, match=cause):
         text(content(), rate_hz=1)
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from powersig.errors import InputError
-from powersig.formats import follow, open_trace, write_trace
-from powersig.formats.follow import follow_devices
+from powersig.formats import open_trace, opening, write_trace
+from powersig.formats.opening import follow_devices
 from powersig.formats.text import rows
 from powersig.trace import Block, Note, ReadOptions, trace_from_array
 from tests.formats.helpers import drain
@@ -259,7 +259,7 @@ FOLLOWED = {
 )
 def test_a_pipe_gives_what_the_finished_file_does(node, tmp_path, monkeypatch, name, options):
     expected = node(FOLLOWED[name], **options)
-    monkeypatch.setattr(follow, "PIECE_BYTES", 101)
+    monkeypatch.setattr(opening, "PIECE_BYTES", 101)
     os.mkfifo(pipe := tmp_path / "pipe")
     writer = threading.Thread(target=pipe.write_bytes, args=[(tmp_path / "log.csv").read_bytes()])
     writer.start()

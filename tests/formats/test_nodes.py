@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from powersig import InputError, ReadOptions, open_traces
-from powersig.formats import follow
+from powersig.formats import opening
 from powersig.formats.text import rows
 from tests.formats.helpers import drain
 from tests.formats.nodes import COLUMNS, ROWS, START, UUID, make_node
@@ -266,9 +266,9 @@ class AtTheEnd(threading.Event):
 @pytest.mark.parametrize("name", ROWS)
 def test_a_followed_node_gives_every_row_before_it_waits(tmp_path, monkeypatch, name):
     (tmp_path / "log").write_text(RAGGED.in_rows(*ROWS[name]), "utf-8")
-    monkeypatch.setattr(follow, "PIECE_BYTES", 997)
+    monkeypatch.setattr(opening, "PIECE_BYTES", 997)
     found = {gpu: [] for gpu in GPUS}
-    for trace, block in follow.follow_devices(str(tmp_path / "log"), ReadOptions(rate_hz=10), AtTheEnd()):
+    for trace, block in opening.follow_devices(str(tmp_path / "log"), ReadOptions(rate_hz=10), AtTheEnd()):
         found[trace.device].extend(block.samples)
     for gpu, samples in enumerate(found.values()):
         np.testing.assert_allclose(samples, RAGGED.watts[RAGGED.is_kept[:, gpu], gpu])

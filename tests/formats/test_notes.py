@@ -16,8 +16,7 @@ from nptdms import ChannelObject, TdmsWriter
 
 from powersig import InputError, Note, ReadOptions, convert, inspect, open_trace, open_traces, trace_from_array
 from powersig.formats import write_trace
-from powersig.formats.psrec import read_notes
-from powersig.formats.psrec_writer import RecordingWriter
+from powersig.formats.binary.psrec import RecordingWriter, read_notes
 from tests.formats.helpers import read
 from tests.formats.makers import MAKERS, RATE_HZ, SAMPLES
 from tests.formats.test_binary import make_store

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from powersig.errors import InputError
 from powersig.formats import read_table, write_table
-from powersig.formats.settings import read_settings
+from powersig.formats.text.table import read_settings
 from tests.formats.test_dialects import IN_VOLTS
 
 KEYS = ("path", "label")

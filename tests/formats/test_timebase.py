@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from powersig.errors import InputError
 from powersig.formats import open_trace
-from powersig.formats.text import bulk, rows
-from powersig.formats.text.fixed import FixedFormat
+from powersig.formats.text import rows
 from powersig.trace import ReadOptions
 from tests.formats.helpers import drain, read
 
@@ -106,7 +105,7 @@ def test_the_bulk_parser_agrees_with_the_plain_one(text, monkeypatch, name):
     lines[7000:7000] = ["", "# a remark", header]
     content = "\n".join([header, *lines, ""])
     monkeypatch.setattr(rows, "BULK_BYTES", len(content) * 2)
-    plain, taken, parse = text(content), [], bulk.parse_bulk
+    plain, taken, parse = text(content), [], rows.parse_bulk
 
     def counted(*arguments):
         taken.append(parse(*arguments))
@@ -114,7 +113,7 @@ def test_the_bulk_parser_agrees_with_the_plain_one(text, monkeypatch, name):
 
     monkeypatch.setattr(rows, "BULK_BYTES", 1)
     monkeypatch.setattr(rows, "_SMALLEST_BULK_BYTES", 4000)
-    monkeypatch.setattr(bulk, "parse_bulk", counted)
+    monkeypatch.setattr(rows, "parse_bulk", counted)
     fast = text(content)
     assert sum(len(part.lines) for part in taken if part) > 8000
     np.testing.assert_allclose(fast.samples, plain.samples, rtol=1e-15)
@@ -123,15 +122,9 @@ def test_the_bulk_parser_agrees_with_the_plain_one(text, monkeypatch, name):
 
 
 @pytest.mark.parametrize("form", ["{:.5f}", "{:9.2f} W", "{:+.6E}", "{:.0f}"])
-def test_a_fixed_format_reads_exactly_as_float_does(form):
+def test_numbers_in_bulk_read_exactly_as_float_does(text, monkeypatch, form):
     rng = np.random.default_rng(0)
-    cells = [form.format(each) for each in rng.normal(size=2000) * 10.0 ** rng.integers(-3, 6, 2000)]
-    fixed = FixedFormat.of(tuple(cell.strip() for cell in cells))
-
-    def parsed(cells):
-        codes = np.frombuffer("\n".join([*cells, ""]).encode(), np.uint8)
-        ends = np.flatnonzero(codes == 10)
-        return fixed.read(codes, np.append(0, ends[:-1] + 1), ends)
-
-    assert parsed(cells).tolist() == [float(cell.removesuffix("W")) for cell in cells]
-    assert parsed([*cells, "1.5"]) is None and parsed([*cells, "N/A"]) is None
+    cells = [form.format(each) for each in rng.normal(size=4000) * 10.0 ** rng.integers(-3, 6, 4000)]
+    monkeypatch.setattr(rows, "BULK_BYTES", 1)
+    got = text("t,ch1\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells)), sensor="probe")
+    assert got.samples.tolist() == [float(cell.removesuffix("W")) for cell in cells]

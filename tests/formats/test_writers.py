@@ -7,8 +7,8 @@ import pytest
 import soundfile
 
 from powersig.errors import InputError
-from powersig.formats import limits, write_trace
-from powersig.formats.locks import locked_folder
+from powersig.formats import files, write_trace
+from powersig.formats.files import locked_folder
 from powersig.trace import Block, Trace
 from tests.formats.helpers import drain, read
 
@@ -78,8 +78,8 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, suffix):
 
 
 def test_a_flat_recording_is_not_taken_for_a_bomb(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 0)
-    monkeypatch.setattr(limits, "MAX_EXPANSION", 20)
+    monkeypatch.setattr(files, "FREE_EXPANSION_BYTES", 0)
+    monkeypatch.setattr(files, "MAX_EXPANSION", 20)
     write_trace(replace(make_trace(), read=lambda _: [Block(np.zeros(200_000), 0.0)]), tmp_path / "a.npz")
     assert len(read(tmp_path / "a.npz").samples) == 200_000
 

@@ -1,12 +1,38 @@
-"""Read one cell as a number, with its decimal mark, digit groups and unit."""
+"""Part a line into cells, and read a cell as a number with its marks and unit, or as a date or clock stamp."""
 
+import csv
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from typing import Any
+from zoneinfo import ZoneInfo
 
-from powersig.formats.units import Unit, parse_unit
+import numpy as np
+from numpy.typing import NDArray
+
+from powersig.formats.facts import Unit, parse_unit
+
+SEPARATORS = ("\t", ";", "|", ",")
+SPACES = " "
+# rocm-smi prints `GPU[0] : Average Graphics Package Power (W): 268.2`.
+COLON = ": "
+
+# Where spaces part the columns, these still are one cell each.
+_SPACED_CELL = re.compile(
+    r"""
+      "[^"]*"
+    | \[[^\]]{0,40}\]
+    | (?:GPU|GPU-I|GPU-CI|Switch|CPU)\ \d+(?!\S)
+    | \d{1,4}[-/.]\d\d?[-/.]\d{1,4}\ +\d\d?:\d\d\S*(?:\ [AP]M)?
+    | \S*\d\ (?:[mk]?[WVA]|[mun]?s|%|°C|MiB|MHz)(?!\S)
+    | \S+
+    """,
+    re.VERBOSE,
+)
 
 _MISSING = re.compile(
     r"|-{1,3}|\?|[+-]?nan(\(ind\))?|-?1\.#(ind|qnan)0*|null|none|err!?|<na>|#(n/a|nv|value!|div/0!|num!|ref!)"
@@ -20,6 +46,45 @@ _PLAIN = re.compile(r"[0-9]+[.,]?[0-9]*|[.,][0-9]+")
 _GROUPED = re.compile(r"([1-9][0-9]{0,2}([.,' ])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)([.,])([0-9]*))?")
 _EITHER = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
+
+_CLOCK = re.compile(
+    r"(?<![0-9:])(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])(?::(?P<second>[0-6][0-9]))?(?:[.,:](?P<fraction>[0-9]+))?"
+    r"(?![0-9:])\s*(?P<half>[ap]\.?m\.?)?\s*(?P<utc>z|utc|gmt)?(?P<offset>[+-][01][0-9](?::?[0-9]{2})?)?",
+    re.IGNORECASE,
+)
+# dateutil finds a date in nearly anything, so it sees only what has the shape of one.
+_DATE = re.compile(
+    r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?( +[a-z]{3,4})?|[12]\d{3}[01]\d[0-3]\d|\d\d?[-/]\d\d?"
+    r"|([a-z]{3,9},? +)?(?=.*\d)(\d\d?[ -])?(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[ ,.0-9a-z-]{2,22}"
+)
+# Dates with no year fall in this one, which has a 29 February.
+_NO_YEAR = 1904
+_DAY_S = 86_400
+
+
+def declared_separator(lines: Sequence[str]) -> str | None:
+    """Read the `sep=;` line that Excel understands."""
+    match = re.fullmatch(r'"?sep=(.)"?[,;\t ]*', lines[0], re.IGNORECASE) if lines else None
+    return match[1] if match and match[1].isascii() and match[1] != '"' else None
+
+
+def split_line(line: str, separator: str | None) -> list[str]:
+    """Give a line's cells without their quotes and padding. With no separator the line is one cell."""
+    if separator is None:
+        return [line.strip().strip('"').strip()]
+    if separator == SPACES:
+        return [cell.strip('"') for cell in _SPACED_CELL.findall(line)]
+    if '"' in line and separator != COLON:
+        try:
+            return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+        except csv.Error:
+            return [line]
+    return [cell.strip() for cell in line.split(separator)]
+
+
+def without_padding(cells: Sequence[str]) -> list[str]:
+    """Drop the empty cells that spreadsheets and instruments add at the end of a row."""
+    return list(cells[: max((index + 1 for index, cell in enumerate(cells) if cell), default=0)])
 
 
 class AmbiguousNumberError(ValueError):
@@ -78,3 +143,163 @@ def decimal_marks(cells: Iterable[str], separator: str | None) -> str:
         elif grouped := _GROUPED.fullmatch(match[2]):
             marks.add(grouped[3] or {".": ",", ",": "."}.get(grouped[2], ""))
     return "".join(sorted(marks)) or ("," if separator == ";" and "," in doubtful else "")
+
+
+@lru_cache(maxsize=256)
+def date_readings(text: str) -> tuple[datetime, ...]:
+    """Read a date month first, day first and year first. The three agree unless it is ambiguous. Empty if no date."""
+    text = re.sub(r"(?<=[0-9])t(?=$| )", "", text.strip(" ,_[]").lower())
+    if not _DATE.fullmatch(text):
+        return ()
+    from dateutil.parser import parse
+
+    orders = [(False, False), (True, False), (False, True)]
+    if not re.match(r"\d\d?[-/] ?\d", text):
+        # With a name for the month, or the year first, there is one order. Dots always follow the day.
+        orders = [(bool(re.match(r"\d\d?\.", text)), False)] * 3
+    with suppress(ValueError, OverflowError):
+        default = datetime(_NO_YEAR, 1, 1)
+        return tuple(
+            parse(text, default=default, dayfirst=d, yearfirst=y, fuzzy=True, ignoretz=True) for d, y in orders
+        )
+    return ()
+
+
+def is_date(cell: str) -> bool:
+    """Say whether a cell holds a date and no time of day."""
+    return len(cell) < 40 and not re.fullmatch(r"\d+[-/]\d+", cell) and bool(date_readings(cell))
+
+
+def is_stamp(cell: str) -> bool:
+    """Say whether a cell holds a time of day, with or without a date."""
+    return ":" in cell and StampClock().seconds(cell) is not None
+
+
+def iso_date(wall: datetime, zone: str | None, later_s: float) -> str | None:
+    """Write the moment `later_s` after a clock in `zone` showed `wall`: in UTC, or with no zone as it is."""
+    with suppress(OverflowError):
+        moment = wall.replace(tzinfo=ZoneInfo(zone)).astimezone(UTC) if zone else wall
+        return (moment + timedelta(seconds=later_s)).isoformat()
+    return None
+
+
+class StampClock:
+    """Turns the stamps of one file, in their order, into seconds from the midnight before the first.
+
+    `zone` is that of stamps which name none. With it, the seconds run on truly through a change of daylight saving.
+    """
+
+    def __init__(self, zone: str | None = None) -> None:
+        self._zone, self._has_offset = zone, False
+        self._date = ""
+        # The first and the latest date, for each order of day and month that is still possible.
+        self._firsts: dict[int, datetime] = {}
+        self._latest: tuple[datetime, ...] = ()
+        self._first_s: int | None = None
+        self._start_s, self._last_s = 0, 0.0
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether the dates so far could have either the day or the month first."""
+        return len({day for day in self._firsts.values() if day.year != _NO_YEAR}) > 1
+
+    def date_of(self, time_s: float) -> str | None:
+        """Give one of this clock's seconds in ISO 8601. None if the stamps do not tell."""
+        if (wall := self._first_wall()) is None:
+            return None
+        return iso_date(wall, "UTC" if self._has_offset else self._zone, time_s - (self._first_s or 0))
+
+    def seconds(self, cell: str) -> float | None:
+        """Read one stamp. None if it is not one."""
+        match = _CLOCK.search(cell) if len(cell) < 80 else None
+        if match is None:
+            return None
+        date = f"{cell[: match.start()]} {cell[match.end() :]}".strip("[] ")
+        hour, minute, second, fraction, half, utc, offset = match.groups()
+        if date != self._date and not self._move_to(date):
+            return None
+        period_s = _DAY_S
+        if second is None and not date:
+            # Spreadsheets show stamps as minutes and seconds, 16:30.7. Without the fraction it could be hours.
+            if fraction is None:
+                return None
+            hour, minute, second, period_s = "0", hour, minute, 3600
+        hours = int(hour) % 12 + 12 * (half[0] in "pP") if half else int(hour)
+        whole_s = hours * 3600 + int(minute) * 60 + int(second or 0)
+        if offset:
+            whole_s -= int(offset[0] + "1") * (int(offset[1:3]) * 3600 + int(offset[3:].lstrip(":") or 0) * 60)
+        if not date and self._start_s + whole_s < self._last_s - 0.75 * period_s:
+            self._start_s += period_s
+        if self._first_s is None:
+            self._first_s, self._has_offset = whole_s, bool(utc or offset)
+        whole_s += self._start_s
+        if self._zone and not self._has_offset and (first := self._first_wall()):
+            whole_s -= self._saving_s(first, whole_s - self._first_s, ZoneInfo(self._zone))
+        self._last_s = whole_s + float(f"0.{fraction or 0}")
+        return self._last_s
+
+    def seconds_of(self, cells: NDArray[np.uint8]) -> NDArray[np.float64]:
+        """Read stamps of equal width, one to a row of bytes. If any is not one, all are NaN and the clock is unmoved.
+
+        The digits of minutes and seconds are added up, and only a stamp that begins an hour is parsed.
+        """
+        (count, width), state = cells.shape, dict(vars(self))
+        match = _CLOCK.search(cells[0].tobytes().decode("latin-1"))
+        if match is None or match["second"] is None or len(match["fraction"] or "") > 12:
+            return np.full(count, np.nan)
+        bases = {match.start(field) + place: (6, 10)[place] for field in ("minute", "second") for place in (0, 1)}
+        bases |= dict.fromkeys(range(*match.span("fraction")), 10)
+        ticks: NDArray[np.signedinteger[Any]] = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
+        for digits, base in zip(cells.T[list(bases)] - np.uint8(ord("0")), bases.values(), strict=True):
+            if digits.max() >= base:
+                return np.full(count, np.nan)
+            ticks *= base
+            ticks += digits
+        times_s: NDArray[np.float64] = ticks / 10.0 ** (len(bases) - 4)
+        differs = cells.ravel()[width:] != cells.ravel()[:-width]
+        differs &= np.frombuffer(bytes(place not in bases for place in range(width)) * (count - 1), np.bool_)
+        changes = np.flatnonzero(differs) // width
+        # The hour that daylight saving repeats begins with no change but in the minutes.
+        heads = sorted({-1, *changes.tolist(), *np.flatnonzero(np.abs(np.diff(times_s)) > 600).tolist()})
+        for before, last in zip(heads, [*heads[1:], count - 1], strict=True):
+            if (head_s := self.seconds(cells[before + 1].tobytes().decode("latin-1").strip('" '))) is None:
+                vars(self).update(state)
+                return np.full(count, np.nan)
+            times_s[before + 1 : last + 1] += round(head_s - times_s[before + 1])
+            self._last_s = float(times_s[last])
+        return times_s
+
+    def _first_wall(self) -> datetime | None:
+        days = set(self._firsts.values())
+        is_known = len(days) == 1 and 1970 <= min(days).year < 3000
+        return min(days) + timedelta(seconds=self._first_s or 0) if is_known else None
+
+    def _saving_s(self, first: datetime, later_s: int, zone: ZoneInfo) -> int:
+        """Say how far the clocks were put forward since the first stamp. A repeated hour shows by its step back."""
+        wall, then = first + timedelta(seconds=min(max(later_s, -1e9), 1e9)), zone.utcoffset(first) or timedelta()
+        early_s, late_s = (
+            ((zone.utcoffset(wall.replace(fold=n)) or timedelta()) - then).total_seconds() for n in (0, 1)
+        )
+        return round(late_s if (self._first_s or 0) + later_s - early_s < self._last_s - 900 else early_s)
+
+    def _move_to(self, date: str) -> bool:
+        """Advance to a new date. Of day-first and month-first, the order that gives the nearest later day is right."""
+        readings = date_readings(date)
+        if not readings or (self._first_s is not None and not self._firsts):
+            return False
+        if self._firsts:
+            moves = {order: _days_between(self._latest[order], readings[order]) for order in self._firsts}
+            days = min(moves.values(), key=lambda days: (days < 0, abs(days)))
+            self._firsts = {order: first for order, first in self._firsts.items() if moves[order] == days}
+            self._start_s += days * _DAY_S
+        self._date, self._latest, self._firsts = date, readings, self._firsts or dict(enumerate(readings))
+        return True
+
+
+def _days_between(before: datetime, after: datetime) -> int:
+    """With no year, go the shorter way round, and count a 29 February only if a stamp falls on it."""
+    days = (after - before).days
+    if after.year != _NO_YEAR:
+        return days
+    days, to_leap_day = (days + 183) % 366 - 183, (datetime(_NO_YEAR, 2, 29) - before).days
+    return days - (0 < to_leap_day < days) + (days < to_leap_day < 0)

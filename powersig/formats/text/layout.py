@@ -1,52 +1,128 @@
-"""Give each column its part: the time, the GPU that a row is from, or a channel."""
+"""Give each column its part: the time, a channel, or a key that says whose a row is. GPUs are never mixed.
+
+`channels.KEY_NAMES` is the table of the names that keys go by.
+"""
 
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import MAX_LANES, takes_turns
 from powersig.formats.channels import (
     HOST_WORDS,
+    KEY_NAMES,
     Channel,
     averaging_warnings,
     choose_channels,
     find_channel,
     gpu_label,
     is_counter,
-    is_device,
     is_power,
     is_time,
     left_out,
     locate,
     rivals,
+    takes_turns,
     unit_in_name,
     uuid_in,
     without_labels,
 )
-from powersig.formats.facts import Facts
-from powersig.formats.faults import excerpt, listing
-from powersig.formats.text.cells import parse_number
-from powersig.formats.text.devices import KeyColumns, find_period, in_turns
-from powersig.formats.text.grid import Grid
-from powersig.formats.text.header import Header
-from powersig.formats.text.stamps import Clock, is_date
+from powersig.formats.facts import Facts, Unit, simplify
+from powersig.formats.files import MAX_LANES, excerpt, listing
+from powersig.formats.text.cells import StampClock, is_date, parse_number
+from powersig.formats.text.structure import Grid, TextHeader
 from powersig.formats.timebase import Doubles, epoch_scale
-from powersig.formats.units import Unit, simplify
 from powersig.trace import Note, ReadOptions
 
 # A spreadsheet keeps dates as days since 1900. These are the years 2009 to 2064.
 _SERIAL_DAYS = (40_000, 60_000)
-_SERIES = re.compile(r"series(name)?|metric(name)?|labels|legend")
-_SLICE = re.compile(r"gpuiid|gpuinstance(id)?|mig(id|index|device|instance)?")
+
+
+@dataclass(frozen=True)
+class RowKey:
+    """Whose a row is. `label` is the log's own word for the GPU, and `quantity` what the row says that it measures."""
+
+    host: str = ""
+    label: str = ""
+    quantity: str = ""
+    uuid: str = ""
+    # Every MIG slice repeats its GPU's reading, so it is no series of its own.
+    slice: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class KeyColumns:
+    """The columns that say whose a row is, each with its role. With a `period`, that many GPUs take turns instead.
+
+    The roles are `host`, `gpu`, `series` (a name that may hold both, and the quantity), `slice` (of a GPU under MIG)
+    and `alias` (another name of the GPU, which the user gave).
+    """
+
+    columns: tuple[int, ...] = ()
+    roles: tuple[str, ...] = ()
+    period: int = 0
+
+    def identify(self, cells: Sequence[str]) -> RowKey:
+        """Read a row's cells in these columns."""
+        found = dict(zip(self.roles, cells, strict=True))
+        series = found.get("series", "").rstrip(":")
+        host, gpu = locate(series)
+        label = found.get("gpu", "")
+        label = label if re.match("card|nvidia", label) else gpu_label(label)
+        part = found.get("slice") or "".join(re.findall(r'GPU_I_ID[=:] ?"?(\d+)', series))
+        # With no GPU, any label may be what tells two supplies apart.
+        quantity = without_labels(series) if label or gpu else series
+        return RowKey(found.get("host") or host, label or gpu, quantity, uuid_in(series), part)
+
+
+def find_period(times_s: NDArray[np.float64], watts: NDArray[np.float64], *, is_polled: bool) -> int:
+    """Count the GPUs of a log with no index column, from its bursts of rows. 0 if it has none.
+
+    One poll prints a row for each GPU within milliseconds. Rounded stamps repeat too, and a sensor may send its samples
+    in packets. So unless the stamps are a poller's, each reading must also be nearer to the last poll's than to its
+    neighbour.
+    """
+    steps_s = np.diff(times_s)
+    if len(steps_s) < 3 or not np.isfinite(steps_s).all():
+        return 0
+    is_long = steps_s > max(np.quantile(steps_s, 0.96, method="higher") / 2, 0)
+    firsts = np.flatnonzero([True, *is_long])
+    sizes = np.diff(firsts, append=len(times_s))
+    period = int(np.bincount(sizes[:-1], minlength=1).argmax())
+    if not 2 <= period <= min(16, len(times_s) // 2) or np.mean(sizes[:-1] == period) < 0.7 or sizes[-1] > 2 * period:
+        return 0
+    polls = watts[firsts[sizes == period, None] + np.arange(period)]
+    between, within = np.quantile(steps_s[is_long], 0.1), np.quantile(steps_s[~is_long], 0.9)
+    is_rounding = (times_s % 1 == 0).all() or (within == 0 and round(between, 6) in (0.1, 0.01, 0.001))
+    is_clear = between > (2 if (sizes[:-1] == period).all() else 10) * within
+    is_levelled = len(polls) > 3 and 3 * np.abs(np.diff(polls, axis=0)).mean() < np.abs(np.diff(polls)).mean()
+    return period * bool(is_clear and (is_levelled or (is_polled and not is_rounding)))
+
+
+def in_turns(cells: Sequence[str]) -> bool:
+    """Say whether cells mostly follow each other in one order, as GPUs do even where some rows are missing."""
+    followers: dict[str, int] = {}
+    for (cell, after), count in Counter(pairwise(cells)).items():
+        followers[cell] = max(followers.get(cell, 0), count * (cell != after))
+    return sum(followers.values()) >= 0.7 * (len(cells) - 1) > 0
+
+
+def alternation(watts: NDArray[np.float64]) -> int:
+    """Find the period with which bare readings jump among levels, as those of several GPUs would. 0 if they do not."""
+    if len(watts) < 32 or not np.isfinite(watts).all():
+        return 0
+    changes = [float(np.abs(watts[lag:] - watts[:-lag]).mean()) for lag in range(1, 9)]
+    lags = (lag for lag, change in enumerate(changes, 1) if change < changes[0] / 3)
+    return next(lags, 0) if changes[0] > watts.mean() / 20 else 0
 
 
 @dataclass(frozen=True)
@@ -101,7 +177,7 @@ class _Column:
     def series(self) -> Doubles:
         """A number or a stamp's seconds for each row, or NaN."""
         if self.kind == "S":
-            return np.array(list(map(Clock().seconds, self.cells)), np.float64)
+            return np.array(list(map(StampClock().seconds, self.cells)), np.float64)
         return np.array([(parse_number(cell, ".,") or (None,))[0] for cell in self.cells], np.float64)
 
     @property
@@ -125,7 +201,9 @@ class _Column:
         return bool(steps) and min(steps) >= 0 and sum(step > 0 for step in steps) > len(steps) / 12
 
 
-def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: ReadOptions, *, every: bool) -> Layout:
+def plan_layout(
+    path: Path, grid: Grid, header: TextHeader, facts: Facts, options: ReadOptions, *, every: bool
+) -> Layout:
     """Decide the columns' parts from their names and from the first rows. Without `every`, one signal is read."""
     columns = [_column(grid, header, index) for index in range(len(grid.kinds))]
     _check_axis(path, columns, facts)
@@ -171,9 +249,8 @@ def plan_layout(path: Path, grid: Grid, header: Header, facts: Facts, options: R
     read, signals = list[tuple[int, Unit]](), []
     for index in devices:
         # Of blocks side by side, only those with the same times are read together.
-        is_read = index == first or (
-            every and not name and _beside(groups[index], clocks) == _beside(groups[first], clocks)
-        )
+        is_abreast = _beside(groups[index], clocks) == _beside(groups[first], clocks)
+        is_read = index == first or (every and not name and is_abreast)
         read += [(column.index, channels[index].unit) for column in groups[index] if is_read]
         places = slice(len(read) - len(groups[index]), len(read)) if is_read else slice(0, 0)
         spacing = _spacing(groups[index]) if clocks and keys == KeyColumns() and len(columns) > 2 else 0
@@ -188,9 +265,8 @@ def _grouped(columns: Sequence[_Column]) -> list[list[_Column]]:
     groups = defaultdict(list)
     for column in columns:
         place, stem = locate(column.name), without_labels(column.name)
-        groups[
-            (place, stem, uuid_in(column.name), stem != column.name or tuple(column.cells)) if place[1] else column
-        ].append(column)
+        identity = (place, stem, uuid_in(column.name), stem != column.name or tuple(column.cells))
+        groups[identity if place[1] else column].append(column)
     return list(groups.values())
 
 
@@ -217,7 +293,7 @@ def _check_axis(path: Path, columns: Sequence[_Column], facts: Facts) -> None:
             raise InputError(path, f"has a time column in an unknown unit, {unit!r}", "Name it as in: Time (ms)")
 
 
-def _column(grid: Grid, header: Header, index: int) -> _Column:
+def _column(grid: Grid, header: TextHeader, index: int) -> _Column:
     cells = [row[index] if index < len(row) else "" for row in grid.rows]
     parsed = [number for cell in cells if (number := parse_number(cell, grid.marks or ".,"))]
     name = header.names[index]
@@ -260,7 +336,7 @@ def _roles(columns: Sequence[_Column], clocks: Sequence[_Column], wanted: str) -
     """Find the columns that say whose a row is, each with its role in `KeyColumns`, or with none if it is spare."""
     numbers = [column for column in columns if column.kind == "N" and column not in clocks]
     is_smi = any("powerdraw" in simplify(column.name) for column in columns)
-    found: dict[str, list[_Column]] = {role: [] for role in ("host", "slice", "series", "gpu")}
+    found: dict[str, list[_Column]] = {role: [] for role in KEY_NAMES}
     for column in columns:
         is_reading = numbers == [column] or (column.kind == "N" and (column.unit or "%" in column.name))
         role = "" if column in clocks or is_reading else _role(column, numbers)
@@ -284,19 +360,16 @@ def _roles(columns: Sequence[_Column], clocks: Sequence[_Column], wanted: str) -
 
 def _role(column: _Column, numbers: Sequence[_Column]) -> str:
     name, is_text = simplify(column.name), column.kind == "T"
-    if _SLICE.fullmatch(name) or name in HOST_WORDS:
-        return "host" if name in HOST_WORDS else "slice"
-    if is_text and _SERIES.fullmatch(name):
-        return "series"
-    if is_device(name) or (is_text and re.fullmatch(r"GPU \d+", gpu_label(column.cells[0]))):
+    role = next((role for role, names in KEY_NAMES.items() if names.fullmatch(name)), "")
+    if role and (is_text or role != "series"):
+        return role
+    if is_text and re.fullmatch(r"GPU \d+", gpu_label(column.cells[0])):
         return "gpu"
     # Where the numbers have no name of their own, the row says what they are.
     bare = [other for other in numbers if not other.unit and (other.name or other is numbers[-1])]
     if is_text and any(simplify(other.name) in ("", "value") for other in bare):
-        return "series" * (
-            name in ("name", "field", "key")
-            or (not name and any(unit_in_name(cell.rstrip(":")) for cell in column.cells))
-        )
+        has_units = not name and any(unit_in_name(cell.rstrip(":")) for cell in column.cells)
+        return "series" * (name in ("name", "field", "key") or has_units)
     return ""
 
 
@@ -349,7 +422,7 @@ def _time_column(
     if before[-1].name == clock.name:
         clock = before[-1]
     if clock.kind == "S":
-        has_date = not dates or Clock().seconds(f"{dates[0].cells[0]} {clock.cells[0]}") is None
+        has_date = not dates or StampClock().seconds(f"{dates[0].cells[0]} {clock.cells[0]}") is None
         zone = "UTC" if "utc" in clock.name.casefold() else options.timezone
         return TimeColumn(clock.index, None, None if has_date else dates[0].index, zone=zone), ()
     first = clock.numbers[0] if clock.numbers else 0.0

@@ -1,10 +1,15 @@
-"""Part a text recording into the series of its devices, alike for a finished file and for one that is followed."""
+"""Part a text recording into the series of its devices, alike for a finished file and for one that is followed.
+
+One pass over a finished file parses every device's samples into a spool, from which its trace then streams.
+"""
 
 import math
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
-from datetime import timedelta
-from functools import reduce
+from datetime import datetime, timedelta
+from functools import partial, reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,52 +18,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.channels import (
-    Channel,
-    best_channels,
-    choose_channels,
-    device_names,
-    gpu_label,
-    is_power,
-    left_out,
-    locate,
-    unit_in_name,
-)
-from powersig.formats.description import described_trace
-from powersig.formats.facts import count_warnings, gather_facts, settle_rate
-from powersig.formats.faults import listing
-from powersig.formats.limits import MAX_DEVICES, MAX_HEADER_BYTES, MAX_HEADER_LINES
-from powersig.formats.readings import IMPOSSIBLE, Sieve, is_metered
-from powersig.formats.text.devices import Key, KeyColumns, alternation
+from powersig.formats import channels
+from powersig.formats.channels import Channel, Sieve, best_channels, choose_channels, gpu_label, is_power, locate
+from powersig.formats.description import described_trace, find_description
+from powersig.formats.facts import count_warnings, gather_facts, settle_rate, simplify, with_options
+from powersig.formats.files import MAX_DEVICES, MAX_HEADER_BYTES, listing
+from powersig.formats.text.cells import StampClock, iso_date
 from powersig.formats.text.exports import as_columns
-from powersig.formats.text.grid import SAMPLE_ROWS, find_grid
-from powersig.formats.text.header import read_header
-from powersig.formats.text.layout import Signal, plan_layout
-from powersig.formats.text.own import find_description
-from powersig.formats.text.rows import RowParser, Rows, Tally
-from powersig.formats.text.stamps import Clock, iso_date
-from powersig.formats.timebase import GAP_STEPS, Collector, Doubles, Stamped, Timeline
-from powersig.formats.units import simplify
-from powersig.trace import Note, ReadOptions, Trace, infer_sensor
+from powersig.formats.text.layout import KeyColumns, RowKey, Signal, alternation, plan_layout
+from powersig.formats.text.rows import FaultTally, RowParser, Rows
+from powersig.formats.text.source import text_chunks, whole_lines
+from powersig.formats.text.structure import SAMPLE_ROWS, TOP_LINES, find_grid, read_header, top_lines
+from powersig.formats.timebase import GAP_STEPS, Collector, Doubles, Segmenter, Stamped, Timebase
+from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace, infer_sensor
 
-_TOP_LINES = MAX_HEADER_LINES + SAMPLE_ROWS
+# While a log is followed, its layout and each device's rate are worked out from this many rows. Fast stamps are coarse.
+_FIRST_ROWS, _FIRST_FAST_ROWS, _FAST_HZ = 24, 5000, 1000
 # SCPI instruments write 9.9e37 for "no value".
 _NO_VALUE = 9.8e37
 # The MIG slices of a GPU report the same reading within this time.
 _REPEAT_S = 0.05
 _UNNUMBERED, _ADD_INDEX = "holds several GPUs with no index column", "Add index to the query of nvidia-smi"
 
+Chunks = Callable[[list[str | Note]], Generator[bytes]]
+
 
 @dataclass(eq=False)
-class Series:
+class LogSeries:
     """One column of the rows that have one key."""
 
-    key: Key
+    key: RowKey
     signal: Signal
     channel: Channel
     is_wanted: bool
     collector: Collector
-    impossible: Tally
+    impossible: FaultTally
     first_s: float
     last_s: float = -math.inf
     count: int = 0  # a followed series goes on after its collector has stopped
@@ -67,8 +61,11 @@ class Series:
     blanks: int = 0
 
 
-class Log:
-    """Works out the layout from the first `top_lines`, and then reads on. Without `every`, one device is chosen."""
+class TextLog:
+    """Works out the layout from the first lines, and then reads on. Without `every`, one device is chosen.
+
+    `remarks` are those of the `chunks`, and grow with them.
+    """
 
     def __init__(
         self,
@@ -78,15 +75,14 @@ class Log:
         remarks: list[str | Note],
         *,
         every: bool,
-        top_lines: int = _TOP_LINES,
+        first_lines: int = TOP_LINES,
     ) -> None:
         top = b""
-        while (
-            top.count(b"\n") < top_lines and len(top) <= MAX_HEADER_BYTES and (chunk := next(chunks, None)) is not None
-        ):
-            top += chunk
+        for chunk in chunks:
+            if len(top := top + chunk) > MAX_HEADER_BYTES or top.count(b"\n") >= first_lines:
+                break
         top, chunks = as_columns(path, top, chunks)
-        lines = [line.decode() for line in top.removesuffix(b"\n").split(b"\n", _TOP_LINES)[:_TOP_LINES]]
+        lines = top_lines(top)
         grid = find_grid(path, lines)
         header = read_header(path, lines, grid)
         self._path, self._options, self._remarks, self._every = path, options, remarks, every
@@ -97,16 +93,16 @@ class Log:
             settle_rate(path, found_hz=self._facts.rate_hz, given_hz=options.rate_hz)
         self._parser = RowParser(path, grid, header, layout)
         self._body = chain([top.split(b"\n", grid.first_line)[-1]], chunks)
-        self._series: dict[tuple[Key, int], Series] = {}
+        self._series: dict[tuple[RowKey, int], LogSeries] = {}
         self._rows, self._polled_s = 0, np.empty(0)
 
-    def read(self) -> Iterator[list[tuple[Series, Stamped]]]:
+    def read(self) -> Iterator[list[tuple[LogSeries, Stamped]]]:
         """Yield, for each stretch of lines, the samples of each series that may be chosen."""
         for rows in self._parser.read(self._body):
             yield list(self._parted(rows))
             self._rows += len(rows.lines)
 
-    def chosen(self) -> list[Series]:
+    def chosen(self) -> list[LogSeries]:
         """Choose among the series so far."""
         wanted = [series for series in self._series.values() if series.is_wanted]
         if wanted and "series" in self._layout.keys.roles:
@@ -140,7 +136,7 @@ class Log:
             first = (spoiled if spoiled.count > skipped.count else skipped).first
             raise InputError(path, f"has many lines that cannot be read, from {first}", "Check that part of the file")
 
-    def describe(self, series: Series) -> tuple[Trace, Timeline]:
+    def describe(self, series: LogSeries) -> tuple[Trace, Timebase]:
         """Make the trace of what a series has collected so far."""
         path, layout, options, own = self._path, self._layout, self._options, self._own
         timeline = self._timeline(series)
@@ -176,7 +172,7 @@ class Log:
             )
         return trace.noting(*timeline.warnings), timeline
 
-    def remarks(self, series: Series, *, is_whole: bool, is_all: bool = False) -> list[str | Note]:
+    def remarks(self, series: LogSeries, *, is_whole: bool, is_all: bool = False) -> list[str | Note]:
         """List what the lines so far have shown that bears on a series. With `is_all`, no device is left out."""
         parser, names, chosen = self._parser, self._names(), self.chosen()
         remarks = [*self._layout.warnings, *self._remarks, *parser.remarks()]
@@ -189,15 +185,15 @@ class Log:
         is_keyed = "series" in self._layout.keys.roles
         absent = [name for name in others if name not in map(names.get, chosen) and (name in best or not is_keyed)]
         remarks += [*series.impossible.warnings(), *series.collector.notes]
-        remarks += () if is_all else left_out(absent, opened=len(chosen))
+        remarks += () if is_all else channels.left_out(absent, opened=len(chosen))
         stated = (self._own.samples if self._own else self._facts.samples) if is_whole else None
         return [*remarks, *count_warnings(stated=stated, found=series.count)]
 
-    def _names(self) -> dict[Series, str]:
+    def _names(self) -> dict[LogSeries, str]:
         every = list(self._series.values())
-        return dict(zip(every, device_names([series.channel for series in every]), strict=True))
+        return dict(zip(every, channels.device_names([series.channel for series in every]), strict=True))
 
-    def _timeline(self, series: Series) -> Timeline:
+    def _timeline(self, series: LogSeries) -> Timebase:
         stated_hz, longest = self._facts.rate_hz, max(self.chosen(), key=lambda each: each.collector.count)
         if series.last_s == series.first_s and series is not longest and self._layout.time:
             # A GPU that was polled only once has the pace of the others.
@@ -205,7 +201,7 @@ class Log:
         return series.collector.timeline(stated_hz=stated_hz, given_hz=self._options.rate_hz)
 
     def _started(self, first_s: float) -> str | None:
-        time, stated = self._layout.time, Clock(self._options.timezone)
+        time, stated = self._layout.time, StampClock(self._options.timezone)
         if time and time.scale is None:
             return self._parser.clock.date_of(first_s)
         if time and time.epoch and abs(first_s) < 1e10:
@@ -213,21 +209,22 @@ class Log:
         stated_s = stated.seconds(self._facts.started)
         return None if stated_s is None else stated.date_of(stated_s + first_s)
 
-    def _parted(self, rows: Rows) -> Iterator[tuple[Series, Stamped]]:
+    def _parted(self, rows: Rows) -> Iterator[tuple[LogSeries, Stamped]]:
         layout, period = self._layout, self._layout.keys.period
         if period:
             self._check_turns(rows, period)
-        keys = [Key(label=f"GPU {number}") for number in range(period)] or list(map(layout.keys.identify, rows.keys))
+        keys = [RowKey(label=f"GPU {number}") for number in range(period)] or list(map(layout.keys.identify, rows.keys))
         # Cells that are spelled differently may give the same key.
-        firsts: dict[tuple[Key, str], int] = {}
+        firsts: dict[tuple[RowKey, str], int] = {}
         merged = np.array([firsts.setdefault((key, key.slice), code) for code, key in enumerate(keys)], np.int64)
         codes = merged[rows.codes] if len(firsts) < len(keys) else rows.codes
         codes = (self._rows + np.arange(len(codes))) % period if period else codes
-        order = (
-            np.argsort(codes.astype(np.min_scalar_type(len(keys))), kind="stable") if len(firsts) > 1 else slice(None)
-        )
-        ends = np.bincount(codes + 1, minlength=len(keys) + 1).cumsum() if len(firsts) > 1 else [0, len(codes)]
-        ordered: list[NDArray[Any]] = [part[order] for part in (rows.times_s, rows.samples, rows.lines)]
+        ordered: list[NDArray[Any]] = [rows.times_s, rows.samples, rows.lines]
+        ends = [0, len(codes)]
+        if len(firsts) > 1:
+            order = np.argsort(codes.astype(np.min_scalar_type(len(keys))), kind="stable")
+            ordered = [part.take(order, axis=0) for part in ordered]
+            ends = [0, *np.bincount(codes, minlength=len(keys)).cumsum().tolist()]
         for (key, _), code in firsts.items():
             times_s, samples, lines = (part[ends[code] : ends[code + 1]] for part in ordered)
             for number, signal in enumerate(layout.signals if len(lines) else ()):
@@ -262,28 +259,27 @@ class Log:
             raise InputError(self._path, f"{_UNNUMBERED}, and polls that lack rows hide which is whose", _ADD_INDEX)
         self._polled_s = times_s[max(len(steps_s) - 2, 0) * period :]
 
-    def _new(self, key: Key, number: int, cells: tuple[str, ...], first_s: float) -> Series:
+    def _new(self, key: RowKey, number: int, cells: tuple[str, ...], first_s: float) -> LogSeries:
         if len(self._series) == MAX_DEVICES:
             raise InputError(self._path, f"names more than {MAX_DEVICES:,} GPUs", "Check its index column")
         layout, signal = self._layout, self._layout.signals[number]
         column, (host, gpu) = signal.channel, locate(signal.channel.name)
-        unit = column.unit if column.unit.symbol else unit_in_name(key.quantity) or column.unit
+        unit = column.unit if column.unit.symbol else channels.unit_in_name(key.quantity) or column.unit
         name = key.quantity if key.quantity and not is_power(column) else f"{key.quantity} {column.name}".strip()
         channel = Channel(name, unit, place=(key.host or host, gpu_label(key.label) or gpu))
         aliases = [cell for cell, role in zip(cells, layout.keys.roles, strict=True) if role in ("alias", "series")]
         labels = (key.label, gpu_label(key.label))
         spellings = {*map(simplify, (*aliases, *labels, key.host, key.quantity, *(key.host + each for each in labels)))}
-        is_wanted = layout.wanted is None or bool(
-            {simplify(layout.wanted), simplify(gpu_label(layout.wanted))} & spellings
-        )
-        time = layout.time
+        time, wanted = layout.time, layout.wanted
+        is_wanted = wanted is None or not spellings.isdisjoint(map(simplify, (wanted, gpu_label(wanted))))
         collector = Collector(self._path, is_timed=bool(time), is_clock=bool(time and (time.epoch or not time.scale)))
-        impossible = Tally(IMPOSSIBLE)
         is_read = is_wanted and signal.places.stop > 0
-        self._series[key, number] = Series(key, signal, channel, is_read, collector, impossible, first_s)
+        self._series[key, number] = LogSeries(
+            key, signal, channel, is_read, collector, FaultTally(channels.IMPOSSIBLE), first_s
+        )
         return self._series[key, number]
 
-    def _checked(self, series: Series, batch: Stamped) -> Stamped:
+    def _checked(self, series: LogSeries, batch: Stamped) -> Stamped:
         """Scale the samples, mark as invalid those that cannot be readings, and place a LeCroy sequence's segments."""
         unit, header, samples = series.channel.unit, self._parser.header, batch.samples
         if not series.signal.channel.unit.symbol and unit.scale != 1:
@@ -292,7 +288,7 @@ class Log:
         if not -no_value < samples.min() <= samples.max() < no_value:
             samples[(np.abs(samples) >= no_value) & np.isfinite(samples)] = np.nan
         is_new = not series.valid and not self._own
-        if is_new and is_metered(series.channel, self._options, self._facts.rate_hz, batch.times_s):
+        if is_new and channels.is_metered(series.channel, self._options, self._facts.rate_hz, batch.times_s):
             series.sieve = Sieve(series.channel, samples[:SAMPLE_ROWS])
         valid, wrong = series.sieve.sift(samples) if series.sieve else (samples, [])
         if wrong:
@@ -306,10 +302,96 @@ class Log:
         return batch
 
 
-def _filled(series: Series, values: Doubles) -> NDArray[np.bool_]:
+def _filled(series: LogSeries, values: Doubles) -> NDArray[np.bool_]:
     """Pick a sparse column's own rows. Blanks that go on for as long as a gap are invalid samples after all."""
     rows = np.arange(len(values))
     blanks = rows - np.maximum.accumulate(np.where(np.isnan(values), -1 - series.blanks, rows))
     series.blanks = int(blanks[-1])
     is_due = (blanks > GAP_STEPS * series.signal.spacing) & (blanks % series.signal.spacing == 0)
     return np.asarray((blanks == 0) | is_due, np.bool_)
+
+
+def read_text(path: Path, options: ReadOptions, alone: bool, chunks: Chunks | None = None) -> list[Trace]:
+    """Open the devices in the order of their indices, or those that `options.channel` names, or the first `alone`.
+
+    `chunks` gives whole lines in place of the file's own. A column with times of its own takes one more pass.
+    """
+    parse = partial(_parsed, path, chunks or partial(text_chunks, path), alone)
+    first = parse(options)
+    logs = [first, *(parse(replace(options, channel=name)) for name in ([] if alone else first.apart()))]
+    found = sorted(((log, each) for log in logs for each in log.chosen()), key=lambda pair: pair[1].channel.order)
+    traces = [log.describe(s)[0].noting(*log.remarks(s, is_whole=True, is_all=len(logs) > 1)) for log, s in found]
+    if not logs[1:]:
+        return traces
+    starts_s = [datetime.fromisoformat(trace.started).timestamp() for trace in traces if trace.started]
+    starts_s = starts_s if len(starts_s) == len(traces) else [each.first_s for _, each in found]
+    return [replace(each, offset_s=start_s - min(starts_s)) for each, start_s in zip(traces, starts_s, strict=True)]
+
+
+def _parsed(path: Path, source: Chunks, alone: bool, options: ReadOptions) -> TextLog:
+    remarks: list[str | Note] = []
+    with closing(source(remarks)) as chunks:
+        log = TextLog(path, chunks, options, remarks, every=not alone)
+        for batches in log.read():
+            for series, batch in batches:
+                series.collector.add(batch)
+    log.check()
+    return log
+
+
+@dataclass
+class _Followed:
+    """A device whose rate is settled, and the kinds and times of the notes that it has had."""
+
+    trace: Trace
+    segmenter: Segmenter
+    told: set[tuple[str, float | None, tuple[str, ...]]]
+    is_past: bool = False
+
+    def send(self, blocks: Iterable[Block], remarks: Iterable[str | Note] = ()) -> DeviceStream:
+        for note in remarks:
+            if isinstance(note, Note) and (identity := (note.kind, note.start_s, note.devices)) not in self.told:
+                self.told.add(identity)
+                if note not in self.trace.notes:
+                    yield self.trace, note
+        for block in blocks:
+            self.is_past = self.trace.is_past(block)
+            if part := self.trace.within(block):
+                yield self.trace, part
+
+
+def follow_text(path: Path, pieces: Iterator[bytes], options: ReadOptions, stop: threading.Event) -> DeviceStream:
+    """Stream every device of a text that still grows, each from the moment that its rate is settled."""
+    remarks: list[str | Note] = []
+    # At a stop, a line that is still being written is neither a sample nor a cut.
+    chunks = (chunk for chunk in whole_lines(path, pieces, remarks) if chunk.endswith(b"\n") or not stop.is_set())
+    log, followed = (
+        TextLog(path, chunks, options, remarks, every=True, first_lines=_FIRST_ROWS),
+        dict[LogSeries, _Followed](),
+    )
+    for batches in chain(log.read(), [None]):
+        is_end = batches is None
+        for series, batch in batches or ():
+            if device := followed.get(series):
+                yield from device.send(device.segmenter.feed(series.collector.elapsed(batch), batch.samples))
+            else:
+                series.collector.add(batch)
+        if is_end or (not followed and any(series.collector.count >= _FIRST_ROWS for series in log.chosen())):
+            log.check()
+        for series in log.chosen():
+            found = log.remarks(series, is_whole=is_end and not stop.is_set())
+            if series not in followed and (is_end or _is_settled(series)):
+                trace, timeline = log.describe(series)
+                trace = with_options(trace.noting(*found), options)
+                followed[series] = _Followed(trace, segmenter := timeline.segmenter(), set())
+                yield from followed[series].send(segmenter.replay(timeline.times, timeline.samples))
+            if device := followed.get(series):
+                yield from device.send(device.segmenter.flush() if is_end else (), found)
+        if followed and all(series in followed and followed[series].is_past for series in log.chosen()):
+            return
+
+
+def _is_settled(series: LogSeries) -> bool:
+    count, span_s = series.collector.count, series.last_s - series.first_s
+    is_fast = series.collector.is_timed and count > _FAST_HZ * span_s
+    return count >= (_FIRST_FAST_ROWS if is_fast else _FIRST_ROWS)

@@ -1,30 +1,46 @@
-"""Parse the rows of samples. Any line is understood here; `bulk` does the same faster for lines that are regular."""
+"""Parse the rows of samples: large chunks of regular lines with Arrow, and whatever is in doubt line by line.
+
+Arrow, unlike pandas, refuses a line that has too few cells or too many. Its arrays reach NumPy by DLPack, since
+`to_numpy` would import pandas.
+"""
 
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.faults import excerpt
-from powersig.formats.text.cells import AmbiguousNumberError, is_missing, parse_number
-from powersig.formats.text.dialect import SPACES, split_line, without_padding
-from powersig.formats.text.grid import Grid, is_comment, kind_of
-from powersig.formats.text.header import Header
+from powersig.formats.facts import Unit
+from powersig.formats.files import excerpt
+from powersig.formats.text.cells import (
+    COLON,
+    SPACES,
+    AmbiguousNumberError,
+    StampClock,
+    is_missing,
+    parse_number,
+    split_line,
+    without_padding,
+)
 from powersig.formats.text.layout import Layout
-from powersig.formats.text.stamps import Clock
-from powersig.formats.units import Unit
+from powersig.formats.text.structure import Grid, TextHeader, is_comment, kind_of
+from powersig.formats.timebase import Doubles
 from powersig.trace import Note
 
 # Below this size, parsing line by line takes less time than importing Arrow.
 BULK_BYTES = 500_000
 # A chunk with an irregular line in it is halved down to this size, so that its other lines stay fast.
 _SMALLEST_BULK_BYTES = 10_000
+
+_SPACE = ord(" ")
 
 
 @dataclass(frozen=True)
@@ -39,7 +55,7 @@ class Rows:
 
 
 @dataclass
-class Tally:
+class FaultTally:
     """Lines with one kind of fault: how many, and the first."""
 
     outcome: str
@@ -58,12 +74,12 @@ class Tally:
 class RowParser:
     """Turns lines into rows, and keeps count of those that it cannot use."""
 
-    def __init__(self, path: Path, grid: Grid, header: Header, layout: Layout) -> None:
+    def __init__(self, path: Path, grid: Grid, header: TextHeader, layout: Layout) -> None:
         self.path, self.grid, self.header, self.layout = path, grid, header, layout
-        self.clock = Clock(layout.time.zone if layout.time else None)
-        self.skipped = Tally("not a row of samples, so not read")
-        self.spoiled = Tally("no readable value, so counted as invalid")
-        self._joined = Tally("a break among samples that have no times; they are read as continuous")
+        self.clock = StampClock(layout.time.zone if layout.time else None)
+        self.skipped = FaultTally("not a row of samples, so not read")
+        self.spoiled = FaultTally("no readable value, so counted as invalid")
+        self._joined = FaultTally("a break among samples that have no times; they are read as continuous")
         self._break: tuple[int, str] | None = None
         self._ending: list[str | Note] = []
         self._width = len(grid.kinds.rstrip("*"))
@@ -112,8 +128,6 @@ class RowParser:
 
     def _whole_lines(self, lines: bytes, *, is_large: bool) -> Iterator[Rows]:
         if is_large and len(lines) > _SMALLEST_BULK_BYTES:
-            from powersig.formats.text.bulk import parse_bulk
-
             count = int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))
             if rows := parse_bulk(self, lines, np.arange(self._number, self._number + count)):
                 self._note_sample()
@@ -233,3 +247,122 @@ def _is_blank(line: str, cells: Sequence[str]) -> bool:
 def _shape(cell: str) -> str:
     """Reduce a number to what follows its whole part, which keeps its length in a column of fixed format."""
     return re.sub(r"^[+-]?\d*", "", cell)
+
+
+def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Rows | None:
+    """Give the rows that the parser would, or None. `lines` are the numbers of the chunk's lines."""
+    import pyarrow as pa
+    from pyarrow import csv
+
+    grid, layout, time = parser.grid, parser.layout, parser.layout.time
+    separator = grid.separator or "\t"
+    if separator == SPACES and b"\0" not in chunk:
+        chunk, lines, separator = *_tabbed(parser, chunk, lines), "\t"
+    if not chunk or separator == COLON or b"\0" in chunk or (b"#" in chunk and b"\n#" in b"\n" + chunk):
+        return None
+    units = dict(layout.columns) | ({time.index: Unit("s", time.scale)} if time and time.scale else {})
+    texts = [*layout.keys.columns, *((time.index, time.date_index) if time and not time.scale else ())]
+    names, mark = [str(index) for index in range(len(grid.kinds))], "," if grid.marks == "," else "."
+    # Numbers are read as text only if they have a unit after them, or words among them.
+    is_plain = all("".join(grid.rows[0][index : index + 1])[-1:].isdigit() for index in units)
+    for kind in [pa.float64()] * is_plain + [pa.string()]:
+        types = {str(index): kind for index in units} | {str(index): pa.string() for index in {*texts} - {None}}
+        with suppress(ValueError):
+            table = csv.read_csv(
+                pa.py_buffer(chunk),
+                csv.ReadOptions(column_names=names, use_threads=False, block_size=len(chunk) + 1),
+                csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+                csv.ConvertOptions(
+                    column_types=types,
+                    null_values=[],
+                    decimal_point=mark,
+                    check_utf8=False,
+                    include_columns=list(types),
+                ),
+            )
+            columns = {int(name): table[name].chunk(0) for name in types}
+            return _rows(parser, columns, units, lines) if len(table) == len(lines) else None
+    return None
+
+
+def _tabbed(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> tuple[bytes, NDArray[np.int64]]:
+    """Part at tabs the cells that spaces part, such as `GPU 0` and `70 W`. Empty unless all lines are as the first."""
+    text = np.frombuffer(chunk.replace(b"\t", b" "), np.uint8)
+    is_padding = (text == _SPACE) & (np.roll(text, -1) <= _SPACE)
+    split = (b"\n" + text[~is_padding].tobytes()).replace(b"\n ", b"\n")[1:-1].split(b"\n")
+    # The monitors print their header again on every screenful.
+    headers = {" ".join(cells).encode() for cells in parser.header.known}
+    is_kept = [line not in headers for line in split]
+    text = np.frombuffer(bytearray(b"\n".join([*compress(split, is_kept), b""])), np.uint8)
+    ends = np.frombuffer(
+        ("\t".join(" " * (len(cell.split()) - 1) for cell in parser.grid.rows[0]) + "\n").encode(), "u1"
+    )
+    places = np.flatnonzero(text <= _SPACE)
+    if len(places) != sum(is_kept) * len(ends) or (text[places[len(ends) - 1 :: len(ends)]] != ends[-1]).any():
+        return b"", lines
+    text[places.reshape(-1, len(ends))] = ends
+    return text.tobytes(), lines[is_kept]
+
+
+def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], lines: NDArray[np.int64]) -> Rows | None:
+    from pyarrow import compute
+
+    layout, time = parser.layout, parser.layout.time
+    numbers = {index: _numbers(parser, columns[index], unit) for index, unit in units.items()}
+    codes = np.zeros(len(lines), np.int64)
+    keys: list[tuple[str, ...]] = [()]
+    if cells := [_distinct(columns[index]) for index in layout.keys.columns]:
+        codes, keys = cells[0][0], [(name,) for name in cells[0][1]]
+        for own, names in cells[1:]:
+            pairs, codes = np.unique(codes.astype(np.int64) * len(names) + own, return_inverse=True)
+            keys = [(*keys[pair // len(names)], names[pair % len(names)]) for pair in pairs.tolist()]
+    named = [key for key in map(parser.key, keys) if key is not None]
+    if len(named) < len(keys):
+        return None
+    times_s = numbers[time.index] if time and time.scale else np.zeros(len(lines))
+    if time and not time.scale:
+        stamps = columns[time.index]
+        if time.date_index is not None:
+            stamps = compute.binary_join_element_wise(columns[time.date_index], stamps, " ")
+        widths = np.from_dlpack(compute.binary_length(stamps))
+        if widths.min() < widths.max():
+            # Go and Python leave out the zeros at the end of a fraction.
+            stamps = compute.replace_substring_regex(stamps, r"(\d:\d\d:\d\d)[.,:]?(\d*)", r"\1.\2" + "0" * 9)
+            stamps = compute.replace_substring_regex(stamps, r"(:\d\d\.\d{9})\d*", r"\1")
+            widths = np.from_dlpack(compute.binary_length(stamps))
+        if not 0 < widths.min() == widths.max() < 80:
+            return None
+        times_s = parser.clock.seconds_of(
+            np.frombuffer(stamps.buffers()[2], np.uint8, widths.sum()).reshape(-1, widths[0])
+        )
+    return Rows(_samples(parser, numbers), times_s, lines, codes, named) if np.isfinite(times_s).all() else None
+
+
+def _samples(parser: RowParser, numbers: dict[int, Doubles]) -> Doubles:
+    columns = [numbers[index] for index, _ in parser.layout.columns]
+    return np.stack(columns).T if columns[1:] else np.require(columns[0], np.float64, "W")[:, None]
+
+
+def _numbers(parser: RowParser, column: Any, unit: Unit) -> NDArray[np.float64]:
+    """Raises ValueError for a cell that is neither a number nor a word for a missing one."""
+    import pyarrow as pa
+    from pyarrow import compute
+
+    if column.type == pa.string() and unit.scale == 1 and parser.grid.marks != ",":
+        with suppress(ValueError):
+            column = compute.ascii_trim(column, " " + unit.symbol * (len(unit.symbol) == 1)).cast(pa.float64())
+    if column.type == pa.float64():
+        with np.errstate(over="ignore"):
+            numbers = np.asarray(np.from_dlpack(column), np.float64)
+            return numbers if unit.scale == 1 else numbers * unit.scale
+    codes, cells = _distinct(column)
+    values = [parser.value(cell, unit) for cell in cells]
+    if None in values or ("" in cells and not parser.layout.time):
+        raise ValueError("not a column of numbers")
+    return np.array(values, np.float64).take(codes)
+
+
+def _distinct(column: Any) -> tuple[NDArray[Any], list[str]]:
+    """Give each row's place among a column's distinct cells, and those."""
+    encoded = column.dictionary_encode()
+    return np.from_dlpack(encoded.indices), [cell.strip().strip('"') for cell in encoded.dictionary.to_pylist()]

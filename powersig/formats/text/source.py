@@ -2,7 +2,6 @@
 
 import codecs
 import gzip
-import json
 import re
 from collections.abc import Generator, Iterator
 from itertools import chain
@@ -11,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from powersig.errors import InputError
-from powersig.formats.faults import check_expansion, damaged
-from powersig.formats.limits import MAX_LINE_BYTES
+from powersig.formats.files import MAX_LINE_BYTES, check_expansion, damaged
 from powersig.trace import Note
 
 GZIP_SIGNATURE = b"\x1f\x8b"
@@ -22,9 +20,11 @@ _NOT_TEXT = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f\ue000-\uf8ff]")
 # Colours, the byte order mark at each join of files that were put together with cat, and the Ctrl-Z of DOS.
 _NOISE = re.compile("\x1b\\[[0-9;]{0,20}[mK]|\ufeff|\x1a+\\Z")
 # Left to choose among all code pages, charset-normalizer takes the µ of "Zeit (µs)" for Chinese.
-_WESTERN, _CYRILLIC = "cp1252", "cp1251"
-# A lone é or µ is Western. Three such bytes in a row could be of any script.
-_WORD = re.compile(rb"[\x80-\xff]{3}")
+# Latin-1 is among these because it fits any bytes.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252", "latin_1"]
+# A lone é or µ is Western. Three such bytes in a row could be of any script, and so could what looks like UTF-8.
+_WORD = re.compile(rb"[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]")
+_FIRST_WORD = re.compile(rb"[\x80-\xff]{2}[\0-\x7f]{4}")
 
 
 class NotTextError(InputError):
@@ -43,28 +43,17 @@ def whole_lines(
 
     Without `by_line` they may also end in a comma, so that a line can have any length, as in JSON.
     """
-    head, rest = b"", b""
-    while len(head) < 4 and (piece := next(pieces, b"")):
-        head += piece
-    encoding = json.detect_encoding(head)
-    # A crash can leave zeros at the end of a log, which does not make it binary.
-    start = (head[:4096].rstrip(b"\0") or head[:4096]).decode(encoding, "replace")
-    if len(_NOT_TEXT.findall(start)) > len(start) / 50 or sum(map(str.isascii, start)) < len(start) / 20:
-        mend = "Export it as CSV, MAT or WAV, or unpack it; for bare samples give --dtype and --rate"
-        raise NotTextError(path, "is not in a format that powersig reads", mend)
-    pieces, after_return = chain([head], filter(None, pieces)), False
-    if not encoding.startswith("utf-8"):
-        pieces = map(str.encode, codecs.iterdecode(pieces, encoding, "replace"))
-    for piece in pieces:
+    rest, after_return = b"", False
+    for piece in _as_utf8(path, filter(None, pieces), remarks):
         piece, after_return = piece.removeprefix(b"\n" * after_return), piece.endswith(b"\r")
         piece = _line_feeds(piece) if b"\r" in piece else piece
         stop = b"\n" if by_line or b"\n" in piece else b","
         if len(rest) + (piece.find(stop) + 1 or len(piece)) > MAX_LINE_BYTES + 1:
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")
         if end := piece.rfind(stop) + 1:
-            yield _plain(rest + memoryview(piece)[:end], remarks)
+            yield _without_noise(rest + memoryview(piece)[:end])
         rest = piece[end:] if end else rest + piece
-    if last := _plain(rest, remarks):
+    if last := _without_noise(rest):
         yield last
 
 
@@ -76,26 +65,49 @@ def _line_feeds(piece: bytes) -> bytes:
     return piece.replace(b"\r", b"") + b"\n" * piece.endswith(b"\r")
 
 
-def _plain(data: bytes, remarks: list[str | Note]) -> bytes:
-    """Give lines as UTF-8. Bytes that were not UTF-8 are a code page, unless more of the text was."""
-    if data.isascii() and b"\x1b" not in data and b"\x1a" not in data:
-        return data
-    text, encoding = data.decode(errors="surrogateescape"), "utf-8"
-    if strays := len(re.findall("[\udc80-\udcff]", text)):
-        if strays > len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
-            encoding = _code_page(b"\n".join(line for line in data.split(b"\n") if not line.isascii()))
-        remark = f"is not all UTF-8, and is read as {encoding}, so some letters may be wrong; save it as UTF-8"
-        if (encoding == "utf-8" or _WORD.search(data)) and remark not in remarks:
-            remarks.append(remark)
-    return _NOISE.sub("", data.decode(encoding, "replace")).encode()
+def _without_noise(lines: bytes) -> bytes:
+    is_plain = lines.isascii() and b"\x1b" not in lines and b"\x1a" not in lines
+    return lines if is_plain else _NOISE.sub("", lines.decode()).encode()
 
 
-def _code_page(lines: bytes) -> str:
+def _as_utf8(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) -> Iterator[bytes]:
+    """Plain ASCII passes as it is. The first piece that is anything else settles the encoding."""
+    head, decoder = b"", None
+    while len(head) < 4 and (piece := next(pieces, b"")):
+        head += piece
+    for piece in chain([head], pieces):
+        if not decoder and (b"\0" in head[:4] or not piece.isascii()):
+            decoder = codecs.getincrementaldecoder(encoding := _encoding(piece))("replace")
+        if not decoder:
+            text = piece[:4096].decode()
+        elif "\ufffd" in (text := decoder.decode(piece)) or (not encoding.startswith("utf") and _WORD.search(piece)):
+            remark = f"is not all UTF-8, and is read as {encoding}, so some letters may be wrong; save it as UTF-8"
+            remarks += [remark] * (remark not in remarks)
+        if piece is head:
+            _check_is_text(path, text[:4096])
+        yield text.encode() if decoder else piece
+    if decoder:
+        yield decoder.decode(b"", final=True).encode()
+
+
+def _encoding(piece: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    pages = [_WESTERN, _CYRILLIC] if _WORD.search(lines) else [_WESTERN]
-    match = from_bytes(lines, cp_isolation=pages, threshold=10, preemptive_behaviour=False).best()
-    return match.encoding if match else "utf-8"
+    # A piece may end within a letter, and a stray byte further on must not count against UTF-8.
+    sample = piece[: word.end() // 4 * 4] if (word := _FIRST_WORD.search(piece)) else piece
+    encodings = _ENCODINGS + ["cp1251"] * bool(_WORD.search(piece))
+    matches = from_bytes(sample, cp_isolation=encodings, threshold=100, preemptive_behaviour=False)
+    # They are ranked as prose, which puts UTF-8 with ∞ or a minus sign in it behind a code page.
+    best = min(matches, key=lambda match: match.encoding != "utf_8" or not match.multi_byte_usage)
+    return codecs.lookup(best.encoding).name
+
+
+def _check_is_text(path: Path, start: str) -> None:
+    # A crash can leave zeros at the end of a log, which does not make it binary.
+    start = start.rstrip("\0") or start
+    if len(_NOT_TEXT.findall(start)) > len(start) / 50 or sum(map(str.isascii, start)) < len(start) / 20:
+        mend = "Export it as CSV, MAT or WAV, or unpack it; for bare samples give --dtype and --rate"
+        raise NotTextError(path, "is not in a format that powersig reads", mend)
 
 
 def _unpacked(path: Path, remarks: list[str | Note]) -> Iterator[bytes]:

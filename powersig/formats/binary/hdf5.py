@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import Array, split_lanes, traces_from_arrays
-from powersig.formats.faults import check_expansion, excerpt, import_extra, library_reading
-from powersig.formats.limits import BLOCK_SAMPLES, MAX_ARRAYS, MAX_DEPTH, MAX_PIECE_BYTES
-from powersig.formats.units import simplify
+from powersig.formats.binary import reads
+from powersig.formats.binary.arrays import Array, split_lanes, traces_from_arrays
+from powersig.formats.facts import simplify
+from powersig.formats.files import MAX_ARRAYS, MAX_DEPTH, MAX_PIECE_BYTES, check_expansion, excerpt, library_reading
+from powersig.formats.streams import BLOCK_SAMPLES
+from powersig.interop import import_extra
 from powersig.trace import Note, ReadOptions, Trace
 
 # Keysight and netCDF store counts, with these attributes to turn them into the unit.
@@ -22,7 +24,8 @@ _SCALES, _OFFSETS = ("yinc", "scalefactor"), ("yorg", "addoffset")
 _FILL = "fillvalue"
 
 
-def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+@reads("hdf5", rb"(.{512}|.{1024}|.{2048})?\x89HDF\r\n\x1a\n")
+def read_hdf5(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open the datasets. Rate and unit may be attributes of one or of a group above it, or datasets of one value."""
     h5py = import_extra(path, "h5py", extra="hdf5")
     arrays: list[Array] = []

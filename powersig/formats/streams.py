@@ -1,5 +1,8 @@
-"""Stream numbers that lie back to back in a file, which is how most binary formats keep them."""
+"""Stream numbers in blocks, from where they lie in a file or from a temporary one, so that memory does not grow."""
 
+import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -7,14 +10,16 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from powersig.formats.faults import damaged
-from powersig.formats.limits import BLOCK_SAMPLES
+from powersig.formats.files import damaged
 from powersig.trace import Block, Floats
 
+BLOCK_SAMPLES = 262_144
 Reader: TypeAlias = Callable[[int], Iterable[NDArray[Any]]]
 """Yields the values from an index onwards, in pieces of bounded size."""
+
+_IN_MEMORY_BYTES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -70,3 +75,31 @@ def even_blocks(
             first, time_s = marks[segment]
             yield Block(samples[:count], time_s + (position - first) / rate_hz, segment)
             samples, position = samples[count:], position + count
+
+
+class Spool:
+    """An array that grows at its end, so that a file is parsed only once. Past half a megabyte it lives on disk."""
+
+    def __init__(self, dtype: DTypeLike = np.float64) -> None:
+        self.dtype = np.dtype(dtype)
+        self.length = 0
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def append(self, values: NDArray[Any]) -> None:
+        """Add values. All appending comes before any reading."""
+        self._file.write(np.ascontiguousarray(values, self.dtype).view(np.uint8).data)
+        self.length += len(values)
+
+    def take(self, first: int, count: int) -> NDArray[Any]:
+        """Read up to `count` values into a new array."""
+        values = np.empty(max(min(count, self.length - first), 0), self.dtype)
+        with self._lock:
+            self._file.seek(first * self.dtype.itemsize)
+            self._file.readinto(values.view(np.uint8).data)
+        return values
+
+    def __call__(self, first: int = 0) -> Iterator[NDArray[Any]]:
+        for start in range(first, self.length, BLOCK_SAMPLES):
+            yield self.take(start, BLOCK_SAMPLES)

@@ -1,28 +1,44 @@
-"""Manifests and feature tables: CSV as powersig writes it and as spreadsheets save it."""
+"""The text files that are no recordings: manifests and feature tables in CSV, and settings in TOML or JSON."""
 
 import codecs
 import csv
-import gzip
 import io
+import json
 import math
 import numbers
 import os
 import re
+import tomllib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write
-from powersig.formats.faults import excerpt, listing, reading
-from powersig.formats.limits import MAX_COLUMNS, MAX_TABLE_BYTES
-from powersig.formats.text.cells import AmbiguousNumberError, decimal_marks, parse_number
-from powersig.formats.text.dialect import SEPARATORS, declared_separator, split_line, without_padding
+from powersig.formats.binary import HEAD_BYTES, binary_format
+from powersig.formats.facts import parse_unit
+from powersig.formats.files import (
+    MAX_COLUMNS,
+    MAX_TABLE_BYTES,
+    csv_target,
+    excerpt,
+    first_bytes,
+    listing,
+    reading,
+)
+from powersig.formats.text.cells import (
+    SEPARATORS,
+    AmbiguousNumberError,
+    decimal_marks,
+    declared_separator,
+    parse_number,
+    split_line,
+    without_padding,
+)
 from powersig.formats.text.source import NotTextError, text_chunks
-from powersig.formats.units import parse_unit
 from powersig.trace import Note
 
 _SEARCHED_LINES = 100
@@ -30,6 +46,10 @@ _FORMULA = re.compile(r"'*(\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
 _TOTAL = re.compile(r"(grand )?total:?|sum|summe|gesamt", re.IGNORECASE)
 # Tektronix headers have a row named Label, which must not make a waveform pass for a table.
 _INSTRUMENT_ROW = re.compile(r"\W*(sample interval|record length)\W", re.IGNORECASE)
+
+_MAX_SETTINGS_BYTES = 4 << 20
+# tomllib's time and memory grow with the parts of the longest dotted key times those of all keys.
+_MAX_KEY_WORK = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -65,7 +85,7 @@ def read_table(path: str | os.PathLike[str], *, key_columns: Collection[str]) ->
     """Read a table whose header holds one of `key_columns`. Any other file gives None after a look at its top."""
     file, remarks = Path(path), list[str | Note]()
     with reading(file):
-        if file.exists() and not file.is_file():
+        if (file.exists() and not file.is_file()) or binary_format(first_bytes(file, HEAD_BYTES) or b""):
             return None
         with closing(text_chunks(file, remarks)) as chunks:
             try:
@@ -95,19 +115,17 @@ def write_table(
     Floats read back exactly and None is an empty cell. Text that a spreadsheet would run gets a leading apostrophe,
     which `read_table` removes.
     """
-    with atomic_write(path) as stream:
-        is_packed = os.fspath(path).lower().endswith(".gz")
-        with gzip.GzipFile("", "wb", fileobj=stream, mtime=0) if is_packed else nullcontext(stream) as target:
-            text = codecs.getwriter("utf-8")(target, "backslashreplace")
-            plain = csv.writer(text, lineterminator="\n")
-            quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-            for row in chain([columns], rows):
-                cells = [_cell(value) for value in (map(row.get, columns) if isinstance(row, Mapping) else row)]
-                if len(cells) != len(columns):
-                    raise ValueError(f"a row has {len(cells)} cells for {len(columns)} columns")
-                # A spreadsheet may part cells at any of these, whatever the file's own separator.
-                is_risky = any(isinstance(cell, str) and re.search(r"[;|\t\r]", cell) for cell in cells)
-                (quoted if is_risky else plain).writerow(cells)
+    with csv_target(path, level=9) as target:
+        text = codecs.getwriter("utf-8")(target, "backslashreplace")
+        plain = csv.writer(text, lineterminator="\n")
+        quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+        for row in chain([columns], rows):
+            cells = [_cell(value) for value in (map(row.get, columns) if isinstance(row, Mapping) else row)]
+            if len(cells) != len(columns):
+                raise ValueError(f"a row has {len(cells)} cells for {len(columns)} columns")
+            # A spreadsheet may part cells at any of these, whatever the file's own separator.
+            is_risky = any(isinstance(cell, str) and re.search(r"[;|\t\r]", cell) for cell in cells)
+            (quoted if is_risky else plain).writerow(cells)
 
 
 def _cell(value: object) -> object:
@@ -208,3 +226,26 @@ def _parse(source: str, text: str, header_index: int, separator: str, warnings: 
     sample = (cell for row in rows[:: len(rows) // 1000 + 1] for cell in row.values())
     marks = decimal_marks(sample, separator)
     return Table(source, tuple(filter(None, names)), tuple(rows), tuple(lines), tuple(warnings), marks)
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read TOML, or a JSON object, in any encoding that a text editor saves."""
+    file, text, mend = Path(path), "", "Check it against the example in docs/"
+    with reading(file):
+        if file.is_dir() or file.stat().st_size > _MAX_SETTINGS_BYTES:
+            raise InputError(path, "is not a small text file", "Name a TOML file")
+        try:
+            for chunk in text_chunks(file, []):
+                if len(text := text + chunk.decode()) > _MAX_SETTINGS_BYTES:
+                    raise InputError(path, "unpacks to more than a small text file", "Name a TOML file")
+        except NotTextError as error:
+            raise InputError(path, "is not a text file", "Name a TOML file") from error
+    is_json = text.lstrip().startswith("{")
+    parts = [line.count(".") + 1 for line in text.split("\n")]
+    if not is_json and max(parts) * sum(parts) > _MAX_KEY_WORK:
+        raise InputError(path, f"has a key or line of {max(parts):,} dotted parts, which is past the limit", mend)
+    try:
+        found: dict[str, Any] = json.loads(text) if is_json else tomllib.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise InputError(path, f"is not {'JSON' if is_json else 'TOML'} ({error})", mend) from error
+    return found

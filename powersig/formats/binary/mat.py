@@ -1,4 +1,4 @@
-"""MAT versions 5 to 7: numeric arrays, text and structures, compressed or not.
+"""MATLAB's files: version 4, in which PicoScope saves long captures, and versions 5 to 7, compressed or not.
 
 scipy would load each array whole and allocates whatever size a header claims, so the elements are walked here.
 """
@@ -17,11 +17,16 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from powersig.formats.arrays import Array, stored_arrays, traces_from_arrays
-from powersig.formats.faults import check_expansion, damaged
-from powersig.formats.limits import MAX_ARRAYS
-from powersig.formats.stored import Stored
+from powersig.formats.binary import reads
+from powersig.formats.binary.arrays import Array, stored_arrays, traces_from_arrays
+from powersig.formats.files import MAX_ARRAYS, check_expansion, damaged, excerpt
+from powersig.formats.streams import Stored
 from powersig.trace import ReadOptions, Trace
+
+# Version 4 has no signature. This is a plausible type code, two sizes, the complex flag and a short name.
+_V4_START = rb"([\0-\x34]\0\0\0.{8}[\0\1]\0\0\0[\2-\x41]\0\0\0|\0\0[\3\4].{9}\0\0\0[\0\1]\0\0\0[\2-\x41])[A-Za-z]"
+_V4_TYPES = ("f8", "f4", "i4", "i2", "u2", "u1")
+_V4_TEXT = 1
 
 _TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}
 _MATRIX, _COMPRESSED = 14, 15
@@ -30,6 +35,36 @@ _COMPLEX_OR_LOGICAL = 0x0A00
 _PIECE_BYTES = 1 << 20
 _MAX_DEPTH = 8
 _BYTE = np.dtype("u1")
+
+
+@reads("mat4", _V4_START)
+def read_mat4(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
+    """Open the arrays. Each follows a header of five integers: type, rows, columns, complex, length of the name."""
+    arrays: list[Array] = []
+    pairs: list[tuple[str, str]] = []
+    size = path.stat().st_size
+    with path.open("rb") as stream:
+        for _ in range(MAX_ARRAYS):
+            if not (head := stream.read(20)):
+                return traces_from_arrays(path, "mat4", arrays, options, alone, pairs)
+            order = "<" if head[2:4] == b"\0\0" else ">"
+            code, rows, columns, is_complex, name_bytes = struct.unpack(f"{order}5I", head)
+            precision, kind = divmod(code - 1000 * (order == ">"), 10)
+            if not 0 <= precision < len(_V4_TYPES) or kind > 2 or is_complex > 1 or name_bytes > 256:
+                raise damaged(path, f"has a damaged header at byte {stream.tell() - 20:,}")
+            name = stream.read(name_bytes).partition(b"\0")[0].decode("latin-1")
+            dtype, offset = np.dtype(order + _V4_TYPES[precision]), stream.tell()
+            end = offset + rows * columns * dtype.itemsize * (1 + is_complex)
+            if end > size:
+                needs = f"{excerpt(name)} needs {end - offset:,} bytes and {size - offset:,} are left"
+                raise damaged(path, f"is cut short: its array {needs}")
+            if kind == _V4_TEXT:
+                letters = np.frombuffer(stream.read(min(rows * columns, 100) * dtype.itemsize), dtype)
+                pairs.append((name, "".join(chr(int(letter)) for letter in letters.tolist() if 31 < letter < 256)))
+            elif not kind and not is_complex:
+                arrays += stored_arrays(name, (rows, columns), Stored(path, offset, dtype, 0), column_major=True)
+            stream.seek(end)
+    raise damaged(path, f"holds more than {MAX_ARRAYS:,} arrays")
 
 
 class _Unpacked(io.RawIOBase):
@@ -133,7 +168,8 @@ class _Walker:
                 self.matrix(element, whole, f"{name}/{member}", depth + 1)
 
 
-def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+@reads("mat5", rb".{124}(\0\x01IM|\x01\0MI)")
+def read_mat5(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open the arrays. The fields of a structure are named `structure/field`."""
     file_bytes = path.stat().st_size
     with path.open("rb") as file:

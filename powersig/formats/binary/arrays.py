@@ -1,7 +1,8 @@
 """Make traces from a container of named arrays: find the samples, the time axis and the rate among them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -13,19 +14,17 @@ from numpy.typing import NDArray
 
 from powersig.errors import InputError
 from powersig.formats import channels as names
-from powersig.formats.facts import Facts, count_warnings, gather_facts, settle_rate
-from powersig.formats.faults import excerpt
-from powersig.formats.readings import IMPOSSIBLE, Sieve, is_metered
-from powersig.formats.stored import Reader, Stored, as_floats, even_blocks
+from powersig.formats.channels import IMPOSSIBLE, Sieve, is_metered
+from powersig.formats.facts import Facts, Unit, count_warnings, gather_facts, settle_rate
+from powersig.formats.files import MAX_LANES, excerpt
+from powersig.formats.streams import Reader, Stored, as_floats, even_blocks
 from powersig.formats.timebase import Collector, Stamped, epoch_scale
-from powersig.formats.units import Unit
 from powersig.trace import Floats, Note, ReadOptions, Trace, infer_sensor
 
 Pairs = Sequence[tuple[str, str]]
-MAX_LANES = 64
-_GPU_NUMBERS = set(range(MAX_LANES))
 # Unix times from 2001 to 2065. LabVIEW counts from 1904, so its times lie above these.
 _DATED_S = (1e9, 3e9)
+_TYPE = re.compile(r"([<>]?)(?:(int|uint|float)(8|16|32|64)|([iuf][1248]))")
 
 
 @dataclass(frozen=True)
@@ -186,30 +185,13 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Se
     if not (axes or names.is_device(array.leaf)):
         return False
     head, clocks = array.head(), (axis.head() for axis in axes if axis.length == array.length)
-    is_number = head.dtype.kind != "f" or set(head.tolist()) <= _GPU_NUMBERS
-    if not ((names.is_device(array.leaf) and is_number) or takes_turns(head, clocks)):
+    is_number = head.dtype.kind != "f" or set(head.tolist()) <= names.GPU_NUMBERS
+    if not ((names.is_device(array.leaf) and is_number) or names.takes_turns(head, clocks)):
         return False
     if any((values != head[0]).any() for values in array.read(0)):
         cause = f"mixes the samples of several devices, as its array {excerpt(array.name)!r} shows"
         raise InputError(path, cause, "Save one array for each, or save the table as CSV or Parquet")
     return True
-
-
-@np.errstate(all="ignore")
-def takes_turns(values: NDArray[Any], clocks: Iterable[NDArray[Any]]) -> bool:
-    """Recognise GPU numbers under any name: small whole numbers that each come once in every burst of time stamps."""
-    numbers = set(values.tolist())
-    if len(values) < 4 or not numbers <= _GPU_NUMBERS:
-        return False
-    moves, steps = np.diff(values.astype(np.int64)), [np.diff(clock).astype(np.float64) for clock in clocks]
-    # They may count up or down within a burst, and a few rows may be missing.
-    return any(
-        np.quantile(each[is_new], 0.25) > 2 * np.quantile(np.abs(each[~is_new]), 0.75)
-        for is_new in (moves < 0, moves > 0)
-        if np.mean(moves == 0) < 0.2
-        if 0 < is_new.sum() < len(moves) and len(numbers) <= min(1.25 * len(values) / is_new.sum(), len(values) / 2)
-        for each in steps
-    )
 
 
 def _stamped(axis: Array, origin: np.number[Any], scale: float, samples: Reader) -> Iterator[Stamped]:
@@ -224,3 +206,22 @@ def _stamped(axis: Array, origin: np.number[Any], scale: float, samples: Reader)
         count = min(len(stamps), len(spare))
         yield Stamped(times_s[:count], spare[:count], np.arange(position + 1, position + count + 1))
         spare, position = spare[count:], position + count
+
+
+def sample_type(name: str | None) -> np.dtype[Any]:
+    """Samples are little-endian unless the type starts with `>`."""
+    match = _TYPE.fullmatch((name or "").lower())
+    code = match and (match[4] or f"{match[2][0]}{int(match[3]) // 8}")
+    if not match or code == "f1":
+        mend = "Give one such as int16, uint8 or float32, with > before it for big-endian"
+        raise InputError("--dtype", f"{name!r} is not a sample type", mend)
+    return np.dtype(f"{match[1] or '<'}{code}")
+
+
+def read_raw(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
+    """Open bare samples with no header, whose type and rate the user states."""
+    dtype = sample_type(options.dtype)
+    length, spare = divmod(path.stat().st_size, dtype.itemsize)
+    cut = Note("cut-short", f"the last {spare} bytes are not a whole sample; the file is cut short or of another type")
+    array = Array("", length, Stored(path, 0, dtype, length), notes=(cut,) * bool(spare))
+    return traces_from_arrays(path, "raw", [array], options, alone)

@@ -3,12 +3,15 @@
 Whatever is whole can be read after a crash, and by another process while the file still grows.
 """
 
+import json
 import math
 import os
 import struct
 import threading
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,10 +20,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from powersig.errors import InputError
-from powersig.formats.description import About, checked, load_json
-from powersig.formats.faults import damaged, reading
-from powersig.formats.limits import BLOCK_SAMPLES
-from powersig.formats.registry import with_options
+from powersig.formats.binary import reads
+from powersig.formats.description import About
+from powersig.formats.document import checked, load_json
+from powersig.formats.files import atomic_write, damaged, reading
+from powersig.formats.streams import BLOCK_SAMPLES
 from powersig.formats.timebase import gap_s
 from powersig.trace import Block, Note, ReadOptions, Trace
 
@@ -35,6 +39,8 @@ _FRAME_BYTES = _FIELDS.size + 4
 _MAX_PAYLOAD_BYTES = 16 * BLOCK_SAMPLES
 _TAIL_BYTES = 1 << 16
 _POLL_S = 0.05
+
+_SYNC_EVERY_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class _Closing:
     warnings: tuple[str, ...] = ()
 
 
-def pack(kind: bytes, payload: bytes, *, itemsize: int = 0, segment: int = 0, start_s: float = 0.0) -> bytes:
+def _pack(kind: bytes, payload: bytes, *, itemsize: int = 0, segment: int = 0, start_s: float = 0.0) -> bytes:
     """Make one record."""
     fields = _FIELDS.pack(_SYNC, kind, itemsize, len(payload), segment, start_s, zlib.crc32(payload))
     return fields + zlib.crc32(fields).to_bytes(4, "little") + payload
@@ -70,23 +76,20 @@ def read_notes(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, 
         return _opening(file, stream), _closing(file, stream)
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
+@reads("psrec", MAGIC)
+def read_psrec(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open a recording as far as it is whole."""
-    trace, closing = _trace(path, options, None), read_notes(path)[1]
+    trace, closing = open_recording(path, options, None), read_notes(path)[1]
     if closing is not None:
-        return trace.noting(*checked(path, closing, _Closing).warnings)
+        return [trace.noting(*checked(path, closing, _Closing).warnings)]
     if next(iter(trace.read(0)), None) is None:
         raise InputError(path, "holds no whole block of samples", "Wait for the recorder, or record again")
     detail = "has no closing record: it is still being written, or was cut short; all that is whole is read"
-    return trace.noting(Note("cut-short", detail))
+    return [trace.noting(Note("cut-short", detail))]
 
 
-def follow_recording(path: str | os.PathLike[str], options: ReadOptions, stop: threading.Event) -> Trace:
-    """Open a recording that may still be growing. Blocks come as they are written, until it closes or `stop`."""
-    return with_options(_trace(Path(path), options, stop), options)
-
-
-def _trace(path: Path, options: ReadOptions, following: threading.Event | None) -> Trace:
+def open_recording(path: Path, options: ReadOptions, following: threading.Event | None) -> Trace:
+    """With `following`, blocks come as they are written, until the recording closes or that event is set."""
     about = About.parse(path, read_notes(path)[0])
     return about.trace(path, "psrec", options, partial(_blocks, path, about.rate_hz, following))
 
@@ -186,3 +189,57 @@ def _has_record_after(stream: BinaryIO, position: int) -> bool:
             if _frame(data[found : found + _FRAME_BYTES]):
                 return True
     return False
+
+
+class RecordingWriter:
+    """Appends blocks. Each reaches the operating system at once, and the disk within about a second.
+
+    The file appears with its opening record whole, which holds what `trace` says about itself, and `more`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], trace: Trace, more: Mapping[str, Any] | None = None) -> None:
+        head = MAGIC + _pack(OPENING, About.of(trace).to_json(**more or {}))
+        with atomic_write(path) as stream:
+            stream.write(head)
+        try:
+            self._stream = Path(path).open("ab", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise InputError(path, f"cannot be written ({error.strerror})", "Check its permissions") from error
+        self._rate_hz, self._synced = trace.rate_hz, time.monotonic()
+        self.size_bytes, self._samples = len(head), 0
+
+    def append(self, block: Block) -> None:
+        """Add a block, whole or not at all. Raises OSError if it does not fit, and leaves the file sound."""
+        records = []
+        for first in range(0, len(block.samples), BLOCK_SAMPLES):
+            samples = block.samples[first : first + BLOCK_SAMPLES]
+            payload = samples.astype(samples.dtype.newbyteorder("<"), copy=False).tobytes()
+            kind, start_s = EVEN, block.start_s + first / self._rate_hz
+            if block.times_s is not None:
+                kind, start_s = TIMED, float(block.times_s[first])
+                payload += block.times_s[first : first + BLOCK_SAMPLES].astype("<f8").tobytes()
+            records.append(_pack(kind, payload, itemsize=samples.itemsize, segment=block.segment, start_s=start_s))
+        self._write(b"".join(records))
+        self._samples += len(block.samples)
+        if time.monotonic() - self._synced >= _SYNC_EVERY_S:
+            os.fsync(self._stream.fileno())
+            self._synced = time.monotonic()
+
+    def close(self, more: Mapping[str, Any] | None = None) -> bool:
+        """Add the closing record, and say whether there was room for it. The samples can be read either way."""
+        with self._stream, suppress(OSError):
+            self._write(_pack(CLOSING, json.dumps({"samples": self._samples, **(more or {})}).encode()))
+            os.fsync(self._stream.fileno())
+            return True
+        return False
+
+    def _write(self, data: bytes) -> None:
+        left = memoryview(data)
+        try:
+            while left:
+                left = left[self._stream.write(left) :]
+        except BaseException:
+            with suppress(OSError):
+                self._stream.truncate(self.size_bytes)
+            raise
+        self.size_bytes += len(data)

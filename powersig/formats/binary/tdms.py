@@ -17,9 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import Array, traces_from_arrays
-from powersig.formats.faults import damaged, excerpt, import_extra, library_reading
-from powersig.formats.limits import BLOCK_SAMPLES
+from powersig.formats.binary import reads
+from powersig.formats.binary.arrays import Array, traces_from_arrays
+from powersig.formats.files import damaged, excerpt, library_reading
+from powersig.formats.streams import BLOCK_SAMPLES
+from powersig.interop import import_extra
 from powersig.trace import Note, ReadOptions, Trace
 
 _SECONDS_TO_1970 = 2_082_844_800  # from 1904
@@ -34,7 +36,8 @@ class _BoundedFile(io.BufferedReader):
         return super().read(min(size, Path(self.name).stat().st_size) if size and size > 1 << 20 else size)
 
 
-def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+@reads("tdms", rb"TDSm.\0\0\0")
+def read_tdms(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open the channels of real numbers. They are named `group/channel` where there are several groups."""
     with _opened(path) as file:
         groups, arrays = [group for group in file.groups() if group.channels()], []

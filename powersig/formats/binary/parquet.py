@@ -12,18 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import Array, Pairs, takes_turns, traces_from_arrays
-from powersig.formats.channels import is_device, is_time
-from powersig.formats.faults import check_expansion, excerpt, import_extra, library_reading
-from powersig.formats.limits import BLOCK_SAMPLES, MAX_COLUMNS, MAX_METADATA_BYTES
-from powersig.formats.text import reader
+from powersig.formats.binary import reads
+from powersig.formats.binary.arrays import Array, Pairs, traces_from_arrays
+from powersig.formats.channels import is_device, is_time, takes_turns
+from powersig.formats.files import MAX_COLUMNS, MAX_METADATA_BYTES, check_expansion, excerpt, library_reading
+from powersig.formats.streams import BLOCK_SAMPLES
+from powersig.interop import import_extra
 from powersig.trace import ReadOptions, Trace
 
 _LOG_CELLS = 200_000
 _BATCH_BYTES = 128 << 20
 
 
-def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+@reads("parquet", rb"PAR1[\0-\x1f]")
+def read_parquet(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open the columns. A table with text, dates or GPU numbers is a log, and follows the rules for text logs."""
     types = import_extra(path, "pyarrow.types", extra="parquet")
     with library_reading(path, "Parquet"), _opened(path) as file:
@@ -46,9 +48,11 @@ def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trac
     if names == numbers and not turns and not any(map(is_device, names)):
         arrays = [Array(name, length, partial(_column, path, name)) for name in names if not name.startswith("__index")]
         return traces_from_arrays(path, "parquet", arrays, options, alone, pairs)
+    from powersig.formats.text.log import read_text
+
     # The rules for logs know a GPU's number by its name.
     titles = ["gpu_index" if [name] == turns[:1] and not is_device(name) else name for name in names]
-    traces = reader.read_all(path, options, alone, lambda _: _as_text(path, names, titles, pairs))
+    traces = read_text(path, options, alone, lambda _: _as_text(path, names, titles, pairs))
     return [replace(trace, format="parquet") for trace in traces]
 
 

@@ -15,20 +15,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.arrays import MAX_LANES, Array, traces_from_arrays
-from powersig.formats.description import Description, described_trace, load_json
-from powersig.formats.faults import damaged
-from powersig.formats.limits import MAX_ARRAYS, MAX_METADATA_BYTES
-from powersig.formats.stored import Stored, as_floats
+from powersig.formats.binary import reads
+from powersig.formats.binary.arrays import Array, traces_from_arrays
+from powersig.formats.description import DESCRIPTION_CHUNK, Description, described_trace
+from powersig.formats.files import MAX_ARRAYS, MAX_LANES, MAX_METADATA_BYTES, damaged
+from powersig.formats.streams import Stored, as_floats
 from powersig.trace import Note, ReadOptions, Trace
 
-DESCRIPTION_CHUNK = b"psig"
 FLOAT_TAG = 3
 _EXTENSIBLE_TAG = 0xFFFE
 _TYPES = {(1, 1): "u1", (1, 2): "<i2", (1, 3): "V3", (1, 4): "<i4", (FLOAT_TAG, 4): "<f4", (FLOAT_TAG, 8): "<f8"}
 
 
-def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trace]:
+@reads("wav", rb"(RIFF|RF64|BW64)....WAVE")
+def read_wav(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open the channels. Integers are scaled so that full scale is 1."""
     with path.open("rb") as stream:
         chunks, offset, stated_bytes = _walk(path, stream)
@@ -51,7 +51,7 @@ def read_all(path: Path, options: ReadOptions, alone: bool = False) -> list[Trac
     dtype = np.dtype(_TYPES[tag, frame_bytes // lanes])
     readers = [partial(_normalised, Stored(path, offset, dtype, length, lanes, lane)) for lane in range(lanes)]
     if DESCRIPTION_CHUNK in chunks:
-        own = Description.parse(path, load_json(path, chunks[DESCRIPTION_CHUNK]))
+        own = Description.parse(path, chunks[DESCRIPTION_CHUNK])
         trace = described_trace(path, "wav", own, options, length=length, samples=readers[0], times=None)
         return [trace if length < own.samples else trace.noting(*remarks)]
     if not rate_hz:

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from powersig.errors import InputError
-from powersig.formats.channels import Channel, choose_channel
-from powersig.formats.facts import count_warnings, settle_rate
-from powersig.formats.faults import damaged
-from powersig.formats.limits import MAX_METADATA_BYTES
-from powersig.formats.stored import Stored, as_floats, even_blocks
-from powersig.formats.units import parse_unit, stated_unit
+from powersig.formats.binary import reads
+from powersig.formats.channels import Channel, choose_channels
+from powersig.formats.facts import count_warnings, parse_unit, settle_rate, stated_unit
+from powersig.formats.files import MAX_METADATA_BYTES, damaged
+from powersig.formats.streams import Stored, as_floats, even_blocks
 from powersig.trace import Floats, ReadOptions, Trace
 
 # Each field's type and byte offset. The lengths are those of the descriptor, user text, a reserve, trigger times,
@@ -29,7 +28,8 @@ _FIELDS: Any = {
 }
 
 
-def read(path: Path, options: ReadOptions) -> Trace:
+@reads("lecroy", rb".{0,40}WAVEDESC\0")
+def read_lecroy(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open a single sweep, or a sequence, whose sweeps become segments at their trigger times."""
     with path.open("rb") as stream:
         stream.seek(start := stream.read(512).index(b"WAVEDESC"))
@@ -51,7 +51,7 @@ def read(path: Path, options: ReadOptions) -> Trace:
     if length <= 0:
         raise damaged(path, "is cut short before its samples")
     unit, name = stated_unit(_text(stated["unit"])), f"C{stated['source'] + 1}" if stated["source"] < 8 else "waveform"
-    choose_channel(path, [Channel(name)], options.channel)
+    choose_channels(path, [Channel(name)], options.channel)
     rate_hz, remarks = settle_rate(path, found_hz=1 / float(stated["interval_s"]), given_hz=options.rate_hz)
     if stated["sparsing"] > 1:
         remarks += (f"was saved with a sparsing factor of {stated['sparsing']}; check the rate",)
@@ -73,7 +73,7 @@ def read(path: Path, options: ReadOptions) -> Trace:
 
     blocks = partial(even_blocks, samples, rate_hz, segments)
     trace = Trace(str(path), "lecroy", rate_hz, blocks, unit.symbol, name, (name,), started=started)
-    return trace.noting(*remarks, *count_warnings(stated=count, found=length))
+    return [trace.noting(*remarks, *count_warnings(stated=count, found=length))]
 
 
 def _text(field: bytes) -> str:
