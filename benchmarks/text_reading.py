@@ -25,7 +25,7 @@ BATCH = 100_000
 # Each layout is a header, a row, and the arguments that pandas needs for it.
 LAYOUTS = {
     "time and value": ("time_s,current_a\n", "%.7f,%.5f\n", {}),
-    # Numbers of varying length, as pandas and spreadsheets write them, are parsed by another route.
+    # Numbers of varying length, as pandas and spreadsheets write them.
     "free format": ("time_s,current_a\n", "%.12g,%.6g\n", {}),
     "with comments": ("time_s,current_a\n", "%.7f,%.5f\n", {"comment": "#"}),
     "PicoScope, German": (

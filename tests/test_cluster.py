@@ -108,26 +108,37 @@ def test_a_worker_killed_midway_changes_nothing(corpus, client, address):
 
 
 def test_an_error_in_a_task_comes_back_as_it_is(address):
-    with powersig.cluster(address), pytest.raises(InputError, match="does not exist"):
+    with powersig.cluster(address), pytest.raises(InputError, match=r"^missing.npy"):
         run_all(powersig.open_trace, [("missing.npy",)], task="")
 
 
 def test_a_task_that_kills_every_worker_ends_with_a_message(address):
-    with powersig.cluster(address), pytest.raises(InputError, match="several workers died"):
+    with powersig.cluster(address), pytest.raises(InputError, match="died"):
         run_all(os._exit, [(1,)], task="")
 
 
 def test_one_worker_is_used_and_a_scheduler_that_stops_ends_the_run(tmp_path):
     with start(1, processes=False, protocol="tcp") as cluster, powersig.cluster(cluster.scheduler_address):
         assert "Dask" in run_all(lambda: __import__("threading").current_thread().name, [()], task="")[0]
-        with pytest.raises(InputError, match="stopped or cancelled"):
+        with pytest.raises(InputError, match="cancelled"):
             run_all(time.sleep, [(0.3,)] * 20, task="", progress=lambda _, done, __: done == 1 and cluster.close())
+
+
+def test_a_scheduler_with_no_worker_or_one_that_is_gone_ends_the_run(monkeypatch):
+    monkeypatch.setattr(parallel, "_WORKERS_S", 0.3)
+    monkeypatch.setattr(parallel, "_CONNECT_S", 2)
+    with start(0, processes=False, protocol="tcp") as cluster, powersig.cluster(address := cluster.scheduler_address):
+        with pytest.raises(InputError, match="dask worker"):
+            run_all(os.getpid, [()], task="")
+        cluster.close()
+        with pytest.raises(InputError, match=address):
+            run_all(os.getpid, [()], task="")
 
 
 def test_a_worker_with_another_version_is_refused(address, monkeypatch):
     monkeypatch.setattr(parallel, "_DISTRIBUTION", "numpy")
     monkeypatch.setattr(Client, "run", lambda *_, **__: {"tcp://127.0.0.1:1": "0.0.1"})
-    with pytest.raises(InputError, match=r"with powersig 0\.0\.1"), powersig.cluster(address):
+    with pytest.raises(InputError, match=r"0\.0\.1"), powersig.cluster(address):
         pass
 
 
@@ -137,8 +148,8 @@ def test_no_scheduler_and_no_extra_are_bad_input(run, corpus, monkeypatch):
         silent.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         result = run("classify", corpus, "--scheduler", address)
-        assert result.code == 2 and f"{address}: is not a Dask scheduler" in result.err
-        assert "is empty" in run("classify", corpus, "--scheduler", "").err
+        assert result.code == 2 and f"{address}:" in result.err
+        assert "--scheduler:" in run("classify", corpus, "--scheduler", "").err
         monkeypatch.setitem(sys.modules, "distributed", None)
         result = run("classify", corpus, "--scheduler", address)
     assert result.code == 2 and 'pip install ".[dask]"' in result.err

@@ -10,7 +10,7 @@ from datetime import datetime
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
@@ -18,9 +18,8 @@ import numpy as np
 
 from powersig.errors import InputError
 from powersig.formats.channels import Channel, choose_channels
-from powersig.formats.document import checked, load_json
 from powersig.formats.facts import count_warnings, parse_unit, settle_rate
-from powersig.formats.files import damaged
+from powersig.formats.files import MAX_METADATA_BYTES, damaged, excerpt
 from powersig.formats.migrations import migrate_description
 from powersig.formats.streams import Reader, as_floats, even_blocks
 from powersig.trace import Block, Coupling, Evidence, Note, ReadOptions, Sensor, Trace
@@ -29,6 +28,7 @@ FORMAT = "powersig-trace"
 VERSION = 2
 # Where each format keeps it: a member of .npz, a chunk of WAV, and comment lines of CSV.
 DESCRIPTION_MEMBER, DESCRIPTION_CHUNK, MARK = "powersig.json", b"psig", f"# {FORMAT} "
+_T = TypeVar("_T")
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 _LINE_CHARACTERS = 30_000  # a spreadsheet's cell holds 32,767
 _LINE = re.compile(rf'"?{MARK}([\w%.~{{}}:\[\]-]+)')
@@ -100,6 +100,28 @@ class Description(About):
     uneven: bool
     scale: _Positive = 1.0
     head_crc32: int | None = None
+
+
+def load_json(path: Path, content: bytes | None = None) -> dict[str, Any]:
+    """Parse a JSON object of bounded size, from `content` or else from the file."""
+    if content is None:
+        with path.open("rb") as stream:
+            content = stream.read(min(path.stat().st_size, MAX_METADATA_BYTES) + 1)
+    if len(content) > MAX_METADATA_BYTES:
+        raise damaged(path, f"has more than {MAX_METADATA_BYTES >> 20} MB of metadata")
+    try:
+        # Not msgspec's parser, which refuses the NaN that Python programs write.
+        return checked(path, json.loads(content), dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, "has metadata that is not valid JSON") from error
+
+
+def checked(path: Path, value: Any, kind: type[_T]) -> _T:
+    """Build a value of a type from a file's JSON values, or say where they do not fit it."""
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise damaged(path, f"has damaged metadata ({excerpt(str(error), 120)})") from error
 
 
 def described_trace(

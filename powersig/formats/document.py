@@ -1,4 +1,4 @@
-"""JSON from files: bounded and typed metadata, and the checksummed container of models and references."""
+"""One JSON object with a format, a version and a checksum: the container of models and references."""
 
 import hashlib
 import json
@@ -7,38 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from msgspec import DecodeError, Raw, ValidationError, convert
+from msgspec import DecodeError, Raw, ValidationError
 from msgspec.json import decode
 
 from powersig.errors import InputError
-from powersig.formats.files import MAX_METADATA_BYTES, atomic_write, damaged, excerpt, first_bytes
+from powersig.formats.files import atomic_write, first_bytes
 
 MAX_BYTES = 64 << 20
-_T = TypeVar("_T")
-
-
-def load_json(path: Path, content: bytes | None = None) -> dict[str, Any]:
-    """Parse a JSON object of bounded size, from `content` or else from the file."""
-    if content is None:
-        with path.open("rb") as stream:
-            content = stream.read(min(path.stat().st_size, MAX_METADATA_BYTES) + 1)
-    if len(content) > MAX_METADATA_BYTES:
-        raise damaged(path, f"has more than {MAX_METADATA_BYTES >> 20} MB of metadata")
-    try:
-        # Not msgspec's parser, which refuses the NaN that Python programs write.
-        return checked(path, json.loads(content), dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, "has metadata that is not valid JSON") from error
-
-
-def checked(path: Path, value: Any, kind: type[_T]) -> _T:
-    """Build a value of a type from a file's JSON values, or say where they do not fit it."""
-    try:
-        return convert(value, kind)
-    except (ValidationError, UnicodeError) as error:
-        raise damaged(path, f"has damaged metadata ({excerpt(str(error), 120)})") from error
 
 
 def canonical(value: Any) -> bytes:

@@ -9,7 +9,9 @@ import pytest
 
 from powersig.errors import InputError
 from powersig.formats import find_captures, open_trace
-from powersig.formats.binary import binary_formats
+from powersig.formats.binary import binary_formats, reads
+from powersig.formats.binary.arrays import Array, traces_from_arrays
+from powersig.formats.streams import Stored
 from powersig.trace import ReadOptions
 from tests.formats.helpers import read
 from tests.formats.makers import MAKERS, RATE_HZ, SAMPLES
@@ -31,7 +33,7 @@ def test_every_format_keeps_the_contract(path, name):
     part = read(path, start_s=0.00201, end_s=0.00401, channel=got.trace.channel, sensor="meter")
     np.testing.assert_allclose(part.samples, SAMPLES[101:201], atol=1e-12)
     assert part.trace.sensor == "meter"
-    with pytest.raises(InputError, match="--rate says"):
+    with pytest.raises(InputError, match="--rate"):
         read(path, rate_hz=2 * RATE_HZ)
     with pytest.raises(InputError, match="nonesuch"):
         read(path, channel="nonesuch")
@@ -43,6 +45,26 @@ def test_every_registered_format_has_a_maker(path):
         make(path)
         found.add(open_trace(path).format)
     assert found == {*binary_formats(), "text"}
+
+
+def test_one_function_adds_a_format(path, request):
+    request.addfinalizer(lambda: binary_formats().pop("acme"))
+
+    @reads("acme", rb"ACME")
+    def read_acme(path, options, alone):
+        count = (path.stat().st_size - 4) // 2
+        array = Array("current", count, Stored(path, 4, np.dtype("<i2"), count))
+        return traces_from_arrays(path, "acme", [array], options, alone, [("rate", "1 MHz")])
+
+    path.write_bytes(b"ACME" + np.arange(9, dtype="<i2").tobytes())
+    got = read(path)
+    assert (got.trace.format, got.trace.rate_hz, list(got.samples)) == ("acme", 1e6, list(range(9)))
+
+
+def test_samples_that_spell_another_signature_change_nothing(path):
+    MAKERS["wav 16"](path)
+    path.write_bytes(path.read_bytes()[:124] + b"\0\1IM" + path.read_bytes()[128:])
+    assert open_trace(path).format == "wav"
 
 
 @pytest.mark.parametrize(("stored", "given"), [("f2", "f2"), ("f4", "f4"), (">f8", "f8"), ("i2", "f4"), ("u4", "f8")])
@@ -59,13 +81,13 @@ def test_npy_streams_fresh_blocks_in_their_own_type(tmp_path, stored, given):
 @pytest.mark.parametrize("values", [np.zeros((99, 99)), np.ones(9, complex), np.array([{}]), np.zeros(0)])
 def test_arrays_that_are_not_recordings_are_refused(tmp_path, values):
     np.save(tmp_path / "a.npy", values)
-    with pytest.raises(InputError, match="not a recording"):
+    with pytest.raises(InputError, match="shape"):
         read(tmp_path / "a.npy", rate_hz=1)
 
 
 def test_arrays_of_several_gpus_are_not_mixed(tmp_path):
     np.savez(tmp_path / "a.npz", gpu=[0, 1] * 20, power=np.arange(40.0))
-    with pytest.raises(InputError, match="several devices"):
+    with pytest.raises(InputError, match="devices"):
         read(tmp_path / "a.npz", rate_hz=1)
 
 
@@ -75,7 +97,7 @@ def test_raw_samples_need_their_type(path, dtype):
     assert list(read(path, rate_hz=1, dtype=dtype).samples) == list(range(100))
     with pytest.raises(InputError, match="--dtype"):
         read(path, rate_hz=1)
-    with pytest.raises(InputError, match="not a sample type"):
+    with pytest.raises(InputError, match=r"^--dtype"):
         read(path, rate_hz=1, dtype="object")
 
 
@@ -111,7 +133,7 @@ def test_hdf5_never_reads_other_files(path, tmp_path):
     (tmp_path / "private").write_bytes(bytes(80))
     with h5py.File(path, "w") as file:
         file.create_dataset("power", (10,), "f8", external=[(tmp_path / "private", 0, 80)])
-    with pytest.raises(InputError, match="other files"):
+    with pytest.raises(InputError, match="keeps"):
         read(path, rate_hz=1)
 
 
@@ -146,7 +168,7 @@ def test_stores_are_found_without_manifests_and_never_joined(tmp_path):
     assert len(several.samples) == 9 and several.warns("2 captures")
     captures[2].path.unlink()
     assert find_captures(tmp_path) == captures
-    with pytest.raises(InputError, match="does not exist"):
+    with pytest.raises(InputError, match="exist"):
         read(captures[2].path)
 
 

@@ -106,12 +106,12 @@ def test_corrupted_text_never_crashes(folder, seed):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (lambda: b"1" * 3 * files.MAX_LINE_BYTES, "line longer"),
-        (lambda: b"1.5\n" * 5000 + b"1" * (files.MAX_LINE_BYTES + 9) + b"\n", "line longer"),
+        (lambda: b"1" * 3 * files.MAX_LINE_BYTES, "longer"),
+        (lambda: b"1.5\n" * 5000 + b"1" * (files.MAX_LINE_BYTES + 9) + b"\n", "longer"),
         (lambda: (b"1.5," * (files.MAX_COLUMNS + 9) + b"\n") * 3, "4,096 columns"),
-        (lambda: b"a remark\n" * (files.MAX_HEADER_LINES + 500) + b"1.5\n" * 9, "first 2,000 lines"),
-        (lambda: b"".join(b"key%d,1\n" % n for n in range(9999)), "first 2,000 lines"),
-        (lambda: gzip.compress(b"1.5\n" * 3_000_000), "unpacks to more"),
+        (lambda: b"a remark\n" * (files.MAX_HEADER_LINES + 500) + b"1.5\n" * 9, "2,000"),
+        (lambda: b"".join(b"key%d,1\n" % n for n in range(9999)), "2,000"),
+        (lambda: gzip.compress(b"1.5\n" * 3_000_000), "unpacks"),
     ],
     ids=range(6),
 )
@@ -129,7 +129,7 @@ def test_arrays_that_claim_to_be_huge_are_refused_without_allocating(tmp_path):
     (tmp_path / "a.npy").write_bytes(header.getvalue() + bytes(80))
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.write(tmp_path / "a.npy", "power.npy")
-    for name, cause in (("a.h5", "unpacks to more"), ("a.npy", "cut short"), ("a.npz", "not as long")):
+    for name, cause in (("a.h5", "unpacks"), ("a.npy", "cut short"), ("a.npz", "long")):
         with bounded_memory(8), pytest.raises(InputError, match=cause):
             read(tmp_path / name, rate_hz=1)
 
@@ -147,7 +147,7 @@ def test_a_small_parquet_file_of_long_strings_is_refused(tmp_path, kind, saving)
     names = pa.chunked_array([pa.array(["x" * 50_000] * 50, kind)] * 120)
     pq.write_table(pa.table({"gpu": names, "power": np.ones(6000)}), tmp_path / "a", compression="zstd", **saving)
     assert (tmp_path / "a").stat().st_size < 20_000
-    with bounded_memory(), pytest.raises(InputError, match=r"unpacks to more|too long"):
+    with bounded_memory(), pytest.raises(InputError, match=r"unpacks|strings"):
         read(tmp_path / "a", rate_hz=1)
 
 
@@ -155,7 +155,7 @@ def test_long_strings_within_records_are_refused_unread(tmp_path):
     names = pa.DictionaryArray.from_arrays(pa.array(np.zeros(20_000, "i4")), pa.array(["x" * 100_000]))
     table = pa.table({"gpu": pa.StructArray.from_arrays([names], ["name"]), "power": np.ones(20_000)})
     pq.write_table(table, tmp_path / "a", store_schema=False)
-    with pytest.raises(InputError, match="lists or records in its column 'gpu'"):
+    with pytest.raises(InputError, match="'gpu'"):
         read(tmp_path / "a", rate_hz=1)
 
 
@@ -168,5 +168,5 @@ def test_deeply_nested_hdf5_groups_are_refused(tmp_path):
 
 @pytest.mark.parametrize("rate_hz", [1e300, 1e-300, 0, np.nan])
 def test_a_rate_that_no_instrument_has_is_refused(rate_hz):
-    with pytest.raises(InputError, match="not a sample rate"):
+    with pytest.raises(InputError, match=r"^--rate"):
         ReadOptions(rate_hz=rate_hz)

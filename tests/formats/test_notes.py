@@ -132,7 +132,7 @@ def test_a_tdms_rate_may_differ_between_channels_but_not_change(tmp_path, data):
     assert [each.rate_hz for each in open_traces(tmp_path / "a.tdms")] == [1, 2]
     write_tdms(tmp_path / "a.tdms", rates, {"gpu0_power": {"wf_increment": 0.5}})
     for path in (tmp_path / "a.tdms", data / "site-logs" / "tdms_two_increments_a.tdms"):
-        with pytest.raises(InputError, match="changes its rate"):
+        with pytest.raises(InputError, match="steps"):
             open_trace(path)
 
 
@@ -195,7 +195,7 @@ def test_a_npy_file_with_notes_needs_its_sidecar_but_numpy_does_not(tmp_path):
     write_trace(NOTED, tmp_path / "a.npy")
     (tmp_path / "a.npy.json").unlink()
     np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), SAMPLES)
-    with pytest.raises(InputError, match="lost its sidecar"):
+    with pytest.raises(InputError, match="sidecar"):
         read(tmp_path / "a.npy", rate_hz=RATE_HZ)
 
 

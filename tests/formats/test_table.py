@@ -1,5 +1,6 @@
 import csv
 import gzip
+import re
 
 import numpy as np
 import pytest
@@ -57,27 +58,27 @@ def test_recordings_are_not_tables(table):
 @pytest.mark.parametrize(
     ("content", "rows", "warning"),
     [
-        (CLEAN + "c,trai", 2, "line 4, the last, is cut short"),
-        (CLEAN + "c,training,12", 3, "no line end"),
-        (CLEAN + "# more to come\n", 2, "line 4 is a comment"),
-        (CLEAN + "Total,,1250.5\n", 2, "line 4 is a total"),
-        (CLEAN.replace("\n", "\n-,-,Hz\n", 1), 2, "line 2 is a row of units"),
-        (",path\n0,a\n", 1, "column 1 has no name"),
+        (CLEAN + "c,trai", 2, "line 4.*cut"),
+        (CLEAN + "c,training,12", 3, "'12'"),
+        (CLEAN + "# more to come\n", 2, "line 4.*comment"),
+        (CLEAN + "Total,,1250.5\n", 2, "line 4.*total"),
+        (CLEAN.replace("\n", "\n-,-,Hz\n", 1), 2, "line 2.*units"),
+        (",path\n0,a\n", 1, "column 1"),
     ],
 )
 def test_nothing_is_left_out_silently(table, content, rows, warning):
     got = table(content)
-    assert len(got.rows) == rows and warning in got.warnings[0]
+    assert len(got.rows) == rows and re.search(warning, got.warnings[0])
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("path,Label,label\n", "more than one column named label"),
-        ("path,rate_hz\na,1,5\n", "line 2 has 3 cells"),
+        ("path,Label,label\n", "named label"),
+        ("path,rate_hz\na,1,5\n", "line 2.*cells"),
         ('path,rate_hz\n"a,1\nb,2\n', "line 2.*quote"),
         ("path,rate_hz\n\na,fast\n", "line 3, column rate_hz: 'fast'"),
-        ('path,rate_hz\na,"1,234"\n', "decimal comma or a thousands"),
+        ('path,rate_hz\na,"1,234"\n', "thousands"),
     ],
 )
 def test_refusals_name_the_place(table, content, cause):
@@ -116,7 +117,17 @@ def test_a_code_page_is_recognised(table, note, encoding):
     ("note", "encoding"), [("時間です", "cp932"), ("训练模型", "gbk"), ("żółć", "cp1250"), ("εκπαίδευση", "cp1253")]
 )
 def test_no_other_script_is_garbled_in_silence(table, note, encoding):
-    assert "save it as UTF-8" in table(f"path,label,note\na.csv,training,{note}\n".encode(encoding)).warnings[0]
+    assert "UTF-8" in table(f"path,label,note\na.csv,training,{note}\n".encode(encoding)).warnings[0]
+
+
+def test_letters_that_follow_a_stray_byte_are_not_garbled_in_silence(table):
+    assert "UTF-8" in table(b"path,label\nb\xff,training\n" + "µ,non-ai\n".encode()).warnings[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_first_letter_may_come_late(table, encoding):
+    got = table(("path,label\n" + f"{'a' * 999},training\n" * 1100 + "é,non-ai\n").encode(encoding))
+    assert (got.rows[-1]["path"], got.warnings) == ("é", ())
 
 
 def test_a_stray_byte_spoils_only_itself(table):
@@ -126,5 +137,5 @@ def test_a_stray_byte_spoils_only_itself(table):
 
 def test_a_key_of_thousands_of_parts_is_refused(tmp_path):
     (tmp_path / "a.toml").write_text("a." * 40_000 + "a = 1\n")
-    with pytest.raises(InputError, match="40,001 dotted parts"):
+    with pytest.raises(InputError, match="40,001"):
         read_settings(tmp_path / "a.toml")

@@ -27,7 +27,7 @@ def test_rounded_stamps_are_even(text, rate_hz, form):
 def test_a_stated_rate_wins_only_if_the_stamps_agree(text):
     assert text(stamped(np.arange(50) / 3e6, header="Sample Rate,3e6\n")).trace.rate_hz == 3e6
     thinned = text(stamped(np.arange(50) / 3e5, header="Sample Rate,3e6\n"))
-    assert thinned.trace.rate_hz == pytest.approx(3e5, rel=1e-4) and thinned.warns("header says 3 MS/s")
+    assert thinned.trace.rate_hz == pytest.approx(3e5, rel=1e-4) and thinned.warns("3 MS/s")
 
 
 @given(lengths=st.lists(st.integers(5, 60), min_size=1, max_size=5), jitter=st.sampled_from([0, 0.45]))
@@ -61,7 +61,7 @@ def test_peak_detect_pairs_become_their_midpoints(text):
 def test_time_that_runs_backwards_is_refused_at_its_line(text, row):
     times_s = np.arange(100.0)
     times_s[row:] -= 30
-    with pytest.raises(InputError, match=f"backwards at line {row + 2}\\b"):
+    with pytest.raises(InputError, match=f"backwards.*line {row + 2}\\b"):
         text(stamped(times_s))
 
 

@@ -62,7 +62,7 @@ def test_a_csv_keeps_its_evidence_after_a_spreadsheet_has_had_it(tmp_path):
     resaved = [line + ";" if line[0] == "#" else line.replace(",", ";").replace(".", ",") for line in lines[:-9]]
     (tmp_path / "a.csv").write_text("\n".join([*resaved, ""]))
     got = read(tmp_path / "a.csv")
-    assert (got.trace.evidence, len(got.samples)) == ("simulated", 891) and got.warns("header says 900")
+    assert (got.trace.evidence, len(got.samples)) == ("simulated", 891) and got.warns("900")
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats import channels as names
+from powersig.formats import channels as naming
 from powersig.formats.channels import IMPOSSIBLE, Sieve, is_metered
 from powersig.formats.facts import Facts, Unit, count_warnings, gather_facts, settle_rate
 from powersig.formats.files import MAX_LANES, excerpt
@@ -96,16 +96,16 @@ def traces_from_arrays(
         signals = [array for array in signals if array.length > min(16, longest // 4)]
     facts = [gather_facts([*array.pairs, *shared]) for array in signals]
     channels = [
-        names.Channel(array.name, names.unit_in_name(array.leaf) or stated.unit or Unit())
+        naming.Channel(array.name, naming.unit_in_name(array.leaf) or stated.unit or Unit())
         for array, stated in zip(signals, facts, strict=True)
     ]
     # Tektronix calls every array `data`, and names the channel beside it.
     if len(channels) == 1 and options.channel != channels[0].name:
         channels = [replace(channels[0], name=dict(shared).get("waveformSource") or channels[0].name)]
-    chosen, remarks = names.choose_channels(path, channels, options.channel)
-    devices, titles, found = names.device_names(channels), tuple(channel.name for channel in channels), []
+    chosen, remarks = naming.choose_channels(path, channels, options.channel)
+    devices, titles, found = naming.device_names(channels), tuple(channel.name for channel in channels), []
     if alone:
-        chosen, remarks = chosen[:1], (*remarks, *names.left_out([devices[index] for index in chosen[1:]]))
+        chosen, remarks = chosen[:1], (*remarks, *naming.left_out([devices[index] for index in chosen[1:]]))
     for index in chosen:
         trace = _timed(path, signals[index], channels[index], facts[index], axes, options).noting(*remarks)
         # Only oscilloscopes name their interval so, and PicoScope stores no unit that would show it.
@@ -119,7 +119,7 @@ def traces_from_arrays(
 
 
 def _timed(
-    path: Path, signal: Array, channel: names.Channel, stated: Facts, axes: Sequence[Array], options: ReadOptions
+    path: Path, signal: Array, channel: naming.Channel, stated: Facts, axes: Sequence[Array], options: ReadOptions
 ) -> Trace:
     """Give a signal its rate and date. Its `offset_s` is the first sample's time on the file's own clock."""
     if stated.time_unit and stated.time_unit.symbol == "Hz":
@@ -132,7 +132,7 @@ def _timed(
     axis = min(fitting, key=lambda axis: axis.name.rpartition("/")[0] != group, default=None)
     stamps, scale = axis.head() if axis else np.empty(0), 1.0
     if axis:
-        time_unit = names.unit_in_name(axis.leaf) or gather_facts(axis.pairs).unit or stated.time_unit
+        time_unit = naming.unit_in_name(axis.leaf) or gather_facts(axis.pairs).unit or stated.time_unit
         scale = axis.scale * (time_unit.scale if time_unit else epoch_scale(float(stamps[0])) or 1.0)
     head = scaled(signal.head()) if is_metered(channel, options, stated.rate_hz, as_floats(stamps, scale)) else None
 
@@ -165,7 +165,7 @@ def _timed(
 
 def _is_axis(array: Array) -> bool:
     if array.lane is None and array.leaf.lower() != "x":
-        return names.is_time(array.leaf)
+        return naming.is_time(array.leaf)
     if array.lane:
         return False
     head = array.head()
@@ -180,13 +180,13 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Se
     """Recognise row numbers and GPU numbers, which are not signals."""
     if sum(other.length == array.length for other in vectors) < 2:
         return False
-    if (array.lane == 0 or (array.lane is None and names.is_counter(array.leaf))) and _counts_rows(array.head()):
+    if (array.lane == 0 or (array.lane is None and naming.is_counter(array.leaf))) and _counts_rows(array.head()):
         return True
-    if not (axes or names.is_device(array.leaf)):
+    if not (axes or naming.is_device(array.leaf)):
         return False
     head, clocks = array.head(), (axis.head() for axis in axes if axis.length == array.length)
-    is_number = head.dtype.kind != "f" or set(head.tolist()) <= names.GPU_NUMBERS
-    if not ((names.is_device(array.leaf) and is_number) or names.takes_turns(head, clocks)):
+    is_number = head.dtype.kind != "f" or set(head.tolist()) <= naming.GPU_NUMBERS
+    if not ((naming.is_device(array.leaf) and is_number) or naming.takes_turns(head, clocks)):
         return False
     if any((values != head[0]).any() for values in array.read(0)):
         cause = f"mixes the samples of several devices, as its array {excerpt(array.name)!r} shows"

@@ -26,8 +26,7 @@ from powersig.formats import files
 from powersig.formats.binary import reads
 from powersig.formats.binary.arrays import Array, stored_arrays, traces_from_arrays
 from powersig.formats.channels import Channel, choose_channels
-from powersig.formats.description import DESCRIPTION_MEMBER, FORMAT, Description, described_trace
-from powersig.formats.document import checked, load_json
+from powersig.formats.description import DESCRIPTION_MEMBER, FORMAT, Description, checked, described_trace, load_json
 from powersig.formats.facts import count_warnings
 from powersig.formats.files import check_expansion, damaged, excerpt, first_bytes, library_reading, reading
 from powersig.formats.streams import Stored

@@ -21,8 +21,7 @@ import numpy as np
 
 from powersig.errors import InputError
 from powersig.formats.binary import reads
-from powersig.formats.description import About
-from powersig.formats.document import checked, load_json
+from powersig.formats.description import About, checked, load_json
 from powersig.formats.files import atomic_write, damaged, reading
 from powersig.formats.streams import BLOCK_SAMPLES
 from powersig.formats.timebase import gap_s

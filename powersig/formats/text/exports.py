@@ -14,7 +14,7 @@ from typing import NoReturn
 import msgspec
 
 from powersig.errors import InputError
-from powersig.formats.document import checked, load_json
+from powersig.formats.description import checked, load_json
 from powersig.formats.files import MAX_METADATA_BYTES
 from powersig.formats.text.structure import deep_lines, top_lines
 

@@ -17,25 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats.channels import (
-    HOST_WORDS,
-    KEY_NAMES,
-    Channel,
-    averaging_warnings,
-    choose_channels,
-    find_channel,
-    gpu_label,
-    is_counter,
-    is_power,
-    is_time,
-    left_out,
-    locate,
-    rivals,
-    takes_turns,
-    unit_in_name,
-    uuid_in,
-    without_labels,
-)
+from powersig.formats import channels as naming
+from powersig.formats.channels import Channel, choose_channels, gpu_label, is_counter, is_time, locate, unit_in_name
 from powersig.formats.facts import Facts, Unit, simplify
 from powersig.formats.files import MAX_LANES, excerpt, listing
 from powersig.formats.text.cells import StampClock, is_date, parse_number
@@ -80,8 +63,8 @@ class KeyColumns:
         label = label if re.match("card|nvidia", label) else gpu_label(label)
         part = found.get("slice") or "".join(re.findall(r'GPU_I_ID[=:] ?"?(\d+)', series))
         # With no GPU, any label may be what tells two supplies apart.
-        quantity = without_labels(series) if label or gpu else series
-        return RowKey(found.get("host") or host, label or gpu, quantity, uuid_in(series), part)
+        quantity = naming.without_labels(series) if label or gpu else series
+        return RowKey(found.get("host") or host, label or gpu, quantity, naming.uuid_in(series), part)
 
 
 def find_period(times_s: NDArray[np.float64], watts: NDArray[np.float64], *, is_polled: bool) -> int:
@@ -225,7 +208,7 @@ def plan_layout(
     channels = [_channel(group, values, facts) for group in groups]
     # `--channel` names a column, some rows, or both: `power.draw of GPU 1`.
     name, wanted = options.channel, None
-    if name is not None and find_channel(channels, name) is None:
+    if name is not None and naming.find_channel(channels, name) is None:
         name, _, wanted = name.rpartition(" of ")
     others = [column.name for column in columns if column.name and column not in values]
     chosen = choose_channels(path, channels, name or None, others=others)[0]
@@ -239,12 +222,12 @@ def plan_layout(
         warnings += (f"rows come in bursts of {period}, so they are read as that many GPUs in turn",) * bool(period)
     if wanted is not None and keys == KeyColumns():
         choose_channels(path, channels, options.channel)
-    devices = sorted({first, *rivals(channels, first)})
+    devices = sorted({first, *naming.rivals(channels, first)})
     if "gpu" in keys.roles or keys.period:
         # The row names the GPU, so a column that is as likely is only another quantity of it.
         warnings += (f"has several likely channels; reading {excerpt(channels[first].name)}",) * (len(chosen) > 1)
         twins = [groups[n][0].index + 1 for n in chosen if n != first and channels[n].name == channels[first].name]
-        warnings += left_out([f"column {number}" for number in twins])
+        warnings += naming.left_out([f"column {number}" for number in twins])
         devices = [first]
     read, signals = list[tuple[int, Unit]](), []
     for index in devices:
@@ -256,7 +239,10 @@ def plan_layout(
         spacing = _spacing(groups[index]) if clocks and keys == KeyColumns() and len(columns) > 2 else 0
         signals.append(Signal(channels[index], places, spacing))
     time = time if clocks or not keys.columns else None
-    titles, warnings = tuple(channel.name for channel in channels), averaging_warnings(channels[first]) + warnings
+    titles, warnings = (
+        tuple(channel.name for channel in channels),
+        naming.averaging_warnings(channels[first]) + warnings,
+    )
     return Layout(tuple(read), tuple(signals), titles, time, keys, wanted, warnings)
 
 
@@ -264,8 +250,8 @@ def _grouped(columns: Sequence[_Column]) -> list[list[_Column]]:
     """Put together the columns of one GPU and quantity, of which Prometheus gives one for each MIG slice and pod."""
     groups = defaultdict(list)
     for column in columns:
-        place, stem = locate(column.name), without_labels(column.name)
-        identity = (place, stem, uuid_in(column.name), stem != column.name or tuple(column.cells))
+        place, stem = locate(column.name), naming.without_labels(column.name)
+        identity = (place, stem, naming.uuid_in(column.name), stem != column.name or tuple(column.cells))
         groups[identity if place[1] else column].append(column)
     return list(groups.values())
 
@@ -336,7 +322,7 @@ def _roles(columns: Sequence[_Column], clocks: Sequence[_Column], wanted: str) -
     """Find the columns that say whose a row is, each with its role in `KeyColumns`, or with none if it is spare."""
     numbers = [column for column in columns if column.kind == "N" and column not in clocks]
     is_smi = any("powerdraw" in simplify(column.name) for column in columns)
-    found: dict[str, list[_Column]] = {role: [] for role in KEY_NAMES}
+    found: dict[str, list[_Column]] = {role: [] for role in naming.KEY_NAMES}
     for column in columns:
         is_reading = numbers == [column] or (column.kind == "N" and (column.unit or "%" in column.name))
         role = "" if column in clocks or is_reading else _role(column, numbers)
@@ -351,7 +337,7 @@ def _roles(columns: Sequence[_Column], clocks: Sequence[_Column], wanted: str) -
 
     def merit(column: _Column) -> tuple[int, bool]:
         """Of an index and a UUID, the index is read unless it tells fewer GPUs apart. A name beats an address."""
-        is_plain = gpu_label(column.cells[0]).startswith("GPU ") or simplify(column.name) in HOST_WORDS[:-1]
+        is_plain = gpu_label(column.cells[0]).startswith("GPU ") or simplify(column.name) in naming.HOST_WORDS[:-1]
         return len({*zip(column.cells, *hosts, strict=True)}), is_plain
 
     roles = {column: "alias" * (wanted in column.cells) for columns in found.values() for column in columns}
@@ -360,7 +346,7 @@ def _roles(columns: Sequence[_Column], clocks: Sequence[_Column], wanted: str) -
 
 def _role(column: _Column, numbers: Sequence[_Column]) -> str:
     name, is_text = simplify(column.name), column.kind == "T"
-    role = next((role for role, names in KEY_NAMES.items() if names.fullmatch(name)), "")
+    role = next((role for role, names in naming.KEY_NAMES.items() if names.fullmatch(name)), "")
     if role and (is_text or role != "series"):
         return role
     if is_text and re.fullmatch(r"GPU \d+", gpu_label(column.cells[0])):
@@ -393,7 +379,7 @@ def _holds_indices(column: _Column, clocks: Sequence[_Column], is_smi: bool, wan
 
 def _numbers_polls(column: _Column, numbers: Sequence[_Column], clocks: Sequence[_Column]) -> bool:
     is_spare = column in numbers and len(numbers) > 1 and not column.unit
-    return is_spare and takes_turns(column.series, (clock.series for clock in clocks))
+    return is_spare and naming.takes_turns(column.series, (clock.series for clock in clocks))
 
 
 def _takes_turns(column: _Column, columns: Sequence[_Column]) -> bool:
@@ -431,7 +417,7 @@ def _time_column(
         epoch = datetime(1970, 1, 1) if epoch_scale(first * scale) == 1 else None
         return TimeColumn(clock.index, scale, epoch=epoch, zone="UTC"), ()
     # A scope's "Time" may well start in this range. A meter's would not also creep.
-    is_meter = is_time(clock.name) and is_power(Channel(signal.name, signal.unit or Unit()))
+    is_meter = is_time(clock.name) and naming.is_power(Channel(signal.name, signal.unit or Unit()))
     is_dated = is_meter or simplify(clock.name) in ("timestamp", "date", "datetime")
     if is_dated and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and 0 < max(clock.numbers) - first < 0.15:
         time = TimeColumn(clock.index, 86_400.0, epoch=datetime(1899, 12, 30), zone=options.timezone)

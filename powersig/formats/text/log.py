@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats import channels
+from powersig.formats import channels as naming
 from powersig.formats.channels import Channel, Sieve, best_channels, choose_channels, gpu_label, is_power, locate
 from powersig.formats.description import described_trace, find_description
 from powersig.formats.facts import count_warnings, gather_facts, settle_rate, simplify, with_options
@@ -185,13 +185,13 @@ class TextLog:
         is_keyed = "series" in self._layout.keys.roles
         absent = [name for name in others if name not in map(names.get, chosen) and (name in best or not is_keyed)]
         remarks += [*series.impossible.warnings(), *series.collector.notes]
-        remarks += () if is_all else channels.left_out(absent, opened=len(chosen))
+        remarks += () if is_all else naming.left_out(absent, opened=len(chosen))
         stated = (self._own.samples if self._own else self._facts.samples) if is_whole else None
         return [*remarks, *count_warnings(stated=stated, found=series.count)]
 
     def _names(self) -> dict[LogSeries, str]:
         every = list(self._series.values())
-        return dict(zip(every, channels.device_names([series.channel for series in every]), strict=True))
+        return dict(zip(every, naming.device_names([series.channel for series in every]), strict=True))
 
     def _timeline(self, series: LogSeries) -> Timebase:
         stated_hz, longest = self._facts.rate_hz, max(self.chosen(), key=lambda each: each.collector.count)
@@ -264,7 +264,7 @@ class TextLog:
             raise InputError(self._path, f"names more than {MAX_DEVICES:,} GPUs", "Check its index column")
         layout, signal = self._layout, self._layout.signals[number]
         column, (host, gpu) = signal.channel, locate(signal.channel.name)
-        unit = column.unit if column.unit.symbol else channels.unit_in_name(key.quantity) or column.unit
+        unit = column.unit if column.unit.symbol else naming.unit_in_name(key.quantity) or column.unit
         name = key.quantity if key.quantity and not is_power(column) else f"{key.quantity} {column.name}".strip()
         channel = Channel(name, unit, place=(key.host or host, gpu_label(key.label) or gpu))
         aliases = [cell for cell, role in zip(cells, layout.keys.roles, strict=True) if role in ("alias", "series")]
@@ -275,7 +275,7 @@ class TextLog:
         collector = Collector(self._path, is_timed=bool(time), is_clock=bool(time and (time.epoch or not time.scale)))
         is_read = is_wanted and signal.places.stop > 0
         self._series[key, number] = LogSeries(
-            key, signal, channel, is_read, collector, FaultTally(channels.IMPOSSIBLE), first_s
+            key, signal, channel, is_read, collector, FaultTally(naming.IMPOSSIBLE), first_s
         )
         return self._series[key, number]
 
@@ -288,7 +288,7 @@ class TextLog:
         if not -no_value < samples.min() <= samples.max() < no_value:
             samples[(np.abs(samples) >= no_value) & np.isfinite(samples)] = np.nan
         is_new = not series.valid and not self._own
-        if is_new and channels.is_metered(series.channel, self._options, self._facts.rate_hz, batch.times_s):
+        if is_new and naming.is_metered(series.channel, self._options, self._facts.rate_hz, batch.times_s):
             series.sieve = Sieve(series.channel, samples[:SAMPLE_ROWS])
         valid, wrong = series.sieve.sift(samples) if series.sieve else (samples, [])
         if wrong:

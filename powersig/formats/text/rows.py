@@ -265,21 +265,14 @@ def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Row
     names, mark = [str(index) for index in range(len(grid.kinds))], "," if grid.marks == "," else "."
     # Numbers are read as text only if they have a unit after them, or words among them.
     is_plain = all("".join(grid.rows[0][index : index + 1])[-1:].isdigit() for index in units)
+    reading = csv.ReadOptions(column_names=names, use_threads=False, block_size=len(chunk) + 1)
+    parsing = csv.ParseOptions(delimiter=separator, ignore_empty_lines=False)
+    converting = csv.ConvertOptions(null_values=[], decimal_point=mark, check_utf8=False)
     for kind in [pa.float64()] * is_plain + [pa.string()]:
         types = {str(index): kind for index in units} | {str(index): pa.string() for index in {*texts} - {None}}
+        converting.column_types, converting.include_columns = types, list(types)
         with suppress(ValueError):
-            table = csv.read_csv(
-                pa.py_buffer(chunk),
-                csv.ReadOptions(column_names=names, use_threads=False, block_size=len(chunk) + 1),
-                csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-                csv.ConvertOptions(
-                    column_types=types,
-                    null_values=[],
-                    decimal_point=mark,
-                    check_utf8=False,
-                    include_columns=list(types),
-                ),
-            )
+            table = csv.read_csv(pa.py_buffer(chunk), reading, parsing, converting, pa.system_memory_pool())
             columns = {int(name): table[name].chunk(0) for name in types}
             return _rows(parser, columns, units, lines) if len(table) == len(lines) else None
     return None
@@ -294,9 +287,8 @@ def _tabbed(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> tuple[
     headers = {" ".join(cells).encode() for cells in parser.header.known}
     is_kept = [line not in headers for line in split]
     text = np.frombuffer(bytearray(b"\n".join([*compress(split, is_kept), b""])), np.uint8)
-    ends = np.frombuffer(
-        ("\t".join(" " * (len(cell.split()) - 1) for cell in parser.grid.rows[0]) + "\n").encode(), "u1"
-    )
+    blanks = "\t".join(" " * (len(cell.split()) - 1) for cell in parser.grid.rows[0]) + "\n"
+    ends = np.frombuffer(blanks.encode(), np.uint8)
     places = np.flatnonzero(text <= _SPACE)
     if len(places) != sum(is_kept) * len(ends) or (text[places[len(ends) - 1 :: len(ends)]] != ends[-1]).any():
         return b"", lines
@@ -305,12 +297,9 @@ def _tabbed(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> tuple[
 
 
 def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], lines: NDArray[np.int64]) -> Rows | None:
-    from pyarrow import compute
-
     layout, time = parser.layout, parser.layout.time
     numbers = {index: _numbers(parser, columns[index], unit) for index, unit in units.items()}
-    codes = np.zeros(len(lines), np.int64)
-    keys: list[tuple[str, ...]] = [()]
+    codes, keys = np.zeros(len(lines), np.int64), list[tuple[str, ...]]([()])
     if cells := [_distinct(columns[index]) for index in layout.keys.columns]:
         codes, keys = cells[0][0], [(name,) for name in cells[0][1]]
         for own, names in cells[1:]:
@@ -321,37 +310,31 @@ def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], li
         return None
     times_s = numbers[time.index] if time and time.scale else np.zeros(len(lines))
     if time and not time.scale:
-        stamps = columns[time.index]
-        if time.date_index is not None:
-            stamps = compute.binary_join_element_wise(columns[time.date_index], stamps, " ")
-        widths = np.from_dlpack(compute.binary_length(stamps))
-        if widths.min() < widths.max():
-            # Go and Python leave out the zeros at the end of a fraction.
-            stamps = compute.replace_substring_regex(stamps, r"(\d:\d\d:\d\d)[.,:]?(\d*)", r"\1.\2" + "0" * 9)
-            stamps = compute.replace_substring_regex(stamps, r"(:\d\d\.\d{9})\d*", r"\1")
-            widths = np.from_dlpack(compute.binary_length(stamps))
-        if not 0 < widths.min() == widths.max() < 80:
-            return None
-        times_s = parser.clock.seconds_of(
-            np.frombuffer(stamps.buffers()[2], np.uint8, widths.sum()).reshape(-1, widths[0])
-        )
-    return Rows(_samples(parser, numbers), times_s, lines, codes, named) if np.isfinite(times_s).all() else None
+        times_s = _seconds(parser.clock, [columns[each] for each in (time.date_index, time.index) if each is not None])
+    read = [numbers[index] for index, _ in layout.columns]
+    samples = np.stack(read).T if read[1:] else np.require(read[0], np.float64, "W")[:, None]
+    return Rows(samples, times_s, lines, codes, named) if np.isfinite(times_s).all() else None
 
 
-def _samples(parser: RowParser, numbers: dict[int, Doubles]) -> Doubles:
-    columns = [numbers[index] for index, _ in parser.layout.columns]
-    return np.stack(columns).T if columns[1:] else np.require(columns[0], np.float64, "W")[:, None]
+def _seconds(clock: StampClock, parts: Sequence[Any]) -> Doubles:
+    """Read stamps, whose dates may be in a column of their own. NaN unless they can be brought to one width."""
+    stamps = _compute("binary_join_element_wise", *parts, " ") if parts[1:] else parts[0]
+    if np.ptp(widths := np.from_dlpack(_compute("binary_length", stamps))):
+        # Go and Python leave out the zeros at the end of a fraction.
+        stamps = _compute("replace_substring_regex", stamps, r"(\d:\d\d:\d\d)[.,:]?(\d*)", r"\1.\2" + "0" * 9)
+        stamps = _compute("replace_substring_regex", stamps, r"(:\d\d\.\d{9})\d*", r"\1")
+        widths = np.from_dlpack(_compute("binary_length", stamps))
+    if not 0 < widths.min() == widths.max() < 80:
+        return np.full(len(widths), np.nan)
+    return clock.seconds_of(np.frombuffer(stamps.buffers()[2], np.uint8, widths.sum()).reshape(-1, widths[0]))
 
 
 def _numbers(parser: RowParser, column: Any, unit: Unit) -> NDArray[np.float64]:
     """Raises ValueError for a cell that is neither a number nor a word for a missing one."""
-    import pyarrow as pa
-    from pyarrow import compute
-
-    if column.type == pa.string() and unit.scale == 1 and parser.grid.marks != ",":
+    if column.type == "string" and unit.scale == 1 and parser.grid.marks != ",":
         with suppress(ValueError):
-            column = compute.ascii_trim(column, " " + unit.symbol * (len(unit.symbol) == 1)).cast(pa.float64())
-    if column.type == pa.float64():
+            column = _compute("cast", _compute("ascii_trim", column, " " + unit.symbol * (len(unit.symbol) == 1)), "f8")
+    if column.type == "float64":
         with np.errstate(over="ignore"):
             numbers = np.asarray(np.from_dlpack(column), np.float64)
             return numbers if unit.scale == 1 else numbers * unit.scale
@@ -364,5 +347,12 @@ def _numbers(parser: RowParser, column: Any, unit: Unit) -> NDArray[np.float64]:
 
 def _distinct(column: Any) -> tuple[NDArray[Any], list[str]]:
     """Give each row's place among a column's distinct cells, and those."""
-    encoded = column.dictionary_encode()
+    encoded = _compute("dictionary_encode", column)
     return np.from_dlpack(encoded.indices), [cell.strip().strip('"') for cell in encoded.dictionary.to_pylist()]
+
+
+def _compute(function: str, *arguments: Any) -> Any:
+    """Call one of Arrow's kernels. They take long to import, and Arrow's own allocator holds on to 20 MB more."""
+    from pyarrow import compute, system_memory_pool
+
+    return getattr(compute, function)(*arguments, memory_pool=system_memory_pool())

@@ -21,7 +21,8 @@ _NOT_TEXT = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f\ue000-\uf8ff]")
 _NOISE = re.compile("\x1b\\[[0-9;]{0,20}[mK]|\ufeff|\x1a+\\Z")
 # Left to choose among all code pages, charset-normalizer takes the µ of "Zeit (µs)" for Chinese.
 # Latin-1 is among these because it fits any bytes.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252", "latin_1"]
+_NARROW = ["utf_8", "cp1252", "latin_1"]
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 # A lone é or µ is Western. Three such bytes in a row could be of any script, and so could what looks like UTF-8.
 _WORD = re.compile(rb"[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]")
 _FIRST_WORD = re.compile(rb"[\x80-\xff]{2}[\0-\x7f]{4}")
@@ -94,8 +95,8 @@ def _encoding(piece: bytes) -> str:
     from charset_normalizer import from_bytes
 
     # A piece may end within a letter, and a stray byte further on must not count against UTF-8.
-    sample = piece[: word.end() // 4 * 4] if (word := _FIRST_WORD.search(piece)) else piece
-    encodings = _ENCODINGS + ["cp1251"] * bool(_WORD.search(piece))
+    sample = piece[: word.end() // 4 * 4] if (word := _FIRST_WORD.search(piece)) else piece + bytes(-len(piece) % 4)
+    encodings = _NARROW + _WIDE * (b"\0" in piece[:4096]) + ["cp1251"] * bool(_WORD.search(piece))
     matches = from_bytes(sample, cp_isolation=encodings, threshold=100, preemptive_behaviour=False)
     # They are ranked as prose, which puts UTF-8 with ∞ or a minus sign in it behind a code page.
     best = min(matches, key=lambda match: match.encoding != "utf_8" or not match.multi_byte_usage)

@@ -20,15 +20,7 @@ from typing import Any
 from powersig.errors import InputError
 from powersig.formats.binary import HEAD_BYTES, binary_format
 from powersig.formats.facts import parse_unit
-from powersig.formats.files import (
-    MAX_COLUMNS,
-    MAX_TABLE_BYTES,
-    csv_target,
-    excerpt,
-    first_bytes,
-    listing,
-    reading,
-)
+from powersig.formats.files import MAX_COLUMNS, MAX_TABLE_BYTES, csv_target, excerpt, first_bytes, listing, reading
 from powersig.formats.text.cells import (
     SEPARATORS,
     AmbiguousNumberError,
