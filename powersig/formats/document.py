@@ -13,7 +13,7 @@ from msgspec import DecodeError, Raw, ValidationError
 from msgspec.json import decode
 
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write, first_bytes
+from powersig.formats.files import atomic_write, first_bytes
 
 MAX_BYTES = 64 << 20
 
@@ -30,10 +30,9 @@ def _digest(body: dict[str, Any]) -> str:
 def _in_order(text: bytes, without: tuple[str, ...] = ()) -> bytes:
     """JSON with its keys sorted and its numbers spelt as they are, which is `canonical` for an untouched file."""
     if text.startswith(b"{"):
-        members = sorted(
-            (key, bytes(raw)) for key, raw in decode(text, type=dict[str, Raw]).items() if key not in without
-        )
-        return b"{%s}" % b",".join(canonical(key) + b":" + _in_order(raw) for key, raw in members)
+        members = decode(text, type=dict[str, Raw])
+        keys = sorted(members.keys() - without)
+        return b"{%s}" % b",".join(canonical(key) + b":" + _in_order(bytes(members[key])) for key in keys)
     if text.startswith(b"[") and b"{" in text:
         return b"[%s]" % b",".join(_in_order(bytes(raw)) for raw in decode(text, type=list[Raw]))
     return text
