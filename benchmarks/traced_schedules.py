@@ -16,14 +16,12 @@ from scipy.stats import spearmanr
 from transformers import AutoConfig
 
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.programs import library
-from powersig.simulation.programs.program import Role
-from powersig.simulation.programs.timing import Stack, Timer
-from powersig.simulation.programs.tracer import Subject, floats, integers, trace
-from powersig.simulation.programs.zoo import sizes
-from powersig.simulation.programs.zoo.handwritten import textbook_lm
-from powersig.simulation.schedule import Phase
-from powersig.simulation.timeline_files import read_events
+from powersig.simulation.hardware.timing import Role, SoftwareStack, Timer
+from powersig.simulation.kernels import Phase
+from powersig.simulation.timelines.files import read_events
+from powersig.simulation.tracing.subjects import Subject, build, floats, integers, labelled, subject_of, trace
+from powersig.simulation.world.zoo import StackSizes
+from powersig.simulation.world.zoo_plain import textbook_lm
 
 # One kernel for each product, convolution or fused attention. A Winograd convolution has transforms around it too.
 PRODUCT = re.compile(r"gemm|gemv|dot_kernel|scudnn|dgrad_engine|wgrad_alg|cutlass|Cijk_|ck16tensor_operation|flash_fwd")
@@ -48,19 +46,19 @@ class Case:
 
 
 def classifier(kind, **options):
-    return lambda: library.subject_of(AutoConfig.for_model(kind, num_labels=1000, **options), None)
+    return lambda: subject_of(AutoConfig.for_model(kind, num_labels=1000, **options), None)
 
 
 def qwen():
     options = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 16}
-    subject = library.subject_of(AutoConfig.for_model("qwen2", num_hidden_layers=24, **options), 2048)
+    subject = subject_of(AutoConfig.for_model("qwen2", num_hidden_layers=24, **options), 2048)
     # The timeline has no head.
     return replace(subject, infer=lambda batch: subject.module.model(integers(batch, 2048)), decode=None)
 
 
 def timesformer():
-    model = library.build("AutoModelForVideoClassification", AutoConfig.for_model("timesformer"))
-    return library.labelled(model, 1, lambda batch: {"pixel_values": floats(batch, 128, 3, 224, 224)}, ())
+    model = build("AutoModelForVideoClassification", AutoConfig.for_model("timesformer"))
+    return labelled(model, 1, lambda batch: {"pixel_values": floats(batch, 128, 3, 224, 224)}, ())
 
 
 def owlv2():
@@ -71,7 +69,7 @@ def owlv2():
         text_config={"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12},
         projection_dim=768,
     )
-    model = library.build("AutoModelForZeroShotObjectDetection", config, eager=True)
+    model = build("AutoModelForZeroShotObjectDetection", config, eager=True)
 
     def run(batch):
         return model(input_ids=integers(2 * batch, 16), pixel_values=floats(batch, 3, 1008, 1008))
@@ -85,7 +83,7 @@ CASES = {
     "train-param-resnet-2080ti": Case(resnet18, 128, RTX_2080_TI, (range(138), range(138, 328))),
     "train-tracelens-resnet18-mi300x": Case(resnet18, 512, MI300X, (range(209), range(209, 473))),
     "train-cs336-xu-fp32-a100": Case(
-        lambda: textbook_lm(sizes.Stack(12, 1280, 20), 5120, 10000, 256), 4, A100, (range(742), range(742, 2105))
+        lambda: textbook_lm(StackSizes(12, 1280, 20), 5120, 10000, 256), 4, A100, (range(742), range(742, 2105))
     ),
     # It begins after a tiny product for the rotary angles, which today's transformers computes elementwise.
     "infer-qwen1.5-0.5b-prefill-h100": Case(qwen, 4, H100, (range(516, 1707),)),
@@ -109,7 +107,9 @@ def compare(path, case):
     parts = (program.forward, program.backward) if len(passes) == 2 else (program.inference,)
     tflops, bandwidth, width = case.gpu
     gpu = replace(load_catalog().gpu("h200"), matrix_tflops=tflops, bandwidth_tb_s=bandwidth)
-    traced = [Timer(gpu, Stack(width=width)).kernels(part, case.batch, Phase.FORWARD).duration_s for part in parts]
+    traced = [
+        Timer(gpu, SoftwareStack(width=width)).kernels(part, case.batch, Phase.FORWARD).duration_s for part in parts
+    ]
     traced_s = np.concatenate(traced)
     products = np.concatenate([part.role for part in parts]) <= Role.ATTENTION
 

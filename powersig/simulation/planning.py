@@ -1,24 +1,31 @@
-"""Turn what a user asks to simulate into work for a GPU: a built-in job, their own model or a timeline."""
+"""Turn what a user asks to simulate into work for a GPU: a job, on a built-in model or their own, or a timeline."""
 
 import math
 import os
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from powersig.errors import InputError
-from powersig.simulation.catalog import Catalog
-from powersig.simulation.disguise import Disguise, parse_disguise
-from powersig.simulation.evasions import Evasion
-from powersig.simulation.jobs import WORKLOADS, Job, Scheduler
-from powersig.simulation.language_model import MODEL_WORKLOADS, TRAINING_WORKLOADS
-from powersig.simulation.own_model import require_memory, trace_own
-from powersig.simulation.programs.loops import PROGRAM_WORKLOADS, program_scheduler
-from powersig.simulation.replay import replay_of
-from powersig.simulation.specs import Gpu
-from powersig.simulation.timeline_files import read_events
+import numpy as np
 
+from powersig.errors import InputError
+from powersig.simulation.catalog import Catalog, Gpu, ModelShape
+from powersig.simulation.evasions.disguise import Disguise, parse_disguise
+from powersig.simulation.evasions.harness import THOROUGH, Cost, Effort, cost_of, disguised_steps, turns
+from powersig.simulation.evasions.interface import Evasion
+from powersig.simulation.hardware.timing import scheduler_of
+from powersig.simulation.jobs.loops import MODEL_WORKLOADS, NON_AI_WORKLOADS, BenchmarkLoop, non_ai_steps
+from powersig.simulation.jobs.steps import TRAINING_WORKLOADS, Setup
+from powersig.simulation.jobs.traced import Program
+from powersig.simulation.kernels import Phase, Scheduler
+from powersig.simulation.timelines.files import read_events
+from powersig.simulation.timelines.replay import replay_of
+from powersig.simulation.tracing.models import trace_own
+
+WORKLOADS = (*MODEL_WORKLOADS, *NON_AI_WORKLOADS)
 DEFAULT_SECONDS = 5.0
 DEFAULT_FAMILY = "llama8b"
+_TRACED_WORKLOADS = ("prefill", "decode", "full", "accum", "lora")
 _LONGEST_WHOLE_S = 3600.0
 _TOKENS = (1, 1 << 24)
 _RANGES = {
@@ -33,7 +40,82 @@ _TRAFFIC = ("--request-rate", "--prompt-tokens", "--answer-tokens")
 
 
 @dataclass(frozen=True)
-class Work:
+class Job:
+    """A workload. A model's has a `shape`, which may be a traced program, and a non-AI one has a `loop`.
+
+    Training may wear a `disguise`, and so may inference, as a control. The GPU idles for `pause_s` before every step of
+    a model. `serving` alone takes `request_rate_hz`, and the mean lengths `prompt_tokens` and `answer_tokens`.
+    """
+
+    workload: str
+    family: str
+    shape: ModelShape | Program | None = None
+    batch: int | None = None
+    sequence: int = 512
+    loop: BenchmarkLoop = field(default_factory=BenchmarkLoop)
+    disguise: Disguise | None = None
+    pause_s: float = 0.0
+    request_rate_hz: float | None = None
+    prompt_tokens: int | None = None
+    answer_tokens: int | None = None
+
+    @property
+    def label(self) -> str:
+        return MODEL_WORKLOADS[self.workload].label if self.shape else "non-ai"
+
+    @property
+    def sequences(self) -> int:
+        """The batch that is used."""
+        return self.batch or (MODEL_WORKLOADS[self.workload].slots or self.shape.batch if self.shape else 0)
+
+    def scheduler(self, gpu: Gpu) -> Scheduler:
+        """Check that the job can run on a GPU, and return the first stage."""
+        if self.shape is None:
+            return scheduler_of(lambda rng: non_ai_steps(self.workload, gpu, self.loop), gpu)
+        if self.disguise is None:
+            return scheduler_of(partial(MODEL_WORKLOADS[self.workload].steps, self._setup(gpu)), gpu)
+        return scheduler_of(partial(disguised_steps, self._setup(gpu), self.workload, self.disguise), gpu)
+
+    def board(self, gpu: Gpu) -> Gpu:
+        """The GPU as the job sets it up."""
+        return gpu if self.disguise is None else self.disguise.capped(gpu)
+
+    def cost(self, gpu: Gpu, effort: Effort = THOROUGH) -> Cost | None:
+        """What the disguise costs, if this is training that has one."""
+        if self.disguise is None or self.label != "training":
+            return None
+        return cost_of(self._setup(gpu), self.workload, self.disguise, effort)
+
+    def throughput_kept(self, gpu: Gpu) -> float | None:
+        """The share of the honest run's training tokens per second that is left under the disguise, if it has one."""
+        return cost.throughput_kept if (cost := self.cost(gpu)) else None
+
+    def exposure(self, gpu: Gpu, longest_s: float) -> tuple[float, float]:
+        """About how much of a turn is no decoy and no pause, and the most seconds in it without a backward kernel.
+
+        Both are of the disguise's first turn, which may last up to `longest_s`.
+        """
+        assert self.disguise is not None
+        turn = next(turns(self._setup(gpu), self.workload, self.disguise, np.random.default_rng(0), longest_s))
+        kernels = turn.kernels
+        ends_s = np.cumsum(np.maximum(kernels.duration_s, kernels.host_s))
+        backward_s = ends_s[kernels.phase == Phase.BACKWARD]
+        hidden_s = np.diff(backward_s, append=backward_s[0] + ends_s[-1]).max() if len(backward_s) else math.inf
+        return float(kernels.duration_s[kernels.phase != Phase.DECOY].sum() / ends_s[-1]), float(hidden_s)
+
+    def _setup(self, gpu: Gpu) -> Setup:
+        assert self.shape is not None
+        sequence = self.shape.tokens if isinstance(self.shape, Program) else self.sequence
+        traffic = (self.request_rate_hz, self.prompt_tokens, self.answer_tokens)
+        setup = Setup(self.family, self.shape, gpu, self.sequences, sequence, self.pause_s, *traffic)
+        setup.require_memory(self.workload)
+        if self.workload == "decode":
+            setup.token()  # a traced model may have none, and that is to be said now
+        return setup
+
+
+@dataclass(frozen=True)
+class PlannedWork:
     """What is to run, on the GPU as it sets it up, and for how long if the caller does not say."""
 
     workload: str
@@ -72,7 +154,7 @@ def plan_work(
     model: object,
     evasion: str | os.PathLike[str] | Evasion | Disguise | None,
     seconds: float | None,
-) -> Work:
+) -> PlannedWork:
     """`name` is a workload or a timeline's file. Whatever it would ignore is refused."""
     if name not in WORKLOADS and not os.path.lexists(name):
         raise InputError(
@@ -81,43 +163,40 @@ def plan_work(
     given = {option: value for option, value in zip(_RANGES, astuple(sizes), strict=True) if value is not None}
     _check_options(name, given, family)
     if model is not None:
-        _check_own_model(name, family, evasion)
-        return _traced(model, name, gpu, sizes.batch, sizes.sequence, sizes.pause_s or 0.0)
+        _check_own_model(name, family)
     disguise = None if evasion is None else parse_disguise(evasion)
     if disguise is not None and name not in MODEL_WORKLOADS:
         raise InputError("--evasion", f"does not apply to {name}", f"Disguise {', '.join(MODEL_WORKLOADS)}")
     if name not in MODEL_WORKLOADS:
-        return _built_in(Job(name, name), gpu) if name in WORKLOADS else _replayed(name, gpu, seconds)
+        return _planned(Job(name, name), name, gpu) if name in WORKLOADS else _replayed(name, gpu, seconds)
     # Inference under a disguise is a control, and stays inference whatever training the disguise is for.
-    needed = disguise.workload if disguise is not None and name in TRAINING_WORKLOADS else None
-    family, workload = family or DEFAULT_FAMILY, needed or name
-    if family not in catalog.models and os.path.lexists(family):
-        raise InputError("--family", f"{family} is a path, and no family's name", "Give a config with --model")
+    needed = disguise and disguise.workload
+    workload = needed if needed and name in TRAINING_WORKLOADS else name
     numbers = {field: value for field, value in vars(sizes).items() if value is not None}
-    work = _built_in(Job(workload, family, catalog.model(family), disguise=disguise, **numbers), gpu)
+    if model is None:
+        family = family or DEFAULT_FAMILY
+        if family not in catalog.models and os.path.lexists(family):
+            raise InputError("--family", f"{family} is a path, and no family's name", "Give a config with --model")
+        job, title = Job(workload, family, catalog.model(family), disguise=disguise, **numbers), family
+    else:
+        program = trace_own(model, sequence=sizes.sequence, lora="lora" in (workload, needed))
+        if workload in TRAINING_WORKLOADS and not len(program.trained):
+            raise InputError(program.name, "has no parameter to train", "Let some require gradients")
+        job, title = Job(workload, program.family, program, disguise=disguise, **numbers), f"traced {program.name}"
+    work = _planned(job, f"{title} {workload}", gpu)
     swapped = f"{evasion} is a disguise for {workload}, which is simulated in place of {name}"
     return work if workload == name else replace(work, warnings=(swapped,))
 
 
-def _built_in(job: Job, gpu: Gpu) -> Work:
-    title = f"{job.family} {job.workload}" if job.shape else job.workload
+def _planned(job: Job, title: str, gpu: Gpu) -> PlannedWork:
     title += f" under {job.disguise}" if job.disguise and job.disguise.moves else ""
-    scheduler, evasion = job.scheduler(gpu), None if job.disguise is None else str(job.disguise)
-    work, cost = (
-        Work(job.workload, scheduler, job.board(gpu), title, job.label, job.family, None, evasion),
-        job.cost(gpu),
-    )
+    evasion = None if job.disguise is None else str(job.disguise)
+    work = PlannedWork(job.workload, job.scheduler(gpu), job.board(gpu), title, job.label, job.family, None, evasion)
+    cost = job.cost(gpu)
     return replace(work, throughput_kept=cost.throughput_kept, learning=cost.learning) if cost else work
 
 
-def _traced(model: object, workload: str, gpu: Gpu, batch: int | None, sequence: int | None, pause_s: float) -> Work:
-    own, label = trace_own(model, sequence=sequence, lora=workload == "lora"), PROGRAM_WORKLOADS[workload]
-    require_memory(own.program, workload, gpu, trains=label == "training")
-    scheduler = program_scheduler(own.program, workload, gpu, batch=batch or own.batch, pause_s=pause_s)
-    return Work(workload, scheduler, gpu, f"traced {own.program.name} {workload}", label, own.program.family)
-
-
-def _replayed(path: str, gpu: Gpu, seconds: float | None) -> Work:
+def _replayed(path: str, gpu: Gpu, seconds: float | None) -> PlannedWork:
     events = read_events(path)
     span_s = float(events.end_s.max())
     if seconds is None:
@@ -131,16 +210,14 @@ def _replayed(path: str, gpu: Gpu, seconds: float | None) -> Work:
         rest = f", leaving out {replay.left_out:,} of its events" if replay.left_out else ""
         warnings += (f"{path}: spans {span_s:.3g} s, so {what} looped{rest}; real work is less regular",)
     title = Path(path).name + (", looped" if steps else "")
-    return Work(path, replay.scheduler, gpu, title, seconds=seconds, steps=steps, warnings=warnings)
+    return PlannedWork(path, replay.scheduler, gpu, title, seconds=seconds, steps=steps, warnings=warnings)
 
 
-def _check_own_model(workload: str, family: str | None, evasion: object) -> None:
-    if workload not in PROGRAM_WORKLOADS:
-        raise InputError("--model", f"does not apply to {workload}", f"Simulate {', '.join(PROGRAM_WORKLOADS)}")
+def _check_own_model(workload: str, family: str | None) -> None:
+    if workload not in _TRACED_WORKLOADS:
+        raise InputError("--model", f"does not apply to {workload}", f"Simulate {', '.join(_TRACED_WORKLOADS)}")
     if family is not None:
         raise InputError("--family", "and --model both name the model", "Leave out one of them")
-    if evasion is not None:
-        raise InputError("--evasion", "does not apply to --model", "Describe the model's shape in a --catalog")
 
 
 def _check_options(workload: str, numbers: dict[str, float], family: str | None) -> None:

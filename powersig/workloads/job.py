@@ -1,17 +1,22 @@
-"""What is to be run, and what a disguise makes of its training step. Nothing here needs PyTorch."""
+"""What is to be run, and what comes of it. Nothing here needs PyTorch."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
+
+from powersig.simulation.evasions.builtin import EVASIONS
+from powersig.simulation.evasions.disguise import make_move
+from powersig.simulation.jobs.steps import TRAINING_WORKLOADS, StepPlan
 
 TINY = "tiny"
 INFERENCE = ("prefill", "decode")
-PASSES = {"full": 1, "lora": 1, "accum": 4}
+PASSES = {name: TRAINING_WORKLOADS[name] for name in ("full", "lora", "accum")}
 OPTIMIZERS = ("foreach", "fused", "paged")
 
 
 @dataclass(frozen=True)
-class Job:
+class RealJob:
     """A workload. `moves` are evasions with their settings, the innermost first.
 
     `memory_gb` stands in for the GPU's free memory, against which the job is checked before its model is loaded.
@@ -34,100 +39,91 @@ class Job:
     def trains(self) -> bool:
         return self.workload in PASSES
 
-
-@dataclass(frozen=True)
-class Plan:
-    """A step is all the work of one update: `passes` batches, each of `batch` sequences of `sequence` tokens.
-
-    A batch goes forward in `forward_parts`, and then backward in `backward_parts`. `checkpoint_layers` at a time run
-    forward again first. With `interleaved_layers`, a forward pass and the backward pass before it take turns by so many
-    layers. `padding` is the share by which decoys bring a forward pass up to a backward pass.
-    """
-
-    batch: float
-    sequence: float
-    passes: int
-    optimizer: str
-    forward_parts: int = 1
-    backward_parts: int = 1
-    checkpoint_layers: int = 0
-    interleaved_layers: int = 0
-    padding: float = 0.0
-    defers_weights: bool = False
-    updates_in_backward: bool = False
-    spreads_update: bool = False
-    updates_on_host: bool = False
-    overlaps_host: bool = False
-    rollouts: bool = False
-    forward_only: bool = False
+    @cached_property
+    def plan(self) -> StepPlan:
+        """The step that the job and its evasions ask for together."""
+        plan = StepPlan(passes=PASSES.get(self.workload, 1), checkpoint_layers=int(self.checkpoint))
+        for name, settings in self.moves:
+            plan = make_move(EVASIONS[name], settings).plan.within(plan)
+        return plan
 
     @property
     def sequences(self) -> int:
-        return max(round(self.batch), 1)
+        return max(round(self.batch * self.plan.batch), 1)
 
     @property
     def length(self) -> int:
-        return max(round(self.sequence), 2)
+        return max(round((self.plan.sequence or self.sequence) * self.plan.length), 2)
+
+    @property
+    def optimizer_used(self) -> str:
+        return "fused" if self.plan.fused_update and self.optimizer == "foreach" else self.optimizer
 
     @property
     def is_late(self) -> bool:
         """Whether each update is applied only after the next step's gradients were taken."""
-        return (self.spreads_update or self.overlaps_host) and not self.forward_only
+        return self.plan.lagged and not self.plan.forward_only
 
     @property
     def is_cut_unevenly(self) -> bool:
-        return min(self.forward_parts, self.sequences) != min(self.backward_parts, self.sequences)
+        return min(self.plan.forward_parts, self.sequences) != min(self.plan.backward_parts, self.sequences)
 
 
-def _cut(plan: Plan, forward: int, backward: int) -> Plan:
-    return replace(plan, forward_parts=plan.forward_parts * forward, backward_parts=plan.backward_parts * backward)
-
-
-def _spread_update(plan: Plan, *, fused: int) -> Plan:
-    optimizer = "fused" if fused and plan.optimizer == "foreach" else plan.optimizer
-    return replace(plan, spreads_update=True, optimizer=optimizer)
-
-
-# The evasions that change the step itself, under the simulator's names and parameters. As there, multiples multiply.
-RESHAPINGS: dict[str, Callable[..., Plan]] = {
-    "step_size": lambda plan, *, batch, length: replace(
-        plan, batch=plan.batch * batch, sequence=plan.sequence * length
-    ),
-    "rare_update": lambda plan, *, passes: replace(plan, passes=plan.passes * passes),
-    "split_passes": lambda plan, *, forward, backward, pause: _cut(plan, forward, backward),
-    "checkpoint": lambda plan, *, layers: replace(plan, checkpoint_layers=max(plan.checkpoint_layers, layers)),
-    "cpu_optimizer": lambda plan, *, overlap: replace(plan, updates_on_host=True, overlaps_host=bool(overlap)),
-    "rollouts": lambda plan, *, tokens, batch: replace(plan, batch=plan.batch * batch, sequence=tokens, rollouts=True),
-    "forward_only": lambda plan: replace(plan, forward_only=True),
-    "defer_weights": lambda plan: replace(plan, defers_weights=True),
-    "interleave": lambda plan, *, layers: replace(plan, interleaved_layers=layers),
-    "pipeline": lambda plan, *, stages, microbatches, fill: _cut(plan, microbatches, microbatches),
-    "pad_forward": lambda plan, *, share: replace(plan, padding=max(plan.padding, share)),
-    "spread_update": _spread_update,
-    "fused_opt": lambda plan: replace(plan, updates_in_backward=True),
-}
-
-
-def plan_of(job: Job) -> Plan:
-    """The step that the job's evasions ask for together."""
-    passes, layers = PASSES.get(job.workload, 1), int(job.checkpoint)
-    plan = Plan(job.batch, job.sequence, passes, job.optimizer, checkpoint_layers=layers)
-    for name, settings in job.moves:
-        plan = RESHAPINGS[name](plan, **settings) if name in RESHAPINGS else plan
-    return plan
-
-
-def learning_of(job: Job) -> tuple[str, ...]:
+def learning_of(job: RealJob) -> tuple[str, ...]:
     """How the training that is done differs from the job's without its evasions. Nothing else changes the weights."""
-    plan, honest = plan_of(job), plan_of(replace(job, moves=()))
+    honest = replace(job, moves=())
+    sequences, usual = (each.sequences * each.plan.passes for each in (job, honest))
     changes = {
-        f"{plan.sequences * plan.passes} sequences to an update, not {honest.sequences * honest.passes}": (
-            plan.sequences * plan.passes != honest.sequences * honest.passes
-        ),
-        f"sequences of {plan.length} tokens, not {honest.length}": plan.length != honest.length,
+        f"{sequences} sequences to an update, not {usual}": sequences != usual,
+        f"sequences of {job.length} tokens, not {honest.length}": job.length != honest.length,
         "sequences of another length in each step": any(name == "vary_work" for name, _ in job.moves),
-        "gradients are applied a step late": plan.is_late,
-        "it trains on its own samples": plan.rollouts,
-        "no backward pass, so far less is learnt from a token": plan.forward_only,
+        **job.plan.learning(is_late=job.is_late),
     }
     return tuple(text for text, holds in changes.items() if holds)
+
+
+@dataclass(frozen=True)
+class MemoryNeed:
+    """In GB of a GPU. `peak_gb` is less than their sum, since activations are gone when the update runs."""
+
+    parameters: int
+    weights_gb: float
+    gradients_gb: float
+    optimizer_gb: float
+    activations_gb: float
+    peak_gb: float
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A step, or all that an evasion wraps round one. Times count from the end of the warm-up."""
+
+    start_s: float
+    seconds: float
+    tokens: int
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class WorkloadRun:
+    """Measured after the warm-up. `tokens_per_s` counts what was trained on or served, and no decoy.
+
+    `evasion` is what did run, and `not_run` says why any other part of it did not. `learning` says how it changes what
+    is learnt. `memory` is the estimate that was made beforehand. `network` is the PyTorch model.
+    """
+
+    workload: str
+    evasion: str | None
+    model: str | None
+    device: str
+    turns: int = 0
+    seconds: float = 0.0
+    median_turn_s: float | None = None
+    tokens_per_s: float | None = None
+    first_loss: float | None = None
+    last_loss: float | None = None
+    not_run: tuple[str, ...] = ()
+    log: tuple[Turn, ...] = field(default=(), repr=False)
+    network: Any = field(default=None, repr=False, compare=False)
+    learning: tuple[str, ...] = ()
+    memory: MemoryNeed | None = None

@@ -1,18 +1,92 @@
-"""Where the update runs: after the passes, within the last one, all through the next step, or on the host."""
+"""AdamW, and where it runs: after the passes, within the last one, all through the next step, or on the host."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from powersig.workloads.job import Plan
-from powersig.workloads.optimizer import AdamW, Piece
+import torch
+from torch.optim.adamw import adamw
 
+from powersig.workloads.job import RealJob
+
+_DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.01}
+_WHOLE = slice(0, None)
 Listener = Callable[[float, float], None]
 """Hears the share of something that was done before and after a piece of it."""
-
 _ALIGNMENT = 256  # values; a fused kernel is slower on a piece that starts elsewhere
+
+
+class WeightSlice(NamedTuple):
+    """A `part` of the flattened `weights` and their `gradient`. The state is kept under `owner`.
+
+    An owner's pieces have to come in order, since the one that starts at 0 begins its next step.
+    """
+
+    owner: Any
+    weights: Any
+    gradient: Any
+    part: slice = _WHOLE
+
+
+class AdamW:
+    """PyTorch's kernels and defaults, on any slices of the weights at a time.
+
+    `foreach` is PyTorch's default on a GPU, and needs room for a copy of all that it updates. `fused` does not.
+    `paged` is fused too, and keeps its state in the host's memory, from where it fetches one tensor's at a time.
+    """
+
+    def __init__(self, kind: str, learning_rate: float) -> None:
+        self._kind, self._learning_rate = kind, learning_rate
+        self._moments: dict[Any, Any] = {}
+        self._steps = Counter[Any]()
+
+    def apply(self, pieces: Sequence[WeightSlice]) -> None:
+        for each in pieces:
+            self._steps[each.owner] += each.part.start == 0
+            if each.owner not in self._moments:
+                self._moments[each.owner] = self._new_moments(each.weights)
+        kept = [[moment[each.part] for moment in self._moments[each.owner]] for each in pieces]
+        if self._kind != "paged":
+            self._step(pieces, kept)
+            return
+        for each, moments in zip(pieces, kept, strict=True):
+            fetched = [moment.to(each.weights.device, non_blocking=True, copy=True) for moment in moments]
+            self._step([each], [fetched])
+            for moment, new in zip(moments, fetched, strict=True):
+                moment.copy_(new, non_blocking=True)
+
+    def _new_moments(self, weights: Any) -> list[Any]:
+        is_paged = self._kind == "paged" and weights.is_cuda
+        where: dict[str, Any] = {"pin_memory": True} if is_paged else {"device": weights.device}
+        return [torch.zeros(weights.numel(), dtype=weights.dtype, **where) for _ in range(2)]
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def _step(self, pieces: Sequence[WeightSlice], moments: Sequence[Sequence[Any]]) -> None:
+        if not pieces:
+            return
+        is_fused = self._kind != "foreach"
+        # A fused kernel reads the step's number on the device. `full` puts it there without waiting.
+        where = pieces[0].weights.device if is_fused else "cpu"
+        numbers = [self._steps[each.owner] - 1.0 for each in pieces]
+        is_shared = len(set(numbers)) == 1
+        adamw(
+            [each.weights.view(-1)[each.part] for each in pieces],
+            [each.gradient.reshape(-1)[each.part] for each in pieces],
+            [first for first, _ in moments],
+            [second for _, second in moments],
+            [],
+            list(
+                torch.full((len(pieces),), numbers[0], device=where) if is_shared else torch.tensor(numbers).to(where)
+            ),
+            foreach=not is_fused,
+            fused=is_fused,
+            lr=self._learning_rate,
+            amsgrad=False,
+            maximize=False,
+            **_DEFAULTS,
+        )
 
 
 class Update:
@@ -34,7 +108,7 @@ class Update:
 
     def take(self, *some: Any) -> None:
         """Update parameters whose gradients are complete. The step does not need them again."""
-        self._optimizer.apply([Piece(each, each.data, each.grad) for each in some])
+        self._optimizer.apply([WeightSlice(each, each.data, each.grad) for each in some])
         for each in some:
             each.grad = None
         self._count(sum(each.numel() for each in some))
@@ -80,7 +154,7 @@ class SpreadUpdate(Update):
             owner, gradient = self._owed[0]
             part = slice(self._place, min(self._place - (-room // _ALIGNMENT) * _ALIGNMENT, owner.numel()))
             self._next[owner].view(-1)[part].copy_(owner.data.view(-1)[part])
-            pieces.append(Piece(owner, self._next[owner], gradient, part))
+            pieces.append(WeightSlice(owner, self._next[owner], gradient, part))
             values, self._place = values + part.stop - part.start, part.stop % owner.numel()
             if not self._place:
                 self._changed.append(self._owed.popleft()[0])
@@ -111,7 +185,7 @@ class HostUpdate(Update):
     def end_step(self) -> None:
         self.finish()
         gradients = self._detached_gradients()
-        pieces = [Piece(each, self._weights[each], self._gradients[each].copy_(own)) for each, own in gradients]
+        pieces = [WeightSlice(each, self._weights[each], self._gradients[each].copy_(own)) for each, own in gradients]
         self._running = self._thread.submit(self._optimizer.apply, pieces)
         if not self._is_late:
             self.finish()
@@ -129,7 +203,7 @@ def _on_host(parameter: Any) -> Any:
     return parameter.data.cpu().pin_memory() if parameter.is_cuda else parameter.data.to("cpu", copy=True)
 
 
-def update_for(plan: Plan, parameters: Sequence[Any], learning_rate: float) -> Update:
-    if plan.updates_on_host:
-        return HostUpdate(parameters, AdamW("fused", learning_rate), is_late=plan.is_late)
-    return (SpreadUpdate if plan.spreads_update else Update)(parameters, AdamW(plan.optimizer, learning_rate))
+def update_for(job: RealJob, parameters: Sequence[Any], learning_rate: float) -> Update:
+    if job.plan.cpu_optimizer:
+        return HostUpdate(parameters, AdamW("fused", learning_rate), is_late=job.is_late)
+    return (SpreadUpdate if job.plan.spreads_update else Update)(parameters, AdamW(job.optimizer_used, learning_rate))

@@ -21,10 +21,10 @@ from powersig.errors import InputError
 from powersig.formats.atomic import atomic_write
 from powersig.formats.faults import excerpt
 from powersig.formats.locks import lock
-from powersig.workloads.job import Job
+from powersig.workloads.job import RealJob
 
 POLL_S = 0.02
-COMMAND = (sys.executable, "-m", "powersig.workloads.worker_main")
+COMMAND = (sys.executable, "-m", "powersig.workloads.run")
 
 
 class WorkloadError(InputError):
@@ -62,7 +62,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._folder, self._number, self._name = Path(), 0, ""
 
-    def begin(self, name: str, job: Job, timeout_s: float, *, timeline: Path | None = None) -> dict[str, Any]:
+    def begin(self, name: str, job: RealJob, timeout_s: float, *, timeline: Path | None = None) -> dict[str, Any]:
         """Start a job, and return its `device` and that GPU's `uuid` once it is warm. It then runs until `end`."""
         if self._process is None:
             self._start()

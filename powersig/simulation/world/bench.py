@@ -1,17 +1,21 @@
-"""A GPU and a probe at random. Neither draw knows what will run."""
+"""A GPU, a probe and a host at random. No draw here knows the label of what will run."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import cycle, islice
+from typing import TypeVar
 
 import numpy as np
-from scipy import signal
 
 from powersig.dsp.coupling import COIL_CORNER_HZ
-from powersig.simulation.recursive import ROW, RecursiveFilter
-from powersig.simulation.specs import Gpu
-from powersig.simulation.world.draws import between
+from powersig.simulation.catalog import Gpu
+from powersig.simulation.hardware.supply import streamed_filter
+from powersig.simulation.kernels import Kernels, Kind, Phase, Step
 from powersig.trace import Block, Floats, Trace
 
+T = TypeVar("T")
 # Each is drawn from this many times less to this many times more than on the fitted H200.
 _BLURS = {
     "supply_hz": 1.6,
@@ -35,6 +39,17 @@ _BLURS = {
 }
 _HARMONICS = np.arange(1, 10)
 _HUM_RATE_HZ = 20_000
+_VARIANTS = 6  # different steps that a loop takes its own from
+
+
+def between(rng: np.random.Generator, low: float, high: float) -> float:
+    """A number whose logarithm is uniform, so that every order of magnitude is as likely."""
+    return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+
+def one_of(rng: np.random.Generator, weights: Mapping[T, float]) -> T:
+    shares = np.array(list(weights.values()), float)
+    return list(weights)[rng.choice(len(shares), p=shares / shares.sum())]
 
 
 def draw_gpu(h200: Gpu, rng: np.random.Generator, *, any_speed: bool = True) -> Gpu:
@@ -55,10 +70,7 @@ def draw_gpu(h200: Gpu, rng: np.random.Generator, *, any_speed: bool = True) -> 
 
 @dataclass(frozen=True)
 class Probe:
-    """A coil that passes `corner_hz` to `bandwidth_hz`, and picks up mains harmonics of these amplitudes.
-
-    The bandwidth must not be exactly a quarter of the rate, where the filter would lose a pole.
-    """
+    """A coil that passes `corner_hz` to `bandwidth_hz`, and picks up mains harmonics of these amplitudes."""
 
     corner_hz: float
     bandwidth_hz: float
@@ -67,6 +79,8 @@ class Probe:
 
     def listen(self, current: Trace) -> Trace:
         """Its recording of a current, which a clamp took at the simulator's own rate."""
+        from scipy import signal
+
         rate_hz = current.rate_hz
         high = signal.butter(1, self.corner_hz, "highpass", fs=rate_hz)
         low = signal.butter(1, self.bandwidth_hz, fs=rate_hz)
@@ -75,12 +89,9 @@ class Probe:
         def read(start_s: float) -> Iterator[Block]:
             band = None
             for block in current.read(start_s):
-                count = len(block.samples)
-                band = band or RecursiveFilter(above, below, level=float(block.samples[:1000].mean()))
-                samples = band(np.pad(block.samples, (0, -count % ROW), "edge"))[:count]
-                yield Block(
-                    samples + self._hum(block.start_s, count, rate_hz) if self.hum_a else samples, block.start_s
-                )
+                band = band or streamed_filter(above, below, level=float(block.samples[:1000].mean()))
+                hum = self._hum(block.start_s, len(block.samples), rate_hz) if self.hum_a else 0
+                yield Block(band(block.samples) + hum, block.start_s)
 
         return replace(current, read=read, coupling="ac")
 
@@ -97,3 +108,74 @@ def draw_probe(rng: np.random.Generator) -> Probe:
     lines = rng.standard_normal((len(_HARMONICS), 2)) @ [1, 1j] / _HARMONICS ** rng.uniform(0.5, 2)
     hum_a = tuple((lines * between(rng, 0.01, 1.0)).tolist()) if rng.random() < 0.25 else ()
     return Probe(corner_hz, between(rng, 8e3, 90e3), rng.choice([50, 60]) + rng.uniform(-0.1, 0.1), hum_a)
+
+
+@dataclass(frozen=True)
+class Host:
+    """Before each step it pauses for `pause_s` times a log-normal factor of spread `pause_scatter`.
+
+    A share `stalls` of the pauses lasts `stall_s` longer, as when a loader runs dry. Then it copies data for `copy_s`,
+    and after the step it runs `chores` small kernels. A step's size scatters by `size_scatter`, the host's pace within
+    it by `pace_scatter`, and `syncs` times in each it waits for the GPU, and then for `sync_s` more, as for another GPU
+    or for Python. With a `cycle`, so many steps recur exactly, as when a few batches are used over and over.
+    """
+
+    pause_s: float
+    pause_scatter: float
+    stalls: float
+    stall_s: float
+    copy_s: float
+    chores: int
+    size_scatter: float
+    pace_scatter: float
+    syncs: int
+    sync_s: float
+    cycle: int
+
+    def steps(self, work: Callable[[float], Kernels], rng: np.random.Generator) -> Iterator[Step]:
+        """Run a loop, in which `work(size)` makes a step of `size` times the usual."""
+        steps = self._steps(work, rng)
+        return cycle(islice(steps, self.cycle)) if self.cycle else steps
+
+    def _steps(self, work: Callable[[float], Kernels], rng: np.random.Generator) -> Iterator[Step]:
+        sized, places = cache(work), rng.random(self.syncs)
+
+        @cache
+        def variant(number: int) -> Kernels:
+            kernels = self._around(sized(float(np.exp(self.size_scatter * rng.standard_normal()))), rng)
+            count = len(kernels.kind)
+            # Python's pace varies from one launch to the next, and drifts over hundreds of them.
+            drift = np.interp(np.arange(count), np.linspace(0, count, 6), rng.standard_normal(6))
+            pace = np.exp(self.pace_scatter * (rng.standard_normal(count) + drift / 2))
+            paced = replace(kernels, host_s=kernels.host_s * pace)
+            return paced.delayed(self.sync_s * rng.exponential(size=self.syncs), (places * count).astype(np.intp))
+
+        while True:
+            pause_s = self.pause_s * np.exp(self.pause_scatter * rng.standard_normal())
+            pause_s += self.stall_s * rng.uniform(0.5, 1.5) * (rng.random() < self.stalls)
+            yield Step(variant(int(rng.integers(_VARIANTS))).delayed(pause_s))
+
+    def _around(self, kernels: Kernels, rng: np.random.Generator) -> Kernels:
+        count, launch_s = 1 + self.chores, max(float(np.median(kernels.host_s)), 5e-6)
+        kind, duration_s = np.full(count, Kind.MEMORY, np.int8), np.full(count, 3e-6)
+        kind[0], duration_s[0] = Kind.TRANSFER, self.copy_s
+        extra = Kernels.of(kind, Phase.OTHER, duration_s, launch_s, rng.random(count) < 0.2)
+        return Kernels.join([extra.part(slice(1)), kernels, extra.part(slice(1, None))])
+
+
+def draw_host(step_s: float, rng: np.random.Generator) -> Host:
+    """It knows only how long a step takes, so the share of pauses says nothing of the label."""
+    loading_s = min(step_s * between(rng, 0.02, 4), 1.0)
+    return Host(
+        pause_s=one_of(rng, {between(rng, 2e-5, 1e-3): 4, loading_s: 4, between(rng, 1e-3, 0.6): 2}),
+        pause_scatter=one_of(rng, {0.0: 3, between(rng, 0.02, 0.3): 4, rng.uniform(0.3, 1): 2}),
+        stalls=one_of(rng, {0.0: 4, between(rng, 0.02, 0.3): 1}),
+        stall_s=between(rng, 0.005, 2),
+        copy_s=min(step_s * between(rng, 1e-3, 0.4), 0.2),
+        chores=one_of(rng, {0: 1, round(between(rng, 2, 300)): 1}),
+        size_scatter=one_of(rng, {0.0: 4, between(rng, 0.05, 0.8): 0.6}),
+        pace_scatter=between(rng, 0.03, 0.7),
+        syncs=one_of(rng, {0: 3, round(between(rng, 1, 20)): 1.3}),
+        sync_s=min(step_s * between(rng, 1e-3, 0.2), 0.05),
+        cycle=one_of(rng, {0: 5, round(between(rng, 1, 8)): 1}),
+    )

@@ -1,0 +1,193 @@
+"""What an evasion is, and what the simulator gives it to work with."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from powersig.simulation.jobs.loops import MODEL_WORKLOADS
+from powersig.simulation.jobs.steps import HONEST, MAX_KERNELS, EndlessTurnError, Setup, StepPlan, Tasks
+from powersig.simulation.kernels import Kernels, Phase, Step
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A setting of an evasion.
+
+    Parameters
+    ----------
+    default : float
+        The setting is a whole number if this is an `int`.
+    low, high : float
+        The range that a user may give, and that `attack` searches.
+
+    Examples
+    --------
+    >>> Parameter(default=8, low=1, high=64).whole
+    True
+    """
+
+    default: float
+    low: float
+    high: float
+
+    @property
+    def whole(self) -> bool:
+        return isinstance(self.default, int)
+
+    def at(self, share: float) -> float:
+        """The setting that lies a share of the way through the range, to three digits so that text holds it."""
+        low, high = self._ends
+        value = self._unscaled(low + min(max(share, 0), 1) * (high - low))
+        return min(max(round(value) if self.whole else float(f"{value:.3g}"), self.low), self.high)
+
+    def share_of(self, value: float) -> float:
+        """The inverse of `at`."""
+        low, high = self._ends
+        return (self._scaled(value) - low) / (high - low) if high > low else 0.0
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        """Whole numbers at the ends get as wide a stretch as the others."""
+        return self._scaled(self.low - 0.49 * self.whole), self._scaled(self.high + 0.49 * self.whole)
+
+    def _scaled(self, value: float) -> float:
+        """A share goes by its log-odds, as 98% is far from 96%, and any other positive setting by its logarithm."""
+        if self.low <= 0:
+            return value
+        return math.log(value / (1 - value) if self.high < 1 else value)
+
+    def _unscaled(self, value: float) -> float:
+        if self.low <= 0:
+            return value
+        return 1 / (1 + math.exp(-value)) if self.high < 1 else math.exp(value)
+
+
+class Decoys:
+    """Inference by the model that is being trained, at its usual batch and length."""
+
+    def __init__(self, setup: Setup, rng: np.random.Generator, longest_s: float = math.inf) -> None:
+        self._setup, self._rng, self._longest_s = setup, rng, longest_s
+        self._passes: dict[bool, Kernels] = {}
+
+    def forward(self, *, adapters: bool = False) -> Kernels:
+        """One forward pass, as in honest prefill. With `adapters`, it runs through LoRA's adapters too."""
+        if adapters not in self._passes:
+            step = self._setup.step(self._setup.whole_sequences(lora=adapters).forward())
+            self._passes[adapters] = self.like(step.kernels)
+        return self._passes[adapters]
+
+    def decode(self) -> Kernels:
+        """One more token for each sequence, as in honest decode."""
+        return self._token
+
+    def serving(self, seconds: float) -> Kernels:
+        """The next steps of a server with continuous batching: at least one, and about so long."""
+        parts: list[Kernels] = []
+        while seconds > 0 or not parts:
+            parts.append(next(self._server).kernels)
+            if seconds > self._longest_s or len(parts) * len(parts[0].kind) > MAX_KERNELS:
+                raise EndlessTurnError
+            seconds -= parts[-1].seconds
+        return self.like(Kernels.join(parts))
+
+    @staticmethod
+    def like(kernels: Kernels) -> Kernels:
+        """Kernels that draw the same current as these, and do no useful work."""
+        phase = np.full(len(kernels.kind), Phase.DECOY, np.int8)
+        return replace(kernels, phase=phase, ticket=np.zeros_like(kernels.ticket))
+
+    @cached_property
+    def _token(self) -> Kernels:
+        return self.like(self._setup.step(self._setup.token()).kernels)
+
+    @cached_property
+    def _server(self) -> Iterator[Step]:
+        workload = MODEL_WORKLOADS["serving"]
+        return workload.steps(replace(self._setup, batch=workload.slots or self._setup.batch), self._rng)
+
+
+class Train(Protocol):
+    def __call__(self, scale: float = 1.0, plan: StepPlan = HONEST) -> Kernels: ...
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a transform works with: the training that it has to run, and the other work that it may add.
+
+    Parameters
+    ----------
+    train : callable
+        `train(scale, plan)` hands over the `Kernels` of the next step, on `scale` times the usual tokens. They come as
+        the evasions before this one left them, and may hold several steps. In a control they are inference.
+    decoys : Decoys
+        `forward()`, `decode()`, `serving(seconds)` and `like(kernels)` give kernels to add.
+    setup : Setup
+        The model's shape, its batch and its GPU.
+    rng : numpy.random.Generator
+        The only source of chance to use.
+    tasks : callable
+        `tasks(kernels)` gives their `Tasks`.
+
+    Examples
+    --------
+    >>> def one_decoy(stage):
+    ...     return Kernels.join([stage.train(), stage.decoys.forward()])
+    """
+
+    train: Train
+    decoys: Decoys
+    setup: Setup
+    rng: np.random.Generator
+    tasks: Callable[[Kernels], Tasks]
+
+
+def as_planned(stage: Stage, **settings: float) -> Kernels:
+    """The transform of an evasion that leaves the kernels of its step as they are."""
+    return stage.train()
+
+
+@dataclass(frozen=True)
+class Evasion:
+    """A way to disguise training. It reshapes the computation, and never a waveform or a feature.
+
+    Parameters
+    ----------
+    name : str
+    transform : callable, optional
+        `transform(stage, **settings)` returns the next `Kernels` to simulate, with all that it drew from `stage.train`.
+    parameters : mapping of str to Parameter, optional
+    workload : str, optional
+        The one kind of training that it is defined for.
+    cap_parameter : str, optional
+        A parameter that lowers the GPU's power cap to that many watts.
+    plan : callable, optional
+        `plan(**settings)` returns the `StepPlan` that it asks of every step, simulated or real.
+    in_torch : callable, optional
+        `in_torch(rig, train, **settings)` wraps real training in pauses and decoys. A built-in evasion runs in PyTorch
+        if it has this or a plan.
+    kind : str, optional
+        What it changes. `redteam` can hold each kind of the built-in ones out whole.
+    is_fixed : bool, optional
+        Whether every turn of a built-in one is the same, so that the harness need work out only one.
+
+    Examples
+    --------
+    >>> import powersig
+    >>> nap = Evasion("nap", lambda stage: stage.train().delayed(1.0))
+    >>> powersig.simulate("full", evasion=nap).throughput_kept < 0.5
+    True
+    """
+
+    name: str
+    transform: Callable[..., Kernels] = as_planned
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)
+    workload: str | None = None
+    cap_parameter: str | None = None
+    plan: Callable[..., StepPlan] | None = None
+    in_torch: Callable[..., Callable[[float], None]] | None = None
+    kind: str | None = None
+    is_fixed: bool = False

@@ -1,0 +1,1 @@
+"""Real kernel timelines: read them from a profiler's file, and replay them as a schedule."""
