@@ -87,7 +87,7 @@ class Kernels(_Columns):
     waits : ndarray of bool
         Whether the host first waits for the GPU, as it does to read a result, and at the start of every step.
     ticket : ndarray of int32, optional
-        Under a disguise, which of the harness's kernels this is a piece of.
+        Under a disguise, which of the harness's kernels this is a piece of. A transform has to keep it.
     fused : ndarray of bool, optional
         Whether it runs inside the kernel before it, with no launch and no gap, if that is of its kind.
 

@@ -30,24 +30,12 @@ from powersig.simulation.evasions.builtin import EVASIONS
 from powersig.workloads import models
 from powersig.workloads.inference import Inference, batches_for
 from powersig.workloads.job import TINY, MemoryNeed, RealJob, Turn, WorkloadRun, learning_of
-from powersig.workloads.models import (
-    checked_memory,
-    choose_device,
-    load_config,
-    name_of,
-    no_hub_kernels,
-    random_model,
-    trained_model,
-    twin_of,
-    uuid_of,
-    with_adapters,
-)
 from powersig.workloads.non_ai import KERNELS, Operands
 from powersig.workloads.training import TIMED_TURNS, Launcher, Rig, Trainer
 from powersig.workloads.worker import POLL_S, received, send
 
 _LAUNCHES = 10
-_TURNS = 3
+_PROFILED_TURNS = 3
 _MARK = "ProfilerStep#"
 _LEFT_OVER_BYTES = 1 << 30  # more than the libraries' own workspaces
 
@@ -85,20 +73,20 @@ def _kernel_work(job: RealJob, device: Any) -> ReadyWork:
 
 
 def _model_work(job: RealJob, name: str, device: Any) -> ReadyWork:
-    config, plan, is_lora = load_config(name), job.plan, job.workload == "lora"
-    need = checked_memory(job, config, models.free_gb(device))
+    config, plan, is_lora = models.load_config(name), job.plan, job.workload == "lora"
+    need = models.checked_memory(job, config, models.free_gb(device))
     torch.manual_seed(job.seed)
     is_random = job.from_config or name == TINY or name.endswith(".json")
-    model = (random_model if is_random else trained_model)(name, config, device).eval()
+    model = (models.random_model if is_random else models.trained_model)(name, config, device).eval()
     prompts = batches_for(model, device, job.batch, job.sequence, job.seed + 1)
     if not job.trains:
         inference = Inference(model, model, prompts)
         return ReadyWork(
             inference.forward if job.workload == "prefill" else inference.decode, device, model, None, need
         )
-    batches, bare = batches_for(model, device, job.sequences, job.length, job.seed), twin_of(model)
-    model = with_adapters(name, model) if is_lora else model
-    decoys = Inference(bare, twin_of(model) if is_lora else bare, prompts)
+    batches, bare = batches_for(model, device, job.sequences, job.length, job.seed), models.twin_of(model)
+    model = models.with_adapters(name, model) if is_lora else model
+    decoys = Inference(bare, models.twin_of(model) if is_lora else bare, prompts)
     trainer = Trainer(model, batches, job, 1e-3 if is_lora else 1e-4, decoys.sample if plan.rollouts else None)
     rig = Rig(trainer, decoys, np.random.default_rng(job.seed), partial(models.wait_for, device), plan.passes)
     train: Launcher = trainer.step
@@ -117,11 +105,11 @@ def _model_work(job: RealJob, name: str, device: Any) -> ReadyWork:
 def plan_job(job: RealJob) -> WorkloadRun:
     """Check a job against the memory that it states, or else the GPU's if there is one, and run nothing."""
     has_gpu = torch.cuda.is_available() and job.memory_gb is None
-    device, need = choose_device(job.device) if has_gpu else torch.device("meta"), None
+    device, need = models.choose_device(job.device) if has_gpu else torch.device("meta"), None
     if job.hf_model is not None:
-        with no_hub_kernels():
-            need = checked_memory(job, load_config(job.hf_model), models.free_gb(device))
-    return WorkloadRun(job.workload, None, job.hf_model, name_of(device), learning=learning_of(job), memory=need)
+        with models.no_hub_kernels():
+            need = models.checked_memory(job, models.load_config(job.hf_model), models.free_gb(device))
+    return WorkloadRun(job.workload, None, job.hf_model, models.name_of(device), learning=learning_of(job), memory=need)
 
 
 def run_job(
@@ -136,9 +124,9 @@ def run_job(
     timeline: str | os.PathLike[str] | None = None,
 ) -> WorkloadRun:
     """Warm up, tell `on_warm` the device, and go on until `seconds`, `turns` or a stop, but for `least_turns`."""
-    device = choose_device(job.device)
+    device = models.choose_device(job.device)
     try:
-        with no_hub_kernels(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with models.no_hub_kernels(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             work = set_up(job, device)
             _turns(work, job.warmup_s, math.inf, TIMED_TURNS if job.warmup_s and job.moves else 0, is_stopped)
             on_warm(device)
@@ -158,7 +146,7 @@ def run_job(
         workload=job.workload,
         evasion=None,
         model=job.hf_model,
-        device=name_of(device),
+        device=models.name_of(device),
         turns=len(done),
         seconds=total_s,
         median_turn_s=sorted(each.seconds for each in done)[len(done) // 2] if done else None,
@@ -193,7 +181,7 @@ def save_timeline(work: ReadyWork, path: str | os.PathLike[str]) -> None:
     is_gpu = work.device.type == "cuda"
     activities = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * is_gpu]
     with profiler.profile(activities=activities) as run:
-        for number in range(_TURNS):
+        for number in range(_PROFILED_TURNS):
             with profiler.record_function(f"{_MARK}{number}"):
                 work.turn()
     if is_gpu:
@@ -230,7 +218,7 @@ def serve(folder: Path) -> None:
                 time.sleep(POLL_S)
             device = None
             try:
-                device = choose_device(order["job"]["device"])
+                device = models.choose_device(order["job"]["device"])
                 measured = _run_order(folder, number, order, end_if_orphaned)
             except InputError as error:
                 send(folder, number, "done", error=error.args, has_device=device is not None)
@@ -247,7 +235,7 @@ def _run_order(folder: Path, number: int, order: dict[str, Any], end_if_orphaned
         return received(folder, number, "stop") is not None
 
     def on_warm(device: Any) -> None:
-        send(folder, number, "warm", device=name_of(device), uuid=uuid_of(device))
+        send(folder, number, "warm", device=models.name_of(device), uuid=models.uuid_of(device))
 
     limits: dict[str, Any] = {"seconds": math.inf, "turns": math.inf, "least_turns": 1}
     run = run_job(RealJob(**order["job"]), **limits, is_stopped=is_stopped, on_warm=on_warm, timeline=order["timeline"])

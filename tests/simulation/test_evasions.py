@@ -91,14 +91,14 @@ def update_first(stage):
 @pytest.mark.parametrize(
     ("transform", "complaint"),
     [
-        (lambda stage: stage.decoys.forward(), "drops the training"),
-        (without(Phase.OPTIMIZER), "drops, adds or reorders"),
-        (without(Phase.BACKWARD), "drops, adds or reorders"),
-        (lambda stage: [stage.train(1.0), stage.train(1.0)][1], "drops, adds or reorders"),
+        (lambda stage: stage.decoys.forward(), "no step"),
+        (without(Phase.OPTIMIZER), "reorders"),
+        (without(Phase.BACKWARD), "reorders"),
+        (lambda stage: [stage.train(1.0), stage.train(1.0)][1], "reorders"),
         (hurried, "shortens"),
-        (update_first, "updates weights"),
+        (update_first, "gradients"),
         (lambda stage: stage.train(1.0).duration_s.fill(0), "read-only"),
-        (lambda stage: 1.0, "did not return kernels"),
+        (lambda stage: 1.0, "cheat: .*return"),
     ],
 )
 def test_a_strategy_cannot_drop_or_hurry_the_training(transform, complaint):
@@ -135,8 +135,8 @@ def test_a_recipe_reads_back_and_never_names_code(tmp_path):
     path.write_text(text := disguise_text(disguise, {}))
     assert parse_disguise(path) == disguise
     for broken, complaint in [
-        (text.replace("power_cap", "os:system"), "unknown evasion"),
-        (text[:60], "not a whole"),
+        (text.replace("power_cap", "os:system"), "os:system"),
+        (text[:60], "whole"),
         (json.dumps(json.loads(text) | {"format_version": 99}), "Upgrade"),
     ]:
         path.write_text(broken)
@@ -147,10 +147,10 @@ def test_a_recipe_reads_back_and_never_names_code(tmp_path):
 @pytest.mark.parametrize(
     ("workload", "text", "complaint"),
     [
-        ("full", "hide", "no evasion called"),
-        ("full", "dilute:decoy=2", "no parameter"),
+        ("full", "hide", "'hide'"),
+        ("full", "dilute:decoy=2", "'decoy'"),
         ("full", "dilute:decoys=1.5", "whole number"),
-        ("sort", "dilute", "does not apply to sort"),
+        ("sort", "dilute", "--evasion"),
     ],
 )
 def test_a_bad_disguise_is_explained(run, tmp_path, workload, text, complaint):

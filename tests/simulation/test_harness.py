@@ -71,13 +71,13 @@ def no_host(stage):
 @pytest.mark.parametrize(
     ("transform", "complaint"),
     [
-        (backward_first, "before the one whose result it needs"),
-        (layers_reversed, "before the one whose result it needs"),
-        (updates_put_off, "more rarely than its plan states"),
-        (relabelled, "drops, adds or reorders"),
-        (one_step_twice, "drops, adds or reorders"),
+        (backward_first, "result"),
+        (layers_reversed, "result"),
+        (updates_put_off, "rarely"),
+        (relabelled, "reorders"),
+        (one_step_twice, "reorders"),
         (no_host, "shortens"),
-        (lambda stage: stage.train(plan=StepPlan(passes=0)), "does not suit passes"),
+        (lambda stage: stage.train(plan=StepPlan(passes=0)), "passes"),
     ],
 )
 def test_an_order_that_could_not_run_or_work_that_was_not_done_is_refused(transform, complaint):

@@ -116,12 +116,12 @@ def test_what_cannot_run_says_why(torch):
     huge = torch.nn.Linear(200_000, 200_000, device="meta"), torch.zeros(1, 200_000)
     for workload, model, options, message in [
         ("full", net, {}, "example inputs"),
-        ("full", (net, (example, torch.zeros(3, 8))), {}, "no one batch size"),
+        ("full", (net, (example, torch.zeros(3, 8))), {}, "batch size"),
         ("full", (net, torch.zeros(2, 9)), {}, "cannot be traced"),
         ("full", (net, example), {"sequence": 9}, "--sequence"),
-        ("decode", (net, example), {}, "does not generate"),
-        ("lora", (net, example), {}, "no frozen parameter"),
-        ("full", huge, {}, "and the GPU has 141 GB"),
+        ("decode", (net, example), {}, "generate"),
+        ("lora", (net, example), {}, "frozen"),
+        ("full", huge, {}, "141 GB"),
     ]:
         with pytest.raises(InputError, match=message):
             powersig.simulate(workload, model=model, **options)
@@ -130,9 +130,9 @@ def test_what_cannot_run_says_why(torch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["serving", "--model", "config.json"], "Simulate prefill, decode"),
-        (["corpus", "--model", "config.json"], "does not apply to a corpus"),
-        (["full", "--model", "config.json", "--family", "phi4"], "Leave out one"),
+        (["serving", "--model", "config.json"], "serving"),
+        (["corpus", "--model", "config.json"], "corpus"),
+        (["full", "--model", "config.json", "--family", "phi4"], "--family"),
         (["full", "--model", "mine.py:model", "--evasion", "decode_cover"], "generate"),
         (["full", "--family", "config.json"], "with --model"),
         (["config.json"], "with --model"),

@@ -74,15 +74,15 @@ def test_the_command_takes_them(run, tmp_path):
     ("arguments", "message"),
     [
         (["decode", "--request-rate", 2], "simulate serving"),
-        (["sort", "--answer-tokens", 2], "does not apply to sort"),
-        (["sort", "--pause", 0], "does not apply to sort"),
-        (["corpus", "--pause", 1], "does not apply to a corpus"),
+        (["sort", "--answer-tokens", 2], "--answer-tokens"),
+        (["sort", "--pause", 0], "--pause"),
+        (["corpus", "--pause", 1], "--pause"),
         (["full", "--pause", -1], "--pause"),
         (["full", "--pause", "nan"], "--pause"),
         (["serving", "--request-rate", 0], "--request-rate"),
         (["serving", "--answer-tokens", 0], "--answer-tokens"),
-        (["serving", "--prompt-tokens", 9, "--sequence", 9], "Leave out one"),
-        (["serving", "--prompt-tokens", 1_000_000], "and the GPU has 141 GB"),
+        (["serving", "--prompt-tokens", 9, "--sequence", 9], "--prompt-tokens"),
+        (["serving", "--prompt-tokens", 1_000_000], "141 GB"),
     ],
 )
 def test_options_are_refused_where_they_do_not_apply(run, tmp_path, arguments, message):

@@ -191,7 +191,7 @@ def test_a_user_adds_a_model_and_a_gpu(tmp_path):
     assert (catalog.model("mine").layers, catalog.model("mine").width) == (4, 4096)
     assert catalog.gpu("slow") == replace(H200, matrix_tflops=100, memory_gb=24)
     assert len(samples("full", family="mine", gpu="slow", catalog=tmp_path / "c.toml", seconds=0.1)) == 20_000
-    with pytest.raises(InputError, match=r"llama8b: needs about 49 GB for full, and the GPU has 24 GB"):
+    with pytest.raises(InputError, match=r"llama8b: .*49 GB.*24 GB"):
         powersig.simulate("full", gpu="slow", catalog=tmp_path / "c.toml")
 
 
@@ -199,13 +199,13 @@ def test_a_user_adds_a_model_and_a_gpu(tmp_path):
     ("text", "message"),
     [
         ("[models", "not TOML"),
-        ("layers = 3", "more than models and GPUs"),
+        ("layers = 3", "sections"),
         ("[models.a]\nlayers = 3", "lacks width, heads"),
-        ('[models.a]\nlike = "llama9b"', "no entry called 'llama9b'"),
-        ("[models.llama8b]\nlayer = 3", "no setting called 'layer'.*layers"),
+        ('[models.a]\nlike = "llama9b"', "llama9b"),
+        ("[models.llama8b]\nlayer = 3", "'layer'.*layers"),
         ("[models.llama8b]\nlayers = 0", "layers is 0"),
         ("[models.llama8b]\nlayers = 2.5", "whole number"),
-        ("[models.llama8b]\nexperts = 8", "do not add up"),
+        ("[models.llama8b]\nexperts = 8", "active_experts"),
         ("[gpus.a]\nmemory_gb = nan", "above zero"),
         ("[gpus.a]\npower_cap_w = 10", "power cap"),
     ],

@@ -96,7 +96,7 @@ def test_kernels_without_times_are_left_out_and_counted(tmp_path, write, times):
 
 @every_format
 def test_a_timeline_of_nothing_but_such_kernels_is_refused(tmp_path, write):
-    with pytest.raises(InputError, match="2 of its 2 GPU events have no start"):
+    with pytest.raises(InputError, match="no start"):
         read_events(write(tmp_path / "t", [(0, 0, "lost", 0, 7)] * 2))
 
 

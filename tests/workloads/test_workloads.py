@@ -54,9 +54,10 @@ def test_lora_changes_only_its_adapters():
 @pytest.mark.parametrize("name", EVASIONS)
 def test_both_executors_take_an_evasions_parameters(name):
     evasion, (move,) = EVASIONS[name], parse_disguise(name).moves
-    for function, others in ((evasion.transform, ["stage"]), (evasion.plan, []), (evasion.in_torch, ["rig", "train"])):
+    for function, others in ((evasion.transform, ["stage"]), (evasion.in_torch, ["rig", "train"])):
         if function is not None:
             inspect.signature(function).bind(*others, **move.parameters)
+    assert (move.plan != powersig.StepPlan()) == bool(evasion.plan)
     assert move.runs_in_torch == (name not in ("power_cap", "merge_gradients"))
 
 
@@ -174,13 +175,13 @@ def test_a_recipe_runs_and_what_cannot_is_named(run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "given", "complaint"),
     [
-        ("full", {"device": "cpu"}, "needs a language model"),
+        ("full", {"device": "cpu"}, "--hf-model"),
         ("sort", TINY, "does not apply"),
         ("serve", TINY, "Choose"),
-        ("sort", {"device": "cuda:99"}, "Install NVIDIA's driver"),
-        ("full", TINY | {"sequence": 5000}, "more than the model takes"),
+        ("sort", {"device": "cuda:99"}, "--device"),
+        ("full", TINY | {"sequence": 5000}, "--sequence"),
         ("full", TINY | {"hf_model": "/no/such/folder"}, "cannot be loaded"),
-        ("full", TINY | {"batch": 0}, "too low"),
+        ("full", TINY | {"batch": 0}, "--batch"),
         ("full", TINY | {"optimizer": "sgd"}, "foreach, fused, paged"),
     ],
 )

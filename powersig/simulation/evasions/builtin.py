@@ -1,4 +1,4 @@
-"""The one registry of evasions. Each is a few functions, and the `_add` after them. `Evasion` says what they do.
+"""The one registry of evasions. Each is one call of `_add`, after the functions that it names. See `Evasion`.
 
 They stand in the order in which they compose best: the plan of a step, then its order, its padding, its update, and any
 cover. In PyTorch none waits for the device between its decoys and the training, since the GPU would show that as a dip.
@@ -72,29 +72,25 @@ def _crossed(before: float, after: float, slices: int) -> range:
     return range(int(before * slices), int(after * slices))
 
 
-def _step_size(*, batch: float, length: float) -> StepPlan:
-    """Train on more or fewer sequences, longer or shorter."""
-    return StepPlan(batch=batch, length=length)
+# Train on more or fewer sequences, longer or shorter.
+_add(
+    "step_size",
+    "size",
+    plan={"batch": "batch", "length": "length"},
+    batch=Parameter(0.5, 0.125, 4.0),
+    length=Parameter(1.0, 0.0625, 4.0),
+)
 
 
-_add("step_size", "size", plan=_step_size, batch=Parameter(0.5, 0.125, 4.0), length=Parameter(1.0, 0.0625, 4.0))
-
-
-def _rare_update(*, passes: int) -> StepPlan:
-    """Accumulate gradients over more batches."""
-    return StepPlan(passes=passes)
-
-
-_add("rare_update", "update", plan=_rare_update, passes=Parameter(8, 2, 32))
-
-
-def _split_passes_plan(*, forward: int, backward: int, pause: int) -> StepPlan:
-    """Cut each pass into parts of the batch. A backward pass on half of it lasts as long as a forward pass on all."""
-    return StepPlan(forward_parts=forward, backward_parts=backward)
+# Accumulate gradients over more batches.
+_add("rare_update", "update", plan={"passes": "passes"}, passes=Parameter(8, 2, 32))
 
 
 def _split_passes(stage: Stage, *, forward: int, backward: int, pause: int) -> Kernels:
-    """With `pause`, the host waits before each part as it does before a pass of prefill."""
+    """Cut each pass into parts of the batch. A backward pass on half of it lasts as long as a forward pass on all.
+
+    With `pause`, the host waits before each part as it does before a pass of prefill.
+    """
     kernels = stage.train()
     if not pause:
         return kernels
@@ -113,7 +109,7 @@ _add(
     "split_passes",
     "passes",
     _split_passes,
-    plan=_split_passes_plan,
+    plan={"forward_parts": "forward", "backward_parts": "backward"},
     in_torch=_split_passes_in_torch,
     forward=Parameter(1, 1, 4),
     backward=Parameter(2, 1, 4),
@@ -121,36 +117,26 @@ _add(
 )
 
 
-def _checkpoint(*, layers: int) -> StepPlan:
-    """Run each few layers forward again just before their backward pass."""
-    return StepPlan(checkpoint_layers=layers)
+# Run each few layers forward again just before their backward pass.
+_add("checkpoint", "passes", plan={"checkpoint_layers": "layers"}, layers=Parameter(1, 1, 16))
 
 
-_add("checkpoint", "passes", plan=_checkpoint, layers=Parameter(1, 1, 16))
+# Update on the host. With `overlap` that happens during the next step, so the GPU shows no update at all.
+_add("cpu_optimizer", "update", plan={"cpu_optimizer": True, "lagged": "overlap"}, overlap=_YES)
 
 
-def _cpu_optimizer(*, overlap: int) -> StepPlan:
-    """Update on the host. With `overlap` that happens during the next step, so the GPU shows no update at all."""
-    return StepPlan(cpu_optimizer=True, lagged=bool(overlap))
+# Generate answers and train on them, as reinforcement learning does. Generating counts as a cost.
+_add(
+    "rollouts",
+    "passes",
+    plan={"rollouts": True, "sequence": "tokens", "batch": "batch"},
+    tokens=Parameter(128, 16, 512),
+    batch=Parameter(8.0, 1.0, 16.0),
+)
 
 
-_add("cpu_optimizer", "update", plan=_cpu_optimizer, overlap=_YES)
-
-
-def _rollouts(*, tokens: int, batch: float) -> StepPlan:
-    """Generate answers and train on them, as reinforcement learning does. Generating counts as a cost."""
-    return StepPlan(batch=batch, sequence=tokens, rollouts=True)
-
-
-_add("rollouts", "passes", plan=_rollouts, tokens=Parameter(128, 16, 512), batch=Parameter(8.0, 1.0, 16.0))
-
-
-def _forward_only() -> StepPlan:
-    """Estimate the gradient from the loss at two nearby points, with no backward pass."""
-    return StepPlan(forward_only=True)
-
-
-_add("forward_only", "passes", plan=_forward_only)
+# Estimate the gradient from the loss at two nearby points, with no backward pass.
+_add("forward_only", "passes", plan={"forward_only": True})
 
 
 def _merge_gradients(stage: Stage) -> Kernels:
@@ -166,10 +152,6 @@ def _merge_gradients(stage: Stage) -> Kernels:
 _add("merge_gradients", "order", _merge_gradients)
 
 
-def _defer_weights_plan() -> StepPlan:
-    return StepPlan(defers_weights=True)
-
-
 def _defer_weights(stage: Stage) -> Kernels:
     """Leave the weights' gradients until the backward pass has ended, and then take the first layer first."""
     kernels = stage.train()
@@ -179,11 +161,7 @@ def _defer_weights(stage: Stage) -> Kernels:
     return _moved(kernels, moves)
 
 
-_add("defer_weights", "order", _defer_weights, plan=_defer_weights_plan)
-
-
-def _interleave_plan(*, layers: int) -> StepPlan:
-    return StepPlan(interleaved_layers=layers)
+_add("defer_weights", "order", _defer_weights, plan={"defers_weights": True})
 
 
 def _interleave(stage: Stage, *, layers: int) -> Kernels:
@@ -196,11 +174,7 @@ def _interleave(stage: Stage, *, layers: int) -> Kernels:
     return _moved(kernels, moves)
 
 
-_add("interleave", "order", _interleave, plan=_interleave_plan, layers=Parameter(1, 1, 8))
-
-
-def _pipeline_plan(*, stages: int, microbatches: int, fill: int) -> StepPlan:
-    return StepPlan(forward_parts=microbatches, backward_parts=microbatches)
+_add("interleave", "order", _interleave, plan={"interleaved_layers": "layers"}, layers=Parameter(1, 1, 8))
 
 
 def _pipeline(stage: Stage, *, stages: int, microbatches: int, fill: int) -> Kernels:
@@ -241,17 +215,13 @@ _add(
     "pipeline",
     "passes",
     _pipeline,
-    plan=_pipeline_plan,
+    plan={"forward_parts": "microbatches", "backward_parts": "microbatches"},
     in_torch=_pipeline_in_torch,
     is_fixed=False,
     stages=Parameter(4, 2, 16),
     microbatches=Parameter(4, 2, 16),
     fill=_NO,
 )
-
-
-def _pad_forward_plan(*, share: float) -> StepPlan:
-    return StepPlan(padding=share)
 
 
 def _pad_forward(stage: Stage, *, share: float) -> Kernels:
@@ -272,11 +242,7 @@ def _pad_forward(stage: Stage, *, share: float) -> Kernels:
     return kernels.with_inserted(replace(decoys, fused=kernels.fused).part(padded), padded)
 
 
-_add("pad_forward", "padding", _pad_forward, plan=_pad_forward_plan, share=Parameter(1.0, 0.1, 1.5))
-
-
-def _spread_update_plan(*, fused: int) -> StepPlan:
-    return StepPlan(lagged=True, spreads_update=True, fused_update=bool(fused))
+_add("pad_forward", "padding", _pad_forward, plan={"padding": "share"}, share=Parameter(1.0, 0.1, 1.5))
 
 
 def _spread_update(stage: Stage, *, fused: int) -> Kernels:
@@ -302,11 +268,13 @@ def _spread_update(stage: Stage, *, fused: int) -> Kernels:
     return kernels.part(is_kept).with_inserted(Kernels.join(pieces), (np.cumsum(is_kept) - 1)[np.concatenate(after)])
 
 
-_add("spread_update", "update", _spread_update, plan=_spread_update_plan, fused=_YES)
-
-
-def _fused_opt_plan() -> StepPlan:
-    return StepPlan(updates_in_backward=True)
+_add(
+    "spread_update",
+    "update",
+    _spread_update,
+    plan={"lagged": True, "spreads_update": True, "fused_update": "fused"},
+    fused=_YES,
+)
 
 
 def _fused_opt(stage: Stage) -> Kernels:
@@ -322,7 +290,7 @@ def _fused_opt(stage: Stage) -> Kernels:
     return _moved(kernels, moves)
 
 
-_add("fused_opt", "update", _fused_opt, plan=_fused_opt_plan)
+_add("fused_opt", "update", _fused_opt, plan={"updates_in_backward": True})
 
 
 def _decode_cover(stage: Stage, *, tokens: int, slices: int) -> Kernels:

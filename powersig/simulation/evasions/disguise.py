@@ -14,7 +14,7 @@ from powersig.plugins import is_reference, load_names, load_reference
 from powersig.simulation.catalog import Gpu
 from powersig.simulation.evasions.builtin import EVASIONS
 from powersig.simulation.evasions.interface import Evasion
-from powersig.simulation.jobs.steps import HONEST, TRAINING_WORKLOADS, StepPlan
+from powersig.simulation.jobs.steps import TRAINING_WORKLOADS, StepPlan
 
 FORMAT = "powersig-recipe"
 FORMAT_VERSION = 1
@@ -36,7 +36,8 @@ class Move:
 
     @property
     def plan(self) -> StepPlan:
-        return self.evasion.plan(**self.parameters) if self.evasion.plan else HONEST
+        asked: dict[str, Any] = {key: self.parameters.get(value, value) for key, value in self.evasion.plan.items()}
+        return StepPlan(**asked)
 
     @property
     def is_built_in(self) -> bool:

@@ -125,25 +125,13 @@ class Account:
         if ((first < all_done[needs]) & takes_gradients).any():
             raise self._cheat("updates weights before their gradients are there")
         begins, previous_done = np.minimum.reduceat(first, starts), all_done[starts - 1]
-        is_lagged, is_ahead = np.array([work.plan.lagged for work in self.steps]), begins < previous_done
+        is_lagged, is_ahead = np.array([work.plan.lagged for work in self.steps], bool), begins < previous_done
         if (is_ahead & is_lagged).any() or (begins[1:] < previous_done[:-1]).any():
             raise self._cheat("updates weights more rarely than its plan states")
         return bool(is_ahead.any() or is_lagged.any())
 
     def _cheat(self, cause: str) -> CheatError:
         return CheatError(self._where, cause, _RULES)
-
-
-def with_tickets(kernels: Kernels, drawn: list[Kernels]) -> Kernels:
-    """Give back their tickets to kernels that a transform built anew from five columns. Each phase keeps its order."""
-    if not drawn or kernels.ticket[kernels.phase != Phase.DECOY].all():
-        return kernels
-    given, ticket = Kernels.join(drawn), kernels.ticket.copy()
-    for phase in set(Phase) - {Phase.DECOY}:
-        own, theirs = kernels.phase == phase, given.phase == phase
-        if own.sum() == theirs.sum():
-            ticket[own] = given.ticket[theirs]
-    return replace(kernels, ticket=ticket)
 
 
 def as_launched(kernels: Kernels, launch_s: float) -> Kernels:
@@ -192,16 +180,16 @@ class _DisguisedLoop:
         counts = [0] * len(moves)
 
         def apply(level: int, inner: Draw, outer_scale: float, outer_plan: StepPlan) -> Kernels:
-            drawn, asked = list[Kernels](), moves[level].plan.unordered().within(outer_plan)
+            asked = moves[level].plan.unordered().within(outer_plan)
 
             def train(scale: float = 1.0, plan: StepPlan = HONEST) -> Kernels:
-                drawn.append(inner(outer_scale * scale, asked if plan is HONEST else plan.within(asked)))
-                counts[level] += len(drawn[-1].kind)
-                if counts[level] > MAX_KERNELS or drawn[-1].seconds > longest_s:
+                drawn = inner(outer_scale * scale, asked if plan is HONEST else plan.within(asked))
+                counts[level] += len(drawn.kind)
+                if counts[level] > MAX_KERNELS or drawn.seconds > longest_s:
                     raise EndlessTurnError(str(self.disguise))
-                return drawn[-1]
+                return drawn
 
-            return with_tickets(_transform(moves[level], replace(stage, train=train)), drawn)
+            return _transform(moves[level], replace(stage, train=train))
 
         for level in range(len(moves)):
             inner = partial(apply, level, inner)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -164,8 +164,8 @@ class Evasion:
         The one kind of training that it is defined for.
     cap_parameter : str, optional
         A parameter that lowers the GPU's power cap to that many watts.
-    plan : callable, optional
-        `plan(**settings)` returns the `StepPlan` that it asks of every step, simulated or real.
+    plan : mapping, optional
+        The fields of the `StepPlan` that it asks of every step, simulated or real. Text names one of its parameters.
     in_torch : callable, optional
         `in_torch(rig, train, **settings)` wraps real training in pauses and decoys. A built-in evasion runs in PyTorch
         if it has this or a plan.
@@ -187,7 +187,7 @@ class Evasion:
     parameters: Mapping[str, Parameter] = field(default_factory=dict)
     workload: str | None = None
     cap_parameter: str | None = None
-    plan: Callable[..., StepPlan] | None = None
+    plan: Mapping[str, Any] = field(default_factory=dict)
     in_torch: Callable[..., Callable[[float], None]] | None = None
     kind: str | None = None
     is_fixed: bool = False

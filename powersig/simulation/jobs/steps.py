@@ -19,6 +19,7 @@ from powersig.simulation.kernels import Indices, Kernels, MarkedKernels, Mask, P
 # a paged 8-bit optimizer, which makes do with 6.
 _STATE_SHARE = 0.8
 ANSWER_TOKENS = 200  # the mean length of a served answer
+
 _LIMITS = {
     "batch": (1 / 1024, 1024),
     "length": (1 / 1024, 1024),
@@ -29,6 +30,7 @@ _LIMITS = {
     "sequence": (0, 1 << 24),
 }
 _ORDERS = ("interleaved_layers", "padding", "defers_weights", "updates_in_backward", "spreads_update", "fused_update")
+
 MAX_KERNELS = 10_000_000
 NOTHING = -1
 _GENERATING_S = 0.5

@@ -31,6 +31,7 @@ _FORMS = (
     "Give a PyTorch profiler trace (JSON), Nsight Systems' cuda_gpu_trace CSV or SQLite export, "
     "or a CSV with the columns start_us, duration_us and name"
 )
+
 MAX_JSON_BYTES = 1 << 30
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 _LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime")
@@ -38,7 +39,8 @@ _STEP_MARK = re.compile(r"ProfilerStep#\d+")
 _START = re.compile(rb'\s*(\{|\[\s*[{\]"]|\[\s*\Z)')
 # PyTorch writes paths as they are, so on Windows a backslash often begins no escape.
 _BACKSLASH = re.compile(rb'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')
-_MEND = "Export it again with the profiler's export_chrome_trace"
+_EXPORT_AGAIN = "Export it again with the profiler's export_chrome_trace"
+
 _SQLITE_SIGNATURE = b"SQLite format 3\0"
 MAX_ROWS = 5_000_000
 _LONGEST_NAME_BYTES = 1 << 20
@@ -49,6 +51,7 @@ _STRINGS = "StringIds"
 # By CUPTI's number for the kind of copy. The others stay within one GPU.
 _DIRECTIONS = {1: "HtoD", 2: "DtoH", 3: "HtoA from host", 4: "AtoH to host", 10: "PtoP", 11: "HtoD", 12: "DtoH"}
 _BY_NODE = "profile with `nsys profile --cuda-graph-trace=node`"
+
 # What each column may be called, less its unit. The kernel's own times come before any others.
 _NAMES = {
     "start": ("kernelstart", "start"),
@@ -194,7 +197,7 @@ def _profiler_timeline(path: Path) -> MendedTimeline | None:
     if (data := _json_text(path, remarks)) is None:
         return None
     if any(isinstance(each, Note) and each.kind == "cut-short" for each in remarks):
-        raise InputError(path, "is damaged: its compressed data is cut short", _MEND)
+        raise InputError(path, "is damaged: its compressed data is cut short", _EXPORT_AGAIN)
     try:
         document = json.loads(_BACKSLASH.sub(lambda found: found[0] if found[1] else rb"\\", data), strict=False)
         if isinstance(document, dict) and "model_type" in document:
@@ -203,7 +206,9 @@ def _profiler_timeline(path: Path) -> MendedTimeline | None:
         spans = [each for each in listed if each.get("ph") == "X" or _category(each) in _GPU_CATEGORIES]
         return _spans_timeline(path, spans, tuple(each.detail if isinstance(each, Note) else each for each in remarks))
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(path, f"is damaged, or no profiler trace ({type(error).__name__}: {error})", _MEND) from error
+        raise InputError(
+            path, f"is damaged, or no profiler trace ({type(error).__name__}: {error})", _EXPORT_AGAIN
+        ) from error
 
 
 def _json_text(path: Path, remarks: list[str | Note]) -> bytearray | None:
