@@ -1,15 +1,19 @@
 """Each fast routine against a slow textbook one."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import signal
 
-from powersig.dsp import resample
+import powersig
 from powersig.dsp.coupling import high_pass
-from powersig.dsp.half import all_finite, widen
-from powersig.dsp.half_filter import HalfDecimator, compiled_loop
+from powersig.dsp.half import HalfDecimator, all_finite, widen
 from powersig.dsp.resample import LowPass, Resampler
 from powersig.dsp.spectrum import autocorrelation, envelope, welch
 from powersig.features.statistics import decay_lag, percentiles, repetition
@@ -38,11 +42,11 @@ def test_every_float16_is_known_as_finite_or_not():
     assert [all_finite(EVERY_HALF[n : n + 1]) for n in range(1 << 16)] == np.isfinite(EVERY_HALF).tolist()
 
 
-@given(st.integers(8, 130), st.integers(1, 3000), st.integers(1, 4000), st.sampled_from([8, 16]))
-def test_the_compiled_filter_is_a_convolution(step, block, count, lanes):
+@given(st.integers(8, 130), st.integers(1, 3000), st.integers(1, 4000))
+def test_the_compiled_filter_is_a_convolution(step, block, count):
     rng = np.random.default_rng(count)
     samples, taps = rng.standard_normal(count).astype(np.float16), rng.standard_normal(8 * step + 1)
-    decimator = HalfDecimator(compiled_loop(lanes), taps, step)
+    decimator = HalfDecimator(taps, step)
     parts = [decimator.push(samples[n : n + block]) for n in range(0, count, block)]
     found = np.concatenate([*parts, decimator.push(np.zeros(decimator.lag))])
     expected = np.convolve(samples.astype(float), taps[::-1])[4 * step :][:count:step]
@@ -55,7 +59,7 @@ def test_a_block_with_any_bad_sample_is_refused_and_leaves_no_trace(count, where
     first, second, third = np.split(samples, 3)
     spoilt = second.copy()
     spoilt[int(where * count)] = bad
-    wary, plain = (resample.Resampler(9_765_625, 200_000) for _ in range(2))
+    wary, plain = (Resampler(9_765_625, 200_000) for _ in range(2))
     found = [wary.push_if_finite(first)]
     assert wary.push_if_finite(spoilt) is None
     found += [wary.push_if_finite(second), wary.push_if_finite(third), wary.finish()]
@@ -64,11 +68,40 @@ def test_a_block_with_any_bad_sample_is_refused_and_leaves_no_trace(count, where
     )
 
 
-def test_float16_gives_the_same_without_the_compiler(monkeypatch):
+def test_float16_resamples_as_float32_does():
     samples = work(rate_hz=9_765_625, seconds=0.05).astype(np.float16)
-    compiled, _ = resampled(samples, 9_765_625, 200_000)
-    monkeypatch.setattr(resample, "compiled_loop", lambda: None)
-    np.testing.assert_allclose(resampled(samples, 9_765_625, 200_000)[0], compiled, atol=1e-5)
+    samples.flags.writeable = False
+    narrow, wide = (resampled(each, 9_765_625, 200_000)[0] for each in (samples, samples.astype(np.float32)))
+    np.testing.assert_allclose(narrow, wide, atol=1e-5)
+
+
+def test_the_compiled_filter_reads_every_finite_float16_exactly():
+    finite = EVERY_HALF[np.isfinite(EVERY_HALF)]
+    decimator = HalfDecimator(np.eye(9)[4], 8)
+    found = np.concatenate([decimator.push(finite.repeat(8)), decimator.push(np.zeros(decimator.lag))])
+    np.testing.assert_array_equal(found[: len(finite)], finite)
+
+
+def filter_in_a_new_process(prelude="", **environment):
+    """Whether it loaded numba's whole compiler."""
+    code = f"""
+import sys, numpy
+{prelude}
+from powersig.dsp.half import HalfDecimator
+assert HalfDecimator(numpy.ones(9), 8).push(numpy.ones(999, "f2"))[9] == 9
+print("numba.np.arraymath" in sys.modules)
+"""
+    command, folder = [sys.executable, "-c", code], Path(powersig.__file__).parent.parent
+    return b"True" in subprocess.check_output(command, env=os.environ | environment, cwd=folder)
+
+
+def test_only_the_first_process_pays_for_the_compiler(tmp_path):
+    assert [filter_in_a_new_process(NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == [True, False]
+
+
+def test_the_filter_works_on_the_plainest_processor_where_nothing_can_be_written():
+    read_only = "import tempfile\ndef refuse(**_): raise PermissionError\ntempfile.TemporaryFile = refuse"
+    assert filter_in_a_new_process(read_only, NUMBA_CPU_NAME="generic")
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from powersig.dsp.half import all_finite, widen, working_type
-from powersig.dsp.half_filter import HalfDecimator, compiled_loop
+from powersig.dsp.half import HalfDecimator, all_finite, widen, working_type
 from powersig.trace import Floats
 
 _MAX_PHASES = 4096
@@ -128,10 +127,10 @@ class _Stage:
 
 def _stage(rate_hz: float, ratio: Fraction, low_pass: LowPass, samples: Floats) -> _Stage | HalfDecimator:
     """Choose the faster way to filter samples of this type."""
-    if samples.dtype == np.float16 and ratio.denominator == 1 and ratio >= 8 and (compiled := compiled_loop()):
+    if samples.dtype == np.float16 and ratio.denominator == 1 and ratio >= 8:
         lead = math.ceil(low_pass.half_width_s * rate_hz)
         taps = low_pass.weights(np.arange(-lead, lead + 1) / rate_hz)
-        return HalfDecimator(compiled, taps / taps.sum(), ratio.numerator)
+        return HalfDecimator(taps / taps.sum(), ratio.numerator)
     return _Stage(_bands(rate_hz, ratio, low_pass, working_type(samples)))
 
 
