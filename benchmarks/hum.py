@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 import powersig
-from powersig.dsp.coupling import high_pass
+from powersig.dsp.front_end import high_pass
 from powersig.simulation.non_ai import NON_AI_WORKLOADS
 from powersig.trace import INCONCLUSIVE, Floats
 
@@ -63,7 +63,7 @@ def main(model: powersig.Model | None) -> None:
             added = hum(len(clean), rate_hz, rng.choice(list(SPECTRA)), mains_hz, drift, rng)
             noisy = (clean + added * np.sqrt(power * share / (1 - share))).astype(np.float32)
             after, touched = answer(noisy)
-            with patch("powersig.dsp.probe.find_hum", return_value=None):
+            with patch("powersig.dsp.front_end.find_hum", return_value=None):
                 before, _ = answer(noisy)
             counts[share, "removed"] += touched
             for name, found in (("with", after), ("without", before)):

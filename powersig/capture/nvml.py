@@ -5,15 +5,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from powersig.capture.background import in_background
-from powersig.capture.source import Acquisition, Source, not_read
+from powersig.capture.source import Acquisition, LiveSource, in_background, not_read
 from powersig.errors import InputError
 from powersig.formats.faults import import_extra
 from powersig.trace import Block, Note, ReadOptions, Trace
@@ -28,7 +27,7 @@ _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # b
 
 
 @dataclass(frozen=True)
-class _Gpu:
+class _PolledGpu:
     device: str
     read_w: Callable[[], float]
     is_instant: bool
@@ -42,13 +41,13 @@ class _Round(Block):
     lost: Mapping[int, InputError] = field(default_factory=dict)
 
 
-def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Source:
+def connect(name: str, argument: str, options: ReadOptions, every: bool) -> LiveSource:
     """Open the GPU whose index or UUID is the argument or the channel; by default `every` one, or else the first."""
     rate_hz, which = options.rate_hz or _RATE_HZ, argument or options.channel
     if rate_hz > _MAX_RATE_HZ:
         raise InputError(name, f"cannot be polled {rate_hz:g} times a second", "Leave out --rate: 10 sees every value")
     with ExitStack() as stack:
-        nvml, count = stack.enter_context(_driver(name))
+        nvml, count = _open_driver(name, stack)
         wanted = range(count) if every and count and not which else [_index_of(name, nvml, which or "0", count)]
         gpus, faults = [], {}
         for index in wanted:
@@ -75,22 +74,19 @@ def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Sour
                     yield place, polled.lost.get(place, own)
 
     traces = tuple(_trace(name, gpu, rate_hz).noting(*notes) for gpu in gpus)
-    return Source(traces, tuple(gpu.instrument for gpu in gpus), acquire, close, unchosen=tuple(unchosen))
+    return LiveSource(traces, tuple(gpu.instrument for gpu in gpus), acquire, close, unchosen=tuple(unchosen))
 
 
-@contextmanager
-def _driver(name: str) -> Iterator[tuple[Any, int]]:
-    """Hold NVML open, and give its module and the number of GPUs."""
+def _open_driver(name: str, stack: ExitStack) -> tuple[Any, int]:
+    """Give NVML's module and the number of GPUs. It stays open until the stack is closed."""
     nvml = import_extra(Path(name), "pynvml", extra="nvml")
-    with ExitStack() as stack:
-        try:
-            nvml.nvmlInit()
-            stack.callback(_shut_down, nvml)
-            count = nvml.nvmlDeviceGetCount()
-        except nvml.NVMLError as error:
-            mend = "Install NVIDIA's driver and check that nvidia-smi runs; in a container, pass the GPU in"
-            raise InputError(name, f"NVIDIA's driver cannot be used ({error})", mend) from error
-        yield nvml, count
+    try:
+        nvml.nvmlInit()
+        stack.callback(_shut_down, nvml)
+        return nvml, nvml.nvmlDeviceGetCount()
+    except nvml.NVMLError as error:
+        mend = "Install NVIDIA's driver and check that nvidia-smi runs; in a container, pass the GPU in"
+        raise InputError(name, f"NVIDIA's driver cannot be used ({error})", mend) from error
 
 
 def _shut_down(nvml: Any) -> None:
@@ -110,7 +106,7 @@ def _index_of(name: str, nvml: Any, which: str, count: int) -> int:
     raise InputError(name, f"there is no GPU {which!r}; the driver sees {count}", mend)
 
 
-def _open(name: str, nvml: Any, index: int) -> _Gpu:
+def _open(name: str, nvml: Any, index: int) -> _PolledGpu:
     try:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
     except nvml.NVMLError as error:
@@ -122,12 +118,12 @@ def _open(name: str, nvml: Any, index: int) -> _Gpu:
             "uuid": nvml.nvmlDeviceGetUUID(handle),
             "driver": nvml.nvmlSystemGetDriverVersion(),
         }
-        return _Gpu(f"GPU {index}", *_power_reader(nvml, handle), instrument)
+        return _PolledGpu(f"GPU {index}", *_power_reader(nvml, handle), instrument)
     except nvml.NVMLError as error:
         raise InputError(name, f"GPU {index} reports no power ({error})", "Use a probe, or another GPU") from error
 
 
-def _trace(name: str, gpu: _Gpu, rate_hz: float) -> Trace:
+def _trace(name: str, gpu: _PolledGpu, rate_hz: float) -> Trace:
     channel = "power.draw.instant" if gpu.is_instant else "power.draw"
     return Trace(
         name,
@@ -165,7 +161,7 @@ def _power_reader(nvml: Any, handle: Any) -> tuple[Callable[[], float], bool]:
     return instant, True
 
 
-def _poll(name: str, nvml: Any, gpus: Sequence[_Gpu], rate_hz: float, stop: threading.Event) -> Iterator[_Round]:
+def _poll(name: str, nvml: Any, gpus: Sequence[_PolledGpu], rate_hz: float, stop: threading.Event) -> Iterator[_Round]:
     fatal = (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED, nvml.NVML_ERROR_DRIVER_NOT_LOADED)
     began: float | None = None
     last_s, segment, lost = 0.0, 0, dict[int, InputError]()

@@ -3,21 +3,19 @@
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from powersig.capture.background import in_background
-from powersig.capture.losses import timed_blocks
-from powersig.capture.source import Acquisition, Source, not_read, parse_settings, positive
+from powersig.capture.source import Acquisition, LiveSource, in_background, not_read, parse_settings, positive
 from powersig.errors import InputError
 from powersig.formats.faults import import_extra
-from powersig.trace import Floats, ReadOptions, Trace, format_rate
+from powersig.trace import Block, Floats, ReadOptions, Trace, format_rate
 
 # The paper's rate. A scope has no filter before its converter, so a slow one folds the regulator's line into the band.
 _RATE_HZ = 10e6
@@ -30,10 +28,16 @@ _BITS = (8, 10, 12, 14, 15, 16)
 # By default the range takes in twice the 50 A of a 600 W card, through the published rig's coil of 50 mV/A.
 _PEAK_A, _AMPS_PER_VOLT = 100.0, 20.0
 _BUFFER_S, _POLL_S = 1.0, 0.02
+# Transfers come this unevenly. Smaller losses add up until together they pass it.
+TOLERANCE_S = 0.03
+# A delay that has stopped shrinking for this long is a loss, and not a backlog.
+_SETTLE_S = 1.0
+# The instrument's crystal and the computer's may differ by this share.
+_DRIFT = 2e-4
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _ScopeSettings:
     channel: str
     range_v: float
     bits: int | None
@@ -42,7 +46,7 @@ class _Settings:
     ac_input: bool
 
 
-def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Source:
+def connect(name: str, argument: str, options: ReadOptions, every: bool) -> LiveSource:
     """Open the first scope that is found, or the one with the `serial` that the settings give."""
     settings = _settings(name, argument, options)
     sdk = import_extra(Path(name), "pypicosdk", extra="picoscope")
@@ -114,10 +118,10 @@ def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Sour
         warnings=tuple(notes),
         origin=f"PicoScope {model} {serial}",
     )
-    return Source((trace,), (instrument,), acquire, lambda: _close(scope))
+    return LiveSource((trace,), (instrument,), acquire, lambda: _close(scope))
 
 
-def _settings(name: str, argument: str, options: ReadOptions) -> _Settings:
+def _settings(name: str, argument: str, options: ReadOptions) -> _ScopeSettings:
     given = parse_settings(name, argument, ("range", "bits", "serial", "amps_per_volt", "input"))
     channel = (options.channel or "A").upper()
     if channel not in _CHANNELS:
@@ -132,10 +136,10 @@ def _settings(name: str, argument: str, options: ReadOptions) -> _Settings:
         if given.get(key, choices[0]) not in choices:
             raise InputError(name, f"{given[key]!r} does not suit {key}", f"Choose from {', '.join(choices)}")
     bits = int(given["bits"]) if "bits" in given else None
-    return _Settings(channel, range_v, bits, given.get("serial"), gain, given.get("input") == "ac")
+    return _ScopeSettings(channel, range_v, bits, given.get("serial"), gain, given.get("input") == "ac")
 
 
-def _open_scope(name: str, sdk: Any, settings: _Settings) -> tuple[Any, int]:
+def _open_scope(name: str, sdk: Any, settings: _ScopeSettings) -> tuple[Any, int]:
     """Give a scope and its bits: the finest that it has, or the nearest that is no coarser than was asked for.
 
     Each driver is tried in turn, since the SDK's own search fails as a whole if one of them is not installed. So is
@@ -165,10 +169,9 @@ def _load_driver(sdk: Any, driver: str) -> Any:
     # When its library is missing, the SDK's half-made object fails again as it is collected, with a traceback.
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
-        try:
-            return getattr(sdk, driver)()
-        except (OSError, sdk.PicoSDKException):
-            return None
+        return getattr(sdk, driver)()
+    except (OSError, sdk.PicoSDKException):
+        return None
     finally:
         sys.unraisablehook = hook
 
@@ -187,7 +190,7 @@ def _faults(name: str, sdk: Any, cause: str, mend: str) -> Iterator[None]:
         raise InputError(name, f"the scope {cause} ({error})", mend) from error
 
 
-def _conversion_table(settings: _Settings, bits: int, full_count: int) -> Floats:
+def _conversion_table(settings: _ScopeSettings, bits: int, full_count: int) -> Floats:
     """The value of every 16-bit code, with an infinity at each end of the range."""
     counts = np.arange(1 << 16, dtype=np.uint16).view(np.int16).astype(np.float64)
     full_scale = settings.range_v * (settings.amps_per_volt or 1)
@@ -204,3 +207,53 @@ def _convert(counts: Any, values: Floats, is_overrange: bool) -> Floats:
         peak = int(np.abs(counts.astype(np.int32)).argmax())
         samples[peak] = np.copysign(np.inf, counts[peak])
     return samples
+
+
+class _Arrival(NamedTuple):
+    samples: Floats
+    arrived_s: float
+    lag_s: float
+
+
+def timed_blocks(chunks: Iterable[tuple[Floats, float]], rate_hz: float) -> Iterator[Block]:
+    """Give times and segments to chunks of samples, each paired with the clock's time at its arrival.
+
+    Some drivers never report a loss, so the count is held against the clock. A chunk's lag is its arrival less the time
+    of its last sample. Late chunks are held until the lag either falls back or settles at a higher level, which means a
+    loss. The clock cannot say where among the chunks that were catching up the loss lies, so those make a short segment
+    of their own, and no window spans it.
+    """
+    received = placed = segment = 0
+    lost_s = 0.0
+    usual_lag_s: float | None = None
+    held: list[_Arrival] = []
+
+    def place(some: list[_Arrival]) -> Iterator[Block]:
+        nonlocal placed
+        for each in some:
+            yield Block(each.samples, placed / rate_hz + lost_s, segment)
+            placed += len(each.samples)
+
+    for samples, arrived_s in chunks:
+        received += len(samples)
+        lag_s = arrived_s - received / rate_hz
+        usual_lag_s = lag_s if usual_lag_s is None else min(usual_lag_s + _DRIFT * len(samples) / rate_hz, lag_s)
+        held.append(_Arrival(samples, arrived_s, lag_s))
+        if lag_s <= usual_lag_s + TOLERANCE_S:
+            yield from place(held)
+            held = []
+            continue
+        level_s = min(each.lag_s for each in held)
+        settled = next(index for index, each in enumerate(held) if each.lag_s <= level_s + TOLERANCE_S / 2)
+        if arrived_s - held[settled].arrived_s >= _SETTLE_S:
+            # The chunk after the last of the backlog can still be the first behind the loss, so it opens the rest.
+            segment += 1
+            yield from place(held[: settled + 1])
+            segment, lost_s, usual_lag_s = segment + 1, lost_s + level_s - usual_lag_s, level_s
+            # A further loss may already lie among these, so only the chunks at the new level go out.
+            last = max(index for index, each in enumerate(held) if each.lag_s <= level_s + TOLERANCE_S)
+            yield from place(held[settled + 1 : last + 1])
+            segment -= last == settled
+            held = held[last + 1 :]
+    segment += 1
+    yield from place(held)

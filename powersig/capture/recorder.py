@@ -1,23 +1,35 @@
-"""Write a live source to a file for each device, and say what went wrong with the samples on the way."""
+"""Record all devices of a live source, by themselves or while a command runs: a file for each, and what went wrong."""
 
+import os
+import shlex
+import shutil
+import subprocess
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from powersig import __version__
-from powersig.capture.source import Source, utc_text
+from powersig.capture.source import LiveSource, connect, utc_text
 from powersig.dsp.half import all_finite
 from powersig.errors import InputError
+from powersig.formats import write_table
+from powersig.formats.psrec import SUFFIX
 from powersig.formats.psrec_writer import RecordingWriter
-from powersig.trace import Block, Note, Trace
+from powersig.parallel import Progress
+from powersig.trace import Block, Evidence, Note, ReadOptions, Sensor, Trace
+
+_GRACE_S, _POLL_S = 5.0, 0.05
+_STDERR = 2
+_NEW_FILE = f"Name a new file that ends in {SUFFIX}; `powersig convert` makes other formats"
 
 
 @dataclass
-class Tally:
+class RecordingTally:
     """What was written. `lost_s` is the time within its `gaps`, and `error` what ended it early."""
 
     started: str = ""
@@ -37,14 +49,14 @@ class Tally:
         return found + ([f"the recording ended early: {self.error.cause}"] if self.error else [])
 
 
-class _File:
+class _DeviceFile:
     """One device's recording, which appears with its first block."""
 
     def __init__(self, path: Path, trace: Trace, notes: Mapping[str, Any]) -> None:
         self._path, self._trace, self._notes = path, trace, notes
         self._writer: RecordingWriter | None = None
         self._segment = 0
-        self.tally = Tally()
+        self.tally = RecordingTally()
 
     def append(self, block: Block, began: float) -> None:
         tally = self.tally
@@ -72,14 +84,16 @@ class _File:
 
 
 def record_source(
-    source: Source, paths: Sequence[Path], notes: Mapping[str, Any], goes_on: Callable[[Tally], bool]
-) -> list[Tally]:
+    source: LiveSource, paths: Sequence[Path], notes: Mapping[str, Any], goes_on: Callable[[RecordingTally], bool]
+) -> list[RecordingTally]:
     """Write each device to its path until the source ends or `goes_on`, which is asked after each block, says no.
 
     Once there are samples, a failing source, a full disk and Ctrl-C all leave sound files with all that came before.
     """
     files = [
-        _File(path, _among(trace, source.traces), {"powersig_version": __version__, **notes, "instrument": instrument})
+        _DeviceFile(
+            path, _among(trace, source.traces), {"powersig_version": __version__, **notes, "instrument": instrument}
+        )
         for path, trace, instrument in zip(paths, source.traces, source.instruments, strict=True)
     ]
     began: float | None = None
@@ -110,3 +124,133 @@ def _among(trace: Trace, traces: Sequence[Trace]) -> Trace:
     others = tuple(each.device for each in traces if each is not trace)
     detail = f"holds {trace.device} alone; {', '.join(others)} went into files beside it"
     return trace.noting(Note("left-out", detail, devices=others)) if others else trace
+
+
+class RecordedCommand:
+    """A user's command. It starts when first asked after, so that its start is recorded. An empty one never ends."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        if words and shutil.which(words[0]) is None:
+            raise InputError(words[0], "is not a program that can be run", "Check its name and PATH")
+        self.words = list(words)
+        self.exit_code: int | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def is_running(self) -> bool:
+        if self.words and self._process is None:
+            try:
+                self._process = subprocess.Popen(self.words, stdout=_STDERR)
+            except OSError as error:
+                raise InputError(self.words[0], f"cannot be started ({error.strerror})", "Check the command") from error
+        return self._process is None or self._process.poll() is None
+
+    def wait(self, stop: threading.Event) -> None:
+        while self._process and self._process.poll() is None and not stop.wait(_POLL_S):
+            pass
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.terminate()  # this does nothing to one that has ended
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_GRACE_S)
+            self._process.kill()
+            self.exit_code = self._process.wait()
+
+    def failure(self, stop: threading.Event, mend: str) -> InputError | None:
+        """Say why it did not run to a good end, once it is closed."""
+        if not self.words or not (self.exit_code or stop.is_set()):
+            return None
+        cause = "was stopped" if stop.is_set() else f"failed with exit code {self.exit_code}"
+        return InputError(shlex.join(self.words), cause, mend)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What is in the file. `manifest` is set if a row was added. `errors` say why it ended early or got no row.
+
+    Of several devices, `path` and the counts are the first one's. `devices` then gives each one's file, and `node` is
+    the manifest that lists them.
+    """
+
+    path: str
+    source: str
+    sensor: Sensor
+    evidence: Evidence
+    rate_hz: float
+    started: str
+    samples: int
+    seconds: float
+    gaps: int
+    lost_s: float
+    overrange_samples: int
+    invalid_samples: int
+    size_bytes: int
+    exit_code: int | None
+    manifest: str | None
+    warnings: tuple[str, ...]
+    errors: tuple[InputError, ...]
+    devices: Mapping[str, str] = field(default_factory=dict)
+    node: str | None = None
+
+
+def record_node(
+    text: str,
+    out: str | os.PathLike[str],
+    options: ReadOptions,
+    words: Sequence[str],
+    tags: Mapping[str, str],
+    stop: threading.Event,
+    progress: Progress | None,
+) -> Recorded:
+    """The first device goes to `out`, say a.psrec. Any others go to a.1.psrec and so on, and a.node.csv lists all."""
+    first, command = Path(out), RecordedCommand(words)
+    if first.suffix != SUFFIX:
+        raise InputError(out, "has another suffix", _NEW_FILE)
+    _refuse_existing([first])
+
+    def goes_on(tally: RecordingTally) -> bool:
+        if progress and options.end_s:
+            progress("Recording", int(tally.seconds), int(options.end_s))
+        return command.is_running() and not stop.is_set()
+
+    with closing(connect(text, options, every=True)) as source, closing(command):
+        paths = [first, *(first.with_suffix(f".{place}{SUFFIX}") for place in range(1, len(source.traces)))]
+        devices = {trace.device: path for trace, path in zip(source.traces, paths, strict=True)}
+        node = first.with_suffix(".node.csv") if len(paths) > 1 else None
+        if node:
+            _refuse_existing([*paths, node])
+            # Before the samples, so that a crash leaves the list too.
+            write_table(node, ["path", "device"], [[path.name, device] for device, path in devices.items()])
+        try:
+            tallies = record_source(source, paths, {"tags": tags, "command": command.words}, goes_on)
+        finally:
+            if node and not any(path.exists() for path in paths):
+                node.unlink()
+        if not all(tally.error for tally in tallies):
+            command.wait(stop)
+    faults = dict.fromkeys(tally.error for tally in tallies if tally.error)
+    failure = command.failure(stop, f"{out} is kept, and is in no manifest")
+    warnings = [
+        f"{trace.device}: {warning}" if node else warning
+        for trace, tally in zip(source.traces, tallies, strict=True)
+        for warning in (*trace.warnings, *replace(tally, error=None).warnings())
+    ]
+    return Recorded(
+        path=os.fspath(out),
+        source=text,
+        sensor=source.traces[0].sensor,
+        evidence=source.traces[0].evidence,
+        rate_hz=source.traces[0].rate_hz,
+        **{name: value for name, value in vars(tallies[0]).items() if name != "error"},
+        exit_code=command.exit_code,
+        manifest=None,
+        warnings=tuple(warnings),
+        errors=tuple(faults) or ((failure,) if failure else ()),
+        devices={device: os.fspath(path) for device, path in devices.items() if node},
+        node=os.fspath(node) if node else None,
+    )
+
+
+def _refuse_existing(paths: Sequence[Path]) -> None:
+    for path in filter(os.path.lexists, paths):
+        raise InputError(path, "exists, and a recording is never overwritten", _NEW_FILE)

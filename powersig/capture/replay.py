@@ -11,7 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from powersig.capture.source import Acquisition, Source, not_read, parse_settings, positive
+from powersig.capture.source import Acquisition, LiveSource, not_read, parse_settings, positive
 from powersig.errors import InputError
 from powersig.formats import open_trace, open_traces
 from powersig.trace import Block, ReadOptions, Trace
@@ -20,7 +20,7 @@ _BLOCK_S = 0.1
 _DUE = attrgetter("due_s")
 
 
-class _Piece(NamedTuple):
+class _DueBlock(NamedTuple):
     """A short block of the device at a `place`, which is whole at `due_s` after the first sample of any device."""
 
     due_s: float
@@ -28,7 +28,7 @@ class _Piece(NamedTuple):
     block: Block
 
 
-def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Source:
+def connect(name: str, argument: str, options: ReadOptions, every: bool) -> LiveSource:
     """Open `FILE[,speed=X][,loops=N]`. It plays in real time, and for ever, unless those say otherwise."""
     tail = None if Path(argument).exists() else re.search(r"(,\w+=[^,/\\]*)+$", argument)
     path = argument[: tail.start()] if tail else argument
@@ -64,10 +64,10 @@ def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Sour
             yield place, block
 
     instrument = {"kind": "replay", "file": Path(path).name}
-    return Source(traces, (instrument,) * len(traces), acquire, speed=speed, is_played=True)
+    return LiveSource(traces, (instrument,) * len(traces), acquire, speed=speed, is_played=True)
 
 
-def _looped(played: Sequence[Trace], loops: float) -> Iterator[_Piece]:
+def _looped(played: Sequence[Trace], loops: float) -> Iterator[_DueBlock]:
     """All devices start each pass together, and in a new segment, because the end does not lead to the start."""
     shift_s, segments = 0.0, [0] * len(played)
     for _ in itertools.count() if loops == math.inf else range(int(loops)):
@@ -80,11 +80,11 @@ def _looped(played: Sequence[Trace], loops: float) -> Iterator[_Piece]:
         shift_s = piece.due_s
 
 
-def _pieces(played: Trace, place: int, shift_s: float, first_segment: int) -> Iterator[_Piece]:
+def _pieces(played: Trace, place: int, shift_s: float, first_segment: int) -> Iterator[_DueBlock]:
     length = max(round(played.rate_hz * _BLOCK_S), 1)
     for block in played.blocks():
         for first in range(0, len(block.samples), length):
             times_s = None if block.times_s is None else block.times_s[first : first + length] + shift_s
             start_s = shift_s + block.start_s + first / played.rate_hz if times_s is None else float(times_s[0])
             short = Block(block.samples[first : first + length], start_s, first_segment + block.segment, times_s)
-            yield _Piece(played.offset_s + played.end_of(short), place, short)
+            yield _DueBlock(played.offset_s + played.end_of(short), place, short)

@@ -1,22 +1,36 @@
-"""What every live source offers, and the settings that follow its name."""
+"""What every live source offers, and how one is opened by its name."""
 
+import importlib
 import math
+import queue
+import threading
 import time
-from collections.abc import Callable, Generator, Mapping
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias, TypeVar
 
 from powersig.errors import InputError
-from powersig.trace import Block, Note, Trace
+from powersig.formats.registry import with_options
+from powersig.trace import Block, Note, ReadOptions, Trace
 
+# Each is a module with `connect(name, argument, options, every) -> LiveSource`, imported only when it is named.
+SOURCES = ("picoscope", "nvml", "replay")
+
+# A slow consumer may fall this far behind. A block costs about the second figure besides its samples.
+MAX_BACKLOG_BYTES = 256 << 20
+_BLOCK_BYTES = 500
+SILENCE_S = 10.0
+
+B = TypeVar("B", bound=Block)
 Acquisition: TypeAlias = Generator[tuple[int, Block | InputError]]
-"""Blocks with their device's place in `Source.traces`. An error among them ends that device, and the others go on."""
+"""Blocks with their device's place in `LiveSource.traces`. An error among them ends only that device."""
 
 
 @dataclass(frozen=True)
-class Source:
+class LiveSource:
     """An instrument that is held open. Each call of `acquire` is a new acquisition, whose time starts at 0.
 
     `traces` describe its devices, and `instruments` say what measures each and how that is set. `speed` is the seconds
@@ -60,7 +74,7 @@ class Source:
 
 
 def not_read(_: float) -> NoReturn:
-    """The `read` of a source's traces, whose samples come from `Source.acquire`."""
+    """The `read` of a source's traces, whose samples come from `LiveSource.acquire`."""
     raise TypeError("this trace only describes a device of a live source")
 
 
@@ -88,3 +102,115 @@ def positive(source: str, key: str, text: str, *, endless: bool = False) -> floa
     if not number > 0 or (math.isinf(number) and not endless):
         raise InputError(source, f"{text!r} does not suit {key}", "Give a number above 0")
     return number
+
+
+def in_background(
+    name: str, acquire: Callable[[], Iterable[B]], stop: Callable[[], None], *, period_s: float = 0.0
+) -> Generator[B]:
+    """Stream what `acquire` yields on a thread, so that a slow consumer does not hold up the instrument.
+
+    `stop` asks it to end. Blocks that find no room become a gap.
+    """
+    waiting: queue.SimpleQueue[B | BaseException | None] = queue.SimpleQueue()
+    taken_bytes = 0
+
+    def work() -> None:
+        put_bytes = gaps = 0
+        is_dropping = False
+        try:
+            for block in acquire():
+                # Once full, it waits for real room: else every other block would be a segment too short to use.
+                if put_bytes - taken_bytes > (MAX_BACKLOG_BYTES // 2 if is_dropping else MAX_BACKLOG_BYTES):
+                    is_dropping = True
+                    continue
+                gaps, is_dropping = gaps + is_dropping, False
+                put_bytes += block.samples.nbytes + _BLOCK_BYTES
+                waiting.put(replace(block, segment=block.segment + gaps))
+            waiting.put(None)
+        except BaseException as error:
+            waiting.put(error)
+
+    thread = threading.Thread(target=work, name=f"powersig {name}", daemon=True)
+    thread.start()
+    try:
+        while (item := waiting.get(timeout=SILENCE_S + period_s)) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            taken_bytes += item.samples.nbytes + _BLOCK_BYTES
+            yield item
+    except queue.Empty:
+        raise InputError(name, f"has sent nothing for {SILENCE_S:g} s", "Check the device and its cable") from None
+    finally:
+        stop()
+        thread.join(SILENCE_S)
+
+
+def is_live(text: str) -> bool:
+    """Say whether the text names a live source. A file of such a name is reached as `./nvml`."""
+    return text.partition(":")[0] in SOURCES
+
+
+def connect(text: str, options: ReadOptions | None = None, *, every: bool = False) -> LiveSource:
+    """Open an instrument and hold it until `close`: one of its devices, or `every` one unless the user chose."""
+    if not is_live(text):
+        raise InputError(text, "is not a live source", "Choose picoscope, nvml, nvml:INDEX or replay:FILE")
+    kind, _, argument = text.partition(":")
+    options = options or ReadOptions()
+    source: LiveSource = importlib.import_module(f"powersig.capture.{kind}").connect(text, argument, options, every)
+    return replace(source, traces=tuple(with_options(trace, options) for trace in source.traces))
+
+
+def open_devices(text: str, options: ReadOptions | None = None) -> Generator[tuple[Trace, Block | Note]]:
+    """Stream every device of a live source, or the one that its name or `options.channel` chooses: a `DeviceStream`.
+
+    The instrument is opened when the first item is asked for, and let go when the generator is closed. A GPU that
+    stops answering while others go on ends with a `cut-short` note; the last one to do so raises InputError.
+    """
+    with closing(connect(text, options, every=True)) as source, closing(source.stream()) as items:
+        traces = [trace.noting(*source.unchosen) for trace in source.traces]
+        is_dated = source.is_played
+        for place, item in items:
+            if not is_dated:
+                began = source.began(place, item)
+                traces, is_dated = [replace(each, started=utc_text(began + each.offset_s)) for each in traces], True
+            yield traces[place], item if isinstance(item, Block) else Note("cut-short", item.cause)
+
+
+def open_source(text: str, options: ReadOptions | None = None) -> Trace:
+    """Open a live source as one trace that ends only at `options.end_s`.
+
+    Acquisition starts when the trace is streamed, and the instrument is let go when the stream is closed. A missing
+    extra, driver or device raises InputError, here or while it streams.
+
+    Parameters
+    ----------
+    text : str
+        `picoscope`, `nvml`, `nvml:INDEX` or `replay:FILE`, and any settings of docs/recording.md: `picoscope:range=2`.
+    options : ReadOptions, optional
+        Its `rate_hz` is the rate to ask for.
+
+    Returns
+    -------
+    Trace
+        It has the rate that was granted. Lost samples appear as gaps, and samples over range as infinities.
+
+    Examples
+    --------
+    >>> import numpy, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     numpy.save(f"{folder}/log.npy", numpy.arange(30.0))
+    ...     len(open_source(f"replay:{folder}/log.npy,speed=inf,loops=2", ReadOptions(rate_hz=1)).samples())
+    60
+    """
+    held = [connect(text, options)]
+    trace = held[0].traces[0].noting(*held[0].unchosen)
+
+    def read(start_s: float) -> Iterator[Block]:
+        with closing(held.pop() if held else connect(text, options)) as source, closing(source.acquire()) as items:
+            for _, item in items:
+                if isinstance(item, InputError):
+                    raise item
+                yield item
+
+    weakref.finalize(read, lambda: held.pop().close() if held else None)
+    return replace(trace, read=read)

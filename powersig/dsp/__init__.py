@@ -1,4 +1,4 @@
-"""Decimation, envelope, windows and signal health. NumPy only: importing SciPy costs more than a recording does."""
+"""From a trace to checked windows at one rate. Without SciPy, whose import costs more than a recording does."""
 
 # glibc gives freed memory back to the system beyond twice the largest block that was ever freed. Every window would
 # then fault its arrays' pages in again, which is a quarter of its time. So free one large block, without touching it.

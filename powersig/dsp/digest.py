@@ -7,27 +7,23 @@ the samples, and moving it on by a hop takes only the samples that are new.
 import math
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from powersig.dsp import health
-from powersig.dsp.backlog import Backlog
-from powersig.dsp.coupling import COIL_CORNER_HZ
-from powersig.dsp.front_end import FrontEnd, Window
+from powersig.dsp.front_end import COIL_CORNER_HZ, SLOW_RATE_HZ, Backlog, FrontEnd, ProbeConditioner, RawHealth, Window
 from powersig.dsp.mains import find_hum, may_hum
-from powersig.dsp.probe import SLOW_RATE_HZ, ProbeConditioner
 from powersig.dsp.resample import LowPass, Resampler
-from powersig.dsp.spectrum import FRAME_S, Spectrum, frames, mean_periodogram, overlapping
+from powersig.dsp.spectrum import FRAME_S, Spectrum, frame_means, frames, mean_periodogram, overlapping
 from powersig.trace import Floats, Trace
 
 RATE_HZ = 200_000.0
-TOP_HZ = 20e3
+_TOP_HZ = 20e3
 FRAME = round(RATE_HZ * FRAME_S)
 _CELL = round(RATE_HZ / SLOW_RATE_HZ)
 _THINNING = 4
-_LOW_PASS = LowPass.between(TOP_HZ, RATE_HZ / _THINNING - TOP_HZ, 100)  # reaches less than a frame to either side
+_LOW_PASS = LowPass.between(_TOP_HZ, RATE_HZ / _THINNING - _TOP_HZ, 100)  # reaches less than a frame to either side
 _HALF_STEP = math.pi * COIL_CORNER_HZ / RATE_HZ
 _SETTLE = 50 * FRAME  # 21 time constants of the high-pass
 # Beyond these the squares of float32 overflow or vanish. The plain conditioner scales each window first.
@@ -49,12 +45,11 @@ class _Digest:
     @classmethod
     def of(cls, samples: Floats) -> "_Digest":
         cells, ones = frames(samples, _CELL), np.full(_CELL, 1 / _CELL, samples.dtype)
-        resampler = Resampler(RATE_HZ, RATE_HZ / _THINNING, _LOW_PASS)
         with np.errstate(all="ignore"):
             # Without its level, a small signal on a large offset keeps its digits through the sums.
             level = (cells[0] @ ones).astype(samples.dtype)
             cells = cells - level
-            low = np.concatenate([resampler.push(cells.ravel()), resampler.finish()]) + level
+            low = Resampler(RATE_HZ, RATE_HZ / _THINNING, _LOW_PASS).whole(cells.ravel()) + level
             means = cells @ ones
             cells -= means[:, np.newaxis]
             variances = np.einsum("ij,ij->i", cells, cells).astype(np.float64) / _CELL
@@ -75,9 +70,8 @@ class _Digest:
 
     def envelope(self) -> Floats:
         per_frame = FRAME // _CELL
-        ones, means = np.full(per_frame, 1 / per_frame), frames(self.means, per_frame)
-        between = (means - (means @ ones)[:, np.newaxis]) ** 2
-        return np.asarray(np.sqrt((frames(self.variances, per_frame) + between) @ ones))
+        between = (self.means - frame_means(self.means, per_frame).repeat(per_frame)) ** 2
+        return np.sqrt(frame_means(self.variances + between, per_frame))
 
 
 @dataclass(frozen=True)
@@ -91,38 +85,19 @@ class DigestedWindow(Window):
     def low_spectrum(self, points: int) -> tuple[Spectrum, float]:
         """Welch's estimate up to 20 kHz, and the power in all bins, as segments of `points` full-rate samples give."""
         assert self.samples is not None
-        taper, cells, weights = _segments(len(self.samples) * _THINNING, points)
-        rows = overlapping(self.samples, len(taper))[:: (half := len(taper) // 2)]
-        halves = frames(self.samples, half) @ np.full(half, 1 / len(taper), np.float32)
-        levels = halves[:-1] + halves[1:]
-        top = round(TOP_HZ / RATE_HZ * points) + 1
-        squares = np.zeros(2 * top)
-        # Sixteen rows stay in the cache and fill the vector lanes of NumPy's FFT.
-        for first in range(0, len(rows), 16):
-            batch = rows[first : first + 16] - levels[first : first + 16, np.newaxis]
-            batch *= taper
-            parts = np.fft.rfft(batch, norm="forward").view(np.float32)[:, : 2 * top]
-            squares += np.einsum("ij,ij->j", parts, parts)
-        power = (squares[::2] + squares[1::2]) * (len(taper) / len(rows) / float(taper @ taper))
+        taper, cells, weights, by_cell = _segments(len(self.samples) * _THINNING, points)
+        spectrum = mean_periodogram(overlapping(self.samples, len(taper))[:: len(taper) // 2], self.rate_hz, taper)
+        halves = frame_means(self.samples, len(taper) // 2).astype(np.float64)
+        means, levels = self.cell_means, (halves[:-1] + halves[1:]) / 2
         # By Parseval the bins sum to the tapered segment's energy. The taper hardly changes within a cell.
-        means, wide = self.cell_means, levels.astype(np.float64)
-        energy = weights.by_cell @ (self.cell_variances + means * means) + weights.by_segment @ (wide * wide)
-        energy -= 2 * wide @ np.einsum("ij,ij->i", means.take(cells), weights.each)
-        total = float(energy) - float(power[0])
-        return Spectrum(np.arange(1, top) * (RATE_HZ / points), 2 * power[1:]), total
-
-
-class _Weights(NamedTuple):
-    """Each cell's share of the squared taper of each segment, and the sums of those."""
-
-    each: Floats
-    by_cell: Floats
-    by_segment: Floats
+        energy = by_cell @ (self.cell_variances + means * means) + weights.sum(axis=1) @ (levels * levels)
+        energy -= 2 * levels @ np.einsum("ij,ij->i", means.take(cells), weights)
+        return spectrum.between(0, _TOP_HZ), float(energy) - spectrum.at_zero
 
 
 @lru_cache(maxsize=2)
-def _segments(length: int, points: int) -> tuple[Floats, NDArray[np.intp], _Weights]:
-    """The thinned Hann taper, the cells under each segment, and their weights."""
+def _segments(length: int, points: int) -> tuple[Floats, NDArray[np.intp], Floats, Floats]:
+    """The thinned Hann taper, the cells under each segment, their shares of its square, and those summed by cell."""
     taper = np.hanning(points)
     starts = np.arange(0, length - points + 1, points // 2)
     cells = starts[:, np.newaxis] // _CELL + np.arange(points // _CELL + 2)
@@ -131,10 +106,10 @@ def _segments(length: int, points: int) -> tuple[Floats, NDArray[np.intp], _Weig
     weights = running[np.clip(first + _CELL, 0, points)] - running[np.clip(first, 0, points)]
     cells, weights = np.minimum(cells, length // _CELL - 1), weights / weights.sum()
     by_cell = np.bincount(cells.ravel(), weights.ravel(), length // _CELL).astype(np.float64)
-    return taper[::_THINNING].astype(np.float32), cells, _Weights(weights, by_cell, weights.sum(axis=1))
+    return taper[::_THINNING].astype(np.float32), cells, weights, by_cell
 
 
-class _Moving:
+class _MovingDigest:
     """The digest of the latest window, as it is or high-passed."""
 
     def __init__(self, *, high_passed: bool) -> None:
@@ -163,12 +138,11 @@ class _Moving:
     def _digest(self, samples: Floats) -> _Digest:
         if not self._high_passed:
             return _Digest.of(samples)
-        means = frames(samples, _CELL) @ np.full(_CELL, 1 / _CELL, samples.dtype)
-        return replace(_Digest.of(_high_pass(samples)), raw_means=means.astype(np.float64))
+        return replace(_Digest.of(_high_pass(samples)), raw_means=frame_means(samples, _CELL).astype(np.float64))
 
 
 def _high_pass(samples: Floats) -> Floats:
-    """`coupling.high_pass` as a recursion over whole cells, which is far faster and differs by parts in a million.
+    """`front_end.high_pass` as a recursion over whole cells, which is far faster and differs by parts in a million.
 
     The filter is the bilinear transform of the coil's. Within a cell it is a matrix product, to which all earlier cells
     add one decaying state.
@@ -195,48 +169,38 @@ def _high_pass_terms(dtype: np.dtype[np.floating]) -> list[Floats]:
 class DigestingConditioner(ProbeConditioner):
     """Gives a `DigestedWindow` where it can, and otherwise what `ProbeConditioner` gives. Their checks agree."""
 
-    def __init__(self, trace: Trace, front_end: FrontEnd, *, length: int) -> None:
+    def __init__(self, trace: Trace, front_end: FrontEnd) -> None:
         super().__init__(trace, front_end)
-        self._whole = length
-        self._plain, self._passed = _Moving(high_passed=False), _Moving(high_passed=True)
+        self._plain, self._passed = _MovingDigest(high_passed=False), _MovingDigest(high_passed=True)
 
-    def window_of(self, stream: Backlog, first: int, start_s: float) -> Window:
-        """The window that begins at position `first`. As a rule only its newest samples are read."""
-        length, samples = self._whole, partial(stream.take, first, first + self._whole)
-        if stream.end < first + length:
-            return self.window(samples(), first, start_s)
-        end_s = start_s + length / self.rate_hz
-        raw = self._check_raw(first, length)
-        if raw.unusable:
-            return Window(start_s, end_s, problem=raw.unusable)
-        is_dc, note = self._trace.coupling == "dc", tuple[str, ...]()
-        digest = (self._passed if is_dc else self._plain).move(stream, first, length)
-        if not (found := self._standardised(digest)):
-            return self._conditioned(whole := samples(), start_s, raw, find_hum(whole, self.rate_hz))
+    def _window(self, stream: Backlog, first: int, length: int, span: Window, raw: RawHealth) -> Window:
+        """As a rule only the window's newest samples are read."""
+        samples, is_dc = partial(stream.take, first, first + length), self._trace.coupling == "dc"
+        digest = None if stream.end < length else (self._passed if is_dc else self._plain).move(stream, first, length)
+        if digest is None or not (found := self._standardised(digest)):
+            return super()._window(stream, first, length, span, raw)
         if may_hum(digest.raw_means, self.rate_hz / _CELL) and (hum := find_hum(whole := samples(), self.rate_hz)):
-            return self._conditioned(whole, start_s, raw, hum)  # it is fitted anew, so windows share nothing
-        level, scale, slow = found
-        if not is_dc:
-            is_dc, note = self._coupling(slow, level, scale)
-            if is_dc:
-                digest = self._passed.move(stream, first, length)
-                if not (found := self._standardised(digest)):
-                    return self._conditioned(samples(), start_s, raw, None)
-                level, scale, slow = found
+            return self._conditioned(whole, span, raw, hum)  # it is fitted anew, so windows share nothing
+        needs_pass, note = self._coupling(*found)
+        if needs_pass and not is_dc:
+            digest = self._passed.move(stream, first, length)
+            if not (found := self._standardised(digest)):
+                return self._conditioned(samples(), span, raw, None)
+        slow, level, scale = found
         envelope = digest.envelope() / scale
         # The rhythm is asked first, as work always has one and its samples then need not be looked at.
         noise_only = health.has_no_rhythm(envelope) and health.is_gaussian(
-            (health.spread_picks(_high_pass(samples()) if is_dc else samples()) - level) / scale
+            _high_pass(samples()) if needs_pass else samples(), level, scale
         )
         low = digest.low - level
         low *= 1 / scale
         low = low.astype(np.float32, copy=False)
         return DigestedWindow(
-            start_s,
-            end_s,
+            span.start_s,
+            span.end_s,
             low,
             RATE_HZ / _THINNING,
-            raw.clipped or health.check_hum(slow, 1.0),
+            raw.clipped or health.check_hum(slow),
             raw.notes + note,
             raw_rate_hz=self._trace.rate_hz,
             noise_only=noise_only,
@@ -246,11 +210,11 @@ class DigestingConditioner(ProbeConditioner):
             cell_variances=digest.variances / scale**2,
         )
 
-    def _standardised(self, digest: _Digest) -> tuple[float, float, Spectrum] | None:
-        """The mean, the standard deviation, and the slow spectrum at unit variance. None if they cannot be trusted."""
+    def _standardised(self, digest: _Digest) -> tuple[Spectrum, float, float] | None:
+        """The slow spectrum at unit variance, the mean and the standard deviation. None if they cannot be trusted."""
         variance = digest.variance()
         if not _VARIANCE_RANGE[0] < variance < _VARIANCE_RANGE[1]:
             return None
         level, scale = float(digest.means.mean()), math.sqrt(variance)
         means = ((digest.means - level) / scale).astype(np.float32)
-        return level, scale, mean_periodogram(means[np.newaxis], self.rate_hz / _CELL)
+        return mean_periodogram(means[np.newaxis], self.rate_hz / _CELL), level, scale

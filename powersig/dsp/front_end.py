@@ -1,19 +1,55 @@
-"""What a feature set asks of the front end, and the windows that it gets."""
+"""The front end: bring one segment of a trace to a feature set's rate, and make checked windows of the result.
 
-from dataclasses import dataclass
-from typing import Protocol
+A probe's invalid samples are bridged, its mains hum is removed, and if it is DC-coupled it is made to look like the
+Rogowski coil of the measured corpus. A meter's readings are averaged into an even grid.
+"""
 
+import math
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from powersig.dsp import health
+from powersig.dsp.half import widen, working_type
 from powersig.dsp.health import Problem
-from powersig.dsp.resample import LowPass
-from powersig.trace import Block, Floats, Sensor
+from powersig.dsp.mains import HUM_NOTES, Hum, find_hum
+from powersig.dsp.resample import LowPass, Resampler
+from powersig.dsp.spectrum import Spectrum, envelope, frame_means, frames, mean_periodogram, overlapping
+from powersig.trace import Block, Floats, Sensor, Trace
+
+COIL_CORNER_HZ = 34.0
+# Load steps seen through the coil leave about 9% of their power below 5 Hz, and the measured H200 traces hold under
+# 6% even below 34 Hz. The mean is no guide: an amplifier's offset must not change a feature.
+_SLOW_HZ = 5.0
+_SLOW_SHARE = 0.2
+# Clipping and sticking are seen only in raw samples, which are too many to keep. An excerpt is kept this often; the
+# period is no round number, so that it does not keep step with a workload.
+_EXCERPT_PERIOD_S = 0.00243
+_HEALTH_EXCERPT = 128
+_MAX_EXCERPT = 8192
+SLOW_RATE_HZ = 4000
 
 
 @dataclass(frozen=True)
 class FrontEnd:
-    """The sensor kind and the rate at which windows are delivered, whatever the rate of the recording.
+    """How a feature set wants its windows, whatever the rate of the recording.
 
-    For probes, `low_pass` narrows the band below the Nyquist rate, and `excerpt_s` asks for raw excerpts of at least
-    that length, for features above it.
+    Parameters
+    ----------
+    sensor : {"probe", "meter"}
+    rate_hz : float
+        The rate at which windows are delivered.
+    low_pass : LowPass, optional
+        Narrows a probe's band below the Nyquist rate.
+    excerpt_s : float, optional
+        Asks for a probe's raw excerpts of at least this length, for features above the Nyquist rate.
+
+    Examples
+    --------
+    >>> FrontEnd("probe", 40_000).rate_hz
+    40000
     """
 
     sensor: Sensor
@@ -26,11 +62,24 @@ class FrontEnd:
 class Window:
     """A stretch of a recording with no gap in it.
 
-    A probe's samples have zero mean and unit variance, and a meter's keep their level. `samples` is None where there
-    is nothing to compute on; `problem` then says why. A window with both is clipped or full of hum. `notes` name
-    repairs. `excerpts` are evenly spread runs of the raw samples, one to a row, on the same scale as `samples`.
-    `noise_only` is no fault, as an idle GPU gives it too, though never such as is `coloured`.
-    `raw_rate_hz` is how fast the samples behind it came.
+    Parameters
+    ----------
+    start_s, end_s : float
+    samples : ndarray or None
+        At `rate_hz`. A probe's have zero mean and unit variance, and a meter's keep their level.
+    problem : Problem or None
+        Why it cannot be judged. A window that also has samples is clipped or full of hum.
+    notes : tuple of str
+        The repairs that were made.
+    excerpts : ndarray or None
+        Evenly spread runs of the raw samples, which came at `raw_rate_hz`: one to a row, on the scale of `samples`.
+    noise_only, coloured : bool
+        Noise alone is no fault, as an idle GPU gives it too, though never such as is coloured.
+
+    Examples
+    --------
+    >>> Window(0.0, 3.0, np.array([200.0, 600.0, 400.0]), rate_hz=1.0).samples.mean().item()
+    400.0
     """
 
     start_s: float
@@ -45,16 +94,275 @@ class Window:
     coloured: bool = False
 
 
-class Conditioner(Protocol):
-    """Brings one segment to the front end's rate, and checks the windows cut from the result."""
+class Backlog:
+    """The recent part of a stream, addressed by position in the whole stream."""
 
-    rate_hz: float
+    def __init__(self) -> None:
+        self._pieces: deque[Floats] = deque()
+        self._start = 0
+        self.end = 0
+
+    def append(self, values: Floats) -> None:
+        """Add values, which must not be changed afterwards."""
+        if len(values):
+            self._pieces.append(values)
+            self.end += len(values)
+
+    def take(self, start: int, stop: int) -> Floats:
+        """Copy out the values in [start, stop) that are held."""
+        parts, position = [], self._start
+        for piece in self._pieces:
+            if position >= stop:
+                break
+            if position + len(piece) > start:
+                parts.append(piece[max(start - position, 0) : stop - position])
+            position += len(piece)
+        return np.concatenate(parts) if parts else np.empty(0)
+
+    def forget(self, before: int) -> None:
+        """Let go of values before a position."""
+        while self._pieces and self._start + len(self._pieces[0]) <= before:
+            self._start += len(self._pieces.popleft())
+
+
+def high_pass(samples: Floats, rate_hz: float) -> Floats:
+    """Apply the coil's first-order high-pass, settled on the level at which the samples start."""
+    settle = round(rate_hz * 0.1)  # 21 time constants, so that the end does not wrap round into the start
+    size = -(-(len(samples) + settle) // 16384) * 16384
+    level = samples[: round(rate_hz / COIL_CORNER_HZ / (2 * np.pi)) + 1].mean()
+    response = 1j * np.fft.rfftfreq(size, 1 / rate_hz)
+    response /= response + COIL_CORNER_HZ
+    return np.fft.irfft(np.fft.rfft(samples - level, size) * response, size)[: len(samples)].astype(samples.dtype)
+
+
+@dataclass(frozen=True)
+class RawHealth:
+    """What the raw samples behind a window show. With `unusable`, there is nothing to compute on."""
+
+    excerpts: Floats
+    clipped: Problem | None
+    unusable: Problem | None
+    notes: tuple[str, ...]
+
+
+class ProbeConditioner:
+    """Takes the blocks of one segment of a probe recording, and gives the samples that are ready."""
+
+    def __init__(self, trace: Trace, front_end: FrontEnd) -> None:
+        self._trace, self._front_end = trace, front_end
+        self._resampler = Resampler(trace.rate_hz, front_end.rate_hz, front_end.low_pass)
+        self.rate_hz = self._resampler.rate_hz
+        self._period = max(round(trace.rate_hz * _EXCERPT_PERIOD_S), _HEALTH_EXCERPT)
+        wanted = 1 << math.ceil(math.log2(max(trace.rate_hz * front_end.excerpt_s, _HEALTH_EXCERPT)))
+        self._length = min(wanted, _MAX_EXCERPT, self._period)
+        self._excerpts = Backlog()
+        self._invalid: Counter[int] = Counter()  # by excerpt period, as is the next
+        self._overrange: Counter[int] = Counter()
+        self._position = 0
+        self._last: float | None = None
 
     def push(self, block: Block) -> Floats:
-        """Take the next block and return the samples that are ready."""
+        samples = block.samples
+        if (ready := self._resampler.push_if_finite(samples)) is None:
+            ready = self._resampler.push(samples := self._bridge(samples))
+        self._last = float(samples[-1])
+        self._keep_excerpts(samples)
+        self._position += len(samples)
+        return ready
 
     def finish(self) -> Floats:
-        """Return the remaining samples."""
+        return self._resampler.finish()
 
-    def window(self, samples: Floats, first: int, start_s: float) -> Window:
-        """Make a window of output samples that begin at position `first`. Positions never go back."""
+    def windows(self, stream: Backlog, starts: range, length: int, origin_s: float) -> Iterator[Window]:
+        """The windows that begin at some positions of the output, which never go back. A segment may fall short."""
+        count = min(length, stream.end)
+        for first in starts:
+            start_s, raw = origin_s + first / self.rate_hz, self._check_raw(first, count)
+            span = Window(start_s, start_s + count / self.rate_hz, problem=raw.unusable)
+            yield span if raw.unusable else self._window(stream, first, length, span, raw)
+
+    def _window(self, stream: Backlog, first: int, length: int, span: Window, raw: RawHealth) -> Window:
+        """Give samples to a `span`, which has only its times."""
+        samples = stream.take(first, first + length)
+        return self._conditioned(samples, span, raw, find_hum(samples, self.rate_hz))
+
+    def _conditioned(self, samples: Floats, span: Window, raw: RawHealth, hum: Hum | None) -> Window:
+        if hum:  # first, or it would hide the slow power that shows a probe to be DC-coupled
+            hum.subtract(samples, self.rate_hz)
+        level = float(samples.mean())
+        samples -= level
+        scale = _normalise(samples)
+        if not scale:
+            return replace(span, problem=Problem("flat", "nothing varies within the band that is used"))
+        slow = self._slow_spectrum(samples)
+        is_dc, note = self._coupling(slow, level, scale)
+        if is_dc:
+            samples = high_pass(samples, self.rate_hz)
+            samples -= samples.mean()
+            scale *= _normalise(samples)
+            slow = self._slow_spectrum(samples)
+        scaled = None
+        if self._front_end.excerpt_s:
+            scaled = widen(raw.excerpts)
+            scaled /= scale
+        problem = raw.clipped or (hum.problem(scale) if hum else None) or health.check_hum(slow)
+        notes = raw.notes + note + ((HUM_NOTES[hum.grid_hz],) if hum and not problem else ())
+        rate_hz = self._front_end.rate_hz
+        noise_only = health.is_gaussian(samples) and health.has_no_rhythm(envelope(samples, max(rate_hz, 1000)))
+        noise = noise_only, noise_only and health.is_coloured(samples, rate_hz)
+        return Window(span.start_s, span.end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, *noise)
+
+    def _check_raw(self, first: int, count: int) -> RawHealth:
+        """Check the raw samples behind `count` output samples from position `first`."""
+        periods_per_sample = self._trace.rate_hz / self.rate_hz / self._period
+        periods = range(int(first * periods_per_sample), math.ceil((first + count) * periods_per_sample))
+        raw_count = count * periods_per_sample * self._period
+        repaired = _count(self._invalid, periods) + _count(self._overrange, periods)
+        # The periods at either end are shared with a neighbour, whose faults must not condemn this window.
+        own = range(periods.start, periods.stop - 1)
+        invalid, overrange = (_count(each, own) - each[own.start] for each in (self._invalid, self._overrange))
+        self._excerpts.forget(periods.start * self._length)
+        excerpts = frames(self._excerpts.take(periods.start * self._length, periods.stop * self._length), self._length)
+        brief = excerpts[:, :_HEALTH_EXCERPT]
+        brief = brief if brief.dtype == working_type(brief) else widen(brief)
+
+        clipped = health.check_clipping(brief, overrange / raw_count)
+        unusable = health.check_invalid(invalid / raw_count, "probe")
+        if not unusable and (flat := health.check_flat(brief)):
+            # Bridging makes a long stretch over range look flat.
+            unusable = clipped if overrange and clipped else flat
+        notes = ("invalid or over-range samples were replaced by the last valid one",) if repaired else ()
+        return RawHealth(excerpts, clipped, unusable, notes)
+
+    def _coupling(self, slow: Spectrum, level: float, scale: float) -> tuple[bool, tuple[str, ...]]:
+        """Whether a window has to be high-passed, and any note on that, given its slow spectrum at unit variance."""
+        if self._trace.coupling != "auto":
+            return self._trace.coupling == "dc", ()
+        if slow.between(0, _SLOW_HZ).power.sum() > _SLOW_SHARE:
+            return True, ("looks DC-coupled, so it was high-passed at 34 Hz (--coupling overrides this)",)
+        if abs(level) > 3 * scale:
+            return False, (
+                "has a large offset and was not high-passed; if the probe is DC-coupled, pass --coupling dc",
+            )
+        return False, ()
+
+    def _slow_spectrum(self, samples: Floats) -> Spectrum:
+        length = max(round(self.rate_hz / SLOW_RATE_HZ), 1)
+        return mean_periodogram(frame_means(samples, length)[np.newaxis], self.rate_hz / length)
+
+    def _bridge(self, samples: Floats) -> Floats:
+        """Count the non-finite samples, and replace each by the last valid one."""
+        for counter, marked in ((self._invalid, np.isnan(samples)), (self._overrange, np.isinf(samples))):
+            periods, counts = np.unique((np.flatnonzero(marked) + self._position) // self._period, return_counts=True)
+            counter.update(dict(zip(periods.tolist(), counts.tolist(), strict=True)))
+        return hold_valid(samples, self._last)
+
+    def _keep_excerpts(self, samples: Floats) -> None:
+        into_period = self._position % self._period
+        head = samples[: -into_period % self._period]
+        body = frames(samples[len(head) :], self._period)
+        tail = samples[len(head) + body.size :]
+        parts = [head[: max(self._length - into_period, 0)], body[:, : self._length].ravel(), tail[: self._length]]
+        self._excerpts.append(np.concatenate(parts))
+
+
+def hold_valid(samples: Floats, before: float | None = None) -> Floats:
+    """Replace each non-finite sample by the last valid one, which keeps a clipped peak a peak."""
+    valid = np.isfinite(samples)
+    if before is None:
+        before = float(samples[valid.argmax()]) if valid.any() else 0.0
+    latest = np.maximum.accumulate(np.where(valid, np.arange(len(samples)), -1))
+    return np.where(latest < 0, samples.dtype.type(before), samples[latest])
+
+
+def _count(counter: Counter[int], periods: range) -> int:
+    """Sum the counts within the periods, and forget earlier ones."""
+    for period in [period for period in counter if period < periods.start]:
+        del counter[period]
+    return sum(count for period, count in counter.items() if period < periods.stop)
+
+
+def _normalise(samples: Floats) -> float:
+    """Scale zero-mean samples to unit variance in place, and return the standard deviation that they had."""
+    # Going by the peak first keeps the squares within range at any gain.
+    peak = max(float(samples.max()), -float(samples.min()))
+    if peak == 0:
+        return 0.0
+    samples /= peak
+    deviation = math.sqrt(float(samples @ samples) / len(samples))
+    samples *= 1 / deviation
+    return peak * deviation
+
+
+class MeterConditioner:
+    """Averages one segment of a meter log, evenly spaced or not, into even bins.
+
+    A bin is the mean of its valid readings, or NaN if it has only invalid ones. A bin with none repeats the last.
+    """
+
+    def __init__(self, trace: Trace, front_end: FrontEnd) -> None:
+        self._raw_rate_hz = trace.rate_hz
+        self.rate_hz = front_end.rate_hz
+        self._origin_s: float | None = None
+        self._open_bin = 0
+        self._sum = self._count = 0.0
+
+    def push(self, block: Block) -> Floats:
+        if self._origin_s is None:
+            # Half a step early, so that jitter in the polling does not move readings between bins.
+            self._origin_s = block.start_s - 0.5 / max(self._raw_rate_hz, self.rate_hz)
+        times_s = block.times_s
+        if times_s is None:
+            times_s = block.start_s + np.arange(len(block.samples)) / self._raw_rate_hz
+        bins = np.maximum(((times_s - self._origin_s) * self.rate_hz).astype(np.int64) - self._open_bin, 0)
+        valid = np.isfinite(block.samples)
+        sums, counts = np.bincount(bins, np.where(valid, block.samples, 0)), np.bincount(bins, valid)
+        sums[0] += self._sum
+        counts[0] += self._count
+        means = np.divide(sums, counts, out=np.full(len(sums), np.nan), where=counts > 0)
+        latest = np.maximum.accumulate(np.where(np.bincount(bins) > 0, np.arange(len(sums)), 0))
+        self._open_bin += len(sums) - 1
+        self._sum, self._count = float(sums[-1]), float(counts[-1])
+        self._keep_counts(counts[:-1].astype(np.float64))
+        return np.asarray(means[latest][:-1])
+
+    def finish(self) -> Floats:
+        self._keep_counts(np.array([self._count]))
+        return np.array([self._sum / self._count if self._count else np.nan])
+
+    def _keep_counts(self, counts: Floats) -> None:
+        """Take the number of valid readings in each bin that is returned."""
+
+
+class MeterWindows(MeterConditioner):
+    """Also makes windows, and counts the readings behind each, as a logger can slow down on the way."""
+
+    def __init__(self, trace: Trace, front_end: FrontEnd) -> None:
+        super().__init__(trace, front_end)
+        self._counts = Backlog()
+
+    def _keep_counts(self, counts: Floats) -> None:
+        self._counts.append(counts)
+
+    def windows(self, stream: Backlog, starts: range, length: int, origin_s: float) -> Iterator[Window]:
+        """As for a probe. A day has thousands, so they are checked together."""
+        length = min(length, stream.end)
+        rows, counts = (
+            overlapping(each.take(starts[0], starts[-1] + length), length)[:: starts.step]
+            for each in (stream, self._counts)
+        )
+        # An invalid reading makes both comparisons false.
+        are_sound, rates_hz = rows.min(axis=1) < rows.max(axis=1), counts.mean(axis=1) * self.rate_hz
+        for first, row, is_sound, raw_hz in zip(starts, rows, are_sound.tolist(), rates_hz.tolist(), strict=True):
+            start_s = origin_s + first / self.rate_hz
+            window = Window(start_s, start_s + length / self.rate_hz, row.copy(), self.rate_hz, raw_rate_hz=raw_hz)
+            yield window if is_sound else _interpolated(window, row)
+        self._counts.forget(starts[-1])
+
+
+def _interpolated(window: Window, readings: Floats) -> Window:
+    valid = ~np.isnan(readings)
+    if problem := health.check_invalid(1 - float(valid.mean()), "meter") or health.check_flat(readings[valid][None]):
+        return Window(window.start_s, window.end_s, problem=problem)
+    bridged = np.interp(np.arange(len(readings)), np.flatnonzero(valid), readings[valid])
+    return replace(window, samples=bridged, notes=("invalid readings were interpolated",))

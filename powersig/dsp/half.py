@@ -75,10 +75,10 @@ def _decimate(bits: NDArray[np.int16], even: Floats, odd: Floats, step: int, wid
 def _compiled_decimate() -> Callable[..., None]:
     """numba is imported only here, and compiles only until the result is in its cache."""
     import numba
-    from numba.core.runtime import rtsys
+    from numba.core.runtime.nrt import rtsys
 
     # Free sums let it use vectors. Full `fastmath` would also let it assume that there is no NaN.
-    options = {"fastmath": {"reassoc", "contract"}, "nogil": True}
+    options: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "nogil": True}
     bits, floats = numba.types.Array(numba.int16, 1, "C", readonly=True), numba.float32[::1]
     signature = (bits, floats, floats, numba.intp, floats, floats)
     loop: Any

@@ -1,12 +1,15 @@
-"""Health checks: the reasons why a stretch of a recording cannot be judged."""
+"""Health checks: the reasons why a stretch of a recording cannot be judged, and the counts behind them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from powersig.dsp.spectrum import Spectrum, autocorrelation, envelope, frames, mean_periodogram
+from powersig.dsp.half import all_finite, widen
+from powersig.dsp.spectrum import Spectrum, autocorrelation, frames, mean_periodogram
+from powersig.errors import InputError
 from powersig.trace import PROBE_MIN_RATE_HZ, Floats, Sensor, Trace, format_rate
 
 METER_MIN_RATE_HZ = 0.45  # a reading every 2 s, and polling is never quite on time
@@ -95,8 +98,8 @@ def _piled_up(samples: Floats, extreme: Callable[[Floats], object]) -> float:
     return count / samples.size if count > 3 * np.count_nonzero(others == extreme(others)) else 0.0
 
 
-def check_hum(slow: Spectrum, variance: float) -> Problem | None:
-    """Check whether the lines of 50 Hz or 60 Hz mains hold most of the power."""
+def check_hum(slow: Spectrum) -> Problem | None:
+    """Check whether the lines of 50 Hz or 60 Hz mains hold most of the power, at unit variance."""
     if slow.frequency_hz[0] > 2:
         return None  # so short a window cannot tell a line from its surroundings
     for mains_hz in (50, 60):
@@ -104,8 +107,8 @@ def check_hum(slow: Spectrum, variance: float) -> Problem | None:
         reach_hz = [(n * mains_hz, 0.2 * n + 2 * float(slow.frequency_hz[0])) for n in range(1, 8)]
         lines = [float(slow.between(line - reach, line + reach).power.sum()) for line, reach in reach_hz]
         # Hum shows at the mains frequency or, rectified, at twice that. A lone higher line is a layer rhythm.
-        if sum(lines) > MAX_HUM_SHARE * variance and sum(lines[:2]) > 0.2 * sum(lines):
-            return hum_dominates(min(sum(lines) / variance, 1), mains_hz)
+        if sum(lines) > MAX_HUM_SHARE and sum(lines[:2]) > 0.2 * sum(lines):
+            return hum_dominates(min(sum(lines), 1), mains_hz)
     return None
 
 
@@ -126,26 +129,17 @@ def is_coloured(noise: Floats, rate_hz: float) -> bool:
     return bool(lower > _MAX_FLOOR_FALL * upper)
 
 
-def is_noise(samples: Floats, rate_hz: float) -> bool:
-    """Whether unit-variance samples are Gaussian and have no rhythm, as those of a detached probe are.
-
-    Every measured language model has an envelope autocorrelation of 0.24 or more, and noise reaches about 0.1.
-    """
-    return is_gaussian(spread_picks(samples)) and has_no_rhythm(envelope(samples, rate_hz))
-
-
-def spread_picks(samples: Floats) -> Floats:
-    """View enough of the samples to show their distribution. The step is odd, so it keeps step with no frame."""
-    return samples[:: max(len(samples) // 20_000, 1) | 1]
-
-
-def is_gaussian(picks: Floats) -> bool:
-    """Whether values have the quantiles of a Gaussian with zero mean and unit variance."""
-    return bool(np.abs(np.sort(picks)[(_SHARES * len(picks)).astype(int)] - _GAUSSIAN).max() <= 0.12)
+def is_gaussian(samples: Floats, level: float = 0.0, scale: float = 1.0) -> bool:
+    """Whether samples have the quantiles of a Gaussian with this mean and standard deviation."""
+    picks = np.sort(samples[:: max(len(samples) // 20_000, 1) | 1])  # an odd step keeps step with no frame
+    return bool(np.abs((picks[(_SHARES * len(picks)).astype(int)] - level) / scale - _GAUSSIAN).max() <= 0.12)
 
 
 def has_no_rhythm(loudness: Floats) -> bool:
-    """Whether a 2 ms envelope is as uncorrelated as that of noise. A measured idle H200 has 0.2 at one frame."""
+    """Whether a 2 ms envelope is as uncorrelated as that of noise, which reaches about 0.1.
+
+    Every measured language model has an autocorrelation of 0.24 or more. A measured idle H200 has 0.2 at one frame.
+    """
     if len(loudness) <= 100:
         return False
     centred = loudness - loudness.mean()
@@ -153,3 +147,45 @@ def has_no_rhythm(loudness: Floats) -> bool:
         return False
     correlation = autocorrelation(loudness)
     return float(correlation[10:].max()) < 0.15 and float(correlation[1:10].max()) < _MAX_NEAR_CORRELATION
+
+
+@dataclass
+class Totals:
+    """`first`, `low` and `high` are over the valid samples, and `longest_segment` counts samples."""
+
+    samples: int = 0
+    invalid: int = 0
+    overrange: int = 0
+    segments: int = 0
+    longest_segment: int = 0
+    uneven: bool = False
+    start_s: float = 0.0
+    end_s: float = 0.0
+    first: float | None = None
+    low: float = math.inf
+    high: float = -math.inf
+
+
+def add_up(trace: Trace) -> Totals:
+    """Count the samples and find their range."""
+    totals, segment, run = Totals(), None, 0
+    for block in trace.blocks():
+        values = block.samples
+        if segment is None:
+            totals.start_s = block.start_s
+        if block.segment != segment:
+            totals.segments, segment, run = totals.segments + 1, block.segment, 0
+        totals.samples, run = totals.samples + len(values), run + len(values)
+        totals.longest_segment = max(totals.longest_segment, run)
+        totals.uneven |= block.times_s is not None
+        totals.end_s = trace.end_of(block)
+        if not all_finite(values):
+            totals.invalid += int(np.count_nonzero(np.isnan(values)))
+            totals.overrange += int(np.count_nonzero(np.isinf(values)))
+            values = values[np.isfinite(values)]
+        if len(values := widen(values)):
+            totals.first = float(values[0]) if totals.first is None else totals.first
+            totals.low, totals.high = min(totals.low, float(values.min())), max(totals.high, float(values.max()))
+    if not totals.samples:
+        raise InputError(trace.source, "has no samples in the chosen stretch of time", "Check --start and --end")
+    return totals

@@ -1,24 +1,58 @@
 """Find mains hum in a window, so that it can be subtracted.
 
-The hum's waveform is the weighted mean of the window's mains cycles (synchronous averaging), less the harmonics that
-are noise or the workload's. The constants are powersig's own, and docs/features.md says what they were tried on.
+`candidates` and `follow_cycles` find where the cycles of the mains lie. They work on the differences between samples,
+which are nearly free of the load's level. Each stretch is weighted by the inverse of its power: hum goes on through a
+job's pauses, and there it is seen best. The hum's waveform is the weighted mean of those cycles (synchronous
+averaging), less the harmonics that are noise or the workload's.
+
+Hum only adds to the signal. Work that repeats at some rate also gets louder and quieter at that rate, and it has
+further lines between those of the mains. So a line counts as hum only as far as it stands above the noise, above its
+neighbours, and above what a line in the loudness would explain. The constants are powersig's own, and
+docs/features.md says what they were tried on.
 """
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.polynomial import legendre
 from numpy.typing import NDArray
 
-from powersig.dsp import grid
 from powersig.dsp.health import MAX_HUM_SHARE, Problem, hum_dominates
-from powersig.dsp.lines import HARMONICS, LOW, SURE, Lines, evidence
-from powersig.dsp.spectrum import FRAME_S, frames
+from powersig.dsp.spectrum import FRAME_S, frame_means, frames
 from powersig.trace import Floats
 
-NOTES = {grid_hz: f"{grid_hz} Hz mains hum was removed" for grid_hz in grid.GRIDS_HZ}
+# Finding the cycles.
+GRIDS_HZ = (50, 60)
+MAX_OFFSET_HZ = 0.35
+_SMOOTHING_S = 0.016  # long enough for a steady power, and short enough to find a pause of 20 ms
+_LINE_SNR = 8  # one bin of noise in 3,000 stands this far above its mean
+_LEAST_SCORE = 1.5  # a lone line needs 20 times the noise
+_CANDIDATE_EVIDENCE = 2.5  # half of what decides, since drift has yet to be undone
+_TRACK_POINTS = 64
+_BLOCKS = 48
+# Radians of the fundamental at a window's ends. Over 5 s: 0.08 Hz beside the first guess, and 0.03 Hz/s of drift.
+_SLOPES, _BENDS = np.linspace(-1.2, 1.2, 49), np.linspace(-0.6, 0.6, 25)
+_DEGREE = 4
+# About 0.3 rad of drift and 0.1 rad of each higher term are expected. That keeps a faint line from following noise.
+_PRIOR = np.diag([1e-6, 1e-6, 5, 50, 50])
 
+# Telling hum from work.
+HARMONICS = np.arange(1, 25)  # those that decide: all lie well below the Nyquist rate of 4 kS/s
+_NEAR, _RING = 4, 20  # in bins of the window: what a line spreads over, and where the noise beside it is measured
+NOISE_PEAK = 6  # the largest of a few hundred bins of noise, over their mean
+_TRANSFER_MARGIN = 10  # a workload's lines scatter this much about what their lines in the loudness predict
+# Steps in time with the mains beat at a depth of 12% or more, and what subtracting leaves of hum at up to 6%.
+_BEAT_PROMINENCE, _BEAT_DEPTH = 3, 0.08
+_SHARP, _SHARP_DEPTH = 12, 0.02  # a line in the loudness, over the median beside it, and its least depth
+_COMB_TEETH, _COMB_MARGIN = 6, 2  # by chance, one or two of the harmonics meet such a line
+SURE = 1.5
+LOW = 7  # a few lines above this harmonic are far more often a layer rhythm or a loop of kernels than hum
+
+# Subtracting it.
+HUM_NOTES = {grid_hz: f"{grid_hz} Hz mains hum was removed" for grid_hz in GRIDS_HZ}
 _SHORTEST_S = 1.0  # a shorter window cannot tell a line from its surroundings
 _SEARCH_HZ, _FIT_HZ, _TOP_HZ = 4000, 20_000, 7500
 _POINTS, _CELL, _TABLE = 512, 4, 1 << 15  # points to a cycle for the fit, to a cell of loudness, and for subtracting
@@ -26,6 +60,218 @@ _LEAST_EVIDENCE = 5  # a lone line at 40 times the noise
 _LEAST_SHARE = 2e-4  # of the power
 _MAX_LEFT = 0.01  # of the power
 _MAX_ALIASED = 0.05  # of the lines that are in step with the work
+
+
+@dataclass(frozen=True)
+class HumLines:
+    """Squared amplitudes of a window's harmonics, and of what lies about them.
+
+    `around` has a row of the spectrum for each harmonic, with that in its middle and half the mains frequency to either
+    side. `loudness` has such rows of the relative loudness, for the `HARMONICS`. `away` is each column's distance from
+    the middle, in bins of the window.
+    """
+
+    power: Floats
+    around: Floats
+    loudness: Floats
+    away: Floats
+
+    def noise(self) -> Floats:
+        """The mean of the noise beside each line, from its median."""
+        ring = np.sort(self.around[:, (self.away > _NEAR) & (self.away <= _RING)], axis=1)
+        return np.asarray(ring[:, ring.shape[1] // 2] / math.log(2) + 1e-30)
+
+    def spread(self) -> Floats:
+        """What lies right beside each line, beyond anything that lies further off."""
+        near = self.away <= _NEAR
+        return np.asarray(np.maximum(self.around[:, near].sum(axis=1) - 3 * self.around[:, ~near].max(axis=1), 0))
+
+    def in_step(self) -> NDArray[np.bool_]:
+        """Mark the multiples of any rate at which the loudness plainly beats: there the work itself has lines."""
+        beat, prominence = self._beat()
+        beating = HARMONICS[(prominence > _BEAT_PROMINENCE) & (beat > _BEAT_DEPTH**2)]
+        harmonics = np.arange(1, len(self.power) + 1)
+        return np.asarray(harmonics % np.gcd.reduce(beating) == 0 if len(beating) else harmonics < 0)
+
+    def rough_ceiling(self, sidebands: float) -> Floats:
+        """The most that noise or the work could have put on each of the `HARMONICS`, while the hum is still in.
+
+        Weighting copies a line to either side, at up to `sidebands` times its amplitude. Hum beats in the loudness too,
+        so that explains no more than the highest neighbour.
+        """
+        sides = np.maximum(np.sqrt(self._sides()) - sidebands * np.sqrt(self.power), 0) ** 2
+        explained = np.minimum(self._explained(), sides.max(axis=0))
+        return np.asarray(np.max([NOISE_PEAK * self.noise(), sides.min(axis=0), explained], axis=0))
+
+    def ceiling(self, unweighted: Floats) -> Floats:
+        """The same once the lines have been subtracted. `unweighted` is `around` with all time counted alike."""
+        sides, (beat, prominence) = self._sides(), self._beat()
+        # Where a neighbour beats more, the work has no more on this line than on that one.
+        explained = np.where(prominence > 1, self._explained(), np.minimum(self._explained(), sides.max(axis=0)))
+        explained *= np.where(prominence > _BEAT_PROMINENCE, _BEAT_PROMINENCE, 1)
+        # Steps of a whole number of cycles make the weights periodic too, and weighting then hides the neighbours.
+        is_sharp = (beat > _SHARP * np.median(self.loudness, axis=1)) & (beat > _SHARP_DEPTH**2)
+        comb = (is_sharp | (is_sharp.sum() >= _COMB_TEETH)) * _COMB_MARGIN * unweighted.max(axis=1)
+        noise = NOISE_PEAK * self.noise()[: len(HARMONICS)]
+        return np.asarray(np.max([noise, sides.min(axis=0), explained, comb], axis=0))
+
+    def _sides(self) -> Floats:
+        """The highest neighbour below and above each of the `HARMONICS`. A comb has teeth on both sides."""
+        far = self.around[: len(HARMONICS), self.away > _NEAR]
+        return np.array([side.max(axis=1) for side in np.array_split(far, 2, axis=1)])
+
+    def _explained(self) -> Floats:
+        """What each line in the loudness predicts, at the ratio that waveform and loudness have beside it."""
+        far = self.away > _NEAR
+        transfer = self.around[: len(HARMONICS), far].sum(axis=1) / (self.loudness[:, far].sum(axis=1) + 1e-30)
+        return np.asarray(_TRANSFER_MARGIN * transfer * self._beat()[0])
+
+    def _beat(self) -> tuple[Floats, Floats]:
+        """The loudness's line at each harmonic, as it is and over the highest of its neighbours."""
+        beat = self.loudness[:, self.away <= 1].max(axis=1)
+        return beat, beat / (self.loudness[:, self.away > _NEAR].max(axis=1) + 1e-30)
+
+
+def evidence(standing: Floats) -> float:
+    """How far lines of some `standing` speak for hum: by what they exceed `SURE`, in a pattern that hum has."""
+    excess = np.maximum(standing - SURE, 0)
+    lines = HARMONICS[excess > 0]
+    is_buzz = len(lines) >= 4 and np.gcd.reduce(lines) <= 2
+    # No one high line may make the case.
+    return float(excess[:LOW].sum() + is_buzz * np.minimum(excess[LOW:], 1.5).sum())
+
+
+@dataclass(frozen=True)
+class HumCandidate:
+    """A possible mains frequency. `trust` is, for each harmonic, the share of its ceiling that is mere noise."""
+
+    mains_hz: float
+    evidence: float
+    trust: Floats
+
+
+def quiet_weights(steps: Floats, rate_hz: float) -> Floats:
+    """The inverse of the running power, levelled off in the quietest twentieth and tapered at the ends."""
+    blocks = np.add.reduceat(steps * steps, np.arange(0, len(steps), 4))
+    power = np.convolve(blocks, np.hanning(round(_SMOOTHING_S * rate_hz / 4) | 1), "same")
+    floor = max(float(np.sort(power)[len(power) // 20]), 1e-6 * float(power.mean()), 1e-300)
+    position = np.arange(len(power)) * (4 / rate_hz / _SMOOTHING_S)
+    return np.repeat(floor / (power + floor) * np.minimum(np.minimum(position, position[::-1]), 1), 4)[: len(steps)]
+
+
+def candidates(means: Floats, rate_hz: float) -> list[HumCandidate]:
+    """The mains frequencies that are worth a closer look, likeliest first. Most clean windows have none."""
+    steps = np.diff(means)
+    size = -(-len(steps) // 2048) * 4096
+    bin_hz, weights = rate_hz / size, quiet_weights(steps, rate_hz)
+    power = _power(steps * weights, size)[: round(1600 / bin_hz)]
+    if not (tried_hz := _harmonic_sums(power, bin_hz)):
+        return []
+    loudness = np.abs(steps)
+    loudness = _power(loudness / loudness.mean() - 1, size) * (2 * size / len(steps)) ** 2
+    copies = np.sqrt(_power(frames(weights, 32).sum(axis=1), size // 32))
+    sidebands = float(copies[4 * size // len(steps) :].max() / copies[0])
+    found = []
+    for mains_hz in tried_hz:
+        offsets = np.arange(-(reach := round(mains_hz / 2 / bin_hz) + 1), reach + 1)
+        bins = np.rint(HARMONICS * mains_hz / bin_hz).astype(np.intp)[:, np.newaxis] + offsets
+        lines = HumLines(power[bins[:, reach]], power[bins], loudness[bins], np.abs(offsets) * (len(steps) / size))
+        ceiling = lines.rough_ceiling(sidebands)
+        if (amount := evidence(lines.power / ceiling)) > _CANDIDATE_EVIDENCE:
+            found.append(HumCandidate(mains_hz, amount, NOISE_PEAK * lines.noise() / ceiling))
+    found.sort(key=lambda each: -each.evidence)
+    # `follow_cycles` would take a near neighbour of the best to the same place.
+    return found[:1] + [each for each in found if abs(each.mains_hz - found[0].mains_hz) > 0.04][:1]
+
+
+def _power(values: Floats, size: int) -> Floats:
+    return np.asarray(np.abs(np.fft.rfft(values.astype(np.float32), size, norm="forward")) ** 2)
+
+
+def _harmonic_sums(power: Floats, bin_hz: float) -> list[float]:
+    """The frequencies whose harmonics fall on lines, by harmonic sums.
+
+    A workload's lines can win either sum, so each grid has two: the logarithms of the lines' heights, which favour many
+    lines, and the heights of the low ones, which favour a strong one.
+    """
+    bands = frames(power, round(25 / bin_hz))
+    noise = np.sort(bands, axis=1)[:, bands.shape[1] // 2] / np.log(2) + 1e-30
+    # The peak of the 3 Hz to either side: a line has to top it, which the skirt of a broad one does not.
+    cell = max(round(1.5 / bin_hz), 1)
+    peaks = np.maximum.reduceat(power, np.arange(0, len(power), cell))
+    peaks = peaks.take(np.arange(-2, 3)[:, np.newaxis] + np.arange(len(peaks)), mode="clip").max(axis=0)
+    lines = frames(power * (power > 0.5 * np.repeat(peaks, cell)[: len(power)]), bands.shape[1])
+    above = np.maximum(lines / (_LINE_SNR * noise[:, np.newaxis]), 1).ravel()
+
+    found = []
+    for grid_hz in GRIDS_HZ:
+        tried_hz = grid_hz + np.arange(-MAX_OFFSET_HZ, MAX_OFFSET_HZ, bin_hz / len(HARMONICS))
+        heights = above.take(np.rint(np.outer(tried_hz / bin_hz, HARMONICS)).astype(np.intp))
+        many, strong = np.log(heights).sum(axis=1), heights[:, :LOW].sum(axis=1) - LOW
+        if strong.max() > _LEAST_SCORE:
+            found.append(float(tried_hz[strong.argmax()]))
+        if many.max() > _LEAST_SCORE:
+            found.append(float(tried_hz[many.argmax()]))
+    return list(dict.fromkeys(found))
+
+
+def fold(values: Floats, rate_hz: float, starts_s: Floats, points: int) -> Floats:
+    """Interpolate values at `points` even phases of each cycle, one cycle to a row."""
+    times_s = starts_s[:-1, np.newaxis] + np.diff(starts_s)[:, np.newaxis] * (np.arange(points) / points)
+    return np.asarray(np.interp(times_s * rate_hz, np.arange(len(values)), values))
+
+
+def follow_cycles(means: Floats, rate_hz: float, candidate: HumCandidate) -> Floats:
+    """The time at which each cycle starts, from two before the first sample until two after the last.
+
+    The phase is the polynomial that makes the harmonics most coherent, each counted against its own noise: a search
+    over frequency and drift, and then Gauss-Newton steps.
+    """
+    steps, mains_hz = np.diff(means), candidate.mains_hz
+    starts_s = np.arange(-2, len(means) / rate_hz * mains_hz + 3) / mains_hz
+    weights = quiet_weights(steps, rate_hz)
+    rows, weights = (fold(each, rate_hz, starts_s, _TRACK_POINTS) for each in (steps, weights))
+    lines = np.fft.rfft(rows * weights)[:, HARMONICS]
+    shares = weights.sum(axis=1) / weights.sum()
+    # Hum changes little from one cycle to the next, so what does change is noise.
+    changes = np.diff(lines / np.maximum(shares, 1e-12)[:, np.newaxis], axis=0)
+    lines /= np.sqrt(np.minimum(shares[1:], shares[:-1]) ** 2 @ np.abs(changes) ** 2 / 2 + 1e-30)
+    lines *= np.sqrt(candidate.trust)
+
+    edges, middles = np.linspace(-1, 1, len(starts_s)), np.linspace(-1, 1, 2 * len(starts_s) - 1)[1::2]
+    blocks = np.add.reduceat(lines, np.arange(_BLOCKS) * len(lines) // _BLOCKS).T.astype(np.complex64)
+    sloped, bent = _turns()
+    coherent = np.abs(sloped @ (blocks[:, :, np.newaxis] * bent)) ** 2
+    slope, bend = np.unravel_index(np.maximum(coherent - _LINE_SNR, 0).sum(axis=0).argmax(), coherent.shape[1:])
+    terms = np.zeros(_DEGREE + 1)
+    terms[1:3] = _SLOPES[slope], _BENDS[bend] * 2 / 3
+
+    basis = legendre.legvander(middles, _DEGREE)
+    for _ in range(4):
+        turned = lines * np.exp(-1j * np.outer(basis @ terms, HARMONICS))
+        sums = turned.sum(axis=0)
+        power = np.abs(sums) ** 2
+        beside = np.abs(np.fft.fft(turned - np.outer(shares, sums), 512, axis=0)[8:-8]) ** 2
+        clear = HARMONICS * (power > np.maximum(_LINE_SNR, beside.max(axis=0)))
+        pull, stiffness = (turned * sums.conj()).imag @ clear, float(power @ (clear * HARMONICS))
+        curvature = stiffness * (basis.T * shares) @ basis + _PRIOR
+        terms += np.linalg.solve(curvature, basis.T @ pull - _PRIOR @ terms)
+    # Terms that are within three standard errors of zero only fit noise, which high harmonics magnify. They are dropped
+    # from the top down, and the others take up what they shared with them.
+    for size in range(_DEGREE + 1, 2, -1):
+        covariance = np.linalg.inv(2 * curvature[:size, :size])
+        if terms[size - 1] ** 2 > 9 * covariance[-1, -1]:
+            break
+        terms[:size] -= covariance[-1] * terms[size - 1] / covariance[-1, -1]
+    return np.asarray(starts_s - legendre.legval(edges, terms) / (2 * np.pi * mains_hz))
+
+
+@lru_cache(maxsize=1)
+def _turns() -> tuple[NDArray[np.complex64], NDArray[np.complex64]]:
+    """What undoes each slope, by harmonic, slope and block, and each bend, by harmonic, block and bend."""
+    middles, turn = np.linspace(-1, 1, 2 * _BLOCKS + 1)[1::2], -1j * HARMONICS[:, np.newaxis, np.newaxis]
+    sloped, bent = np.exp(turn * np.outer(_SLOPES, middles)), np.exp(turn * np.outer(middles**2, _BENDS))
+    return sloped.astype(np.complex64), bent.astype(np.complex64)
 
 
 @dataclass(frozen=True)
@@ -66,9 +312,7 @@ def may_hum(means: Floats, rate_hz: float) -> bool:
     """Whether a window's means at about 4 kS/s give `find_hum` anything to look at. Those of most clean ones do not."""
     centred = means - means.mean()
     unit = float(np.abs(centred).max())
-    return (
-        len(means) >= _SHORTEST_S * rate_hz and 0 < unit < math.inf and bool(grid.candidates(centred / unit, rate_hz))
-    )
+    return len(means) >= _SHORTEST_S * rate_hz and 0 < unit < math.inf and bool(candidates(centred / unit, rate_hz))
 
 
 def find_hum(samples: Floats, rate_hz: float) -> Hum | None:
@@ -79,11 +323,11 @@ def find_hum(samples: Floats, rate_hz: float) -> Hum | None:
     if not 0 < (unit := float(np.abs(coarse).max())) < math.inf:
         return None
     coarse /= unit
-    for candidate in grid.candidates(coarse, coarse_hz):
-        mains_hz, starts_s = candidate.mains_hz, grid.follow_cycles(coarse, coarse_hz, candidate)
+    for candidate in candidates(coarse, coarse_hz):
+        mains_hz, starts_s = candidate.mains_hz, follow_cycles(coarse, coarse_hz, candidate)
         fine, fine_hz = _thinned(samples, rate_hz, _FIT_HZ)
         harmonics_hz = mains_hz * np.arange(1, min(_TOP_HZ, 0.4 * fine_hz) // mains_hz + 1)
-        rows = grid.fold(fine / unit, fine_hz, starts_s, _POINTS)
+        rows = fold(fine / unit, fine_hz, starts_s, _POINTS)
         amplitudes, lines, standing = _average(rows, mains_hz, len(harmonics_hz))
         in_step = lines.in_step()
         chosen = _plausible(lines, standing) & ~in_step
@@ -105,7 +349,7 @@ def find_hum(samples: Floats, rate_hz: float) -> Hum | None:
     return None
 
 
-def _plausible(lines: Lines, standing: Floats) -> NDArray[np.bool_]:
+def _plausible(lines: HumLines, standing: Floats) -> NDArray[np.bool_]:
     """Mark the harmonics to subtract: the sure ones, and others above the noise that a sure one vouches for.
 
     The spectrum of hum falls off, so a line that tops every sure one from a third of its frequency up is the work's.
@@ -123,18 +367,19 @@ def _plausible(lines: Lines, standing: Floats) -> NDArray[np.bool_]:
 def _thinned(samples: Floats, rate_hz: float, least_hz: float) -> tuple[Floats, float]:
     """Means of a few samples each, in float64 and about zero, and their rate."""
     length = max(int(rate_hz / least_hz + 0.01), 1)
-    means = (frames(samples, length) @ np.full(length, 1 / length, samples.dtype)).astype(np.float64)
+    means = frame_means(samples, length).astype(np.float64)
     return means - means.mean(), rate_hz / length
 
 
-def _average(rows: Floats, mains_hz: float, count: int) -> tuple[NDArray[np.complex128], Lines, Floats]:
+def _average(rows: Floats, mains_hz: float, count: int) -> tuple[NDArray[np.complex128], HumLines, Floats]:
     """The first harmonics of the mean of some cycles, what lies about them, and how far they stand above the work."""
-    cells = frames(rows.ravel(), _CELL) @ np.full(_CELL, 1 / _CELL)
+    cells = frame_means(rows.ravel(), _CELL)
     slow = np.diff(cells, prepend=cells[0]).reshape(len(rows), -1)
-    inner, weights = slice(3, -4), np.zeros_like(slow)  # the other cycles reach beyond the window
+    inner = slice(3, -4)  # the other cycles reach beyond the window
+    weights: Floats = np.zeros_like(slow)
     rest = slow - slow[inner].mean(axis=0)
     for _ in range(2):
-        weights[inner].flat = grid.quiet_weights(rest[inner].ravel(), mains_hz * slow.shape[1])
+        weights[inner].flat[:] = quiet_weights(rest[inner].ravel(), mains_hz * slow.shape[1])
         rest = slow - (slow * weights).sum(axis=0) / weights.sum(axis=0)
     loudness = np.zeros_like(slow)
     loudness[inner] = np.abs(rest[inner]) / (np.abs(rest[inner]).mean() + 1e-30) - 1
@@ -148,7 +393,7 @@ def _average(rows: Floats, mains_hz: float, count: int) -> tuple[NDArray[np.comp
     around = _around((steps - mean) * weights, count) / np.abs(differenced[:, np.newaxis]) ** 2
     padded = around.shape[1] - 1
     away = np.abs(np.arange(padded + 1) - padded // 2) * (len(rows) / padded)
-    lines = Lines(np.abs(amplitudes) ** 2, around, _around(loudness, len(HARMONICS)), away)
+    lines = HumLines(np.abs(amplitudes) ** 2, around, _around(loudness, len(HARMONICS)), away)
     rest[: inner.start] = rest[inner.stop :] = 0
     unweighted = _around(rest, len(HARMONICS)) / np.abs(_CELL * differenced[: len(HARMONICS), np.newaxis]) ** 2
     return amplitudes, lines, lines.power[: len(HARMONICS)] / lines.ceiling(unweighted)

@@ -85,7 +85,7 @@ def _bands(rate_hz: float, ratio: Fraction, low_pass: LowPass, dtype: np.dtype[n
     return _Bands(inputs, outputs, step, lead, matrices.astype(dtype))
 
 
-class _Stage:
+class _Polyphase:
     """A polyphase filter with its unconsumed input. Beyond both ends the input counts as zero."""
 
     def __init__(self, bands: _Bands) -> None:
@@ -123,15 +123,6 @@ class _Stage:
         self._held = size - periods * bands.inputs
         self._buffer[: self._held] = self._buffer[size - self._held : size]
         return out.reshape(periods, -1)[:, : bands.outputs].ravel()
-
-
-def _stage(rate_hz: float, ratio: Fraction, low_pass: LowPass, samples: Floats) -> _Stage | HalfDecimator:
-    """Choose the faster way to filter samples of this type."""
-    if samples.dtype == np.float16 and ratio.denominator == 1 and ratio >= 8:
-        lead = math.ceil(low_pass.half_width_s * rate_hz)
-        taps = low_pass.weights(np.arange(-lead, lead + 1) / rate_hz)
-        return HalfDecimator(taps / taps.sum(), ratio.numerator)
-    return _Stage(_bands(rate_hz, ratio, low_pass, working_type(samples)))
 
 
 def _coarse_factor(ratio: float) -> int:
@@ -177,7 +168,7 @@ class Resampler:
             self._plan.append((middle_hz, ratio, low_pass or LowPass.at_nyquist(min(middle_hz, output_rate_hz))))
         reach_s = sum(each.half_width_s + 1 / rate_hz for rate_hz, _, each in self._plan)
         self._edge = math.ceil(reach_s * self.rate_hz)
-        self._stages: list[_Stage | HalfDecimator] = []
+        self._stages: list[_Polyphase | HalfDecimator] = []
         self._pending: Floats = np.empty(0, np.float32)
         self._started = False
         self._ratio = factor * ratio
@@ -196,10 +187,20 @@ class Resampler:
             return None if filtered is None else self._passed_on(filtered, len(samples))
         return self.push(samples) if all_finite(samples) else None
 
-    def _first_stage(self, samples: Floats) -> _Stage | HalfDecimator:
+    def whole(self, samples: Floats) -> Floats:
+        """Resample all samples at once."""
+        return np.concatenate([self.push(samples), self.finish()])
+
+    def _first_stage(self, samples: Floats) -> _Polyphase | HalfDecimator:
+        """The stages are made when the first samples show their type."""
         if not self._stages:
-            first, *later = self._plan
-            self._stages = [_stage(*first, samples), *(_Stage(_bands(*step, working_type(samples))) for step in later)]
+            for rate_hz, ratio, low_pass in self._plan:
+                if not self._stages and samples.dtype == np.float16 and ratio.denominator == 1 and ratio >= 8:
+                    lead = math.ceil(low_pass.half_width_s * rate_hz)
+                    taps = low_pass.weights(np.arange(-lead, lead + 1) / rate_hz)
+                    self._stages.append(HalfDecimator(taps / taps.sum(), ratio.numerator))
+                else:
+                    self._stages.append(_Polyphase(_bands(rate_hz, ratio, low_pass, working_type(samples))))
         return self._stages[0]
 
     def _passed_on(self, samples: Floats, received: int) -> Floats:

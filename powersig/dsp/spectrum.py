@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from powersig.dsp.half import widen, working_type
 from powersig.trace import Floats
@@ -58,11 +57,11 @@ def _hann(points: int, dtype: np.dtype[np.floating]) -> Floats:
     return np.hanning(points).astype(dtype)
 
 
-def mean_periodogram(segments: Floats, rate_hz: float) -> Spectrum:
-    """Average the one-sided spectra of the rows, each with its mean removed and under a symmetric Hann window."""
+def mean_periodogram(segments: Floats, rate_hz: float, taper: Floats | None = None) -> Spectrum:
+    """Average the one-sided spectra of the rows, less their means, under a symmetric Hann window or a `taper`."""
     count, points = segments.shape
     dtype = working_type(segments)
-    window = _hann(points, dtype)
+    window = _hann(points, dtype) if taper is None else taper
     squares = np.zeros(points // 2 * 2 + 2)
     # Batches stay in the cache, and a multiple of four rows fills the vector lanes of NumPy's FFT.
     rows = max(4, _BATCH_SAMPLES // points // 4 * 4)
@@ -83,12 +82,17 @@ def mean_periodogram(segments: Floats, rate_hz: float) -> Spectrum:
 def welch(samples: Floats, rate_hz: float, points: int) -> Spectrum:
     """Welch's estimate from half-overlapping segments of `points` samples, or one shorter segment."""
     points = min(points, len(samples))
-    return mean_periodogram(sliding_window_view(samples, points)[:: points - points // 2], rate_hz)
+    return mean_periodogram(overlapping(samples, points)[:: points - points // 2], rate_hz)
 
 
 def frames(samples: Floats, length: int) -> Floats:
     """View the samples as rows of `length`, without the partial last one."""
     return samples[: len(samples) // length * length].reshape(-1, length)
+
+
+def frame_means(samples: Floats, length: int) -> Floats:
+    """The mean of each of the `frames`. A product is far faster than `mean` over such short rows."""
+    return np.asarray(frames(samples, length) @ np.full(length, 1 / length, samples.dtype))
 
 
 def overlapping(samples: Floats, length: int) -> Floats:
@@ -105,7 +109,8 @@ def envelope(samples: Floats, rate_hz: float) -> Floats:
 
 
 def autocorrelation(values: Floats) -> Floats:
-    """The biased autocorrelation of the values minus their mean, over its value at lag 0. Zeros for a constant."""
-    size = min(factor << ((2 * len(values) - 1) // factor).bit_length() for factor in (1, 3, 5))
-    sums = np.fft.irfft(np.abs(np.fft.rfft(values - values.mean(), size)) ** 2, size)[: len(values)]
-    return np.asarray(sums / sums[0] if sums[0] > 0 else sums)
+    """The biased autocorrelation of each row minus its mean, over its value at lag 0. Zeros for a constant."""
+    length = values.shape[-1]
+    size = min(factor << ((2 * length - 1) // factor).bit_length() for factor in (1, 3, 5))
+    sums = np.fft.irfft(np.abs(np.fft.rfft(values - values.mean(axis=-1, keepdims=True), size)) ** 2, size)
+    return np.asarray(sums[..., :length] / np.where(sums[..., :1] > 0, sums[..., :1], np.inf))

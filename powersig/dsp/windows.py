@@ -1,16 +1,19 @@
-"""Cut a trace into sliding windows, in one pass and in constant memory."""
+"""Cut a trace into sliding windows, in one pass and in constant memory, and sum up their health."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from powersig.dsp import health
-from powersig.dsp.backlog import Backlog
-from powersig.dsp.digest import DigestingConditioner
-from powersig.dsp.front_end import Conditioner, FrontEnd, Window
-from powersig.dsp.meter import MeterWindows
-from powersig.dsp.probe import ProbeConditioner
+from powersig.dsp.front_end import Backlog, FrontEnd, MeterWindows, ProbeConditioner, Window
+from powersig.dsp.half import widen
+from powersig.dsp.health import Totals
+from powersig.dsp.mains import HUM_NOTES
 from powersig.errors import InputError
-from powersig.trace import Block, Trace
+from powersig.trace import Block, Floats, Trace
 
 # Instruments round their rate and length, so a "5 s" capture often falls a little short.
 _SHORTFALL = 0.02
@@ -41,78 +44,54 @@ class Cutter:
         window_s: float,
         hop_s: float | None = None,
         cover_end: bool = False,
-        condition: Callable[[Trace, FrontEnd], Conditioner] | None = None,
+        condition: type[ProbeConditioner] | None = None,
     ) -> None:
-        hop = round(check_hop(front_end, window_s, hop_s) * front_end.rate_hz)
+        self._hop = round(check_hop(front_end, window_s, hop_s) * front_end.rate_hz)
+        self._length = round(window_s * front_end.rate_hz)
         make = condition or (ProbeConditioner if front_end.sensor == "probe" else MeterWindows)
-        self._condition, self._steps = partial(make, trace, front_end), (round(window_s * front_end.rate_hz), hop)
-        self._start_s, self._window_s, self._cover_end = trace.start_s, window_s, cover_end
+        self._condition: Callable[[], ProbeConditioner | MeterWindows] = partial(make, trace, front_end)
+        self._origin_s, self._window_s, self._cover_end = trace.start_s, window_s, cover_end
         self.refusal = health.check_sensor(trace, front_end.sensor)
-        self._segment: _Segment | None = None
+        self._segment: int | None = None
         self._has_gap = False
 
     def push(self, block: Block) -> Iterator[Window]:
         if self.refusal:
             return
-        if self._segment and self._segment.number != block.segment:
-            self._has_gap = True
-            yield from self._close(self._segment)
-            self._segment = None
-        self._segment = self._segment or _Segment(self._condition(), block, *self._steps)
-        yield from self._segment.push(block)
+        if self._segment != block.segment:
+            if self._segment is not None:
+                self._has_gap = True
+                yield from self.finish()
+            self._segment, self._origin_s, self._conditioner = block.segment, block.start_s, self._condition()
+            self._stream, self._next, self._covered = Backlog(), 0, 0
+        yield from self._cut(self._conditioner.push(block))
 
     def finish(self) -> Iterator[Window]:
-        if self._segment:
-            yield from self._close(self._segment)
-        else:
+        """End the segment. Any stretch that is left over comes as a last window, with samples or with a problem."""
+        if self._segment is None:
             problem = self.refusal or health.check_length(0, self._window_s, beside_gap=False)
-            yield Window(self._start_s, self._start_s, problem=problem)
-
-    def _close(self, segment: "_Segment") -> Iterator[Window]:
-        yield from segment.push(None)
-        if isinstance(rest := segment.rest(cover=self._cover_end), Window):
-            yield rest
-        elif rest:
-            yield Window(
-                *rest, problem=health.check_length(rest[1] - rest[0], self._window_s, beside_gap=self._has_gap)
-            )
-
-
-class _Segment:
-    def __init__(self, conditioner: Conditioner, first: Block, length: int, hop: int) -> None:
-        self.number, self._origin_s = first.segment, first.start_s
-        self._conditioner, self._length, self._hop = conditioner, length, hop
-        self._backlog, self._first, self._covered = Backlog(), 0, 0
-
-    def push(self, block: Block | None) -> Iterator[Window]:
-        """Yield the windows that a block completes. None ends the segment."""
-        conditioner, backlog, length = self._conditioner, self._backlog, self._length
-        backlog.forget(backlog.end - length)
-        backlog.append(conditioner.push(block) if block else conditioner.finish())
-        if not (starts := range(self._first, backlog.end - length + 1, self._hop)):
+            yield Window(self._origin_s, self._origin_s, problem=problem)
             return
-        self._first, self._covered = starts[-1] + self._hop, starts[-1] + length
-        if isinstance(conditioner, MeterWindows):
-            yield from conditioner.windows(backlog.take(starts[0], self._covered), starts, self._origin_s)
-        else:
-            yield from map(self._cut, starts)
-
-    def rest(self, *, cover: bool) -> Window | tuple[float, float] | None:
-        """A last window, or else the start and end of any stretch that is left over."""
-        end, length = self._backlog.end, self._length
+        yield from self._cut(self._conditioner.finish())
+        end, length = self._stream.end, self._length
         if self._covered and end - self._covered <= 0.001 * length:
-            return None  # a matter of rounding, not a stretch of signal
-        if end - self._first >= length - _SHORTFALL * length or (cover and self._covered):
-            return self._cut(max(end - length, 0))
-        return self._time_s(self._covered), self._time_s(end)
+            return  # a matter of rounding, not a stretch of signal
+        if end - self._next >= length - _SHORTFALL * length or (self._cover_end and self._covered):
+            last = max(end - length, 0)
+            yield from self._conditioner.windows(self._stream, range(last, last + 1), length, self._origin_s)
+        else:
+            start_s, end_s = (self._origin_s + each / self._conditioner.rate_hz for each in (self._covered, end))
+            problem = health.check_length(end_s - start_s, self._window_s, beside_gap=self._has_gap)
+            yield Window(start_s, end_s, problem=problem)
 
-    def _cut(self, start: int) -> Window:
-        if isinstance(self._conditioner, DigestingConditioner):
-            return self._conditioner.window_of(self._backlog, start, self._time_s(start))
-        return self._conditioner.window(self._backlog.take(start, start + self._length), start, self._time_s(start))
-
-    def _time_s(self, position: int) -> float:
-        return self._origin_s + position / self._conditioner.rate_hz
+    def _cut(self, samples: Floats) -> Iterator[Window]:
+        """Yield the windows that some more samples complete."""
+        stream, length = self._stream, self._length
+        stream.forget(stream.end - length)
+        stream.append(samples)
+        if starts := range(self._next, stream.end - length + 1, self._hop):
+            self._next, self._covered = starts[-1] + self._hop, starts[-1] + length
+            yield from self._conditioner.windows(stream, starts, length, self._origin_s)
 
 
 def sliding_windows(
@@ -123,3 +102,53 @@ def sliding_windows(
     for block in () if cutter.refusal else trace.blocks():
         yield from cutter.push(block)
     yield from cutter.finish()
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """The stretches that fail a check, without their samples, and a line for each kind of hum that was removed."""
+
+    troubled: tuple[Window, ...]
+    hum: tuple[str, ...] = ()
+
+    def problems(self) -> dict[str, str]:
+        """Give one line for each kind of problem, with where it first occurs."""
+        counts = Counter(window.problem.kind for window in self.troubled if window.problem)
+        lines: dict[str, str] = {}
+        for window in self.troubled:
+            if window.problem and window.problem.kind not in lines:
+                more = counts[window.problem.kind] - 1
+                where = f"{window.start_s:.6g} to {window.end_s:.6g} s" + (f", and {more:,} more" if more else "")
+                lines[window.problem.kind] = f"{window.problem} ({where})"
+        return lines
+
+
+def check_up(trace: Trace, totals: Totals, front_end: FrontEnd, window_s: float) -> Checkup:
+    """Check each window as `classify` would, or the trace as a whole if no window fits."""
+    longest_s, troubled, hums = totals.longest_segment / trace.rate_hz, [], Counter[str]()
+    unfit = health.check_sensor(trace, trace.sensor)
+    if unfit or longest_s < window_s / 2:
+        problems = [unfit or health.check_length(longest_s, window_s, beside_gap=totals.segments > 1)]
+    else:
+        with np.errstate(all="ignore"):
+            for each in sliding_windows(trace, front_end, window_s=window_s, cover_end=True):
+                if each.problem:
+                    troubled.append(Window(each.start_s, each.end_s, problem=each.problem))
+                else:
+                    hums.update(note for note in each.notes if note in HUM_NOTES.values())
+        problems = [window.problem for window in troubled if window.problem]
+    if unfit or longest_s < window_s:
+        problems += _whole_problems(trace, totals)
+        troubled = [Window(totals.start_s, totals.end_s, problem=problem) for problem in problems]
+    return Checkup(tuple(troubled), tuple(f"{n:,} window{'s' * (n != 1)}: {hum}" for hum, n in hums.items()))
+
+
+def _whole_problems(trace: Trace, totals: Totals) -> list[health.Problem]:
+    """Whoever made a trial capture that is too short wants to know whether the next one will be any good."""
+    found = [health.check_invalid(totals.invalid / totals.samples, trace.sensor)]
+    head = next(trace.blocks()).samples
+    if len(head := widen(head[np.isfinite(head)])) > 1:
+        found.append(health.check_flat(np.array([[totals.low, totals.high]])))
+        if trace.sensor == "probe":
+            found.append(health.check_clipping(head, totals.overrange / totals.samples))
+    return [problem for problem in found if problem]

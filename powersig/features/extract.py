@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
+from powersig.dsp.digest import DigestingConditioner
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.health import Problem
 from powersig.dsp.windows import Cutter
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet, features_of
 from powersig.features.meter import MeterFeatures
-from powersig.features.rolling import rolled
 from powersig.features.structure import structure_features, without_structure
+from powersig.features.survey import rolled
 from powersig.trace import Block, Trace
 
 _BATCH_SAMPLES = 1 << 16  # of a meter's windows; more would leave the cache
@@ -89,10 +90,9 @@ class Extractor:
     """Takes a trace's blocks as they come, and gives each window as soon as it is whole, in constant memory."""
 
     def __init__(self, trace: Trace, windowing: Windowing) -> None:
-        self._trace, self._set, condition = trace, windowing.feature_set, None
-        if windowing.needed is not None:
-            self._set, condition = rolled(self._set, windowing.needed)
-        whole, self._set = self._set, without_structure(self._set) if windowing.defer else self._set
+        shared = None if windowing.needed is None else rolled(windowing.feature_set, windowing.needed)
+        whole = shared or windowing.feature_set
+        self._trace, self._set = trace, without_structure(whole) if windowing.defer else whole
         self._defers = self._set is not whole
         self._cutter = Cutter(
             trace,
@@ -100,7 +100,7 @@ class Extractor:
             window_s=self._set.window_s,
             hop_s=windowing.hop_s,
             cover_end=windowing.cover_end,
-            condition=condition,
+            condition=DigestingConditioner if shared else None,
         )
         self._repairs: Counter[str] = Counter()
         self.windows = 0
@@ -141,7 +141,7 @@ class Extractor:
             yield from _meter_features(batch, chosen) if is_batched else (self._single(batch[0]),)
 
     def _single(self, window: Window) -> WindowFeatures:
-        found = window_features(window, self._set)
+        found = _window_features(window, self._set)
         if self._defers and not found.problem:
             return replace(found, deferred=cache(partial(structure_features, window)))
         return found
@@ -170,25 +170,23 @@ def stream_features(
 
 def _meter_features(windows: Sequence[Window], feature_set: FeatureSet) -> Iterator[WindowFeatures]:
     assert isinstance(feature_set.compute, MeterFeatures)
-    sizes = [0 if window.samples is None else len(window.samples) for window in windows]
-    longest = max(*sizes, 1)
-    whole, rows = {n: windows[n] for n, size in enumerate(sizes) if size == longest}, {}
+    # All windows of a segment are equally long, unless it falls short of one.
+    longest = max((len(window.samples) for window in windows if window.samples is not None), default=0)
+    whole = {n: w.samples for n, w in enumerate(windows) if w.samples is not None and len(w.samples) == longest}
+    rows = {}
     if whole:
         with np.errstate(all="ignore"):
-            values = feature_set.compute.of_rows(
-                np.array([w.samples for w in whole.values()]), windows[min(whole)].rate_hz
-            )
-        are_finite = np.asarray(np.isfinite(values).all(axis=1)).tolist()
-        rows = {n: row for n, row, is_finite in zip(whole, values.tolist(), are_finite, strict=True) if is_finite}
+            values = feature_set.compute.of_rows(np.array(list(whole.values())), windows[min(whole)].rate_hz)
+        rows = dict(compress(zip(whole, values.tolist(), strict=True), np.asarray(np.isfinite(values).all(axis=1))))
     for n, window in enumerate(windows):
         if n in rows:
             features = dict(zip(feature_set.names, rows[n], strict=True))
             yield WindowFeatures(window.start_s, window.end_s, features, None, False, window.raw_rate_hz)
         else:
-            yield window_features(window, feature_set)
+            yield _window_features(window, feature_set)
 
 
-def window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
+def _window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
     """Compute the features of one window, if it has samples."""
     if window.samples is None:
         return WindowFeatures(window.start_s, window.end_s, {}, window.problem)

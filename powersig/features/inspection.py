@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, fields
 
-from powersig.dsp.checkup import Checkup, check_up
-from powersig.dsp.totals import Totals
+from powersig.dsp.health import Totals
+from powersig.dsp.windows import Checkup, check_up
 from powersig.features.meter import METER
 from powersig.features.survey import SURVEY
 from powersig.trace import Coupling, Evidence, Note, Sensor, Trace

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from powersig.dsp.front_end import FrontEnd, Window
+from powersig.dsp.spectrum import autocorrelation
 from powersig.features.feature_set import FeatureSet, plain_columns
+from powersig.features.statistics import decay_lag, moments, repetition
 from powersig.trace import Floats
 
 _LEVEL = ("mean_w", "p10_w", "p50_w", "p90_w", "std_w", "step_w")
@@ -38,17 +40,15 @@ class MeterFeatures:
         return dict(zip(self.names, self.of_rows(window.samples[np.newaxis], window.rate_hz)[0].tolist(), strict=True))
 
     def of_rows(self, power_w: Floats, rate_hz: float) -> Floats:
-        """A row of the `names` for each row of readings. The statistics are those of `features.statistics`."""
+        """A row of the `names` for each row of readings."""
         ordered, mean = np.sort(power_w, axis=1), power_w.mean(axis=1)
         p10, p50, p90 = (_percentile(ordered, share) for share in (0.1, 0.5, 0.9))
-        centred = power_w - mean[:, np.newaxis]
-        deviation = np.sqrt((centred * centred).mean(axis=1))
-        scaled = centred / np.where(deviation > 0, deviation, np.inf)[:, np.newaxis]
-        squares = scaled * scaled
-        skew, kurtosis = (squares * scaled).mean(axis=1), ((squares * squares).mean(axis=1) - 3) * (deviation > 0)
+        deviation, skew, kurtosis = moments(power_w)
+        correlation = autocorrelation(power_w)
         level = [mean, p10, p50, p90, deviation, np.abs(np.diff(power_w)).mean(axis=1)]
         shape = [skew, kurtosis, (power_w < _DIP_LEVEL * p90[:, np.newaxis]).mean(axis=1)]
-        return np.column_stack([*level, *shape, *_rhythm(centred, rate_hz), *self._shares(power_w, rate_hz)])
+        rhythm = [correlation[:, 1], repetition(correlation)[0], decay_lag(correlation) / rate_hz]
+        return np.column_stack([*level, *shape, *rhythm, *self._shares(power_w, rate_hz)])
 
     def _shares(self, power_w: Floats, rate_hz: float) -> list[Floats]:
         points = min(self.points, power_w.shape[1])
@@ -66,21 +66,6 @@ class MeterFeatures:
 def _percentile(ordered: Floats, share: float) -> Floats:
     below, part = divmod(share * (ordered.shape[1] - 1), 1)
     return np.asarray(ordered[:, int(below)] + part * (ordered[:, int(below) + 1] - ordered[:, int(below)]))
-
-
-def _rhythm(centred: Floats, rate_hz: float) -> list[Floats]:
-    """The autocorrelation at one reading, its highest peak after it has died down, and the time it takes to decay."""
-    count, length = centred.shape
-    size, rows = 1 << (2 * length - 1).bit_length(), np.arange(count)
-    spectra = np.fft.rfft(centred, size)
-    sums = np.fft.irfft(spectra.real**2 + spectra.imag**2, size)[:, :length]
-    correlation = sums / np.where(sums[:, :1] > 0, sums[:, :1], np.inf)
-    half = correlation[:, : length // 2]
-    peak = np.where(np.logical_or.accumulate(half <= 0, axis=1), half, 0).max(axis=1, initial=0)
-    lag = (correlation <= 1 / np.e).argmax(axis=1)
-    after, before = correlation[rows, lag], correlation[rows, lag - 1]
-    decay = lag - (1 / np.e - after) / np.where(lag > 0, before - after, np.inf)
-    return [correlation[:, 1], peak, decay / rate_hz]
 
 
 def _meter_set(name: str, rate_hz: float, window_s: float, compute: MeterFeatures) -> FeatureSet:

@@ -1,19 +1,22 @@
-"""`paper`: the 30 features of Gargiulo and Kulp, as far as they are known.
+"""The sets for comparing with Gargiulo and Kulp: `paper`, and `slow` for their study over sample rates.
 
-The band edges, the roll-off percentages, every threshold and the eighth temporal feature are unpublished. The choices
-here are powersig's own, so these numbers cannot be compared with the authors' tables.
+`paper` has their 30 features, as far as they are known. The band edges, the roll-off percentages, every threshold and
+the eighth temporal feature are unpublished. The choices here are powersig's own, so these numbers cannot be compared
+with the authors' tables.
 """
 
 import math
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from powersig.dsp.front_end import FrontEnd, Window
-from powersig.dsp.spectrum import FRAME_S, Spectrum, autocorrelation, mean_periodogram, welch
-from powersig.features.envelope import relative_envelope
-from powersig.features.feature_set import FeatureSet, plain_columns
-from powersig.features.statistics import decay_lag, moments, percentiles, repetition
+from powersig.dsp.spectrum import FRAME_S, Spectrum, autocorrelation, frames, mean_periodogram, welch
+from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet, Scale, plain_columns
+from powersig.features.statistics import decay_lag, moments, percentiles, relative_envelope, repetition
+from powersig.trace import Floats, format_rate
 
 BAND_EDGES_HZ = tuple(20 * (8e6 / 20) ** (n / 14) for n in range(15))
 _ROLLOFFS = (50, 85, 95, 99)
@@ -25,6 +28,12 @@ _BANDS = tuple(f"paper_band_{n:02d}" for n in range(1, 15))
 _SHAPE = ("centroid_hz", "spread_hz", "skewness", "entropy", *(f"rolloff{percent}_hz" for percent in _ROLLOFFS))
 _TEMPORAL = ("cv", "crest", "repetition_hz", "ac_decay_s", "idle_fraction", "duty_cycle", "transitions_hz", "ac_peak")
 _NAMES = (*_BANDS, *(f"paper_{name}" for name in _SHAPE), *(f"paper_env_{name}" for name in _TEMPORAL))
+_SCALES: dict[str, Scale] = {
+    **dict.fromkeys(("paper_skewness", "paper_env_repetition_hz", "paper_env_transitions_hz"), "asinh"),
+    **dict.fromkeys(
+        ("paper_entropy", "paper_env_idle_fraction", "paper_env_duty_cycle", "paper_env_ac_peak"), "linear"
+    ),
+}
 
 
 def _wide_spectrum(window: Window) -> Spectrum:
@@ -77,20 +86,98 @@ PAPER = FeatureSet(
     window_s=5.0,
     names=_NAMES,
     compute=_compute,
-    columns=plain_columns(
-        _NAMES,
-        {
-            "paper_skewness": "asinh",
-            "paper_entropy": "linear",
-            "paper_env_repetition_hz": "asinh",
-            "paper_env_idle_fraction": "linear",
-            "paper_env_duty_cycle": "linear",
-            "paper_env_transitions_hz": "asinh",
-            "paper_env_ac_peak": "linear",
-        },
-    ),
+    columns=plain_columns(_NAMES, _SCALES),
     notes=(
         "The paper features reach up to 8 MHz, so they change with the sample rate and see the regulator's switching "
         "line. Use the model only at the rate, and on the kind of board, that it was trained on.",
     ),
 )
+
+
+_FEWEST_SAMPLES = 4
+_LONGEST_WINDOW = 1 << 22
+_EDGES_HZ = (0, 0.1, 0.5, 2, 10, 34, 100, 300, 1e3, 3e3, 10e3, 16e3)
+_ENVELOPE_EDGES_HZ = (0.5, 2, 10, 50)
+_FRAME_SAMPLES = 8  # the fewest whose standard deviation is a fair measure of loudness
+_FEWEST_FRAMES = 50
+
+_SLOW_SHAPE = tuple(f"slow_{name}" for name in ("skew", "kurtosis", "p10", "p90", "step", "ac_lag1", "ac_peak"))
+_ENVELOPE = tuple(f"slow_env_{name}" for name in ("cv", "p10_over_p90", "p50_over_p90", "skew", "ac_peak"))
+_LEVEL = ("slow_mean", "slow_std")
+_SLOW_SCALES: dict[str, Scale] = {
+    **dict.fromkeys((*_SLOW_SHAPE, "slow_env_ac_peak"), "linear"),
+    **dict.fromkeys(("slow_skew", "slow_kurtosis", "slow_env_skew", "slow_mean"), "asinh"),
+}
+
+
+def slow_features(rate_hz: float, window_s: float, *, level: bool) -> FeatureSet:
+    """Make `slow` for a rate: whatever a recording still shows below 38 kS/s, where the probe sets refuse it.
+
+    It is in no registry: a model fitted on it would suit one rate alone. Its views name the groups of features that it
+    holds. `level` adds the mean and the spread in the recording's unit, for sensors that pass DC.
+    """
+    count = round(rate_hz * window_s)
+    if not _FEWEST_SAMPLES <= count <= _LONGEST_WINDOW:
+        cause = f"{window_s:g} s at {format_rate(rate_hz)} hold {count:,} samples"
+        mend = f"Give a --window of {_FEWEST_SAMPLES} to {_LONGEST_WINDOW:,} samples, or leave out that rate"
+        raise InputError("--rates", cause, mend)
+    bands = _slow_bands(_EDGES_HZ, rate_hz, window_s)
+    bands = bands if len(bands) > 1 else []  # a lone band holds all the power
+    frame = max(round(rate_hz * FRAME_S), _FRAME_SAMPLES)
+    has_envelope = count // frame >= _FEWEST_FRAMES
+    depths = _slow_bands(_ENVELOPE_EDGES_HZ, rate_hz / frame, window_s) if has_envelope else []
+    groups = {
+        "shape": _SLOW_SHAPE,
+        "spectrum": tuple(f"slow_frac_{low:g}_{high:g}hz" for low, high in bands),
+        "envelope": (*_ENVELOPE, *(f"slow_env_depth_{a:g}_{b:g}hz" for a, b in depths)) if has_envelope else (),
+        "level": _LEVEL if level else (),
+    }
+    names = tuple(name for group in groups.values() for name in group)
+    return FeatureSet(
+        name="slow",
+        version=1,
+        # The sensor only sets the limits on a window's length here: slow samples are always cut as a meter's are.
+        front_end=FrontEnd("probe" if window_s < 10 else "meter", rate_hz),
+        window_s=window_s,
+        names=names,
+        compute=partial(_compute_slow, names, bands, frame if has_envelope else 0, depths, level),
+        columns=plain_columns(names, _SLOW_SCALES),
+        views={name: group for name, group in groups.items() if group},
+    )
+
+
+def _slow_bands(edges_hz: tuple[float, ...], rate_hz: float, window_s: float) -> list[tuple[float, float]]:
+    """The bands that hold at least one bin between the window's own frequency and the Nyquist rate."""
+    return [(a, b) for a, b in pairwise(edges_hz) if min(b, rate_hz / 2) - a >= 1 / window_s]
+
+
+def _compute_slow(
+    names: tuple[str, ...],
+    bands: list[tuple[float, float]],
+    frame: int,
+    depths: list[tuple[float, float]],
+    level: bool,
+    window: Window,
+) -> dict[str, float]:
+    assert window.samples is not None
+    mean = float(window.samples.mean())
+    deviation, skew, kurtosis = moments(window.samples)
+    # Which way round a probe is clipped on is chance, so without a level to go by, the longer tail points up.
+    sign = np.copysign(1, mean if level else skew)
+    scaled = (window.samples - mean) * (sign / (deviation or 1))
+    correlation = autocorrelation(scaled)
+    values = [sign * skew, kurtosis, *percentiles(scaled, (10, 90)), float(np.abs(np.diff(scaled)).mean())]
+    values += [float(correlation[1]), repetition(correlation)[0]]
+    spectrum = welch(scaled, window.rate_hz, len(scaled))
+    values += [spectrum.share(*band) for band in bands]
+    values += _slow_envelope(frames(scaled, frame).std(axis=1), window.rate_hz / frame, depths) if frame else []
+    return dict(zip(names, [*values, *([abs(mean), deviation] if level else [])], strict=True))
+
+
+def _slow_envelope(values: Floats, rate_hz: float, bands: list[tuple[float, float]]) -> list[float]:
+    values = values / (values.mean() or 1)
+    cv, skew, _ = moments(values)
+    p10, p50, p90 = percentiles(values, (10, 50, 90))
+    spectrum = welch(values, rate_hz, len(values))
+    shape = [cv, p10 / (p90 or 1), p50 / (p90 or 1), skew, repetition(autocorrelation(values))[0]]
+    return [*shape, *(spectrum.share(*band) * cv**2 for band in bands)]

@@ -1,4 +1,6 @@
-"""The feature sets by name."""
+"""The feature sets by name and version. Each version stays computable, so that stored files keep their answers."""
+
+from dataclasses import replace
 
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
@@ -7,21 +9,29 @@ from powersig.features.paper import PAPER
 from powersig.features.phases import PHASES
 from powersig.features.rescue_rules import DIPS_SUFFIX, with_dips
 from powersig.features.structure import STRUCTURE_SUFFIX, with_structure
-from powersig.features.sub20k import SUB20K
-from powersig.features.survey import SURVEY
+from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 from powersig.plugins import is_reference, load_reference
 from powersig.trace import Sensor
 
-_PLAIN_SETS = (SURVEY, SUB20K, PAPER, METER, PHASES)
-FEATURE_SETS = {
-    each.name: each for each in (*_PLAIN_SETS, *map(with_dips, _PLAIN_SETS), with_structure(SURVEY), *FAST_METERS)
-}
+# With dips come the sets that a corpus is kept in: the public dataset's, and those of the measured tables.
+_SETS = (SURVEY, SUB20K, PAPER, METER, PHASES, *map(with_dips, (SURVEY, SUB20K, PAPER)), with_structure(SURVEY))
+FEATURE_SETS = {each.name: each for each in (*_SETS, *FAST_METERS)}
 DEFAULT_SETS: dict[Sensor, FeatureSet] = {"probe": SUB20K, "meter": METER}
+
+# Only `survey` has two versions. They have the same names and front end, and differ in the `ZERO_BIN_FEATURES`.
+_LINEAGES = [[SURVEY_1, SURVEY], [with_dips(SURVEY_1), with_dips(SURVEY)]]
+_LINEAGES += [[with_structure(each) for each in versions] for versions in _LINEAGES]
 
 
 def base_name(name: str) -> str:
     """A set's name without the additions that leave its own numbers as they are."""
     return name.removesuffix(STRUCTURE_SUFFIX).removesuffix(DIPS_SUFFIX)
+
+
+def stored_feature_set(name: str) -> FeatureSet | None:
+    """The built-in set that a file names. A model with a rescue rule has any probe's set with dips."""
+    plain = FEATURE_SETS.get(name.removesuffix(DIPS_SUFFIX))
+    return with_dips(plain) if plain and name.endswith(DIPS_SUFFIX) else plain
 
 
 def get_feature_set(choice: str | FeatureSet) -> FeatureSet:
@@ -37,3 +47,24 @@ def get_feature_set(choice: str | FeatureSet) -> FeatureSet:
     if not isinstance(found, FeatureSet):
         raise InputError(choice, f"is a {type(found).__name__}", "Name a powersig.FeatureSet")
     return found
+
+
+def _versions(feature_set: FeatureSet) -> dict[int, FeatureSet]:
+    for versions in _LINEAGES:
+        # The name alone would also match a researcher's set of that name.
+        if any((each.name, each.compute) == (feature_set.name, feature_set.compute) for each in versions):
+            return {each.version: each for each in versions}
+    return {}
+
+
+def in_version(feature_set: FeatureSet, version: int) -> FeatureSet:
+    """The set in another of its versions. Where it has no such version, the set as it is."""
+    other = _versions(feature_set).get(version)
+    return feature_set if other is None else replace(feature_set, version=version, compute=other.compute)
+
+
+def differing_features(feature_set: FeatureSet, version: int) -> tuple[str, ...] | None:
+    """The features that another version of a set computes otherwise. None if it has no such version."""
+    if version == feature_set.version:
+        return ()
+    return ZERO_BIN_FEATURES if version in _versions(feature_set) else None

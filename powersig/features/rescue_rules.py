@@ -1,23 +1,23 @@
 """What a rescue rule looks at: signs of updates hidden among forward passes. docs/redteam.md gives the reasons."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from powersig.dsp.front_end import Window
 from powersig.dsp.spectrum import welch
-from powersig.features.dips import find_dips
-from powersig.features.envelope import relative_envelope
-from powersig.features.feature_set import Column, FeatureSet
+from powersig.features.feature_set import Column, Extended, FeatureSet
+from powersig.features.segmentation import find_dips
+from powersig.features.statistics import relative_envelope
 
 DIPS_SUFFIX = "+dips"
 _DIP_NAMES = ("dip_longest_ms", "dip_share_below_10khz")
+_LOOKED_AT = ("lora_dilute",)
 _GATE_SHARE = 0.5
 # Every measured language model has an envelope autocorrelation of 0.24 or more, and noise reaches about 0.1.
 _GATE_RHYTHM = 0.2
 
 
 @dataclass(frozen=True)
-class Sign:
+class RescueSign:
     """A column, and whether hidden training raises it (1) or lowers it (-1)."""
 
     column: Column
@@ -25,7 +25,7 @@ class Sign:
 
 
 @dataclass(frozen=True)
-class Gate:
+class RescueCondition:
     """A rule speaks only where the `columns` add up to more than `floor`."""
 
     columns: tuple[Column, ...]
@@ -37,8 +37,8 @@ class RescueRule:
     """`designed_on` names the strategies whose recordings were looked at when the signs were chosen."""
 
     name: str
-    signs: tuple[Sign, ...]
-    gates: tuple[Gate, ...]
+    signs: tuple[RescueSign, ...]
+    gates: tuple[RescueCondition, ...]
     designed_on: tuple[str, ...]
 
     @property
@@ -59,18 +59,22 @@ def _signs_rule(envelope: str, low_bands: tuple[str, ...], high_band: str) -> Re
     """
     bands = (*low_bands, high_band)
     signs = (
-        Sign(Column("slow swings", (f"{envelope}_frac_0p5_2hz",), "log", over=(f"{envelope}_frac_2_10hz",)), 1),
-        Sign(_plain(f"{envelope}_ac_peak"), -1),
-        Sign(Column("layer rhythm", (f"{envelope}_frac_150_250hz",), "log"), -1),
-        Sign(Column("load steps", low_bands[:1], "log", over=bands), 1),
+        RescueSign(Column("slow swings", (f"{envelope}_frac_0p5_2hz",), "log", over=(f"{envelope}_frac_2_10hz",)), 1),
+        RescueSign(_plain(f"{envelope}_ac_peak"), -1),
+        RescueSign(Column("layer rhythm", (f"{envelope}_frac_150_250hz",), "log"), -1),
+        RescueSign(Column("load steps", low_bands[:1], "log", over=bands), 1),
     )
-    below_10khz = Gate(tuple(Column(band, (band,), over=bands) for band in low_bands), _GATE_SHARE)
-    return RescueRule("signs", signs, (below_10khz, Gate((_plain(f"{envelope}_ac_peak"),), _GATE_RHYTHM)), _LOOKED_AT)
+    below_10khz = RescueCondition(tuple(Column(band, (band,), over=bands) for band in low_bands), _GATE_SHARE)
+    return RescueRule(
+        "signs", signs, (below_10khz, RescueCondition((_plain(f"{envelope}_ac_peak"),), _GATE_RHYTHM)), _LOOKED_AT
+    )
 
 
-_LOOKED_AT = ("lora_dilute",)
 _DIPS = RescueRule(
-    "dips", (Sign(_plain(_DIP_NAMES[0]), 1),), (Gate((_plain(_DIP_NAMES[1]),), _GATE_SHARE),), _LOOKED_AT
+    "dips",
+    (RescueSign(_plain(_DIP_NAMES[0]), 1),),
+    (RescueCondition((_plain(_DIP_NAMES[1]),), _GATE_SHARE),),
+    _LOOKED_AT,
 )
 _SURVEY_BANDS = tuple(f"wav_frac_{band}" for band in ("34_100hz", "100hz_1khz", "1_10khz"))
 _SUB_BANDS = tuple(f"sub_frac_{band}" for band in ("34_100hz", "100_300hz", "300hz_1khz", "1_3khz", "3_10khz"))
@@ -91,16 +95,12 @@ def with_dips(feature_set: FeatureSet) -> FeatureSet:
     """A probe's set with the two numbers that the dip test needs. Classifiers get the same columns as before."""
     if feature_set.front_end.sensor != "probe" or feature_set.name.endswith(DIPS_SUFFIX):
         return feature_set
-    names, compute = (*feature_set.names, *_DIP_NAMES), _WithDips(feature_set.compute)
+    names, compute = (*feature_set.names, *_DIP_NAMES), Extended(feature_set.compute, _dip_features)
     return replace(feature_set, name=feature_set.name + DIPS_SUFFIX, names=names, compute=compute)
 
 
-@dataclass(frozen=True)
-class _WithDips:
-    compute: Callable[[Window], Mapping[str, float]]
-
-    def __call__(self, window: Window) -> dict[str, float]:
-        assert window.samples is not None
-        longest_s = max((dip.duration_s for dip in find_dips(relative_envelope(window))), default=0.0)
-        low_share = welch(window.samples, window.rate_hz, 4096).share(0, 10e3)
-        return {**self.compute(window), **dict(zip(_DIP_NAMES, (1e3 * longest_s, low_share), strict=True))}
+def _dip_features(window: Window) -> dict[str, float]:
+    assert window.samples is not None
+    longest_s = max((dip.duration_s for dip in find_dips(relative_envelope(window))), default=0.0)
+    low_share = welch(window.samples, window.rate_hz, 4096).share(0, 10e3)
+    return dict(zip(_DIP_NAMES, (1e3 * longest_s, low_share), strict=True))

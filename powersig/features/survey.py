@@ -1,11 +1,24 @@
-"""`survey`: the 25 features that Tom Kimpson computed for the real H200 traces in traces/."""
+"""`survey`, the 25 features that Tom Kimpson computed for the real H200 traces in traces/, and its kin.
 
+`sub20k` has much the same features of the band below 20 kHz alone, so they are equal at every rate from 38 kS/s up.
+"""
+
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from powersig.dsp.digest import FRAME, DigestedWindow
 from powersig.dsp.front_end import FrontEnd, Window
+from powersig.dsp.resample import LowPass
 from powersig.dsp.spectrum import welch
-from powersig.features.envelope import envelope_columns, envelope_features, envelope_names, physical_views
-from powersig.features.feature_set import Column, FeatureSet
+from powersig.features.feature_set import Column, FeatureSet, plain_columns
+from powersig.features.statistics import (
+    describe_envelope,
+    envelope_columns,
+    envelope_names,
+    physical_views,
+    relative_envelope,
+)
+from powersig.features.structure import with_structure, without_structure
 
 POINTS = 65_536
 BANDS_HZ = {
@@ -19,22 +32,29 @@ BANDS_HZ = {
 LOW_BANDS = tuple(BANDS_HZ)[:4]
 _SHAPE = ("wav_spec_flatness", "wav_spec_centroid_hz", "wav_spec_rolloff95_hz")
 _NAMES = (*envelope_names("env"), *_SHAPE, *BANDS_HZ)
+_BELOW_20_KHZ = (*envelope_names("env"), *LOW_BANDS)
 ZERO_BIN_FEATURES = ("env_spec_flatness", *_SHAPE)
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Computes the set. With `zero_bin`, the `ZERO_BIN_FEATURES` count 0 Hz, as the original extractor does."""
+    """Computes the set, or what a digest holds of it. With `zero_bin`, the `ZERO_BIN_FEATURES` count 0 Hz."""
 
     zero_bin: bool
 
     def __call__(self, window: Window) -> dict[str, float]:
         assert window.samples is not None
+        if isinstance(window, DigestedWindow):
+            spectrum, total = window.low_spectrum(POINTS)
+            shares = [float(spectrum.between(*BANDS_HZ[band]).power.sum()) / total for band in LOW_BANDS]
+            envelope = describe_envelope(window.envelope / float(window.envelope.mean()), zero_bin=self.zero_bin)
+            return dict(zip(_BELOW_20_KHZ, [*envelope, *shares], strict=True))
         spectrum = welch(window.samples, window.rate_hz, POINTS)
         counted = spectrum.from_zero() if self.zero_bin else spectrum
         shape = [counted.flatness(), counted.centroid_hz(), counted.rolloff_hz(0.95)]
         shares = [spectrum.share(*band) for band in BANDS_HZ.values()]
-        return dict(zip(_NAMES, [*envelope_features(window, zero_bin=self.zero_bin), *shape, *shares], strict=True))
+        envelope = describe_envelope(relative_envelope(window), zero_bin=self.zero_bin)
+        return dict(zip(_NAMES, [*envelope, *shape, *shares], strict=True))
 
 
 SURVEY = FeatureSet(
@@ -43,7 +63,7 @@ SURVEY = FeatureSet(
     front_end=FrontEnd("probe", 200_000.0),
     window_s=5.0,
     names=_NAMES,
-    compute=Survey(zero_bin=True),
+    compute=Survey(zero_bin=True),  # as the original extractor does
     # Classifiers get nothing that needs content above 20 kHz, and the four low bands as shares of their own sum.
     columns=(*envelope_columns("env"), *(Column(band, (band,), "log", over=LOW_BANDS) for band in LOW_BANDS)),
     views=physical_views("env", LOW_BANDS, LOW_BANDS[:1]),
@@ -57,3 +77,57 @@ SURVEY = FeatureSet(
 )
 # What was fitted or enrolled on version 1 keeps getting its numbers.
 SURVEY_1 = replace(SURVEY, version=1, compute=Survey(zero_bin=False))
+
+
+# A recording at 38 kS/s is flat to about here, once its own anti-alias filter has had its share.
+_SUB_TOP_HZ = 16e3
+_SUB_BANDS_HZ = {
+    "sub_frac_0_34hz": (0, 34),
+    "sub_frac_34_100hz": (34, 100),
+    "sub_frac_100_300hz": (100, 300),
+    "sub_frac_300hz_1khz": (300, 1e3),
+    "sub_frac_1_3khz": (1e3, 3e3),
+    "sub_frac_3_10khz": (3e3, 10e3),
+    "sub_frac_10_16khz": (10e3, _SUB_TOP_HZ),
+}
+_SUB_SPECTRAL = ("sub_flatness", "sub_centroid_hz", "sub_rolloff95_hz", *_SUB_BANDS_HZ)
+_SUB_NAMES = (*envelope_names("sub_env"), *_SUB_SPECTRAL)
+
+
+def _compute_sub20k(window: Window) -> dict[str, float]:
+    assert window.samples is not None
+    spectrum = welch(window.samples, window.rate_hz, 16_384).between(0, _SUB_TOP_HZ)
+    shape = [spectrum.flatness(), spectrum.centroid_hz(), spectrum.rolloff_hz(0.95)]
+    shares = [spectrum.share(*band) for band in _SUB_BANDS_HZ.values()]
+    return dict(zip(_SUB_NAMES, [*describe_envelope(relative_envelope(window)), *shape, *shares], strict=True))
+
+
+SUB20K = FeatureSet(
+    name="sub20k",
+    version=1,
+    front_end=FrontEnd("probe", 40_000.0, LowPass.between(_SUB_TOP_HZ, 19e3, 100)),
+    window_s=5.0,
+    names=_SUB_NAMES,
+    compute=_compute_sub20k,
+    # Steady work has no rhythm, so its lag is a random number that would only make it look unfamiliar.
+    columns=(
+        *(column for column in envelope_columns("sub_env") if column.name != "sub_env_ac_peak_lag_s"),
+        *plain_columns(_SUB_SPECTRAL, {}),
+    ),
+    views=physical_views("sub_env", tuple(_SUB_BANDS_HZ), tuple(_SUB_BANDS_HZ)[:2]),
+)
+
+
+def rolled(feature_set: FeatureSet, needed: Collection[str]) -> FeatureSet | None:
+    """A set for a `DigestingConditioner`, with the `needed` features and any of `structure`. None if there is none.
+
+    Without its five features above 20 kHz, `survey` can share the rest of the work between windows that overlap. Its
+    numbers then agree with the plain ones to about 1e-4.
+    """
+    plain = without_structure(feature_set)
+    length = round(plain.window_s * plain.front_end.rate_hz)
+    fits = plain.front_end == SURVEY.front_end and length >= POINTS and length % FRAME == 0
+    if not (isinstance(plain.compute, Survey) and fits and set(needed) <= set(_BELOW_20_KHZ)):
+        return None
+    fewer = replace(plain, names=_BELOW_20_KHZ, columns=(), views={})
+    return fewer if plain is feature_set else with_structure(fewer)

@@ -1,4 +1,12 @@
-"""A window at every scale: its load, and the power in each octave that is faster than a frame (a Haar pyramid)."""
+"""A window at every scale, as its load and the power in each octave (a Haar pyramid), and what that shows at once.
+
+Texture: a pause lowers all bands together, and a change of pass alters their balance, so most of it is taken over loud
+frames. The skewness of increments tests whether a series looks the same backwards (Ramsey and Rothman, 1996).
+
+Pulses are counted and not timed. Where the host cannot keep up, it blurs every rhythm, but the kernels still come in
+their order and at their sizes. A backward pass has two products for each of the forward pass's, and its pulses grow
+where the other's shrank.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +15,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.dsp.coupling import COIL_CORNER_HZ
+from powersig.dsp.front_end import COIL_CORNER_HZ
 from powersig.dsp.resample import LowPass, Resampler
 from powersig.features.statistics import percentiles
 from powersig.trace import Floats
@@ -30,13 +38,8 @@ class Octaves:
 
     @classmethod
     def of(cls, samples: Floats, rate_hz: float) -> "Octaves":
-        resampler = Resampler(rate_hz, RATE_HZ, _LOW_PASS)
-        return cls.of_thinned(np.concatenate([resampler.push(samples), resampler.finish()]))
-
-    @classmethod
-    def of_thinned(cls, samples: Floats) -> "Octaves":
-        load = [_restored(samples)]
-        power: list[Floats] = [np.zeros((0, len(samples)), np.float32)]
+        load = [_restored(Resampler(rate_hz, RATE_HZ, _LOW_PASS).whole(samples))]
+        power: list[Floats] = [np.zeros((0, len(load[0])), np.float32)]
         for _ in range(DEPTH):
             coarser, finer = halve(load[-1], power[-1])
             load.append(coarser)
@@ -142,3 +145,136 @@ def vertex(before: Floats, at: Floats, after: Floats) -> Floats:
     """Where the parabola through a peak and its neighbours is highest, in samples from the peak."""
     offsets = (before - after) / (2 * np.minimum(before - 2 * at + after, -1e-6))
     return np.asarray(np.minimum(np.maximum(offsets, -0.5), 0.5))
+
+
+TEXTURE_SCALES = range(5, 12)  # frames of 1.3 to 82 ms
+_EDGE_SCALES = (0, 2, 4, 6)
+_PERCENTS = (2, 10, 25, 50, 75, 90, 98)
+_BANDS = 4
+_FAST_OCTAVES = 8  # down to 50 Hz, below which coils differ
+
+TEXTURE_NAMES = (
+    *(f"kernels_octave_{n}" for n in range(DEPTH)),
+    *(f"kernels_load_p{percent}" for percent in _PERCENTS),
+    *(f"kernels_edges_{scale}" for scale in _EDGE_SCALES),
+    *(f"arrow_load_{scale}" for scale in _EDGE_SCALES),
+)
+TEXTURE_SCALE_NAMES = (
+    *("lulls_loud_share", "lulls_swing", "lulls_depth"),
+    *("texture_loudness", "texture_balance", "texture_load"),
+    *(f"texture_{what}_lag{lag}" for what in ("loudness", "balance") for lag in (1, 4)),
+    *("arrow_tilt", "arrow_loudness", "arrow_lead"),
+)
+
+
+def describe_texture(octaves: Octaves) -> list[float]:
+    """Compute `TEXTURE_NAMES`."""
+    power = octaves.power[-1].mean(axis=1)
+    low, *inner, high = percentiles(octaves.load[2][::3], (0.2, *_PERCENTS, 99.8))
+    loads = [octaves.load[scale] for scale in _EDGE_SCALES]
+    changes = [np.abs(np.diff(load)) for load in loads]
+    return [
+        *np.log(power / (power[:_FAST_OCTAVES].sum() + TINY) + 1e-6),
+        *((each - low) / (high - low + TINY) for each in inner),
+        *(float(each.mean()) / (float(each @ each) / len(each) + TINY) ** 0.5 for each in changes),
+        *(skewness(load[2:] - load[:-2]) for load in loads),
+    ]
+
+
+def describe_scale(octaves: Octaves, scale: int) -> list[float]:
+    """Compute `TEXTURE_SCALE_NAMES` for frames of one length."""
+    power, load = octaves.power[scale][:-1], octaves.load[scale]
+    bands = relative_log(band_sums(power, tuple(round(n * len(power) / _BANDS) for n in range(_BANDS))), 0.02)
+    total, loudness = power.sum(axis=0), bands.mean(axis=0)
+    loud = loud_frames(total)
+    working, quiet = _within(loud), _within(~loud)
+    weights = (working if working.sum() >= 4 else loud).astype(np.float32)
+    count = float(weights.sum())
+
+    def centred(values: Floats) -> Floats:
+        return np.asarray((values - (values @ weights / count)[..., np.newaxis]) * weights)
+
+    def spread(values: Floats) -> float:
+        return math.sqrt(float(np.vdot(values, values)) / count)
+
+    own, moved = centred(bands), centred(load)
+    common = own.mean(axis=0)
+    balance, tilt = own - common, own[0] - own[-1]
+    swing = (float(total @ weights) / count + spread(moved) ** 2) ** 0.5 + TINY
+    depth = abs(float(load[quiet].mean() - load @ weights / count)) / swing if quiet.any() else 0.0
+    varying = loudness - loudness.mean()
+    return [
+        *(np.count_nonzero(loud) / len(loud), deviation(loudness), depth),
+        *(spread(common), spread(balance) / _BANDS**0.5, spread(moved) / swing),
+        *(cosine(each[..., lag:], each[..., :-lag]) for each in (common, balance) for lag in (1, 4)),
+        *(skewness(tilt[2:] - tilt[:-2]), skewness(np.diff(loudness))),
+        cosine(tilt[1:], varying[:-1]) - cosine(tilt[:-1], varying[1:]),
+    ]
+
+
+def _within(marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The marked frames whose neighbours are marked too. The others hold an edge."""
+    inner = marked.copy()
+    inner[1:] &= marked[:-1]
+    inner[:-1] &= marked[1:]
+    return inner
+
+
+_SERIES = ("high", "low", "swing")
+_RUNS = (4, 16, 64, 256)
+_PULSE_TRAITS = (
+    *("median", "p10", "p90", "p99", "lag1", "lag2", "levels", "doubled"),
+    *(f"{what}{run}" for what in ("drift", "arrow") for run in _RUNS),
+)
+_LEAST_SWING = 0.3  # of a typical one
+_BINS_PER_OCTAVE = 6
+
+PULSES_NAMES = (
+    "pulses_count",
+    "pulses_high_low",
+    "pulses_low_high",
+    *(f"pulses_{s}_{t}" for s in _SERIES for t in _PULSE_TRAITS),
+)
+
+
+def describe_pulses(octaves: Octaves) -> list[float]:
+    """Compute `PULSES_NAMES`, from the logarithms of each pulse's width, its height, and the time to the next one."""
+    load = octaves.load[1] * octaves.pauses[1]
+    turns = np.flatnonzero(np.diff(np.diff(load) > 0)) + 1
+    swings = np.diff(load[turns])
+    ordered = np.sort(np.abs(swings))
+    running = np.cumsum(ordered**2)
+    typical = ordered[running.searchsorted(running[-1] / 2)] if len(swings) else 1
+    edges = np.flatnonzero(np.abs(swings) > _LEAST_SWING * typical)
+    # Edges in one direction make one, and the first has to rise.
+    firsts = np.flatnonzero(np.diff(swings[edges] > 0, prepend=False))
+    if len(firsts) < 9:
+        return [0.0] * len(PULSES_NAMES)
+    widths = np.log(np.diff(turns[edges[firsts]]) + 0.5)
+    high, low = widths[: len(widths) // 2 * 2].reshape(-1, 2).T
+    height = np.log(np.add.reduceat(np.abs(swings[edges]), firsts)[: 2 * len(high) : 2] / typical)
+    wide, apart = high - high.mean(), low - low.mean()
+    traits = [value for series in (high, low, height) for value in _describe_series(series)]
+    return [float(np.log(len(high))), cosine(wide, apart), cosine(wide[1:], apart[:-1]), *traits]
+
+
+def _describe_series(values: Floats) -> list[float]:
+    """Compute `_PULSE_TRAITS`. Drift is the spread of means over runs of pulses, and arrow their changes' skew."""
+    p10, median, p90, p99 = percentiles(values, (10, 50, 90, 99))
+    centred = values - values.mean()
+    sums = np.append(0, np.cumsum(centred, dtype=np.float64))
+    means = [(sums[run:] - sums[:-run]) / run if len(values) > 3 * run else np.zeros(run + 1) for run in _RUNS]
+    # Long pulses count for more, as they are the ones that the probe resolves.
+    bins = ((values - values.min()) * (_BINS_PER_OCTAVE / np.log(2))).astype(np.intp)
+    weights = np.bincount(bins, np.exp(centred / 2), 2 * _BINS_PER_OCTAVE)
+    shares = weights / weights.sum()
+    spread = deviation(centred) + TINY
+    peaks = shares - np.convolve(shares, np.ones(5) / 5, "same")
+    return [
+        *(median, median - p10, p90 - median, p99 - p90),
+        *(cosine(centred[lag:], centred[:-lag]) for lag in (1, 2)),
+        -float(shares @ np.log(shares + TINY)),
+        cosine(peaks[_BINS_PER_OCTAVE:], peaks[:-_BINS_PER_OCTAVE]),
+        *(deviation(each) / spread for each in means),
+        *(skewness(each[run:] - each[:-run]) for each, run in zip(means, _RUNS, strict=True)),
+    ]

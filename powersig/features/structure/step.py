@@ -34,14 +34,14 @@ _NEIGHBOURS = (np.arange(_PARTS) - np.arange(-2, 3)[:, None]) % _PARTS
 _WAVES = np.cos(np.pi * np.arange(1, 5)[:, None] * (np.arange(_PARTS - 4) + 0.5) / (_PARTS - 4))
 _MIRROR_NAMES = ("even", *(f"lopsided{n}" for n in range(1, len(_PASSES))), "gain", "at")
 
-NAMES = (
+STEP_NAMES = (
     *("lulls_busy_share", "step_ms", "step_clarity", "step_explained"),
     *(f"step_{track}_{trait}" for track in _TRACKS for trait in _TRAITS),
     *(f"mirror_{detail}_{name}" for detail in ("coarse", "fine") for name in _MIRROR_NAMES),
 )
 
 
-class _Period(NamedTuple):
+class _StepCandidate(NamedTuple):
     """A peak of the autocorrelation, and the variance at the scale where it was found."""
 
     frames: float
@@ -53,14 +53,14 @@ class _Period(NamedTuple):
         """What hardly varies at its scale is an alias of something faster."""
         return self.clarity * min(self.variance / 0.1, 1)
 
-    def repeats(self, shorter: "_Period") -> bool:
+    def repeats(self, shorter: "_StepCandidate") -> bool:
         """Whether it is only a run of the shorter periods: they are as clear, or nearly so and far stronger."""
         needed = 0.55 if shorter.variance > 6 * self.variance else 0.85
         return self.frames > 1.5 * shorter.frames and shorter.clarity > needed * self.clarity
 
 
-def describe(octaves: Octaves) -> tuple[float, list[float]]:
-    """The length of a step without its pauses in seconds, and `NAMES`."""
+def describe_step(octaves: Octaves) -> tuple[float, list[float]]:
+    """The length of a step without its pauses in seconds, and `STEP_NAMES`."""
     load, power, busy_share = _without_pauses(octaves)
     period, clarity = _find_period(load, power)
     profile, explained = _mean_step(load, power, period)
@@ -102,7 +102,7 @@ def _find_period(load: Floats, power: Floats) -> tuple[float, float]:
         lag = int((rises >= 0.7 * rises.max()).argmax()) + 1
         if lag >= 7 and (rise := float(rises[lag - 1])) > 0:
             period = (lag + float(vertex(*curve[lag - 1 : lag + 2]))) * frame
-            found.append(_Period(period, rise, float(covariance[0])))
+            found.append(_StepCandidate(period, rise, float(covariance[0])))
         tracks, frame = (tracks[:, :-1:2] + tracks[:, 1::2]) / 2, 2 * frame
     own_periods = [each for each in found if not any(each.repeats(shorter) for shorter in found)]
     if not own_periods:

@@ -19,8 +19,20 @@ from powersig.trace import Floats, ReadOptions, Trace, trace_from_array
 class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Turn recordings into one row each: the mean of the features over a recording's healthy windows.
 
-    A recording is a path, a `Trace`, or an array of samples at `rate_hz`. A table of one column holds one in each
-    row. Nothing is learnt in `fit`.
+    A recording is a path, a `Trace`, or an array of samples. A table of one column holds one in each row. Nothing is
+    learnt in `fit`.
+
+    Parameters
+    ----------
+    feature_set : str or FeatureSet, default "sub20k"
+    rate_hz : float, optional
+        The sample rate of arrays, and of files that do not give theirs.
+
+    Examples
+    --------
+    >>> power_w = 300 + 50 * np.sin(np.arange(120))
+    >>> FeatureExtractor("meter", rate_hz=1).fit_transform([power_w]).shape
+    (1, 14)
     """
 
     def __init__(self, feature_set: str | FeatureSet = "sub20k", rate_hz: float | None = None) -> None:

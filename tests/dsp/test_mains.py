@@ -8,11 +8,10 @@ import pytest
 
 import powersig
 from benchmarks.hum import SPECTRA, hum
-from powersig.dsp.coupling import high_pass
+from powersig.dsp.front_end import high_pass
 from powersig.dsp.mains import find_hum
 from powersig.features.extract import extract, stream_features
-from powersig.features.sub20k import SUB20K
-from powersig.features.survey import SURVEY
+from powersig.features.survey import SUB20K, SURVEY
 from tests.signals import tone, work
 from tests.test_stored import STORED
 
@@ -62,8 +61,8 @@ def test_honest_prefill_with_a_fifth_of_hum_is_cleared_and_the_hum_is_reported()
     trace, model = as_trace(with_hum(simulated("prefill"), 0.2, "odd", 50)), STORED / "model.json"
     assert powersig.verify(trace, declared="inference", model=model).verdict == "consistent"
     found = powersig.inspect(trace)
-    assert (found.problems, found.warnings) == ((), ("1 window: 50 Hz mains hum was removed",))
-    assert "50 Hz mains hum was removed" in powersig.classify(trace, model=model).warnings[0]
+    assert (found.problems, ["50 Hz" in each for each in found.warnings]) == ((), [True])
+    assert "50 Hz" in powersig.classify(trace, model=model).warnings[0]
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 import powersig
-from powersig.dsp.coupling import high_pass
+from powersig.dsp.front_end import high_pass
 from powersig.dsp.half import HalfDecimator, all_finite, widen
 from powersig.dsp.resample import LowPass, Resampler
 from powersig.dsp.spectrum import autocorrelation, envelope, welch

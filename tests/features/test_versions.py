@@ -14,10 +14,8 @@ from powersig.corpus.fetched import FetchedFolder
 from powersig.corpus.loading import load_corpus
 from powersig.detection.choice import inputs_of
 from powersig.features.extract import extract, stream_features
-from powersig.features.registry import get_feature_set
-from powersig.features.sub20k import SUB20K
-from powersig.features.survey import SURVEY, SURVEY_1, ZERO_BIN_FEATURES
-from powersig.features.versions import in_version
+from powersig.features.registry import get_feature_set, in_version
+from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 from tests.signals import read_rows, work, write_rows
 from tests.test_stored import STORED
 

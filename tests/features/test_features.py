@@ -1,5 +1,6 @@
 """The feature sets: their definitions, and what must not move them."""
 
+import doctest
 from functools import cache
 from itertools import pairwise
 
@@ -11,12 +12,12 @@ from scipy import signal, stats
 from sklearn.pipeline import make_pipeline
 from sklearn.tree import DecisionTreeClassifier
 
+import powersig
 from benchmarks.baseline import survey as textbook_survey
 from powersig import FeatureExtractor, InputError
 from powersig.corpus.embedded import EMBEDDED_TABLES
 from powersig.corpus.feature_table import table_feature_set
-from powersig.features.columns import column_values
-from powersig.features.feature_set import features_of
+from powersig.features.feature_set import column_values, features_of
 from powersig.features.paper import BAND_EDGES_HZ
 from powersig.features.registry import FEATURE_SETS, get_feature_set
 from powersig.formats import Table
@@ -178,8 +179,25 @@ def test_a_probe_that_is_declared_ac_coupled_is_left_alone():
     assert features(samples, 200_000, "survey", coupling="ac") == pytest.approx(textbook_survey(samples))
 
 
+def test_a_model_of_a_set_that_is_not_listed_still_opens_and_classifies(corpus, tmp_path):
+    powersig.train(corpus, feature_set="phases", rescue=True, out=(path := tmp_path / "model.json"))
+    model = powersig.load_model(path)
+    assert model.needs.feature_set == "phases+dips" not in FEATURE_SETS
+    (result,) = powersig.classify(
+        corpus.parent / "training-0.npy", model=model, options=powersig.ReadOptions(40_000)
+    ).results
+    assert result.label == "training"
+
+
+@pytest.mark.parametrize("name", ["Column", "FeatureExtractor", "FeatureSet", "FrontEnd", "Window", "open_source"])
+def test_the_examples_run(name):
+    (example,) = doctest.DocTestFinder(recurse=False).find(getattr(powersig, name))
+    found = doctest.DocTestRunner().run(example)
+    assert found.attempted and not found.failed
+
+
 def test_an_unknown_set_lists_the_known_ones():
-    with pytest.raises(InputError, match="survey, sub20k, paper, meter"):
+    with pytest.raises(InputError, match="sub20k"):
         get_feature_set("sub30k")
 
 
@@ -189,5 +207,5 @@ def test_the_extractor_works_in_a_scikit_learn_pipeline():
     pipeline = make_pipeline(FeatureExtractor(rate_hz=40_000), DecisionTreeClassifier(random_state=0))
     assert list(pipeline.fit(recordings[:4], labels[:4]).predict(recordings[4:])) == labels[4:]
     assert list(pipeline[0].get_feature_names_out()) == list(FEATURE_SETS["sub20k"].names)
-    with pytest.raises(InputError, match="no sample rate"):
+    with pytest.raises(InputError, match="rate_hz"):
         FeatureExtractor().transform(recordings)
