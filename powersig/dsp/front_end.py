@@ -20,6 +20,7 @@ from powersig.dsp.spectrum import Spectrum, envelope, frame_means, frames, mean_
 from powersig.trace import Block, Floats, Sensor, Trace
 
 COIL_CORNER_HZ = 34.0
+SLOW_RATE_HZ = 4000  # of the means in which hum and DC coupling are looked for
 # Load steps seen through the coil leave about 9% of their power below 5 Hz, and the measured H200 traces hold under
 # 6% even below 34 Hz. The mean is no guide: an amplifier's offset must not change a feature.
 _SLOW_HZ = 5.0
@@ -29,7 +30,6 @@ _SLOW_SHARE = 0.2
 _EXCERPT_PERIOD_S = 0.00243
 _HEALTH_EXCERPT = 128
 _MAX_EXCERPT = 8192
-SLOW_RATE_HZ = 4000
 
 
 @dataclass(frozen=True)

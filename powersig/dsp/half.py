@@ -99,7 +99,7 @@ def _compiled_decimate() -> Callable[..., None]:
 class HalfDecimator:
     """Filter float16 samples with centred taps, more than `step` and odd in number, and keep every `step`-th.
 
-    On a paper-size trace this is four times as fast as `widen` and a matrix product.
+    On a paper-size trace this is about four times as fast as `widen` and a matrix product.
     """
 
     def __init__(self, taps: Floats, step: int) -> None:

@@ -25,8 +25,8 @@ from powersig.dsp.spectrum import FRAME_S, frame_means, frames
 from powersig.trace import Floats
 
 # Finding the cycles.
-GRIDS_HZ = (50, 60)
-MAX_OFFSET_HZ = 0.35
+_GRIDS_HZ = (50, 60)
+_MAX_OFFSET_HZ = 0.35
 _SMOOTHING_S = 0.016  # long enough for a steady power, and short enough to find a pause of 20 ms
 _LINE_SNR = 8  # one bin of noise in 3,000 stands this far above its mean
 _LEAST_SCORE = 1.5  # a lone line needs 20 times the noise
@@ -40,19 +40,19 @@ _DEGREE = 4
 _PRIOR = np.diag([1e-6, 1e-6, 5, 50, 50])
 
 # Telling hum from work.
-HARMONICS = np.arange(1, 25)  # those that decide: all lie well below the Nyquist rate of 4 kS/s
+_HARMONICS = np.arange(1, 25)  # those that decide: all lie well below the Nyquist rate of 4 kS/s
 _NEAR, _RING = 4, 20  # in bins of the window: what a line spreads over, and where the noise beside it is measured
-NOISE_PEAK = 6  # the largest of a few hundred bins of noise, over their mean
+_NOISE_PEAK = 6  # the largest of a few hundred bins of noise, over their mean
 _TRANSFER_MARGIN = 10  # a workload's lines scatter this much about what their lines in the loudness predict
 # Steps in time with the mains beat at a depth of 12% or more, and what subtracting leaves of hum at up to 6%.
 _BEAT_PROMINENCE, _BEAT_DEPTH = 3, 0.08
 _SHARP, _SHARP_DEPTH = 12, 0.02  # a line in the loudness, over the median beside it, and its least depth
 _COMB_TEETH, _COMB_MARGIN = 6, 2  # by chance, one or two of the harmonics meet such a line
-SURE = 1.5
-LOW = 7  # a few lines above this harmonic are far more often a layer rhythm or a loop of kernels than hum
+_SURE = 1.5
+_LOW = 7  # a few lines above this harmonic are far more often a layer rhythm or a loop of kernels than hum
 
 # Subtracting it.
-HUM_NOTES = {grid_hz: f"{grid_hz} Hz mains hum was removed" for grid_hz in GRIDS_HZ}
+HUM_NOTES = {grid_hz: f"{grid_hz} Hz mains hum was removed" for grid_hz in _GRIDS_HZ}
 _SHORTEST_S = 1.0  # a shorter window cannot tell a line from its surroundings
 _SEARCH_HZ, _FIT_HZ, _TOP_HZ = 4000, 20_000, 7500
 _POINTS, _CELL, _TABLE = 512, 4, 1 << 15  # points to a cycle for the fit, to a cell of loudness, and for subtracting
@@ -67,7 +67,7 @@ class HumLines:
     """Squared amplitudes of a window's harmonics, and of what lies about them.
 
     `around` has a row of the spectrum for each harmonic, with that in its middle and half the mains frequency to either
-    side. `loudness` has such rows of the relative loudness, for the `HARMONICS`. `away` is each column's distance from
+    side. `loudness` has such rows of the relative loudness, for the `_HARMONICS`. `away` is each column's distance from
     the middle, in bins of the window.
     """
 
@@ -89,19 +89,19 @@ class HumLines:
     def in_step(self) -> NDArray[np.bool_]:
         """Mark the multiples of any rate at which the loudness plainly beats: there the work itself has lines."""
         beat, prominence = self._beat()
-        beating = HARMONICS[(prominence > _BEAT_PROMINENCE) & (beat > _BEAT_DEPTH**2)]
+        beating = _HARMONICS[(prominence > _BEAT_PROMINENCE) & (beat > _BEAT_DEPTH**2)]
         harmonics = np.arange(1, len(self.power) + 1)
         return np.asarray(harmonics % np.gcd.reduce(beating) == 0 if len(beating) else harmonics < 0)
 
     def rough_ceiling(self, sidebands: float) -> Floats:
-        """The most that noise or the work could have put on each of the `HARMONICS`, while the hum is still in.
+        """The most that noise or the work could have put on each of the `_HARMONICS`, while the hum is still in.
 
         Weighting copies a line to either side, at up to `sidebands` times its amplitude. Hum beats in the loudness too,
         so that explains no more than the highest neighbour.
         """
         sides = np.maximum(np.sqrt(self._sides()) - sidebands * np.sqrt(self.power), 0) ** 2
         explained = np.minimum(self._explained(), sides.max(axis=0))
-        return np.asarray(np.max([NOISE_PEAK * self.noise(), sides.min(axis=0), explained], axis=0))
+        return np.asarray(np.max([_NOISE_PEAK * self.noise(), sides.min(axis=0), explained], axis=0))
 
     def ceiling(self, unweighted: Floats) -> Floats:
         """The same once the lines have been subtracted. `unweighted` is `around` with all time counted alike."""
@@ -112,18 +112,18 @@ class HumLines:
         # Steps of a whole number of cycles make the weights periodic too, and weighting then hides the neighbours.
         is_sharp = (beat > _SHARP * np.median(self.loudness, axis=1)) & (beat > _SHARP_DEPTH**2)
         comb = (is_sharp | (is_sharp.sum() >= _COMB_TEETH)) * _COMB_MARGIN * unweighted.max(axis=1)
-        noise = NOISE_PEAK * self.noise()[: len(HARMONICS)]
+        noise = _NOISE_PEAK * self.noise()[: len(_HARMONICS)]
         return np.asarray(np.max([noise, sides.min(axis=0), explained, comb], axis=0))
 
     def _sides(self) -> Floats:
-        """The highest neighbour below and above each of the `HARMONICS`. A comb has teeth on both sides."""
-        far = self.around[: len(HARMONICS), self.away > _NEAR]
+        """The highest neighbour below and above each of the `_HARMONICS`. A comb has teeth on both sides."""
+        far = self.around[: len(_HARMONICS), self.away > _NEAR]
         return np.array([side.max(axis=1) for side in np.array_split(far, 2, axis=1)])
 
     def _explained(self) -> Floats:
         """What each line in the loudness predicts, at the ratio that waveform and loudness have beside it."""
         far = self.away > _NEAR
-        transfer = self.around[: len(HARMONICS), far].sum(axis=1) / (self.loudness[:, far].sum(axis=1) + 1e-30)
+        transfer = self.around[: len(_HARMONICS), far].sum(axis=1) / (self.loudness[:, far].sum(axis=1) + 1e-30)
         return np.asarray(_TRANSFER_MARGIN * transfer * self._beat()[0])
 
     def _beat(self) -> tuple[Floats, Floats]:
@@ -133,12 +133,12 @@ class HumLines:
 
 
 def evidence(standing: Floats) -> float:
-    """How far lines of some `standing` speak for hum: by what they exceed `SURE`, in a pattern that hum has."""
-    excess = np.maximum(standing - SURE, 0)
-    lines = HARMONICS[excess > 0]
+    """How far lines of some `standing` speak for hum: by what they exceed `_SURE`, in a pattern that hum has."""
+    excess = np.maximum(standing - _SURE, 0)
+    lines = _HARMONICS[excess > 0]
     is_buzz = len(lines) >= 4 and np.gcd.reduce(lines) <= 2
     # No one high line may make the case.
-    return float(excess[:LOW].sum() + is_buzz * np.minimum(excess[LOW:], 1.5).sum())
+    return float(excess[:_LOW].sum() + is_buzz * np.minimum(excess[_LOW:], 1.5).sum())
 
 
 @dataclass(frozen=True)
@@ -174,11 +174,11 @@ def candidates(means: Floats, rate_hz: float) -> list[HumCandidate]:
     found = []
     for mains_hz in tried_hz:
         offsets = np.arange(-(reach := round(mains_hz / 2 / bin_hz) + 1), reach + 1)
-        bins = np.rint(HARMONICS * mains_hz / bin_hz).astype(np.intp)[:, np.newaxis] + offsets
+        bins = np.rint(_HARMONICS * mains_hz / bin_hz).astype(np.intp)[:, np.newaxis] + offsets
         lines = HumLines(power[bins[:, reach]], power[bins], loudness[bins], np.abs(offsets) * (len(steps) / size))
         ceiling = lines.rough_ceiling(sidebands)
         if (amount := evidence(lines.power / ceiling)) > _CANDIDATE_EVIDENCE:
-            found.append(HumCandidate(mains_hz, amount, NOISE_PEAK * lines.noise() / ceiling))
+            found.append(HumCandidate(mains_hz, amount, _NOISE_PEAK * lines.noise() / ceiling))
     found.sort(key=lambda each: -each.evidence)
     # `follow_cycles` would take a near neighbour of the best to the same place.
     return found[:1] + [each for each in found if abs(each.mains_hz - found[0].mains_hz) > 0.04][:1]
@@ -204,10 +204,10 @@ def _harmonic_sums(power: Floats, bin_hz: float) -> list[float]:
     above = np.maximum(lines / (_LINE_SNR * noise[:, np.newaxis]), 1).ravel()
 
     found = []
-    for grid_hz in GRIDS_HZ:
-        tried_hz = grid_hz + np.arange(-MAX_OFFSET_HZ, MAX_OFFSET_HZ, bin_hz / len(HARMONICS))
-        heights = above.take(np.rint(np.outer(tried_hz / bin_hz, HARMONICS)).astype(np.intp))
-        many, strong = np.log(heights).sum(axis=1), heights[:, :LOW].sum(axis=1) - LOW
+    for grid_hz in _GRIDS_HZ:
+        tried_hz = grid_hz + np.arange(-_MAX_OFFSET_HZ, _MAX_OFFSET_HZ, bin_hz / len(_HARMONICS))
+        heights = above.take(np.rint(np.outer(tried_hz / bin_hz, _HARMONICS)).astype(np.intp))
+        many, strong = np.log(heights).sum(axis=1), heights[:, :_LOW].sum(axis=1) - _LOW
         if strong.max() > _LEAST_SCORE:
             found.append(float(tried_hz[strong.argmax()]))
         if many.max() > _LEAST_SCORE:
@@ -231,7 +231,7 @@ def follow_cycles(means: Floats, rate_hz: float, candidate: HumCandidate) -> Flo
     starts_s = np.arange(-2, len(means) / rate_hz * mains_hz + 3) / mains_hz
     weights = quiet_weights(steps, rate_hz)
     rows, weights = (fold(each, rate_hz, starts_s, _TRACK_POINTS) for each in (steps, weights))
-    lines = np.fft.rfft(rows * weights)[:, HARMONICS]
+    lines = np.fft.rfft(rows * weights)[:, _HARMONICS]
     shares = weights.sum(axis=1) / weights.sum()
     # Hum changes little from one cycle to the next, so what does change is noise.
     changes = np.diff(lines / np.maximum(shares, 1e-12)[:, np.newaxis], axis=0)
@@ -248,12 +248,12 @@ def follow_cycles(means: Floats, rate_hz: float, candidate: HumCandidate) -> Flo
 
     basis = legendre.legvander(middles, _DEGREE)
     for _ in range(4):
-        turned = lines * np.exp(-1j * np.outer(basis @ terms, HARMONICS))
+        turned = lines * np.exp(-1j * np.outer(basis @ terms, _HARMONICS))
         sums = turned.sum(axis=0)
         power = np.abs(sums) ** 2
         beside = np.abs(np.fft.fft(turned - np.outer(shares, sums), 512, axis=0)[8:-8]) ** 2
-        clear = HARMONICS * (power > np.maximum(_LINE_SNR, beside.max(axis=0)))
-        pull, stiffness = (turned * sums.conj()).imag @ clear, float(power @ (clear * HARMONICS))
+        clear = _HARMONICS * (power > np.maximum(_LINE_SNR, beside.max(axis=0)))
+        pull, stiffness = (turned * sums.conj()).imag @ clear, float(power @ (clear * _HARMONICS))
         curvature = stiffness * (basis.T * shares) @ basis + _PRIOR
         terms += np.linalg.solve(curvature, basis.T @ pull - _PRIOR @ terms)
     # Terms that are within three standard errors of zero only fit noise, which high harmonics magnify. They are dropped
@@ -269,7 +269,7 @@ def follow_cycles(means: Floats, rate_hz: float, candidate: HumCandidate) -> Flo
 @lru_cache(maxsize=1)
 def _turns() -> tuple[NDArray[np.complex64], NDArray[np.complex64]]:
     """What undoes each slope, by harmonic, slope and block, and each bend, by harmonic, block and bend."""
-    middles, turn = np.linspace(-1, 1, 2 * _BLOCKS + 1)[1::2], -1j * HARMONICS[:, np.newaxis, np.newaxis]
+    middles, turn = np.linspace(-1, 1, 2 * _BLOCKS + 1)[1::2], -1j * _HARMONICS[:, np.newaxis, np.newaxis]
     sloped, bent = np.exp(turn * np.outer(_SLOPES, middles)), np.exp(turn * np.outer(middles**2, _BENDS))
     return sloped.astype(np.complex64), bent.astype(np.complex64)
 
@@ -355,9 +355,9 @@ def _plausible(lines: HumLines, standing: Floats) -> NDArray[np.bool_]:
     The spectrum of hum falls off, so a line that tops every sure one from a third of its frequency up is the work's.
     """
     sure = np.zeros(len(lines.power), bool)
-    sure[: len(standing)] = standing > SURE
+    sure[: len(standing)] = standing > _SURE
     strongest_above = np.maximum.accumulate((lines.power * sure)[::-1])[::-1]
-    vouched = 2 * strongest_above[np.minimum(np.arange(len(sure)) // 3, LOW)]
+    vouched = 2 * strongest_above[np.minimum(np.arange(len(sure)) // 3, _LOW)]
     chosen = sure | ((lines.power > 4 * lines.noise()) & (lines.power < vouched))
     # Above the harmonics whose loudness is known, only its width gives the work's line away.
     chosen &= np.append(standing > 0.2, (lines.power > lines.around.max(axis=1) / 2)[len(standing) :])
@@ -393,10 +393,10 @@ def _average(rows: Floats, mains_hz: float, count: int) -> tuple[NDArray[np.comp
     around = _around((steps - mean) * weights, count) / np.abs(differenced[:, np.newaxis]) ** 2
     padded = around.shape[1] - 1
     away = np.abs(np.arange(padded + 1) - padded // 2) * (len(rows) / padded)
-    lines = HumLines(np.abs(amplitudes) ** 2, around, _around(loudness, len(HARMONICS)), away)
+    lines = HumLines(np.abs(amplitudes) ** 2, around, _around(loudness, len(_HARMONICS)), away)
     rest[: inner.start] = rest[inner.stop :] = 0
-    unweighted = _around(rest, len(HARMONICS)) / np.abs(_CELL * differenced[: len(HARMONICS), np.newaxis]) ** 2
-    return amplitudes, lines, lines.power[: len(HARMONICS)] / lines.ceiling(unweighted)
+    unweighted = _around(rest, len(_HARMONICS)) / np.abs(_CELL * differenced[: len(_HARMONICS), np.newaxis]) ** 2
+    return amplitudes, lines, lines.power[: len(_HARMONICS)] / lines.ceiling(unweighted)
 
 
 def _around(rows: Floats, count: int) -> Floats:

@@ -57,6 +57,11 @@ def _hann(points: int, dtype: np.dtype[np.floating]) -> Floats:
     return np.hanning(points).astype(dtype)
 
 
+def _centred(rows: Floats) -> Floats:
+    wide = rows if rows.dtype == working_type(rows) else widen(rows)
+    return np.asarray(wide - wide.mean(axis=1, keepdims=True))
+
+
 def mean_periodogram(segments: Floats, rate_hz: float, taper: Floats | None = None) -> Spectrum:
     """Average the one-sided spectra of the rows, less their means, under a symmetric Hann window or a `taper`."""
     count, points = segments.shape
@@ -66,8 +71,7 @@ def mean_periodogram(segments: Floats, rate_hz: float, taper: Floats | None = No
     # Batches stay in the cache, and a multiple of four rows fills the vector lanes of NumPy's FFT.
     rows = max(4, _BATCH_SAMPLES // points // 4 * 4)
     for first in range(0, count, rows):
-        batch = widen(segments[first : first + rows])
-        batch -= batch.mean(axis=1, keepdims=True)
+        batch = _centred(segments[first : first + rows])
         batch *= window
         # Without a `norm`, NumPy transforms float32 in double precision, at half the speed.
         parts = np.fft.rfft(batch, norm="forward").view(dtype)
@@ -103,8 +107,7 @@ def overlapping(samples: Floats, length: int) -> Floats:
 
 def envelope(samples: Floats, rate_hz: float) -> Floats:
     """The standard deviation of each 2 ms frame, as float64."""
-    centred = widen(frames(samples, round(rate_hz * FRAME_S)))
-    centred -= centred.mean(axis=1, keepdims=True)
+    centred = _centred(frames(samples, round(rate_hz * FRAME_S)))
     return np.asarray(np.sqrt(np.einsum("ij,ij->i", centred, centred).astype(np.float64) / centred.shape[1]))
 
 

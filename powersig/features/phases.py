@@ -22,7 +22,7 @@ from powersig.features.statistics import percentiles, relative_envelope
 from powersig.features.survey import SUB20K
 from powersig.trace import Evidence, Floats, Trace
 
-POINTS = 2048  # 51 ms at 40 kS/s: within one pass of a large model, and fine enough for the lowest octave
+_POINTS = 2048  # 51 ms at 40 kS/s: within one pass of a large model, and fine enough for the lowest octave
 _LOWEST_HZ = 62.5
 _FLOOR = 1e-6  # of the mean power, so that a band with next to nothing in it does not swing widely
 MAX_LISTED = 10_000
@@ -50,14 +50,14 @@ _SCALES: dict[str, Scale] = {
 def _octave_bank(rate_hz: float) -> Floats:
     """Triangles over log frequency as rows, centred on 62.5 Hz to 8 kHz. The last falls to nothing at 16 kHz."""
     corners = np.log2(_LOWEST_HZ) + np.arange(-1, len(_OCTAVES) + 1)
-    bins = np.log2(np.maximum(np.fft.rfftfreq(POINTS, 1 / rate_hz), 1))
+    bins = np.log2(np.maximum(np.fft.rfftfreq(_POINTS, 1 / rate_hz), 1))
     return np.array([np.interp(bins, corners[n : n + 3], (0, 1, 0)) for n in range(len(_OCTAVES))])
 
 
 def octave_spectrogram(samples: Floats, rate_hz: float) -> Floats:
     """The power in each octave, unscaled, with a row for each half-overlapping Hann frame."""
-    padded = np.pad(samples, (0, max(POINTS - len(samples), 0)))
-    spectra = np.fft.rfft(sliding_window_view(padded, POINTS)[:: POINTS // 2] * np.hanning(POINTS))
+    padded = np.pad(samples, (0, max(_POINTS - len(samples), 0)))
+    spectra = np.fft.rfft(sliding_window_view(padded, _POINTS)[:: _POINTS // 2] * np.hanning(_POINTS))
     return np.asarray((spectra.real**2 + spectra.imag**2) @ _octave_bank(rate_hz).T)
 
 

@@ -20,8 +20,8 @@ from powersig.features.statistics import (
 )
 from powersig.features.structure import with_structure, without_structure
 
-POINTS = 65_536
-BANDS_HZ = {
+_POINTS = 65_536
+_BANDS_HZ = {
     "wav_frac_34_100hz": (34, 100),
     "wav_frac_100hz_1khz": (100, 1e3),
     "wav_frac_1_10khz": (1e3, 10e3),
@@ -29,9 +29,9 @@ BANDS_HZ = {
     "wav_frac_20_50khz": (20e3, 50e3),
     "wav_frac_50_100khz": (50e3, 100e3),
 }
-LOW_BANDS = tuple(BANDS_HZ)[:4]
+LOW_BANDS = tuple(_BANDS_HZ)[:4]
 _SHAPE = ("wav_spec_flatness", "wav_spec_centroid_hz", "wav_spec_rolloff95_hz")
-_NAMES = (*envelope_names("env"), *_SHAPE, *BANDS_HZ)
+_NAMES = (*envelope_names("env"), *_SHAPE, *_BANDS_HZ)
 _BELOW_20_KHZ = (*envelope_names("env"), *LOW_BANDS)
 ZERO_BIN_FEATURES = ("env_spec_flatness", *_SHAPE)
 
@@ -45,14 +45,14 @@ class Survey:
     def __call__(self, window: Window) -> dict[str, float]:
         assert window.samples is not None
         if isinstance(window, DigestedWindow):
-            spectrum, total = window.low_spectrum(POINTS)
-            shares = [float(spectrum.between(*BANDS_HZ[band]).power.sum()) / total for band in LOW_BANDS]
+            spectrum, total = window.low_spectrum(_POINTS)
+            shares = [float(spectrum.between(*_BANDS_HZ[band]).power.sum()) / total for band in LOW_BANDS]
             envelope = describe_envelope(window.envelope / float(window.envelope.mean()), zero_bin=self.zero_bin)
             return dict(zip(_BELOW_20_KHZ, [*envelope, *shares], strict=True))
-        spectrum = welch(window.samples, window.rate_hz, POINTS)
+        spectrum = welch(window.samples, window.rate_hz, _POINTS)
         counted = spectrum.from_zero() if self.zero_bin else spectrum
         shape = [counted.flatness(), counted.centroid_hz(), counted.rolloff_hz(0.95)]
-        shares = [spectrum.share(*band) for band in BANDS_HZ.values()]
+        shares = [spectrum.share(*band) for band in _BANDS_HZ.values()]
         envelope = describe_envelope(relative_envelope(window), zero_bin=self.zero_bin)
         return dict(zip(_NAMES, [*envelope, *shape, *shares], strict=True))
 
@@ -126,7 +126,7 @@ def rolled(feature_set: FeatureSet, needed: Collection[str]) -> FeatureSet | Non
     """
     plain = without_structure(feature_set)
     length = round(plain.window_s * plain.front_end.rate_hz)
-    fits = plain.front_end == SURVEY.front_end and length >= POINTS and length % FRAME == 0
+    fits = plain.front_end == SURVEY.front_end and length >= _POINTS and length % FRAME == 0
     if not (isinstance(plain.compute, Survey) and fits and set(needed) <= set(_BELOW_20_KHZ)):
         return None
     fewer = replace(plain, names=_BELOW_20_KHZ, columns=(), views={})

@@ -114,10 +114,10 @@ def _loud_starts(octaves: Octaves, scale: int, hop: int) -> NDArray[np.intp]:
     return kept * hop
 
 
-ABSENT = -2.0  # stands for every number of a pair or a layer that is not there
+_ABSENT = -2.0  # stands for every number of a pair or a layer that is not there
 _POINTS = 64
-ORDERS = np.arange(1, 24)  # the harmonics that describe_passes a period
-_LIFT = ORDERS**0.35  # the lowest harmonics alone would match anything
+_ORDERS = np.arange(1, 24)  # the harmonics that describe_passes a period
+_LIFT = _ORDERS**0.35  # the lowest harmonics alone would match anything
 _PHASES = np.arange(_POINTS) / _POINTS - 0.5
 _EXAMPLES = 10
 _SHIFTS = (2, 4, 6, 9, 12, 16, 21, 26)  # of a layer's 64 points
@@ -158,7 +158,7 @@ def describe_passes(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
     paired = [_pair(each) for each in scales if np.count_nonzero(each.second) >= 2]
     paired.sort(key=lambda each: each.strength, reverse=True)
     pairs = [value for each in paired[:2] for value in _describe_pair(octaves, each)]
-    return [*pairs, *[ABSENT] * (2 * len(_PAIR_NAMES) - len(pairs)), *_describe_layer(octaves, scales)]
+    return [*pairs, *[_ABSENT] * (2 * len(_PAIR_NAMES) - len(pairs)), *_describe_layer(octaves, scales)]
 
 
 def _pair(rhythms: Rhythms) -> _RhythmPair:
@@ -208,7 +208,7 @@ def _describe_turns(rhythms: Rhythms, fast: Mask, slow: Mask, lags: Floats) -> l
     gaps = (starts[changes] - starts[changes - 1]) / FRAME
     mismatches, to_slow = np.abs(np.diff(np.log(layers))), turn_is_slow[1:]
     parts = (layers[~turn_is_slow], layers[turn_is_slow], mismatches, gaps[to_slow], gaps[~to_slow])
-    return [percentiles(each, (50,))[0] if len(each) else ABSENT for each in parts]
+    return [percentiles(each, (50,))[0] if len(each) else _ABSENT for each in parts]
 
 
 def clearest(scales: Sequence[Rhythms]) -> tuple[Rhythms | None, float]:
@@ -224,7 +224,7 @@ def clearest(scales: Sequence[Rhythms]) -> tuple[Rhythms | None, float]:
 def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
     best, strength = clearest(scales)
     if best is None:
-        return [ABSENT] * len(_LAYER_NAMES)
+        return [_ABSENT] * len(_LAYER_NAMES)
     layer = _layer(octaves, best, best.first)
     skew, arrow = _asymmetry(layer)
     return [strength, _milliseconds(float(best.lags[best.first].mean()), best.scale), skew, *arrow, *np.abs(layer[:6])]
@@ -241,7 +241,7 @@ def period_shapes(octaves: Octaves, rhythms: Rhythms, chosen: NDArray[np.intp]) 
     places *= 2 ** (rhythms.scale - finer)
     load, whole = octaves.load[finer], places.astype(np.intp)
     below = load[whole]
-    spectra = np.fft.rfft(below + (load[whole + 1] - below) * (places - whole))[:, 1 : len(ORDERS) + 1] * _LIFT
+    spectra = np.fft.rfft(below + (load[whole + 1] - below) * (places - whole))[:, 1 : len(_ORDERS) + 1] * _LIFT
     return np.asarray(spectra / (np.linalg.norm(spectra, axis=1, keepdims=True) + TINY))
 
 
@@ -250,13 +250,13 @@ def _layer(octaves: Octaves, rhythms: Rhythms, frames: Mask) -> Harmonics:
     chosen = np.flatnonzero(frames)[np.argsort(-rhythms.peaks[frames], kind="stable")[:_EXAMPLES]]
     spectra = period_shapes(octaves, rhythms, chosen)
     delays = _waveform(spectra * spectra[0].conj(), 128).argmax(axis=1) / 128
-    mean = (spectra * np.exp(2j * np.pi * delays[:, None] * ORDERS)).mean(axis=0)
+    mean = (spectra * np.exp(2j * np.pi * delays[:, None] * _ORDERS)).mean(axis=0)
     return np.asarray(mean / (np.linalg.norm(mean) + TINY))
 
 
 def _waveform(harmonics: Harmonics, points: int) -> Floats:
     spectra = np.zeros((*harmonics.shape[:-1], points // 2 + 1), harmonics.dtype)
-    spectra[..., 1 : len(ORDERS) + 1] = harmonics
+    spectra[..., 1 : len(_ORDERS) + 1] = harmonics
     return np.fft.irfft(spectra, points)
 
 
@@ -273,7 +273,7 @@ _VERY_CLEAR = 0.6  # the least similarity of a frame to itself a period later
 _COMMON = 0.25  # the share of its frames that have to be clear for the finest scale to count
 _TURNS = 96
 # Complex numbers lie in memory as pairs of real ones, so the real part of a product is a real dot product.
-_BASIS = np.exp(-2j * np.pi * np.arange(_TURNS)[:, None] * ORDERS / _TURNS).astype(np.complex64).view(np.float32)
+_BASIS = np.exp(-2j * np.pi * np.arange(_TURNS)[:, None] * _ORDERS / _TURNS).astype(np.complex64).view(np.float32)
 _DIRECTION_TRAITS = (
     *("clear", "forwards_p10", "forwards_p50", "gain_p50", "gain_p75", "gain_p95", "unlike_backwards", "unlike_gain"),
     *("odd_forwards", "odd_gain", "symmetry", "runs", "pace_spread", "pace_step"),
@@ -291,7 +291,7 @@ def describe_direction(octaves: Octaves, scales: Sequence[Rhythms]) -> list[floa
 
 def _direction_at(octaves: Octaves, rhythms: Rhythms | None) -> list[float]:
     if rhythms is None or len(clear := np.flatnonzero(rhythms.peaks > _VERY_CLEAR)) < _FEWEST:
-        return [ABSENT] * len(_DIRECTION_TRAITS)
+        return [_ABSENT] * len(_DIRECTION_TRAITS)
     chosen = clear[np.linspace(0, len(clear) - 1, min(len(clear), _PERIODS)).astype(np.intp)]
     shapes, paces = period_shapes(octaves, rhythms, chosen).astype(np.complex64), np.log(rhythms.lags[chosen])
     forwards, backwards = _matches(shapes, shapes.conj()), _matches(shapes, shapes)
