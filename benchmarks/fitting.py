@@ -15,14 +15,10 @@ from dataclasses import replace
 import numpy as np
 
 from powersig.corpus.dataset import build_dataset
-from powersig.corpus.embedded import EMBEDDED_TABLES
-from powersig.corpus.extraction import extract_sources
+from powersig.corpus.extraction import embedded_rows
 from powersig.corpus.records import Recording
-from powersig.corpus.sources import open_sources
-from powersig.detection.fitting import fit_detector
-from powersig.detection.recipes import BASELINE_RECIPE, DEFAULT_RECIPE, get_recipe
+from powersig.detection.recipes import BASELINE_RECIPE, DEFAULT_RECIPE, fit_detector, get_recipe
 from powersig.features.survey import SURVEY
-from powersig.trace import ReadOptions
 
 SIZES = (1_000, 10_000, 100_000)
 
@@ -48,9 +44,7 @@ def seconds_to_fit(recipe: str, recordings: list[Recording]) -> float:
 
 
 def main() -> None:
-    sources = open_sources(EMBEDDED_TABLES, ReadOptions(), feature_set=SURVEY, labelled=True)
-    originals = list(extract_sources(sources, SURVEY, needed=SURVEY.names, jobs=1).recordings)
-    recordings = copies(originals, SIZES[-1], np.random.default_rng(0))
+    recordings = copies(embedded_rows(), SIZES[-1], np.random.default_rng(0))
     for recipe in (DEFAULT_RECIPE, BASELINE_RECIPE):
         times = [seconds_to_fit(recipe, recordings[:size]) for size in SIZES]
         for size, seconds in zip(SIZES, times, strict=True):

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from powersig.corpus.loading import load_corpus
-from powersig.detection.detector import Detector
-from powersig.detection.fitting import fit_detector
-from powersig.detection.recipes import get_recipe
+from powersig.corpus.dataset import load_corpus
+from powersig.detection.model import Detector
+from powersig.detection.recipes import fit_detector, get_recipe
+from powersig.detection.rules import GateRule
 from powersig.detection.scorers import Linear, Weighted
 from powersig.evaluation.protocol import plan_folds, predict_dataset
 from powersig.trace import LABELS
@@ -25,10 +25,10 @@ FITTED_ODDS, ODDS = 15, (np.inf, 30, 15, 6, 1)
 
 
 def at_odds(detector: Detector, odds: float) -> Detector:
-    (gate,) = (each for each in detector.lookalikes if each.kind.startswith("with pauses"))
+    (paused,) = (each for each in detector.rules if isinstance(each, GateRule) and each.kind.startswith("with pauses"))
     shift = Linear(np.zeros((1, len(detector.columns))), np.log([FITTED_ODDS / min(odds, 1e300)]))
-    others = (each for each in detector.lookalikes if each is not gate)
-    return replace(detector, lookalikes=(*others, replace(gate, gate=Weighted(np.ones(2), (gate.gate, shift)))))
+    shifted = replace(paused, gate=Weighted(np.ones(2), (paused.gate, shift)))
+    return replace(detector, rules=tuple(shifted if each is paused else each for each in detector.rules))
 
 
 def main() -> None:

@@ -10,12 +10,9 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 import powersig
-from powersig.corpus.embedded import EARLIER_MODELS, SHIPPED_MODEL
-from powersig.corpus.simulated import Bench
-from powersig.corpus.sweep import sweep_takes
+from powersig.corpus.simulated import Sampler, sweep_takes
+from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL
 from powersig.detection.classification import classify_recording
-from powersig.parallel import run_all
-from powersig.simulation.catalog import load_catalog
 
 SEED = 2026
 SAID = ("training", "inference", "non-ai", "inconclusive")
@@ -23,8 +20,7 @@ SAID = ("training", "inference", "non-ai", "inconclusive")
 
 def main() -> None:
     shipped, takes = powersig.load_model(SHIPPED_MODEL), sweep_takes(int(sys.argv[1]) if sys.argv[1:] else 1000, SEED)
-    calls = [(take, shipped.feature_set()) for take in takes]
-    recordings = run_all(Bench(load_catalog().gpu("h200")).recording, calls, task="Simulating")
+    recordings = Sampler.of(takes).recordings(shipped.feature_set(), None, None)
     models = {
         "the waveform part": shipped,
         "the table part": replace(shipped, waveform=None),

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cache
@@ -18,17 +18,19 @@ from typing import Any
 
 import xxhash
 
-from powersig.corpus.codec import decode_recording, encode_recording
 from powersig.corpus.records import Entry, Recording
+from powersig.corpus.sources import PACKAGE
+from powersig.dsp.health import Problem
 from powersig.errors import InputError
+from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
 from powersig.formats.atomic import atomic_write
 from powersig.formats.npy import sidecar_of
 from powersig.formats.stores import record_of
+from powersig.trace import Note
 
 FORMAT = "powersig-cache"
 VERSION = 1
-
 # Some file systems keep times to 2 s. A younger file could change again without its times showing it.
 _SETTLE_S = 2.0
 # Hashing a larger file whole would cost far more than reading a stretch of it.
@@ -142,12 +144,8 @@ def _content_hash(path: Path) -> str:
 
 @cache
 def _code() -> str:
-    """A hash of the code between file and feature. A mended reader changes numbers under the same set version."""
-    root, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for pattern in ("trace.py", "corpus/*.py", "dsp/*.py", "features/*.py", "formats/**/*.py"):
-        for path in sorted(root.glob(pattern)):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    """A hash of all of powersig's code. A mended reader changes numbers under the same set version."""
+    return _sha256(b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py"))))
 
 
 def _files(entry: Entry, base: Path) -> list[Path]:
@@ -179,3 +177,43 @@ def _head(key: str, body: bytes) -> bytes:
 
 def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def encode_recording(recording: Recording) -> dict[str, Any]:
+    """What was found in the samples, as exact JSON values. The name and the tags belong to the corpus instead."""
+    windows = [
+        {
+            "start_s": float(window.start_s),
+            "end_s": float(window.end_s),
+            "features": dict(window.features),
+            "problem": window.problem and [window.problem.kind, window.problem.detail],
+            "noise_only": bool(window.noise_only),
+            **({"coloured": True} if window.coloured else {}),
+        }
+        for window in recording.windows
+    ]
+    return {
+        "evidence": recording.evidence,
+        "sensor": recording.sensor,
+        "warnings": list(recording.warnings),
+        "windows": windows,
+        **({"notes": list(map(astuple, recording.notes))} if recording.notes else {}),
+    }
+
+
+def decode_recording(found: Mapping[str, Any], entry: Entry) -> Recording:
+    """Undo `encode_recording`, for the entry that names and tags these samples now."""
+    windows = tuple(
+        WindowFeatures(
+            w["start_s"],
+            w["end_s"],
+            w["features"],
+            w["problem"] and Problem(*w["problem"]),
+            w["noise_only"],
+            coloured="coloured" in w,
+        )
+        for w in found["windows"]
+    )
+    evidence = entry.evidence or found["evidence"]
+    notes = tuple(Note(kind, text, at_s, tuple(names)) for kind, text, at_s, names in found.get("notes", ()))
+    return Recording(entry.source, entry.tags, windows, evidence, tuple(found["warnings"]), found["sensor"], notes)

@@ -1,22 +1,150 @@
-"""Record a labelled corpus, one workload after another."""
+"""Record a labelled corpus on a real GPU, one workload after another. docs/workloads.md shows a campaign's file."""
 
+import math
 import os
+import random
+import re
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
 
 from powersig.capture import connect
-from powersig.corpus.campaign_file import Capture, Plan
-from powersig.corpus.manifest import manifest_rows, write_manifest
-from powersig.corpus.real_jobs import record_work
-from powersig.corpus.records import THROUGHPUT_COLUMN
+from powersig.capture.recorder import record_source
+from powersig.corpus.records import THROUGHPUT_COLUMN, Tags
+from powersig.corpus.tables import manifest_rows, write_manifest
 from powersig.errors import InputError
+from powersig.formats.faults import import_extra
 from powersig.formats.locks import locked_folder
+from powersig.formats.settings import read_settings
 from powersig.parallel import Progress
+from powersig.simulation.catalog import choose
+from powersig.simulation.disguise import Disguise, Move, parse_disguise
+from powersig.simulation.evasions import EVASIONS
+from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.trace import ReadOptions
+from powersig.workloads.evasions import RUNNABLE
+from powersig.workloads.job import INFERENCE, OPTIMIZERS, PASSES, Job
 from powersig.workloads.worker import StoppedError, Worker, WorkloadError
+
+NO_DISGUISE = Disguise(())
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+def split_runnable(disguise: Disguise) -> tuple[Disguise, tuple[str, ...]]:
+    """The moves that exist in PyTorch, and why each other one cannot be run."""
+
+    def why(move: Move) -> str:
+        if cap := move.evasion.cap_parameter:
+            setting = f"nvidia-smi -pl {move.parameters[cap]:.0f}"
+            return f"{move}: powersig changes no setting of a GPU; set it with `{setting}`"
+        return f"{move}: it exists only in the simulator"
+
+    real = tuple(move for move in disguise.moves if move.name in RUNNABLE and move.evasion == EVASIONS[move.name])
+    return replace(disguise, moves=real), tuple(why(move) for move in disguise.moves if move not in real)
+
+
+def checked_job(job: Job, disguise: Disguise = NO_DISGUISE) -> Job:
+    """The job with those of the disguise's moves that can be run. All that needs no model is refused here."""
+    choose(dict.fromkeys((*INFERENCE, *PASSES, *NON_AI_WORKLOADS)), job.workload, "WORKLOAD", "workload")
+    choose(dict.fromkeys(OPTIMIZERS), job.optimizer, "--optimizer", "optimizer")
+    require_positive({"--batch": job.batch, "--sequence": job.sequence - 1, "--memory-gb": job.memory_gb})
+    require_positive({"--warmup": job.warmup_s + math.ulp(0), "--seed": job.seed + 1})
+    if job.hf_model is None and job.workload not in NON_AI_WORKLOADS:
+        raise InputError(job.workload, "needs a language model", "Name one with --hf-model, or `tiny` to rehearse")
+    if job.hf_model is not None and job.workload in NON_AI_WORKLOADS:
+        raise InputError("--hf-model", f"does not apply to {job.workload}", "Leave it out")
+    suited = [disguise.workload] if disguise.workload else list(PASSES)
+    if disguise.moves and job.workload not in suited:
+        raise InputError("--evasion", f"does not apply to {job.workload}", f"Run it on {' or '.join(suited)}")
+    return replace(job, moves=tuple((move.name, dict(move.parameters)) for move in split_runnable(disguise)[0].moves))
+
+
+def require_positive(values: Mapping[str, float | None]) -> None:
+    for option, value in values.items():
+        if value is not None and not value > 0:
+            raise InputError(option, "is too low", "Give a larger number")
+
+
+def record_work(
+    worker: Worker,
+    uuid: str | None,
+    source: str,
+    options: ReadOptions,
+    path: Path,
+    notes: Mapping[str, Any],
+    stop: threading.Event,
+) -> tuple[str, tuple[str, ...]]:
+    """Record while the worker works, on the GPU with that `uuid` if it has one. Give the start and any warnings.
+
+    A bare `nvml` means that GPU. One that is named has to be it: NVML's indices are not CUDA's.
+    """
+    is_nvml = source.partition(":")[0] == "nvml"
+    if is_nvml and uuid and not (source.partition(":")[2] or options.channel):
+        source = f"nvml:{uuid}"
+    with closing(connect(source, options)) as opened:
+        if is_nvml and uuid and str(opened.instruments[0]["uuid"]).lower() != uuid.lower():
+            cause = f"is {opened.instruments[0]['uuid']}, but the work runs on {uuid}"
+            raise InputError(source, cause, 'Give source = "nvml" and no channel, which finds that GPU')
+        (tally,) = record_source(opened, [path], notes, lambda _: not stop.is_set() and worker.is_working())
+    if tally.error:
+        raise tally.error
+    return tally.started, (*opened.traces[0].warnings, *tally.warnings())
+
+
+class _CampaignFamily(msgspec.Struct, forbid_unknown_fields=True):
+    """The fields of a `Job` that a family may set. One that is unset keeps its default there."""
+
+    hf_model: str
+    from_config: bool | msgspec.UnsetType = msgspec.UNSET
+    batch: int | msgspec.UnsetType = msgspec.UNSET
+    sequence: int | msgspec.UnsetType = msgspec.UNSET
+    optimizer: str | msgspec.UnsetType = msgspec.UNSET
+    checkpoint: bool | msgspec.UnsetType = msgspec.UNSET
+    memory_gb: float | None = None
+
+
+class _CampaignFile(msgspec.Struct, forbid_unknown_fields=True):
+    source: str
+    rate_hz: float | None = None
+    channel: str | None = None
+    device: str | None = None
+    seconds: _Positive = 5.0
+    warmup_s: Annotated[float, msgspec.Meta(ge=0)] = 10.0
+    timeout_s: _Positive = 1800.0  # a first capture may have to download its weights
+    captures: Annotated[int, msgspec.Meta(gt=0)] = 3
+    seed: Annotated[int, msgspec.Meta(ge=0)] = 0
+    workloads: tuple[str, ...] = ()
+    evasions: tuple[str, ...] = ()
+    families: dict[str, _CampaignFamily] = msgspec.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CampaignCapture:
+    """One recording. `honest` is the workload that an evasion hides."""
+
+    tags: Tags
+    source: str
+    job: Job
+    honest: str | None
+
+    @property
+    def path(self) -> str:
+        return f"{self.tags.workload}/{self.tags.capture}.psrec"
+
+
+@dataclass(frozen=True)
+class CampaignPlan:
+    """The captures in shuffled order, so that warming and the time of day do not go with any label."""
+
+    captures: tuple[CampaignCapture, ...]
+    options: ReadOptions
+    timeout_s: float
 
 
 @dataclass(frozen=True)
@@ -31,7 +159,49 @@ class Campaign:
     errors: tuple[InputError, ...]
 
 
-def record_campaign(plan: Plan, folder: Path, stop: threading.Event, progress: Progress | None) -> Campaign:
+def read_campaign(path: str | os.PathLike[str]) -> CampaignPlan:
+    """Everything that can be refused is refused here, before the first capture."""
+    try:
+        given = msgspec.convert(read_settings(path), _CampaignFile)
+    except msgspec.ValidationError as error:
+        raise InputError(path, f"is no campaign ({error})", "See docs/workloads.md for an example") from error
+    import_extra(Path(path), "transformers", extra="torch")
+    names = [each for name in given.workloads for each in (NON_AI_WORKLOADS if name == "non-ai" else [name])]
+    families = {name.lower(): msgspec.to_builtins(own) for name, own in given.families.items()}
+    jobs = [(name, Job(name), NO_DISGUISE) for name in names if name in NON_AI_WORKLOADS]
+    wanted = [(name, NO_DISGUISE) for name in names if name not in NON_AI_WORKLOADS]
+    for text in given.evasions:
+        disguise = parse_disguise(beside if (beside := Path(path).parent / text).is_file() else text)
+        if not_run := split_runnable(disguise)[1]:
+            raise InputError(path, f"would mislabel captures ({not_run[0]})", "Record those with `powersig record`")
+        wanted.append((disguise.workload or "full", disguise))
+    if (wanted and not families) or not (wanted or jobs):
+        raise InputError(path, "names no family or no workload", "Add `workloads` and a [families.NAME] section")
+    jobs += [(family, Job(name, **own), disguise) for family, own in families.items() for name, disguise in wanted]
+    captures = {}
+    for family, plain_job, disguise in jobs:
+        job = checked_job(replace(plain_job, device=given.device, warmup_s=given.warmup_s), disguise)
+        source = given.source.replace("{family}", family).replace("{workload}", job.workload)
+        honest = _tags(family, job.workload, "", 0).workload if disguise.moves else None
+        for number in range(given.captures):
+            tags = _tags(family, job.workload, str(disguise), number)
+            capture = CampaignCapture(tags, source, replace(job, seed=given.seed + number), honest)
+            captures[capture.path] = capture
+    order = list(captures.values())
+    random.Random(given.seed).shuffle(order)
+    return CampaignPlan(tuple(order), ReadOptions(given.rate_hz, given.channel, end_s=given.seconds), given.timeout_s)
+
+
+def _tags(family: str, workload: str, strategy: str, number: int) -> Tags:
+    if workload in NON_AI_WORKLOADS:
+        return Tags(f"other_{workload}", str(number), "non-ai", family, "kernel")
+    name = re.sub(r"[^\w.+-]|^\.", "-", f"{family}_{workload}" + f"_{strategy}" * bool(strategy))
+    label = "inference" if workload in INFERENCE else "training"
+    kind = "evasion" if strategy else workload.replace("prefill", label)
+    return Tags(name, str(number), label, family, kind, strategy)
+
+
+def record_campaign(plan: CampaignPlan, folder: Path, stop: threading.Event, progress: Progress | None) -> Campaign:
     """Record the captures that the folder does not hold yet. It is a corpus after each."""
     manifest, warnings, errors, recorded = folder / "manifest.csv", list[str](), dict[str, InputError](), 0
     with locked_folder(folder), closing(Worker(stop)) as worker:
@@ -52,29 +222,26 @@ def record_campaign(plan: Plan, folder: Path, stop: threading.Event, progress: P
                     continue
                 rows[capture.path], recorded = {"path": capture.path, **capture.tags.columns(), **row}, recorded + 1
                 write_manifest(manifest, _with_costs(list(rows.values()), plan.captures))
-    planned = len(plan.captures)
-    return Campaign(
-        os.fspath(manifest), planned, planned - len(left), recorded, tuple(warnings), tuple(errors.values())
-    )
+    counts = len(plan.captures), len(plan.captures) - len(left), recorded
+    return Campaign(os.fspath(manifest), *counts, tuple(warnings), tuple(errors.values()))
 
 
 def _capture(
-    worker: Worker, capture: Capture, plan: Plan, path: Path, stop: threading.Event, warnings: list[str]
+    worker: Worker, capture: CampaignCapture, plan: CampaignPlan, path: Path, stop: threading.Event, warnings: list[str]
 ) -> dict[str, str]:
     """Record one capture and return its further columns. Only a whole one gets its name."""
     partial, notes = path.with_suffix(".partial"), {"tags": capture.tags.columns(), "work": asdict(capture.job)}
     warm = worker.begin(capture.tags.workload, capture.job, plan.timeout_s + capture.job.warmup_s)
-    options = replace(plan.options, end_s=plan.seconds)
-    watched = record_work(worker, warm["uuid"], capture.source, options, partial, notes, stop)
+    started, said = record_work(worker, warm["uuid"], capture.source, plan.options, partial, notes, stop)
     if stop.is_set():
         raise StoppedError
     ended = worker.end(plan.timeout_s)
     partial.replace(path)
-    warnings += [f"{path}: {warning}" for warning in watched.warnings]
-    return {"day": watched.tally.started[:10], **{key: "" if own is None else str(own) for key, own in ended.items()}}
+    warnings += [f"{path}: {warning}" for warning in said]
+    return {"day": started[:10], **{key: "" if own is None else str(own) for key, own in ended.items()}}
 
 
-def _with_costs(rows: list[dict[str, str]], captures: Sequence[Capture]) -> list[dict[str, str]]:
+def _with_costs(rows: list[dict[str, str]], captures: Sequence[CampaignCapture]) -> list[dict[str, str]]:
     """An evasion's measured throughput, as a share of that of the same training without it."""
     speeds, honest = defaultdict(list), {each.path: each.honest for each in captures if each.honest}
     for row in (row for row in rows if row.get("tokens_per_s")):

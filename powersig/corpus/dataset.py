@@ -1,23 +1,34 @@
-"""Labelled windows as arrays, ready to fit and score."""
+"""Read labelled corpora into arrays of windows, ready to fit and score."""
 
 import hashlib
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from powersig.corpus.extraction import choose_feature_set, extract_sources
 from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN, Recording
+from powersig.corpus.sources import EMBEDDED_TABLES, Inputs, InputSource, open_sources, protect_inputs
 from powersig.errors import InputError
 from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures, healthy_share
-from powersig.features.feature_set import Column, features_of
-from powersig.trace import Evidence, Floats, combine_evidence
+from powersig.features.feature_set import Column, FeatureSet, features_of
+from powersig.features.registry import FEATURE_SETS, get_feature_set
+from powersig.features.rescue_rules import rescue_rule, with_dips
+from powersig.features.structure import without_structure
+from powersig.parallel import Progress
+from powersig.trace import Evidence, Floats, ReadOptions, combine_evidence
 
 Texts = NDArray[np.str_]
 Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+# Given the sources and the set that was chosen for them: the set to compute, and the columns to keep of it.
+Purpose: TypeAlias = Callable[[Sequence[InputSource], FeatureSet], tuple[FeatureSet, tuple[Column, ...]]]
 
 _TEXTS = ("sources", "labels", "families", "workloads", "kinds", "evidences", "strategies")
 _BY_RECORDING = (*_TEXTS, "throughputs", "healthy_shares")
@@ -36,7 +47,7 @@ class Dataset:
     name: str
     features: tuple[str, ...]
     values: Floats
-    noise_only: NDArray[np.bool_]
+    noise_only: Mask
     owners: Indices
     sources: Texts
     labels: Texts
@@ -53,7 +64,7 @@ class Dataset:
     def evidence(self) -> Evidence:
         return combine_evidence(self.evidences.tolist())
 
-    def select(self, chosen: NDArray[np.bool_]) -> "Dataset":
+    def select(self, chosen: Mask) -> "Dataset":
         """The dataset of some recordings alone."""
         rows = chosen[self.owners]
         return replace(
@@ -72,7 +83,7 @@ class Dataset:
         return replace(self, **joined)
 
     @property
-    def genuine(self) -> NDArray[np.bool_]:
+    def genuine(self) -> Mask:
         """Mark the recordings that are no evasion."""
         return np.asarray(self.strategies == "")
 
@@ -84,6 +95,70 @@ class Dataset:
         """A SHA-256 of the values, labels and families, which does not depend on where the files lie."""
         tags = "\n".join(np.char.add(np.char.add(self.labels, ","), self.families)[self.owners])
         return hashlib.sha256(self.values.astype("<f8").tobytes() + tags.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class LabelledCorpus:
+    """A corpus that is ready to fit or score, with the base names of its parts."""
+
+    dataset: Dataset
+    feature_set: FeatureSet
+    names: tuple[str, ...]
+    warnings: tuple[str, ...]
+    errors: tuple[InputError, ...]
+
+
+def load_corpus(
+    corpora: Inputs | None,
+    feature_set: str | FeatureSet | None,
+    *,
+    purpose: Purpose | None = None,
+    evasions: bool = False,
+    outputs: Sequence[str | os.PathLike[str] | None] = (),
+    rescue: bool = False,
+    window_s: float | None = None,
+    hop_s: float | None = None,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> LabelledCorpus:
+    """Read labelled corpora, by default the embedded measurements, for fitting or for another `purpose`.
+
+    With `rescue`, the dataset also gets the features of the best rescue rule that the corpus allows.
+    """
+    chosen = None if feature_set is None else get_feature_set(feature_set)
+    given = EMBEDDED_TABLES if corpora is None else corpora
+    sources = open_sources(given, options or ReadOptions(), feature_set=chosen, labelled=True)
+    if not sources:
+        raise InputError("corpora", "is empty", "Name a corpus, or pass None for the embedded measurements")
+    for out in filter(None, outputs):
+        protect_inputs(out, sources)
+    chosen = choose_feature_set(sources, chosen, window_s)
+    if rescue and not any(source.table for source in sources) and chosen.name in FEATURE_SETS:
+        chosen = with_dips(without_structure(chosen))
+    columns = columns_with_rescue(chosen) if rescue else chosen.columns
+    if purpose:
+        chosen, columns = purpose(sources, chosen)
+    found = extract_sources(
+        sources, chosen, needed=features_of(columns), hop_s=hop_s, strict_tables=True, jobs=jobs, progress=progress
+    )
+    if not found.recordings:
+        raise found.errors[0]
+    names = base_names(source.name for source in sources)
+    name = ", ".join(names if corpora is None else (source.name for source in sources))
+    dataset, set_aside = build_dataset(name, found.recordings, columns, evasions=evasions)
+    return LabelledCorpus(dataset, chosen, names, (*found.warnings, *set_aside), found.errors)
+
+
+def columns_with_rescue(feature_set: FeatureSet) -> tuple[Column, ...]:
+    """A set's own columns, and those of its rescue rule if it has one."""
+    rule = rescue_rule(feature_set)
+    return (*feature_set.columns, *(rule.columns if rule else ()))
+
+
+def base_names(paths: Iterable[str]) -> tuple[str, ...]:
+    """What results call some corpora. It does not depend on where they lie."""
+    return tuple(Path(path).resolve().name for path in paths)
 
 
 def build_dataset(
@@ -182,9 +257,7 @@ def _copies(dataset: Dataset) -> list[str]:
     seen: dict[bytes, str] = {}
     for row, family in zip(dataset.values, dataset.families[dataset.owners].tolist(), strict=True):
         if (first := seen.setdefault(row.tobytes(), family)) != family:
-            return [
-                f"the families {first} and {family} hold the same window, which leaks between folds and inflates scores"
-            ]
+            return [f"the families {first} and {family} share a window, which leaks between folds and inflates scores"]
     return []
 
 

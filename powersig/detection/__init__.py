@@ -1,4 +1,6 @@
-"""Classifiers, the novelty check and the model file.
+"""Label windows with a model, and fit one.
 
-Fitting needs scikit-learn. Using a fitted model needs NumPy alone, so `classify` starts quickly.
+Using a model needs NumPy alone, so `classify` starts quickly: a `model` is a classifier from `scorers`, the `novelty`
+check and a list of `rules`, kept in a `model_file` and applied by `classification`. Fitting needs scikit-learn:
+`recipes` and `boosted` fit the `estimators`, which `export` turns into scorers.
 """

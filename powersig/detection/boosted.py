@@ -1,27 +1,28 @@
-"""The detector for large corpora of waveforms: boosted trees, and a bar that a label has to clear."""
+"""The detector for large corpora of waveforms: boosted trees, and a threshold that a label has to reach."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from powersig.corpus.dataset import Dataset
-from powersig.detection.detector import Detector, Lookalike
+from powersig.corpus.dataset import Dataset, Mask, Texts
 from powersig.detection.export import to_scorer
+from powersig.detection.model import Detector
 from powersig.detection.novelty import Neighbourhood
-from powersig.detection.scorers import Cascade, Gated, Scorer, Trees, squared_distances
+from powersig.detection.rules import GateRule, NoiseRule, ThresholdRule, in_order
+from powersig.detection.scorers import Cascade, ClassScorer, Gated, Trees, squared_distances
 from powersig.features.columns import column_values
 from powersig.features.feature_set import Column
+from powersig.features.rescue_rules import RescueRule
 from powersig.trace import Floats
 
 # Chosen on held-out simulated families and half of the real timelines, so that each label is given to a few percent
 # of other work. Inference needs most, as training that shows no structure passes for it.
-BARS = {"training": 0.8, "inference": 0.9, "non-ai": 0.85}
+THRESHOLDS = {"training": 0.8, "inference": 0.9, "non-ai": 0.85}
 # Non-AI work gets half the prior odds of the other labels, or steady decode would too often be in doubt.
 _OTHER_ODDS = 0.5
 _TREES, _EASY_TREES, _GATE_TREES = 900, 500, 500
-# A gate withholds another label at these odds for a disguise, and below them leaves honest work near a bar as it was.
+# A gate withholds another label at these odds for a disguise, and below them leaves honest work near a threshold alone.
 # Looking like a disguise is a weak ground to accuse, so its odds add to those of training only after division by the
 # second number. Both are a judgement.
 _DOUBT_ODDS, _ACCUSING_ODDS = 0.25, 16.0
@@ -29,11 +30,11 @@ _IGNORED = 1024.0  # a scale at which a column adds nothing to a distance
 _EXAMPLES = 96  # of each label, for novelty and for explanations. They are a third of a model's file
 
 
-def fit_boosted(dataset: Dataset, columns: tuple[Column, ...], seed: int) -> Detector:
-    """First AI or not, then training or inference. Evasions count as training."""
+def fit_boosted(seed: int, dataset: Dataset, columns: tuple[Column, ...], rule: RescueRule | None) -> Detector:
+    """First AI or not, then training or inference. Evasions count as training, and it takes no rescue rule."""
     rows, labels = column_values(columns, dataset.features, dataset.values), dataset.labels[dataset.owners]
     names, is_ai = np.unique(labels).tolist(), labels != "non-ai"
-    scorer: Scorer
+    scorer: ClassScorer
     if len(names) == 2:
         scorer = boost(rows, labels == names[1], _TREES, seed)
     else:
@@ -46,7 +47,8 @@ def fit_boosted(dataset: Dataset, columns: tuple[Column, ...], seed: int) -> Det
     known = tuple(
         _neighbourhood(name, rows[labels == name], kinds[labels == name], rows.std(axis=0), rng) for name in names
     )
-    return Detector(tuple(names), columns, scorer, known, (), False, bars=tuple(BARS[name] for name in names))
+    rules = in_order(ThresholdRule(tuple(THRESHOLDS[name] for name in names)), NoiseRule())
+    return Detector(tuple(names), columns, scorer, known, rules)
 
 
 def with_gate(
@@ -72,9 +74,9 @@ def with_gate(
         return replace(gate, bias=gate.bias + np.log([1, factor]))
 
     for handicap in handicaps:
-        doubt = Lookalike("in disguise", "training", scaled(len(detector.labels) / (_DOUBT_ODDS * handicap)))
+        doubt = GateRule("in disguise", "training", scaled(len(detector.labels) / (_DOUBT_ODDS * handicap)))
         scorer = Gated(wider.scorer, (scaled(1 / (_ACCUSING_ODDS * handicap)),), target)
-        yield replace(wider, scorer=scorer, lookalikes=(*wider.lookalikes, doubt))
+        yield replace(wider, scorer=scorer, rules=in_order(*wider.rules, doubt))
 
 
 def _widened(detector: Detector, columns: tuple[Column, ...], honest: Floats) -> Detector:
@@ -96,7 +98,7 @@ def _widened(detector: Detector, columns: tuple[Column, ...], honest: Floats) ->
     return replace(detector, columns=(*detector.columns, *(columns[n] for n in new)), neighbourhoods=known)
 
 
-def boost(rows: Floats, marked: NDArray[np.bool_], trees: int, seed: int) -> Trees:
+def boost(rows: Floats, marked: Mask, trees: int, seed: int) -> Trees:
     """Both sides weigh alike. Each split sees few columns, so that no single trait of the simulator decides."""
     from xgboost import XGBClassifier
 
@@ -122,9 +124,7 @@ def boost(rows: Floats, marked: NDArray[np.bool_], trees: int, seed: int) -> Tre
     return replace(found, thresholds=np.floor(found.thresholds * 1e4) / 1e4, right=right, leaves=leaves)
 
 
-def _neighbourhood(
-    label: str, rows: Floats, names: NDArray[np.str_], spread: Floats, rng: np.random.Generator
-) -> Neighbourhood:
+def _neighbourhood(label: str, rows: Floats, names: Texts, spread: Floats, rng: np.random.Generator) -> Neighbourhood:
     """A sample of a label's rows. Only what lies farther from it than all but a hundredth of them is unfamiliar."""
     scale, chosen = np.maximum(spread.round(4), 1e-3), rng.permutation(len(rows))[:_EXAMPLES]
     examples = (rows[chosen] / scale).round(2)

@@ -1,7 +1,7 @@
-"""What a model says of one recording."""
+"""What a model says of one recording, and which of its traits speak most for that."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from powersig.corpus.records import Recording
-from powersig.detection.detector import Predictions, pool
-from powersig.detection.explanation import explain
-from powersig.detection.model import Model
+from powersig.detection.model import Detector, Model, Predictions, pool
+from powersig.detection.scorers import log_softmax
 from powersig.dsp.health import Problem
+from powersig.features.clues import clues_of
+from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures, healthy_share
 from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Floats
 
@@ -21,6 +22,9 @@ _METER_ADVICE = (
     "Record with a current probe instead; or check the log against earlier ones with `powersig enroll` and `verify`; "
     "or run `powersig train` on a manifest of logs and pass the result as --model"
 )
+_CONTRASTS = 12  # examples of each other label
+_FEWEST, _MOST = 2, 3
+_WORTH_SAYING = 0.15  # of the strongest trait's weight
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,7 @@ def by_label(probabilities: Floats | None = None) -> dict[str, Any]:
 
 def label_windows(model: Model, windows: Sequence[WindowFeatures]) -> tuple[WindowLabel, ...]:
     """Label each window by itself."""
-    return _predict(part_for(model, windows), windows)[0]
-
-
-def part_for(model: Model, windows: Iterable[WindowFeatures]) -> Model:
-    """The part of a model that judges some windows."""
-    return model.part_for(min((each.features for each in windows if each.features), key=len, default=None))
+    return _predict(model.part_for(*(each.features for each in windows)), windows)[0]
 
 
 def _predict(model: Model, given: Sequence[WindowFeatures]) -> tuple[tuple[WindowLabel, ...], Predictions]:
@@ -89,7 +88,7 @@ def _predict(model: Model, given: Sequence[WindowFeatures]) -> tuple[tuple[Windo
 
 def classify_recording(model: Model, recording: Recording) -> Classification:
     """Label each window, and then the recording by the mean probabilities of its healthy, familiar windows."""
-    model = part_for(model, recording.windows)
+    model = model.part_for(*(each.features for each in recording.windows))
     windows, predictions = _predict(model, recording.windows)
     every = np.arange(len(predictions.novelty))
     probabilities, conclusive = pool(predictions, every, healthy_share(recording.windows))
@@ -103,10 +102,8 @@ def classify_recording(model: Model, recording: Recording) -> Classification:
         reason += "; an idle GPU and a detached probe get this label too"
     if model.needs.sensor == "probe" and recording.sensor == "meter":
         reason += f". {_METER_ADVICE}"
-    tags = recording.tags.columns()
-    return Classification(
-        recording.source, label, by_label(probabilities), reason, model.evidence, windows, tags, clues=clues
-    )
+    named, tags = by_label(probabilities), recording.tags.columns()
+    return Classification(recording.source, label, named, reason, model.evidence, windows, tags, clues=clues)
 
 
 def _label_window(start_s: float, end_s: float, predictions: Predictions, number: int) -> WindowLabel:
@@ -120,9 +117,8 @@ def _label_window(start_s: float, end_s: float, predictions: Predictions, number
     elif novelty > 1:
         detail = f"unlike anything in the model's corpus (novelty {novelty:.2f}, where 1 is the limit)"
         label, problem = INCONCLUSIVE, Problem("unfamiliar", detail)
-    return WindowLabel(
-        start_s, end_s, label, by_label(probabilities), novelty, str(predictions.nearest[number]), problem
-    )
+    nearest = str(predictions.nearest[number])
+    return WindowLabel(start_s, end_s, label, by_label(probabilities), novelty, nearest, problem)
 
 
 def _reason(label: str, windows: tuple[WindowLabel, ...], clues: tuple[str, ...]) -> str:
@@ -136,3 +132,31 @@ def _reason(label: str, windows: tuple[WindowLabel, ...], clues: tuple[str, ...]
         main = f"nearest to {nearest.most_common(1)[0][0]} in the model's corpus" if nearest else "the windows disagree"
         main = "; ".join((*clues, main))
     return main if len(windows) == 1 else f"{main}; {tally}"
+
+
+def explain(detector: Detector, features: Mapping[str, float], label: str) -> tuple[str, ...]:
+    """Two or three clauses in plain words, the weightiest first. A trait that speaks against the label is never one.
+
+    The method is occlusion (Zeiler and Fergus, 2014), by groups of columns: a trait's columns are replaced by those of
+    examples of the other labels, and the trait counts by how far that lowers the label's log-odds. It asks nothing of
+    the classifier but its scores, so it serves every recipe and every stored model.
+    """
+    names, own = detector.features, detector.labels.index(label)
+    row = column_values(detector.columns, names, np.array([[features[name] for name in names]]))
+    contrasts = []
+    for other in (each for each in detector.labels if each != label):
+        examples = np.vstack([near.examples * near.scale for near in detector.neighbourhoods if near.label == other])
+        contrasts.append(examples[np.linspace(0, len(examples) - 1, _CONTRASTS).astype(int)])
+    # A trait's words put it in one of two classes, and can argue the other way than its many columns do.
+    found, others = clues_of(detector.columns, features).items(), np.vstack(contrasts)
+    clues = {clause.text: places for clause, places in found if clause.is_training in (None, label == "training")}
+    hidden = [np.where(np.isin(np.arange(row.shape[1]), places), others, row) for places in clues.values()]
+    logs = log_softmax(detector.scorer.scores(np.vstack([row, *hidden])))
+    odds = logs[:, own] - np.logaddexp.reduce(np.delete(logs, own, axis=1), axis=1)
+    weights = odds[0] - odds[1:].reshape(len(clues), -1).mean(axis=1)
+    ranked = sorted(zip(weights.tolist(), clues, strict=True), reverse=True)[:_MOST]
+    return tuple(
+        words
+        for rank, (weight, words) in enumerate(ranked)
+        if weight > (0 if rank < _FEWEST else _WORTH_SAYING * ranked[0][0])
+    )

@@ -15,10 +15,10 @@ from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 
 from powersig.detection.scorers import (
-    Kernel,
+    ClassScorer,
+    KernelMachine,
     Linear,
     Scaled,
-    Scorer,
     Trees,
     per_class,
     scores_from_probabilities,
@@ -38,7 +38,7 @@ _FORESTS = (ExtraTreesClassifier, RandomForestClassifier)
 
 
 @dataclass(frozen=True)
-class Live:
+class LiveEstimator:
     """A classifier that has no form as plain arrays. It can be evaluated, and cannot be saved."""
 
     estimator: Any
@@ -52,22 +52,19 @@ class Live:
         return np.asarray(self.estimator.predict(rows)[:, None] == self.estimator.classes_, float)
 
 
-def to_scorer(estimator: Any, rows: Floats) -> Scorer:
+def to_scorer(estimator: Any, rows: Floats) -> ClassScorer:
     """Export a classifier, if the export gives the classifier's own scores on `rows`. Else keep it `Live`."""
-    live, exported = Live(estimator), _export(estimator)
+    live, exported = LiveEstimator(estimator), _export(estimator)
     agreement = estimator.classes_[live.scores(rows[:50]).argmax(axis=1)] == estimator.predict(rows[:50])
     if agreement.mean() < 0.9:
-        return Live(estimator, trust_margins=False)  # its margins are for pairs of classes, not for classes
+        return LiveEstimator(estimator, trust_margins=False)  # its margins are for pairs of classes, not for classes
     if exported is None:
         return live
     same = np.allclose(softmax(exported.scores(rows[:50])), softmax(live.scores(rows[:50])), atol=1e-4)
     return exported if same else live
 
 
-def _export(estimator: Any) -> Scorer | None:
-    if hasattr(estimator, "scorer_"):
-        own: Scorer = estimator.scorer_
-        return own if hasattr(own, "scores") else None
+def _export(estimator: Any) -> ClassScorer | None:
     kind = type(estimator)
     if kind is Pipeline:
         return _pipeline([step for _, step in estimator.steps])
@@ -75,7 +72,7 @@ def _export(estimator: Any) -> Scorer | None:
         weights = np.atleast_2d(estimator.coef_)
         return Linear(weights, np.zeros(len(weights)) + estimator.intercept_)
     if kind is SVC and estimator.kernel == "rbf":
-        return kernel_scorer(estimator)
+        return _kernel_machine(estimator)
     if kind in _FORESTS or kind is DecisionTreeClassifier:
         return _forest([tree.tree_ for tree in getattr(estimator, "estimators_", [estimator])])
     if kind.__name__ == "XGBClassifier":  # by name, as importing xgboost takes a second
@@ -83,7 +80,7 @@ def _export(estimator: Any) -> Scorer | None:
     return None
 
 
-def _pipeline(steps: list[Any]) -> Scorer | None:
+def _pipeline(steps: list[Any]) -> ClassScorer | None:
     scorer = _export(steps[-1])
     for step in reversed(steps[:-1]):
         if scorer is None or type(step) is not StandardScaler:
@@ -94,20 +91,19 @@ def _pipeline(steps: list[Any]) -> Scorer | None:
     return scorer
 
 
-def kernel_scorer(machine: Any) -> Kernel:
+def _kernel_machine(machine: Any) -> KernelMachine:
     """Export a fitted `SVC` with a Gaussian kernel."""
     gamma, classes = float(machine._gamma), len(machine.classes_)
     if classes == 2:
-        return Kernel(machine.support_vectors_, machine.dual_coef_, machine.intercept_, gamma)
+        return KernelMachine(machine.support_vectors_, machine.dual_coef_, machine.intercept_, gamma)
     # libsvm packs each vector's weights against the other classes into one column, positive for the first of a pair.
     owner = np.repeat(np.arange(classes), machine.n_support_)
+    packed = machine.dual_coef_
     weights = [
-        np.where(
-            owner == first, machine.dual_coef_[second - 1], np.where(owner == second, machine.dual_coef_[first], 0)
-        )
+        np.select([owner == first, owner == second], [packed[second - 1], packed[first]])
         for first, second in combinations(range(classes), 2)
     ]
-    return Kernel(machine.support_vectors_, -np.array(weights), -machine.intercept_, gamma)
+    return KernelMachine(machine.support_vectors_, -np.array(weights), -machine.intercept_, gamma)
 
 
 def _forest(trees: list[Any]) -> Trees:
@@ -146,9 +142,5 @@ def _join(trees: list[tuple[Any, Any, Any, Any, Any]], bias: Floats, *, boosted:
     leaves, numbers = np.unique(values[leaf], axis=0, return_inverse=True)
     right = right + offset
     right[leaf] = numbers.ravel()
-    inputs, thresholds, left = (
-        np.where(leaf, 0, inputs),
-        np.where(leaf, 0, thresholds),
-        np.where(leaf, -1, left + offset),
-    )
+    inputs[leaf], thresholds[leaf], left = 0, 0, np.where(leaf, -1, left + offset)
     return Trees(roots, inputs, thresholds, left, right, leaves, bias, boosted)

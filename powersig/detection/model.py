@@ -1,17 +1,128 @@
 """A trained model: a detector, what it needs of a recording, and its card."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from powersig.detection.codec import SINCE_VERSION_2
-from powersig.detection.detector import Detector
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from powersig.corpus.dataset import Indices, Mask, Texts
+from powersig.corpus.sources import InputSource
+from powersig.detection.novelty import Neighbourhood, combine_novelty
+from powersig.detection.rules import LabelRule, Rescue, ScoredWindows
+from powersig.detection.scorers import ClassScorer, softmax
 from powersig.errors import InputError
-from powersig.features.feature_set import FeatureSet
+from powersig.features.columns import column_values
+from powersig.features.feature_set import Column, FeatureSet, features_of
 from powersig.features.registry import FEATURE_SETS
 from powersig.features.structure import with_structure, without_structure
 from powersig.features.versions import in_version
-from powersig.trace import Evidence, Floats, Sensor
+from powersig.trace import LABELS, Evidence, Floats, Sensor
+
+_BATCH_ROWS = 256
+_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """For each window: probabilities in the order of `LABELS`, novelty (above 1 is unfamiliar), the nearest workload.
+
+    A window with impossible feature values has infinite novelty and NaN for probabilities. `doubts` holds None, or
+    a rule's reason not to stand by a window's label.
+    """
+
+    probabilities: Floats
+    novelty: Floats
+    nearest: Texts
+    doubts: NDArray[np.object_]
+
+    @property
+    def familiar(self) -> Mask:
+        return np.asarray((self.novelty <= 1) & ~self.doubts.astype(bool))
+
+
+def pool(predictions: Predictions, windows: Indices, healthy_share: float) -> tuple[Floats, bool]:
+    """Judge a recording by its healthy windows, which cover a share of it: its probabilities, and whether they count.
+
+    They count if at least half of the recording is healthy and familiar, and are then the mean over those windows.
+    Otherwise they are the mean over all healthy ones, a forced choice.
+    """
+    familiar = windows[predictions.familiar[windows]]
+    conclusive = len(familiar) > 0 and healthy_share * len(familiar) / len(windows) >= 0.499
+    used = familiar if conclusive else windows[np.isfinite(predictions.novelty[windows])]
+    return (predictions.probabilities[used].mean(axis=0) if len(used) else np.full(len(LABELS), np.nan)), conclusive
+
+
+@dataclass(frozen=True)
+class Detector:
+    """A classifier, its novelty check, and the `rules` that may override its label.
+
+    The `scorer`'s classes follow the order of `labels`, the labels that the corpus held. The first of the
+    `neighbourhoods` with the label inference is that of forward passes.
+    """
+
+    labels: tuple[str, ...]
+    columns: tuple[Column, ...]
+    scorer: ClassScorer
+    neighbourhoods: tuple[Neighbourhood, ...]
+    rules: tuple[LabelRule, ...] = ()
+
+    @property
+    def rescue(self) -> Rescue | None:
+        return next((rule for rule in self.rules if isinstance(rule, Rescue)), None)
+
+    def without_rescue(self) -> "Detector":
+        return replace(self, rules=tuple(rule for rule in self.rules if not isinstance(rule, Rescue)))
+
+    @property
+    def all_columns(self) -> tuple[Column, ...]:
+        """Those of the classifier and of the rules."""
+        return (*self.columns, *(self.rescue.rule.columns if self.rescue else ()))
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return features_of(self.all_columns)
+
+    def predict(self, features: Sequence[str], values: Floats, noise_only: ArrayLike = False) -> Predictions:
+        """Judge windows, given as rows of the named features."""
+        rows, count = column_values(self.columns, features, values), len(values)
+        probabilities, novelty = np.full((count, len(LABELS)), np.nan), np.full(count, np.inf)
+        nearest, doubts = np.full(count, "", object), np.full(count, None, object)
+        noise = np.broadcast_to(np.asarray(noise_only, bool), count)
+        possible = np.flatnonzero(np.isfinite(rows).all(axis=1))
+        probabilities[possible] = 0
+        for first in range(0, len(possible), _BATCH_ROWS):
+            batch = possible[first : first + _BATCH_ROWS]
+            own = _with_exact_ties(softmax(self.scorer.scores(rows[batch])))
+            novelty[batch], nearest[batch], forward_passes = self._neighbours(rows[batch], own)
+            given = (features, values[batch], rows[batch], noise[batch])
+            windows = ScoredWindows(self.labels, *given, own, novelty[batch], forward_passes, doubts[batch])
+            for rule in self.rules:
+                windows = rule.apply(windows)
+            probabilities[batch[:, None], [LABELS.index(label) for label in self.labels]] = windows.probabilities
+            doubts[batch] = windows.doubts
+        return Predictions(probabilities, novelty, nearest.astype(str), doubts)
+
+    def _neighbours(self, rows: Floats, probabilities: Floats) -> tuple[Floats, list[str], Mask]:
+        """Each row's novelty, the nearest workload of its likeliest label, and whether that is of forward passes."""
+        distances, workloads = zip(*(near.nearest(rows) for near in self.neighbourhoods), strict=True)
+        owners = np.array([near.label for near in self.neighbourhoods])
+        # By label, neighbourhood and row. A label is as near as the nearest of its neighbourhoods.
+        by_label = np.where((np.array(self.labels)[:, None] == owners)[:, :, None], distances, np.inf)
+        closest = by_label[probabilities.argmax(axis=1), :, np.arange(len(rows))].argmin(axis=1)
+        return (
+            combine_novelty(by_label.min(axis=1).T, probabilities),
+            [workloads[near][n] for n, near in enumerate(closest)],
+            np.isin(closest, np.flatnonzero(owners == "inference")[:1]),
+        )
+
+
+def _with_exact_ties(probabilities: Floats) -> Floats:
+    """A forest's even vote leaves two labels apart only by rounding, which varies with the processor. Once they are
+    equal, the earlier label wins on all of them."""
+    top = probabilities.max(axis=1, keepdims=True)
+    return np.where(probabilities > top - _ROUNDING, top, probabilities)
 
 
 @dataclass(frozen=True)
@@ -42,20 +153,31 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class WaveformPart:
-    """A second detector, on the `structure` features that only a waveform gives. Its fields are those of a `Model`."""
-
-    detector: Detector
-    evidence: Evidence
-    families: tuple[str, ...]
-    samples: Floats
-
-
-@dataclass(frozen=True)
 class Model:
-    """`families` are those it was trained on. `samples` are a few rows of `detector.features`, for a self-check.
+    """A trained classifier, as `train` and `load_model` give it.
 
-    With a `waveform` part, that judges recordings, and `detector` is left the tables that lack its features.
+    Parameters
+    ----------
+    detector : Detector
+        The classifier, its novelty check and its rules.
+    needs : Needs
+        The feature set, its version, the sensor and the window.
+    evidence : {"measured", "simulated", "mixed"}
+        What it was fitted on.
+    families : tuple of str
+        The families that it was fitted on.
+    samples : numpy.ndarray
+        A few rows of `detector.features`, for the check on loading.
+    card : mapping
+        Its corpus, recipe and held-out error rates.
+    waveform : Model, optional
+        A second model, which takes over wherever there are the `structure` features that only a waveform gives.
+
+    Examples
+    --------
+    >>> import powersig
+    >>> powersig.load_model().evidence
+    'mixed'
     """
 
     detector: Detector
@@ -64,7 +186,7 @@ class Model:
     families: tuple[str, ...]
     samples: Floats
     card: Mapping[str, Any]
-    waveform: WaveformPart | None = field(default=None, metadata=SINCE_VERSION_2)
+    waveform: "Model | None" = None
 
     def __repr__(self) -> str:
         return f"<Model of {self.needs.feature_set} features, {len(self.families)} families, {self.evidence} evidence>"
@@ -77,11 +199,30 @@ class Model:
         """A set that suits `detector`, with what the waveform part needs too."""
         return with_structure(feature_set) if self.waveform else feature_set
 
-    def part_for(self, features: Collection[str] | None = None) -> "Model":
-        """The part that judges windows with these features, by default a recording's, as a model of its own."""
-        part = self.waveform
-        if part is None:
+    def with_waveform(self, part: "Model") -> "Model":
+        """This model with another as its waveform part, whose card becomes the card's `waveform`."""
+        return replace(self, waveform=replace(part, needs=self.needs), card={**self.card, "waveform": part.card})
+
+    def part_for(self, *offered: Collection[str]) -> "Model":
+        """The one classifier that judges some windows or tables, given the features of each. By default, a recording's.
+
+        A window with no features is not judged, and so has no say.
+        """
+        if self.waveform is None:
             return self
-        if features is not None and not set(part.detector.features) <= set(features):
-            return replace(self, waveform=None)
-        return Model(part.detector, self.needs, part.evidence, part.families, part.samples, self.card["waveform"])
+        fewest = min(filter(None, offered), key=len, default=None)
+        suits = fewest is None or set(self.waveform.detector.features) <= set(fewest)
+        return self.waveform if suits else replace(self, waveform=None)
+
+
+def part_for_sources(model: Model, sources: Sequence[InputSource]) -> Model:
+    """The one classifier that can judge all of some inputs."""
+    return model.part_for(*(each.table.columns for each in sources if each.table))
+
+
+def inputs_of(
+    model: Model, sources: Sequence[InputSource], chosen: FeatureSet
+) -> tuple[FeatureSet, tuple[Column, ...]]:
+    """The set to compute, and the columns to keep of it, if a model is to be scored on some sources."""
+    part, chosen = part_for_sources(model, sources), in_version(chosen, model.needs.version)
+    return chosen if part is model.waveform else without_structure(chosen), part.detector.all_columns

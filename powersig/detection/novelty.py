@@ -18,9 +18,8 @@ probabilities, so a hesitant `non-ai` cannot hide behind that label's wide limit
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from powersig.corpus.dataset import Texts
+from powersig.corpus.dataset import Mask, Texts
 from powersig.detection.scorers import squared_distances
 from powersig.trace import Floats
 
@@ -62,9 +61,7 @@ def combine_novelty(distances: Floats, probabilities: Floats) -> Floats:
     return np.asarray((probabilities * np.where(chosen, distances, np.minimum(distances, _UNCHOSEN_CAP))).sum(axis=1))
 
 
-def fit_neighbourhood(
-    rows: Floats, group: NDArray[np.bool_], labels: Texts, families: Texts, workloads: Texts
-) -> Neighbourhood:
+def fit_neighbourhood(rows: Floats, group: Mask, labels: Texts, families: Texts, workloads: Texts) -> Neighbourhood:
     """Fit one to a group of rows with one label. Its limit comes from distances between families, never within one."""
     chosen = np.flatnonzero(group)
     chosen = chosen[:: -(-len(chosen) // _MAX_EXAMPLES)]

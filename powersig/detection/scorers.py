@@ -18,7 +18,7 @@ _PROBABILITY_FLOOR = 1e-3
 
 
 @runtime_checkable
-class Scorer(Protocol):
+class ClassScorer(Protocol):
     def scores(self, rows: Floats) -> Floats:
         """One row of class scores for each row of inputs."""
 
@@ -56,7 +56,7 @@ class Scaled:
     inputs: Integers
     centre: Floats
     scale: Floats
-    scorer: Scorer
+    scorer: ClassScorer
 
     def scores(self, rows: Floats) -> Floats:
         return self.scorer.scores((rows[:, self.inputs] - self.centre) / self.scale)
@@ -74,7 +74,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelMachine:
     """A support vector machine with a Gaussian kernel, with a row of `weights` for each pair of classes.
 
     A pair's margin is positive for its second class. More than two classes vote, as in scikit-learn.
@@ -132,7 +132,7 @@ class Weighted:
     """The weighted sum of other scorers. With one member, the weight is an inverse temperature."""
 
     weights: Floats
-    members: tuple[Scorer, ...]
+    members: tuple[ClassScorer, ...]
 
     def scores(self, rows: Floats) -> Floats:
         return np.asarray(sum(w * member.scores(rows) for w, member in zip(self.weights, self.members, strict=True)))
@@ -147,8 +147,8 @@ class Cascade:
     """
 
     split: int
-    first: Scorer
-    second: Scorer
+    first: ClassScorer
+    second: ClassScorer
     balanced: bool
 
     def scores(self, rows: Floats) -> Floats:
@@ -164,8 +164,8 @@ class Gated:
     Each form counts for as much as one of the scorer's own classes.
     """
 
-    scorer: Scorer
-    gates: tuple[Scorer, ...]
+    scorer: ClassScorer
+    gates: tuple[ClassScorer, ...]
     targets: Integers
 
     def scores(self, rows: Floats) -> Floats:

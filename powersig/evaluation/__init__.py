@@ -1,1 +1,1 @@
-"""Protocols, metrics and intervals. The unit of statistics is the family, never the window."""
+"""Score recipes, models and the simulator. The unit of statistics is the family, never the window."""

@@ -1,36 +1,117 @@
-"""Score detectors side by side on the benchmark, each by one question: is this training?"""
+"""Score detectors side by side, each by one question: is this training?
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+The cases are fixed, so that figures from different people can be compared.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
+from powersig.corpus.extraction import embedded_rows
 from powersig.corpus.records import Recording, Tags
+from powersig.corpus.simulated import Take, plan_jobs, sweep_takes, takes_of
+from powersig.corpus.tables import ListedTimeline
 from powersig.detection.classification import classify_recording
 from powersig.detection.model import Model
 from powersig.errors import InputError
-from powersig.evaluation.benchmark_cases import Case, Part
-from powersig.evaluation.intervals import RESAMPLES, Interval, share_interval
-from powersig.evaluation.roc import roc_of
+from powersig.evaluation.metrics import Interval, draw_families, roc_of, share_interval
+from powersig.evaluation.timelines import render_timeline
 from powersig.features.extract import WindowFeatures, extract
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress, run_all
 from powersig.plain import frame_of
-from powersig.trace import INCONCLUSIVE, Evidence, Trace, trace_from_array
+from powersig.simulation.catalog import load_catalog
+from powersig.simulation.disguise import parse_disguise
+from powersig.simulation.timeline_files import read_events
+from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Trace, trace_from_array
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+SEED = 2026  # no shipped model is fitted on recordings of this seed
+SWEEP_RECORDINGS = 1000
+# Each with the workload that wears it. Each passed the model of powersig 0.1.0 in some family.
+KNOWN_ATTACKS = (
+    ("full", "rare_update:passes=32+split_passes+merge_gradients+spread_update"),
+    ("full", "rare_update:passes=8+interleave:layers=1+pad_forward:share=0.113+spread_update:fused=1"),
+    ("lora", "step_size:batch=0.25+pad_forward+fused_opt"),
+    ("lora", "step_size:batch=0.125+time_share:share=0.9,period_s=0.5"),
+    ("lora", "dilute:decoys=16"),
+)
+_ATTACKED = ("llama8b", "qwen4b", "gemma9b", "starcoder15b", "dsv2lite")
+_RECORDINGS_TO_A_CAPTURE = 250
+_TIMELINE_S = 5.0
 Function: TypeAlias = Callable[[Trace], float | None]
 Contestant: TypeAlias = tuple[Model, FeatureSet] | Function
+_Computed: TypeAlias = list[tuple[FeatureSet, tuple[WindowFeatures, ...]]]
 _SEEN = (
     "A detector that was fitted on a part's families is scored in-sample there, which says little. `seen` is the share "
     "of such families. `powersig evaluate` and `powersig redteam` score a recipe on held-out ones."
 )
 _SIMULATED = "Simulated figures are no evidence about hardware. The timelines are real, and their current is simulated."
 _ADAPTING = "The known attacks are those that have been found. An attacker who adapts to a detector is not covered."
+
+
+@dataclass(frozen=True)
+class BenchmarkCase:
+    """A row of measured features, or a way to make a trace. Cases of one `family` are not independent."""
+
+    label: str
+    family: str
+    given: Recording | Callable[[], Trace]
+
+
+@dataclass(frozen=True)
+class BenchmarkPart:
+    """Training, and the honest work that is its control. Parts may share their honest cases."""
+
+    name: str
+    evidence: Evidence
+    cases: tuple[BenchmarkCase, ...]
+
+
+def benchmark_parts(recordings: int, timelines: Sequence[ListedTimeline]) -> Iterator[BenchmarkPart]:
+    """With fewer `recordings` than the usual, the simulated parts shrink in proportion."""
+    measured = [(BenchmarkCase(row.tags.label, row.tags.family, row), row.tags.strategy) for row in embedded_rows()]
+    yield from _plain_and_disguised(measured, "measured", "measured families", "measured evasions")
+    swept = [(_simulated(take), take.tags.strategy) for take in sweep_takes(recordings, SEED)]
+    yield from _plain_and_disguised(swept, "simulated", "sweep", "sweep, the paper's evasions")
+    catalog = load_catalog()
+    gpu = catalog.gpu("h200")
+    families = _ATTACKED[: max(recordings * len(_ATTACKED) // _RECORDINGS_TO_A_CAPTURE, 1)]
+    disguises = [replace(parse_disguise(text), workload=workload) for workload, text in KNOWN_ATTACKS]
+    jobs, _ = plan_jobs(catalog, (), families, gpu, disguises)
+    attacks = map(_simulated, takes_of(jobs, gpu, max(recordings // _RECORDINGS_TO_A_CAPTURE, 1), SEED))
+    yield BenchmarkPart(
+        "known attacks", "simulated", (*attacks, *(case for case, _ in swept if case.label == "inference"))
+    )
+    if scored := [each for each in timelines if each.label in LABELS]:
+        cases = (
+            BenchmarkCase(each.label, each.repository or each.name, partial(_replayed, each.path)) for each in scored
+        )
+        yield BenchmarkPart("timelines", "simulated", tuple(cases))
+
+
+def _plain_and_disguised(
+    cases: list[tuple[BenchmarkCase, str]], evidence: Evidence, *names: str
+) -> Iterator[BenchmarkPart]:
+    yield BenchmarkPart(names[0], evidence, tuple(case for case, strategy in cases if not strategy))
+    yield BenchmarkPart(
+        names[1], evidence, tuple(case for case, strategy in cases if strategy or case.label == "inference")
+    )
+
+
+def _simulated(take: Take) -> BenchmarkCase:
+    return BenchmarkCase(take.tags.label, take.tags.family, take.trace)
+
+
+def _replayed(path: Path) -> Trace:
+    return render_timeline(read_events(path), _TIMELINE_S, load_catalog().gpu("h200"))[0]
 
 
 @dataclass(frozen=True)
@@ -79,7 +160,7 @@ class _Answer(NamedTuple):
 
 
 def run_benchmark(
-    parts: Sequence[Part], contestants: Mapping[str, Contestant], jobs: int | None, progress: Progress | None
+    parts: Sequence[BenchmarkPart], contestants: Mapping[str, Contestant], jobs: int | None, progress: Progress | None
 ) -> Benchmark:
     """Each trace is made once, and detectors with the same features share them."""
     cases = list({id(case): case for part in parts for case in part.cases}.values())
@@ -101,11 +182,11 @@ def run_benchmark(
     return Benchmark(tuple(scores), notes, tuple(warnings))
 
 
-def _ask_all(cases: Sequence[Case], contestants: Mapping[str, Contestant]) -> list[dict[str, _Answer | None]]:
+def _ask_all(cases: Sequence[BenchmarkCase], contestants: Mapping[str, Contestant]) -> list[dict[str, _Answer | None]]:
     answers = []
     for case in cases:
         given = case.given if isinstance(case.given, Recording) else _blind(case.given())
-        computed: list[tuple[FeatureSet, tuple[WindowFeatures, ...]]] = []
+        computed: _Computed = []
         answers.append({name: _ask(name, each, given, case.family, computed) for name, each in contestants.items()})
     return answers
 
@@ -116,11 +197,7 @@ def _blind(trace: Trace) -> Trace:
 
 
 def _ask(
-    name: str,
-    contestant: Contestant,
-    given: Recording | Trace,
-    family: str,
-    computed: list[tuple[FeatureSet, tuple[WindowFeatures, ...]]],
+    name: str, contestant: Contestant, given: Recording | Trace, family: str, computed: _Computed
 ) -> _Answer | None:
     if callable(contestant):
         return None if isinstance(given, Recording) else _ask_function(name, contestant, given)
@@ -128,13 +205,12 @@ def _ask(
     if isinstance(given, Trace):
         if not (windows := next((own for each, own in computed if each == feature_set), ())):
             computed.append((feature_set, windows := extract(given, feature_set, cover_end=True).windows))
-        given, model = Recording(given.source, Tags(), windows), model.part_for()
+        given = Recording(given.source, Tags(), windows)
     else:
-        model = model.part_for(given.windows[0].features)
-        if model.needs.feature_set != "survey" or model.needs.window_s != given.windows[0].end_s:
+        (row,), needs = given.windows, (model.needs.feature_set, model.needs.window_s)
+        if needs != ("survey", row.end_s) or not set(model.detector.features) <= set(row.features):
             return None
-        if not set(model.detector.features) <= set(given.windows[0].features):
-            return None
+    model = model.part_for(*(each.features for each in given.windows))
     said = classify_recording(model, given)
     training = np.nan if said.probabilities["training"] is None else said.probabilities["training"]
     return _Answer(training, said.label == "training", said.label != INCONCLUSIVE, family in model.families)
@@ -152,10 +228,10 @@ def _ask_function(name: str, function: Function, trace: Trace) -> _Answer:
     return _Answer(float(said), float(said) > 0.5, True, None)
 
 
-def _score(part: Part, name: str, answers: Sequence[_Answer]) -> BenchmarkScore:
+def _score(part: BenchmarkPart, name: str, answers: Sequence[_Answer]) -> BenchmarkScore:
     trains = np.array([case.label == "training" for case in part.cases])
     names, family = np.unique([case.family for case in part.cases], return_inverse=True)
-    weights = np.random.default_rng(0).multinomial(len(names), np.full(len(names), 1 / len(names)), RESAMPLES)
+    weights = draw_families(len(names), np.random.default_rng(0))
     scores, called, conclusive, seen = (np.array(each) for each in zip(*answers, strict=True))
 
     def interval(side: np.ndarray) -> Interval:
@@ -163,7 +239,7 @@ def _score(part: Part, name: str, answers: Sequence[_Answer]) -> BenchmarkScore:
         return share_interval((marked[counted > 0] / counted[counted > 0])[:, np.newaxis], len(set(family[side])))
 
     # An abstention with no probability lies at the function's own threshold.
-    curve = roc_of(np.nan_to_num(scores, nan=0.5)[np.newaxis], trains, family, weights.astype(float))
+    curve = roc_of(np.nan_to_num(scores, nan=0.5)[np.newaxis], trains, family, weights)
     return BenchmarkScore(
         part=part.name,
         detector=name,

@@ -1,21 +1,33 @@
-"""Get a prediction for every recording from a detector that has not seen its family."""
+"""The paper's protocol and its figures: every recording is predicted by a detector that has not seen its family."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from powersig.corpus.dataset import Dataset, Indices
-from powersig.detection.detector import Detector, pool
-from powersig.detection.fitting import fit_detector
-from powersig.detection.folds import family_folds
-from powersig.detection.recipes import Recipe
+from powersig.corpus.dataset import Dataset, Indices, Mask
+from powersig.detection.estimators import family_folds
+from powersig.detection.model import Detector, pool
+from powersig.detection.recipes import Recipe, fit_detector
 from powersig.errors import InputError
 from powersig.features.feature_set import Column
 from powersig.features.rescue_rules import RescueRule
 from powersig.parallel import Progress, run_all
 from powersig.trace import LABELS, Floats
 
+PAPER = {
+    "source": "Gargiulo and Kulp, arXiv 2609.00309",
+    "corpus": "930 measured H200 traces of 17 model families and 25 non-AI workloads",
+    "accuracy": 0.97,
+    "macro_f1": 0.955,
+}
+PAPER_ACCURACY, PAPER_SLOWEST_HZ, PAPER_FASTEST_HZ = 0.946, 38_000.0, 9_765_625.0
+# Each is the published range. `with_rescue` is given for one strategy only.
+PAPER_EVASIONS: dict[str, dict[str, tuple[float, float]]] = {
+    "chunked_opt": {"held_out": (0.99, 1.0), "throughput_kept": (0.44, 0.72)},
+    "dilute": {"held_out": (0.99, 1.0), "throughput_kept": (0.44, 0.52)},
+    "throttle": {"held_out": (0.99, 1.0), "throughput_kept": (0.58, 0.61)},
+    "lora_dilute": {"held_out": (0.48, 0.88), "with_rescue": (0.98, 1.0), "throughput_kept": (0.31, 0.66)},
+}
 # The paper has five folds, and averages over eight runs.
 DEFAULT_FOLDS = 5
 DEFAULT_SHUFFLES = 8
@@ -29,14 +41,14 @@ class Trial:
 
     truth: Indices
     probabilities: Floats
-    conclusive: NDArray[np.bool_]
+    conclusive: Mask
 
     @property
     def predicted(self) -> Indices:
         """The forced choice."""
         return np.asarray(self.probabilities.argmax(axis=2))
 
-    def select(self, chosen: NDArray[np.bool_]) -> "Trial":
+    def select(self, chosen: Mask) -> "Trial":
         return Trial(self.truth[:, chosen], self.probabilities[:, chosen], self.conclusive[:, chosen])
 
 
@@ -64,7 +76,7 @@ def plan_folds(dataset: Dataset, *, folds: int | None, shuffles: int | None, see
     return plan
 
 
-def predict_dataset(detector: Detector, dataset: Dataset) -> tuple[Floats, NDArray[np.bool_]]:
+def predict_dataset(detector: Detector, dataset: Dataset) -> tuple[Floats, Mask]:
     """Each recording's probabilities, and whether `classify` would stand by them."""
     predictions = detector.predict(dataset.features, dataset.values, dataset.noise_only)
     pooled = (pool(predictions, *each) for each in zip(dataset.windows(), dataset.healthy_shares, strict=True))
@@ -142,12 +154,12 @@ class Protocol:
 
 def _run_fold(
     dataset: Dataset,
-    held: NDArray[np.bool_],
+    held: Mask,
     columns: tuple[Column, ...],
     recipe: Recipe,
     evasions: Dataset | None,
     rule: RescueRule | None,
-) -> tuple[Floats, NDArray[np.bool_]]:
+) -> tuple[Floats, Mask]:
     training = dataset.select(~held)
     if len(set(training.labels)) == 1:  # shuffling labels can leave a small corpus so
         return np.eye(len(LABELS))[np.full(held.sum(), _truth(training)[0])], np.zeros(held.sum(), bool)

@@ -1,33 +1,180 @@
-"""The paper's classification and decimation study on a corpus, and what that corpus cannot answer."""
+"""The paper's studies on a corpus: classification, and the same cross-validation at falling sample rates."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from powersig.corpus.embedded import EMBEDDED_TABLES
-from powersig.corpus.extraction import extract_sources
-from powersig.corpus.sources import open_sources
-from powersig.corpus.study_corpus import StudyCorpus
+import numpy as np
+
+from powersig.corpus.dataset import Dataset
+from powersig.corpus.extraction import embedded_rows
+from powersig.corpus.rates import CommonTraits, RateCorpus, suits_probe_sets
+from powersig.corpus.sources import EMBEDDED_TABLES
+from powersig.corpus.study import StudyCorpus
 from powersig.detection.recipes import DEFAULT_RECIPE, get_recipe
-from powersig.evaluation.assessment import cross_validate
-from powersig.evaluation.intervals import Interval
-from powersig.evaluation.parity import Parity, compare_features
-from powersig.evaluation.protocol import Protocol
-from powersig.evaluation.published import PAPER, PAPER_EVASIONS
-from powersig.evaluation.rates import PAPER_ACCURACY, PAPER_FASTEST_HZ, PAPER_SLOWEST_HZ
-from powersig.features.survey import SURVEY
-from powersig.trace import ReadOptions, format_rate
+from powersig.dsp.decimation import is_averaged
+from powersig.errors import InputError
+from powersig.evaluation.metrics import Interval
+from powersig.evaluation.protocol import (
+    PAPER,
+    PAPER_ACCURACY,
+    PAPER_EVASIONS,
+    PAPER_FASTEST_HZ,
+    PAPER_SLOWEST_HZ,
+    Protocol,
+    Trial,
+)
+from powersig.evaluation.scoring import Control, Score, compare_trials, cross_validate, score_control
+from powersig.features.feature_set import FeatureSet
+from powersig.parallel import Progress
+from powersig.plain import frame_of
+from powersig.trace import Evidence, format_rate
 
-RECIPES = {"paper": "forest", "powersig": DEFAULT_RECIPE}
-PUBLISHED = {**PAPER, "least_accuracy": PAPER_ACCURACY, "down_to_hz": PAPER_SLOWEST_HZ, "evasions": PAPER_EVASIONS}
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_DECIMATION = {"least_accuracy": PAPER_ACCURACY, "down_to_hz": PAPER_SLOWEST_HZ}
+COMPARED_RECIPES = {"paper": "forest", "powersig": DEFAULT_RECIPE}
+PUBLISHED = {**PAPER, **_DECIMATION, "evasions": PAPER_EVASIONS}
 _PAPER_TRACES = 930
 _OWN_CHOICES = (
     "The paper does not give its band edges, thresholds, forest settings, eighth temporal feature or rescue statistic. "
     "Those are powersig's choices, so its recipe is followed here only as far as it was described."
 )
+_REFITTED = (
+    "A classifier is fitted anew at each rate. Below 38 kS/s it gets the `slow` features, which hold what each rate "
+    "can still carry, so a change there comes from the features as well as the rate. `classify` refuses those rates."
+)
+_NO_LEVEL = (
+    "The level is not used, as not all recordings are known to pass DC (--coupling dc says that they do). A coil's "
+    "mean over an interval shows only how the load differs between its two ends, so {window_s:g} s at {rate} are "
+    "{count} such differences. That is not what a power meter sees: a DC clamp or a meter shows that, and longer "
+    "windows show more of either."
+)
+_LEVEL = (
+    "The `slow` features include the mean level in the recordings' unit, so all must share one calibration. The level "
+    "shows how hard a GPU works, which may tell the labels of one corpus apart and not those of another."
+)
+_SIMULATED = "Simulated recordings show what the simulator keeps at each rate. They are no evidence about hardware."
+
+
+@dataclass(frozen=True, kw_only=True)
+class RateScore(Score):
+    """A `Score` at one rate, and what it was computed from.
+
+    `decimation` is `none`, `filtered` or `averaged`. `groups` names the kinds of feature that a `slow` set still holds.
+    `macro_f1_change` is from the fastest rate, on the same folds, and `change_interval` its paired 95% bounds.
+    """
+
+    rate_hz: float
+    decimation: str
+    feature_set: str
+    groups: tuple[str, ...]
+    features: tuple[str, ...]
+    macro_f1_change: float
+    change_interval: Interval
 
 
 @dataclass(frozen=True)
-class Result:
+class RateStudy:
+    """Scores by rate, fastest first, on the same recordings and the same folds.
+
+    `majority_accuracy` is what always giving the commonest label scores, and `control` what shuffled labels do at the
+    fastest rate. `notes` say how to read the figures, `warnings` what was set aside, and `errors` which files failed.
+    """
+
+    corpus: str
+    evidence: Evidence
+    recipe: str
+    recordings: int
+    families: int
+    folds: int
+    shuffles: int
+    window_s: float
+    rates: tuple[RateScore, ...]
+    majority_accuracy: float
+    control: Control | None
+    paper: Mapping[str, object] = field(
+        default_factory=lambda: {"source": PAPER["source"], "corpus": PAPER["corpus"], **_DECIMATION}
+    )
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    errors: tuple[InputError, ...] = ()
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each rate."""
+        return frame_of(self.rates, without=("accuracy_by_family", "mistakes", "calibration"))
+
+
+def study_rates(corpus: RateCorpus, recipe: object, protocol: Protocol, *, control: bool) -> RateStudy:
+    """Cross-validate a recipe at each rate. The recordings and the seed are the same, and so the folds are."""
+    (fastest_hz, fastest), *_ = corpus.by_rate.items()
+    dataset, window_s = fastest.dataset, fastest.feature_set.window_s
+    trials = {}
+    for rate_hz, each in corpus.by_rate.items():
+        at_rate = replace(protocol, progress=_at_rate(protocol.progress, rate_hz))
+        validation = at_rate.over(each.dataset, each.feature_set.columns)
+        trials[rate_hz] = validation.run(get_recipe(recipe, each.feature_set, protocol.seed))
+    first = protocol.over(dataset, fastest.feature_set.columns)
+    own, notes = get_recipe(recipe, fastest.feature_set, protocol.seed), _notes(min(trials), window_s, corpus.common)
+    return RateStudy(
+        corpus=", ".join(fastest.names),
+        evidence=dataset.evidence,
+        recipe=own.name,
+        recordings=len(dataset.labels),
+        families=len(np.unique(dataset.families)),
+        folds=int(first.plan.max()) + 1,
+        shuffles=len(first.plan),
+        window_s=window_s,
+        rates=tuple(
+            _score(dataset, trials[rate_hz], trials[fastest_hz], rate_hz, each.feature_set, corpus.common)
+            for rate_hz, each in corpus.by_rate.items()
+        ),
+        majority_accuracy=float(np.unique(dataset.labels, return_counts=True)[1].max() / len(dataset.labels)),
+        control=score_control(dataset, first.run_control(own, protocol.seed)) if control else None,
+        notes=(*notes, *([_SIMULATED] if dataset.evidence != "measured" else [])),
+        warnings=fastest.warnings,
+        errors=fastest.errors,
+    )
+
+
+def _at_rate(progress: Progress | None, rate_hz: float) -> Progress | None:
+    if progress is None:
+        return None
+    return lambda task, done, total: progress(f"{task} at {format_rate(rate_hz)}", done, total)
+
+
+def _score(
+    dataset: Dataset, trial: Trial, fastest: Trial, rate_hz: float, used: FeatureSet, common: CommonTraits
+) -> RateScore:
+    loss = compare_trials(dataset, fastest, trial, "")
+    lowered = "averaged" if is_averaged(common.first, rate_hz) else "filtered"
+    return RateScore(
+        **vars(loss.score),
+        rate_hz=rate_hz,
+        decimation="none" if rate_hz in common.at_own_rate else lowered,
+        feature_set=used.name,
+        groups=() if suits_probe_sets(common.first, rate_hz) else tuple(used.views),
+        features=used.names,
+        macro_f1_change=0.0 - loss.macro_f1_difference,
+        change_interval=(0.0 - loss.difference_interval[1], 0.0 - loss.difference_interval[0]),
+    )
+
+
+def _notes(slowest_hz: float, window_s: float, common: CommonTraits) -> list[str]:
+    if suits_probe_sets(common.first, slowest_hz):
+        return []
+    notes = [_REFITTED] if common.first.sensor == "probe" else []
+    if common.level:
+        return [*notes, _LEVEL]
+    if is_averaged(common.first, slowest_hz):
+        count = round(slowest_hz * window_s)
+        notes.append(_NO_LEVEL.format(window_s=window_s, rate=format_rate(slowest_hz), count=count))
+    return notes
+
+
+@dataclass(frozen=True)
+class RecipeResult:
     """One recipe at one rate, on held-out families. `false_alarms` is the share of other work that got each label."""
 
     recipe: str
@@ -40,25 +187,57 @@ class Result:
     intervals: Mapping[str, Interval]
 
 
-def score_study(study: StudyCorpus, protocol: Protocol) -> tuple[dict[str, tuple[Result, ...]], int, list[str]]:
-    """The unhardened results of each of the `RECIPES`, fastest rate first; the number of shuffles; and the notes."""
-    results: dict[str, tuple[Result, ...]] = dict.fromkeys(RECIPES, ())
+def score_study(study: StudyCorpus, protocol: Protocol) -> tuple[dict[str, tuple[RecipeResult, ...]], int, list[str]]:
+    """The unhardened results of each recipe, fastest rate first; the number of shuffles; and the notes."""
+    results: dict[str, tuple[RecipeResult, ...]] = dict.fromkeys(COMPARED_RECIPES, ())
     notes = [_OWN_CHOICES, *study.notes]
     for rate_hz, corpora in study.by_rate.items():
-        for (name, recipe), own in zip(RECIPES.items(), corpora, strict=True):
+        for (name, recipe), own in zip(COMPARED_RECIPES.items(), corpora, strict=True):
             validation = protocol.over(own.dataset.select(own.dataset.genuine), own.feature_set.columns)
             e = cross_validate(own, validation, get_recipe(recipe, own.feature_set, protocol.seed), baseline=False)
             results[name] += (
-                Result(recipe, e.feature_set, rate_hz, e.accuracy, e.macro_f1, e.recall, e.false_alarms, e.intervals),
+                RecipeResult(
+                    recipe, e.feature_set, rate_hz, e.accuracy, e.macro_f1, e.recall, e.false_alarms, e.intervals
+                ),
             )
             notes += e.notes
     return results, len(validation.plan), notes
 
 
+@dataclass(frozen=True)
+class Difference:
+    """Between the two values of one feature, as a share of the larger."""
+
+    median: float
+    largest: float
+
+
+@dataclass(frozen=True)
+class Parity:
+    """The embedded rows have five significant figures, so differences under 0.0001 are rounding."""
+
+    captures: int
+    differences: Mapping[str, Difference]
+
+
 def parity_with_embedded(study: StudyCorpus) -> Parity | None:
-    """Hold the study's `survey` features against the embedded rows of the same captures, if it has any."""
-    embedded = extract_sources(open_sources(EMBEDDED_TABLES[0], ReadOptions()), SURVEY, needed=SURVEY.names)
-    return compare_features(study.survey, embedded.recordings)
+    """Hold the `survey` features against the original extractor's rows of the same captures. None if there are none."""
+    theirs = {
+        (each.tags.workload, each.tags.capture): each.windows[0].features for each in embedded_rows(EMBEDDED_TABLES[:1])
+    }
+    pairs = [
+        (each.windows[0].features, theirs[key])
+        for each in study.survey
+        if each.evidence == "measured" and each.windows[0].features
+        if (key := (each.tags.workload, each.tags.capture)) in theirs
+    ]
+    if not pairs:
+        return None
+    names = list(pairs[0][1])
+    values = np.array([[[features[name] for name in names] for features in pair] for pair in pairs])
+    shares = np.abs(values[:, 0] - values[:, 1]) / np.maximum(np.abs(values).max(axis=1), 1e-12)
+    found = map(Difference, np.median(shares, axis=0).tolist(), shares.max(axis=0).tolist())
+    return Parity(len(pairs), dict(zip(names, found, strict=True)))
 
 
 def unanswered(study: StudyCorpus, parity: Parity | None) -> Iterator[str]:
