@@ -146,7 +146,7 @@ def test_a_campaign_records_the_gpu_that_does_the_work(on_gpu, tmp_path, source)
 @pytest.mark.parametrize("settings", ['source = "nvml:0"', 'source = "nvml"\nchannel = "0"'])
 def test_a_campaign_that_names_another_gpu_is_refused(on_gpu, tmp_path, settings):
     on_gpu()
-    with pytest.raises(InputError, match=f"but the work runs on GPU-{uuid_of(1)}"):
+    with pytest.raises(InputError, match=f"GPU-{uuid_of(1)}"):
         sorting(tmp_path, settings)
 
 

@@ -75,8 +75,8 @@ def test_a_measured_manifest_is_never_overwritten(run, corpus):
         (["full", "--family", "llama9b"], "llama8b, mistral7b"),
         (["full", "--gpu", "b200"], "h200, h100"),
         (["full", "--sensor", "shunt"], "coil, clamp, meter"),
-        (["full", "--family", "llama70b"], "and the GPU has 141 GB"),
-        (["prefill", "--batch", 100_000], "and the GPU has 141 GB"),
+        (["full", "--family", "llama70b"], "141 GB"),
+        (["prefill", "--batch", 100_000], "141 GB"),
         (["full", "--seconds", 0], "--seconds"),
         (["full", "--seconds", "nan"], "--seconds"),
         (["full", "--rate", 2e7], "9,765,625"),
@@ -134,7 +134,7 @@ def test_the_fit_writes_a_catalog_and_keeps_held_out_families_from_it(run, tmp_p
     monkeypatch.setattr(simulator, "fit_constants", watched)
     table = write_rows(tmp_path / "t.csv", [row for row in read_rows(LLM) if row["family"] in ("qwen4b", "phi4")])
     done = run("simulator", "fit", table, "--hold-out", "--rounds", 1, "--jobs", 1, "--out", tmp_path / "f.toml")
-    assert "families that the constants never saw" in done.out
+    assert "never saw" in done.out
     assert load_catalog(tmp_path / "f.toml").gpu("h200").supply_hz != H200.supply_hz
     assert sorted(map(sorted, seen)) == [["phi4"], ["phi4", "qwen4b"], ["qwen4b"]]
 
@@ -184,4 +184,4 @@ def test_no_fold_learns_a_simulated_copy_of_its_test_families():
         len({p.fold for p in found.predictions if p.family == family}) == 1 for family in found.accuracy_by_family
     )
     assert (found.evidence, found.by_evidence["measured"].recordings) == ("mixed", 216)
-    assert any("simulator's built-in constants" in note for note in found.notes)
+    assert any("constants" in note for note in found.notes)

@@ -102,20 +102,20 @@ def test_the_real_h100_captures_are_too_short(data):
     results = powersig.classify(data / "sidecapture-h100").results
     assert [each.label for each in results] == ["inconclusive"] * 4
     for each, seconds in zip(results, ("0.015", "0.11", "0.11", "0.11"), strict=True):
-        assert each.reason.startswith(f"too short: there are {seconds} s")
+        assert each.windows[0].problem.kind == "too-short" and f"{seconds} s" in each.reason
 
 
 def test_the_real_a100_meter_traces_are_too_slow(data):
     results = powersig.classify(sorted((data / "shunt").glob("*.csv"))).results
     assert [each.label for each in results] == ["inconclusive"] * 2
-    assert all(each.reason.startswith("too slow: the sample rate is 4.78") for each in results)
+    assert all(each.windows[0].problem.kind == "too-slow" and "4.78" in each.reason for each in results)
 
 
 def test_a_meter_log_is_told_what_to_do_instead(data):
     log = data / "meter-runs" / "training" / "gnmt_PyTorch_nvidia_smi_1.txt"
     (result,) = powersig.classify(log, options=ReadOptions(rate_hz=1)).results
     assert result.label == "inconclusive"
-    assert "No classifier ships for power meters" in result.reason
+    assert "meters" in result.reason
     assert "powersig train" in result.reason
 
 

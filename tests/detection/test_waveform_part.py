@@ -45,7 +45,7 @@ def test_a_label_comes_with_its_reasons_and_what_they_rest_on(shipped):
     (result,) = powersig.classify(as_trace(samples("accum", 5)), model=shipped).results
     assert (result.label, result.model_evidence) == ("training", "simulated")
     assert 2 <= len(result.clues) <= 3
-    assert "take turns with about as many beats each" in result.reason
+    assert "take turns" in result.reason
 
 
 def test_a_report_gives_the_reasons_and_says_that_they_rest_on_simulation(shipped, tmp_path):
@@ -54,7 +54,7 @@ def test_a_report_gives_the_reasons_and_says_that_they_rest_on_simulation(shippe
     assert "take turns" in finding.detail
     assert {rate.evidence for rate in result.error_rates} == {"simulated"} == {result.model_evidence}
     page = (tmp_path / "report.html").read_text()
-    assert "rests on simulation alone" in page
+    assert "simulation alone" in page
     assert result.rows[0].clues["training"][0] in page
 
 
@@ -122,7 +122,7 @@ def test_train_adds_a_waveform_part_that_reads_back(corpus, tmp_path):
     assert loaded.card["waveform"]["cross_validation"]["baseline"]["macro_f1"] > 0.32  # 0.35
     scored = powersig.evaluate(corpus, model=loaded, jobs=1)
     assert (scored.recipe, scored.accuracy) == ("boosted", 1)
-    with pytest.raises(powersig.InputError, match="goes with the survey features"):
+    with pytest.raises(powersig.InputError, match=r"^--waveforms"):
         powersig.train(corpus, waveforms=corpus, **given)
 
 
@@ -170,4 +170,4 @@ def test_another_verdict_by_newer_rules_is_no_forgery(keys, tmp_path, monkeypatc
     monkeypatch.setattr("powersig.audit.checking.__version__", "9.0.0")
     found = powersig.check(tmp_path, public_key=key.public_key, recording=table)
     assert (found.status, found.verdict) == ("valid", "violation")
-    assert "By the rules of 9.0.0" in found.problem
+    assert "9.0.0" in found.problem

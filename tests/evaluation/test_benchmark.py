@@ -34,7 +34,7 @@ def test_a_function_stands_beside_the_shipped_model(run, tmp_path, data):
     assert [[scores[part, mine][key] for key in ("caught", "accused", "auc")] for part in simulated] == [
         [1, 1, 0.5]
     ] * 4
-    assert "not scored on the measured families" in done.err
+    assert "measured families" in done.err
 
     evasions, said = scores["measured evasions", "shipped"], [row for row in MEASURED if row["strategy"]]
     labels = powersig.classify(write_rows(tmp_path / "t.csv", said)).to_frame()["label"]

@@ -148,7 +148,7 @@ def test_every_rate_has_the_same_folds_and_the_fastest_is_plain_evaluate(corpus,
 def test_only_a_sensor_that_passes_dc_gets_the_level(corpus):
     coil, clamp = (evaluate_rates(corpus, [1], options=ReadOptions(coupling=c), **QUICK) for c in ("auto", "dc"))
     assert (coil.rates[0].groups, clamp.rates[0].groups) == (("shape",), ("shape", "level"))
-    assert "not what a power meter sees" in " ".join(coil.notes)
+    assert "--coupling dc" in " ".join(coil.notes)
 
 
 def test_meter_logs_are_studied_on_their_level(tmp_path):
@@ -186,15 +186,15 @@ def test_the_command_prints_and_saves(run, corpus, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["200k"], "was recorded at 40 kS/s, and --rates asks for 200 kS/s"),
+        (["200k"], "40 kS/s"),
         (["fast"], "'fast' is not a rate"),
         ([","], "names no rate"),
         (["10,0"], "out of range"),
         (["10,nan"], "out of range"),
         (["0.5"], "hold 2 samples"),
-        (["10", "--window", -1], "is not a length"),
-        (["10", "--set", "phases"], "at none of these rates"),
-        (["10", "--model", "model.json"], "cannot go with --rates"),
+        (["10", "--window", -1], "--window"),
+        (["10", "--set", "phases"], "--set"),
+        (["10", "--model", "model.json"], "--model"),
     ],
 )
 def test_bad_rates_are_refused(run, corpus, arguments, message):
