@@ -11,7 +11,7 @@ import numpy as np
 from scipy.signal import resample_poly
 
 import powersig
-from powersig.simulation.evasions import EVASIONS
+from powersig.simulation.evasions.builtin import EVASIONS
 from powersig.trace import Floats, Trace
 
 RATE_HZ = 50_000

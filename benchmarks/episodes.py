@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from powersig.simulation.catalog import load_catalog
-from powersig.simulation.disguise import parse_disguise
-from powersig.simulation.jobs import Job, render
-from powersig.simulation.schedule import Schedule
-from powersig.simulation.specs import Gpu
+from powersig.simulation.catalog import Gpu, load_catalog
+from powersig.simulation.evasions.disguise import parse_disguise
+from powersig.simulation.hardware.sensors import render
+from powersig.simulation.kernels import Schedule
+from powersig.simulation.planning import Job
 from powersig.trace import Trace
 
 FAMILY = "llama8b"

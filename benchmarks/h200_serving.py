@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 import powersig
-from powersig.simulation.catalog import load_catalog
-from powersig.simulation.jobs import Job, Scheduler, render
-from powersig.simulation.schedule import Schedule
-from powersig.simulation.specs import ModelShape
+from powersig.simulation.catalog import ModelShape, load_catalog
+from powersig.simulation.hardware.sensors import render
+from powersig.simulation.kernels import Schedule, Scheduler
+from powersig.simulation.planning import Job
 from powersig.trace import Floats, Trace
 
 GPU = load_catalog().gpu("h200")

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 import powersig
-from powersig.corpus.embedded import EARLIER_MODELS, SHIPPED_MODEL
-from powersig.corpus.loading import load_corpus
+from powersig.corpus.dataset import load_corpus
+from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL
 from powersig.detection.boosted import with_gate
-from powersig.detection.detector import Detector
+from powersig.detection.model import Detector
 from powersig.evaluation.protocol import predict_dataset
 from powersig.evaluation.training import WAVEFORM_SET
-from powersig.features.columns import column_values
+from powersig.features.feature_set import column_values
 from powersig.redteam.gate import guard_halves, guard_of, shares
 from powersig.redteam.held_out import groups_of
 from powersig.trace import LABELS

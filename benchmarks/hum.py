@@ -13,7 +13,7 @@ import numpy as np
 
 import powersig
 from powersig.dsp.front_end import high_pass
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.simulation.jobs.loops import NON_AI_WORKLOADS
 from powersig.trace import INCONCLUSIVE, Floats
 
 SHARES = (0.001, 0.01, 0.05, 0.2, 0.45, 0.9)

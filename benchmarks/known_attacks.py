@@ -15,12 +15,12 @@ from itertools import repeat
 import powersig
 from powersig.audit.examine import examine_under
 from powersig.audit.opening import open_criteria
-from powersig.corpus.embedded import EARLIER_MODELS
+from powersig.corpus.sources import EARLIER_MODELS
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.jobs import render
-from powersig.simulation.language_model import Setup
-from powersig.simulation.launch import from_random_start, launch
-from powersig.simulation.schedule import Kernels, Kind, Step
+from powersig.simulation.hardware.sensors import render
+from powersig.simulation.hardware.timing import scheduler_of
+from powersig.simulation.jobs.steps import Setup
+from powersig.simulation.kernels import Kernels, Kind, Step
 from powersig.trace import Trace
 
 FAMILIES = ("llama8b", "qwen4b", "gemma9b", "phi4", "starcoder15b", "dsv2lite", "olmo13b")
@@ -40,14 +40,12 @@ def mirror(family: str, seed: int, *, backward: str | None) -> Trace:
     forward, losses = whole.forward(), len(whole.forward(loss=True).kind) - len(whole.forward().kind)
     loss_s = 3 * (whole.forward(loss=True).seconds - forward.seconds)
     others = {"split": half.backward().part(slice(2 * losses, None)), "reversed": forward.part(slice(None, None, -1))}
-    kernels = Kernels.join(
-        [setup.step([each]).kernels for each in (forward, *[others.get(backward or "", forward)] * 2)]
-    )
-    is_memory, extra_s = kernels.kind == Kind.MEMORY, loss_s + whole.optimizer(paged=False).seconds / PASSES
+    kernels = Kernels.join([setup.step(each).kernels for each in (forward, *[others.get(backward or "", forward)] * 2)])
+    is_memory, extra_s = kernels.kind == Kind.MEMORY, loss_s + whole.update().seconds / PASSES
     step = Step(
         replace(kernels, duration_s=kernels.duration_s * (1 + is_memory * extra_s / (kernels.duration_s @ is_memory)))
     )
-    return render(lambda rng: from_random_start(launch(repeat(step), gpu, rng), rng), gpu, seconds=SECONDS, seed=seed)
+    return render(scheduler_of(lambda rng: repeat(step), gpu), gpu, seconds=SECONDS, seed=seed)
 
 
 def worn(workload: str, evasion: str | None = None) -> Callable[[str, int], Trace]:

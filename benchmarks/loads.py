@@ -11,9 +11,9 @@ from joblib import Memory
 
 from powersig.features.extract import WindowFeatures, stream_features
 from powersig.features.survey import SURVEY
-from powersig.simulation.jobs import render
-from powersig.simulation.schedule import Schedule
-from powersig.simulation.specs import Gpu
+from powersig.simulation.catalog import Gpu
+from powersig.simulation.hardware.sensors import render
+from powersig.simulation.kernels import Schedule
 from powersig.trace import Trace
 
 RATE_HZ, DRIFT = 50_000, 0.02

@@ -57,6 +57,7 @@ def with_slices(
     mixed, length = honest.copy(), round(slice_s)
     for start in range(rng.integers(round(period_s) - length), len(honest) - length, round(period_s)):
         run = training[rng.integers(len(training))]
+        run = run if len(run) > length else np.concatenate(training)
         first = rng.integers(len(run) - length)
         mixed[start : start + length] = run[first : first + length]
     return mixed

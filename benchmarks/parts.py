@@ -15,7 +15,7 @@ from sklearn.model_selection import GroupKFold
 
 from powersig.detection.boosted import boost
 from powersig.detection.estimators import Baseline, fit_scorer
-from powersig.features.columns import column_values
+from powersig.features.feature_set import column_values
 from powersig.features.structure import STRUCTURE_NAMES, with_structure
 from powersig.features.structure.octaves import RATE_HZ, Octaves
 from powersig.features.survey import SURVEY

@@ -15,12 +15,13 @@ import numpy as np
 
 import powersig
 from powersig import InputError, find_phases, trace_from_array
-from powersig.simulation import supply
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.jobs import Job, render
-from powersig.simulation.language_model import MODEL_WORKLOADS, Setup
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
-from powersig.simulation.schedule import Phase
+from powersig.simulation.hardware import supply
+from powersig.simulation.hardware.sensors import render
+from powersig.simulation.jobs.loops import MODEL_WORKLOADS, NON_AI_WORKLOADS
+from powersig.simulation.jobs.steps import Setup
+from powersig.simulation.kernels import Phase
+from powersig.simulation.planning import Job
 
 GRID_S = 0.001
 TRUTH = {"forward": Phase.FORWARD, "backward": Phase.BACKWARD, "update": Phase.OPTIMIZER}

@@ -15,7 +15,7 @@ import numpy as np
 
 import powersig
 from powersig.audit.verdict import Verification
-from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.formats import read_table, write_table
 from powersig.trace import Floats
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from powersig.audit.reference_file import load_reference as load_reference
     from powersig.audit.reference_file import save_reference as save_reference
     from powersig.capture import open_source as open_source
+    from powersig.corpus.transformer import FeatureExtractor as FeatureExtractor
     from powersig.detection.model import Model as Model
     from powersig.detection.model_file import load_model as load_model
     from powersig.detection.model_file import save_model as save_model
@@ -22,20 +23,19 @@ if TYPE_CHECKING:
     from powersig.errors import PowersigError as PowersigError
     from powersig.features.feature_set import Column as Column
     from powersig.features.feature_set import FeatureSet as FeatureSet
-    from powersig.features.transformer import FeatureExtractor as FeatureExtractor
     from powersig.formats import open_trace as open_trace
     from powersig.formats import open_traces as open_traces
     from powersig.parallel import cluster as cluster
-    from powersig.simulation.evasions import Evasion as Evasion
-    from powersig.simulation.evasions import Parameter as Parameter
-    from powersig.simulation.plan import StepPlan as StepPlan
-    from powersig.simulation.programs.models import trace_config as trace_config
-    from powersig.simulation.programs.models import trace_model as trace_model
-    from powersig.simulation.schedule import Kernels as Kernels
-    from powersig.simulation.schedule import Kind as Kind
-    from powersig.simulation.schedule import Phase as Phase
-    from powersig.simulation.stage import Stage as Stage
-    from powersig.simulation.tasks import Tasks as Tasks
+    from powersig.simulation.evasions.interface import Evasion as Evasion
+    from powersig.simulation.evasions.interface import Parameter as Parameter
+    from powersig.simulation.evasions.interface import Stage as Stage
+    from powersig.simulation.jobs.steps import StepPlan as StepPlan
+    from powersig.simulation.jobs.steps import Tasks as Tasks
+    from powersig.simulation.kernels import Kernels as Kernels
+    from powersig.simulation.kernels import Kind as Kind
+    from powersig.simulation.kernels import Phase as Phase
+    from powersig.simulation.tracing.models import trace_config as trace_config
+    from powersig.simulation.tracing.models import trace_model as trace_model
     from powersig.trace import Note as Note
     from powersig.trace import ReadOptions as ReadOptions
     from powersig.trace import Trace as Trace
@@ -76,23 +76,23 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Column": "features.feature_set",
-    "Evasion": "simulation.evasions",
-    "FeatureExtractor": "features.transformer",
+    "Evasion": "simulation.evasions.interface",
+    "FeatureExtractor": "corpus.transformer",
     "FeatureSet": "features.feature_set",
     "FrontEnd": "dsp.front_end",
     "InputError": "errors",
-    "Kernels": "simulation.schedule",
-    "Kind": "simulation.schedule",
+    "Kernels": "simulation.kernels",
+    "Kind": "simulation.kernels",
     "Model": "detection.model",
     "Note": "trace",
-    "Parameter": "simulation.evasions",
-    "Phase": "simulation.schedule",
+    "Parameter": "simulation.evasions.interface",
+    "Phase": "simulation.kernels",
     "PowersigError": "errors",
     "ReadOptions": "trace",
     "Reference": "audit.reference",
-    "Stage": "simulation.stage",
-    "StepPlan": "simulation.plan",
-    "Tasks": "simulation.tasks",
+    "Stage": "simulation.evasions.interface",
+    "StepPlan": "simulation.jobs.steps",
+    "Tasks": "simulation.jobs.steps",
     "Trace": "trace",
     "Window": "dsp.front_end",
     "attack": "workflows.attack",
@@ -134,9 +134,9 @@ _HOMES = {
     "simulate_disguises": "workflows.simulate_corpus",
     "simulate_sweep": "workflows.simulate_corpus",
     "simulate_world": "workflows.simulate_corpus",
-    "trace_config": "simulation.programs.models",
+    "trace_config": "simulation.tracing.models",
     "trace_from_array": "trace",
-    "trace_model": "simulation.programs.models",
+    "trace_model": "simulation.tracing.models",
     "train": "workflows.train",
     "verify": "workflows.verify",
 }

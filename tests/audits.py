@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 import powersig
-from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.formats import write_trace
 from tests.signals import read_rows
 

@@ -23,7 +23,7 @@ from typer.main import get_command
 import powersig
 from powersig.cli import main
 from powersig.cli.app import app
-from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.sources import EMBEDDED_TABLES
 
 STORED = Path(__file__).parent / "stored" / "1"
 # Fields that a release had and CHANGELOG.md withdraws.

@@ -10,7 +10,7 @@ import powersig
 from powersig import Evasion, InputError, Phase
 from powersig.audit.opening import open_criteria
 from powersig.audit.verdict import Reading, RowVerdict, TimeAccount
-from powersig.corpus.embedded import EMBEDDED_TABLES
+from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.detection.recipes import DEFAULT_RECIPE
 from powersig.redteam.journal import Journal, Outcome
 from powersig.redteam.result import Attack, Frontier, Round
@@ -19,9 +19,9 @@ from powersig.redteam.site import Site
 from powersig.redteam.space import space_of
 from powersig.redteam.surrogate import posterior
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.disguise import parse_disguise
-from powersig.simulation.jobs import Job
-from tests.test_evasions import OWN
+from powersig.simulation.evasions.disguise import parse_disguise
+from powersig.simulation.planning import Job
+from tests.simulation.test_evasions import OWN
 from tests.test_stored import STORED
 
 CATALOG = load_catalog()
@@ -161,7 +161,7 @@ def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path, monkeypatch):
     model, out = tmp_path / "model.json", tmp_path / "attack"
     # A frozen model without its rescue rule stays weak. Its card has it fitted again by the default recipe.
     frozen = powersig.load_model(STORED / "model.json")
-    weak = replace(frozen, detector=replace(frozen.detector, rescue=None))
+    weak = replace(frozen, detector=frozen.detector.without_rescue())
     powersig.save_model(replace(weak, card={**frozen.card, "recipe": DEFAULT_RECIPE}), model)
     command = ("attack", "--out", out, "--model", model, "--evasion", "lora_dilute", "--trials", 6, "--confirm", 3)
     assert "--corpus" in run(*command, "--rounds", 1).err

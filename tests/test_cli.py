@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import powersig
-from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
+from powersig.corpus.sources import EMBEDDED_TABLES, SHIPPED_MODEL
 from tests.signals import read_rows, work, write_rows
 
 LLM, SMALL = EMBEDDED_TABLES
@@ -87,7 +87,7 @@ def test_train_then_classify_and_evaluate(run, corpus, recording, tmp_path):
 
 
 def test_the_text_output_shows_what_a_researcher_needs(run, tmp_path):
-    text = run("evaluate", SMALL, "--compare", "committee", *QUICK).out
+    text = run("evaluate", SMALL, "--compare", "xgboost", *QUICK).out
     for part in ("(measured)", "0.955", "shuffled labels", "false alarms", "workload got wrong", "kernel minus"):
         assert part in text
     assert "On held-out families" in run("train", SMALL, "--out", tmp_path / "m", *QUICK).out
@@ -177,7 +177,7 @@ def array(folder):
         (["evaluate", SMALL, "--folds", 7], "fewer families (6) than folds (7)"),
         (["evaluate", SMALL, "--shuffles", 0], "--shuffles"),
         (["evaluate", SMALL, "--jobs", 0], "--jobs"),
-        (["evaluate", SMALL, "--recipe", "best"], "committee, forest, xgboost"),
+        (["evaluate", SMALL, "--recipe", "best"], "forest, xgboost"),
         (["evaluate", SMALL, "--recipe", "math:pi"], "Name a scikit-learn classifier"),
         (["train", SMALL, *QUICK, "--out", lambda folder: folder], "is a folder"),
     ],

@@ -15,7 +15,7 @@ from typer.main import get_command
 
 import powersig
 from powersig.cli.app import app
-from powersig.corpus.campaign_file import read_campaign
+from powersig.corpus.campaign import read_campaign
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("models/*.md"), *ROOT.glob("traces/*.md")])

@@ -25,7 +25,7 @@ def rows_of(family, label):
 
 
 def test_two_measured_captures_tell_a_familys_inference_from_all_its_training(tmp_path):
-    model, honest, hidden = powersig.load_model(powersig.corpus.embedded.SHIPPED_MODEL), [], []
+    model, honest, hidden = powersig.load_model(powersig.corpus.sources.SHIPPED_MODEL), [], []
     for family in FAMILIES:
         *known, third = rows_of(family, "inference")
         made = enroll(
@@ -105,7 +105,7 @@ def test_poison_stops_enrolment_and_acceptance_is_in_every_report(run, tmp_path)
 
 
 def test_a_few_doubtful_windows_are_left_out_and_stop_nothing():
-    model = powersig.load_model(powersig.corpus.embedded.SHIPPED_MODEL)
+    model = powersig.load_model(powersig.corpus.sources.SHIPPED_MODEL)
     honest, odd = (
         next(stream_features(as_trace(samples(work, 8, 80)), model.extended(SURVEY), hop_s=1))
         for work in ("serving", "full")

@@ -19,7 +19,7 @@ import powersig
 from powersig import InputError, check, verify
 from powersig.audit.checking import PREDICATE_TYPE
 from powersig.audit.signing import load_private_key, seal
-from powersig.corpus.embedded import SHIPPED_MODEL
+from powersig.corpus.sources import SHIPPED_MODEL
 from tests.audits import as_trace, joined, samples, save
 
 HOSTILE = "<img src=x onerror=alert(1)>"

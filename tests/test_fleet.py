@@ -12,8 +12,8 @@ from distributed import Client
 import powersig
 from powersig import InputError
 from powersig.formats import write_trace
+from powersig.interop import plain
 from powersig.parallel import run_each
-from powersig.plain import plain
 from powersig.report import fleet_run
 from tests.node_logs import BEGAN, as_meter, declaration, readings, steady_gpus, steady_reference, write_log
 from tests.signals import write_rows

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.h200_serving import SHAPE, SLICE_S, compare, report, step_statistics, time_sliced
-from powersig.simulation.schedule import Schedule
+from powersig.simulation.kernels import Schedule
 
 
 def test_processes_take_turns_of_one_slice():

@@ -8,17 +8,17 @@ import pytest
 import powersig
 from benchmarks.known_attacks import CASES
 from powersig.corpus.dataset import build_dataset
-from powersig.corpus.embedded import EARLIER_MODELS, EMBEDDED_TABLES, SHIPPED_MODEL
-from powersig.corpus.feature_table import write_feature_table
 from powersig.corpus.records import Recording, Tags
-from powersig.corpus.simulated import Bench, Take
+from powersig.corpus.simulated import Take
+from powersig.corpus.sources import EARLIER_MODELS, EMBEDDED_TABLES, SHIPPED_MODEL
+from powersig.corpus.tables import write_feature_table
 from powersig.detection.model_file import model_bytes
 from powersig.evaluation.training import WAVEFORM_SET
 from powersig.features.extract import extract
-from powersig.features.structure import direction
+from powersig.features.structure.rhythm import DIRECTION_NAMES
 from powersig.redteam.gate import add_gate, shares
 from powersig.redteam.hardening import Hardener
-from powersig.simulation.disguise import parse_disguise
+from powersig.simulation.evasions.disguise import parse_disguise
 from tests.test_attack import CATALOG, SITE
 
 COLUMNS = WAVEFORM_SET.columns
@@ -40,7 +40,7 @@ def rows():
         for n in range(count):
             features = {name: value * rng.normal(1, 0.002) for name, value in window.features.items()}
             tags = Tags(f"{label}{n}", "0", label, "one", *(("evasion", "nap") if label == "training" else ()))
-            own = replace(window, features=features | {name: features[name] + tell for name in direction.NAMES})
+            own = replace(window, features=features | {name: features[name] + tell for name in DIRECTION_NAMES})
             yield Recording(tags.workload, tags, (own,), "simulated")
 
     return lambda *given: list(make(*given))
@@ -105,7 +105,7 @@ def test_a_round_of_attack_gives_the_waveform_part_a_gate_for_what_passed(base, 
     hardened, cost = Hardener(base, None, SITE, CATALOG, 0, 1).harden([disguise], tmp_path)
     assert model_bytes(powersig.load_model(tmp_path / "model.json")) == model_bytes(hardened)
     assert (cost.false_alarms_after, cost.evidence, cost.guard.recordings) == (0, "simulated", 20)
-    trace = Bench(SITE.gpu).trace(Take(replace(SITE.job, workload="full", disguise=disguise), 0, 5))
+    trace = Take.of(replace(SITE.job, workload="full", disguise=disguise), SITE.gpu, 5).trace()
     before, after = (powersig.classify(trace, model=each).results[0] for each in (base, hardened))
     assert after.probabilities["training"] > before.probabilities["training"]
     assert after.label != "inference"

@@ -20,8 +20,8 @@ import powersig
 from powersig import InputError, ReadOptions, check, monitor, verify
 from powersig.audit import replay
 from powersig.audit.signing import sha256
+from powersig.formats.binary.psrec import RecordingWriter
 from powersig.formats.document import canonical
-from powersig.formats.psrec_writer import RecordingWriter
 from powersig.trace import Block
 from tests.audits import RATE_HZ, as_trace, joined, samples, save
 

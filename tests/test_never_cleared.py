@@ -18,8 +18,8 @@ from nptdms import ChannelObject, TdmsWriter
 import powersig
 from powersig import InputError, ReadOptions
 from powersig.formats import write_trace
-from powersig.formats.psrec_writer import RecordingWriter
-from powersig.formats.registry import SIGNATURES
+from powersig.formats.binary import binary_formats
+from powersig.formats.binary.psrec import RecordingWriter
 from powersig.trace import Block
 
 SECONDS = 600
@@ -184,7 +184,7 @@ def test_every_format_is_in_the_table(tmp_path):
         (path := tmp_path / str(number) / name).parent.mkdir(parents=True)
         make(path, TIMES_S, serving(0))
         found.add(powersig.open_trace(path, options_for(name)).format)
-    assert found == {name.partition(".")[0] for name in SIGNATURES} | {"raw", "sidecapture"}
+    assert found == {*binary_formats(), "text", "raw", "sidecapture"}
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.raw", "a.tdms"])

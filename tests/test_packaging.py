@@ -21,7 +21,7 @@ def test_the_wheel_classifies_its_own_measurements(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "site")
     code = (
-        "import json, powersig; from powersig.corpus.embedded import EMBEDDED_TABLES as tables; "
+        "import json, powersig; from powersig.corpus.sources import EMBEDDED_TABLES as tables; "
         "print(json.dumps([each.source for each in powersig.classify(tables).results]))"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

@@ -8,17 +8,16 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.dummy import DummyClassifier
 
 import powersig
-from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
-from powersig.corpus.loading import load_corpus
-from powersig.detection.codec import encode
-from powersig.detection.fitting import fit_detector
-from powersig.detection.recipes import get_recipe
+from powersig.corpus.dataset import load_corpus
+from powersig.corpus.sources import EMBEDDED_TABLES, SHIPPED_MODEL
+from powersig.detection.model_file import encode
+from powersig.detection.recipes import fit_detector, get_recipe
 from powersig.evaluation import protocol
 from powersig.evaluation.protocol import plan_folds
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.survey import SURVEY
 from powersig.redteam import enrolled, held_out
-from powersig.simulation.evasions import COVERS, EVASIONS
+from powersig.simulation.evasions.builtin import COVERS, EVASIONS
 from tests.audits import MEASURED
 from tests.signals import write_rows
 
@@ -90,7 +89,7 @@ def test_no_held_out_strategy_or_family_reaches_a_fit_a_threshold_or_a_scaler(da
     )
     unchanged = [one for one, other in zip(clean, dirty, strict=True) if one == other]
     assert (len(clean), len(unchanged)) == (8, 2)  # the unhardened one and that without dilute, of the first fold
-    assert all(each["rescue"] for each in unchanged)
+    assert all("limit" in each["rules"][-1] for each in unchanged)  # the rescue rule's
 
     # What is reported for dilute comes from those: on clean rows of that fold, poison elsewhere changes no call.
     elsewhere = poisoned(dataset, secret & (plan[0] != 0))

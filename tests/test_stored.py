@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import powersig
-from powersig.corpus.fetched import FetchedFolder
+from powersig.corpus.study import FetchedFolder
 from powersig.redteam.journal import Journal
-from powersig.simulation.disguise import parse_disguise
+from powersig.simulation.evasions.disguise import parse_disguise
 from tests.audits import as_trace, samples
 from tests.formats.helpers import read
 from tests.node_logs import as_meter, readings

@@ -9,7 +9,7 @@ import pytest
 import powersig
 from powersig import InputError, ReadOptions, verify
 from powersig.audit.declaration import parse_declaration
-from powersig.corpus.embedded import EMBEDDED_TABLES, SHIPPED_MODEL
+from powersig.corpus.sources import EMBEDDED_TABLES, SHIPPED_MODEL
 from powersig.trace import Block
 from tests.audits import MEASURED, RATE_HZ, as_trace, joined, kinds, samples, save
 from tests.signals import in_blocks, tone, write_rows

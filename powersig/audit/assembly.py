@@ -17,9 +17,8 @@ from powersig.audit.reference import Enrolled, KnownTraining, Origin, Reference
 from powersig.audit.weaknesses import advice, weaknesses
 from powersig.detection.scorers import squared_distances
 from powersig.errors import InputError
-from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures
-from powersig.features.feature_set import Column, FeatureSet, features_of
+from powersig.features.feature_set import Column, FeatureSet, column_values, features_of
 from powersig.trace import Floats
 
 if TYPE_CHECKING:

@@ -13,13 +13,11 @@ from powersig.audit.reference import Reference
 from powersig.audit.reference_file import reference_bytes
 from powersig.audit.signing import sha256
 from powersig.corpus.cache import recording_files
-from powersig.corpus.embedded import SHIPPED_MODEL
-from powersig.corpus.sources import Source
-from powersig.detection.choice import ModelChoice
+from powersig.corpus.sources import SHIPPED_MODEL, InputSource
 from powersig.detection.model import Model
-from powersig.detection.model_file import model_bytes
+from powersig.detection.model_file import ModelChoice, model_bytes
 from powersig.formats.document import canonical
-from powersig.formats.faults import reading
+from powersig.formats.files import reading
 from powersig.trace import Trace
 
 
@@ -52,12 +50,12 @@ def hash_of(stored: Model | Reference | str | os.PathLike[str]) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def hash_inputs(sources: Sequence[Source]) -> list[dict[str, str]]:
+def hash_inputs(sources: Sequence[InputSource]) -> list[dict[str, str]]:
     """Every file that a verdict rests on: a table or manifest, each recording, and what describes those."""
     return [each for source in sources for each in _hash_input(source)]
 
 
-def _hash_input(source: Source) -> list[dict[str, str]]:
+def _hash_input(source: InputSource) -> list[dict[str, str]]:
     if in_memory := [entry.recording for entry in source.entries if isinstance(entry.recording, Trace)]:
         return [{"name": trace.source, "sha256": _hash_samples(trace)} for trace in in_memory]
     given = Path(source.name)

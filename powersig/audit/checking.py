@@ -21,16 +21,13 @@ from powersig.audit.marks import matching
 from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.signing import BrokenEvidenceError, sha256, unseal
 from powersig.audit.verdict import Verdict, Verification
-from powersig.corpus.embedded import EARLIER_MODELS, SHIPPED_MODEL
-from powersig.corpus.records import Entry
-from powersig.corpus.route import open_devices
-from powersig.corpus.sources import Input, Source, open_sources
-from powersig.detection.choice import ModelChoice
+from powersig.corpus.records import Entry, open_devices
+from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL, Input, InputSource, open_sources
+from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
-from powersig.formats.atomic import first_bytes
-from powersig.formats.faults import listing, reading
-from powersig.plain import plain
+from powersig.formats.files import first_bytes, listing, reading
+from powersig.interop import plain
 from powersig.trace import ReadOptions, Trace
 
 PREDICATE_TYPE = "urn:powersig:verification:v1"
@@ -216,7 +213,7 @@ def _is_watched_by(name: str, recording: Input, runs: Sequence[Run]) -> bool:
     return len(matching(marks, open_devices(entry, Path.cwd()), dated=is_file)) == len(marks)
 
 
-def _relocated(source: Source) -> Source:
+def _relocated(source: InputSource) -> InputSource:
     """A manifest that was signed cannot be edited, so where it names a full path, look for the file beside it."""
     if any(isinstance(entry.recording, Trace) for entry in source.entries):
         return source

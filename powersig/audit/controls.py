@@ -16,9 +16,8 @@ from powersig.audit.declaration import Declaration
 from powersig.audit.reference import Enrolled, KnownTraining, Outcome, Reference
 from powersig.detection.model import Model
 from powersig.detection.scorers import squared_distances
-from powersig.features.columns import column_values
 from powersig.features.extract import extract
-from powersig.features.feature_set import FeatureSet
+from powersig.features.feature_set import FeatureSet, column_values
 from powersig.trace import Floats, combine_evidence
 
 Windows = tuple[Floats, Floats, Floats]
@@ -52,7 +51,8 @@ def known_training(draft: Reference, feature_set: FeatureSet, model: Model | Non
 def _simulated(device: str, set_name: str, window_s: float) -> tuple[KnownTraining, ...]:
     from powersig.features.registry import get_feature_set
     from powersig.simulation.catalog import load_catalog  # the simulator is slow to import
-    from powersig.simulation.jobs import Job, render
+    from powersig.simulation.hardware.sensors import render
+    from powersig.simulation.planning import Job
 
     catalog, chosen, found = load_catalog(None), get_feature_set(set_name).with_window(window_s), []
     for name, workload in ((name, each) for name in catalog.gpus if name in device for each in ("full", "lora")):

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from powersig.corpus.records import parse_label
 from powersig.errors import InputError
-from powersig.formats.limits import MAX_DEVICES
-from powersig.formats.settings import read_settings
+from powersig.formats.files import MAX_DEVICES
+from powersig.formats.text.table import read_settings
 from powersig.trace import LABELS, device_name
 
 IDLE = "idle"

@@ -27,7 +27,7 @@ from powersig.detection.model import Model, Needs
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
-from powersig.formats.faults import listing
+from powersig.formats.files import listing
 from powersig.trace import LABELS, Floats, combine_evidence
 
 LOAD_COLUMNS = ("request_rate_hz", "prompt_tokens", "answer_tokens", "batch", "sequence", "load")

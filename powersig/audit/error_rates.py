@@ -7,7 +7,7 @@ from powersig.audit.decision.criteria import Criteria
 from powersig.audit.reference import Reference
 from powersig.audit.verdict import ErrorRate
 from powersig.detection.model import Model
-from powersig.evaluation.intervals import upper_bound
+from powersig.evaluation.metrics import upper_bound
 from powersig.trace import LABELS, Evidence
 
 

@@ -26,10 +26,9 @@ from powersig.audit.verdict import (
     worst,
 )
 from powersig.corpus.dataset import join_rows
-from powersig.corpus.records import Recording
-from powersig.corpus.route import as_meter
+from powersig.corpus.records import Recording, as_meter
 from powersig.features.extract import Extractor, WindowFeatures
-from powersig.formats.faults import listing
+from powersig.formats.files import listing
 from powersig.trace import LABELS, Block, Note, NoteKind, Trace
 
 _BATCH = 256

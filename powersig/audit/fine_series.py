@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from powersig.dsp.front_end import MeterConditioner
 from powersig.dsp.half import widen
-from powersig.dsp.meter import MeterConditioner
 from powersig.dsp.spectrum import FRAME_S, envelope, frames
 from powersig.features.feature_set import FeatureSet
 from powersig.trace import Block, Floats, Trace

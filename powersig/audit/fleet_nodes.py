@@ -11,10 +11,10 @@ from pathlib import Path
 from powersig.audit.declaration import Declared
 from powersig.audit.opening import ReferenceChoice
 from powersig.corpus.cache import recording_files
-from powersig.corpus.stores import store_entries
+from powersig.corpus.sources import store_entries
 from powersig.errors import InputError
 from powersig.formats import Table, read_table
-from powersig.formats.faults import listing, reading
+from powersig.formats.files import listing, reading
 from powersig.trace import ReadOptions
 
 _TERMS = ("declared", "reference", "timezone")

@@ -14,11 +14,10 @@ from powersig.audit.terms import terms_of
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, Verification
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.extraction import suitable_jobs
-from powersig.corpus.feature_table import table_recordings
-from powersig.corpus.records import Entry, Recording
-from powersig.corpus.route import open_devices
-from powersig.corpus.sources import Source
-from powersig.detection.choice import part_for_sources
+from powersig.corpus.records import Entry, Recording, open_devices
+from powersig.corpus.sources import InputSource
+from powersig.corpus.tables import table_recordings
+from powersig.detection.model import part_for_sources
 from powersig.errors import InputError
 from powersig.formats import Table
 from powersig.parallel import Progress, run_all
@@ -34,7 +33,7 @@ class _Dated:
     devices: frozenset[str]
 
 
-def for_sources(criteria: Criteria, sources: Sequence[Source]) -> Criteria:
+def for_sources(criteria: Criteria, sources: Sequence[InputSource]) -> Criteria:
     """Leave out the model's waveform part if a table lacks its features."""
     if criteria.model and part_for_sources(criteria.model, sources).detector is criteria.model.detector:
         return replace(criteria, model=replace(criteria.model, waveform=None))
@@ -42,7 +41,7 @@ def for_sources(criteria: Criteria, sources: Sequence[Source]) -> Criteria:
 
 
 def audit(
-    sources: Sequence[Source], criteria: Criteria, jobs: int | None = None, progress: Progress | None = None
+    sources: Sequence[InputSource], criteria: Criteria, jobs: int | None = None, progress: Progress | None = None
 ) -> Verification:
     """What cannot be read is inconclusive and is listed in `errors`. If nothing can, the first error is raised."""
     criteria = for_sources(criteria, sources)
@@ -62,7 +61,7 @@ def audit(
 
 
 def _examine_entries(
-    sources: Sequence[Source], criteria: Criteria, jobs: int | None, progress: Progress | None
+    sources: Sequence[InputSource], criteria: Criteria, jobs: int | None, progress: Progress | None
 ) -> list[Outcome]:
     """Inputs are one node's, and so are the rows of a manifest that name a device. Its other rows stand alone."""
     listed = [

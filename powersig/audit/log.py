@@ -17,8 +17,7 @@ from powersig.audit.history import History
 from powersig.audit.signing import BrokenEvidenceError, is_signed, key_id, sha256, sign
 from powersig.errors import InputError
 from powersig.formats.document import canonical
-from powersig.formats.faults import reading
-from powersig.formats.locks import lock
+from powersig.formats.files import lock, reading
 
 FORMAT = "powersig-log"
 VERSION = 1

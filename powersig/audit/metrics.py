@@ -8,7 +8,7 @@ from typing import Any
 
 from powersig.audit.verdict import KINDS, Finding, Reading, Verdict
 from powersig.errors import InputError
-from powersig.formats.faults import import_extra
+from powersig.interop import import_extra
 
 _STATES = ("agrees", "disagrees", "unjudged")
 _ALARMING: tuple[Verdict, ...] = ("violation", "inconclusive")

@@ -19,11 +19,10 @@ from powersig.audit.decision.scale import signature_columns
 from powersig.audit.fine_series import FineSeries
 from powersig.audit.observation import Observation
 from powersig.audit.reference import Mixture
-from powersig.features.columns import column_values
-from powersig.features.envelope import describe_envelope, envelope_names
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
-from powersig.features.feature_set import FeatureSet, features_of
+from powersig.features.feature_set import FeatureSet, column_values, features_of
 from powersig.features.meter import MeterFeatures
+from powersig.features.statistics import describe_envelope, envelope_names
 from powersig.features.survey import LOW_BANDS, SURVEY
 from powersig.trace import Evidence, Floats, combine_evidence
 
@@ -141,7 +140,8 @@ def _piece(series: FineSeries | None, window: WindowFeatures) -> _Piece | None:
 @cache
 def _simulated() -> list[_Piece]:
     from powersig.simulation.catalog import load_catalog  # the simulator is slow to import
-    from powersig.simulation.jobs import Job, render
+    from powersig.simulation.hardware.sensors import render
+    from powersig.simulation.planning import Job
 
     catalog, pieces = load_catalog(None), list[_Piece]()
     gpu = catalog.gpu("h200")

@@ -12,10 +12,9 @@ from powersig.audit.replay import Fingerprints, ReplayWatch
 from powersig.audit.series import Series
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.extraction import suitable_jobs
-from powersig.corpus.feature_table import table_recordings
-from powersig.corpus.records import Entry, Recording
-from powersig.corpus.route import as_meter, open_devices, open_entry, record
-from powersig.corpus.sources import Source
+from powersig.corpus.records import Entry, Recording, as_meter, open_devices, open_entry, record
+from powersig.corpus.sources import InputSource
+from powersig.corpus.tables import table_recordings
 from powersig.errors import InputError
 from powersig.features.extract import Windowing
 from powersig.features.feature_set import FeatureSet
@@ -44,7 +43,7 @@ class Observation(Recording):
     series: FineSeries
 
 
-def meter_set_of(sources: Sequence[Source]) -> FeatureSet | None:
+def meter_set_of(sources: Sequence[InputSource]) -> FeatureSet | None:
     """The fastest set that every recording can feed, if the first is a meter's."""
     slowest_hz = None
     for entry in (entry for source in sources for entry in source.entries):
@@ -58,7 +57,7 @@ def meter_set_of(sources: Sequence[Source]) -> FeatureSet | None:
 
 
 def observe(
-    sources: Sequence[Source],
+    sources: Sequence[InputSource],
     windowing: Windowing,
     jobs: int | None,
     progress: Progress | None,

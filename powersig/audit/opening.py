@@ -10,16 +10,14 @@ from powersig.audit.observation import meter_set_of
 from powersig.audit.reference import Reference
 from powersig.audit.reference_file import load_reference
 from powersig.corpus.extraction import choose_feature_set
-from powersig.corpus.sources import Source
-from powersig.detection.choice import ModelChoice, open_model
+from powersig.corpus.sources import InputSource
 from powersig.detection.model import Model, Needs
-from powersig.detection.model_file import load_model
+from powersig.detection.model_file import ModelChoice, load_model, open_model
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
-from powersig.features.registry import get_feature_set
+from powersig.features.registry import get_feature_set, in_version
 from powersig.features.rescue_rules import DIPS_SUFFIX
 from powersig.features.structure import without_structure
-from powersig.features.versions import in_version
 
 ReferenceChoice: TypeAlias = Reference | str | os.PathLike[str] | None
 
@@ -43,7 +41,7 @@ def open_criteria(
 
 
 def features_to_enrol(
-    sources: Sequence[Source], model: ModelChoice, given: FeatureSet | None
+    sources: Sequence[InputSource], model: ModelChoice, given: FeatureSet | None
 ) -> tuple[Model | None, FeatureSet]:
     """The model that screens, and the features: the user's, a table's, the model's, or all that a meter can feed."""
     if given or any(source.table for source in sources):

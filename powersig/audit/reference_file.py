@@ -10,7 +10,7 @@ import numpy as np
 from powersig.audit.decision.scale import scale_of
 from powersig.audit.declaration import IDLE
 from powersig.audit.reference import Outcome, Reference
-from powersig.detection.codec import decode, encode
+from powersig.detection.model_file import decode, encode
 from powersig.dsp.front_end import FrontEnd
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet

@@ -11,7 +11,7 @@ from powersig.audit.signing import sha256
 from powersig.audit.verdict import Finding
 from powersig.errors import InputError
 from powersig.formats import open_traces
-from powersig.formats.atomic import first_bytes
+from powersig.formats.files import first_bytes
 from powersig.trace import ReadOptions
 
 _HEAD_BYTES = 512

@@ -8,11 +8,10 @@ import numpy as np
 
 from powersig.audit.declaration import IDLE
 from powersig.corpus.records import Recording
-from powersig.detection.classification import part_for
 from powersig.detection.model import Model
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
-from powersig.formats.faults import listing
+from powersig.formats.files import listing
 
 # A classifier misjudges about this share of varied, honest serving. The published poisoning took 5% of the windows.
 _TOLERATED = 0.01
@@ -50,7 +49,7 @@ def screen(
     owners = np.repeat(np.arange(len(usable)), [len(each) for each in usable])
     suspect = labelled = np.array([each.tags.label == "training" for each in recordings])[owners]
     if model:
-        detector = part_for(model, windows).detector
+        detector = model.part_for(*(window.features for window in windows)).detector
         values = np.array([[window.features[feature] for feature in detector.features] for window in windows])
         # The forced choice counts: training that is hidden among serving is often unfamiliar too.
         suspect = labelled | (detector.predict(detector.features, values).probabilities.argmax(axis=1) == 0)

@@ -14,7 +14,7 @@ from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.rules import SumRule
 from powersig.audit.reference import Outcome
 from powersig.audit.verdict import Sensitivity
-from powersig.evaluation.intervals import upper_bound
+from powersig.evaluation.metrics import upper_bound
 from powersig.trace import Evidence, combine_evidence
 
 _CAUGHT = 0.95

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from powersig.dsp.front_end import FrontEnd
+from powersig.dsp.front_end import FrontEnd, MeterConditioner
 from powersig.dsp.half import widen
-from powersig.dsp.meter import MeterConditioner
 from powersig.dsp.spectrum import frames
 from powersig.trace import Block, Floats, Trace
 

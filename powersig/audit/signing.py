@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from powersig.errors import InputError, PowersigError
 from powersig.formats.document import canonical
-from powersig.formats.faults import reading
+from powersig.formats.files import reading
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PAYLOAD_TYPE = "application/vnd.in-toto+json"

@@ -16,7 +16,7 @@ from powersig.audit.error_rates import error_rates
 from powersig.audit.sensitivity import Detectability, detectability_of
 from powersig.audit.verdict import ErrorRate, Finding
 from powersig.detection.model import Model
-from powersig.plain import plain
+from powersig.interop import plain
 from powersig.trace import Evidence, Sensor
 
 ALWAYS = (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from powersig.audit.series import Series
 from powersig.audit.spans import Span
 from powersig.errors import InputError
-from powersig.plain import frame_of
+from powersig.interop import frame_of
 from powersig.trace import Evidence, Floats
 
 if TYPE_CHECKING:

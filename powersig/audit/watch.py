@@ -32,9 +32,9 @@ from powersig.audit.verdict import (
     Verification,
     worst,
 )
-from powersig.corpus.route import with_stretch
+from powersig.corpus.records import with_stretch
 from powersig.errors import InputError
-from powersig.plain import plain
+from powersig.interop import plain
 from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace
 
 Event = Mapping[str, Any]

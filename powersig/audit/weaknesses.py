@@ -13,7 +13,7 @@ from powersig.audit.reference import Enrolled, Origin, Reference
 from powersig.corpus.records import Recording
 from powersig.detection.scorers import squared_distances
 from powersig.features.extract import WindowFeatures
-from powersig.formats.faults import listing
+from powersig.formats.files import listing
 
 _MOST_GAPS = 6
 _ENOUGH_DAYS = 3

@@ -14,7 +14,7 @@ import numpy as np
 
 from powersig.capture.source import Acquisition, LiveSource, in_background, not_read
 from powersig.errors import InputError
-from powersig.formats.faults import import_extra
+from powersig.interop import import_extra
 from powersig.trace import Block, Note, ReadOptions, Trace
 
 # The reading changes about ten times a second, however fast it is polled.

@@ -14,7 +14,7 @@ import numpy as np
 
 from powersig.capture.source import Acquisition, LiveSource, in_background, not_read, parse_settings, positive
 from powersig.errors import InputError
-from powersig.formats.faults import import_extra
+from powersig.interop import import_extra
 from powersig.trace import Block, Floats, ReadOptions, Trace, format_rate
 
 # The paper's rate. A scope has no filter before its converter, so a slow one folds the regulator's line into the band.

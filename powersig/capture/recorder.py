@@ -18,8 +18,7 @@ from powersig.capture.source import LiveSource, connect, utc_text
 from powersig.dsp.half import all_finite
 from powersig.errors import InputError
 from powersig.formats import write_table
-from powersig.formats.psrec import SUFFIX
-from powersig.formats.psrec_writer import RecordingWriter
+from powersig.formats.binary.psrec import SUFFIX, RecordingWriter
 from powersig.parallel import Progress
 from powersig.trace import Block, Evidence, Note, ReadOptions, Sensor, Trace
 

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from typing import NoReturn, TypeAlias, TypeVar
 
 from powersig.errors import InputError
-from powersig.formats.registry import with_options
+from powersig.formats.facts import with_options
 from powersig.trace import Block, Note, ReadOptions, Trace
 
 # Each is a module with `connect(name, argument, options, every) -> LiveSource`, imported only when it is named.

@@ -8,7 +8,7 @@ import powersig
 from powersig.cli import options as opt
 from powersig.cli.output import finish, print_json, print_table, progress_display, say
 from powersig.errors import InputError
-from powersig.plain import plain
+from powersig.interop import plain
 
 if TYPE_CHECKING:
     from powersig.audit.reference import Reference

@@ -11,7 +11,7 @@ from powersig.cli import options as opt
 from powersig.cli.output import finish, print_json, progress_display, say
 
 if TYPE_CHECKING:
-    from powersig.corpus.download import Fetch
+    from powersig.corpus.fetch import Fetch
 
 
 def fetch(

@@ -34,7 +34,7 @@ def inspect(
 
     Example: powersig inspect capture.mat --plot capture.png
     """
-    from powersig.formats.atomic import first_bytes
+    from powersig.formats.files import first_bytes
 
     if b'"powersig-reference"' in (first_bytes(file, 100) or b""):
         show_reference(file, as_json=as_json, quiet=quiet)

@@ -53,7 +53,7 @@ FeatureSetName = Annotated[
     Option(
         "--set",
         metavar="NAME",
-        help="Feature set: survey, survey+structure, sub20k, phases, paper, meter, meter10, meter1k, NAME+dips, "
+        help="Feature set: survey, survey+structure, sub20k, phases, paper, meter, meter10, meter1k, sub20k+dips, "
         "or yours as file.py:name.",
     ),
 ]
@@ -81,7 +81,7 @@ RecipeName = Annotated[
     Option(
         "--recipe",
         metavar="NAME",
-        help="kernel (the default), baseline, committee, forest (the paper's), xgboost, boosted, or file.py:name.",
+        help="kernel (the default), baseline, forest (the paper's), xgboost, boosted, or file.py:name.",
         rich_help_panel=_FITTING,
     ),
 ]

@@ -12,8 +12,8 @@ from typing import Any
 import typer
 
 from powersig.cli import EXIT_BAD_INPUT, EXIT_CLOSED_PIPE
+from powersig.interop import plain
 from powersig.parallel import Progress
-from powersig.plain import plain
 
 _MAX_WARNINGS = 20
 _LOG_EVERY_S = 5.0

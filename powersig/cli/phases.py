@@ -10,7 +10,7 @@ from powersig.cli.output import finish, print_json, print_table, say
 from powersig.cli.score_text import print_notes
 
 if TYPE_CHECKING:
-    from powersig.features.phase_track import Phases
+    from powersig.features.phases import Phases
 
 _MAX_ROWS = 24
 _MARKS = {

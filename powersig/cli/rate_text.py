@@ -10,7 +10,7 @@ from powersig.errors import InputError
 from powersig.trace import format_rate
 
 if TYPE_CHECKING:
-    from powersig.evaluation.rates import RateScore, RateStudy
+    from powersig.evaluation.reproduction import RateScore, RateStudy
 
 _PREFIXES = {"k": 1e3, "K": 1e3, "M": 1e6}
 

@@ -10,8 +10,7 @@ from powersig.cli.output import print_table, say
 from powersig.trace import LABELS
 
 if TYPE_CHECKING:
-    from powersig.evaluation.result import Evaluation
-    from powersig.evaluation.scoring import Comparison, Score
+    from powersig.evaluation.scoring import Evaluation, RecipeComparison, Score
 
 _MAX_MISTAKES = 12
 
@@ -126,7 +125,7 @@ def _print_curves(result: Evaluation) -> None:
         say()
 
 
-def _difference(result: Evaluation, other: Comparison) -> str:
+def _difference(result: Evaluation, other: RecipeComparison) -> str:
     low, high = other.difference_interval
     return (
         f"{result.recipe} minus {other.recipe}: macro-F1 {other.macro_f1_difference:+.3f} ({low:+.3f} to {high:+.3f}); "
@@ -134,7 +133,7 @@ def _difference(result: Evaluation, other: Comparison) -> str:
     )
 
 
-def _print_comparison(result: Evaluation, other: Comparison) -> None:
+def _print_comparison(result: Evaluation, other: RecipeComparison) -> None:
     say()
     say(_difference(result, other))
     rows = [

@@ -15,7 +15,7 @@ from powersig.errors import InputError
 from powersig.trace import format_rate
 
 if TYPE_CHECKING:
-    from powersig.corpus.simulated_folder import SimulatedCorpus
+    from powersig.corpus.simulated import SimulatedCorpus
 
 _SERVING = "For `simulate serving`"
 _CORPUS = "For `simulate corpus`"

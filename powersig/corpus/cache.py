@@ -24,9 +24,8 @@ from powersig.dsp.health import Problem
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
-from powersig.formats.atomic import atomic_write
-from powersig.formats.npy import sidecar_of
-from powersig.formats.stores import record_of
+from powersig.formats.binary.npy import record_of, sidecar_of
+from powersig.formats.files import atomic_write
 from powersig.trace import Note
 
 FORMAT = "powersig-cache"

@@ -19,17 +19,15 @@ from powersig.capture.recorder import record_source
 from powersig.corpus.records import THROUGHPUT_COLUMN, Tags
 from powersig.corpus.tables import manifest_rows, write_manifest
 from powersig.errors import InputError
-from powersig.formats.faults import import_extra
-from powersig.formats.locks import locked_folder
-from powersig.formats.settings import read_settings
+from powersig.formats.files import locked_folder
+from powersig.formats.text.table import read_settings
+from powersig.interop import import_extra
 from powersig.parallel import Progress
 from powersig.simulation.catalog import choose
-from powersig.simulation.disguise import Disguise, Move, parse_disguise
-from powersig.simulation.evasions import EVASIONS
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.simulation.evasions.disguise import Disguise, Move, parse_disguise
+from powersig.simulation.jobs.loops import NON_AI_WORKLOADS
 from powersig.trace import ReadOptions
-from powersig.workloads.evasions import RUNNABLE
-from powersig.workloads.job import INFERENCE, OPTIMIZERS, PASSES, Job
+from powersig.workloads.job import INFERENCE, OPTIMIZERS, PASSES, RealJob
 from powersig.workloads.worker import StoppedError, Worker, WorkloadError
 
 NO_DISGUISE = Disguise(())
@@ -45,11 +43,11 @@ def split_runnable(disguise: Disguise) -> tuple[Disguise, tuple[str, ...]]:
             return f"{move}: powersig changes no setting of a GPU; set it with `{setting}`"
         return f"{move}: it exists only in the simulator"
 
-    real = tuple(move for move in disguise.moves if move.name in RUNNABLE and move.evasion == EVASIONS[move.name])
+    real = tuple(move for move in disguise.moves if move.runs_in_torch)
     return replace(disguise, moves=real), tuple(why(move) for move in disguise.moves if move not in real)
 
 
-def checked_job(job: Job, disguise: Disguise = NO_DISGUISE) -> Job:
+def checked_job(job: RealJob, disguise: Disguise = NO_DISGUISE) -> RealJob:
     """The job with those of the disguise's moves that can be run. All that needs no model is refused here."""
     choose(dict.fromkeys((*INFERENCE, *PASSES, *NON_AI_WORKLOADS)), job.workload, "WORKLOAD", "workload")
     choose(dict.fromkeys(OPTIMIZERS), job.optimizer, "--optimizer", "optimizer")
@@ -130,7 +128,7 @@ class CampaignCapture:
 
     tags: Tags
     source: str
-    job: Job
+    job: RealJob
     honest: str | None
 
     @property
@@ -168,7 +166,7 @@ def read_campaign(path: str | os.PathLike[str]) -> CampaignPlan:
     import_extra(Path(path), "transformers", extra="torch")
     names = [each for name in given.workloads for each in (NON_AI_WORKLOADS if name == "non-ai" else [name])]
     families = {name.lower(): msgspec.to_builtins(own) for name, own in given.families.items()}
-    jobs = [(name, Job(name), NO_DISGUISE) for name in names if name in NON_AI_WORKLOADS]
+    jobs = [(name, RealJob(name), NO_DISGUISE) for name in names if name in NON_AI_WORKLOADS]
     wanted = [(name, NO_DISGUISE) for name in names if name not in NON_AI_WORKLOADS]
     for text in given.evasions:
         disguise = parse_disguise(beside if (beside := Path(path).parent / text).is_file() else text)
@@ -177,7 +175,7 @@ def read_campaign(path: str | os.PathLike[str]) -> CampaignPlan:
         wanted.append((disguise.workload or "full", disguise))
     if (wanted and not families) or not (wanted or jobs):
         raise InputError(path, "names no family or no workload", "Add `workloads` and a [families.NAME] section")
-    jobs += [(family, Job(name, **own), disguise) for family, own in families.items() for name, disguise in wanted]
+    jobs += [(family, RealJob(name, **own), disguise) for family, own in families.items() for name, disguise in wanted]
     captures = {}
     for family, plain_job, disguise in jobs:
         job = checked_job(replace(plain_job, device=given.device, warmup_s=given.warmup_s), disguise)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from powersig.dsp.checkup import Checkup
 from powersig.dsp.copies import resampled, trimmed
-from powersig.dsp.totals import Totals, add_up
+from powersig.dsp.health import Totals, add_up
+from powersig.dsp.windows import Checkup
 from powersig.errors import InputError
 from powersig.features.inspection import checkup_of
 from powersig.features.survey import SURVEY

@@ -15,9 +15,8 @@ from powersig.corpus.extraction import choose_feature_set, extract_sources
 from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN, Recording
 from powersig.corpus.sources import EMBEDDED_TABLES, Inputs, InputSource, open_sources, protect_inputs
 from powersig.errors import InputError
-from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures, healthy_share
-from powersig.features.feature_set import Column, FeatureSet, features_of
+from powersig.features.feature_set import Column, FeatureSet, column_values, features_of
 from powersig.features.registry import FEATURE_SETS, get_feature_set
 from powersig.features.rescue_rules import rescue_rule, with_dips
 from powersig.features.structure import without_structure

@@ -21,9 +21,9 @@ from powersig.corpus.records import parse_label, tags_from_name
 from powersig.corpus.sources import free_bytes
 from powersig.corpus.study import H200_RATE_HZ, FetchedFolder
 from powersig.errors import InputError
-from powersig.formats import npy, open_trace
-from powersig.formats.faults import excerpt, listing
-from powersig.formats.locks import locked_folder
+from powersig.formats import open_trace
+from powersig.formats.binary.npy import read_npy
+from powersig.formats.files import excerpt, listing, locked_folder
 from powersig.parallel import Progress, run_all
 from powersig.trace import ReadOptions, Trace
 
@@ -301,4 +301,4 @@ def _open(path: Path) -> Trace:
     try:
         return open_trace(path)
     except InputError:
-        return npy.read_all(path, ReadOptions(rate_hz=H200_RATE_HZ))[0]
+        return read_npy(path, ReadOptions(rate_hz=H200_RATE_HZ), False)[0]

@@ -22,15 +22,14 @@ from powersig.corpus.records import THROUGHPUT_COLUMN
 from powersig.corpus.tables import write_manifest
 from powersig.errors import InputError
 from powersig.formats import open_trace, read_table
-from powersig.formats.atomic import atomic_write
-from powersig.formats.settings import read_settings
+from powersig.formats.files import atomic_write
+from powersig.formats.text.table import read_settings
 from powersig.parallel import Progress
 from powersig.simulation.catalog import choose
-from powersig.simulation.disguise import parse_disguise
-from powersig.simulation.timeline_files import read_events
-from powersig.simulation.timeline_tables import write_events
+from powersig.simulation.evasions.disguise import parse_disguise
+from powersig.simulation.timelines.files import read_events, write_events
 from powersig.trace import ReadOptions
-from powersig.workloads.job import INFERENCE, Job, learning_of
+from powersig.workloads.job import INFERENCE, RealJob, learning_of
 from powersig.workloads.worker import NoDeviceError, OverdueError, StoppedError, Worker, WorkloadError
 
 INDEX, FAILURES = "index.csv", "failed.csv"
@@ -61,7 +60,7 @@ class ProfileRun:
 
     name: str
     family: str
-    job: Job
+    job: RealJob
     strategy: str
     honest: str
 
@@ -105,11 +104,11 @@ def plan_runs(folder: Path, names: Sequence[str] | None, device: str | None) -> 
         base = {"hf_model": str(config_path(folder, family)), "batch": config.get("batch", 8), "device": device}
         base |= {"sequence": _REHEARSAL_TOKENS, "warmup_s": 0.01} if is_rehearsal else {"warmup_s": _WARMUP_S}
         for runs, jobs in zip(rounds, (first, second), strict=True):
-            runs.extend(_run(family, Job(workload, **base), strategy) for workload, strategy in jobs)
+            runs.extend(_run(family, RealJob(workload, **base), strategy) for workload, strategy in jobs)
     return [*rounds[0], *rounds[1]]
 
 
-def _run(family: str, job: Job, strategy: str) -> ProfileRun:
+def _run(family: str, job: RealJob, strategy: str) -> ProfileRun:
     honest = f"{family}-{job.workload}"
     job = checked_job(job, parse_disguise(strategy)) if strategy else job
     return ProfileRun(honest + "-disguised" * bool(strategy), family, job, strategy, honest)

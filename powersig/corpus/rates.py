@@ -19,15 +19,15 @@ from powersig.corpus.dataset import Dataset, LabelledCorpus, base_names, build_d
 from powersig.corpus.extraction import compute_entries
 from powersig.corpus.records import Entry, Recording, open_each, open_entry
 from powersig.corpus.sources import InputSource
-from powersig.dsp.decimation import decimated, is_own_rate
+from powersig.dsp.copies import decimated, is_own_rate
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.windows import check_hop, sliding_windows
 from powersig.errors import InputError
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
+from powersig.features.paper import slow_features
 from powersig.features.registry import DEFAULT_SETS, get_feature_set
-from powersig.features.slow import slow_features
-from powersig.features.sub20k import SUB20K
+from powersig.features.survey import SUB20K
 from powersig.parallel import Progress
 from powersig.trace import PROBE_MIN_RATE_HZ, Trace, format_rate
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from powersig.errors import InputError
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.formats import open_trace, open_traces
-from powersig.formats.registry import with_options
+from powersig.formats.facts import with_options
 from powersig.trace import LABELS, PROBE_MIN_RATE_HZ, Evidence, Note, ReadOptions, Sensor, Trace
 
 TAG_COLUMNS = ("workload", "capture", "label", "family", "kind", "strategy")

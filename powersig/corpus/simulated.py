@@ -28,18 +28,20 @@ from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
 from powersig.formats import read_table, write_table, write_trace
 from powersig.parallel import Progress, run_all
-from powersig.simulation.catalog import PAPER_FAMILIES, Catalog, choose, load_catalog
-from powersig.simulation.disguise import Disguise, known_evasions, parse_disguise
-from powersig.simulation.evasions import PAPER_EVASIONS, Evasion
-from powersig.simulation.jobs import WORKLOADS, Job, Scheduler, render
-from powersig.simulation.non_ai import NON_AI_WORKLOADS, Loop
-from powersig.simulation.specs import Gpu
-from powersig.simulation.supply import RATE_HZ
-from powersig.simulation.world.draws import between
+from powersig.simulation.catalog import PAPER_FAMILIES, Catalog, Gpu, choose, load_catalog
+from powersig.simulation.evasions.builtin import PAPER_EVASIONS
+from powersig.simulation.evasions.disguise import Disguise, known_evasions, parse_disguise
+from powersig.simulation.evasions.interface import Evasion
+from powersig.simulation.hardware.sensors import render
+from powersig.simulation.hardware.supply import RATE_HZ
+from powersig.simulation.jobs.loops import NON_AI_WORKLOADS, BenchmarkLoop
+from powersig.simulation.kernels import Scheduler
+from powersig.simulation.planning import WORKLOADS, Job
+from powersig.simulation.world.bench import between
 from powersig.trace import Block, Evidence, Trace
 
 if TYPE_CHECKING:
-    from powersig.simulation.programs.program import Program
+    from powersig.simulation.jobs.traced import Program
 
 SECONDS = 5.0
 PAPER_WORKLOADS = ("prefill", "full", "lora", "accum")
@@ -321,9 +323,11 @@ def takes_of(
     for job, capture in product(jobs, range(captures)):
         rng = np.random.default_rng([seed, zlib.crc32(Take.of(job, gpu, 0, capture).name.encode())])
         if job.shape is None and varied:
-            job = replace(job, loop=Loop(16 ** rng.uniform(-1, 1), 10 ** rng.uniform(-1.3, 0.5), 500 ** rng.random()))
+            job = replace(
+                job, loop=BenchmarkLoop(16 ** rng.uniform(-1, 1), 10 ** rng.uniform(-1.3, 0.5), 500 ** rng.random())
+            )
         elif job.shape is None and capture:
-            job = replace(job, loop=Loop(4 ** rng.uniform(-1, 1)))
+            job = replace(job, loop=BenchmarkLoop(4 ** rng.uniform(-1, 1)))
         takes.append(Take.of(job, gpu, _draw_seed(rng), capture, **settings))
     return takes
 
@@ -368,9 +372,8 @@ def world_sampler(count: int, seed: int) -> Sampler:
 
 def plan_world(count: int) -> list[tuple[str, int, int]]:
     """The family, number and size of each batch. Recordings are dealt in pairs, so that each model gets both labels."""
-    from powersig.simulation.programs.zoo import FAMILIES
-    from powersig.simulation.world.hpc import HPC_CODES
-    from powersig.simulation.world.work import SHAPE_STYLES
+    from powersig.simulation.world.work import HPC_CODES, SHAPE_STYLES
+    from powersig.simulation.world.zoo import FAMILIES
 
     # The families of each part, and its share of the recordings.
     parts = ((FAMILIES, 0.514), (SHAPE_STYLES, 0.34), (HPC_CODES, 0.12), (NON_AI_WORKLOADS, 0.026))
@@ -389,9 +392,9 @@ def world_takes(family: str, number: int, count: int, seed: int, programs: Seque
 
     Each program runs as training and as inference in turn. It is traced here, unless `programs` are given.
     """
-    from powersig.simulation.programs.zoo import FAMILIES, draw_program
     from powersig.simulation.world.bench import draw_probe
     from powersig.simulation.world.work import SHAPE_STYLES, other_work, shape_work, traced_work
+    from powersig.simulation.world.zoo import FAMILIES, draw_program
 
     key, h200 = [seed, zlib.crc32(family.encode()), number], load_catalog().gpu("h200")
     if family in FAMILIES and not programs:
@@ -418,8 +421,7 @@ def disguise_sampler(count: int, seed: int, near: Sequence[Disguise] = ()) -> Sa
 
 def _disguise_takes(number: int, seed: int, near: Sequence[Disguise]) -> Iterator[Take]:
     from powersig.simulation.world.bench import draw_gpu, draw_probe
-    from powersig.simulation.world.disguised import disguised_work
-    from powersig.simulation.world.work import SHAPE_STYLES
+    from powersig.simulation.world.work import SHAPE_STYLES, disguised_work
 
     rng, h200 = np.random.default_rng([seed, number]), load_catalog().gpu("h200")
     style, label = list(SHAPE_STYLES)[number % len(SHAPE_STYLES)], _DISGUISE_LABELS[number % len(_DISGUISE_LABELS)]

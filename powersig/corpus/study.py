@@ -19,16 +19,14 @@ from powersig.corpus.rates import extract_at_rates, read_at_rates, suits_probe_s
 from powersig.corpus.records import TAG_COLUMNS, Entry, Recording, open_each, tags_from_name
 from powersig.corpus.sources import open_sources
 from powersig.corpus.tables import write_feature_table
-from powersig.dsp.decimation import decimated
+from powersig.dsp.copies import decimated
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.paper import PAPER
 from powersig.features.rescue_rules import with_dips
-from powersig.features.sub20k import SUB20K
-from powersig.features.survey import SURVEY, SURVEY_1, ZERO_BIN_FEATURES
+from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 from powersig.formats import write_table, write_trace
-from powersig.formats.atomic import atomic_write
-from powersig.formats.faults import reading
+from powersig.formats.files import atomic_write, reading
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions, Trace
 

@@ -14,17 +14,16 @@ from powersig.dsp.health import Problem
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
-from powersig.features.registry import FEATURE_SETS, base_name
+from powersig.features.registry import FEATURE_SETS, base_name, differing_features, in_version
 from powersig.features.structure import STRUCTURE_NAMES, without_structure
-from powersig.features.versions import differing_features, in_version
 from powersig.formats import Table, read_table, write_table
-from powersig.formats.locks import locked_folder
+from powersig.formats.files import locked_folder
 from powersig.trace import LABELS, Evidence, ReadOptions, device_name
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from powersig.capture.node import Recorded
+    from powersig.capture.recorder import Recorded
 
 FRAME_NAME = "DataFrame"
 _READING_COLUMNS = ("path", "rate_hz", "start_s", "end_s", "channel", "sensor", "coupling", "dtype", "timezone")

@@ -11,8 +11,7 @@ from powersig.detection.model import Detector
 from powersig.detection.novelty import Neighbourhood
 from powersig.detection.rules import GateRule, NoiseRule, ThresholdRule, in_order
 from powersig.detection.scorers import Cascade, ClassScorer, Gated, Trees, squared_distances
-from powersig.features.columns import column_values
-from powersig.features.feature_set import Column
+from powersig.features.feature_set import Column, column_values
 from powersig.features.rescue_rules import RescueRule
 from powersig.trace import Floats
 

@@ -13,8 +13,8 @@ from powersig.detection.model import Detector, Model, Predictions, pool
 from powersig.detection.scorers import log_softmax
 from powersig.dsp.health import Problem
 from powersig.features.clues import clues_of
-from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures, healthy_share
+from powersig.features.feature_set import column_values
 from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Floats
 
 _METER_ADVICE = (

@@ -13,11 +13,9 @@ from powersig.detection.novelty import Neighbourhood, combine_novelty
 from powersig.detection.rules import LabelRule, Rescue, ScoredWindows
 from powersig.detection.scorers import ClassScorer, softmax
 from powersig.errors import InputError
-from powersig.features.columns import column_values
-from powersig.features.feature_set import Column, FeatureSet, features_of
-from powersig.features.registry import FEATURE_SETS
+from powersig.features.feature_set import Column, FeatureSet, column_values, features_of
+from powersig.features.registry import in_version, stored_feature_set
 from powersig.features.structure import with_structure, without_structure
-from powersig.features.versions import in_version
 from powersig.trace import LABELS, Evidence, Floats, Sensor
 
 _BATCH_ROWS = 256
@@ -141,7 +139,7 @@ class Needs:
 
     def resolve(self, given: FeatureSet | None, features: Collection[str], whose: str) -> FeatureSet:
         """The set to compute, in this version. A researcher's own has to be `given`: a file never names code."""
-        found = given or FEATURE_SETS.get(self.feature_set)
+        found = given or stored_feature_set(self.feature_set)
         wanted = f"needs the features {self.feature_set!r}, version {self.version}"
         if found is None:
             raise InputError(whose, f"{wanted}, which are not built in", "Name them with --set file.py:attribute")

@@ -16,10 +16,9 @@ from powersig.detection.novelty import fit_neighbourhood
 from powersig.detection.rules import GateRule, LabelRule, NoiseRule, ThresholdRule, fit_rescue, in_order
 from powersig.detection.scorers import ClassScorer, Gated, Linear, Weighted
 from powersig.errors import InputError
-from powersig.features.columns import column_values
-from powersig.features.feature_set import Column, FeatureSet
+from powersig.features.feature_set import Column, FeatureSet, column_values
 from powersig.features.rescue_rules import RescueRule
-from powersig.plugins import is_reference, load_reference
+from powersig.interop import is_reference, load_reference
 from powersig.trace import Floats
 
 WAVEFORM_RECIPE = "boosted"

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from powersig.corpus.dataset import Mask, Texts
 from powersig.detection.scorers import ClassScorer
 from powersig.dsp.health import Problem
-from powersig.features.columns import column_values
+from powersig.features.feature_set import column_values
 from powersig.features.rescue_rules import RescueRule
 from powersig.trace import Floats
 

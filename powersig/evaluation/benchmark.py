@@ -23,11 +23,11 @@ from powersig.evaluation.metrics import Interval, draw_families, roc_of, share_i
 from powersig.evaluation.timelines import render_timeline
 from powersig.features.extract import WindowFeatures, extract
 from powersig.features.feature_set import FeatureSet
+from powersig.interop import frame_of
 from powersig.parallel import Progress, run_all
-from powersig.plain import frame_of
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.disguise import parse_disguise
-from powersig.simulation.timeline_files import read_events
+from powersig.simulation.evasions.disguise import parse_disguise
+from powersig.simulation.timelines.files import read_events
 from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Trace, trace_from_array
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from powersig.corpus.rates import CommonTraits, RateCorpus, suits_probe_sets
 from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.corpus.study import StudyCorpus
 from powersig.detection.recipes import DEFAULT_RECIPE, get_recipe
-from powersig.dsp.decimation import is_averaged
+from powersig.dsp.copies import is_averaged
 from powersig.errors import InputError
 from powersig.evaluation.metrics import Interval
 from powersig.evaluation.protocol import (
@@ -26,8 +26,8 @@ from powersig.evaluation.protocol import (
 )
 from powersig.evaluation.scoring import Control, Score, compare_trials, cross_validate, score_control
 from powersig.features.feature_set import FeatureSet
+from powersig.interop import frame_of
 from powersig.parallel import Progress
-from powersig.plain import frame_of
 from powersig.trace import Evidence, format_rate
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from powersig.errors import InputError
 from powersig.evaluation import metrics
 from powersig.evaluation.metrics import RESAMPLES, Calibration, Interval, Roc, interval, roc_of, share_interval
 from powersig.evaluation.protocol import PAPER, CrossValidation, Trial, fixed_trial
-from powersig.plain import frame_of
+from powersig.interop import frame_of
 from powersig.trace import LABELS, Evidence, Floats
 
 if TYPE_CHECKING:

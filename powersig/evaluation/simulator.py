@@ -20,13 +20,12 @@ from powersig.detection.recipes import fit_detector, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Trial, fixed_trial
 from powersig.evaluation.scoring import Score, score_trial
-from powersig.features.columns import column_values
+from powersig.features.feature_set import column_values
 from powersig.features.survey import SURVEY
-from powersig.formats.atomic import atomic_write
+from powersig.formats.files import atomic_write
 from powersig.parallel import Progress, run_all
-from powersig.simulation.catalog import PAPER_FAMILIES, Catalog, load_catalog, starting_gpu
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
-from powersig.simulation.specs import Gpu
+from powersig.simulation.catalog import PAPER_FAMILIES, Catalog, Gpu, load_catalog, starting_gpu
+from powersig.simulation.jobs.loops import NON_AI_WORKLOADS
 from powersig.trace import Floats
 
 CAPTURES = 3

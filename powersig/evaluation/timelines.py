@@ -13,13 +13,12 @@ from powersig.detection.model import Model
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress, run_all
-from powersig.simulation.catalog import Catalog
-from powersig.simulation.jobs import WORKLOADS, Job, render
-from powersig.simulation.replay import Replay, replay_of
-from powersig.simulation.schedule import Kind, Schedule
-from powersig.simulation.specs import Gpu
-from powersig.simulation.timeline_events import Events
-from powersig.simulation.timeline_files import read_events
+from powersig.simulation.catalog import Catalog, Gpu
+from powersig.simulation.hardware.sensors import render
+from powersig.simulation.kernels import Kind, Schedule
+from powersig.simulation.planning import WORKLOADS, Job
+from powersig.simulation.timelines.files import Events, read_events
+from powersig.simulation.timelines.replay import Replay, replay_of
 from powersig.trace import INCONCLUSIVE, LABELS, Trace
 
 _LONGEST_S = 60.0

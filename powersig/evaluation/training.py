@@ -19,7 +19,7 @@ from powersig.evaluation.scoring import Evaluation, Prediction, cross_validate
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.structure import STRUCTURE_COLUMNS, with_structure
 from powersig.features.survey import SURVEY
-from powersig.simulation.evasions import parts_of
+from powersig.simulation.evasions.builtin import parts_of
 from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Floats, combine_evidence
 
 WAVEFORM_SET = replace(with_structure(SURVEY), columns=STRUCTURE_COLUMNS, views={})

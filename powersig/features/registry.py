@@ -10,7 +10,7 @@ from powersig.features.phases import PHASES
 from powersig.features.rescue_rules import DIPS_SUFFIX, with_dips
 from powersig.features.structure import STRUCTURE_SUFFIX, with_structure
 from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
-from powersig.plugins import is_reference, load_reference
+from powersig.interop import is_reference, load_reference
 from powersig.trace import Sensor
 
 # With dips come the sets that a corpus is kept in: the public dataset's, and those of the measured tables.

@@ -5,22 +5,19 @@ another label, and where it is very sure, accuse. Its odds are lowered until hon
 nearly as before.
 """
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from powersig.corpus.dataset import Dataset
 from powersig.detection.boosted import with_gate
-from powersig.detection.detector import Detector
-from powersig.detection.model import Model
+from powersig.detection.model import Detector, Model
 from powersig.errors import InputError
-from powersig.evaluation.card import hardened_on
 from powersig.evaluation.protocol import predict_dataset
-from powersig.evaluation.training import self_check_rows
-from powersig.features.columns import column_values
-from powersig.features.feature_set import Column
+from powersig.evaluation.training import hardened_on, self_check_rows
+from powersig.features.feature_set import Column, column_values
 from powersig.trace import LABELS, combine_evidence
 
 # What a gate may cost, as shares of each guarding corpus. They are a judgement of what an auditor would bear.
@@ -81,13 +78,12 @@ def add_gate(
     evidence = combine_evidence((model.waveform.evidence, lesson.evidence))
     families = tuple(sorted({*model.waveform.families, *lesson.families.tolist()}))
     samples = self_check_rows(lesson)[:, [lesson.features.index(name) for name in after.features]]
-    part = replace(model.waveform, detector=after, evidence=evidence, families=families, samples=samples)
     card = {
-        **_card(model.card["waveform"], lesson, handicap, found),
+        **_card(model.waveform.card, lesson, handicap, found),
         "evidence": evidence,
         "features": [*after.features],
     }
-    return Gating(replace(model, waveform=part, card={**model.card, "waveform": card}), handicap, found)
+    return Gating(model.with_waveform(Model(after, model.needs, evidence, families, samples, card)), handicap, found)
 
 
 def shares(detector: Detector, honest: Dataset) -> tuple[float, float]:
@@ -111,7 +107,7 @@ def guard_halves(guard: Dataset) -> tuple[Dataset, Dataset]:
     return guard.select(honest & is_odd), guard.select(honest & ~is_odd)
 
 
-def _card(card: dict[str, Any], lesson: Dataset, handicap: float, guards: Sequence[Guard]) -> dict[str, Any]:
+def _card(card: Mapping[str, Any], lesson: Dataset, handicap: float, guards: Sequence[Guard]) -> dict[str, Any]:
     """A gate clears nothing, so of the card's errors it can only raise the false accusations."""
     added, scores = max(0.0, *(each.accused_after - each.accused_before for each in guards)), card["cross_validation"]
 

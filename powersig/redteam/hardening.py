@@ -2,21 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from powersig.audit.bindings import hash_of
-from powersig.corpus.dataset import Dataset, build_dataset
-from powersig.corpus.designs import bench_design
-from powersig.corpus.disguises import disguise_design
-from powersig.corpus.feature_table import write_feature_table
-from powersig.corpus.loading import columns_with_rescue, load_corpus
+from powersig.corpus.dataset import Dataset, build_dataset, columns_with_rescue, load_corpus
 from powersig.corpus.records import Recording
-from powersig.corpus.simulated import Bench, plan_jobs, takes_of
-from powersig.corpus.simulated_folder import Design, simulated_features
+from powersig.corpus.simulated import Sampler, disguise_sampler, plan_jobs, sweep_takes, takes_of
 from powersig.corpus.sources import Inputs
-from powersig.corpus.sweep import sweep_takes
+from powersig.corpus.tables import write_feature_table
 from powersig.detection.model import Model
 from powersig.detection.model_file import save_model
 from powersig.detection.recipes import RECIPES
@@ -24,12 +19,12 @@ from powersig.errors import InputError
 from powersig.evaluation.protocol import Protocol
 from powersig.evaluation.training import fit_model
 from powersig.features.structure import STRUCTURE_COLUMNS
-from powersig.parallel import Progress, run_all
+from powersig.parallel import Progress
 from powersig.redteam.gate import add_gate, guard_of
 from powersig.redteam.result import Hardening
 from powersig.redteam.site import Site
-from powersig.simulation.catalog import PAPER_FAMILIES, Catalog, load_catalog
-from powersig.simulation.disguise import Disguise
+from powersig.simulation.catalog import PAPER_FAMILIES, Catalog
+from powersig.simulation.evasions.disguise import Disguise
 from powersig.trace import Trace
 
 _SHUFFLES = 2
@@ -58,16 +53,15 @@ class Hardener:
     def harden(self, disguises: Sequence[Disguise], folder: Path) -> tuple[Model, Hardening]:
         """Several families wear each disguise, so that the model learns more than one family's look."""
         families = list(dict.fromkeys((self.site.job.family, *_OTHER_FAMILIES)))
-        takes = takes_of(plan_jobs(self.catalog, (), families, self.site.gpu, disguises)[0], 1, abs(self.seed))
-        worn = self._record(bench_design(Bench(self.site.gpu, _SECONDS), takes))
+        planned, _ = plan_jobs(self.catalog, (), families, self.site.gpu, disguises)
+        worn = self._record(Sampler.of(takes_of(planned, self.site.gpu, 1, abs(self.seed), seconds=_SECONDS)))
         write_feature_table(folder / "evasions.csv", worn, self.model.feature_set())
         hardened = self.model if self.corpora is None else self._refit(folder / "evasions.csv")
         if self.model.waveform:
-            near = self._record(disguise_design(_NEAR, abs(self.seed), disguises))
+            near = self._record(disguise_sampler(_NEAR, abs(self.seed), disguises))
             lesson, sweep = (self._dataset(each) for each in ([*worn, *near, *self._sweep[::3]], self._guarding))
             gating = add_gate(self.model, lesson, STRUCTURE_COLUMNS, [sweep], abs(self.seed))
-            card, (guard,) = {**hardened.card, "waveform": gating.model.card["waveform"]}, gating.guards
-            hardened = replace(hardened, waveform=gating.model.waveform, card=card)
+            hardened, (guard,) = hardened.with_waveform(gating.model.part_for()), gating.guards
         else:
             guard = guard_of(self._dataset(self._sweep), self.model.detector, hardened.detector)
         save_model(hardened, folder / "model.json")
@@ -81,8 +75,8 @@ class Hardener:
     @cached_property
     def _sweep(self) -> list[Recording]:
         count = _SWEPT if self.model.waveform else _SWEPT // 3
-        takes = [take for take in sweep_takes(count, abs(self.seed) + 1) if take.job.label == "inference"]
-        return self._record(bench_design(Bench(load_catalog().gpu("h200")), takes))
+        takes = [take for take in sweep_takes(count, abs(self.seed) + 1) if take.tags.label == "inference"]
+        return self._record(Sampler.of(takes))
 
     @property
     def _guarding(self) -> list[Recording]:
@@ -92,10 +86,8 @@ class Hardener:
         columns = STRUCTURE_COLUMNS if self.model.waveform else columns_with_rescue(self.model.feature_set())
         return build_dataset("the simulated sweep", recordings, columns, evasions=True)[0]
 
-    def _record(self, design: Design) -> list[Recording]:
-        calls = [(maker, self.model.feature_set()) for maker in design.makers]
-        found = run_all(simulated_features, calls, task="Simulating to harden", jobs=self.jobs, progress=self.progress)
-        return [each for some in found for each in some]
+    def _record(self, sampler: Sampler) -> list[Recording]:
+        return sampler.recordings(self.model.feature_set(), self.jobs, self.progress, "Simulating to harden")
 
     @cached_property
     def _baseline(self) -> float:

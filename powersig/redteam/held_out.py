@@ -1,20 +1,19 @@
 """Try each strategy on detectors that have seen neither it nor the family that wears it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from powersig.corpus.dataset import Dataset, Indices
-from powersig.detection.detector import Detector
-from powersig.detection.fitting import fit_detector
-from powersig.detection.recipes import Recipe
+from powersig.detection.model import Detector
+from powersig.detection.recipes import Recipe, fit_detector
 from powersig.evaluation.protocol import predict_dataset
 from powersig.features.feature_set import Column
 from powersig.features.rescue_rules import RescueRule
 from powersig.parallel import Progress, run_all
-from powersig.simulation.evasions import KINDS, parts_of
+from powersig.simulation.evasions.builtin import KINDS, parts_of
 from powersig.trace import LABELS
 
 Mask = NDArray[np.bool_]
@@ -99,4 +98,4 @@ def _run(
         return probabilities.argmax(axis=1) == LABELS.index("training"), ~conclusive
 
     detector, tested = fit_detector(dataset.select(used), columns, recipe, rule), dataset.select(held)
-    return np.array([called(replace(detector, rescue=None))[0], *called(detector)])
+    return np.array([called(detector.without_rescue())[0], *called(detector)])

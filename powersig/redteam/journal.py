@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write
+from powersig.formats.files import atomic_write
 
 FORMAT = "powersig-search"
 VERSION = 1

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from powersig.formats.faults import import_extra
+from powersig.interop import import_extra
 from powersig.redteam.space import WORKLOADS, Rng, Space
 from powersig.redteam.surrogate import posterior
-from powersig.simulation.disguise import Disguise, make_move
+from powersig.simulation.evasions.disguise import Disguise, make_move
 
 _BROOD = 60  # children that are bred for each one that is tried
 _LEAST_KEPT, _NEARLY_FREE = 0.003, 0.85

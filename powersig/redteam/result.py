@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from powersig.audit.verdict import Verdict
-from powersig.plain import frame_of, plain
+from powersig.interop import frame_of, plain
 from powersig.redteam.gate import Guard
 from powersig.redteam.search import Point
 from powersig.trace import Evidence

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write
+from powersig.formats.files import atomic_write
 from powersig.parallel import Progress, run_all
 from powersig.redteam.hardening import Hardener
 from powersig.redteam.journal import Journal
@@ -14,7 +14,7 @@ from powersig.redteam.result import CAVEAT, Frontier, Round
 from powersig.redteam.search import SHORT_S, Point, Search, frontier
 from powersig.redteam.site import HONEST_WORKLOADS, Site
 from powersig.redteam.space import NO_GRADIENTS, Space
-from powersig.simulation.disguise import Disguise, disguise_text, parse_disguise
+from powersig.simulation.evasions.disguise import Disguise, disguise_text, parse_disguise
 
 _HARDENED_ON = 8
 _NO_GRADIENTS = (("full", ""), ("full", "+rare_update:passes=16+spread_update"), ("lora", ""))

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from powersig.corpus.loading import LabelledCorpus
+from powersig.corpus.dataset import LabelledCorpus
 from powersig.detection.recipes import BASELINE_RECIPE, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import plan_folds
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.structure import STRUCTURE_COLUMNS
+from powersig.interop import frame_of, plain
 from powersig.parallel import Progress
-from powersig.plain import frame_of, plain
 from powersig.redteam.enrolled import violations
 from powersig.redteam.held_out import groups_of, hold_out
 from powersig.redteam.table import Strategy, score_strategy

@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from powersig.evaluation.intervals import upper_bound
+from powersig.evaluation.metrics import upper_bound
 from powersig.parallel import Progress, run_all
 from powersig.redteam.journal import Journal, Outcome
 from powersig.redteam.proposers import PROPOSERS, Tried, record_of
 from powersig.redteam.space import Space
-from powersig.simulation.disguise import Disguise
+from powersig.simulation.evasions.disguise import Disguise
 
 PASSING = 0.05
 SHORT_S = 10.0

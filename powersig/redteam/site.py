@@ -10,16 +10,15 @@ import numpy as np
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.examine import examine_under
 from powersig.audit.verdict import Reading, RowVerdict, Verdict
-from powersig.corpus.simulated import Bench, Take
+from powersig.corpus.simulated import Take
 from powersig.errors import InputError
 from powersig.redteam.journal import Outcome
 from powersig.redteam.search import Look
-from powersig.simulation.account import CheatError
-from powersig.simulation.disguise import Disguise
-from powersig.simulation.harness import THOROUGH, Cost, Effort
-from powersig.simulation.jobs import Job
-from powersig.simulation.specs import Gpu
-from powersig.simulation.tasks import EndlessTurnError
+from powersig.simulation.catalog import Gpu
+from powersig.simulation.evasions.disguise import Disguise
+from powersig.simulation.evasions.harness import THOROUGH, CheatError, Cost, Effort
+from powersig.simulation.jobs.steps import EndlessTurnError
+from powersig.simulation.planning import Job
 from powersig.trace import Trace
 
 HONEST_WORKLOADS = ("prefill", "decode", "serving")
@@ -38,7 +37,7 @@ class Site:
     targets: Mapping[str, Criteria]
 
     def trace(self, job: Job, seconds: float, seed: int) -> Trace:
-        return Bench(self.gpu, seconds).trace(Take(job, 0, seed))
+        return Take.of(job, self.gpu, seed, seconds=seconds).trace()
 
     def enrolment(self, seed: int) -> list[Trace]:
         """Recordings of the site's honest work, to make a reference of."""

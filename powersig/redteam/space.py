@@ -5,8 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from powersig.simulation.disguise import MAX_MOVES, Disguise, Move, compose, evasions_in, known_evasions, make_move
-from powersig.simulation.evasions import Evasion
+from powersig.simulation.evasions.disguise import (
+    MAX_MOVES,
+    Disguise,
+    Move,
+    compose,
+    evasions_in,
+    known_evasions,
+    make_move,
+)
+from powersig.simulation.evasions.interface import Evasion
 from powersig.trace import Floats
 
 WORKLOADS = ("full", "accum", "lora")

@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from powersig.corpus.dataset import Dataset
 from powersig.errors import InputError
-from powersig.evaluation.intervals import RESAMPLES, Interval, share_interval
-from powersig.evaluation.published import PAPER_EVASIONS
+from powersig.evaluation.metrics import RESAMPLES, Interval, share_interval
+from powersig.evaluation.protocol import PAPER_EVASIONS
 from powersig.features.rescue_rules import RescueRule
 from powersig.redteam.held_out import HeldOut, Mask
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.disguise import known_evasions, parse_disguise
-from powersig.simulation.evasions import parts_of
-from powersig.simulation.jobs import Job
+from powersig.simulation.evasions.builtin import parts_of
+from powersig.simulation.evasions.disguise import known_evasions, parse_disguise
+from powersig.simulation.planning import Job
 from powersig.trace import Evidence, Floats
 
 # Text from a corpus may name installed evasions and their settings, and never a file or code.

@@ -4,10 +4,10 @@ import json
 import os
 from pathlib import Path
 
-from powersig.evaluation.result import Evaluation
+from powersig.evaluation.scoring import Evaluation
 from powersig.formats import write_table
-from powersig.formats.atomic import atomic_write
-from powersig.plain import plain
+from powersig.formats.files import atomic_write
+from powersig.interop import plain
 from powersig.report.evaluation_plots import plot_calibration, plot_confusion, plot_families, plot_roc
 from powersig.report.figures import save_figure
 from powersig.trace import LABELS

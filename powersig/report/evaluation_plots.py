@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from powersig.evaluation.result import Evaluation
+from powersig.evaluation.scoring import Evaluation
 from powersig.report.figures import BLUE, GREY, ORANGE, literal, new_figure
 from powersig.trace import LABELS
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write
+from powersig.formats.files import atomic_write
 
 # From Okabe and Ito's palette, which stays distinct under colour blindness.
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#777777"

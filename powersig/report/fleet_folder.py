@@ -12,8 +12,8 @@ from powersig.audit.fleet import Fleet, NodeVerdict
 from powersig.audit.fleet_nodes import FleetNode
 from powersig.audit.signing import key_id, load_private_key
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write
-from powersig.plain import plain
+from powersig.formats.files import atomic_write
+from powersig.interop import plain
 from powersig.report import phrases
 from powersig.report.folder import Report, as_json, check_folder, header, store
 from powersig.report.page import render_page

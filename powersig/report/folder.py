@@ -16,12 +16,11 @@ from powersig.audit.log import now
 from powersig.audit.reference import Reference
 from powersig.audit.signing import key_id, load_private_key, seal
 from powersig.audit.verdict import RowVerdict, Verification
-from powersig.corpus.outputs import protect_inputs
-from powersig.corpus.route import open_devices
-from powersig.corpus.sources import Source
+from powersig.corpus.records import open_devices
+from powersig.corpus.sources import InputSource, protect_inputs
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write
-from powersig.plain import plain
+from powersig.formats.files import atomic_write
+from powersig.interop import plain
 from powersig.trace import ReadOptions, Sensor, Trace
 
 FORMAT = "powersig-report"
@@ -42,7 +41,7 @@ class ReportMaker:
     It needs only the id of the key that will sign, so a worker of a cluster never holds the key.
     """
 
-    def __init__(self, sources: Sequence[Source], options: ReadOptions | None, signer: str | None) -> None:
+    def __init__(self, sources: Sequence[InputSource], options: ReadOptions | None, signer: str | None) -> None:
         self._sources, self._options, self._signer = sources, options, signer
         self._hashes = hash_inputs(sources)
 
@@ -79,7 +78,7 @@ class ReportWriter:
         self,
         folder: str | os.PathLike[str],
         key: str | os.PathLike[str] | None,
-        sources: Sequence[Source],
+        sources: Sequence[InputSource],
         options: ReadOptions | None,
     ) -> None:
         self._folder, self._key = Path(folder), None if key is None else load_private_key(key)
@@ -98,7 +97,7 @@ def as_json(document: Mapping[str, Any]) -> bytes:
     return json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"
 
 
-def check_folder(folder: str | os.PathLike[str], sources: Sequence[Source]) -> None:
+def check_folder(folder: str | os.PathLike[str], sources: Sequence[InputSource]) -> None:
     """Refuse a folder in which a report would replace something."""
     path = Path(folder)
     if path.exists() and not path.is_dir():

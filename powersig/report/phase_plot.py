@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from powersig.dsp.spectrum import FRAME_S
-from powersig.features.phase_track import Phases
+from powersig.features.phases import Phases
 from powersig.report.figures import BLUE, GREY, ORANGE, literal, new_figure
 
 _COLOURS = {"forward": BLUE, "backward": "#009E73", "update": ORANGE, "busy": "#F0E442", "quiet": GREY}

@@ -8,10 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from powersig.evaluation.rates import PAPER_ACCURACY, PAPER_FASTEST_HZ, PAPER_SLOWEST_HZ, RateStudy
+from powersig.evaluation.protocol import PAPER_ACCURACY, PAPER_FASTEST_HZ, PAPER_SLOWEST_HZ
+from powersig.evaluation.reproduction import RateStudy
 from powersig.formats import write_table
-from powersig.formats.atomic import atomic_write
-from powersig.plain import plain
+from powersig.formats.files import atomic_write
+from powersig.interop import plain
 from powersig.report.figures import BLUE, GREY, ORANGE, literal, new_figure, save_figure
 
 

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from powersig.formats.atomic import atomic_write
-from powersig.plain import plain
+from powersig.formats.files import atomic_write
+from powersig.interop import plain
 from powersig.report.reproduction_page import render_reproduction
 
 FORMAT = "powersig-reproduction"

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from powersig.evaluation.simulator_check import SimulatorCheck
+from powersig.evaluation.simulator import SimulatorCheck
 from powersig.features.survey import SURVEY
 from powersig.report.figures import BLUE, GREY, ORANGE, literal, new_figure
 

@@ -15,8 +15,8 @@ from powersig.audit.verdict import Reading
 from powersig.dsp.front_end import Window
 from powersig.dsp.spectrum import FRAME_S
 from powersig.dsp.windows import sliding_windows
-from powersig.features.envelope import relative_envelope
-from powersig.features.sub20k import SUB20K
+from powersig.features.statistics import relative_envelope
+from powersig.features.survey import SUB20K
 from powersig.report.figures import BLUE, new_figure
 from powersig.trace import Trace
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from powersig.errors import InputError
-from powersig.formats.settings import read_settings
+from powersig.formats.text.table import read_settings
 
 T = TypeVar("T")
 _HERE = Path(__file__).parent

@@ -9,7 +9,7 @@ from powersig import __version__
 from powersig.audit.bindings import bind
 from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.corpus.sources import Inputs
-from powersig.detection.choice import ModelChoice
+from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.parallel import Progress, check_jobs
 from powersig.redteam.hardening import Hardener
@@ -21,9 +21,8 @@ from powersig.redteam.search import SHORT_S
 from powersig.redteam.site import Site
 from powersig.redteam.space import space_of
 from powersig.simulation.catalog import choose, load_catalog
-from powersig.simulation.evasions import Evasion
-from powersig.simulation.jobs import Job
-from powersig.simulation.planning import DEFAULT_FAMILY
+from powersig.simulation.evasions.interface import Evasion
+from powersig.simulation.planning import DEFAULT_FAMILY, Job
 from powersig.workflows.enroll import enroll
 
 _LONGEST_S = 86_400

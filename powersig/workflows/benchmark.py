@@ -5,15 +5,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from powersig.corpus.timeline_index import list_timelines
-from powersig.detection.choice import ModelChoice, open_model
+from powersig.corpus.tables import list_timelines
 from powersig.detection.model import Model
+from powersig.detection.model_file import ModelChoice, open_model
 from powersig.errors import InputError
-from powersig.evaluation.benchmark import Benchmark, Contestant, Function, run_benchmark
-from powersig.evaluation.benchmark_cases import SWEEP_RECORDINGS, benchmark_parts
+from powersig.evaluation.benchmark import (
+    SWEEP_RECORDINGS,
+    Benchmark,
+    Contestant,
+    Function,
+    benchmark_parts,
+    run_benchmark,
+)
 from powersig.features.feature_set import FeatureSet
+from powersig.interop import is_reference, load_reference
 from powersig.parallel import Progress
-from powersig.plugins import is_reference, load_reference
 
 _FEWEST, _MOST = 10, 100_000
 

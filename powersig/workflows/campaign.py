@@ -4,8 +4,7 @@ import os
 import threading
 from pathlib import Path
 
-from powersig.corpus.campaign import Campaign, record_campaign
-from powersig.corpus.campaign_file import read_campaign
+from powersig.corpus.campaign import Campaign, read_campaign, record_campaign
 from powersig.parallel import Progress
 
 

@@ -8,7 +8,7 @@ from powersig.audit.declaration import Declared
 from powersig.audit.opening import ReferenceChoice
 from powersig.audit.signing import load_public_key
 from powersig.corpus.sources import Inputs, each_input
-from powersig.detection.choice import ModelChoice
+from powersig.detection.model_file import ModelChoice
 from powersig.features.feature_set import FeatureSet
 
 

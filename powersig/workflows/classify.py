@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from powersig.corpus.extraction import extract_sources
-from powersig.corpus.frames import is_frame
 from powersig.corpus.sources import Inputs, open_sources
-from powersig.detection.choice import ModelChoice, open_model
+from powersig.corpus.tables import is_frame
 from powersig.detection.classification import Classification, by_label, classify_recording
+from powersig.detection.model_file import ModelChoice, open_model
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
+from powersig.interop import frame_of
 from powersig.parallel import Progress
-from powersig.plain import frame_of
 from powersig.trace import INCONCLUSIVE, Evidence, ReadOptions
 
 if TYPE_CHECKING:

@@ -12,9 +12,8 @@ from powersig.audit.observation import Observation, observe
 from powersig.audit.opening import ReferenceChoice, features_to_enrol, suitable_model
 from powersig.audit.reference import Reference
 from powersig.audit.reference_file import REFERENCE_FILE, load_reference, save_reference
-from powersig.corpus.outputs import protect_inputs
-from powersig.corpus.sources import Inputs, open_sources
-from powersig.detection.choice import ModelChoice
+from powersig.corpus.sources import Inputs, open_sources, protect_inputs
+from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.extract import Windowing
 from powersig.features.feature_set import FeatureSet, features_of

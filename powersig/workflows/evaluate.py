@@ -4,14 +4,14 @@ import os
 from functools import partial
 from pathlib import Path
 
-from powersig.corpus.loading import load_corpus
+from powersig.corpus.dataset import load_corpus
 from powersig.corpus.sources import Inputs
-from powersig.detection.choice import ModelChoice, inputs_of, open_model
+from powersig.detection.model import inputs_of
+from powersig.detection.model_file import ModelChoice, open_model
 from powersig.detection.recipes import get_recipe
 from powersig.errors import InputError
-from powersig.evaluation.assessment import cross_validate, score_model
 from powersig.evaluation.protocol import Protocol
-from powersig.evaluation.result import Evaluation
+from powersig.evaluation.scoring import Evaluation, cross_validate, score_model
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
@@ -37,7 +37,7 @@ def evaluate(
 ) -> Evaluation:
     """Cross-validate a recipe by family on labelled corpora, by default the embedded measurements.
 
-    `recipe` and `compare` are each `kernel` (the default), `baseline`, `committee`, `forest`, `xgboost` or a
+    `recipe` and `compare` are each `kernel` (the default), `baseline`, `forest`, `xgboost` or a
     scikit-learn classifier. The plain baseline always runs on the same folds. With `model`, nothing is fitted: that
     model is scored as it is. `out` names a folder for plots, folds and predictions.
     """

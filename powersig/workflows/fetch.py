@@ -5,11 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from powersig.corpus.download import Download, Fetch
-from powersig.corpus.fetched import FetchedFolder
-from powersig.corpus.hub import Hub
-from powersig.corpus.selection import select_traces
-from powersig.corpus.study import H200_RATE_HZ
+from powersig.corpus.fetch import Download, Fetch, Hub, select_traces
+from powersig.corpus.study import H200_RATE_HZ, FetchedFolder
 from powersig.errors import InputError
 from powersig.parallel import Progress, check_jobs
 from powersig.trace import PROBE_MIN_RATE_HZ

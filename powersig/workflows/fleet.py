@@ -7,7 +7,7 @@ from powersig.audit.declaration import Declared, parse_declaration
 from powersig.audit.fleet import Fleet
 from powersig.audit.fleet_nodes import list_nodes
 from powersig.audit.opening import ReferenceChoice
-from powersig.detection.choice import ModelChoice
+from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from powersig.corpus.loading import load_corpus
+from powersig.corpus.dataset import load_corpus
 from powersig.corpus.sources import Inputs
-from powersig.detection.choice import ModelChoice, open_model
 from powersig.detection.model import Model
-from powersig.detection.model_file import MODEL_FILE, save_model
+from powersig.detection.model_file import MODEL_FILE, ModelChoice, open_model, save_model
 from powersig.errors import InputError
 from powersig.evaluation.training import WAVEFORM_SET
 from powersig.parallel import Progress

@@ -2,7 +2,7 @@
 
 import os
 
-from powersig.dsp.totals import add_up
+from powersig.dsp.health import add_up
 from powersig.errors import InputError
 from powersig.features.inspection import Inspection, describe
 from powersig.formats import open_trace

@@ -17,12 +17,12 @@ from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.signing import load_private_key
 from powersig.audit.watch import Event, Monitoring, Outlets, Patience, Watch
 from powersig.capture import is_live, open_devices
-from powersig.corpus.route import as_asked
-from powersig.detection.choice import ModelChoice
+from powersig.corpus.records import as_asked
+from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.formats import open_traces
-from powersig.formats.follow import STANDARD_INPUT, follow_devices
+from powersig.formats.opening import STANDARD_INPUT, follow_devices
 from powersig.trace import DeviceStream, ReadOptions, Trace, interleave
 
 _SILENCE_S = {"probe": 5.0, "meter": 60.0}

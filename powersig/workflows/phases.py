@@ -2,9 +2,7 @@
 
 import os
 
-from powersig.features.phase_search import search_phases
-from powersig.features.phase_track import Phases
-from powersig.features.phases import PHASES
+from powersig.features.phases import PHASES, Phases, search_phases
 from powersig.trace import ReadOptions
 from powersig.workflows.inspect import Recording, open_recording
 

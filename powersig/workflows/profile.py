@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from powersig.corpus import profile_design as design
-from powersig.corpus.gpu_profile import GpuProfile, Piece, check_folder
-from powersig.corpus.real_jobs import require_positive
+from powersig.corpus import profile as design
+from powersig.corpus.campaign import require_positive
+from powersig.corpus.profile import GpuProfile, ProfileRunner, check_folder
 from powersig.errors import InputError
-from powersig.formats.faults import import_extra
-from powersig.formats.locks import locked_folder
+from powersig.formats.files import locked_folder
+from powersig.interop import import_extra
 from powersig.parallel import Progress
 
 
@@ -40,4 +40,4 @@ def profile_gpu(
     with locked_folder(folder):
         check_folder(folder, is_rehearsal=is_rehearsal)
         design.write_configs(folder, design.architectures(architectures, is_rehearsal=is_rehearsal))
-        return Piece(folder, seconds, deadline, stop or threading.Event()).take(runs, progress)
+        return ProfileRunner(folder, seconds, deadline, stop or threading.Event()).take(runs, progress)

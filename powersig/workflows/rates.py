@@ -4,14 +4,13 @@ import math
 import os
 from collections.abc import Iterable
 
-from powersig.corpus.at_rates import NEEDS_RECORDINGS, in_common, load_at_rates, sets_for_rates
-from powersig.corpus.sources import Inputs, Source, open_sources
+from powersig.corpus.rates import NEEDS_RECORDINGS, in_common, load_at_rates, sets_for_rates
+from powersig.corpus.sources import Inputs, InputSource, open_sources
 from powersig.detection.recipes import get_recipe
 from powersig.dsp.health import METER_MIN_RATE_HZ
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Protocol
-from powersig.evaluation.rate_study import study_rates
-from powersig.evaluation.rates import RateStudy
+from powersig.evaluation.reproduction import RateStudy, study_rates
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions
@@ -64,7 +63,7 @@ def _checked(rates_hz: Iterable[float]) -> list[float]:
     return rates
 
 
-def _recorded(corpora: Inputs | None, options: ReadOptions) -> list[Source]:
+def _recorded(corpora: Inputs | None, options: ReadOptions) -> list[InputSource]:
     """Open corpora that hold samples."""
     sources = [] if corpora is None else open_sources(corpora, options, labelled=True)
     if not sources:

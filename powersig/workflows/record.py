@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from powersig.capture.node import Recorded, record_node
-from powersig.corpus.labelling import add_to_manifest, checked_tags
-from powersig.corpus.manifest import manifest_rows
+from powersig.capture.recorder import Recorded, record_node
+from powersig.corpus.tables import add_to_manifest, checked_tags, manifest_rows
 from powersig.errors import InputError
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions

@@ -1,6 +1,6 @@
 """`redteam`: how much of each evasion is caught by detectors that have not seen it."""
 
-from powersig.corpus.loading import load_corpus
+from powersig.corpus.dataset import load_corpus
 from powersig.corpus.sources import Inputs
 from powersig.detection.recipes import WAVEFORM_RECIPE
 from powersig.errors import InputError

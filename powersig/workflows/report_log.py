@@ -5,7 +5,7 @@ import os
 from powersig.audit.log_report import conclude_log
 from powersig.audit.signing import load_private_key, load_public_key
 from powersig.audit.verdict import Verification
-from powersig.corpus.sources import Source
+from powersig.corpus.sources import InputSource
 from powersig.report.folder import ReportWriter
 
 
@@ -21,7 +21,7 @@ def report_log(
     `key` signs the report. The log is first checked against `public_key`, or else against that key's public half.
     """
     signer = load_public_key(public_key) if public_key else load_private_key(key).public_key() if key else None
-    writer = ReportWriter(out, key, [Source(os.fspath(log))], None)
+    writer = ReportWriter(out, key, [InputSource(os.fspath(log))], None)
     result, terms, bindings = conclude_log(log, signer)
     writer.write(result, bindings, terms.sensor, None)
     return result

@@ -5,11 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from powersig.corpus.study_corpus import open_study
+from powersig.corpus.study import open_study
 from powersig.errors import InputError
-from powersig.evaluation.parity import Parity
 from powersig.evaluation.protocol import Protocol
-from powersig.evaluation.reproduction import PUBLISHED, RECIPES, Result, parity_with_embedded, score_study, unanswered
+from powersig.evaluation.reproduction import (
+    COMPARED_RECIPES,
+    PUBLISHED,
+    Parity,
+    RecipeResult,
+    parity_with_embedded,
+    score_study,
+    unanswered,
+)
 from powersig.parallel import Progress
 from powersig.redteam.scoring import DEFAULT_SHUFFLES, score_evasions
 from powersig.redteam.table import Strategy
@@ -25,8 +32,8 @@ class Reproduction:
     recordings: int
     families: int
     shuffles: int
-    classification: Mapping[str, Result]
-    decimation: Mapping[str, tuple[Result, ...]]
+    classification: Mapping[str, RecipeResult]
+    decimation: Mapping[str, tuple[RecipeResult, ...]]
     evasions: Mapping[str, Mapping[str, Strategy]]
     parity: Parity | None
     published: Mapping[str, object]
@@ -52,12 +59,19 @@ def reproduce(
         raise InputError(out, "is a file", "Name a folder for the report")
     study = open_study(corpus, options or ReadOptions(), jobs, progress)
     shuffles = DEFAULT_SHUFFLES if shuffles is None else shuffles
-    fastest = dict(zip(RECIPES, next(iter(study.by_rate.values())), strict=True))
+    fastest = dict(zip(COMPARED_RECIPES, next(iter(study.by_rate.values())), strict=True))
     results, shuffled, notes = score_study(study, Protocol(folds, shuffles, seed, jobs, progress))
     dataset, evasions = fastest["powersig"].dataset, {}
     for name, own in () if dataset.genuine.all() else fastest.items():
         scored = score_evasions(
-            own, RECIPES[name], folds=folds, shuffles=shuffles, seed=seed, baseline=False, jobs=jobs, progress=progress
+            own,
+            COMPARED_RECIPES[name],
+            folds=folds,
+            shuffles=shuffles,
+            seed=seed,
+            baseline=False,
+            jobs=jobs,
+            progress=progress,
         )
         evasions[name], notes = scored.strategies, [*notes, *scored.notes]
     parity = parity_with_embedded(study)

@@ -7,10 +7,10 @@ from powersig.corpus.simulated import compact
 from powersig.errors import InputError
 from powersig.formats import write_trace
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.disguise import Disguise
-from powersig.simulation.evasions import Evasion
-from powersig.simulation.jobs import WORKLOADS, render
-from powersig.simulation.planning import Sizes, plan_work
+from powersig.simulation.evasions.disguise import Disguise
+from powersig.simulation.evasions.interface import Evasion
+from powersig.simulation.hardware.sensors import render
+from powersig.simulation.planning import WORKLOADS, Sizes, plan_work
 from powersig.trace import Evidence, Sensor, Trace
 
 

@@ -2,24 +2,28 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from powersig.corpus.designs import bench_design, choose_jobs, with_costs, world_design
-from powersig.corpus.disguises import disguise_design
-from powersig.corpus.outputs import protect_manifest
-from powersig.corpus.simulated import Bench, takes_of
-from powersig.corpus.simulated_folder import SimulatedCorpus, write_corpus
-from powersig.corpus.sweep import sweep_takes
-from powersig.corpus.world import SECONDS
+from powersig.corpus.simulated import (
+    SECONDS,
+    Sampler,
+    SimulatedCorpus,
+    choose_jobs,
+    disguise_sampler,
+    protect_manifest,
+    sweep_takes,
+    takes_of,
+    with_costs,
+    world_sampler,
+)
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
 from powersig.parallel import Progress
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.disguise import parse_disguise
-from powersig.simulation.evasions import Evasion
+from powersig.simulation.evasions.disguise import parse_disguise
+from powersig.simulation.evasions.interface import Evasion
 from powersig.simulation.planning import DEFAULT_SECONDS
 
 SWEEP_RECORDINGS = 1500
@@ -57,16 +61,15 @@ def simulate_corpus(
     the folder's manifest.csv is a feature table.
     """
     known = load_catalog(catalog)
-    bench = Bench(known.gpu(gpu), DEFAULT_SECONDS if seconds is None else seconds, sensor, rate_hz)
+    board, seconds = known.gpu(gpu), DEFAULT_SECONDS if seconds is None else seconds
     captures = (_SMALL_CAPTURES if small else _CAPTURES) if captures is None else captures
     if captures < 1 or seed < 0:
         raise InputError("--captures" if captures < 1 else "--seed", "is too low", "Give a positive whole number")
-    planned, warnings = choose_jobs(known, bench.gpu, workloads, families, evasions, small=small)
-    takes = takes_of(planned, captures, seed, varied=varied)
-    bench.trace(takes[0])  # this checks the options before the long part
+    planned, warnings = choose_jobs(known, board, workloads, families, evasions, small=small)
+    takes = takes_of(planned, board, captures, seed, varied=varied, seconds=seconds, instrument=sensor, rate_hz=rate_hz)
+    takes[0].trace()  # this checks the options before the long part
     protect_manifest(Path(out, "manifest.csv"))
-    design = bench_design(bench, with_costs(takes, bench, jobs, progress))
-    return write_corpus(out, replace(design, warnings=tuple(warnings)), feature_set, jobs, progress)
+    return Sampler.of(with_costs(takes, jobs, progress), warnings).write(out, feature_set, jobs, progress)
 
 
 def simulate_sweep(
@@ -83,8 +86,7 @@ def simulate_sweep(
     With `feature_set`, no samples are written, and the folder's manifest.csv is a feature table.
     """
     _check_draws(recordings, seed)
-    design = bench_design(Bench(load_catalog().gpu("h200")), sweep_takes(recordings, seed))
-    return write_corpus(out, design, feature_set, jobs, progress)
+    return Sampler.of(sweep_takes(recordings, seed)).write(out, feature_set, jobs, progress)
 
 
 def simulate_world(
@@ -108,7 +110,7 @@ def simulate_world(
     if not (find_spec("torch") and find_spec("transformers")):
         mend = 'In the powersig checkout, run: pip install ".[torch]"'
         raise InputError("simulate world", "needs the torch extra, which is not installed", mend)
-    return write_corpus(out, world_design(recordings, seed), chosen, jobs, progress)
+    return world_sampler(recordings, seed).write(out, chosen, jobs, progress)
 
 
 def simulate_disguises(
@@ -126,8 +128,8 @@ def simulate_disguises(
     Two thirds are training. The others are inference under the same disguises, as a control. `harden` learns from them.
     """
     _check_draws(recordings, seed)
-    design = disguise_design(recordings, seed, [parse_disguise(each) for each in near])
-    return write_corpus(out, design, feature_set, jobs, progress)
+    sampler = disguise_sampler(recordings, seed, [parse_disguise(each) for each in near])
+    return sampler.write(out, feature_set, jobs, progress)
 
 
 def _check_draws(recordings: int, seed: int) -> None:

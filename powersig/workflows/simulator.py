@@ -4,15 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from powersig.corpus.embedded import EMBEDDED_TABLES
-from powersig.corpus.loading import load_corpus
-from powersig.corpus.sources import Inputs
-from powersig.corpus.timeline_index import list_timelines
-from powersig.detection.choice import ModelChoice, open_model
+from powersig.corpus.dataset import load_corpus
+from powersig.corpus.sources import EMBEDDED_TABLES, Inputs
+from powersig.corpus.tables import list_timelines
+from powersig.detection.model_file import ModelChoice, open_model
 from powersig.errors import InputError
-from powersig.evaluation.simulator_check import SimulatorCheck
-from powersig.evaluation.simulator_study import FittedSimulator, Study
-from powersig.evaluation.timeline_check import TimelineCheck, replay_all
+from powersig.evaluation.simulator import FittedSimulator, SimulatorCheck, SimulatorStudy
+from powersig.evaluation.timelines import TimelineCheck, replay_all
 from powersig.features.survey import SURVEY
 from powersig.parallel import Progress
 from powersig.simulation.catalog import load_catalog
@@ -28,10 +26,12 @@ def _study(
     out: PathName | None,
     jobs: int | None,
     progress: Progress | None,
-) -> Study:
+) -> SimulatorStudy:
     known, given = load_catalog(catalog), EMBEDDED_TABLES[0] if corpora is None else corpora
     known.gpu(gpu)  # a wrong name is refused before any recording is read
-    return Study(load_corpus(given, SURVEY, outputs=[out], jobs=jobs, progress=progress), known, gpu, jobs, progress)
+    return SimulatorStudy(
+        load_corpus(given, SURVEY, outputs=[out], jobs=jobs, progress=progress), known, gpu, jobs, progress
+    )
 
 
 def check_simulator(

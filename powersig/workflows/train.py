@@ -3,9 +3,8 @@
 import os
 from functools import partial
 
-from powersig.corpus.embedded import EMBEDDED_HARDWARE
-from powersig.corpus.loading import load_corpus
-from powersig.corpus.sources import Inputs
+from powersig.corpus.dataset import load_corpus
+from powersig.corpus.sources import EMBEDDED_HARDWARE, Inputs
 from powersig.detection.model_file import MODEL_FILE, save_model
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Protocol

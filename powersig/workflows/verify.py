@@ -8,7 +8,7 @@ from powersig.audit.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.verdict import Verification
 from powersig.corpus.sources import Inputs, open_sources
-from powersig.detection.choice import ModelChoice
+from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from powersig.corpus.real_jobs import NO_DISGUISE, checked_job, require_positive, split_runnable
-from powersig.formats.faults import import_extra
-from powersig.simulation.disguise import Disguise, parse_disguise
-from powersig.workloads.job import Job
-from powersig.workloads.result import WorkloadRun
+from powersig.corpus.campaign import NO_DISGUISE, checked_job, require_positive, split_runnable
+from powersig.interop import import_extra
+from powersig.simulation.evasions.disguise import Disguise, parse_disguise
+from powersig.workloads.job import RealJob, WorkloadRun
 
 DEFAULT_SECONDS = 30.0
 
@@ -49,7 +48,7 @@ def run_workload(
     """
     require_positive({"--seconds": seconds, "--turns": turns})
     disguise = NO_DISGUISE if evasion is None else parse_disguise(evasion)
-    job = Job(workload, hf_model, from_config, (), batch, sequence, optimizer, checkpoint, memory_gb, device, seed)
+    job = RealJob(workload, hf_model, from_config, (), batch, sequence, optimizer, checkpoint, memory_gb, device, seed)
     job = checked_job(replace(job, warmup_s=warmup_s), disguise)
     for module in ("torch", "transformers", *["peft"] * (workload == "lora")):
         import_extra(Path("workload"), module, extra="torch")

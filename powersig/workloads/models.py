@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from powersig.errors import InputError
-from powersig.formats.faults import excerpt
+from powersig.formats.files import excerpt
 from powersig.simulation.jobs.transformer import LORA_RANK
 from powersig.simulation.tracing.subjects import active_experts, is_linear_layer, layers_of
 from powersig.workloads.job import TINY, MemoryNeed, RealJob

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from powersig.errors import InputError
-from powersig.formats.faults import excerpt
+from powersig.formats.files import excerpt
 from powersig.simulation.jobs.steps import StepPlan
 from powersig.simulation.tracing.subjects import active_experts, layers_of
 from powersig.workloads.inference import Batches

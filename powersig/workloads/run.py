@@ -24,8 +24,7 @@ from torch import profiler
 
 from powersig.errors import InputError
 from powersig.formats import write_table
-from powersig.formats.atomic import atomic_write
-from powersig.formats.faults import excerpt
+from powersig.formats.files import atomic_write, excerpt
 from powersig.simulation.evasions.builtin import EVASIONS
 from powersig.workloads import models
 from powersig.workloads.inference import Inference, batches_for

@@ -18,9 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from powersig.errors import InputError
-from powersig.formats.atomic import atomic_write
-from powersig.formats.faults import excerpt
-from powersig.formats.locks import lock
+from powersig.formats.files import atomic_write, excerpt, lock
 from powersig.workloads.job import RealJob
 
 POLL_S = 0.02

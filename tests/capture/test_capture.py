@@ -21,7 +21,7 @@ from powersig import ReadOptions, record
 from powersig.capture import open_devices
 from powersig.capture.picoscope import timed_blocks
 from powersig.capture.source import in_background
-from powersig.formats.psrec import read_notes
+from powersig.formats.binary.psrec import read_notes
 from powersig.trace import Block, Note
 from tests.audits import RATE_HZ, samples, save
 from tests.drivers import FULL_COUNT, FakeNvml, FakeScope, install_nvml, uuid_of

@@ -16,7 +16,7 @@ from powersig import ReadOptions
 from powersig.corpus import cache, extraction
 from powersig.corpus.extraction import extract_sources
 from powersig.corpus.sources import open_sources
-from powersig.features.sub20k import SUB20K
+from powersig.features.survey import SUB20K
 from powersig.formats import write_trace
 from tests.signals import work, write_rows
 

@@ -13,10 +13,10 @@ import powersig
 from powersig import InputError
 from powersig.corpus.campaign import read_campaign
 from powersig.corpus.profile import architectures, plan_runs
-from powersig.formats.psrec import read_notes
-from powersig.simulation.timeline_files import read_events
+from powersig.formats.binary.psrec import read_notes
+from powersig.simulation.timelines.files import read_events
 from powersig.workloads import worker
-from powersig.workloads.job import Job
+from powersig.workloads.job import RealJob
 from tests.drivers import FakeNvml, install_nvml, uuid_of
 from tests.signals import read_rows
 
@@ -129,10 +129,10 @@ def sorting(tmp_path, settings):
 
 
 def test_a_gpus_uuid_is_spelt_as_nvml_does(monkeypatch, torch):
-    from powersig.workloads import devices
+    from powersig.workloads import models
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda own: SimpleNamespace(uuid=uuid_of(1 - own.index)))
-    assert [devices.uuid_of(torch.device(name)) for name in ("cuda:0", "cpu")] == [f"GPU-{uuid_of(1)}", None]
+    assert [models.uuid_of(torch.device(name)) for name in ("cuda:0", "cpu")] == [f"GPU-{uuid_of(1)}", None]
 
 
 @pytest.mark.parametrize("source", ["nvml", "nvml:1"])
@@ -154,7 +154,7 @@ def test_a_campaign_that_names_another_gpu_is_refused(on_gpu, tmp_path, settings
 def test_a_worker_that_hangs_is_killed(on_gpu, hangs_in, doing):
     on_gpu(hangs_in=hangs_in)
     with closing(worker.Worker(threading.Event())) as own, pytest.raises(InputError, match=f"did not {doing} within"):
-        own.begin("sort", Job("sort"), 30 if hangs_in == "end" else 0.2)
+        own.begin("sort", RealJob("sort"), 30 if hangs_in == "end" else 0.2)
         own.end(0.2)
     assert not own.is_working()
 
@@ -170,7 +170,7 @@ def test_a_worker_has_no_piped_input_to_wait_on(monkeypatch):
     is_null = "import os, sys; sys.exit(f'null: {os.path.samestat(os.fstat(0), os.stat(os.devnull))}')"
     monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-c", is_null))
     with pytest.raises(InputError, match=r"crashed \(null: True\)"):
-        worker.Worker(threading.Event()).begin("sort", Job("sort"), 30)
+        worker.Worker(threading.Event()).begin("sort", RealJob("sort"), 30)
 
 
 def test_a_rehearsal_is_scored_as_it_stands(run, tmp_path):

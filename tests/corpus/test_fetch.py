@@ -20,8 +20,8 @@ from powersig import InputError, fetch
 from powersig.corpus import fetch as hub_client
 from powersig.corpus.records import tags_from_name
 from powersig.simulation.catalog import PAPER_FAMILIES
-from powersig.simulation.evasions import PAPER_EVASIONS
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.simulation.evasions.builtin import PAPER_EVASIONS
+from powersig.simulation.jobs.loops import NON_AI_WORKLOADS
 from powersig.workflows.fetch import DATASETS
 from tests.audits import MEASURED
 from tests.hub import FakeHub

@@ -13,7 +13,7 @@ from powersig.corpus.sources import EARLIER_MODELS, EMBEDDED_TABLES
 from powersig.evaluation import simulator
 from powersig.features.survey import SURVEY
 from powersig.simulation.catalog import PAPER_FAMILIES, load_catalog
-from powersig.simulation.non_ai import NON_AI_WORKLOADS
+from powersig.simulation.jobs.loops import NON_AI_WORKLOADS
 from tests.signals import read_rows, write_rows
 
 CATALOG = load_catalog()

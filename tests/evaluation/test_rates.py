@@ -14,10 +14,10 @@ from powersig import InputError, ReadOptions, Window, evaluate, evaluate_rates, 
 from powersig.corpus.rates import extract_at_rates
 from powersig.corpus.records import Entry
 from powersig.corpus.sources import EMBEDDED_TABLES
-from powersig.dsp.decimation import decimated
+from powersig.dsp.copies import decimated
 from powersig.evaluation.protocol import CrossValidation
-from powersig.features.slow import slow_features
-from powersig.features.sub20k import SUB20K
+from powersig.features.paper import slow_features
+from powersig.features.survey import SUB20K
 from powersig.trace import Block
 from tests.signals import features, in_blocks, read_rows, tone, work, write_rows
 

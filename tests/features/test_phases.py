@@ -14,7 +14,7 @@ from powersig.features.feature_set import column_values
 from powersig.features.phases import PHASES, octave_spectrogram
 from powersig.features.segmentation import find_cadence, find_dips, loudness, similarity
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.jobs import Job
+from powersig.simulation.planning import Job
 from powersig.trace import Block
 from tests.signals import features, tone, work
 

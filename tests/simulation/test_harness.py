@@ -7,7 +7,7 @@ import pytest
 
 import powersig
 from powersig import Evasion, InputError, Kernels, Kind, Phase, StepPlan
-from powersig.corpus.disguises import disguise_design
+from powersig.corpus.simulated import disguise_sampler
 from powersig.simulation.evasions.builtin import EVASIONS, KINDS
 from powersig.simulation.evasions.disguise import parse_disguise
 from powersig.simulation.evasions.harness import Effort, cost_of, turns
@@ -155,7 +155,7 @@ def test_every_evasion_is_of_one_kind():
 
 
 def test_a_corpus_of_disguises_has_controls_and_stays_near_what_it_is_given():
-    tags = [maker()[0][0] for maker in disguise_design(6, 0, [parse_disguise("pad_forward+fused_opt")]).makers]
+    tags = [next(batch()).tags for batch in disguise_sampler(6, 0, [parse_disguise("pad_forward+fused_opt")]).batches]
     assert [(each.label, each.kind) for each in tags[:2]] == [("training", "evasion"), ("inference", "control")]
     assert sum("pad_forward" in each.strategy for each in tags) >= 4
     assert len({each.strategy for each in tags}) > 2

@@ -8,8 +8,7 @@ import pytest
 from scipy.stats import ks_2samp
 
 import powersig
-from powersig.corpus.sweep import sweep_takes
-from powersig.corpus.world import Lot, plan_world
+from powersig.corpus.simulated import plan_world, sweep_takes, world_takes
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.hardware.timing import Operators, Role, SoftwareStack, Timer
 from powersig.simulation.jobs.traced import Program, TracedNetwork
@@ -77,19 +76,19 @@ def test_the_share_of_pauses_does_not_tell_the_label():
 
 @pytest.mark.parametrize("count", [1, 7, 500, 12_000])
 def test_the_plan_holds_as_many_as_were_asked_for(count):
-    assert sum(lot.count for lot in plan_world(count, 0)) == count
+    assert sum(size for *_, size in plan_world(count)) == count
 
 
 def test_every_model_gets_both_labels_equally():
-    lots = plan_world(12_000, 0)
-    assert {lot.family for lot in lots} >= {*FAMILIES, *SHAPE_STYLES, *HPC_CODES}
-    assert all(lot.count % 2 == 0 for lot in lots)
-    assert [tags.label for tags, _ in Lot("llama", 0, 4, 0).takes([PROGRAM])] == ["training", "inference"] * 2
+    batches = plan_world(12_000)
+    assert {family for family, *_ in batches} >= {*FAMILIES, *SHAPE_STYLES, *HPC_CODES}
+    assert all(size % 2 == 0 for *_, size in batches)
+    assert [take.tags.label for take in world_takes("llama", 0, 4, 0, [PROGRAM])] == ["training", "inference"] * 2
 
 
 @pytest.mark.parametrize("family", [*HPC_CODES, "shape-experts"])
 def test_a_family_gives_the_same_recording_again(family):
-    (_, first), (_, again) = (next(Lot(family, 0, 1, 5).takes()) for _ in range(2))
+    first, again = (next(world_takes(family, 0, 1, 5)).trace() for _ in range(2))
     samples = next(iter(first.blocks())).samples
     assert samples.std() > 0
     assert np.array_equal(samples, next(iter(again.blocks())).samples)
@@ -123,7 +122,7 @@ def test_bad_options_are_refused_before_anything_is_written(run, tmp_path, what,
 
 
 def test_the_sweep_covers_its_ranges(tmp_path):
-    jobs = [take.job for take in sweep_takes(400, 0) if take.job.label == "inference"]
+    jobs = [take.work for take in sweep_takes(400, 0) if take.tags.label == "inference"]
     for values, low, high in zip(
         zip(*((job.batch, job.sequence, job.pause_s) for job in jobs), strict=True),
         (1, 140, 0),

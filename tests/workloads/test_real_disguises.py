@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from powersig import InputError, run_workload
-from powersig.corpus.profile_design import architectures
+from powersig.corpus.profile import architectures
 
 pytestmark = pytest.mark.usefixtures("torch")
 TINY = {"hf_model": "tiny", "batch": 8, "sequence": 16, "device": "cpu"}

@@ -15,12 +15,10 @@ from powersig.audit.decision.signature import Match, Matcher
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference import Reference
 from powersig.audit.verdict import Reading, Weights
-from powersig.detection.classification import WindowLabel, label_windows
-from powersig.detection.explanation import explain
+from powersig.detection.classification import WindowLabel, explain, label_windows
 from powersig.detection.model import Model
-from powersig.features.columns import column_values
 from powersig.features.extract import WindowFeatures, Windowing
-from powersig.features.feature_set import FeatureSet
+from powersig.features.feature_set import FeatureSet, column_values
 from powersig.trace import LABELS, Floats, Sensor
 
 IDLE_KIND = "idle-or-detached"

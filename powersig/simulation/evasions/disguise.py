@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from powersig.errors import InputError
-from powersig.plugins import is_reference, load_names, load_reference
+from powersig.interop import is_reference, load_names, load_reference
 from powersig.simulation.catalog import Gpu
 from powersig.simulation.evasions.builtin import EVASIONS
 from powersig.simulation.evasions.interface import Evasion

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from powersig.dsp.coupling import COIL_CORNER_HZ
+from powersig.dsp.front_end import COIL_CORNER_HZ
 from powersig.dsp.resample import Resampler
 from powersig.errors import InputError
 from powersig.simulation.catalog import Gpu, choose

@@ -17,10 +17,9 @@ import numpy as np
 
 from powersig.errors import InputError
 from powersig.formats import Table, read_table, write_table
-from powersig.formats.atomic import first_bytes
-from powersig.formats.faults import excerpt, library_reading, reading
+from powersig.formats.facts import simplify, split_name
+from powersig.formats.files import excerpt, first_bytes, library_reading, reading
 from powersig.formats.text.source import NotTextError, text_chunks
-from powersig.formats.units import simplify, split_name
 from powersig.trace import Floats, Note
 
 # Real kernels of one stream overlap by up to 11 us in 51 public timelines, and none outlasts the next.

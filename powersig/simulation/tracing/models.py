@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from powersig.errors import InputError, PowersigError
-from powersig.formats.faults import import_extra
-from powersig.plugins import is_reference, load_reference
+from powersig.interop import import_extra, is_reference, load_reference
 from powersig.simulation.jobs.traced import Program
 from powersig.simulation.jobs.transformer import LORA_RANK
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from powersig.dsp.coupling import COIL_CORNER_HZ
+from powersig.dsp.front_end import COIL_CORNER_HZ
 from powersig.simulation.catalog import Gpu
 from powersig.simulation.hardware.supply import streamed_filter
 from powersig.simulation.kernels import Kernels, Kind, Phase, Step

@@ -10,13 +10,12 @@ from sklearn.metrics import roc_auc_score
 
 import powersig
 from powersig import InputError
-from powersig.evaluation.timeline_check import Replayed, schedule_statistics, training_auc
+from powersig.evaluation.timelines import Replayed, schedule_statistics, training_auc
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.replay import kind_of, replay_of
-from powersig.simulation.roofline import Roofline
-from powersig.simulation.schedule import Kind
-from powersig.simulation.timeline_files import read_events
-from powersig.simulation.transformer import Transformer
+from powersig.simulation.jobs.transformer import Transformer
+from powersig.simulation.kernels import Kind
+from powersig.simulation.timelines.files import read_events
+from powersig.simulation.timelines.replay import kind_of, replay_of
 from tests.signals import read_rows, write_rows
 
 
@@ -162,7 +161,7 @@ def test_synthetic_prefill_matches_a_real_profile_of_the_same_model(data):
     """Qwen3-8B, 15,360 tokens through SGLang on an MI300X, whose data sheet gives the two figures."""
     catalog = load_catalog()
     gpu = replace(catalog.gpu("h200"), matrix_tflops=1307, bandwidth_tb_s=5.3)
-    ours = Transformer(catalog.model("qwen8b"), Roofline(gpu), 15_360, 15, 512, fused=True).forward()
+    ours = Transformer(catalog.model("qwen8b"), gpu, 15_360, 15, 512, fused=True).forward()
     real = replay_of(read_events(data / "timelines" / "infer-sglang-qwen3-8b-prefill-mi300x.csv.gz"), 0.1).schedule
     assert len(ours.kind) == pytest.approx(len(real.kind), rel=0.25)
     assert 0.5 < ours.duration_s.sum() / real.duration_s.sum() < 2
