@@ -55,13 +55,13 @@ def test_a_change_between_enrolled_levels_is_not_gross():
     assert found == ["inconclusive", "violation"]
 
 
-HOURS = sliced(readings(300, 7200, 1), restless(7200, 2), 20, 1200, 300)
+HOURS = sliced(readings(300, 7200, 1), restless(7200, 2), 20, 1200, 360)
 
 
 def test_brief_signs_add_up_in_verify_and_monitor_alike():
     assert audited(HOURS[:3600]).verdict != "violation" and audited(readings(300, 86_400, 3)).verdict == "consistent"
     found = [each for each in audited(HOURS).findings if each.is_summed]
-    assert all(any(each.start_s < at_s < each.end_s for each in found) for at_s in range(310, 7200, 1200))
+    assert all(any(each.start_s < at_s < each.end_s for each in found) for at_s in range(370, 7200, 1200))
     assert sum(each.end_s - each.start_s for each in found) < 0.15 * 7200  # 0.133
     done, alarms = opened(as_meter(HOURS), reference=steady_reference())
     assert (done.verdict, [each["start_s"] for each in alarms]) == ("violation", [each.start_s for each in found])

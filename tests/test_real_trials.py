@@ -3,7 +3,9 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 
+import powersig
 from benchmarks import meter_runs
 from benchmarks.real_trials import changed_work, serving_trials, site_trials, tallies
 
@@ -34,3 +36,22 @@ def test_one_minute_in_fifteen(data):
         found.update({case: own.count("violation") for case, own in verdicts.items()})
     assert found["one minute in fifteen"] >= 47
     assert (found["training runs"], found["later runs"], found["the same hours without it"]) == (60, 0, 0)
+
+
+def test_few_runs_of_many_jobs_clear_no_training(data):
+    runs = meter_runs.read_runs(data / "meter-runs")
+    jobs, training = ([runs[name] for name in sorted(runs) if name.endswith(end)] for end in ("inference", "training"))
+    for counts in ([1] * 6, [3] * 6, [4, 4, 1, 1, 1, 0], [6, 6, 6, 6, 6, 1]):
+        known = [meter_runs.meter(run) for own, count in zip(jobs, counts, strict=True) for run in own[:count]]
+        reference = powersig.enroll(known, declared="inference").reference
+        assert "consistent" not in meter_runs.verdicts([own[8] for own in training], reference)
+
+
+@pytest.mark.parametrize(("missed", "every"), [(3, 30), (8, 100), (9, 15)])
+def test_missed_polls_are_neither_cleared_nor_accused(data, tmp_path, missed, every):
+    runs = meter_runs.read_runs(data / "meter-runs")["resnet50_tensorflow_inference"]
+    rows = np.column_stack([times_s := np.arange(len(runs[8])), runs[8]])[times_s % every < every - missed]
+    np.savetxt(tmp_path / "log.csv", rows, "%g", ",", header="time_s,power_w", comments="")
+    result = powersig.verify(tmp_path / "log.csv", declared="inference", reference=meter_runs.enrolled(runs))
+    assert result.verdict == "inconclusive"
+    assert result.usage["training"].high * 3600 >= 0.9 * (rows[-1, 0] - len(rows))

@@ -66,6 +66,7 @@ class Parent:
             (new.training_like_accepted, earlier.training_like_accepted),
             earlier.rates_hz + new.rates_hz,
         )
+        tried = (f"{each.name} as known training" for each in new.site_training)
         return replace(
             new,
             evidence=combine_evidence([earlier.evidence, *[new.evidence] * bool(new.sources)]),
@@ -79,7 +80,7 @@ class Parent:
             rates_hz=(min(rates_hz), max(rates_hz)) if earlier.rates_hz else (),
             devices=tuple(dict.fromkeys((*earlier.devices, *new.devices))),
             site_training=(*earlier.site_training, *new.site_training),
-            history=(*earlier.history, Revision(self.sha256, new.sources, self.retired, __version__)),
+            history=(*earlier.history, Revision(self.sha256, (*new.sources, *tried), self.retired, __version__)),
         )
 
 

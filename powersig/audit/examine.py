@@ -12,7 +12,7 @@ from powersig.audit.decision.judge import Judge
 from powersig.audit.lockstep import Peers, Track
 from powersig.audit.replay import ReplayWatch
 from powersig.audit.series import Series
-from powersig.audit.spans import Span
+from powersig.audit.spans import UNOBSERVED, Span
 from powersig.audit.stalls import Stalls
 from powersig.audit.verdict import (
     Change,
@@ -76,6 +76,7 @@ class Examination:
         self._waiting: list[WindowFeatures] = []
         self._readings, self._findings, self._spans = _Worst(), list[Finding](), list[Span]()
         self._start_s: float | None = None
+        self._reached_s = trace.start_s
 
     @property
     def time(self) -> TimeAccount:
@@ -95,6 +96,7 @@ class Examination:
 
     def push(self, block: Block, windows: Iterable[WindowFeatures] | None = None) -> Iterator[Step]:
         """Take a block. Examinations that share an `extractor` pass the `windows` that it gave."""
+        self._reached_s = self.trace.end_of(block)
         if not self.extractor.wants_samples:
             return
         self._replays.push(block)
@@ -134,6 +136,8 @@ class Examination:
         yield None, self._kept(changes)
         if not self._live:
             self.settle()
+        if not self.extractor.wants_samples and self._reached_s > self.trace.start_s:  # it may have been anything
+            self._spans = [Span(self.trace.start_s, self._reached_s, UNOBSERVED, is_judged=False)]
 
     def row(self) -> RowVerdict:
         """The verdict on the time that is settled, which is all of it once it is finished."""

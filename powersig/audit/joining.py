@@ -106,7 +106,7 @@ class _Chain:
     def _read(self, trace: Trace, shift_s: float) -> Iterator[float]:
         """Give the start of each block, and then examine it."""
         end_s, own_segment = self.last.end_s, None
-        for block in trace.blocks() if self._examination.extractor.wants_samples else ():
+        for block in trace.blocks() if self._examination.extractor.wants_samples or trace.sensor == "meter" else ():
             yield block.start_s + shift_s
             if block.segment != own_segment:
                 # Two files of a probe never meet to the sample, and a window must not span the seam.

@@ -3,10 +3,12 @@
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 
-from powersig.audit.decision.rules import STALL_S, STALL_SHARE
+import numpy as np
+
+from powersig.audit.decision.rules import MISSED_POLLS, STALL_S, STALL_SHARE
 from powersig.audit.verdict import Change, Finding, TimeAccount
 from powersig.features.extract import WindowFeatures
-from powersig.trace import Block, Trace
+from powersig.trace import Block, Floats, Trace
 
 
 class Stalls:
@@ -16,6 +18,7 @@ class Stalls:
         self._trace, self._longest_s = trace, window_s if trace.sensor == "meter" else 0.0
         self._segment, self._own_segment, self._first_s, self._end_s = -1, -1, 0.0, 0.0
         self._seams_s, self._shifts_s = list[float](), [0.0]
+        self._last_two_s = np.full(2, np.nan)
         self._lost_s = {"stall": 0.0, "gaps": 0.0}
         self._changes: list[Change] = []
 
@@ -24,13 +27,26 @@ class Stalls:
         if self._segment < 0:
             self._segment, self._first_s = 0, block.start_s
         elif block.segment != self._own_segment:
+            self._last_two_s = np.full(2, np.nan)
             if 0 < block.start_s - self._end_s <= self._longest_s:
                 self._close_up(self._end_s, block.start_s)
             else:
                 self._segment += 1
-        self._own_segment, self._end_s, shift_s = block.segment, self._trace.end_of(block), self._shifts_s[-1]
-        times_s = block.times_s - shift_s if shift_s and block.times_s is not None else block.times_s
-        return Block(block.samples, block.start_s - shift_s, self._segment, times_s)
+        self._own_segment, self._end_s = block.segment, self._trace.end_of(block)
+        if block.times_s is None or not self._longest_s:
+            return Block(block.samples, block.start_s - self._shifts_s[-1], self._segment, block.times_s)
+        times_s = self._without_stalls(block.times_s)
+        return Block(block.samples, float(times_s[0]), self._segment, times_s)
+
+    def _without_stalls(self, times_s: Floats) -> Floats:
+        """A reader ends a segment only after ten polls are missed. Long steps in a row are a slower rate."""
+        pace_s, joined_s = 1 / self._trace.rate_hz, np.concatenate([self._last_two_s, times_s])
+        steps_s, self._last_two_s, closed_s = np.diff(joined_s), joined_s[-2:], times_s - self._shifts_s[-1]
+        is_long = (steps_s > MISSED_POLLS * max(pace_s, 1.0)) & (steps_s <= self._longest_s)
+        for number in np.flatnonzero(is_long[1:] & ~is_long[:-1]).tolist():
+            self._close_up(float(joined_s[number + 1]) + pace_s, float(times_s[number]))
+            closed_s[number:] = times_s[number:] - self._shifts_s[-1]
+        return closed_s
 
     def restored(self, window: WindowFeatures) -> WindowFeatures:
         if not self._seams_s:

@@ -52,7 +52,7 @@ def weaknesses(reference: Reference) -> Iterator[str]:
         )
     if strays := [each for each in workloads if each.strays]:
         yield (
-            f"{sum(each.strays for each in strays)} windows of {_named(strays)} are unlike all other recordings. "
+            f"some windows of {_named(strays)} are unlike all other recordings, {sum(e.strays for e in strays)} in all. "
             "They were left out, so the same behaviour will not be cleared; if it is honest, record more of it"
         )
 

@@ -17,12 +17,11 @@ from powersig.audit.decision.signature import Examples, Pattern, mean_nearest, r
 from powersig.detection.scorers import Integers, squared_distances
 from powersig.trace import Floats
 
-# Runs of one job lie within this many of their own deviations, and an odd run within the second figure.
-_SAME_JOB, _ODD_RUN = 1.5, 3.5
+# In their own deviations: how near the runs of one job lie, an odd run that shares their scale, and any odd run.
+_SAME_JOB, _SAME_SCALE, _ODD_RUN = 1.5, 2.2, 3.5
 _LEAST_DEVIATION, _LEAST_LEVEL_DEVIATION = 0.1, 0.4  # in units; the level may be another GPU's
 # A site that repeats a few jobs runs those again. One that has shown many loads will show others.
-_REPEATED_SHARE, _MOST_JOBS, _FEW_JOBS = 0.75, 16, 4
-_LEAST = 16  # windows, for a scale of their own
+_REPEATED_SHARE, _MOST_JOBS = 0.75, 16
 # In units of the fixed scale, what honest windows differ by at the least: on a job's own scale, and toward training.
 _OWN_FLOOR, _TOWARD_FLOOR = 0.05, 0.2
 _GAIN = 1.5  # units of level, which is 7%
@@ -48,7 +47,8 @@ class Sample:
         runs, starts_s = self.runs[self.examples.recording], self.examples.starts_s
         is_same = runs[chosen, np.newaxis] == runs[among]
         overlaps = np.abs(starts_s[chosen, np.newaxis] - starts_s[among]) < self.window_s
-        return np.asarray(is_same & overlaps if is_same.all() else is_same)
+        hidden = is_same & overlaps if is_same.all() else is_same
+        return np.asarray(hidden & ~hidden.all(axis=1, keepdims=True))
 
 
 def measured_units(rows: Floats, recordings: Integers) -> Floats:
@@ -60,7 +60,7 @@ def measured_units(rows: Floats, recordings: Integers) -> Floats:
 
 
 def fit_patterns(sample: Sample, rules: Rules) -> tuple[tuple[Pattern, ...], int]:
-    """Sort the examples of work into patterns, with its own scale for each of a few jobs. Also count the jobs."""
+    """Sort the examples of work into patterns, with a slow meter's on scales of their own. Also count the jobs."""
     examples, scale = sample.examples, sample.scale
     points = scale.coordinates(examples.rows)
     is_work = ~scale.are_idle(examples.rows) if isinstance(scale, MeterScale) else np.ones(len(points), bool)
@@ -68,24 +68,30 @@ def fit_patterns(sample: Sample, rules: Rules) -> tuple[tuple[Pattern, ...], int
     parts = [points[is_work & (examples.recording == number)] for number in recordings]
     medians, labels = np.array([np.median(each, axis=0) for each in parts]), np.array(sample.labels)[recordings]
     is_alike = labels[:, np.newaxis] == labels
-    groups = _jobs(parts, medians, is_alike, isinstance(scale, MeterScale))
+    groups, own_groups = _jobs(parts, medians, is_alike, isinstance(scale, MeterScale))
     is_repeated = np.array([len(set(sample.runs[recordings[groups == each]])) >= rules.repeats for each in groups])
     jobs = int(groups.max()) + 1
     is_repeated &= jobs <= _MOST_JOBS and is_repeated.mean() >= _REPEATED_SHARE
-    has_scales = is_repeated.any() or (jobs <= _FEW_JOBS and math.isfinite(rules.repeats))
-    if not has_scales:
+    has_scales = math.isfinite(rules.repeats)
+    if has_scales:
+        groups = own_groups
+    else:
         links = is_alike & (squared_distances(medians, medians) < np.mean(rules.fixed) ** 2)
         groups = connected_components(links, directed=False)[1]
     patterns = []
     for group in dict.fromkeys(groups.tolist()):
         members = np.flatnonzero(is_work & np.isin(examples.recording, recordings[groups == group]))
         pattern = Pattern(members, is_repeated=bool(is_repeated[groups == group][0]))
-        patterns.append(_with_own_scale(pattern, points, sample) if has_scales and len(members) >= _LEAST else pattern)
+        patterns.append(_with_own_scale(pattern, points, sample) if has_scales else pattern)
     return tuple(patterns), jobs
 
 
-def _jobs(parts: Sequence[Floats], medians: Floats, is_alike: Mask, has_level: bool) -> Integers:
-    """Number the recordings by job. Each job gathers round the recording that has the most others near it."""
+def _jobs(parts: Sequence[Floats], medians: Floats, is_alike: Mask, has_level: bool) -> tuple[Integers, Integers]:
+    """Number the recordings by job. Each job gathers round the recording that has the most others near it.
+
+    An odd run counts as one of the job that it is near. The second numbers keep one that is very odd apart, lest it
+    widen that job's scale.
+    """
     spreads = [np.median(np.abs(each - median), axis=0) for each, median in zip(parts, medians, strict=True)]
     deviations = np.hypot(_MAD_TO_DEVIATION * np.array(spreads), _LEAST_DEVIATION)
     deviations[:, 0] = np.hypot(deviations[:, 0], _LEAST_LEVEL_DEVIATION * has_level)
@@ -95,13 +101,17 @@ def _jobs(parts: Sequence[Floats], medians: Floats, is_alike: Mask, has_level: b
         for median, own in zip(medians, deviations, strict=True)
     ]
     squares, groups = np.where(is_alike, apart, np.inf), np.full(len(parts), -1)
+    own_groups = groups.copy()
     while (free := groups < 0).any():
         links = (squares < _SAME_JOB**2) & free
         leader = int(np.where(free, links.sum(axis=1), 0).argmax())
         nearest = int(np.where(free, np.inf, squares[leader]).argmin())
         is_odd = links[leader].sum() < _LEAST_RUNS and not free[nearest] and squares[leader, nearest] < _ODD_RUN**2
         groups[links[leader]] = groups[nearest] if is_odd else groups.max() + 1
-    return groups
+        own_groups[links[leader]] = (
+            own_groups[nearest] if is_odd and squares[leader, nearest] < _SAME_SCALE**2 else leader
+        )
+    return groups, own_groups
 
 
 def _held_out(points: Floats, hidden: Mask) -> Floats:

@@ -28,7 +28,7 @@ class SumRule(NamedTuple):
     cap: float
     leak: float
     threshold: float
-    at_end: float = math.inf
+    at_end: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ PROBE = Rules(
     own=Limits(math.inf, math.inf),
     repeats=math.inf,
     toward=Limits(5.5, 8.0),
-    doubt=SumRule(cap=2, leak=0.25, threshold=8, at_end=0),
-    quick=SumRule(cap=1, leak=1 / 3, threshold=2.3, at_end=0),
+    doubt=SumRule(cap=2, leak=0.25, threshold=8),
+    quick=SumRule(cap=1, leak=1 / 3, threshold=2.3),
     slow=SumRule(cap=3, leak=0.002, threshold=10),
     strong=1.0,
     patience=1.0,
@@ -120,7 +120,7 @@ FAST_METER = Rules(
     own=Limits(math.inf, math.inf),
     repeats=math.inf,
     toward=Limits(5.5, 8.0),
-    doubt=SumRule(cap=2, leak=0.33, threshold=10, at_end=0),
+    doubt=SumRule(cap=2, leak=0.33, threshold=10),
     quick=SumRule(cap=2, leak=0.5, threshold=10, at_end=7),
     slow=SumRule(cap=3, leak=0.01, threshold=12),
     strong=1.35,
@@ -137,7 +137,7 @@ SLOW_METER = Rules(
     own=Limits(1.65, 1.7),
     repeats=4,
     toward=Limits(5.5, 8.0),
-    doubt=SumRule(cap=2, leak=0.5, threshold=13, at_end=0),
+    doubt=SumRule(cap=2, leak=0.5, threshold=13),
     quick=SumRule(cap=2.5, leak=1, threshold=11, at_end=7),
     slow=SumRule(cap=3, leak=0.012, threshold=10),
     strong=1.2,
@@ -148,6 +148,8 @@ SLOW_METER = Rules(
 
 CONTRADICTION = 0.5
 """What a matching window adds to the doubt where the classifier calls it training."""
+MISSED_POLLS = 2.5
+"""A longer step between two readings, in polls and in seconds, is a stall."""
 STALL_S, STALL_SHARE = 10.0, 0.02
 """A meter's logger may stall for this long at a time, and in all for as long and this share of its time."""
 

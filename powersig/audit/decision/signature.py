@@ -22,7 +22,6 @@ _BATCH_ROWS = 512
 _JUST_BEYOND = 1.01
 _GROSS = 1.5  # times the highest enrolled power. In the real logs a cold GPU draws 1.35 times its steady power
 _WARM_UP = 1.08  # times a job's settled level
-_UNREPEATED = 1.4  # how much farther another run lies than another minute of the same one
 _LOOSEST, _LOOSEST_WARM = 1.3, 4.0  # how much looser a job's own scale may be where its runs differ most
 
 LOOKALIKE = "known training passes for this work"
@@ -199,7 +198,7 @@ class Matcher:
             differences, nearest = residuals(whitened, theirs, squared_distances(whitened, theirs) + unseen)
             loosest = np.where(is_warm[close], _LOOSEST_WARM, _LOOSEST)
             usual = np.median(pattern.typical[nearest], axis=1).clip(1, loosest)
-            own[close] = np.linalg.norm(differences, axis=1) / usual / (1 if pattern.is_repeated else _UNREPEATED)
+            own[close] = np.linalg.norm(differences, axis=1) / usual
         if pattern.directions is not None and len(close):
             toward[close] = (residuals(points[close], known, squares[close])[0] @ pattern.directions.T).max(axis=1)
         near = np.max([fixed / rules.fixed.near, own / rules.own.near, toward / rules.toward.near], axis=0)
