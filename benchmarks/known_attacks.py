@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import repeat
 
 import powersig
-from powersig.audit.examine import examine_under
+from powersig.audit.node.examine import examine_under
 from powersig.audit.opening import open_criteria
 from powersig.corpus.sources import EARLIER_MODELS
 from powersig.simulation.catalog import load_catalog

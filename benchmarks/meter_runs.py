@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import powersig
-from powersig.audit.reference import Reference
+from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Verification, worst
 from powersig.trace import Floats, Trace
 

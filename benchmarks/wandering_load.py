@@ -18,8 +18,8 @@ import powersig
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.judge import Judge
 from powersig.audit.declaration import parse_declaration
-from powersig.audit.examine import examine_recording
-from powersig.audit.reference import Reference
+from powersig.audit.node.examine import examine_recording
+from powersig.audit.reference.contents import Reference
 from powersig.audit.sensitivity import detectability_of, sensitivity_of
 from powersig.corpus.records import Recording, Tags
 from powersig.features.extract import WindowFeatures

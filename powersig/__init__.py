@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from powersig.audit.reference import Reference as Reference
-    from powersig.audit.reference_file import load_reference as load_reference
-    from powersig.audit.reference_file import save_reference as save_reference
+    from powersig.audit.reference.contents import Reference as Reference
+    from powersig.audit.reference.contents import load_reference as load_reference
+    from powersig.audit.reference.contents import save_reference as save_reference
     from powersig.capture import open_source as open_source
     from powersig.corpus.transformer import FeatureExtractor as FeatureExtractor
     from powersig.detection.model import Model as Model
@@ -89,7 +89,7 @@ _HOMES = {
     "Phase": "simulation.kernels",
     "PowersigError": "errors",
     "ReadOptions": "trace",
-    "Reference": "audit.reference",
+    "Reference": "audit.reference.contents",
     "Stage": "simulation.evasions.interface",
     "StepPlan": "simulation.jobs.steps",
     "Tasks": "simulation.jobs.steps",
@@ -115,7 +115,7 @@ _HOMES = {
     "inspect": "workflows.inspect",
     "keygen": "workflows.keygen",
     "load_model": "detection.model_file",
-    "load_reference": "audit.reference_file",
+    "load_reference": "audit.reference.contents",
     "monitor": "workflows.monitor",
     "open_source": "capture",
     "open_trace": "formats",
@@ -128,7 +128,7 @@ _HOMES = {
     "run_campaign": "workflows.campaign",
     "run_workload": "workflows.workload",
     "save_model": "detection.model_file",
-    "save_reference": "audit.reference_file",
+    "save_reference": "audit.reference.contents",
     "simulate": "workflows.simulate",
     "simulate_corpus": "workflows.simulate_corpus",
     "simulate_disguises": "workflows.simulate_corpus",

@@ -21,8 +21,8 @@ from powersig.redteam.surrogate import posterior
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.evasions.disguise import parse_disguise
 from powersig.simulation.planning import Job
+from tests.audit.test_stored import STORED
 from tests.simulation.test_evasions import OWN
-from tests.test_stored import STORED
 
 CATALOG = load_catalog()
 SITE = Site(Job("prefill", "qwen4b", CATALOG.model("qwen4b")), CATALOG.gpu("h200"), {})

@@ -13,7 +13,7 @@ import pytest
 from matplotlib.image import imread
 
 import powersig
-from powersig.audit.signing import sha256
+from powersig.audit.signing.keys import sha256
 from powersig.audit.verdict import KINDS, Finding, Sensitivity
 from powersig.report import phrases, verification_plots
 from powersig.report.verification_kinds import wording_of

@@ -177,6 +177,6 @@ def test_a_kind_holds_every_strategy_with_an_evasion_of_it(dataset, run, tmp_pat
 
 def test_the_signature_column_is_the_verdict_of_the_judge(dataset, monkeypatch):
     for verdict, expected in (("violation", 1), ("inconclusive", 0)):
-        monkeypatch.setattr("powersig.audit.examine.worst", lambda _, verdict=verdict: verdict)
+        monkeypatch.setattr("powersig.audit.node.examine.worst", lambda _, verdict=verdict: verdict)
         found = enrolled.violations(dataset, SURVEY, 1)
         assert set(found[~np.isnan(found)]) == {expected}

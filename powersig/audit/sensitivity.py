@@ -12,7 +12,7 @@ from statistics import NormalDist
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.rules import SumRule
-from powersig.audit.reference import Outcome
+from powersig.audit.reference.contents import Outcome
 from powersig.audit.verdict import Sensitivity
 from powersig.evaluation.metrics import upper_bound
 from powersig.trace import Evidence, combine_evidence

@@ -25,7 +25,7 @@ _PROBE_PICKS_HZ = 10_000  # enough samples to show how loud a step is
 
 
 @dataclass
-class _Piece:
+class _Segment:
     start_s: float
     first: int
     count: int = 0
@@ -42,7 +42,7 @@ class Series:
         self.step_s = self._frame * self._thinning / trace.rate_hz
         if self._is_meter:
             self.step_s = 0.1 if trace.rate_hz >= 7.5 else max(1.0, 0.25 / trace.rate_hz)
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_Segment] = []
         self._segment: int | None = None
         self._bins: MeterConditioner | None = None
         self._left: Floats = np.empty(0, np.float32)
@@ -54,8 +54,8 @@ class Series:
         assert self._trace is not None
         if block.segment != self._segment:
             self._end_segment()
-            last = self._pieces[-1] if self._pieces else _Piece(0, 0)
-            self._pieces.append(_Piece(block.start_s, last.first + last.count))
+            last = self._pieces[-1] if self._pieces else _Segment(0, 0)
+            self._pieces.append(_Segment(block.start_s, last.first + last.count))
             self._segment, self._seen, self._left = block.segment, 0, self._left[:0]
             self._bins = MeterConditioner(self._trace, FrontEnd("meter", 1 / self.step_s)) if self._is_meter else None
         with np.errstate(all="ignore"):

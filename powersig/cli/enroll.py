@@ -11,7 +11,7 @@ from powersig.errors import InputError
 from powersig.interop import plain
 
 if TYPE_CHECKING:
-    from powersig.audit.reference import Reference
+    from powersig.audit.reference.contents import Reference
 
 
 def enroll(
@@ -93,7 +93,7 @@ def enroll(
 
 def show_reference(path: str, *, as_json: bool, quiet: bool) -> None:
     """Say what a reference's file holds."""
-    from powersig.audit.bindings import hash_of
+    from powersig.audit.signing.bindings import hash_of
 
     reference = powersig.load_reference(path)
     if as_json:

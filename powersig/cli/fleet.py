@@ -11,7 +11,7 @@ from powersig.cli import options as opt
 from powersig.cli.output import finish, print_json, print_table, progress_display, say
 
 if TYPE_CHECKING:
-    from powersig.audit.fleet import Fleet
+    from powersig.audit.node.fleet import Fleet
 
 _NODES_HELP = "Each one node's log, manifest or folder of logs; or a table with the columns node and path."
 

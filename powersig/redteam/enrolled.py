@@ -4,8 +4,8 @@ import numpy as np
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import parse_declaration
-from powersig.audit.enrolment import Enroller
-from powersig.audit.examine import examine_recording
+from powersig.audit.node.examine import examine_recording
+from powersig.audit.reference.enrolment import Enroller
 from powersig.corpus.dataset import Dataset
 from powersig.corpus.records import Recording, Tags
 from powersig.features.extract import WindowFeatures

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from powersig.audit.bindings import hash_of
+from powersig.audit.signing.bindings import hash_of
 from powersig.corpus.dataset import Dataset, build_dataset, columns_with_rescue, load_corpus
 from powersig.corpus.records import Recording
 from powersig.corpus.simulated import Sampler, disguise_sampler, plan_jobs, sweep_takes, takes_of

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from powersig.audit.decision.criteria import Criteria
-from powersig.audit.examine import examine_under
+from powersig.audit.node.examine import examine_under
 from powersig.audit.verdict import Reading, RowVerdict, Verdict
 from powersig.corpus.simulated import Take
 from powersig.errors import InputError

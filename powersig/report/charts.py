@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from powersig.audit.calendar import Clock
+from powersig.audit.node.timeline import Clock
 from powersig.report import phrases
 from powersig.trace import Floats
 

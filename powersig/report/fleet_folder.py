@@ -7,10 +7,9 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from powersig.audit.checking import PAGE
-from powersig.audit.fleet import Fleet, NodeVerdict
-from powersig.audit.fleet_nodes import FleetNode
-from powersig.audit.signing import key_id, load_private_key
+from powersig.audit.node.fleet import Fleet, FleetNode, NodeVerdict
+from powersig.audit.signing.checking import PAGE
+from powersig.audit.signing.keys import key_id, load_private_key
 from powersig.errors import InputError
 from powersig.formats.files import atomic_write
 from powersig.interop import plain

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from powersig.audit.bindings import bind
 from powersig.audit.declaration import Declaration
-from powersig.audit.fleet import Fleet, NodeVerdict, in_brief, not_audited, summarise
-from powersig.audit.fleet_nodes import FleetNode
-from powersig.audit.inputs import audit
+from powersig.audit.node.fleet import Fleet, FleetNode, NodeVerdict, in_brief, not_audited, summarise
+from powersig.audit.node.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
+from powersig.audit.signing.bindings import bind
 from powersig.corpus.sources import open_sources
 from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError

@@ -10,11 +10,11 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from powersig import __version__
-from powersig.audit.bindings import Bindings, hash_inputs
-from powersig.audit.checking import DOCUMENT, ENVELOPE, PAGE, PREDICATE_TYPE
-from powersig.audit.log import now
-from powersig.audit.reference import Reference
-from powersig.audit.signing import key_id, load_private_key, seal
+from powersig.audit.monitor.log import now
+from powersig.audit.reference.contents import Reference
+from powersig.audit.signing.bindings import Bindings, hash_inputs
+from powersig.audit.signing.checking import DOCUMENT, ENVELOPE, PAGE, PREDICATE_TYPE
+from powersig.audit.signing.keys import key_id, load_private_key, seal
 from powersig.audit.verdict import RowVerdict, Verification
 from powersig.corpus.records import open_devices
 from powersig.corpus.sources import InputSource, protect_inputs

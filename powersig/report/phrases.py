@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import groupby
 
-from powersig.audit.node import in_order
+from powersig.audit.node.timeline import in_order
 from powersig.audit.verdict import Verdict
 
 VERDICT_STYLES: dict[Verdict, str] = {"consistent": "good", "violation": "bad", "inconclusive": "unsure"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from powersig.audit.reference import Enrolled, Reference
+from powersig.audit.reference.contents import Enrolled, Reference
 from powersig.audit.verdict import DeviceVerdict, Excerpt, Reading, RowVerdict, Verification
 from powersig.report import phrases
 from powersig.report.charts import Chart, Ticks, dots, line, time_ticks, value_axis

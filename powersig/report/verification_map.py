@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from powersig.audit.calendar import Clock
+from powersig.audit.node.timeline import Clock
 from powersig.audit.spans import UNOBSERVED, Interval
 from powersig.audit.verdict import DeviceVerdict, Verification, severity
 from powersig.report import phrases

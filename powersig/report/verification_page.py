@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from powersig.audit.reference import Reference
+from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Reading, RowVerdict, Verification, severity
 from powersig.report import phrases, verification_summary
 from powersig.report.page import render_page

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from powersig import __version__
-from powersig.audit.bindings import bind
 from powersig.audit.opening import ReferenceChoice, open_criteria
+from powersig.audit.signing.bindings import bind
 from powersig.corpus.sources import Inputs
 from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError

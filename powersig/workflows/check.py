@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from powersig.audit.checking import Check, Checker
 from powersig.audit.declaration import Declared
 from powersig.audit.opening import ReferenceChoice
-from powersig.audit.signing import load_public_key
+from powersig.audit.signing.checking import Check, Checker
+from powersig.audit.signing.keys import load_public_key
 from powersig.corpus.sources import Inputs, each_input
 from powersig.detection.model_file import ModelChoice
 from powersig.features.feature_set import FeatureSet

@@ -4,14 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from powersig.audit.bindings import hash_of
 from powersig.audit.decision.rules import hop_of
 from powersig.audit.declaration import Declared, parse_declaration
-from powersig.audit.enrolment import Enroller, Parent
-from powersig.audit.observation import Observation, observe
 from powersig.audit.opening import ReferenceChoice, features_to_enrol, suitable_model
-from powersig.audit.reference import Reference
-from powersig.audit.reference_file import REFERENCE_FILE, load_reference, save_reference
+from powersig.audit.reference.contents import REFERENCE_FILE, Reference, load_reference, save_reference
+from powersig.audit.reference.enrolment import Enroller, Parent
+from powersig.audit.reference.observation import Observation, observe
+from powersig.audit.signing.bindings import hash_of
 from powersig.corpus.sources import Inputs, open_sources, protect_inputs
 from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError

@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterable
 
 from powersig.audit.declaration import Declared, parse_declaration
-from powersig.audit.fleet import Fleet
-from powersig.audit.fleet_nodes import list_nodes
+from powersig.audit.node.fleet import Fleet, list_nodes
 from powersig.audit.opening import ReferenceChoice
 from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from powersig.audit.signing import write_key_pair
+from powersig.audit.signing.keys import write_key_pair
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from powersig.audit.bindings import bind
 from powersig.audit.declaration import Declared
-from powersig.audit.log import LogWriter
-from powersig.audit.metrics import Metrics
+from powersig.audit.monitor.log import LogWriter
+from powersig.audit.monitor.metrics import Metrics
+from powersig.audit.monitor.watch import Event, Monitoring, Outlets, Patience, Watch
 from powersig.audit.opening import ReferenceChoice, open_criteria
-from powersig.audit.signing import load_private_key
-from powersig.audit.watch import Event, Monitoring, Outlets, Patience, Watch
+from powersig.audit.signing.bindings import bind
+from powersig.audit.signing.keys import load_private_key
 from powersig.capture import is_live, open_devices
 from powersig.corpus.records import as_asked
 from powersig.detection.model_file import ModelChoice

@@ -2,8 +2,8 @@
 
 import os
 
-from powersig.audit.log_report import conclude_log
-from powersig.audit.signing import load_private_key, load_public_key
+from powersig.audit.monitor.log import conclude_log
+from powersig.audit.signing.keys import load_private_key, load_public_key
 from powersig.audit.verdict import Verification
 from powersig.corpus.sources import InputSource
 from powersig.report.folder import ReportWriter

@@ -2,10 +2,10 @@
 
 import os
 
-from powersig.audit.bindings import bind
 from powersig.audit.declaration import Declared
-from powersig.audit.inputs import audit
+from powersig.audit.node.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
+from powersig.audit.signing.bindings import bind
 from powersig.audit.verdict import Verification
 from powersig.corpus.sources import Inputs, open_sources
 from powersig.detection.model_file import ModelChoice

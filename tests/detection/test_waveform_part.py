@@ -167,7 +167,7 @@ def test_another_verdict_by_newer_rules_is_no_forgery(keys, tmp_path, monkeypatc
     powersig.verify(table, declared="inference", report=tmp_path, key=key.private_key)
     monkeypatch.setattr("powersig.audit.judge.Judge.finish", lambda _: [])
     assert powersig.check(tmp_path, public_key=key.public_key, recording=table).status == "invalid"
-    monkeypatch.setattr("powersig.audit.checking.__version__", "9.0.0")
+    monkeypatch.setattr("powersig.audit.signing.checking.__version__", "9.0.0")
     found = powersig.check(tmp_path, public_key=key.public_key, recording=table)
     assert (found.status, found.verdict) == ("valid", "violation")
     assert "9.0.0" in found.problem

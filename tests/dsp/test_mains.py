@@ -12,8 +12,8 @@ from powersig.dsp.front_end import high_pass
 from powersig.dsp.mains import find_hum
 from powersig.features.extract import extract, stream_features
 from powersig.features.survey import SUB20K, SURVEY
+from tests.audit.test_stored import STORED
 from tests.signals import tone, work
-from tests.test_stored import STORED
 
 RATE_HZ = 38_000
 

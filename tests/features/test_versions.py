@@ -16,8 +16,8 @@ from powersig.detection.model import inputs_of
 from powersig.features.extract import extract, stream_features
 from powersig.features.registry import get_feature_set, in_version
 from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
+from tests.audit.test_stored import STORED
 from tests.signals import read_rows, work, write_rows
-from tests.test_stored import STORED
 
 MODEL, REFERENCE, TABLE = (STORED / name for name in ("model.json", "reference.json", "table.csv"))
 

@@ -1,0 +1,161 @@
+"""The judge's running totals: Page's cumulative sum (CUSUM), by which windows add up to an alarm, and that of time."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from powersig.audit.decision.rules import SumRule
+from powersig.audit.verdict import Reading
+
+AGREES, DISAGREES, GAPS = "agrees", "disagrees", "gaps"
+# Windows are cut on a grid of samples, so neighbours can miss each other by a few of them.
+_SLACK = 1e-3
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some windows in order of time, summed up in constant memory.
+
+    `labels` and `causes` count the classifier's labels and the readings' details. `examples` has, of each label, the
+    window that is most like training.
+    """
+
+    first: Reading
+    last: Reading
+    worst: Reading
+    count: int
+    labels: Counter[str | None]
+    causes: Counter[str]
+    examples: Mapping[str | None, Reading]
+    picks: tuple[Reading, Reading]
+
+    @classmethod
+    def of(cls, reading: Reading) -> "Stretch":
+        counts = Counter([reading.label]), Counter([reading.detail])
+        return cls(reading, reading, reading, 1, *counts, {reading.label: reading}, (reading, reading))
+
+    @property
+    def typical(self) -> Reading:
+        """A window from near the middle. Those at either end hold some of the work around it."""
+        return self.picks[0]
+
+    def after(self, earlier: "Stretch | None") -> "Stretch":
+        """This with an earlier one before it."""
+        if earlier is None:
+            return self
+        count, examples = earlier.count + self.count, dict(earlier.examples)
+        for label, reading in self.examples.items():
+            examples[label] = max(examples.get(label, reading), reading, key=lambda each: each.training or 0)
+        has_doubled = count.bit_length() > earlier.count.bit_length()
+        picks = (earlier.picks[1], self.last) if has_doubled else earlier.picks
+        worst = max(earlier.worst, self.worst, key=lambda each: each.score)
+        counts = earlier.labels + self.labels, earlier.causes + self.causes
+        return Stretch(earlier.first, self.last, worst, count, *counts, examples, picks)
+
+
+class Alarm:
+    """The `level` rises by each window's weight, and leaks where that is 0. A shallow copy keeps its state.
+
+    Once the level reaches the threshold, `raised` holds the windows that filled it. More join only if they fill it
+    again, so an odd honest window soon after does not stretch a finding. The alarm ends when the level is back at 0.
+    """
+
+    def __init__(self, rule: SumRule, least_windows: int) -> None:
+        self._rule, self._least_windows = rule, least_windows
+        self.level = self._total = 0.0
+        self.raised: Stretch | None = None
+        self._pending: Stretch | None = None
+        self._all: Stretch | None = None
+        self._was_raised = False
+
+    @property
+    def since_s(self) -> float:
+        """The start of the first window that still counts."""
+        held = self.raised or self._pending
+        return held.first.start_s if held else math.inf
+
+    def push(self, reading: Reading, weight: float) -> Stretch | None:
+        """Take a window, and give the alarm's stretch if that has just ended. An infinite weight raises it at once."""
+        rule = self._rule
+        if not weight:
+            self.level = max(self.level - rule.leak, 0.0)
+            return self.end() if self.level < 1e-9 else None
+        weight, own = rule.threshold if math.isinf(weight) else min(weight, rule.cap), Stretch.of(reading)
+        self._pending, self.level, self._total = own.after(self._pending), self.level + weight, self._total + weight
+        self._all = None if self._was_raised else own.after(self._all)
+        if self.level >= rule.threshold:
+            self.raised, self._pending = self._pending.after(self.raised), None
+            self.level, self._was_raised = rule.threshold, True
+        return None
+
+    def end(self) -> Stretch | None:
+        """Start afresh, and give the stretch that was raised, if any."""
+        ended, self.raised, self._pending, self.level = self.raised, None, None, 0.0
+        return ended
+
+    def finish(self, judged: int) -> Stretch | None:
+        """A recording too short to fill the sum raises it if most of its `judged` windows added to it."""
+        whole = None if self._was_raised else self._all
+        is_most = whole and 2 * whole.count > judged >= self._least_windows and self._total >= self._rule.at_end
+        return self.end() or (whole if is_most else None)
+
+
+@dataclass
+class Coverage:
+    """Time that is all of one `kind`: agrees, disagrees, or why it was not judged. `before` is the kind before it."""
+
+    kind: str
+    detail: str
+    start_s: float
+    end_s: float
+    before: str | None
+
+
+class Ledger:
+    """Accounts for every moment of a recording, by the best of the overlapping windows that cover it.
+
+    Windows come in the order of their starts, so the time before the latest start is settled.
+    Each method gives a pair whenever the kind changes: the stretch that ended and the one that began. One is None at
+    either end of the recording.
+    """
+
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._reach: dict[str, Reading] = {}
+        self._open: Coverage | None = None
+        self._settled_s: float | None = None
+
+    def push(self, reading: Reading) -> Iterable[tuple[Coverage | None, Coverage | None]]:
+        stretch, now_s, until_s = self._open, self._settled_s, reading.start_s
+        changes: Iterable[tuple[Coverage | None, Coverage | None]] = ()
+        if stretch and stretch.kind == AGREES and now_s is not None and now_s < until_s <= self._reach[AGREES].end_s:
+            self.seconds[AGREES] += until_s - now_s  # as for nearly all of a day's windows
+            stretch.end_s = self._settled_s = until_s
+        else:
+            changes = list(self._settle(until_s, _SLACK * (reading.end_s - until_s)))
+        self._reach[reading.kind if reading.state == "unjudged" else reading.state] = reading
+        return changes
+
+    def finish(self) -> Iterator[tuple[Coverage | None, Coverage | None]]:
+        if self._reach:
+            yield from self._settle(max(each.end_s for each in self._reach.values()), 0)
+        if self._open:
+            yield self._open, None
+
+    def _settle(self, until_s: float, slack_s: float) -> Iterator[tuple[Coverage | None, Coverage | None]]:
+        now_s = until_s if self._settled_s is None else self._settled_s
+        while now_s < until_s:
+            covering = [kind for kind, reading in self._reach.items() if reading.end_s > now_s]
+            kind = min(covering, key=lambda each: (each != AGREES, each != DISAGREES), default=GAPS)
+            reading = self._reach[kind] if covering else None
+            stop_s = reading.end_s if reading and reading.end_s < until_s - slack_s else until_s
+            if self._open is None or (self._open.kind != kind and stop_s - now_s > slack_s):
+                detail = reading.detail if reading else "there are no samples for this time"
+                ended = self._open
+                self._open = Coverage(kind, detail, now_s, stop_s, ended.kind if ended else None)
+                yield ended, self._open
+            self._open.end_s = stop_s
+            self.seconds[self._open.kind] += stop_s - now_s
+            now_s = stop_s
+        self._settled_s = now_s

@@ -1,0 +1,359 @@
+"""Take one device through features, readings, the judge, the replay check and the account of its time."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from powersig.audit.decision.criteria import Criteria
+from powersig.audit.decision.judge import Judge
+from powersig.audit.decision.rules import MISSED_POLLS, STALL_S, STALL_SHARE
+from powersig.audit.node.accounting import Accountant
+from powersig.audit.node.lockstep import Peers, Track
+from powersig.audit.node.replay import ReplayWatch
+from powersig.audit.node.timeline import Clock
+from powersig.audit.series import Series
+from powersig.audit.spans import UNOBSERVED, Span
+from powersig.audit.verdict import (
+    Change,
+    Course,
+    Excerpt,
+    Finding,
+    Reading,
+    RowVerdict,
+    TimeAccount,
+    Verdict,
+    worst,
+)
+from powersig.corpus.dataset import join_rows
+from powersig.corpus.records import Recording, as_meter
+from powersig.features.extract import Extractor, WindowFeatures
+from powersig.formats.files import listing
+from powersig.trace import LABELS, Block, Floats, Note, NoteKind, Trace
+
+_BATCH = 256
+_DEFERRED_BATCH = 8  # such windows still hold their samples
+_MAX_READINGS = 2000
+_MAX_EXCERPTS = 20
+_OVERVIEW_POINTS = 600
+_STATES = {"agrees": 0, "unjudged": 1, "disagrees": 2}
+_WEIGHTS: dict[NoteKind, Verdict] = {
+    "cut-short": "inconclusive",
+    "lost-samples": "inconclusive",
+    "left-out": "consistent",
+    "trimmed": "consistent",
+    "clock-stepped": "consistent",
+}
+
+Step = tuple[Reading | None, list[Change]]
+
+
+class Examination:
+    """One pass over one device, in constant memory. `verify`, `monitor` and `attack` all push their samples into it.
+
+    Each step is a window's reading with the findings that open or close at it. A `live` one answers after each block,
+    and keeps no readings. Otherwise windows wait until there are many, which is faster. `level` is where an earlier
+    run left the slow sum. A meter with `peers` joins them. Their blocks have to come abreast, so its windows wait for
+    its next block or a `flush`, by when the others have got as far.
+    """
+
+    def __init__(
+        self, trace: Trace, criteria: Criteria, *, live: bool = False, level: float = 0.0, peers: Peers | None = None
+    ) -> None:
+        self.trace = trace = as_meter(trace) if criteria.sensor == "meter" else trace
+        self._criteria, self._live = criteria, live
+        self.extractor, self._series = Extractor(trace, criteria.windowing), Series(trace)
+        self.judge, self._accountant = (
+            Judge(criteria, trace.source, level, trace.unit),
+            Accountant(criteria, self._series),
+        )
+        self._attention, self._stalls = criteria.attention(), Stalls(trace, criteria.feature_set.window_s)
+        self._track = Track(trace.device, self._series, Clock.origin_of(trace))
+        self._peers = peers if criteria.sensor == "meter" and trace.device else None
+        if self._peers:
+            self._peers.tracks.append(self._track)
+        self._replays = ReplayWatch(trace, criteria.reference.fingerprints if criteria.reference else ())
+        self._waiting: list[WindowFeatures] = []
+        self._readings, self._findings, self._spans = _Worst(), list[Finding](), list[Span]()
+        self._start_s: float | None = None
+        self._reached_s = trace.start_s
+
+    @property
+    def time(self) -> TimeAccount:
+        return self._stalls.deducted(self.judge.time)
+
+    @property
+    def start_s(self) -> float:
+        """Where the first window began."""
+        return self.trace.start_s if self._start_s is None else self._start_s
+
+    def push(self, block: Block, windows: Iterable[WindowFeatures] | None = None) -> Iterator[Step]:
+        """Take a block. Examinations that share an `extractor` pass the `windows` that it gave."""
+        self._reached_s = self.trace.end_of(block)
+        if not self.extractor.wants_samples:
+            return
+        self._replays.push(block)
+        self._series.push(block)
+        if self._peers and (self._live or len(self._waiting) >= _BATCH):
+            yield from self.flush()
+        for window in self.windows_of(block) if windows is None else windows:
+            self._waiting.append(window)
+            if not self._peers and len(self._waiting) >= (_DEFERRED_BATCH if window.deferred else _BATCH):
+                yield from self.flush()
+        if self._live and not self._peers:
+            yield from self.flush()
+
+    def windows_of(self, block: Block | None) -> Iterator[WindowFeatures]:
+        """The windows that a block completes, or with None those that are left."""
+        found = self.extractor.push(self._stalls.bridged(block)) if block else self.extractor.finish()
+        return map(self._stalls.restored, found)
+
+    def note(self, *notes: Note) -> None:
+        """Take notes that were not known when the trace was opened."""
+        self.trace = replace(self.trace, notes=(*self.trace.notes, *notes))
+
+    def settle(self, until_s: float = math.inf) -> list[Span]:
+        """Book the time up to a moment, and give the spans that are new."""
+        self._spans += (spans := self._accountant.settle(until_s))
+        return spans
+
+    def finish(self, windows: Iterable[WindowFeatures] | None = None, *, is_judged: bool = False) -> Iterator[Step]:
+        """Judge what is left, and close whatever is still open. Of a trace that `is_judged`, only notes are left."""
+        self._waiting += self.windows_of(None) if windows is None else windows
+        self._series.finish()
+        yield from self.flush()
+        changes = [] if is_judged else [*self.judge.finish(), *self._replays.finish(), *self._stalls.take()]
+        reached_s = self.start_s + self.time.read_s
+        for note in dict.fromkeys(self.trace.notes_within(reached_s + self._criteria.hop_s)):
+            changes.append(Change(finding_of(note, self.trace.source, reached_s), is_closed=True))
+        yield None, self._kept(changes)
+        if not self._live:
+            self.settle()
+        if not self.extractor.wants_samples and self._reached_s > self.trace.start_s:  # it may have been anything
+            self._spans = [Span(self.trace.start_s, self._reached_s, UNOBSERVED, is_judged=False)]
+
+    def row(self) -> RowVerdict:
+        """The verdict on the time that is settled, which is all of it once it is finished."""
+        trace, series, time = self.trace, self._series, self.time
+        row = _row(trace.source, self._findings, time, self._readings.kept, self.start_s, self._criteria)
+        course = Course(tuple(self._spans), trace.source, trace.offset_s, trace.unit)
+        if time.read_s:
+            step_s = max(time.read_s / _OVERVIEW_POINTS, series.step_s)
+            means = series.means(row.start_s, math.ceil(time.read_s / step_s), step_s)
+            overview = Excerpt(row.start_s, step_s, tuple(means.tolist()))
+            course = replace(course, series=series, overview=overview, excerpts=self._excerpts(row.findings))
+        said = self.extractor.warnings
+        return replace(
+            row, evidence=trace.evidence, started=trace.started, warnings=said, device=trace.device, course=course
+        )
+
+    def _excerpts(self, findings: Iterable[Finding]) -> dict[float, Excerpt]:
+        """The middle of each of the longest mismatches, by the finding's start."""
+        spans = [(each.start_s, each.end_s) for each in findings if each.is_about_work and each.end_s is not None]
+        found, half_s = {}, self._criteria.feature_set.window_s
+        for start_s, end_s in sorted(spans, key=lambda span: (span[0] or 0) - span[1])[:_MAX_EXCERPTS]:
+            middle_s = ((start_s or 0) + end_s) / 2
+            first_s = max(middle_s - half_s, start_s or 0)
+            found[start_s or 0] = Excerpt(first_s, *self._series.excerpt(first_s, min(middle_s + half_s, end_s)))
+        return found
+
+    def flush(self) -> Iterator[Step]:
+        """Judge the windows that wait."""
+        windows, self._waiting = self._waiting, []
+        lockstep = self._peers.lockstep(self._track, windows) if self._peers and windows else None
+        for reading in self._criteria.read(windows, self._attention, lockstep) if windows else ():
+            if self._start_s is None:
+                self._start_s = reading.start_s
+            self._accountant.push(reading)
+            if not self._live:
+                self._readings.add(reading)
+            changes = self.judge.push(reading) + self._replays.take() + self._stalls.take()
+            yield reading, changes and self._kept(changes)
+
+    def _kept(self, changes: list[Change]) -> list[Change]:
+        named = [Change(replace(each.finding, device=self.trace.device), each.is_closed) for each in changes]
+        self._findings += [change.finding for change in named if change.is_closed]
+        return named
+
+
+def finding_of(note: Note, source: str, reached_s: float) -> Finding:
+    """What a note means for the verdict on a trace that was read up to a time."""
+    start_s = reached_s if note.kind == "cut-short" else note.start_s
+    finding = Finding(note.kind, _WEIGHTS[note.kind], note.detail, source, start_s)
+    return left_out(finding, note.devices) if note.devices else finding
+
+
+def left_out(finding: Finding, devices: Sequence[str]) -> Finding:
+    detail = f"the source also holds {listing(devices, 64)}, which this verdict says nothing of"
+    return replace(finding, detail=detail, left_out=tuple(devices))
+
+
+def examine_trace(trace: Trace, criteria: Criteria) -> RowVerdict:
+    """The verdict on a whole trace."""
+    return examine_under(trace, {"": criteria})[""]
+
+
+def examine_under(trace: Trace, criteria: Mapping[str, Criteria]) -> dict[str, RowVerdict]:
+    """The verdicts on a trace under several criteria, from one pass. Those with the same features share them."""
+    examinations = {name: Examination(trace, each) for name, each in criteria.items()}
+    groups: list[tuple[Criteria, list[Examination]]] = []
+    for name, own in sorted(criteria.items(), key=lambda item: -len(item[1].features)):
+        fits = (group for first, group in groups if first.feature_set == own.feature_set and _covers(first, own))
+        if (group := next(fits, None)) is None:
+            groups.append((own, group := []))
+        group.append(examinations[name])
+    for block in trace.blocks() if any(each.extractor.wants_samples for each in examinations.values()) else ():
+        for _, group in groups:
+            windows = list(group[0].windows_of(block))
+            drain(step for each in group for step in each.push(block, windows))
+    for _, group in groups:
+        windows = list(group[0].windows_of(None))
+        drain(step for each in group for step in each.finish(windows))
+    return {name: each.row() for name, each in examinations.items()}
+
+
+def _covers(one: Criteria, other: Criteria) -> bool:
+    return set(other.features) <= set(one.features)
+
+
+def drain(steps: Iterable[Step]) -> None:
+    """Take steps that nobody is waiting to hear of."""
+    for _ in steps:
+        pass
+
+
+def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
+    """The verdict on features that were computed before, such as the rows of a table. It cannot see a replay."""
+    judge, accountant, kept, changes = Judge(criteria, recording.source), Accountant(criteria, None), _Worst(), []
+    windows = sorted(recording.windows, key=lambda window: window.start_s)
+    for reading in criteria.read(windows, criteria.attention()):
+        accountant.push(reading)
+        kept.add(reading)
+        changes += judge.push(reading)
+    findings = [change.finding for change in (*changes, *judge.finish()) if change.is_closed]
+    findings += [finding_of(note, recording.source, windows[-1].end_s) for note in recording.notes]
+    row = _row(recording.source, findings, judge.time, kept.kept, windows[0].start_s, criteria)
+    course = Course(tuple(accountant.settle()), recording.source)
+    tags, said = recording.tags.columns(), recording.warnings
+    return replace(row, tags=tags, evidence=recording.evidence, warnings=said, course=course)
+
+
+def table_findings(rows: list[Recording], criteria: Criteria) -> Iterator[Finding]:
+    """A table holds only the windows that had features, so say what it leaves out of its recordings."""
+    if criteria.sensor == "probe":  # a meter's rows are joined, and the judge finds their gaps
+        for recording in join_rows(rows):
+            for one, following in pairwise(sorted(recording.windows, key=lambda window: window.start_s)):
+                if following.start_s - one.end_s > criteria.hop_s / 100:
+                    detail = "the table has no window for this time"
+                    yield Finding("gaps", "inconclusive", detail, recording.source, one.end_s, following.start_s)
+    detail = "only the table's windows were examined; a recording may go on before the first and after the last"
+    yield Finding("trimmed", "consistent", detail)
+
+
+class _Worst:
+    """Keeps the worst of each group of readings. The groups double whenever there are too many."""
+
+    def __init__(self) -> None:
+        self.kept: list[Reading] = []
+        self._size, self._count = 1, 0
+
+    def add(self, reading: Reading) -> None:
+        if self._count % self._size == 0 and len(self.kept) == _MAX_READINGS:
+            self.kept, self._size = list(map(_worse, self.kept[::2], self.kept[1::2])), 2 * self._size
+        if self._count % self._size == 0:
+            self.kept.append(reading)
+        else:
+            self.kept[-1] = _worse(self.kept[-1], reading)
+        self._count += 1
+
+
+def _worse(one: Reading, other: Reading) -> Reading:
+    return other if (_STATES[other.state], other.score) > (_STATES[one.state], one.score) else one
+
+
+def _row(
+    source: str, findings: list[Finding], time: TimeAccount, readings: list[Reading], start_s: float, criteria: Criteria
+) -> RowVerdict:
+    findings = sorted(findings, key=lambda finding: finding.start_s or 0)
+    verdict = worst(each.verdict for each in findings)
+    clues = {}
+    for label in LABELS:
+        alike = (each for each in readings if each.label == label and each.features)
+        if ordered := sorted(alike, key=lambda each: each.training or 0):
+            clues[label] = criteria.clues(ordered[len(ordered) // 2])
+    bare = tuple(each.bare() for each in readings)
+    return RowVerdict(source, verdict, tuple(findings), time, bare, start_s=start_s, clues=clues)
+
+
+class Stalls:
+    """Closes up every gap that is no longer than a window, and opens it again in the times of the windows."""
+
+    def __init__(self, trace: Trace, window_s: float) -> None:
+        self._trace, self._longest_s = trace, window_s if trace.sensor == "meter" else 0.0
+        self._segment, self._own_segment, self._first_s, self._end_s = -1, -1, 0.0, 0.0
+        self._seams_s, self._shifts_s = list[float](), [0.0]
+        self._last_two_s = np.full(2, np.nan)
+        self._lost_s = {"stall": 0.0, "gaps": 0.0}
+        self._changes: list[Change] = []
+
+    def bridged(self, block: Block) -> Block:
+        """The block as it lies without the stalls before it."""
+        if self._segment < 0:
+            self._segment, self._first_s = 0, block.start_s
+        elif block.segment != self._own_segment:
+            self._last_two_s = np.full(2, np.nan)
+            if 0 < block.start_s - self._end_s <= self._longest_s:
+                self._close_up(self._end_s, block.start_s)
+            else:
+                self._segment += 1
+        self._own_segment, self._end_s = block.segment, self._trace.end_of(block)
+        if block.times_s is None or not self._longest_s:
+            return Block(block.samples, block.start_s - self._shifts_s[-1], self._segment, block.times_s)
+        times_s = self._without_stalls(block.times_s)
+        return Block(block.samples, float(times_s[0]), self._segment, times_s)
+
+    def _without_stalls(self, times_s: Floats) -> Floats:
+        """A reader ends a segment only after ten polls are missed. Long steps in a row are a slower rate."""
+        pace_s, joined_s = 1 / self._trace.rate_hz, np.concatenate([self._last_two_s, times_s])
+        steps_s, self._last_two_s, closed_s = np.diff(joined_s), joined_s[-2:], times_s - self._shifts_s[-1]
+        is_long = (steps_s > MISSED_POLLS * max(pace_s, 1.0)) & (steps_s <= self._longest_s)
+        for number in np.flatnonzero(is_long[1:] & ~is_long[:-1]).tolist():
+            self._close_up(float(joined_s[number + 1]) + pace_s, float(times_s[number]))
+            closed_s[number:] = times_s[number:] - self._shifts_s[-1]
+        return closed_s
+
+    def restored(self, window: WindowFeatures) -> WindowFeatures:
+        if not self._seams_s:
+            return window
+        start_s = window.start_s + self._shifts_s[bisect_right(self._seams_s, window.start_s)]
+        return replace(
+            window, start_s=start_s, end_s=window.end_s + self._shifts_s[bisect_left(self._seams_s, window.end_s)]
+        )
+
+    def take(self) -> list[Change]:
+        """The findings since the last call."""
+        changes, self._changes = self._changes, []
+        return changes
+
+    def deducted(self, time: TimeAccount) -> TimeAccount:
+        """An account of the windows' time, less the stalls within them."""
+        used_s, dropped_s = time.used_s, dict(time.dropped_s)
+        for kind, lost_s in self._lost_s.items():
+            if lost_s := min(lost_s, used_s):
+                used_s, dropped_s[kind] = used_s - lost_s, dropped_s.get(kind, 0.0) + lost_s
+        return TimeAccount(time.read_s, used_s, dropped_s)
+
+    def _close_up(self, start_s: float, end_s: float) -> None:
+        length_s, source = end_s - start_s, self._trace.source
+        self._seams_s.append(start_s - self._shifts_s[-1])
+        self._shifts_s.append(self._shifts_s[-1] + length_s)
+        if length_s <= STALL_S and self._shifts_s[-1] <= STALL_S + STALL_SHARE * (end_s - self._first_s):
+            detail = f"the logger stalled for {length_s:.1f} s, which were not cleared and may have been anything"
+            finding = Finding("stall", "consistent", detail, source, start_s, end_s)
+        else:
+            finding = Finding("gaps", "inconclusive", "there are no samples for this time", source, start_s, end_s)
+        self._lost_s[finding.kind] += length_s
+        self._changes.append(Change(finding, is_closed=True))

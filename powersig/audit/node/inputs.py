@@ -1,0 +1,322 @@
+"""Examine every device of every input of one audit, with each one's dated files joined as one recording."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from powersig.audit.decision.criteria import Criteria
+from powersig.audit.node.conclusion import conclude
+from powersig.audit.node.examine import Examination, drain, examine_recording, examine_trace, left_out, table_findings
+from powersig.audit.node.lockstep import Peers
+from powersig.audit.node.timeline import Clock
+from powersig.audit.terms import terms_of
+from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, Verification, worst
+from powersig.corpus.dataset import join_rows
+from powersig.corpus.extraction import suitable_jobs
+from powersig.corpus.records import Entry, Recording, open_devices
+from powersig.corpus.sources import InputSource
+from powersig.corpus.tables import table_recordings
+from powersig.detection.model import part_for_sources
+from powersig.errors import InputError
+from powersig.formats import Table
+from powersig.formats.timebase import gap_s
+from powersig.parallel import Progress, run_all
+from powersig.trace import Block, Note, Trace, combine_evidence
+
+Outcome = RowVerdict | InputError
+# A clock that is set back between two files makes them overlap by some seconds. The end of daylight saving within
+# one file, whose stamps name no zone, makes it overlap the next by an hour.
+_STEP_BACK_S, _DAYLIGHT_SAVING_S = 30.0, 3600.0
+
+
+@dataclass(frozen=True)
+class _Dated:
+    """An entry that has to wait for the other files of its node. One that has no date begins with them."""
+
+    start_s: float | None
+    devices: frozenset[str]
+
+
+def for_sources(criteria: Criteria, sources: Sequence[InputSource]) -> Criteria:
+    """Leave out the model's waveform part if a table lacks its features."""
+    if criteria.model and part_for_sources(criteria.model, sources).detector is criteria.model.detector:
+        return replace(criteria, model=replace(criteria.model, waveform=None))
+    return criteria
+
+
+def audit(
+    sources: Sequence[InputSource], criteria: Criteria, jobs: int | None = None, progress: Progress | None = None
+) -> Verification:
+    """What cannot be read is inconclusive and is listed in `errors`. If nothing can, the first error is raised."""
+    criteria = for_sources(criteria, sources)
+    outcomes, findings = _examine_entries(sources, criteria, jobs, progress), list[Finding]()
+    for source in sources:
+        outcomes += source.errors
+        if source.table is not None:
+            listed, about_table = _examine_table(source.table, criteria)
+            outcomes, findings = outcomes + listed, findings + about_table
+    errors = tuple(each for each in outcomes if isinstance(each, InputError))
+    if len(errors) == len(outcomes):
+        raise errors[0] if errors else InputError("inputs", "is empty", "Name a recording")
+    rows = [_unread(each) if isinstance(each, InputError) else each for each in outcomes]
+    result = conclude(_without_false_notes(_with_copies_known(rows)), findings, terms_of(criteria))
+    said = (warning for source in sources for warning in source.warnings)
+    return replace(result, warnings=(*said, *result.warnings), errors=errors)
+
+
+def _examine_entries(
+    sources: Sequence[InputSource], criteria: Criteria, jobs: int | None, progress: Progress | None
+) -> list[Outcome]:
+    """Inputs are one node's, and so are the rows of a manifest that name a device. Its other rows stand alone."""
+    listed = [
+        (entry, bool(entry.device) or entry.source == source.name) for source in sources for entry in source.entries
+    ]
+    entries, folder = [entry for entry, _ in listed], Path.cwd()
+    may_join = sum(is_of_node for _, is_of_node in listed) > 1
+    scopes = ["" if is_of_node else str(number) for number, (_, is_of_node) in enumerate(listed)]
+    calls = [
+        (entry, folder, criteria, scope, may_join and not scope) for entry, scope in zip(entries, scopes, strict=True)
+    ]
+    jobs = suitable_jobs(entries, jobs)
+    first = run_all(_examine_entry, calls, task="Verifying", jobs=jobs, progress=progress)
+    groups: list[tuple[frozenset[str], list[int]]] = []
+    for number, found in enumerate(first):
+        if isinstance(found, _Dated):
+            # A meter's GPUs are held against each other. A probe's can each have a process.
+            own_devices = found.devices if criteria.sensor == "probe" else frozenset([str(found.start_s is None)])
+            met = [group for group in groups if group[0] & own_devices]
+            joined = own_devices.union(*(names for names, _ in met)), [*(n for _, own in met for n in own), number]
+            groups = [*(group for group in groups if group not in met), joined]
+    starts_s = {n: found.start_s or 0 for n, found in enumerate(first) if isinstance(found, _Dated)}
+    chains = [
+        ([entries[n] for n in sorted(own, key=lambda n: (starts_s[n], n))], folder, criteria) for _, own in groups
+    ]
+    later = run_all(_examine_chain, chains, task="Verifying in order of time", jobs=jobs, progress=progress)
+    alone = (
+        _numbered(o, n, k) for n, found in enumerate(first) if isinstance(found, list) for k, o in enumerate(found)
+    )
+    return [*(outcome for found in later for outcome in found), *alone]
+
+
+def _numbered(outcome: Outcome, entry: int, trace: int) -> Outcome:
+    if isinstance(outcome, InputError):
+        return outcome
+    return replace(outcome, course=replace(outcome.course, entry=(entry, trace)))
+
+
+def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, waits: bool) -> list[Outcome] | _Dated:
+    try:
+        traces = open_devices(entry, folder)
+        clocks = [clock for trace in traces if (clock := Clock.of(trace.started))]
+        if waits and len(clocks) == len(traces):
+            start_s = min(each.origin_s for each in clocks) + traces[0].start_s
+            return _Dated(start_s, frozenset(trace.device for trace in traces))
+        if criteria.sensor == "probe":
+            return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
+        if waits and entry.device and len(traces) == 1:
+            return _Dated(None, frozenset())
+        return [_as_listed(row, entry, folder, scope) for row in examine_joined(traces, criteria)]
+    except InputError as error:
+        return [error]
+
+
+def _examine_chain(entries: list[Entry], folder: Path, criteria: Criteria) -> list[Outcome]:
+    by_source = {entry.source: entry for entry in reversed(entries)}
+    try:
+        rows = examine_joined((trace for entry in entries for trace in open_devices(entry, folder)), criteria)
+    except InputError as error:
+        return [error]
+    return [_as_listed(row, by_source[row.source], folder, "") for row in rows]
+
+
+def _as_listed(row: RowVerdict, entry: Entry, folder: Path, scope: str) -> RowVerdict:
+    series = row.course.series
+    digest = series.digest if series else ""
+    content = os.path.realpath(folder / entry.recording) if isinstance(entry.recording, str) else digest
+    # A long manifest would hold a file open for each series, and only named devices are compared.
+    course = replace(row.course, content=content, digest=digest, scope=scope, series=series if row.device else None)
+    return replace(row, tags=entry.tags.columns(), evidence=entry.evidence or row.evidence, course=course)
+
+
+def _with_copies_known(rows: list[RowVerdict]) -> list[RowVerdict]:
+    """An undated file and its copy are one recording."""
+    first: dict[tuple[str, str, float], str] = {}
+    for number, row in enumerate(rows):
+        if row.course.digest:
+            content = first.setdefault((row.device, row.course.digest, row.start_s), row.course.content)
+            rows[number] = replace(row, course=replace(row.course, content=content))
+    return rows
+
+
+def _without_false_notes(rows: list[RowVerdict]) -> list[RowVerdict]:
+    """A device that one input leaves out may be in another, as when a manifest lists each channel of a log."""
+    found = {row.device for row in rows}
+
+    def standing(row: RowVerdict) -> Iterator[Finding]:
+        for each in row.findings:
+            if rest := [name for name in each.left_out if name not in found]:
+                found.update(rest)  # named once
+                yield left_out(each, rest)
+            elif not each.left_out:
+                yield each
+
+    return [replace(row, findings=tuple(standing(row))) for row in rows]
+
+
+def _examine_table(table: Table, criteria: Criteria) -> tuple[list[Outcome], list[Finding]]:
+    rows = table_recordings(table, criteria.feature_set, criteria.features)
+    read = [row for row in rows if isinstance(row, Recording)]
+    if criteria.sensor == "meter":  # one window of a meter decides nothing
+        rows = [*join_rows(read), *(row for row in rows if isinstance(row, InputError))]
+    verdicts = [row if isinstance(row, InputError) else examine_recording(row, criteria) for row in rows]
+    return verdicts, list(table_findings(read, criteria))
+
+
+def _unread(error: InputError) -> RowVerdict:
+    finding = Finding("unreadable", "inconclusive", error.cause, error.source)
+    return RowVerdict(error.source, "inconclusive", (finding,), TimeAccount(0.0, 0.0, {}), error=str(error))
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A file of a chain: where its time zero lies in the chain's time, and where its samples end there."""
+
+    trace: Trace
+    shift_s: float
+    end_s: float
+
+
+class _Chain:
+    """The files of one device that follow each other, in one examination. An overlap is read once.
+
+    `next_s` is the time of the block that the next `step` examines, and is infinite once all have been.
+    """
+
+    def __init__(self, trace: Trace, criteria: Criteria, peers: Peers) -> None:
+        self.first, self._examination = replace(trace, read=lambda _: ()), Examination(trace, criteria, peers=peers)
+        self._origin_s, self._segment, self._stepped_s = Clock.origin_of(trace), -1, 0.0
+        self.last = _Part(trace, 0.0, -math.inf)
+        self._sources, self._warnings, self._evidences = [trace.source], list[str](), [trace.evidence]
+        self._steps = self._read(trace, 0.0)
+        self.step()
+
+    def step(self) -> None:
+        self.next_s = self._origin_s + next(self._steps, math.inf)
+
+    def overlap_s(self, trace: Trace) -> float:
+        return self.last.end_s - (self._shift_s(trace) + trace.start_s)
+
+    def is_like(self, trace: Trace) -> bool:
+        first, tolerance = self.first, 0.2 if trace.sensor == "meter" else 1e-6
+        is_same = (trace.device, trace.sensor, trace.unit) == (first.device, first.sensor, first.unit)
+        return (
+            is_same and bool(Clock.of(trace.started)) and math.isclose(trace.rate_hz, first.rate_hz, rel_tol=tolerance)
+        )
+
+    def take(self, trace: Trace) -> bool:
+        """Go on with a later file, unless it gives other readings for a time that the chain has."""
+        overlap_s, shift_s, rest = self.overlap_s(trace), self._shift_s(trace), trace
+        if overlap_s > 0.5 / trace.rate_hz:
+            if self._repeats(trace, shift_s):
+                rest = replace(trace, start_s=self.last.end_s - shift_s - 0.5 / trace.rate_hz)
+            elif self._has_stepped_back(overlap_s):
+                detail = f"{trace.source} begins {overlap_s:,.0f} s before the file before it ends, and is put after it"
+                self._examination.note(Note("clock-stepped", detail, self.last.end_s))
+                self._stepped_s, shift_s = self._stepped_s + overlap_s, shift_s + overlap_s
+            else:
+                return False
+        notes = (replace(n, start_s=None if n.start_s is None else n.start_s + shift_s) for n in trace.notes)
+        self._examination.note(*notes)
+        self._sources.append(trace.source)
+        self._evidences.append(trace.evidence)
+        self._warnings += [f"{Path(trace.source).name}: {w}" for w in trace.warnings if w not in self.first.warnings]
+        self._steps = self._read(rest, shift_s)
+        self.step()
+        return True
+
+    def finish(self) -> RowVerdict:
+        drain(self._examination.finish())
+        row = self._examination.row()
+        said, evidence = (*row.warnings, *self._warnings), combine_evidence(self._evidences)
+        return replace(
+            row, warnings=said, evidence=evidence, sources=tuple(self._sources) if Clock.of(self.first.started) else ()
+        )
+
+    def _shift_s(self, trace: Trace) -> float:
+        return Clock.origin_of(trace) - self._origin_s + self._stepped_s
+
+    def _has_stepped_back(self, overlap_s: float) -> bool:
+        last = self.last
+        has_stepped = any(note.kind == "clock-stepped" for note in last.trace.notes)
+        most_s = min(_STEP_BACK_S + _DAYLIGHT_SAVING_S * has_stepped, (last.end_s - last.shift_s) / 4)
+        return last.trace.sensor == "meter" and overlap_s <= most_s
+
+    def _repeats(self, trace: Trace, shift_s: float) -> bool:
+        """Whether a file holds the chain's own readings, as far as both go."""
+        last, half_s = self.last, 0.5 / trace.rate_hz
+        theirs, reached_s = _moments(replace(trace, end_s=min(last.end_s - shift_s - half_s, trace.end_s)))
+        start_s = max(shift_s + trace.start_s - last.shift_s - half_s, 0)
+        ours, _ = _moments(replace(last.trace, start_s=start_s, end_s=reached_s + shift_s - last.shift_s - half_s))
+        return bool(np.allclose(ours, theirs, rtol=1e-6, atol=0))
+
+    def _read(self, trace: Trace, shift_s: float) -> Iterator[float]:
+        """Give the start of each block, and then examine it."""
+        end_s, own_segment = self.last.end_s, None
+        for block in trace.blocks() if self._examination.extractor.wants_samples or trace.sensor == "meter" else ():
+            yield block.start_s + shift_s
+            if block.segment != own_segment:
+                # Two files of a probe never meet to the sample, and a window must not span the seam.
+                is_seamless = own_segment is None and trace.sensor == "meter"
+                self._segment += not (is_seamless and block.start_s + shift_s - end_s < gap_s(1 / trace.rate_hz))
+                own_segment = block.segment
+            times_s = block.times_s
+            if times_s is None and trace.sensor == "meter" and trace.rate_hz != self.first.rate_hz:
+                times_s = block.start_s + np.arange(len(block.samples)) / trace.rate_hz
+            later_s = None if times_s is None else times_s + shift_s
+            drain(self._examination.push(Block(block.samples, block.start_s + shift_s, self._segment, later_s)))
+            end_s = trace.end_of(block) + shift_s
+        if end_s > self.last.end_s:
+            self.last = _Part(replace(trace, start_s=0.0), shift_s, end_s)
+
+
+def examine_joined(traces: Iterable[Trace], criteria: Criteria) -> list[RowVerdict]:
+    """The verdicts on a node's traces, which come in order of time. Only each device's latest is held open."""
+    chains, rivals, peers = list[_Chain](), dict[int, int](), Peers()
+    for trace in traces:
+        alike = [chain for chain in chains if chain.is_like(trace)]
+        while any(chain.next_s < math.inf for chain in alike):
+            min(chains, key=lambda chain: chain.next_s).step()
+        alike.sort(key=lambda chain: -len(os.path.commonprefix([chain.first.source, trace.source])))  # noqa: RUF071
+        if not any(chain.take(trace) for chain in alike):
+            if alike:
+                rivals[len(chains)] = chains.index(alike[0])
+            chains.append(_Chain(trace, criteria, peers))
+    while (chain := min(chains, key=lambda chain: chain.next_s)).next_s < math.inf:
+        chain.step()
+    return list(_told_apart([chain.finish() for chain in chains], rivals))
+
+
+def _told_apart(rows: list[RowVerdict], rivals: dict[int, int]) -> Iterator[RowVerdict]:
+    """Files that name no device and differ at the same time are of different ones. Those that name one conflict."""
+    for number, row in enumerate(rows):
+        findings = row.findings
+        if not row.device and (number in rivals or number in rivals.values()):
+            row = replace(row, device=row.source)
+            findings = tuple(replace(each, device=row.device) for each in findings)
+        elif number in rivals:
+            detail = f"this file and {rows[rivals[number]].source} give different readings for the same time"
+            findings += (Finding("conflicting-logs", "inconclusive", detail, row.source, device=row.device),)
+        yield replace(row, findings=findings, verdict=worst(each.verdict for each in findings))
+
+
+def _moments(trace: Trace) -> tuple[list[float], float]:
+    """The count, the sum and the sum of squares of the valid samples, and the time at which they end."""
+    sums, end_s = np.zeros(3), trace.start_s
+    for block in trace.blocks():
+        values = block.samples[np.isfinite(block.samples)].astype(np.float64)
+        sums, end_s = sums + np.array([len(values), np.abs(values).sum(), values @ values]), trace.end_of(block)
+    return sums.tolist(), end_s

@@ -1,0 +1,235 @@
+"""Is a report or a log what the holder of a key signed, and does it follow from the recording?"""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from powersig import __version__
+from powersig.audit.declaration import Declaration, Declared, parse_declaration
+from powersig.audit.monitor.history import History, Run, matching
+from powersig.audit.monitor.log import conclude_log, read_history
+from powersig.audit.node.inputs import audit
+from powersig.audit.opening import ReferenceChoice, open_criteria
+from powersig.audit.signing.bindings import hash_declaration, hash_inputs, hash_of
+from powersig.audit.signing.keys import BrokenEvidenceError, sha256, unseal
+from powersig.audit.verdict import Verdict, Verification
+from powersig.corpus.records import Entry, open_devices
+from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL, Input, InputSource, open_sources
+from powersig.detection.model_file import ModelChoice
+from powersig.errors import InputError
+from powersig.features.feature_set import FeatureSet
+from powersig.formats.files import first_bytes, listing, reading
+from powersig.interop import plain
+from powersig.trace import ReadOptions, Trace
+
+PREDICATE_TYPE = "urn:powersig:verification:v1"
+PAGE, DOCUMENT, ENVELOPE = "report.html", "report.json", "report.dsse.json"
+_FETCH_IT = "Copy it from where the evidence was made. Nothing suggests that anything was changed"
+
+
+@dataclass(frozen=True)
+class Check:
+    """`status` is about the evidence. `verdict` is what the evidence says, and is None if it is invalid.
+
+    `passed` lists what was confirmed, `problem` the first thing that was not, and `unchecked` what was not given.
+    A report of another release is valid even if its recording gets other findings today, which `problem` then says.
+    """
+
+    status: Literal["valid", "cut-short", "invalid"]
+    kind: Literal["report", "log"]
+    verdict: Verdict | None
+    passed: tuple[str, ...]
+    problem: str | None
+    unchecked: tuple[str, ...]
+
+
+@dataclass
+class Checker:
+    """What the person who checks was given, and what has `passed` so far."""
+
+    key: Ed25519PublicKey
+    recordings: Sequence[Input]
+    model: ModelChoice
+    reference: ReferenceChoice
+    declared: Declared | None
+    feature_set: str | FeatureSet | None
+    passed: list[str] = field(default_factory=list)
+
+    def check(self, path: Path) -> Check:
+        path = path.parent if path.name in (PAGE, DOCUMENT, ENVELOPE) else path
+        for each in self.recordings:
+            if isinstance(each, str | os.PathLike) and not Path(each).exists():
+                raise InputError(each, "is missing: it does not exist", "Check the name and the folder")
+        try:
+            return self._report(path) if path.is_dir() else self._log(path)
+        except BrokenEvidenceError as error:
+            return Check("invalid", "report" if path.is_dir() else "log", None, tuple(self.passed), str(error), ())
+
+    def _report(self, folder: Path) -> Check:
+        def content(name: str) -> bytes:
+            if not (folder / name).is_file():
+                raise BrokenEvidenceError(f"{name} is missing" + ", so the report is not signed" * (name == ENVELOPE))
+            with reading(folder / name):
+                return (folder / name).read_bytes()
+
+        if not any((folder / name).exists() for name in (PAGE, DOCUMENT, ENVELOPE)):
+            raise InputError(folder, "holds no report", "Name the folder that `powersig verify --report` wrote")
+        statement = unseal(content(ENVELOPE), self.key)
+        if statement.get("predicateType") != PREDICATE_TYPE:
+            raise InputError(folder, f"is signed as {statement.get('predicateType')!r}", "Upgrade powersig")
+        self.passed.append("the signature is this key's")
+        signed = {each["name"]: each["digest"]["sha256"] for each in statement["subject"]}
+        files = {name: content(name) for name in (PAGE, DOCUMENT)}
+        for name, data in files.items():
+            self._same(name, sha256(data), signed.get(name))
+        document = json.loads(files[DOCUMENT])
+        self._bindings(document["inputs"])
+        changed = self._recompute(document) if self.recordings else None
+        given = {"recording": self.recordings, "model": self.model or self.recordings, "reference": self.reference}
+        unchecked = tuple(name for name, value in given.items() if not value and document["inputs"].get(name))
+        return Check("valid", "report", document["verdict"], tuple(self.passed), changed, unchecked)
+
+    def _same(self, what: str, found: object, signed: object) -> None:
+        if found != signed:
+            raise BrokenEvidenceError(f"{what} is not the one that was signed")
+        if (line := f"{what} is the one that was signed") not in self.passed:
+            self.passed.append(line)
+
+    def _bindings(self, bound: dict[str, Any]) -> None:
+        for name, stored in (("model", self.model), ("reference", self.reference)):
+            if stored is not None:
+                self._same(f"the {name}", hash_of(stored), bound[name])
+        if self.declared is not None:
+            self._same("the declaration", hash_declaration(parse_declaration(self.declared)), bound["declaration"])
+
+    def _recompute(self, document: dict[str, Any]) -> str | None:
+        again = self._again_from_log(document) if document.get("from_log") else self._again(document)
+        if _outline(plain(again)) == _outline(document):
+            self.passed.append("the recording gives the same verdict and findings again")
+            return None
+        if document["powersig_version"] == __version__:
+            raise BrokenEvidenceError(f"computed again, the findings differ; the verdict is now {again.verdict}")
+        # Rules get mended, so another release's findings can differ with no one at fault.
+        return (
+            f"powersig {document['powersig_version']} made this report. By the rules of {__version__} the recording's "
+            f"findings differ, and its verdict is {again.verdict}"
+        )
+
+    def _again_from_log(self, document: dict[str, Any]) -> Verification:
+        (log,), first = document["inputs"]["recording"], self.recordings[0]
+        if not isinstance(first, str | os.PathLike) or len(self.recordings) > 1 or first_bytes(first, 1) != b"{":
+            raise InputError("--recording", f"has to be the log {log['name']}", "Check the samples against that log")
+        self._same(f"the log {log['name']}", hash_of(first), log["sha256"])
+        return conclude_log(first, None)[0]
+
+    def _again(self, document: dict[str, Any]) -> Verification:
+        bound, options = document["inputs"], ReadOptions(**document["options"])
+        sources = open_sources(self.recordings, options)
+        signed = [each["sha256"] for each in bound["recording"]]
+        # Several inputs may be given in any order.
+        firsts = [next((each["sha256"] for each in hash_inputs([source])), "") for source in sources[1:] and sources]
+        places = [signed.index(first) if first in signed else 0 for first in firsts] or [0]
+        given = [each for _, each in sorted(zip(places, self.recordings, strict=True), key=lambda pair: pair[0])]
+        self._same_files(hash_inputs([_relocated(each) for each in open_sources(given, options)]), bound["recording"])
+        if bound["reference"] and self.reference is None:
+            raise InputError(
+                "--reference", "is needed to compute this verdict again", "Name the reference that was used"
+            )
+        shipped = (each for each in (SHIPPED_MODEL, *EARLIER_MODELS) if hash_of(each) == bound["model"])
+        model = self.model or next(shipped, None)
+        if bound["model"] and model is None:
+            mend = f"Name its own model, or the one that came with powersig {document['powersig_version']}"
+            raise InputError("--model", "is needed, as the report was not made with the model shipped here", mend)
+        declared = Declaration(**document["declaration"])
+        criteria = open_criteria(declared, model=model, reference=self.reference, feature_set=self.feature_set)
+        sources = open_sources(given, options, feature_set=criteria.feature_set)
+        return audit([_relocated(each) for each in sources], criteria)
+
+    def _same_files(self, found: list[dict[str, str]], signed: list[dict[str, str]]) -> None:
+        ours, theirs = ([each["sha256"] for each in files] for files in (found, signed))
+        if len(ours) < len(theirs) and not Counter(ours) - Counter(theirs):
+            lost, names = Counter(theirs) - Counter(ours), {each["name"] for each in found}
+            absent = [each["name"] for each in signed if each["sha256"] in lost]
+            absent = [name for name in absent if name not in names] or absent
+            raise InputError(listing(absent, 5), "is missing from the recording that was signed", _FETCH_IT)
+        self._same("the recording", ours, theirs)
+
+    def _log(self, path: Path) -> Check:
+        history, state = read_history(path, self.key)
+        runs = history.runs
+        for run in runs:
+            self._bindings(run.started["inputs"])
+        self.passed.append(
+            f"all {state.records} records are chained and signed by this key; the last hash is {state.head}"
+        )
+        if len(runs) > 1:
+            cut_runs = sum(run.ended is None for run in runs[:-1])
+            self.passed.append(
+                f"the monitor ran {len(runs)} times, and resumed after {cut_runs} runs that were cut short"
+            )
+        lacking = self._samples(history) if self.recordings else []
+        given = {"model": self.model, "reference": self.reference}
+        unchecked = (
+            *lacking,
+            *(name for name, value in given.items() if not value and runs[-1].started["inputs"][name]),
+        )
+        is_cut = runs[-1].ended is None or state.torn
+        cut = f"the log is cut short: no closing record follows that of {state.last['time']}" if is_cut else None
+        return Check("cut-short" if cut else "valid", "log", history.verdict, tuple(self.passed), cut, unchecked)
+
+    def _samples(self, history: History) -> list[str]:
+        """Hold each recording against the running hashes, and name the sources for which none was given."""
+        by_content = defaultdict[str, list[Run]](list)
+        for run in (run for run in history.runs if run.marks):
+            by_content[run.marks[0].content].append(run)
+        if not by_content:
+            raise InputError(
+                "--recording", "cannot be held against a log with no hash of samples", "Run `powersig verify`"
+            )
+        unmatched = dict(by_content)
+        for each in self.recordings:
+            name = each.source if isinstance(each, Trace) else os.fspath(each)
+            own = {content: runs for content, runs in by_content.items() if _is_watched_by(name, each, runs)}
+            if not own:
+                raise BrokenEvidenceError(f"{name} does not hold the samples that were watched")
+            reached_s = max(mark.end_s for runs in own.values() for mark in runs[-1].marks)
+            self.passed.append(f"{name} holds the samples that were watched, up to {reached_s:,.0f} s")
+            unmatched = {content: runs for content, runs in unmatched.items() if content not in own}
+        return [f"recording {runs[0].started['source']} of {runs[0].started['time']}" for runs in unmatched.values()]
+
+
+def _is_watched_by(name: str, recording: Input, runs: Sequence[Run]) -> bool:
+    marks = [mark for run in runs for mark in run.marks]
+    entry = Entry(name, recording if isinstance(recording, Trace) else name, runs[0].options or ReadOptions())
+    is_file = runs[0].started["head"] is not None  # a live source has its own clock
+    return len(matching(marks, open_devices(entry, Path.cwd()), dated=is_file)) == len(marks)
+
+
+def _relocated(source: InputSource) -> InputSource:
+    """A manifest that was signed cannot be edited, so where it names a full path, look for the file beside it."""
+    if any(isinstance(entry.recording, Trace) for entry in source.entries):
+        return source
+    folder = Path(source.name) if Path(source.name).is_dir() else Path(source.name).parent
+
+    def moved(entry: Entry) -> Entry:
+        path = Path(entry.source)
+        if not path.is_absolute() or path.is_relative_to(folder):
+            return entry
+        tails = (folder.joinpath(*path.parts[first:]) for first in range(1, len(path.parts)))
+        return replace(
+            entry, recording=str(next((each for each in tails if each.exists() and not path.exists()), path))
+        )
+
+    return replace(source, entries=tuple(map(moved, source.entries)))
+
+
+def _outline(result: dict[str, Any]) -> tuple[Any, ...]:
+    """What has to come out the same on another machine or release. Notes and the last digits of a distance need not."""
+    kinds = {(each["kind"], each["verdict"]) for each in result["findings"] if each["verdict"] != "consistent"}
+    return result["verdict"], [row["verdict"] for row in result["rows"]], kinds
