@@ -132,7 +132,7 @@ class Judge:
         for name, alarm in self._alarms.items():
             yield from self._close(name, alarm.push(reading, weights[name]))
         quick, doubt = self._alarms[_QUICK], self._alarms[_DOUBT]
-        if quick.raised and (doubted := doubt.end()):  # the accusation speaks for its own time
+        if quick.raised and (doubted := doubt.give_way()):
             is_earlier = doubted.first.end_s <= quick.raised.first.start_s or _DOUBT in self._announced
             yield from self._close(_DOUBT, doubted if is_earlier else None, until_s=quick.raised.first.end_s)
         if self._episode:

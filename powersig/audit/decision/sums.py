@@ -94,6 +94,11 @@ class Alarm:
         ended, self.raised, self._pending, self.level = self.raised, None, None, 0.0
         return ended
 
+    def give_way(self) -> Stretch | None:
+        """End, as a graver alarm speaks for this time. Its windows then no longer count at the recording's end."""
+        self._was_raised = True
+        return self.end()
+
     def finish(self, judged: int) -> Stretch | None:
         """A recording too short to fill the sum raises it if most of its `judged` windows added to it."""
         whole = None if self._was_raised else self._all

@@ -125,7 +125,7 @@ def test_work_that_known_training_passes_for_clears_nothing(run, tmp_path):
 def test_the_sites_own_training_sharpens_a_reference():
     def smoother(seed):
         watts = readings(300, 901, seed)
-        return 300 + 0.7 * ((watts[1:] + watts[:-1]) - 600)
+        return 300 + 0.95 * (watts[1:] + 0.3 * watts[:-1] - 390)
 
     plain = one_run()
     sharp = enroll(extend=plain, training=[as_meter(smoother(1), "training")]).reference

@@ -121,6 +121,6 @@ def test_allowed_new_work_asks_for_review_and_training_is_still_a_violation(tmp_
 def test_a_file_whose_new_parts_do_not_fit_is_refused(first):
     body = {key: value for key, value in json.loads(first.read_text()).items() if not key.startswith(("format", "sha"))}
     body["workloads"][0]["origins"].pop()
-    first.write_bytes(powersig.audit.reference_file.REFERENCE_FILE.encode(body))
+    first.write_bytes(powersig.audit.reference.contents.REFERENCE_FILE.encode(body))
     with pytest.raises(InputError, match="do not fit"):
         load_reference(first)
