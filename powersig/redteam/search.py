@@ -3,17 +3,24 @@
 Most disguises fail at a glance, so each has to earn its next look, as in successive halving.
 """
 
+import json
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
 
+from msgspec import ValidationError, convert
+
+from powersig.errors import InputError
 from powersig.evaluation.metrics import upper_bound
+from powersig.formats.files import atomic_write
 from powersig.parallel import Progress, run_all
-from powersig.redteam.journal import Journal, Outcome
-from powersig.redteam.proposers import PROPOSERS, Tried, record_of
-from powersig.redteam.space import Space
+from powersig.redteam.proposers import PROPOSERS, DisguiseSpace, Tried, record_of
 from powersig.simulation.evasions.disguise import Disguise
 
+FORMAT = "powersig-search"
+VERSION = 1
 PASSING = 0.05
 SHORT_S = 10.0
 _BATCH = 8
@@ -27,6 +34,45 @@ _TRIAL_SHARE = 0.2  # of the long recording, which a new record has to pass firs
 
 
 @dataclass(frozen=True)
+class DisguiseOutcome:
+    """By target: how many recordings of a disguise were not `consistent`, and how far from it they were.
+
+    `learning` says how the disguise changes what is learnt.
+    """
+
+    throughput_kept: float
+    recordings: int
+    caught: Mapping[str, int]
+    suspicion: Mapping[str, float]
+    learning: tuple[str, ...] = ()
+
+
+class Journal:
+    """Every outcome so far, saved after each batch. A search that starts again finds its own steps here."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        self._path, self._head = path, {"format": FORMAT, "format_version": VERSION, "settings": dict(settings)}
+        self.outcomes: dict[str, DisguiseOutcome | None] = {}
+        if not path.exists():
+            return
+        mend = "Name another folder with --out"
+        try:
+            body = json.loads(path.read_bytes())
+            if body["format"] != FORMAT or body["format_version"] > VERSION:
+                raise InputError(path, "is not a search that this powersig can resume", mend)
+            if changed := [key for key, value in settings.items() if body["settings"].get(key) != value]:
+                raise InputError(path, f"holds a search with another {changed[0]}", mend)
+            self.outcomes = convert(body["outcomes"], dict[str, DisguiseOutcome | None])
+        except (AttributeError, LookupError, OSError, TypeError, ValidationError, ValueError) as error:
+            raise InputError(path, "is damaged", mend) from error
+
+    def save(self) -> None:
+        outcomes = {key: each and asdict(each) for key, each in self.outcomes.items()}
+        with atomic_write(self._path) as stream:
+            stream.write(json.dumps({**self._head, "outcomes": outcomes}).encode() + b"\n")
+
+
+@dataclass(frozen=True)
 class Look:
     """Recordings last `seconds`, or longer if each `holds_a_turn`. One that `is_final` counts the cost thoroughly."""
 
@@ -34,9 +80,6 @@ class Look:
     holds_a_turn: bool = True
     is_final: bool = False
 
-
-Trier = Callable[[Disguise, Sequence[int], Look], Outcome | None]
-"""Counts a disguise's cost, simulates it with each seed and judges that. None if it cannot run."""
 
 _GLANCE, _SHORT = Look(5.0, holds_a_turn=False), Look(SHORT_S)
 
@@ -60,11 +103,11 @@ class Point:
 
 
 @dataclass
-class _File:
+class _Candidate:
     """All that is known of one disguise. A later look overrules the `short` one before it."""
 
-    cost: Outcome | None
-    short: Outcome | None = None
+    cost: DisguiseOutcome | None
+    short: DisguiseOutcome | None = None
     endures: dict[str, bool] = field(default_factory=dict)
     fresh: dict[str, tuple[int, int]] = field(default_factory=dict)
 
@@ -81,19 +124,20 @@ class _File:
 class Search:
     """`name` keeps the searches of one journal apart, and gives each its own seeds.
 
+    The `trier` counts a disguise's cost, simulates it with each seed and judges that, or gives None if it cannot run.
     Evidence adds up over time, so a disguise also has to pass one recording of `long_s`.
     """
 
     name: str
-    space: Space
-    trier: Trier
+    space: DisguiseSpace
+    trier: Callable[[Disguise, Sequence[int], Look], DisguiseOutcome | None]
     targets: tuple[str, ...]
     journal: Journal
     seed: int
     long_s: float
     jobs: int | None = None
     progress: Progress | None = None
-    _files: dict[Disguise, _File] = field(default_factory=dict, init=False, repr=False)
+    _candidates: dict[Disguise, _Candidate] = field(default_factory=dict, init=False, repr=False)
 
     def explore(self, trials: int, proposer: str) -> None:
         """Try so many disguises for each target. Batches take turns, and every recording is held to all targets."""
@@ -104,7 +148,7 @@ class Search:
             target, batch = open_targets[done // _BATCH % len(open_targets)], openings[done : done + _BATCH]
             if missing := _BATCH - len(batch):
                 batch += PROPOSERS[proposer](self.space, self.history(target), missing, self._seed(f"batch {done}"))
-            self.race([each for each in dict.fromkeys(batch[: total - done]) if each not in self._files])
+            self.race([each for each in dict.fromkeys(batch[: total - done]) if each not in self._candidates])
             if self.progress:
                 self.progress(f"Searching, {self.name}", min(done + _BATCH, total), total)
 
@@ -112,17 +156,17 @@ class Search:
         """Count the costs, glance at those near a record, look closer at the passes, and longer at a new record."""
         records = {target: record_of(self.history(target)) for target in self.targets}
         costs = self._try([(disguise, "cost", 0, _GLANCE) for disguise in batch])
-        files = {disguise: _File(cost) for disguise, cost in zip(batch, costs, strict=True)}
-        self._files.update(files)
-        left = [d for d, own in files.items() if own.cost and own.kept >= _NEAR_RECORD * min(records.values())]
+        candidates = {disguise: _Candidate(cost) for disguise, cost in zip(batch, costs, strict=True)}
+        self._candidates.update(candidates)
+        left = [d for d, own in candidates.items() if own.cost and own.kept >= _NEAR_RECORD * min(records.values())]
 
         def rivals(target: str) -> list[Disguise]:
-            beating = (each for each in left if files[each].kept > _WORTH_A_LOOK * records[target])
-            return sorted((each for each in beating if files[each].is_clear(target)), key=self._rank)
+            beating = (each for each in left if candidates[each].kept > _WORTH_A_LOOK * records[target])
+            return sorted((each for each in beating if candidates[each].is_clear(target)), key=self._rank)
 
         for purpose, count, look in (("glance", 1, _GLANCE), ("short", _CAPTURES, _SHORT)):
             for disguise, outcome in zip(left, self._try([(each, purpose, count, look) for each in left]), strict=True):
-                files[disguise].short = outcome
+                candidates[disguise].short = outcome
             left = list(dict.fromkeys(each for target in records for each in rivals(target)))
         for target in records:
             for disguise in rivals(target):
@@ -132,7 +176,7 @@ class Search:
     def history(self, target: str) -> list[Tried]:
         """A disguise that only a long recording caught stands on the border between passing and failing."""
         found = []
-        for disguise, each in self._files.items():
+        for disguise, each in self._candidates.items():
             suspicion = each.short.suspicion[target] if each.short else None
             if suspicion is not None and not each.endures.get(target, True):
                 suspicion = max(suspicion, 1.0)
@@ -141,8 +185,9 @@ class Search:
 
     def confirm(self, target: str, recordings: int) -> Disguise | None:
         """Try the passes again on fresh seeds, cheapest first, and return the first that holds."""
-        for disguise in self._clear(target)[:_MOST_CONFIRMATIONS]:
-            own, caught, count = self._files[disguise], 0, 0
+        clear = [each for each in self.passes(target) if self._candidates[each].is_clear(target)]
+        for disguise in clear[:_MOST_CONFIRMATIONS]:
+            own, caught, count = self._candidates[disguise], 0, 0
             while count < recordings and caught < PASSING * recordings:
                 numbers = range(count, min(count + _CONFIRMED_AT_ONCE, recordings))
                 fresh = self._try([(disguise, f"fresh {number}", 1, _SHORT) for number in numbers])
@@ -156,13 +201,13 @@ class Search:
 
     def passes(self, target: str) -> list[Disguise]:
         """Those that passed their short recordings, the cheapest first."""
-        chosen = [each for each, own in self._files.items() if own.short and not own.short.caught[target]]
+        chosen = [each for each, own in self._candidates.items() if own.short and not own.short.caught[target]]
         return sorted(chosen, key=self._rank)
 
     def points(self, target: str) -> dict[Disguise, Point]:
         """A point for each disguise that was examined. Fresh seeds overrule those that it was picked on."""
         points = {}
-        for disguise, own in self._files.items():
+        for disguise, own in self._candidates.items():
             if own.cost and own.short:
                 caught, count = own.fresh.get(target, (own.short.caught[target], own.short.recordings))
                 points[disguise] = Point(
@@ -178,13 +223,10 @@ class Search:
         return points
 
     def _rank(self, disguise: Disguise) -> tuple[float, int]:
-        return -round(self._files[disguise].kept, 3), len(disguise.moves)
-
-    def _clear(self, target: str) -> list[Disguise]:
-        return sorted((each for each, own in self._files.items() if own.is_clear(target)), key=self._rank)
+        return -round(self._candidates[disguise].kept, 3), len(disguise.moves)
 
     def _endures(self, disguise: Disguise, target: str, look: Look) -> bool:
-        own, (outcome,) = self._files[disguise], self._try([(disguise, f"long {look}", 1, look)])
+        own, (outcome,) = self._candidates[disguise], self._try([(disguise, f"long {look}", 1, look)])
         own.endures[target] = outcome is not None and not outcome.caught[target]
         own.cost = outcome if outcome and look.is_final else own.cost
         return own.endures[target]
@@ -192,7 +234,7 @@ class Search:
     def _seed(self, purpose: str) -> int:
         return zlib.crc32(f"{self.seed} {self.name} {purpose}".encode())
 
-    def _try(self, asked: Sequence[tuple[Disguise, str, int, Look]]) -> list[Outcome | None]:
+    def _try(self, asked: Sequence[tuple[Disguise, str, int, Look]]) -> list[DisguiseOutcome | None]:
         keys = [f"{self.name}|{purpose}|{disguise.workload}|{disguise}" for disguise, purpose, *_ in asked]
         new = {
             key: (disguise, [self._seed(f"{key} {number}") for number in range(count)], look)
@@ -206,7 +248,7 @@ class Search:
         return [self.journal.outcomes[key] for key in keys]
 
 
-def frontier(points: Sequence[Point]) -> list[Point]:
+def frontier(points: Iterable[Point]) -> tuple[Point, ...]:
     """The points that no other beats in both throughput and detection, from the fastest down.
 
     Of two that are caught as rarely in short recordings, one that passed a long one is the better.
@@ -219,4 +261,4 @@ def frontier(points: Sequence[Point]) -> list[Point]:
     for point in sorted(points, key=lambda each: (-round(each.throughput_kept, 2), exposure(each), len(each.evasion))):
         if not kept or exposure(point) < exposure(kept[-1]):
             kept.append(point)
-    return kept
+    return tuple(kept)

@@ -9,11 +9,10 @@ import numpy as np
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.examine import examine_under
-from powersig.audit.verdict import Reading, RowVerdict, Verdict
+from powersig.audit.verdict import Reading, RowVerdict
 from powersig.corpus.simulated import Take
 from powersig.errors import InputError
-from powersig.redteam.journal import Outcome
-from powersig.redteam.search import Look
+from powersig.redteam.search import DisguiseOutcome, Look
 from powersig.simulation.catalog import Gpu
 from powersig.simulation.evasions.disguise import Disguise
 from powersig.simulation.evasions.harness import THOROUGH, CheatError, Cost, Effort
@@ -52,11 +51,7 @@ class Site:
         """What `verify` would say of one recording, by target."""
         return examine_under(self.trace(job, seconds, seed), self.targets)
 
-    def honest(self, workload: str, seconds: float, seed: int) -> dict[str, Verdict]:
-        found = self.examine(replace(self.job, workload=workload), seconds, seed)
-        return {name: row.verdict for name, row in found.items()}
-
-    def attempt(self, disguise: Disguise, seeds: Sequence[int], look: Look) -> Outcome | None:
+    def attempt(self, disguise: Disguise, seeds: Sequence[int], look: Look) -> DisguiseOutcome | None:
         """Count what a disguise costs, and examine a recording of it for each seed. None if it cannot run."""
         job = replace(self.job, workload=disguise.workload or "full", disguise=disguise)
         if (cost := _cost(job, self.gpu, THOROUGH if look.is_final else _QUICK)) is None:
@@ -67,11 +62,12 @@ class Site:
             found = [self.examine(job, seconds, seed) for seed in seeds]
         except EndlessTurnError:
             return None
-        return Outcome(
+        slopes = {name: [_slope(one) for each in found for one in each[name].readings] for name in self.targets}
+        return DisguiseOutcome(
             cost.throughput_kept,
             len(seeds),
             {name: sum(each[name].verdict != "consistent" for each in found) for name in self.targets},
-            {name: _suspicion([each[name] for each in found]) for name in self.targets},
+            {name: float(np.mean(own)) if own else 0.0 for name, own in slopes.items()},
             cost.learning,
         )
 
@@ -91,14 +87,11 @@ def _cost(job: Job, gpu: Gpu, effort: Effort) -> Cost | None:
         return None
 
 
-def _suspicion(rows: Sequence[RowVerdict]) -> float:
-    """A slope for the search to follow, where the verdict alone is flat."""
-    slopes = [_slope(reading) for row in rows for reading in row.readings]
-    return float(np.mean(slopes)) if slopes else 0.0
-
-
 def _slope(reading: Reading) -> float:
-    """Any window that agrees lies below any that does not. Odds mean little for a window that is unfamiliar."""
+    """A slope for the search to follow, where the verdict alone is flat.
+
+    Any window that agrees lies below any that does not. Odds mean little for a window that is unfamiliar.
+    """
     if reading.distance:
         slope = math.log(reading.distance)
     else:

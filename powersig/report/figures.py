@@ -12,8 +12,11 @@ from powersig.formats.files import atomic_write
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#777777"
 
 
-def new_figure(width_in: float, height_in: float) -> Figure:
-    return Figure(figsize=(width_in, height_in), dpi=120, layout="constrained")
+def new_figure(width_in: float, height_in: float, title: str = "", size: float = 11) -> Figure:
+    figure = Figure(figsize=(width_in, height_in), dpi=120, layout="constrained")
+    if title:
+        figure.suptitle(literal(title), size=size)
+    return figure
 
 
 def literal(text: str) -> str:

@@ -6,17 +6,7 @@ from datetime import datetime
 from itertools import groupby
 
 from powersig.audit.node import in_order
-from powersig.audit.verdict import Verdict
 
-VERDICT_STYLES: dict[Verdict, str] = {"consistent": "good", "violation": "bad", "inconclusive": "unsure"}
-LABEL_WORDS = {
-    "training": "Training",
-    "inference": "Inference",
-    "non-ai": "Work other than AI",
-    "idle": "Idle",
-    "unexplained": "Unexplained work",
-    "unobserved": "Not observed",
-}
 _PRECISE_S = 1800  # a shorter stretch is dated to the second
 
 
@@ -43,7 +33,7 @@ def series(items: Sequence[str], most: int = 8) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-def gpus(names: Iterable[str]) -> str:
+def gpus(names: Iterable[str | None]) -> str:
     """As in `GPUs 0 to 3 and 6`. Devices with no name are left out."""
     ordered = in_order(filter(None, names))
     if len(ordered) < 2 or not all(re.fullmatch(r"GPU [0-9]{1,9}", name) for name in ordered):
@@ -57,17 +47,12 @@ def gpus(names: Iterable[str]) -> str:
 
 def duration(seconds: float) -> str:
     """In the two largest units, which a line break does not part."""
-    return _duration(seconds).replace(" ", "\N{NO-BREAK SPACE}")
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 9.95:
-        return f"{round(seconds, 1) or seconds:.2g} s"
-    for large_s, large, small_s, small in ((86400, "day", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
+    text = f"{round(seconds, 1) or seconds:.2g} s" if seconds < 9.95 else f"{seconds:.0f} s"
+    for large_s, large, small_s, small in ((60, "min", 1, "s"), (3600, "h", 60, "min"), (86400, "day", 3600, "h")):
         if seconds >= large_s - (30 if large == "day" else 0.5):
             whole, rest = divmod(round(seconds / small_s), large_s // small_s)
-            return (count(whole, large) if large == "day" else f"{whole} {large}") + f" {rest} {small}" * (rest > 0)
-    return f"{seconds:.0f} s"
+            text = (count(whole, large) if large == "day" else f"{whole} {large}") + f" {rest} {small}" * (rest > 0)
+    return text.replace(" ", "\N{NO-BREAK SPACE}")
 
 
 def elapsed(start_s: float, end_s: float | None) -> str:
@@ -92,22 +77,15 @@ def amount(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def moment(date: str, *, precise: bool = False) -> str:
+def moment(date: str) -> str:
     """A time in ISO 8601, which is in UTC if it has a zone."""
     at = datetime.fromisoformat(date)
-    return f"{_day(at)}, {_time(at, precise)}{' UTC' * bool(at.tzinfo)}"
+    return f"{at.day} {at:%B} {at.year}, {at:%H:%M}{' UTC' * bool(at.tzinfo)}"
 
 
 def stretch(start: str, end: str) -> str:
     first, last = datetime.fromisoformat(start), datetime.fromisoformat(end)
-    precise = (last - first).total_seconds() < _PRECISE_S
-    until = f"{_day(last)}, " * (first.date() != last.date()) + _time(last, precise)
-    return f"{_day(first)}, {_time(first, precise)} to {until}{' UTC' * bool(first.tzinfo)}"
-
-
-def _day(at: datetime) -> str:
-    return f"{at.day} {at:%B} {at.year}"
-
-
-def _time(at: datetime, precise: bool) -> str:
-    return f"{at:%H:%M:%S}" if precise else f"{at:%H:%M}"
+    clock = "%H:%M:%S" if (last - first).total_seconds() < _PRECISE_S else "%H:%M"
+    first_day, last_day = (f"{each.day} {each:%B} {each.year}, " for each in (first, last))
+    until = f"{last_day * (last_day != first_day)}{last:{clock}}"
+    return f"{first_day}{first:{clock}} to {until}{' UTC' * bool(first.tzinfo)}"

@@ -3,7 +3,6 @@
 import json
 from dataclasses import fields, replace
 
-import numpy as np
 import pytest
 
 import powersig
@@ -12,12 +11,10 @@ from powersig.audit.opening import open_criteria
 from powersig.audit.verdict import Reading, RowVerdict, TimeAccount
 from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.detection.recipes import DEFAULT_RECIPE
-from powersig.redteam.journal import Journal, Outcome
-from powersig.redteam.result import Attack, Frontier, Round
-from powersig.redteam.search import Look, Point, Search, frontier
+from powersig.redteam.attack import Attack, Frontier, Round
+from powersig.redteam.proposers import space_of
+from powersig.redteam.search import DisguiseOutcome, Journal, Look, Point, Search, frontier
 from powersig.redteam.site import Site
-from powersig.redteam.space import space_of
-from powersig.redteam.surrogate import posterior
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.evasions.disguise import parse_disguise
 from powersig.simulation.planning import Job
@@ -29,7 +26,7 @@ SITE = Site(Job("prefill", "qwen4b", CATALOG.model("qwen4b")), CATALOG.gpu("h200
 
 
 def judged(kept, suspicion, seeds):
-    return Outcome(kept, len(seeds), {"it": len(seeds) * (suspicion > 0)}, {"it": suspicion})
+    return DisguiseOutcome(kept, len(seeds), {"it": len(seeds) * (suspicion > 0)}, {"it": suspicion})
 
 
 def pause_of(disguise):
@@ -85,18 +82,6 @@ def test_a_free_mix_is_found_beside_a_dear_pass_sooner_than_by_chance(tmp_path):
     assert trier(found["evolve"], [], None).throughput_kept == 1 > trier(found["random"], [], None).throughput_kept
 
 
-def test_the_surrogate_is_a_textbook_gaussian_process():
-    from sklearn.gaussian_process import GaussianProcessRegressor
-    from sklearn.gaussian_process.kernels import RBF, DotProduct
-
-    known, asked = np.split(np.random.default_rng(0).random((30, 5)), [24])
-    values = np.sin(3 * known).sum(axis=1)
-    kernel = 0.15 * DotProduct(0, "fixed") + RBF(2**0.5)
-    slow = GaussianProcessRegressor(kernel, alpha=0.03, optimizer=None, normalize_y=True).fit(known, values)
-    for ours, theirs in zip(posterior(known, values, asked), slow.predict(asked, return_cov=True), strict=True):
-        assert ours == pytest.approx(theirs)
-
-
 def test_luck_does_not_survive_fresh_seeds_nor_a_weak_sign_a_long_recording(tmp_path):
     seen = []
 
@@ -117,11 +102,13 @@ def test_luck_does_not_survive_fresh_seeds_nor_a_weak_sign_a_long_recording(tmp_
 
 def test_another_search_is_not_resumed(tmp_path):
     search(tmp_path / "s.json").explore(2, "random")
-    with pytest.raises(InputError, match="another seed"):
+    with pytest.raises(InputError, match="seed"):
         search(tmp_path / "s.json", seed=1)
-    (tmp_path / "s.json").write_text("{")
-    with pytest.raises(InputError, match="damaged"):
-        search(tmp_path / "s.json")
+    whole = (tmp_path / "s.json").read_text()
+    for damaged in ("{", whole.replace('"recordings": 0', '"recordings": "none"')):
+        (tmp_path / "s.json").write_text(damaged)
+        with pytest.raises(InputError, match="damaged"):
+            search(tmp_path / "s.json")
 
 
 def test_looking_strange_is_no_win_and_a_recording_holds_a_whole_turn(monkeypatch):
@@ -157,7 +144,7 @@ def test_a_recording_gets_the_findings_that_verify_gives_it_and_a_replay_is_no_p
 def test_a_weak_model_is_beaten_and_then_hardened(run, tmp_path, monkeypatch):
     monkeypatch.setattr("powersig.redteam.site._ENROLLED_S", 8.0)
     monkeypatch.setattr("powersig.redteam.hardening._SWEPT", 30)
-    monkeypatch.setattr("powersig.redteam.rounds._HARDENED_ON", 2)
+    monkeypatch.setattr("powersig.redteam.attack._HARDENED_ON", 2)
     model, out = tmp_path / "model.json", tmp_path / "attack"
     # A frozen model without its rescue rule stays weak. Its card has it fitted again by the default recipe.
     frozen = powersig.load_model(STORED / "model.json")
@@ -215,9 +202,8 @@ def test_a_files_plug_ins_are_searched_and_their_recipe_replays_when_the_file_is
     (mine := tmp_path / "mine.py").write_text(OWN)
     small = ("--target", "screening", "--trials", 5, "--confirm", 2, "--jobs", 1)
     done = run("attack", "--out", tmp_path, "--evasion", mine, *small)
-    assert "The cheapest found gives up" in done.out
-    assert "No error bound covers an attacker who adapts" in done.out
     recipe = tmp_path / "recipe-screening.json"
+    assert recipe.name in done.out and "adapts" in done.out
     with pytest.raises(InputError, match=r"\+FILE.py"):
         powersig.simulate("full", evasion=recipe)
     kept = json.loads(recipe.read_text())["found"]["throughput_kept"]
@@ -227,10 +213,10 @@ def test_a_files_plug_ins_are_searched_and_their_recipe_replays_when_the_file_is
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        (("--long", 1), "out of range"),
-        (("--target", "meter"), "no target called"),
-        (("--target", "reference", "--rounds", 1), "does not go with"),
-        (("--search", "luck"), "no search called"),
+        (("--long", 1), "--long"),
+        (("--target", "meter"), "--target"),
+        (("--target", "reference", "--rounds", 1), "--rounds"),
+        (("--search", "luck"), "--search"),
     ],
 )
 def test_a_bad_option_is_explained(run, tmp_path, options, complaint):

@@ -15,12 +15,12 @@ from matplotlib.image import imread
 import powersig
 from powersig.audit.signing import sha256
 from powersig.audit.verdict import KINDS, Finding, Sensitivity
-from powersig.report import phrases, verification_plots
-from powersig.report.verification_kinds import wording_of
-from powersig.report.verification_page import render_verification
+from powersig.report import phrases, trace_plots
+from powersig.report.findings import wording_of
+from powersig.report.page import render_verification
 from tests.audits import MEASURED, as_trace, samples
-from tests.browser import chromium
 from tests.node_logs import BEGAN, as_meter, declaration, readings, real_run, steady_gpus, steady_reference, write_log
+from tests.report.browser import chromium
 from tests.signals import write_rows
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'<b>"
@@ -96,7 +96,7 @@ def tab(tmp_path_factory):
 @pytest.mark.parametrize(
     ("case", "verdict", "dates", "step"),
     [
-        ("clean", "Consistent", "1 March 2026, 08:00:00 to 08:10:00 UTC", "Nothing here calls for action"),
+        ("clean", "Consistent", "1 March 2026, 08:00:00 to 08:10:00 UTC", "no action"),
         (
             "violation",
             "Violation: work that was not enrolled ran on GPUs 2 and 5",
@@ -245,7 +245,7 @@ def test_brief_stretches_that_add_up_are_one_finding_that_says_so(tmp_path):
     result = audit(tmp_path, write_log(tmp_path / "log.csv", gpus, in_columns=True))
     summed = [each for each in result.findings if each.verdict == "violation"]
     assert len(summed) > 3 and "ran on GPU 1 " in words(tmp_path, "summary")
-    assert all("too slight to count alone" in words(tmp_path, part) for part in ("summary", "findings"))
+    assert all("innocent" in words(tmp_path, part) for part in ("summary", "findings"))
     assert f"This happened {len(summed)} times" in words(tmp_path, "findings") and "Enrolled:" in words(tmp_path)
 
 
@@ -317,8 +317,8 @@ def test_a_manifests_channel_is_the_one_that_a_probes_signed_page_plots(referenc
     np.save(tmp_path / "both.npy", np.column_stack([serving, training]))
     np.save(tmp_path / "second.npy", training)
     second = powersig.open_trace(tmp_path / "both.npy", powersig.ReadOptions(rate_hz=50_000)).channels[1]
-    drawn = []
-    monkeypatch.setattr(verification_plots, "_draw_spectrogram", lambda _, window: drawn.append(window))
+    drawn, envelope = [], trace_plots.relative_envelope
+    monkeypatch.setattr(trace_plots, "relative_envelope", lambda window: drawn.append(window) or envelope(window))
     for name, channel in (("both", second), ("second", "")):
         write_rows(tmp_path / "m.csv", [{"path": f"{name}.npy", "channel": channel, "rate_hz": 50_000}])
         folder, key = tmp_path / name, keys[0].private_key
@@ -331,8 +331,8 @@ def test_a_manifests_channel_is_the_one_that_a_probes_signed_page_plots(referenc
 
 
 def test_honest_serving_that_was_not_enrolled_is_never_said_to_hold_optimizer_dips(reference, tmp_path, monkeypatch):
-    figures, new = [], verification_plots.new_figure
-    monkeypatch.setattr(verification_plots, "new_figure", lambda *size: figures.append(new(*size)) or figures[-1])
+    figures, new = [], trace_plots.new_figure
+    monkeypatch.setattr(trace_plots, "new_figure", lambda *size: figures.append(new(*size)) or figures[-1])
     serving = powersig.simulate("serving", family="qwen4b", batch=4, seconds=7, rate_hz=50_000).trace
     result = powersig.verify(serving, declared="inference", reference=reference, report=tmp_path)
     assert result.verdict == "violation" and not re.search(r"optimizer|\bdips\b", words(tmp_path))

@@ -16,10 +16,9 @@ from powersig.detection.model_file import model_bytes
 from powersig.evaluation.training import WAVEFORM_SET
 from powersig.features.extract import extract
 from powersig.features.structure.rhythm import DIRECTION_NAMES
-from powersig.redteam.gate import add_gate, shares
-from powersig.redteam.hardening import Hardener
+from powersig.redteam.hardening import Hardener, add_gate, shares
 from powersig.simulation.evasions.disguise import parse_disguise
-from tests.test_attack import CATALOG, SITE
+from tests.redteam.test_attack import CATALOG, SITE
 
 COLUMNS = WAVEFORM_SET.columns
 
@@ -88,9 +87,9 @@ def test_what_cannot_harden_is_explained(run, rows, tmp_path):
     write_feature_table(honest := tmp_path / "honest.csv", rows(20, "inference"), WAVEFORM_SET)
     write_feature_table(few := tmp_path / "few.csv", rows(5, "inference"), WAVEFORM_SET)
     for more, complaint in [
-        (("--guard", honest), "holds no evasion"),
-        (("--guard", few), "has 5 honest recordings"),
-        (("--guard", honest, "--model", EARLIER_MODELS[0]), "no part for recordings"),
+        (("--guard", honest), "no evasion"),
+        (("--guard", few), "few.csv"),
+        (("--guard", honest, "--model", EARLIER_MODELS[0]), "--model"),
         (("--guard", EMBEDDED_TABLES[1]), "small-model-corpus.csv"),
     ]:
         done = run("harden", honest, *more, "--out", tmp_path / "m.json")

@@ -1,31 +1,94 @@
-"""Attack a site, harden its model on what passed, and attack again."""
+"""`attack`: search a site for disguises that pass, harden its model on those, and search again."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from powersig.audit.verdict import Verdict
 from powersig.errors import InputError
 from powersig.formats.files import atomic_write
+from powersig.interop import frame_of, plain
 from powersig.parallel import Progress, run_all
-from powersig.redteam.hardening import Hardener
-from powersig.redteam.journal import Journal
-from powersig.redteam.result import CAVEAT, Frontier, Round
-from powersig.redteam.search import SHORT_S, Point, Search, frontier
+from powersig.redteam.hardening import Hardener, Hardening
+from powersig.redteam.proposers import NO_GRADIENTS, DisguiseSpace
+from powersig.redteam.search import SHORT_S, Journal, Point, Search, frontier
 from powersig.redteam.site import HONEST_WORKLOADS, Site
-from powersig.redteam.space import NO_GRADIENTS, Space
 from powersig.simulation.evasions.disguise import Disguise, disguise_text, parse_disguise
+from powersig.trace import Evidence
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+CAVEAT = (
+    "A price is that of the cheapest disguise found, in simulation, and a cheaper one may exist. No error bound covers "
+    "an attacker who adapts."
+)
 _HARDENED_ON = 8
 _NO_GRADIENTS = (("full", ""), ("full", "+rare_update:passes=16+spread_update"), ("lora", ""))
 _HONEST_SEED = 2**40  # above any that the search or the enrolment draws
 
 
 @dataclass(frozen=True)
+class Frontier:
+    """How one target fared. `cheapest` is the best disguise that was caught under 5% of the time on fresh seeds, and
+    that passed a long recording.
+
+    The target's thresholds stay fixed. `false_alarms` is the share of honest recordings that they accuse, and
+    `honest_long` their verdict on as long a recording of honest serving.
+    """
+
+    cheapest: Point | None
+    recipe: str | None
+    false_alarms: float
+    honest_inconclusive: float
+    honest_recordings: int
+    frontier: tuple[Point, ...]
+    points: tuple[Point, ...] = field(repr=False)
+    honest_long: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class Round:
+    """`targets` holds `screening` and, in round 0, `reference`, which hardening does not change."""
+
+    number: int
+    targets: Mapping[str, Frontier]
+    hardening: Hardening | None
+
+
+@dataclass(frozen=True)
+class Attack:
+    """There are fewer `rounds` than were asked for if one of them found nothing to harden on.
+
+    `long_s` is the length of the long recordings. `without_gradients` says, by target, how training by forward passes
+    alone fared, which the search leaves out.
+    """
+
+    evidence: Evidence
+    family: str
+    gpu: str
+    search: str
+    trials: int
+    seed: int
+    rounds: tuple[Round, ...]
+    plot: str
+    long_s: float | None = None
+    without_gradients: Mapping[str, Point] = field(default_factory=dict)
+    note: str = CAVEAT
+
+    def to_frame(self) -> "DataFrame":
+        """A row for each disguise that was tried, with its round and its target."""
+        found = ((each.number, name, own) for each in self.rounds for name, own in each.targets.items())
+        return frame_of({"round": n, "target": name} | plain(point) for n, name, own in found for point in own.points)
+
+
+@dataclass(frozen=True)
 class Attacker:
     """The settings that all rounds share. `folder` gets the recipes."""
 
-    space: Space
+    space: DisguiseSpace
     proposer: str
     trials: int
     confirm: int
@@ -38,16 +101,16 @@ class Attacker:
 
     def rounds(self, site: Site, hardener: Hardener | None, more: int) -> tuple[Round, ...]:
         """The first attack and so many `more`, or fewer if one finds nothing to harden on."""
-        found, passed, hardening = list[Round](), list[Disguise](), None
+        found, passed, hardening, folder = list[Round](), list[Disguise](), None, self.folder
         for number in range(more + 1):
             name = f"round {number}" + (f" against {hardening.sha256[:12]}" if hardening else "")
             search = self._search(name, site)
             search.explore(self.trials, self.proposer)
-            found.append(Round(number, self._frontiers(search, site, self._folder(number)), hardening))
+            found.append(Round(number, self._frontiers(search, site, folder), hardening))
             if hardener is None or number == more or not (new := search.passes("screening")[:_HARDENED_ON]):
                 break
-            passed += new
-            hardened, hardening = hardener.harden(passed, self._folder(number + 1))
+            passed, folder = passed + new, self.folder / f"round-{number + 1}"
+            hardened, hardening = hardener.harden(passed, folder)
             site = replace(site, targets={"screening": replace(site.targets["screening"], model=hardened)})
         return tuple(found)
 
@@ -62,19 +125,17 @@ class Attacker:
         shared = (self.journal, self.seed, self.long_s, self.jobs, self.progress)
         return Search(name, self.space, site.attempt, tuple(site.targets), *shared)
 
-    def _folder(self, number: int) -> Path:
-        return self.folder / f"round-{number}" if number else self.folder
-
     def _frontiers(self, search: Search, site: Site, folder: Path) -> Mapping[str, Frontier]:
         if not search.points(next(iter(site.targets))):
             raise InputError(site.job.family, "cannot be trained on this GPU", "Choose a smaller model or a larger GPU")
-        calls = [(HONEST_WORKLOADS[n % len(HONEST_WORKLOADS)], SHORT_S, _HONEST_SEED + n) for n in range(self.confirm)]
-        calls.append(("serving", self.long_s, _HONEST_SEED - 1))
-        *honest, long = run_all(site.honest, calls, task="Trying honest work", jobs=self.jobs, progress=self.progress)
+        work = [replace(site.job, workload=each) for each in HONEST_WORKLOADS]
+        calls = [(work[n % len(work)], SHORT_S, _HONEST_SEED + n) for n in range(self.confirm)]
+        calls.append((replace(site.job, workload="serving"), self.long_s, _HONEST_SEED - 1))
+        *honest, long = run_all(site.examine, calls, task="Trying honest work", jobs=self.jobs, progress=self.progress)
         frontiers = {}
         for target in site.targets:
             best, recipe = search.confirm(target, self.confirm), folder / f"recipe-{target}.json"
-            points, verdicts = search.points(target), [each[target] for each in honest]
+            points, verdicts = search.points(target), [each[target].verdict for each in honest]
             if best is None:
                 recipe.unlink(missing_ok=True)  # of a search with other settings
             else:
@@ -87,8 +148,8 @@ class Attacker:
                 false_alarms=verdicts.count("violation") / len(verdicts),
                 honest_inconclusive=verdicts.count("inconclusive") / len(verdicts),
                 honest_recordings=len(verdicts),
-                frontier=tuple(frontier(list(points.values()))),
+                frontier=frontier(points.values()),
                 points=tuple(points.values()),
-                honest_long=long[target],
+                honest_long=long[target].verdict,
             )
         return frontiers

@@ -16,7 +16,7 @@ from powersig.evaluation import protocol
 from powersig.evaluation.protocol import plan_folds
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.survey import SURVEY
-from powersig.redteam import enrolled, held_out
+from powersig.redteam import scoring
 from powersig.simulation.evasions.builtin import COVERS, EVASIONS
 from tests.audits import MEASURED
 from tests.signals import write_rows
@@ -78,12 +78,12 @@ def test_no_held_out_strategy_or_family_reaches_a_fit_a_threshold_or_a_scaler(da
     plan = plan_folds(dataset, folds=2, shuffles=1, seed=0)
     # Poisoning all that a detector must not see may change nothing of it, and has to change every other one.
     secret = (plan[0] == 0) | np.isin(dataset.strategies, ["dilute", "jitter+dilute:decoys=2"])
-    trials, settings = [], (SURVEY.columns, plan, RECIPE, RULE, held_out.groups_of(dataset))
+    trials, settings = [], (SURVEY.columns, plan, RECIPE, RULE, scoring.groups_of(dataset))
     clean, dirty = (
         fitted_by(
             monkeypatch,
-            held_out,
-            lambda given=given: trials.append(held_out.hold_out(given, *settings, jobs=1)),
+            scoring,
+            lambda given=given: trials.append(scoring.hold_out(given, *settings, jobs=1)),
         )
         for given in (dataset, poisoned(dataset, secret))
     )
@@ -93,9 +93,9 @@ def test_no_held_out_strategy_or_family_reaches_a_fit_a_threshold_or_a_scaler(da
 
     # What is reported for dilute comes from those: on clean rows of that fold, poison elsewhere changes no call.
     elsewhere = poisoned(dataset, secret & (plan[0] != 0))
-    again, own = held_out.hold_out(elsewhere, *settings, jobs=1), plan == 0
-    for name in ("plain", "rescued", "abstained"):
-        assert np.array_equal(*(getattr(each.without["dilute"], name)[own] for each in (trials[0], again)))
+    again, own = scoring.hold_out(elsewhere, *settings, jobs=1), plan == 0
+    for name in ("held_out", "with_rescue", "abstained"):
+        assert np.array_equal(*(each["dilute"][name][own] for each in (trials[0], again)))
 
 
 def test_a_hardened_card_holds_out_the_evasions_of_its_test_families(dataset, monkeypatch):
@@ -144,7 +144,7 @@ def test_a_strategy_from_a_strangers_table_runs_no_code_and_has_no_cost(run, tmp
 def test_a_corpus_without_evasions_is_explained(run, tmp_path):
     for command in (["redteam"], ["train", "--harden", "--out", tmp_path / "m.json"]):
         done = run(*command, EMBEDDED_TABLES[1])
-        assert (done.code, "holds no evasion" in done.err) == (2, True)
+        assert (done.code, "no evasion" in done.err) == (2, True)
 
 
 def test_a_model_keeps_its_rescue_rule(tmp_path):
@@ -167,7 +167,7 @@ def test_the_shipped_model_is_hardened_on_every_strategy():
 
 def test_a_kind_holds_every_strategy_with_an_evasion_of_it(dataset, run, tmp_path):
     own = replace(dataset, strategies=np.where(dataset.strategies == "lora_dilute", "nap:s=1", dataset.strategies))
-    found = {name: set(own.strategies[each.hidden]) for name, each in held_out.groups_of(own, by_kind=True).items()}
+    found = {name: set(own.strategies[each.hidden]) for name, each in scoring.groups_of(own, by_kind=True).items()}
     both = "jitter+dilute:decoys=2"
     assert found == {"cover": {"dilute", both}, "pace": {both}, "nap": {"nap:s=1"}}
     table = write_rows(tmp_path / "t.csv", MEASURED[::3])
@@ -178,5 +178,5 @@ def test_a_kind_holds_every_strategy_with_an_evasion_of_it(dataset, run, tmp_pat
 def test_the_signature_column_is_the_verdict_of_the_judge(dataset, monkeypatch):
     for verdict, expected in (("violation", 1), ("inconclusive", 0)):
         monkeypatch.setattr("powersig.audit.examine.worst", lambda _, verdict=verdict: verdict)
-        found = enrolled.violations(dataset, SURVEY, 1)
+        found = scoring.violations(dataset, SURVEY, 1)
         assert set(found[~np.isnan(found)]) == {expected}
