@@ -9,10 +9,9 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import parse_declaration
@@ -49,6 +48,7 @@ _SIGNATURE = (
     "nothing of drift between days."
 )
 _ROTATIONS = 3
+Calls: TypeAlias = Mask | Floats  # by shuffle and recording: whether it was caught, or NaN if not tried
 
 
 @dataclass(frozen=True)
@@ -154,6 +154,8 @@ def score_evasions(
             "threshold comes from the honest inference of the training folds alone."
         )
     notes += [_SIGNATURE] if any(each.signature is not None for each in strategies.values()) else []
+    if signature and (untried := np.isnan(signature["signature"]).all(axis=0) & ~dataset.genuine).any():
+        notes.append(f"{untried.sum():,} evasions had no signature check: their families have too little to enrol.")
     notes.append("These are fixed strategies. No rate or bound here covers an attacker who adapts.")
     return RedTeaming(
         evidence=dataset.evidence,
@@ -268,7 +270,10 @@ def violations(dataset: Dataset, feature_set: FeatureSet, overlap: float) -> Flo
         for rotation in range(_ROTATIONS if workloads else 0):
             left_out = np.concatenate([captures[rotation::_ROTATIONS] for captures in workloads])
             enrolled = [recording(number) for number in np.setdiff1d(np.concatenate(workloads), left_out)]
-            reference = Enroller(declaration, feature_set, None).enrol(enrolled, family)
+            try:
+                reference = Enroller(declaration, feature_set, None).enrol(enrolled, family)
+            except InputError:  # too little to enrol, which must not cost the other tests their figures
+                continue
             criteria = Criteria(declaration, feature_set, None, reference)
             for number in (*left_out, *np.flatnonzero(own & ~dataset.genuine)):
                 found[rotation, number] = examine_recording(recording(number), criteria).verdict == "violation"
@@ -279,8 +284,8 @@ def _score_strategy(
     name: str,
     own: Mask,
     dataset: Dataset,
-    calls: Mapping[str, ArrayLike],
-    baseline: Mapping[str, ArrayLike],
+    calls: Mapping[str, Calls],
+    baseline: Mapping[str, Calls],
     rule: RescueRule | None,
 ) -> Strategy:
     """Where a strategy has measured recordings, only those count, and only measured inference beside them."""
@@ -289,7 +294,12 @@ def _score_strategy(
         own = measured
     if (alike := honest & np.isin(dataset.evidences, dataset.evidences[own])).any():
         honest = alike
-    rates = _rates(dataset, {test: each for test, each in calls.items() if test != "abstained"}, own, honest)
+
+    def rates_of(tests: Mapping[str, Calls]) -> dict[str, Rate]:
+        found = {test: [_share(dataset, each, chosen) for chosen in (own, honest)] for test, each in tests.items()}
+        return {test: Rate(*caught, *(accused or (None, None))) for test, (caught, accused) in found.items() if caught}
+
+    rates = rates_of({test: each for test, each in calls.items() if test != "abstained"})
     kept, source = _throughput(name, dataset, own)
     evasions = parts_of("+".join(set(dataset.strategies[own])))
     return Strategy(
@@ -297,7 +307,7 @@ def _score_strategy(
         held_out=rates["held_out"].caught,
         with_rescue=rates["with_rescue"].caught,
         inference_false_alarms=rates["with_rescue"].false_alarms,
-        inconclusive=float(np.asarray(calls["abstained"])[:, own].mean()),
+        inconclusive=float(calls["abstained"][:, own].mean()),
         throughput_kept=kept,
         throughput_source=source,
         hardened=rates["hardened"].caught,
@@ -308,19 +318,11 @@ def _score_strategy(
         recordings=int(own.sum()),
         families=len(set(dataset.families[own])),
         paper=PAPER_EVASIONS.get(name, {}),
-        baseline=_rates(dataset, baseline, own, honest),
+        baseline=rates_of(baseline),
     )
 
 
-def _rates(dataset: Dataset, tests: Mapping[str, ArrayLike], own: Mask, honest: Mask) -> dict[str, Rate]:
-    rates = {}
-    for test, calls in tests.items():
-        if caught := _share(dataset, np.asarray(calls, float), own):
-            rates[test] = Rate(*caught, *(_share(dataset, np.asarray(calls, float), honest) or (None, None)))
-    return rates
-
-
-def _share(dataset: Dataset, calls: Floats, chosen: Mask) -> tuple[float, Interval] | None:
+def _share(dataset: Dataset, calls: Calls, chosen: Mask) -> tuple[float, Interval] | None:
     """The mean of the calls that were made on some recordings, and its bounds from resampling whole families."""
     tried = chosen & ~np.isnan(calls).all(axis=0)
     if not tried.any():

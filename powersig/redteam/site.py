@@ -74,13 +74,12 @@ class Site:
 
 @lru_cache(maxsize=64)
 def _cost(job: Job, gpu: Gpu, effort: Effort) -> Cost | None:
-    assert job.disguise is not None
     try:
         return job.cost(gpu, effort)
     except InputError as error:
         # Evasions that are each sound may be too large or too long together, or ask for an order that cannot run. But
         # one that fails or cheats by itself is its author's to mend.
-        moves = job.disguise.moves
+        moves = job.disguise.moves if job.disguise else ()
         is_faulty = len(moves) == 1 and (isinstance(error, CheatError) or error.source == moves[0].name)
         if is_faulty and not isinstance(error, EndlessTurnError):
             raise

@@ -180,3 +180,17 @@ def test_the_signature_column_is_the_verdict_of_the_judge(dataset, monkeypatch):
         monkeypatch.setattr("powersig.audit.examine.worst", lambda _, verdict=verdict: verdict)
         found = scoring.violations(dataset, SURVEY, 1)
         assert set(found[~np.isnan(found)]) == {expected}
+
+
+def test_a_family_with_too_little_to_enrol_is_left_out_of_the_signature_column_and_counted(tmp_path, monkeypatch):
+    enrol = scoring.Enroller.enrol
+
+    def refusing(self, recordings, name):
+        return enrol(self, [] if name == "llama8b" else recordings, name)
+
+    monkeypatch.setattr(scoring.Enroller, "enrol", refusing)
+    rows = [row for row in MEASURED if row["strategy"] in ("", "throttle")]
+    found = powersig.red_team(write_rows(tmp_path / "t.csv", rows), recipe="baseline", folds=2, shuffles=1, jobs=1)
+    left_out = sum(row["family"] == "llama8b" and row["strategy"] == "throttle" for row in rows)
+    assert left_out and any(note.startswith(f"{left_out} ") for note in found.notes)
+    assert found.strategies["throttle"].signature is not None
