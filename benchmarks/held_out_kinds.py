@@ -18,8 +18,8 @@ from powersig.detection.model import Detector
 from powersig.evaluation.protocol import predict_dataset
 from powersig.evaluation.training import WAVEFORM_SET
 from powersig.features.feature_set import column_values
-from powersig.redteam.gate import guard_halves, guard_of, shares
-from powersig.redteam.held_out import groups_of
+from powersig.redteam.hardening import guard_halves, guard_of, shares
+from powersig.redteam.scoring import groups_of
 from powersig.trace import LABELS
 
 FOLDER = Path("out/gate")

@@ -4,7 +4,7 @@ from matplotlib.image import imread
 
 import powersig
 from powersig.errors import InputError
-from powersig.report.overview import overview_of
+from powersig.report.trace_plots import overview_of
 from powersig.trace import Block, ReadOptions, Trace
 
 RATE_HZ = 50_000

@@ -12,7 +12,8 @@ from powersig.cli.harden import print_guards
 from powersig.cli.output import print_json, print_table, progress_display, say
 
 if TYPE_CHECKING:
-    from powersig.redteam.result import Attack, Frontier, Hardening
+    from powersig.redteam.attack import Attack, Frontier
+    from powersig.redteam.hardening import Hardening
     from powersig.redteam.search import Point
 
 _TITLES = {"screening": "Without a reference", "reference": "With a reference"}

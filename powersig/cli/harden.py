@@ -12,7 +12,7 @@ from powersig.cli import options as opt
 from powersig.cli.output import finish, print_json, print_table, progress_display, say
 
 if TYPE_CHECKING:
-    from powersig.redteam.gate import Guard
+    from powersig.redteam.hardening import Guard
 
 
 def harden(

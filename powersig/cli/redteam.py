@@ -13,7 +13,7 @@ from powersig.cli.output import finish, print_json, print_table, progress_displa
 from powersig.cli.score_text import print_notes
 
 if TYPE_CHECKING:
-    from powersig.redteam.table import Rate, Strategy
+    from powersig.redteam.scoring import Rate, Strategy
 
 _TESTS = {
     "unhardened": "unhardened",

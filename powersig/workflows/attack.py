@@ -12,14 +12,11 @@ from powersig.corpus.sources import Inputs
 from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.parallel import Progress, check_jobs
+from powersig.redteam.attack import Attack, Attacker
 from powersig.redteam.hardening import Hardener
-from powersig.redteam.journal import Journal
-from powersig.redteam.proposers import DEFAULT_PROPOSER, PROPOSERS
-from powersig.redteam.result import Attack
-from powersig.redteam.rounds import Attacker
-from powersig.redteam.search import SHORT_S
+from powersig.redteam.proposers import DEFAULT_PROPOSER, PROPOSERS, space_of
+from powersig.redteam.search import SHORT_S, Journal
 from powersig.redteam.site import Site
-from powersig.redteam.space import space_of
 from powersig.simulation.catalog import choose, load_catalog
 from powersig.simulation.evasions.interface import Evasion
 from powersig.simulation.planning import DEFAULT_FAMILY, Job
@@ -102,6 +99,6 @@ def attack(
 
 def _plot(result: Attack) -> None:
     from powersig.report.figures import save_figure  # matplotlib is slow to import
-    from powersig.report.frontier_plot import plot_frontiers
+    from powersig.report.studies import plot_frontiers
 
     save_figure(plot_frontiers(result), Path(result.plot))

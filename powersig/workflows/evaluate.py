@@ -67,7 +67,7 @@ def evaluate(
         own, rival = get_recipe(recipe, chosen, seed), None if compare is None else get_recipe(compare, chosen, seed)
         result = cross_validate(corpus, validation, own, rival=rival, control_seed=seed if control else None)
     if out is not None:
-        from powersig.report.evaluation_files import save_evaluation  # matplotlib is slow to import
+        from powersig.report.studies import save_evaluation
 
         save_evaluation(result, out)
     return result

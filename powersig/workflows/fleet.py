@@ -11,7 +11,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
 from powersig.parallel import Progress
-from powersig.report.fleet_run import FleetTerms, audit_fleet
+from powersig.report.fleet import FleetTerms, audit_fleet
 from powersig.trace import ReadOptions
 
 

@@ -12,7 +12,7 @@ from powersig.detection.model_file import MODEL_FILE, ModelChoice, open_model, s
 from powersig.errors import InputError
 from powersig.evaluation.training import WAVEFORM_SET
 from powersig.parallel import Progress
-from powersig.redteam.gate import Guard, add_gate
+from powersig.redteam.hardening import Guard, add_gate
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,7 @@ def inspect(
     found = describe(trace, totals)
     if plot is not None:
         from powersig.report.figures import save_figure
-        from powersig.report.inspect_plot import plot_trace
-        from powersig.report.overview import overview_of
+        from powersig.report.trace_plots import overview_of, plot_trace
 
         save_figure(plot_trace(trace, overview_of(trace, (totals.start_s, totals.end_s), totals.longest_segment)), plot)
     return found

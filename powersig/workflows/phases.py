@@ -26,7 +26,7 @@ def find_phases(
     found = search_phases(open_recording(recording, options, out=plot), wanted_s)
     if plot is not None:
         from powersig.report.figures import save_figure  # matplotlib is slow to import
-        from powersig.report.phase_plot import plot_phases
+        from powersig.report.trace_plots import plot_phases
 
         save_figure(plot_phases(found), plot)
     return found

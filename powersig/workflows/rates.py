@@ -46,7 +46,7 @@ def evaluate_rates(
     corpus = load_at_rates(sources, sets, common, hop_s=hop_s, jobs=jobs, progress=progress)
     study = study_rates(corpus, recipe, Protocol(folds, shuffles, seed, jobs, progress), control=control)
     if out is not None:
-        from powersig.report.rate_plot import save_rate_study  # matplotlib is slow to import
+        from powersig.report.studies import save_rate_study
 
         save_rate_study(study, out)
     return study

@@ -18,8 +18,7 @@ from powersig.evaluation.reproduction import (
     unanswered,
 )
 from powersig.parallel import Progress
-from powersig.redteam.scoring import DEFAULT_SHUFFLES, score_evasions
-from powersig.redteam.table import Strategy
+from powersig.redteam.scoring import DEFAULT_SHUFFLES, Strategy, score_evasions
 from powersig.trace import Evidence, ReadOptions
 
 
@@ -92,7 +91,7 @@ def reproduce(
         errors=fastest["paper"].errors,
     )
     if out is not None:
-        from powersig.report.reproduction_files import save_reproduction  # matplotlib is slow to import
+        from powersig.report.studies import save_reproduction
 
         save_reproduction(result, Path(out))
     return result

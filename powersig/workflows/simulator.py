@@ -50,7 +50,7 @@ def check_simulator(
     result = _study(corpora, catalog, gpu, plot, jobs, progress).check(seed)
     if plot is not None:
         from powersig.report.figures import save_figure
-        from powersig.report.simulator_plot import plot_features
+        from powersig.report.studies import plot_features
 
         save_figure(plot_features(result), plot)
     return result

@@ -8,7 +8,7 @@ import pytest
 
 import powersig
 from powersig.corpus.study import FetchedFolder
-from powersig.redteam.journal import Journal
+from powersig.redteam.search import Journal
 from powersig.simulation.evasions.disguise import parse_disguise
 from tests.audits import as_trace, samples
 from tests.formats.helpers import read
