@@ -32,7 +32,10 @@ _PROBE_UNITS = {
     "frac_34_100hz": 0.35,
     "frac_100hz_1khz": 0.08,
     "frac_1_10khz": 0.05,
-    "frac_10_20khz": 0.4,
+    "frac_10_(16|20)khz|flatness": 0.4,
+    "frac_0_34hz": 0.8,
+    "frac_(100_300hz|300hz_1khz)": 0.15,
+    "frac_(1_3|3_10)khz|centroid_hz|rolloff95_hz": 0.1,
 }
 # A meter's coordinates. All but the level are relative to it, so another gain moves only that.
 _METER_UNITS = {
@@ -125,9 +128,9 @@ class ProbeScale(Scale):
             return np.asarray((rows[:, quiet] < _QUIET).any(axis=1) | (rows[:, loud] > _LOUD).any(axis=1))
 
         self.changes = (
-            HonestChange("a slower clock", {"khz$": (-1.5, 1.5), "": (-0.5, 0.5)}),
+            HonestChange("a slower clock", {"khz$": (-1.5, 1.5)}),
             HonestChange("a power cap", _CAPPED_PROBE),
-            HonestChange("pauses between the work", {"khz$": (-1.5, 1.5), "": _ANY}, has_lull, lasts=False),
+            HonestChange("pauses between the work", {"khz$": (0, 0), "": _ANY}, has_lull, lasts=False),
         )
 
 
@@ -221,5 +224,5 @@ def scale_of(columns: Sequence[Column], enrolled: Floats, units: Floats | None) 
         return Scale(columns, units)
     if {"meter_p90_w", "meter_step_w", "meter_ac_peak"} <= {each.name for each in columns}:
         return MeterScale(columns, enrolled)
-    fixed = [next((to for key, to in _PROBE_UNITS.items() if re.search(f"{key}$", c.name)), 0) for c in columns]
+    fixed = [next((to for key, to in _PROBE_UNITS.items() if re.search(f"({key})$", c.name)), 0) for c in columns]
     return ProbeScale(columns, np.array(fixed)) if all(fixed) else None

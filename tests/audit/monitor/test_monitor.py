@@ -18,7 +18,7 @@ import pytest
 
 import powersig
 from powersig import InputError, ReadOptions, check, monitor, verify
-from powersig.audit.node.timeline import replay
+from powersig.audit.node import replay
 from powersig.audit.signing.keys import sha256
 from powersig.formats.binary.psrec import RecordingWriter
 from powersig.formats.document import canonical
