@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -139,14 +139,16 @@ def _budget(value: object, where: str) -> dict[str, float]:
 
 
 def _moment(value: object, key: str, where: str) -> str:
-    """A day alone begins at midnight UTC. A time of day needs its zone, as a guess could be hours out."""
+    """A day alone counts whole, in UTC. A time of day needs its zone, as a guess could be hours out."""
     mend = "Write it as 2026-03-01T08:00:00Z"
     try:
         if isinstance(value, str):
             value = date.fromisoformat(value) if len(value) <= 10 else datetime.fromisoformat(value)
         if not isinstance(value, date):
             raise ValueError
-        moment = value if isinstance(value, datetime) else datetime.combine(value, time(), UTC)
+        moment = (
+            value if isinstance(value, datetime) else datetime.combine(value + timedelta(key == "end"), time(), UTC)
+        )
         if moment.tzinfo is None:
             raise InputError(where, f"{key} has no time zone", mend)
         return moment.astimezone(UTC).isoformat()

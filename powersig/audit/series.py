@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from powersig.audit.spans import Interval
 from powersig.dsp.front_end import FrontEnd, MeterConditioner
 from powersig.dsp.half import widen
 from powersig.dsp.spectrum import frames
@@ -74,6 +75,10 @@ class Series:
             sums += np.bincount(bins[kept], values[kept], count)
             counts += np.bincount(bins[kept], minlength=count)
         return np.asarray(np.divide(sums, counts, out=np.full(count, np.nan), where=counts > 0))
+
+    def stretches(self) -> list[Interval]:
+        """The times that have values."""
+        return [(each.start_s, each.start_s + each.count * self.step_s) for each in self._pieces]
 
     def excerpt(self, start_s: float, end_s: float, most: int = 300) -> tuple[float, tuple[float, ...]]:
         """A stretch for a picture: its step, and the values that it has."""

@@ -22,7 +22,7 @@ DOUBTS = ("weak-match", "brief-mismatch")
 _UNJUDGED = (
     *("unenrolled-work", "replay", "idle-or-detached", "unfamiliar", "ambiguous", "other-rate"),
     *("gaps", "too-short", "too-slow", "wrong-sensor", "clipped", "flat", "non-finite", "mains-hum", "unreadable"),
-    *("cut-short", "lost-samples", "conflicting-logs", "device-missing", "period-not-covered"),
+    *("cut-short", "lost-samples", "conflicting-logs", "misdated", "device-missing", "period-not-covered"),
     *("sensor-silent", "sensor-failed", "stopped-early", "unobserved"),
 )
 KINDS: dict[str, tuple[Verdict, ...]] = {
@@ -182,7 +182,8 @@ class Course:
 
     Undated rows with one `content` are stretches of one recording, which began `offset_s` after its source. Rows of one
     `scope` belong to one node. `excerpts` are by the start of the finding that they show. A row of one file has as
-    its `entry` the number of that among all entries, and of its trace among the entry's.
+    its `entry` the number of that among all entries, and of its trace among the entry's. Its `sketch` is a sample of
+    its fingerprints, which a copy shares.
     """
 
     spans: tuple[Span, ...] = ()
@@ -191,6 +192,7 @@ class Course:
     unit: str = ""
     scope: str = ""
     digest: str = ""
+    sketch: frozenset[int] = frozenset()
     entry: tuple[int, int] | None = None
     series: Series | None = None
     overview: Excerpt | None = None

@@ -6,11 +6,13 @@ argument nor a file, and leaves what is damaged for the caller's checks. tests/s
 
 import re
 from collections.abc import Iterator
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
 
 Json = dict[str, Any]
+EARLIER_RELEASES = ("0.1.0", "0.2.0")
 _SITE_TRAINING = "the training that was recorded at this site"
 # The words of release 0.1 for a cut: in WAV, in SideCapture and in all other formats.
 _CUT_IN_RELEASE_1 = re.compile(r".* samples but the file holds |its record gives the shape |.* cut short")
@@ -87,3 +89,9 @@ def _origins(workload: Json, pattern: Json, body: Json) -> Iterator[Json]:
     starts_s = np.arange(count) * body["needs"]["window_s"]
     for n, part in enumerate(np.array_split(starts_s, min(max(workload["recordings"], 1), count))):
         yield {"source": name, "workload": named, "day": days[n % len(days)], "load": {}, "starts_s": part.tolist()}
+
+
+def end_as_read_before(end: str | None) -> str | None:
+    """A declaration's end as the earlier releases read and signed a bare date: the start of that day."""
+    is_midnight = end and end.endswith("T00:00:00+00:00")
+    return (datetime.fromisoformat(end) - timedelta(1)).isoformat() if end and is_midnight else end

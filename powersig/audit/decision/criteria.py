@@ -1,8 +1,9 @@
 """What a recording is held to, and what that makes of each single window."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
 
@@ -59,6 +60,13 @@ class Attention:
         self._seen_until_s = reading.end_s
 
 
+def quantity_of(channel: str) -> str:
+    """After the A100, NVIDIA's `power.draw` is a mean over a second, as is DCGM's power. Empty if it is not named."""
+    if "instant" in channel.lower():
+        return "instant"
+    return "averaged" if re.search(r"power[._ ]draw|power_usage|average", channel, re.IGNORECASE) else ""
+
+
 class RateCheck:
     """Tells the windows whose rate a reference never saw. Another rate changes the features of the very same work."""
 
@@ -74,8 +82,12 @@ class RateCheck:
         if "meter_mean_w" in columns:
             self._levels_w = np.sinh(reference.signature.examples.rows[:, columns.index("meter_mean_w")])
 
-    def doubt(self, window: WindowFeatures, match: Match) -> str | None:
+    def doubt(self, window: WindowFeatures, match: Match, other_quantity: str) -> str | None:
         """Why a window's distance decides nothing, if it does not."""
+        # An average hides what was enrolled, so its match clears nothing either.
+        if other_quantity and (match.distance > 1 or other_quantity == "averaged"):
+            detail = f"these readings are {other_quantity} and the enrolled ones were not; log the same column"
+            return None if match.excused > 1 and self._is_other_work(window, match) else detail
         rate_hz = min(window.raw_rate_hz, self._top_hz)
         is_slower = 0 < rate_hz * _SAME_RATIO < min(self._low_hz, self._top_hz)
         if not is_slower and rate_hz <= self._high_hz * _SAME_RATIO:
@@ -107,6 +119,13 @@ class Criteria:
     feature_set: FeatureSet
     model: Model | None
     reference: Reference | None
+    other_quantity: str = ""
+
+    def for_channel(self, channel: str) -> "Criteria":
+        """The same for a meter's column, which may hold another quantity than was enrolled."""
+        quantity, enrolled = quantity_of(channel), self.reference.quantities if self.reference else ()
+        is_other = quantity and enrolled and not {quantity, ""} & set(enrolled)
+        return replace(self, other_quantity=quantity) if is_other else self
 
     @property
     def sensor(self) -> Sensor:
@@ -243,7 +262,7 @@ class Criteria:
         if self.reference:
             if match is None:
                 return Reading(*span, "unjudged", "non-finite", "a feature has an impossible value")
-            if doubt := self._rates.doubt(window, match):
+            if doubt := self._rates.doubt(window, match, self.other_quantity):
                 return Reading(*span, "unjudged", "other-rate", doubt, label, training, features=features)
             return self._compared(window, said, match)
         assert said is not None

@@ -260,7 +260,7 @@ class Watch:
                 if self._outlets.metrics:
                     self._outlets.metrics.note_reading(lane.trace.device, reading)
             for change in changes:
-                placed = self._calendar.place(change.finding, lane.clock, self._terms.window_s - self._terms.hop_s)
+                placed = self._calendar.place(change.finding, lane.clock, self._terms)
                 self._announce(replace(change, finding=placed))
 
     def _end(self, failure: InputError | None) -> Monitoring:
@@ -347,7 +347,7 @@ class Watch:
         dated_by = lane or next(iter(self._lanes.values()), None)
         at_s = lane.at_s if lane else self._at_s
         finding = Finding(kind, "inconclusive", detail, self._source, at_s, device=lane.trace.device if lane else None)
-        return self._calendar.place(finding, dated_by.clock if dated_by else None)
+        return self._calendar.place(finding, dated_by.clock if dated_by else None, self._terms)
 
     def _waited(self, silent_s: float) -> None:
         if silent_s == 0:

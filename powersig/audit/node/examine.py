@@ -13,7 +13,7 @@ from powersig.audit.decision.judge import Judge
 from powersig.audit.decision.rules import MISSED_POLLS, STALL_S, STALL_SHARE
 from powersig.audit.node.accounting import Accountant
 from powersig.audit.node.lockstep import Peers, Track
-from powersig.audit.node.replay import ReplayWatch
+from powersig.audit.node.replay import ReplayWatch, SeenReadings
 from powersig.audit.node.timeline import Clock
 from powersig.audit.series import Series
 from powersig.audit.spans import UNOBSERVED, Span
@@ -64,7 +64,7 @@ class Examination:
         self, trace: Trace, criteria: Criteria, *, live: bool = False, level: float = 0.0, peers: Peers | None = None
     ) -> None:
         self.trace = trace = as_meter(trace) if criteria.sensor == "meter" else trace
-        self._criteria, self._live = criteria, live
+        self._criteria, self._live = criteria.for_channel(trace.channel), live
         self.extractor, self._series = Extractor(trace, criteria.windowing), Series(trace)
         self.judge, self._accountant = (
             Judge(criteria, trace.source, level, trace.unit),
@@ -75,7 +75,10 @@ class Examination:
         self._peers = peers if criteria.sensor == "meter" and trace.device else None
         if self._peers:
             self._peers.tracks.append(self._track)
-        self._replays = ReplayWatch(trace, criteria.reference.fingerprints if criteria.reference else ())
+        enrolled = criteria.reference.fingerprints if criteria.reference else ()
+        if self._peers:
+            self._peers.seen = self._peers.seen or SeenReadings(enrolled)
+        self._replays = ReplayWatch(trace, enrolled, self._peers.seen if self._peers else None)
         self._waiting: list[WindowFeatures] = []
         self._readings, self._findings, self._spans = _Worst(), list[Finding](), list[Span]()
         self._start_s: float | None = None
@@ -139,7 +142,7 @@ class Examination:
         """The verdict on the time that is settled, which is all of it once it is finished."""
         trace, series, time = self.trace, self._series, self.time
         row = _row(trace.source, self._findings, time, self._readings.kept, self.start_s, self._criteria)
-        course = Course(tuple(self._spans), trace.source, trace.offset_s, trace.unit)
+        course = Course(tuple(self._spans), trace.source, trace.offset_s, trace.unit, sketch=self._replays.sketch())
         if time.read_s:
             step_s = max(time.read_s / _OVERVIEW_POINTS, series.step_s)
             means = series.means(row.start_s, math.ceil(time.read_s / step_s), step_s)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 from powersig.audit.declaration import Declared
+from powersig.audit.node.replay import sharing
 from powersig.audit.node.timeline import in_order
 from powersig.audit.opening import ReferenceChoice
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED
@@ -146,14 +147,14 @@ class NodeVerdict:
     error: str | None = None
     warnings: tuple[str, ...] = field(default=(), repr=False)
     errors: tuple[InputError, ...] = field(default=(), repr=False, compare=False)
-    digests: frozenset[str] = field(default=frozenset(), repr=False)
+    sketches: tuple[frozenset[int], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
 class Fleet:
     """`nodes` has the worst first, and `counts` how many got each verdict. `usage` is their sum, by label.
 
-    Each of the `copies` names nodes whose readings are the very same, which makes the fleet inconclusive at best.
+    Each of the `copies` names nodes that share readings. Here they are a `replay`, and inconclusive at best.
     """
 
     verdict: Verdict
@@ -184,7 +185,7 @@ def in_brief(name: str, result: Verification, summary: str) -> NodeVerdict:
         evidence=result.evidence,
         warnings=result.warnings,
         errors=result.errors,
-        digests=frozenset(row.course.digest for row in result.rows if row.course.digest and row.time.used_s),
+        sketches=tuple(row.course.sketch for row in result.rows),
     )
 
 
@@ -195,14 +196,16 @@ def not_audited(name: str, error: InputError) -> NodeVerdict:
 def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = ()) -> Fleet:
     """Violations go by the undeclared time. Other nodes go by how little of them was seen, and then by name."""
     places = {name: place for place, name in enumerate(in_order(node.node for node in nodes))}
+    owners, alike = [node.node for node in nodes for _ in node.sketches], defaultdict[str, set[str]](set)
+    for one, other in sharing([sketch for node in nodes for sketch in node.sketches]):
+        alike[owners[one]] |= {owners[one], owners[other]}
+    copies = tuple(tuple(in_order(names)) for names in alike.values() if len(names) > 1)
+    copied = {name for names in copies for name in names}
+    nodes = [_as_copy(node) if node.node in copied else node for node in nodes]
     ordered = sorted(nodes, key=lambda node: (-severity(node.verdict), -_gravity(node), places[node.node]))
-    alike = defaultdict[frozenset[str], list[str]](list)
-    for node in nodes:
-        alike[node.digests].append(node.node)
-    copies = tuple(tuple(in_order(names)) for digests, names in alike.items() if digests and len(names) > 1)
     evidences = [node.evidence for node in nodes if node.evidence]
     return Fleet(
-        verdict=worst([*(node.verdict for node in nodes), "inconclusive" if copies else "consistent"]),
+        verdict=worst(node.verdict for node in nodes),
         counts={each: sum(node.verdict == each for node in nodes) for each in reversed(get_args(Verdict))},
         nodes=tuple(ordered),
         usage=_total([node.usage for node in ordered]),
@@ -211,6 +214,13 @@ def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = ()) -> Fle
         warnings=(*warnings, *(warning for node in ordered for warning in node.warnings)),
         errors=tuple(dict.fromkeys(error for node in ordered for error in node.errors)),
     )
+
+
+def _as_copy(node: NodeVerdict) -> NodeVerdict:
+    """Nothing shows which of two is the original. The node's own report could not know of the other."""
+    summary = "its readings repeat another node's" if node.verdict == "consistent" else node.summary
+    kinds = tuple(dict.fromkeys((*node.kinds, "replay")))
+    return replace(node, verdict=worst([node.verdict, "inconclusive"]), kinds=kinds, summary=summary)
 
 
 def _gravity(node: NodeVerdict) -> float:

@@ -12,6 +12,7 @@ from powersig.audit.decision.criteria import Criteria
 from powersig.audit.node.conclusion import conclude
 from powersig.audit.node.examine import Examination, drain, examine_recording, examine_trace, left_out, table_findings
 from powersig.audit.node.lockstep import Peers
+from powersig.audit.node.replay import sharing
 from powersig.audit.node.timeline import Clock
 from powersig.audit.terms import terms_of
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, Verification, worst
@@ -63,7 +64,7 @@ def audit(
     if len(errors) == len(outcomes):
         raise errors[0] if errors else InputError("inputs", "is empty", "Name a recording")
     rows = [_unread(each) if isinstance(each, InputError) else each for each in outcomes]
-    result = conclude(_without_false_notes(_with_copies_known(rows)), findings, terms_of(criteria))
+    result = conclude(_without_false_notes(_with_replays(_with_copies_known(rows))), findings, terms_of(criteria))
     said = (warning for source in sources for warning in source.warnings)
     return replace(result, warnings=(*said, *result.warnings), errors=errors)
 
@@ -149,6 +150,19 @@ def _with_copies_known(rows: list[RowVerdict]) -> list[RowVerdict]:
         if row.course.digest:
             content = first.setdefault((row.device, row.course.digest, row.start_s), row.course.content)
             rows[number] = replace(row, course=replace(row.course, content=content))
+    return rows
+
+
+def _with_replays(rows: list[RowVerdict]) -> list[RowVerdict]:
+    """One recording cannot be of two GPUs. This finds those that were not examined together, as a probe's are not."""
+    for one, other in sharing([row.course.sketch if row.device else frozenset() for row in rows]):
+        row, original = rows[other], rows[one].device
+        if row.device != original and all(each.kind != "replay" for each in (*row.findings, *rows[one].findings)):
+            detail = f"the samples repeat those of {original}, noise and all, so this time was not observed"
+            found = Finding(
+                "replay", "inconclusive", detail, row.source, row.start_s, row.start_s + row.time.read_s, row.device
+            )
+            rows[other] = replace(row, findings=(*row.findings, found), verdict=worst([row.verdict, found.verdict]))
     return rows
 
 

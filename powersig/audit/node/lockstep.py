@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from powersig.audit.node.replay import SeenReadings
 from powersig.audit.series import Series
 from powersig.audit.spans import Interval, union
 from powersig.features.extract import WindowFeatures
@@ -27,6 +28,7 @@ MAX_DEVICES = 128
 # GPUs with separate jobs reach this in a window, by chance and by sharing a clock.
 _CHANCE = 0.2
 _MOST_PEERS = 15
+_COPIED_W = 0.55  # changes that differ by less are one GPU's readings twice, which is a replay
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +42,11 @@ class Track:
 
 
 class Peers:
-    """The series of the GPUs of one node, which share a clock."""
+    """The series of the GPUs of one node, which share a clock, and the readings that all of them have `seen`."""
 
     def __init__(self, tracks: Iterable[Track] = ()) -> None:
         self.tracks = list(tracks)
+        self.seen: SeenReadings | None = None
 
     def lockstep(self, own: Track, windows: Sequence[WindowFeatures]) -> Floats | None:
         """How much a GPU moves with the others in each window: the root sum of squares of its correlations with them.
@@ -69,6 +72,7 @@ class Peers:
             sums = np.pad([steps * steps[0], steps * steps], ((0, 0), (0, 0), (1, 0))).cumsum(axis=2)
             products, squares = sums[:, :, stops] - sums[:, :, np.minimum(starts + 1, stops)]
             correlations = products[1:] / (np.sqrt(np.abs(squares[1:] * squares[0])) + 1e-9)
+            correlations[squares[1:] + squares[0] - 2 * products[1:] < _COPIED_W**2 * (stops - starts)] = 0
             found[part] = np.linalg.norm((correlations - _CHANCE).clip(0, 1), axis=0)
         return found
 
@@ -101,8 +105,12 @@ def _correlations(
     start at the same moment share one step in power, and like rhythms fall into step by chance."""
     reach = 1 if length > _LEAST_FRAME_VALUES else 2  # a slow meter's frames hold less
     frame_s, most = length * step_s, max(_CHUNK_VALUES // (len(names) * max(length, len(names))), 1)
-    for start_s, end_s in union(track.extent for track in tracks):
-        total = round((end_s - start_s) / frame_s)
+    # Time follows the readings, and never the gaps between them. One of up to a frame does not part them.
+    seen = (
+        (e.shift_s + start_s, e.shift_s + end_s + frame_s) for e in tracks for start_s, end_s in e.series.stretches()
+    )
+    for start_s, end_s in union(seen):
+        total = round((end_s - start_s) / frame_s) - 1
         for first in range(0, total, most):
             count, first_s = min(most, total - first) + 2 * reach, start_s + (first - reach) * frame_s
             values = np.full((len(names), count * length), np.nan)

@@ -1,5 +1,6 @@
 """Lay a node's recordings on one axis of time, count each moment once, and find what they leave out."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,8 @@ from powersig.trace import Trace
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _FARTHEST_ZONE_S = 14 * 3600
+_ZONE_STEP_S, _SAME_START_S = 900, 120  # zones differ by quarters of an hour, and a watch is read to a minute or two
+_FIRST_GPU_S = 946_684_800  # a clock that shows less than the year 2000 was never set
 _ONE_POLL_S = 0.1  # over which a logger staggers the rows of a node's GPUs
 # No GPU of today draws this much: the GB300 is rated at 1,400 W.
 _MOST_OF_ONE_GPU_W = 1500.0
@@ -66,21 +69,31 @@ class Calendar:
     @classmethod
     def of(cls, declaration: Declaration, starts: Iterable[str | None]) -> "Calendar":
         clocks = filter(None, map(Clock.of, starts))
-        return cls(declaration, min((each.origin_s for each in clocks if not each.is_zoned), default=None))
+        return cls(
+            declaration,
+            min((each.origin_s for each in clocks if not each.is_zoned or each.origin_s < _FIRST_GPU_S), default=None),
+        )
 
     def clock(self, started: str | None, offset_s: float | None) -> Clock | None:
-        """A recording's clock. One with no date that may have begun at `recording_start` gives its `offset_s`."""
+        """A recording's clock. One with no date that may have begun at `recording_start` gives its `offset_s`.
+
+        A recording's own dates stand. To those, `recording_start` can only add their zone.
+        """
         own, word = Clock.of(started), self.declaration.recording_start
-        if word is None or (own and own.is_zoned):
+        if word is None or (own and own.is_zoned and own.origin_s > _FIRST_GPU_S):
             return own
         if own:
-            return Clock(seconds_of(word) + own.origin_s - (self.earliest_s or own.origin_s))
+            earliest_s = self.earliest_s or own.origin_s
+            shift_s = seconds_of(word) - earliest_s
+            is_zone = abs(shift_s) <= _FARTHEST_ZONE_S + _SAME_START_S
+            is_zone &= abs(math.remainder(shift_s, _ZONE_STEP_S)) <= _SAME_START_S
+            return Clock(own.origin_s + shift_s) if is_zone or earliest_s < _FIRST_GPU_S else own
         return None if offset_s is None else Clock(seconds_of(word) + offset_s)
 
-    def place(self, finding: Finding, clock: Clock | None, overlap_s: float = 0.0) -> Finding:
+    def place(self, finding: Finding, clock: Clock | None, terms: Terms) -> Finding:
         """Date a finding. What happened wholly outside the declared period says nothing about the claim.
 
-        For `overlap_s` at either end, a finding about work shares its time with windows that agree.
+        The first and last windows of a finding about work reach beyond that work, by up to their length.
         """
         if clock is None:
             return finding
@@ -88,12 +101,17 @@ class Calendar:
         period = self.declaration.period_s
         if period is None or (finding.verdict == "consistent" and not finding.is_about_work) or finding.start_s is None:
             return dated
-        slack_s = overlap_s if finding.is_about_work else _ONE_POLL_S * (finding.end_s is not None)
-        margin_s = -slack_s if clock.is_zoned else _FARTHEST_ZONE_S
-        is_before = finding.end_s is not None and clock.origin_s + finding.end_s + margin_s <= period[0]
-        if is_before or clock.origin_s + finding.start_s - margin_s >= period[1]:
+        end_s = math.inf if finding.end_s is None else clock.origin_s + finding.end_s
+        reach_s = min(end_s - period[0], period[1] - clock.origin_s - finding.start_s)
+        slack_s = terms.window_s - terms.hop_s if finding.is_about_work else _ONE_POLL_S * (finding.end_s is not None)
+        if reach_s <= (slack_s if clock.is_zoned else -_FARTHEST_ZONE_S):
             detail = f"outside the declared period: {finding.detail}"
             return replace(dated, verdict="consistent", detail=detail, is_outside=True)
+        is_within = period[0] <= clock.origin_s + finding.start_s + terms.hop_s and end_s <= period[1] + terms.hop_s
+        if finding.verdict == "violation" and reach_s < terms.window_s and not is_within:
+            doubt = "at the edge of" if reach_s > slack_s else "if the stamps are in UTC, outside"
+            detail = f"{doubt} the declared period: {finding.detail}"
+            return replace(dated, kind="weak-match", verdict="inconclusive", detail=detail)
         return dated
 
 
@@ -184,7 +202,7 @@ def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, terms: Ter
         spans = changed(spans, _around(doubted, (row.start_s, row.start_s + row.time.read_s), terms), _doubted)
     unjudged = during(each for each in timed if each.verdict == "inconclusive" and not each.is_about_work)
     spans = changed(spans, unjudged, partial(Span._replace, is_judged=False))
-    findings = tuple(calendar.place(each, clock, terms.window_s - terms.hop_s) for each in row.findings)
+    findings = tuple(calendar.place(each, clock, terms) for each in row.findings)
     course = replace(row.course, spans=tuple(spans))
     return replace(row, findings=findings, verdict=worst(each.verdict for each in findings), course=course)
 
@@ -322,6 +340,14 @@ def _remarks(node: Node, terms: Terms) -> Iterator[Finding]:
     if declaration.period_s and any(each.undated_s for each in node.devices):
         detail = "the input does not say when it began, so only its length was held against the declared period"
         yield Finding("undated", "consistent", detail)
+    word, clocks = declaration.recording_start, [Clock.of(row.started) for row in node.rows if row.error is None]
+    if word and node.clock and all(clocks):
+        extents = [extent_of(row) for row in node.rows if row.error is None]
+        first_s, said_s = min(extents)[0], seconds_of(word) - node.clock.origin_s
+        first_s, last_s = min(first_s, *(row.offset_s for row in node.rows)), max(end_s for _, end_s in extents)
+        if not first_s - _SAME_START_S <= said_s <= last_s:
+            detail = f"recording_start is {word}, and the recording's own stamps begin at {node.clock.date(first_s)}"
+            yield Finding("misdated", "inconclusive", detail)
     if node.has_assumed_zone:
         yield Finding("assumed-utc", "consistent", "the time stamps name no zone and count as UTC; --timezone names it")
     for device in node.devices:

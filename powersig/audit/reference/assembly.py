@@ -202,7 +202,7 @@ def _summary(parts: Sequence[Contribution], draft: Reference) -> Enrolled:
         name=parts[0].name,
         label=label,
         recordings=len(parts),
-        days=len({each.day for each in origins} - {""}),
+        days=len({day for each in origins for day in ([each.day] if each.day else each.dates)}),
         windows=windows,
         strays=strays,
         may_look_like_training="training" in ([label] if label else draft.labels)
@@ -242,7 +242,7 @@ def weaknesses(reference: Reference) -> Iterator[str]:
     if undated := [each for each in workloads if each.days < _ENOUGH_DAYS]:
         yield (
             f"drift is unmeasured for {_named(undated)}, and honest work on another day may not be cleared. Enrol "
-            "three days or more, and name them in a manifest's `day` column"
+            "three days or more. A manifest's `day` column names those of logs that have no dates"
         )
     if strays := [each for each in workloads if each.strays]:
         yield (

@@ -11,7 +11,7 @@ from powersig.audit.decision.rules import FALSE_ALARMS_PER_DAY
 from powersig.audit.decision.scale import scale_of
 from powersig.audit.decision.signature import Signature
 from powersig.audit.declaration import IDLE
-from powersig.audit.node.replay import Fingerprints
+from powersig.audit.node.replay import BLOCK, Fingerprints
 from powersig.detection.model import Needs
 from powersig.detection.model_file import decode, encode
 from powersig.dsp.front_end import FrontEnd
@@ -66,7 +66,7 @@ class Origin:
 
     `workload`, `day` and `load` are the manifest's. GPUs that were in lockstep share the number of their `run`. Of its
     `windows`, the classifier took `training_like` for training, and `strays` were left out. `training` says what its
-    `mixtures` hold, and `evidence` what that rests on.
+    `mixtures` hold, and `evidence` what that rests on. `dates` are those of its own stamps.
     """
 
     source: str
@@ -80,6 +80,7 @@ class Origin:
     mixtures: tuple[Mixture, ...] = ()
     training: str = ""
     evidence: Evidence = "simulated"
+    dates: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -145,8 +146,9 @@ class Reference:
         `known_training_evidence`. Those that were recorded at the site are kept in `site_training`.
     notes, advice
         The weaknesses that were found at enrolment, and what to record next.
-    rates_hz, devices
-        The range of sample rates that was enrolled, and the devices that the recordings name.
+    rates_hz, devices, quantities
+        The range of sample rates that was enrolled, the devices that the recordings name, and whether their readings
+        are `instant` or `averaged`, where their columns say so.
     history
         The steps from the first reference to this one's parent.
     """
@@ -174,6 +176,7 @@ class Reference:
     site_training: tuple[KnownTraining, ...] = field(default=(), repr=False)
     advice: tuple[str, ...] = ()
     history: tuple[Revision, ...] = ()
+    quantities: tuple[str, ...] = ()
 
 
 def reference_bytes(reference: Reference) -> bytes:
@@ -234,6 +237,7 @@ def _is_sound(reference: Reference) -> bool:
         and np.array_equal(np.unique(examples.recording), np.arange(len(origins)))
         and np.array_equal(np.unique(examples.workload), np.arange(len(workloads)))
         and (signature.units is None or (signature.units.shape == (width,) and signature.units.min() > 0))
+        and all(each.blocks is None or each.blocks.shape[1:] == (BLOCK,) for each in reference.fingerprints)
         and all(each.hashes.ndim == 1 and each.hashes.shape == each.positions.shape for each in reference.fingerprints)
     )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from powersig import __version__
-from powersig.audit.decision.criteria import enrolled_rates
+from powersig.audit.decision.criteria import enrolled_rates, quantity_of
 from powersig.audit.decision.rules import FALSE_ALARMS_PER_DAY, hop_of, rules_of
 from powersig.audit.decision.scale import signature_columns
 from powersig.audit.decision.signature import Examples, Signature
@@ -81,6 +81,7 @@ class Parent:
             fingerprints=(*earlier.fingerprints, *new.fingerprints),
             rates_hz=(min(rates_hz), max(rates_hz)) if earlier.rates_hz else (),
             devices=tuple(dict.fromkeys((*earlier.devices, *new.devices))),
+            quantities=tuple(sorted({*(earlier.quantities or [""]), *new.quantities})),
             site_training=(*earlier.site_training, *new.site_training),
             history=(*earlier.history, Revision(self.sha256, (*new.sources, *tried), self.retired, __version__)),
         )
@@ -141,6 +142,7 @@ class Enroller:
             false_alarms_per_day=self.false_alarms_per_day
             or (earlier.false_alarms_per_day if earlier else FALSE_ALARMS_PER_DAY),
             site_training=self._site_training(),
+            quantities=tuple(sorted({quantity_of(each.channel) for each in observed})),
         )
         draft = parent.extended(draft) if parent else draft
         mixer = Mixer(self.feature_set, self.training) if can_mix(self.feature_set, self.training) else None
@@ -172,7 +174,9 @@ class Enroller:
             origin = Origin(Path(recording.source).name, tags.workload, day, load, run, len(windows), suspect)
             label = tags.label if tags.label in declared else "" if tags.label else only_label(declared)
             arrays = self._rows(windows), lockstep, np.array([each.start_s for each in windows])
-            part = Contribution(origin, label, tags.workload, *arrays, tuple(windows))
+            part = Contribution(
+                replace(origin, dates=seen.dates) if seen else origin, label, tags.workload, *arrays, tuple(windows)
+            )
             made.append(replace(part, series=seen.series, excerpt=seen.excerpt) if seen else part)
         return made
 

@@ -88,6 +88,8 @@ class Observation(Recording):
 
     device: str
     unit: str
+    channel: str
+    dates: tuple[str, ...]
     file: int
     lockstep: Mapping[float, float]
     track: Track | None
@@ -161,7 +163,7 @@ def _observe_entry(
 def _observe(
     entry: Entry, trace: Trace, windowing: Windowing, enrolled: Sequence[Fingerprints], among: int
 ) -> Observation:
-    replays, series = ReplayWatch(trace, enrolled), Series(trace)
+    replays, series = ReplayWatch(trace, enrolled, keeps=_MAX_FINGERPRINTS // among), Series(trace)
     fine = FineSeries(trace, windowing.feature_set, _MAX_FINE_VALUES // among)
 
     def read(_: float) -> Iterator[Block]:
@@ -178,12 +180,14 @@ def _observe(
         raise InputError(entry.source, cause, "Enrol the part before that with --end, or record it again")
     working = [each for each in recording.windows if not (each.problem or each.noise_only)] or recording.windows
     middle, half_s = working[len(working) // 2], windowing.feature_set.window_s / 2
-    shift_s = Clock.origin_of(trace)
+    shift_s, clock = Clock.origin_of(trace), Clock.of(trace.started)
     extent = shift_s + recording.windows[0].start_s, shift_s + recording.windows[-1].end_s
     return Observation(
         **vars(recording),
         device=trace.device,
         unit=trace.unit,
+        channel=trace.channel,
+        dates=tuple(sorted({date[:10] for each in working if clock and (date := clock.date(each.start_s))})),
         file=0,
         lockstep={},
         track=Track(trace.device, series, shift_s, extent) if trace.sensor == "meter" and trace.device else None,

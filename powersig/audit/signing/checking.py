@@ -25,6 +25,7 @@ from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.formats.files import first_bytes, listing, reading
+from powersig.formats.migrations import EARLIER_RELEASES, end_as_read_before
 from powersig.interop import plain
 from powersig.trace import ReadOptions, Trace
 
@@ -89,7 +90,7 @@ class Checker:
         for name, data in files.items():
             self._same(name, sha256(data), signed.get(name))
         document = json.loads(files[DOCUMENT])
-        self._bindings(document["inputs"])
+        self._bindings(document["inputs"], document["powersig_version"])
         changed = self._recompute(document) if self.recordings else None
         given = {"recording": self.recordings, "model": self.model or self.recordings, "reference": self.reference}
         unchecked = tuple(name for name, value in given.items() if not value and document["inputs"].get(name))
@@ -101,12 +102,15 @@ class Checker:
         if (line := f"{what} is the one that was signed") not in self.passed:
             self.passed.append(line)
 
-    def _bindings(self, bound: dict[str, Any]) -> None:
+    def _bindings(self, bound: dict[str, Any], version: str) -> None:
         for name, stored in (("model", self.model), ("reference", self.reference)):
             if stored is not None:
                 self._same(f"the {name}", hash_of(stored), bound[name])
         if self.declared is not None:
-            self._same("the declaration", hash_declaration(parse_declaration(self.declared)), bound["declaration"])
+            declaration = parse_declaration(self.declared)
+            if version in EARLIER_RELEASES and hash_declaration(declaration) != bound["declaration"]:
+                declaration = replace(declaration, end=end_as_read_before(declaration.end))
+            self._same("the declaration", hash_declaration(declaration), bound["declaration"])
 
     def _recompute(self, document: dict[str, Any]) -> str | None:
         again = self._again_from_log(document) if document.get("from_log") else self._again(document)
@@ -164,7 +168,7 @@ class Checker:
         history, state = read_history(path, self.key)
         runs = history.runs
         for run in runs:
-            self._bindings(run.started["inputs"])
+            self._bindings(run.started["inputs"], run.started["powersig_version"])
         self.passed.append(
             f"all {state.records} records are chained and signed by this key; the last hash is {state.head}"
         )

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -118,24 +119,27 @@ def seal(key: Ed25519PrivateKey, subjects: Mapping[str, bytes], predicate_type: 
 def unseal(envelope: bytes, key: Ed25519PublicKey) -> dict[str, Any]:
     """The Statement in an envelope that this key signed, perhaps among others.
 
-    As DSSE asks, the JSON may be laid out in any way, and either base64 alphabet may be used.
+    As DSSE asks, the JSON may be laid out in any way, either base64 alphabet may be used, unknown fields are
+    ignored, and `keyid` is only a hint.
     """
     try:
         body = json.loads(envelope, object_pairs_hook=_without_repeats)
         payload, payload_type = _from_base64(body["payload"]), body["payloadType"]
-        signed = [
-            each for each in body["signatures"] if is_signed(key, _from_base64(each["sig"]), PAYLOAD_TYPE, payload)
-        ]
+        is_ours = any(_is_signed_in(each, key, payload) for each in body["signatures"])
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise BrokenEvidenceError("the envelope is damaged") from error
-    if not signed:
+    if not is_ours:
         raise BrokenEvidenceError("the signature does not match: it was made with another key, or something changed")
-    # The key's id is optional and unsigned. A wrong one would still mislead whoever reads the file.
-    hints = {name: value for name, value in signed[0].items() if name != "sig" and value}
-    if payload_type != PAYLOAD_TYPE or hints not in ({}, {"keyid": key_id(key)}):
+    if payload_type != PAYLOAD_TYPE:
         raise BrokenEvidenceError("the envelope was changed")
     statement: dict[str, Any] = json.loads(payload)
     return statement
+
+
+def _is_signed_in(signature: Any, key: Ed25519PublicKey, payload: bytes) -> bool:
+    with suppress(LookupError, TypeError, ValueError):  # another signer's may have any form
+        return is_signed(key, _from_base64(signature["sig"]), PAYLOAD_TYPE, payload)
+    return False
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
