@@ -96,7 +96,6 @@ class _Rank(IntEnum):
 
 
 def is_time(name: str) -> bool:
-    """Say whether a name is that of a time axis."""
     stem, unit = split_name(name if "{" in name else _GPU.sub("", name))
     return bool(_TIME.fullmatch(simplify(stem))) or (simplify(stem) in ("", "x") and bool(unit and unit.symbol == "s"))
 
@@ -119,7 +118,6 @@ def unit_in_name(name: str) -> Unit | None:
 
 
 def is_power(channel: Channel) -> bool:
-    """Say whether a channel is a reading of power."""
     return _rank(channel) < _Rank.CURRENT
 
 
@@ -157,12 +155,13 @@ def gpu_label(name: str) -> str:
 
 def find_channel(channels: Sequence[Channel], wanted: str) -> int | None:
     """Find the channel that the user means: by its name, its name without the unit, or its last word."""
+    words = [re.findall(r"[^\W\d_]+|\d+", split_name(channel.name)[0].casefold()) for channel in channels]
     spellings = (
         [channel.name == wanted for channel in channels],
         [simplify(channel.name) == simplify(wanted) for channel in channels],
         [simplify(split_name(channel.name)[0]) == simplify(wanted) for channel in channels],
         [simplify(name) == simplify(gpu_label(wanted)) for name in device_names(channels)],
-        [_last_word(channel.name) == simplify(wanted) for channel in channels],
+        ["".join(each[-1:]) == simplify(wanted) for each in words],
     )
     matches = next(filter(any, spellings), [])
     ranks = {index: _rank(channels[index]) for index, is_match in enumerate(matches) if is_match}
@@ -197,13 +196,12 @@ def best_channels(channels: Sequence[Channel]) -> list[int]:
     """Find the channels that tie for best, each GPU's among its own, in the order of their devices."""
     tier = min(map(_tier, channels))
     top = [index for index, channel in enumerate(channels) if _tier(channel) == tier]
-    least: dict[tuple[str, str], tuple[bool, _Rank]] = {}
-    for channel in (channels[index] for index in top):
-        standing = (channel.is_blank, _rank(channel))
-        least[channel.owner] = min(least.get(channel.owner, standing), standing)
+    # The best of each owner is written last.
+    ranked = sorted((channels[index] for index in top), key=lambda each: (each.is_blank, _rank(each)), reverse=True)
+    leaders = {channel.owner: channel for channel in ranked}
+    best = [index for index in top if _rank(channels[index]) == _rank(leaders[channels[index].owner])]
     # Power that starts blank may be that of a device which joins later.
-    best = [index for index in top if _rank(channels[index]) == least[channels[index].owner][1]]
-    best = [n for n in best if is_power(channels[n]) or channels[n].is_blank == least[channels[n].owner][0]]
+    best = [n for n in best if is_power(channels[n]) or channels[n].is_blank == leaders[channels[n].owner].is_blank]
     return sorted(best, key=lambda index: channels[index].order)
 
 
@@ -240,9 +238,8 @@ def left_out(devices: Sequence[str], *, opened: int = 1) -> tuple[Note, ...]:
 def _tier(channel: Channel) -> tuple[bool, bool, bool, int]:
     """Put power and current first, even if blank, and of those a numbered GPU's, any GPU's, and last another part's."""
     rank, name = _rank(channel), without_labels(channel.name).casefold()
-    part = (
-        1 if re.search(r"gpu|graphics|dcgm|power.draw", name) else 3 if re.search(r"cpu|(?<![a-z])d?ram", name) else 2
-    )
+    is_gpu, is_other = re.search(r"gpu|graphics|dcgm|power.draw", name), re.search(r"cpu|(?<![a-z])d?ram", name)
+    part = 1 if is_gpu else 3 if is_other else 2
     return rank > _Rank.CURRENT, rank >= _Rank.UNKNOWN, rank == _Rank.UNRELATED, 0 if channel.owner[1] else part
 
 
@@ -262,11 +259,6 @@ def _rank(channel: Channel) -> _Rank:
     if symbol == "A" or _CURRENT.search(name):
         return _Rank.CURRENT
     return _Rank.WAVEFORM if symbol == "V" or _WAVEFORM.search(name) else _Rank.UNKNOWN
-
-
-def _last_word(name: str) -> str:
-    words = re.findall(r"[^\W\d_]+|\d+", split_name(name)[0].casefold())
-    return words[-1] if words else ""
 
 
 def averaging_warnings(channel: Channel) -> tuple[str, ...]:
@@ -289,9 +281,8 @@ class Sieve:
 
     def __init__(self, channel: Channel, first: Floats) -> None:
         is_watts = channel.unit.symbol == "W"
-        self._high, self._leap = (
-            (_MOST_MILLIWATTS / 1000, _MOST_LEAP) if is_watts else (_MOST_MILLIWATTS, _MOST_BARE_LEAP)
-        )
+        self._high = _MOST_MILLIWATTS / 1000 if is_watts else _MOST_MILLIWATTS
+        self._leap = _MOST_LEAP if is_watts else _MOST_BARE_LEAP
         # Power that swings about zero has had its mean removed.
         self._low = -self._high * (len({*first[first < 0].tolist()}) > max(3, len(first) / 10))
         usual = np.sort(first[first > 0])

@@ -1,21 +1,21 @@
-"""One JSON object with a format, a version and a checksum: the container of models and references."""
+"""Stored JSON: the metadata of recordings, and the versioned, checksummed container of models and references."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from msgspec import DecodeError, Raw, ValidationError
-from msgspec.json import decode
+import msgspec
 
 from powersig.errors import InputError
-from powersig.formats.files import atomic_write, first_bytes
+from powersig.formats.files import MAX_METADATA_BYTES, atomic_write, damaged, excerpt, first_bytes
 
 MAX_BYTES = 64 << 20
+_T = TypeVar("_T")
 
 
 def canonical(value: Any) -> bytes:
@@ -27,26 +27,26 @@ def _digest(body: dict[str, Any]) -> str:
     return hashlib.sha256(canonical(body)).hexdigest()
 
 
-def _in_order(text: bytes, without: tuple[str, ...] = ()) -> bytes:
-    """JSON with its keys sorted and its numbers spelt as they are, which is `canonical` for an untouched file."""
-    if text.startswith(b"{"):
-        members = decode(text, type=dict[str, Raw])
-        keys = sorted(members.keys() - without)
-        return b"{%s}" % b",".join(canonical(key) + b":" + _in_order(bytes(members[key])) for key in keys)
-    if text.startswith(b"[") and b"{" in text:
-        return b"[%s]" % b",".join(_in_order(bytes(raw)) for raw in decode(text, type=list[Raw]))
-    return text
+def load_json(path: Path, content: bytes | None = None) -> dict[str, Any]:
+    """Parse a JSON object of bounded size, from `content` or else from the file."""
+    if content is None:
+        with path.open("rb") as stream:
+            content = stream.read(min(path.stat().st_size, MAX_METADATA_BYTES) + 1)
+    if len(content) > MAX_METADATA_BYTES:
+        raise damaged(path, f"has more than {MAX_METADATA_BYTES >> 20} MB of metadata")
+    try:
+        # Not msgspec's parser, which refuses the NaN that Python programs write.
+        return checked(path, json.loads(content), dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, "has metadata that is not valid JSON") from error
 
 
-def _parsed(data: bytes, is_own: bool) -> tuple[Any, bool]:
-    """A file's value, and whether its text as it stands has its checksum. Spelling every number anew is slow."""
-    if is_own:
-        return decode(data), True
-    with suppress(DecodeError, RecursionError, ValueError):
-        digest = hashlib.sha256(_in_order(data, ("format", "format_version", "sha256"))).hexdigest()
-        if isinstance(body := decode(data), dict) and body.get("sha256") == digest:
-            return body, True
-    return json.loads(data), False
+def checked(path: Path, value: Any, kind: type[_T]) -> _T:
+    """Build a value of a type from a file's JSON values, or say where they do not fit it."""
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise damaged(path, f"has damaged metadata ({excerpt(str(error), 120)})") from error
 
 
 @dataclass(frozen=True)
@@ -90,21 +90,21 @@ class DocumentKind:
 
         A file that `is_own` was installed with the code and is as sound as that, so its checksum is not computed.
         """
-        body, is_checked = self._read(path, is_own)
+        body = self._read(path, is_own)
         try:
             del body["format"], body["format_version"]
             checksum = body.pop("sha256")
-            if not (is_checked or checksum == _digest(body)):
+            if not (is_own or checksum == _digest(body)):
                 raise ValueError("its checksum does not match")
             yield body
-        except (ArithmeticError, LookupError, RecursionError, TypeError, ValidationError, ValueError) as error:
+        except (ArithmeticError, LookupError, RecursionError, TypeError, msgspec.ValidationError, ValueError) as error:
             detail = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
             raise self._damaged(path, f"({detail:.200})") from error
 
     def _damaged(self, path: str | os.PathLike[str], how: str) -> InputError:
         return InputError(path, f"the {self.noun} file is damaged {how}", f"Copy or {self.command} it again")
 
-    def _read(self, path: str | os.PathLike[str], is_own: bool) -> tuple[dict[str, Any], bool]:
+    def _read(self, path: str | os.PathLike[str], is_own: bool) -> dict[str, Any]:
         if not isinstance(path, str | os.PathLike):
             mend = f"Give a path or a {self.noun.title()}, such as the `.{self.noun}` of what `{self.command}` returns"
             raise InputError(f"the {self.noun}", f"is of the type {type(path).__name__}", mend)
@@ -118,12 +118,12 @@ class DocumentKind:
         if len(data) > MAX_BYTES:
             raise foreign
         try:
-            body, is_checked = _parsed(data, is_own)
-        except (RecursionError, ValueError) as error:
+            body = msgspec.json.decode(data) if is_own else json.loads(data)
+        except (RecursionError, ValueError, msgspec.DecodeError) as error:
             raise self._damaged(path, "or cut short") if self.format.encode() in data[:100] else foreign from error
         if not isinstance(body, dict) or (body.get("format"), type(body.get("format_version"))) != (self.format, int):
             raise foreign
         if body["format_version"] > self.version:
             cause = f"has {self.noun} format {body['format_version']}, newer than this powersig's {self.version}"
             raise InputError(path, cause, "Upgrade powersig")
-        return body, is_checked
+        return body

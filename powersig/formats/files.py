@@ -31,12 +31,10 @@ FREE_EXPANSION_BYTES = 64 << 20
 
 
 def max_unpacked_bytes(packed_bytes: int) -> int:
-    """Say how far compressed data may grow."""
     return max(FREE_EXPANSION_BYTES, MAX_EXPANSION * packed_bytes)
 
 
 def damaged(path: Path, cause: str) -> InputError:
-    """Make the error for a file whose bytes do not add up."""
     return InputError(path, cause, "Copy or export it again")
 
 

@@ -14,12 +14,12 @@ import numpy as np
 
 from powersig.errors import InputError
 from powersig.formats.binary import HEAD_BYTES, FormatReader, binary_format, binary_formats
-from powersig.formats.binary.arrays import read_raw, sample_type
 from powersig.formats.binary.npy import read_capture, record_of
 from powersig.formats.binary.psrec import open_recording
-from powersig.formats.description import MARK
+from powersig.formats.binary.waveforms import read_raw, sample_type
 from powersig.formats.facts import with_options
 from powersig.formats.files import first_bytes, reading
+from powersig.formats.own import MARK
 from powersig.formats.streams import as_floats
 from powersig.formats.text.source import GZIP_SIGNATURE, PIECE_BYTES, NotTextError
 from powersig.trace import Block, DeviceStream, ReadOptions, Trace, infer_sensor, interleave

@@ -10,8 +10,7 @@ import pytest
 from powersig.errors import InputError
 from powersig.formats import find_captures, open_trace
 from powersig.formats.binary import binary_formats, reads
-from powersig.formats.binary.arrays import Array, traces_from_arrays
-from powersig.formats.streams import Stored
+from powersig.formats.binary.arrays import Array, Stored, traces_from_arrays
 from powersig.trace import ReadOptions
 from tests.formats.helpers import read
 from tests.formats.makers import MAKERS, RATE_HZ, SAMPLES

@@ -277,6 +277,16 @@ def test_a_pipe_gives_what_the_finished_file_does(node, tmp_path, monkeypatch, n
         assert notes == list(whole.notes)
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
+def test_a_followed_gpu_that_was_polled_once_has_the_pace_of_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "PIECE_BYTES", 101)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    content = SMI + "2024/03/01 00:00:29.500, 7, NVIDIA H100, 5.00 W\n"
+    threading.Thread(target=pipe.write_text, args=[content], daemon=True).start()
+    rates_hz = {trace.device: trace.rate_hz for trace, _ in follow_devices(str(pipe), ReadOptions(), threading.Event())}
+    assert rates_hz["GPU 7"] == pytest.approx(1)
+
+
 def test_a_stop_ends_a_growing_file_with_no_cut(tmp_path):
     (tmp_path / "log.csv").write_text(SMI + "2024/03/01 00:0")
     stop, items = threading.Event(), []

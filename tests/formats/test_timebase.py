@@ -128,3 +128,25 @@ def test_numbers_in_bulk_read_exactly_as_float_does(text, monkeypatch, form):
     monkeypatch.setattr(rows, "BULK_BYTES", 1)
     got = text("t,ch1\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells)), sensor="probe")
     assert got.samples.tolist() == [float(cell.removesuffix("W")) for cell in cells]
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_frequent_comments_leave_the_rows_to_the_bulk_parser(text, monkeypatch, name):
+    header, pattern = LARGE[name]
+    lines = [pattern.format(n=n, v=n % 89, gpu=n % 2, h=n // 3600, m=n // 60 % 60, s=n % 60) for n in range(6000)]
+    whole = text("\n".join([header, *lines, ""]))
+    lines[49::50] = [f"# a remark\n# {line}\n{line}" for line in lines[49::50]]
+    content = "\n".join([header, *lines, ""])
+    plain = text(content)
+    monkeypatch.setattr(rows, "BULK_BYTES", 1)
+    monkeypatch.delattr(rows.RowParser, "_parse")
+    for got in (plain, text(content)):
+        np.testing.assert_array_equal(got.samples, whole.samples)
+        np.testing.assert_allclose(got.times_s, whole.times_s, rtol=1e-12)
+        assert (got.trace.warnings, got.trace.notes) == (whole.trace.warnings, whole.trace.notes)
+
+
+def test_a_line_keeps_its_number_among_comments(text, monkeypatch):
+    monkeypatch.setattr(rows, "BULK_BYTES", 1)
+    lines = [f"{n},{-1 if n == 3000 else 300}\n# a remark\n\n" for n in range(4000)]
+    assert text("time_s,power_w\n" + "".join(lines)).warns("line 9002")

@@ -1,8 +1,8 @@
 """Make traces from a container of named arrays: find the samples, the time axis and the rate among them."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -16,15 +16,39 @@ from powersig.errors import InputError
 from powersig.formats import channels as naming
 from powersig.formats.channels import IMPOSSIBLE, Sieve, is_metered
 from powersig.formats.facts import Facts, Unit, count_warnings, gather_facts, settle_rate
-from powersig.formats.files import MAX_LANES, excerpt
-from powersig.formats.streams import Reader, Stored, as_floats, even_blocks
-from powersig.formats.timebase import Collector, Stamped, epoch_scale
+from powersig.formats.files import MAX_LANES, damaged, excerpt
+from powersig.formats.streams import BLOCK_SAMPLES, Collector, Reader, Timebase, as_floats, epoch_scale, even_blocks
 from powersig.trace import Floats, Note, ReadOptions, Trace, infer_sensor
 
 Pairs = Sequence[tuple[str, str]]
 # Unix times from 2001 to 2065. LabVIEW counts from 1904, so its times lie above these.
 _DATED_S = (1e9, 3e9)
-_TYPE = re.compile(r"([<>]?)(?:(int|uint|float)(8|16|32|64)|([iuf][1248]))")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """`length` values from byte `offset` on. With `stride` channels interleaved, this is the one at `lane`."""
+
+    path: Path
+    offset: int
+    dtype: np.dtype[Any]
+    length: int
+    stride: int = 1
+    lane: int = 0
+    opener: Callable[[], AbstractContextManager[Any]] | None = None
+
+    def __call__(self, first: int) -> Iterator[NDArray[Any]]:
+        # Not mmap: mapped pages count as the process's memory, and a file that shrinks would kill it.
+        rows = BLOCK_SAMPLES if self.stride <= 8 else max(1, BLOCK_SAMPLES * 8 // self.stride)
+        if self.dtype == np.float16 and self.stride == 1:
+            rows *= 8  # these are filtered so quickly that the work around each block would show
+        with self.opener() if self.opener else self.path.open("rb") as stream:
+            stream.seek(self.offset + min(first, self.length) * self.stride * self.dtype.itemsize)
+            for start in range(first, self.length, rows):
+                values = np.empty(min(rows, self.length - start) * self.stride, self.dtype)
+                if stream.readinto(values.view(np.uint8).data) != values.nbytes:
+                    raise damaged(self.path, "is cut short")
+                yield values if self.stride == 1 else values[self.lane :: self.stride].copy()
 
 
 @dataclass(frozen=True)
@@ -51,7 +75,6 @@ class Array:
         return self.name.rpartition("/")[2]
 
     def head(self) -> NDArray[Any]:
-        """Read the first values."""
         return next(iter(self.read(0)))[:4096]
 
 
@@ -110,9 +133,8 @@ def traces_from_arrays(
         trace = _timed(path, signals[index], channels[index], facts[index], axes, options).noting(*remarks)
         # Only oscilloscopes name their interval so, and PicoScope stores no unit that would show it.
         sensor = "probe" if kind == "wav" or "Tinterval" in dict(shared) else infer_sensor(trace.rate_hz, trace.unit)
-        found.append(
-            replace(trace, format=kind, channel=titles[index], channels=titles, sensor=sensor, device=devices[index])
-        )
+        trace = replace(trace, format=kind, sensor=sensor)
+        found.append(replace(trace, channel=titles[index], channels=titles, device=devices[index]))
     # A channel that has no date began with the first of those that have.
     first_s = min((trace.offset_s for trace in found if trace.started), default=min(each.offset_s for each in found))
     return [replace(trace, offset_s=max(trace.offset_s - first_s, 0.0)) for trace in found]
@@ -148,10 +170,9 @@ def _timed(
     if axis:
         start_s = float(stamps[0]) * scale
         collector = Collector(path, is_clock=_DATED_S[0] <= start_s < _DATED_S[1], place="sample")
-        for batch in _stamped(axis, stamps[0], scale, samples):
-            collector.add(batch)
-        timeline = collector.timeline(stated_hz=stated.rate_hz, given_hz=options.rate_hz)
-        rate_hz, read, remarks = timeline.rate_hz, timeline.read, (*timeline.warnings, *collector.notes)
+        _collect(collector, axis, stamps[0], scale, samples(0))
+        timebase = Timebase(collector, stated_hz=stated.rate_hz, given_hz=options.rate_hz)
+        rate_hz, read, remarks = timebase.rate_hz, timebase.read, (*timebase.warnings, *collector.notes)
         remarks += tuple(f"sample {place + 1:,} is the first that is {IMPOSSIBLE}" for place in wrong)
         remarks += ("the first column rises steadily, so it is read as time in seconds",) * (axis.lane is not None)
     else:
@@ -194,34 +215,15 @@ def _is_bookkeeping(path: Path, array: Array, vectors: Sequence[Array], axes: Se
     return True
 
 
-def _stamped(axis: Array, origin: np.number[Any], scale: float, samples: Reader) -> Iterator[Stamped]:
-    pieces, spare, position = iter(samples(0)), np.empty(0), 0
+@np.errstate(all="ignore")
+def _collect(collector: Collector, axis: Array, origin: np.number[Any], scale: float, pieces: Iterator[Floats]) -> None:
+    """Pair the stamps with the samples, which may come in pieces of other sizes."""
+    spare = np.empty(0)
     for stamps in axis.read(0):
-        with np.errstate(all="ignore"):
-            while len(spare) < len(stamps) and (piece := next(pieces, None)) is not None:
-                spare = np.concatenate([spare, piece])
-            # Nanoseconds since 1970 have more digits than a float, so the origin goes first.
-            wide = stamps.astype(np.float64 if stamps.dtype.kind == "f" else np.int64)
-            times_s = (wide - origin.astype(wide.dtype)).astype(np.float64) * scale
-        count = min(len(stamps), len(spare))
-        yield Stamped(times_s[:count], spare[:count], np.arange(position + 1, position + count + 1))
-        spare, position = spare[count:], position + count
-
-
-def sample_type(name: str | None) -> np.dtype[Any]:
-    """Samples are little-endian unless the type starts with `>`."""
-    match = _TYPE.fullmatch((name or "").lower())
-    code = match and (match[4] or f"{match[2][0]}{int(match[3]) // 8}")
-    if not match or code == "f1":
-        mend = "Give one such as int16, uint8 or float32, with > before it for big-endian"
-        raise InputError("--dtype", f"{name!r} is not a sample type", mend)
-    return np.dtype(f"{match[1] or '<'}{code}")
-
-
-def read_raw(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
-    """Open bare samples with no header, whose type and rate the user states."""
-    dtype = sample_type(options.dtype)
-    length, spare = divmod(path.stat().st_size, dtype.itemsize)
-    cut = Note("cut-short", f"the last {spare} bytes are not a whole sample; the file is cut short or of another type")
-    array = Array("", length, Stored(path, 0, dtype, length), notes=(cut,) * bool(spare))
-    return traces_from_arrays(path, "raw", [array], options, alone)
+        while len(spare) < len(stamps) and (piece := next(pieces, None)) is not None:
+            spare = np.concatenate([spare, piece])
+        # Nanoseconds since 1970 have more digits than a float, so the origin goes first.
+        wide = stamps[: len(spare)].astype(np.float64 if stamps.dtype.kind == "f" else np.int64)
+        times_s = (wide - origin.astype(wide.dtype)).astype(np.float64) * scale
+        collector.add(times_s, spare[: len(wide)], collector.count + 1 + np.arange(len(wide)))
+        spare = spare[len(wide) :]

@@ -10,7 +10,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -18,9 +18,8 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 
 from powersig.formats.binary import reads
-from powersig.formats.binary.arrays import Array, stored_arrays, traces_from_arrays
+from powersig.formats.binary.arrays import Array, Stored, stored_arrays, traces_from_arrays
 from powersig.formats.files import MAX_ARRAYS, check_expansion, damaged, excerpt
-from powersig.formats.streams import Stored
 from powersig.trace import ReadOptions, Trace
 
 # Version 4 has no signature. This is a plausible type code, two sizes, the complex flag and a short name.
@@ -102,15 +101,13 @@ def _unpacking(path: Path, start: int) -> Iterator[_Unpacked]:
         element.seek(sys.maxsize)  # zlib's checksum comes last
 
 
-@dataclass
 class _Walker:
     """Collects the arrays and texts of a file."""
 
-    path: Path
-    order: str
-    arrays: list[Array] = field(default_factory=list)
-    pairs: list[tuple[str, str]] = field(default_factory=list)
-    visits: int = 0
+    def __init__(self, path: Path, order: str) -> None:
+        self.path, self.order, self.visits = path, order, 0
+        self.arrays: list[Array] = []
+        self.pairs: list[tuple[str, str]] = []
 
     def tag(self, element: _Element) -> tuple[int, int, int]:
         """Read a tag: the type, the size, and where the next tag is. Up to four bytes are packed into the tag."""

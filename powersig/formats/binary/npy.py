@@ -17,81 +17,61 @@ from pathlib import Path
 from typing import IO, Annotated, Any
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, Struct
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from powersig.errors import InputError
-from powersig.formats import files
+from powersig.formats import files, own
 from powersig.formats.binary import reads
-from powersig.formats.binary.arrays import Array, stored_arrays, traces_from_arrays
+from powersig.formats.binary.arrays import Array, Stored, stored_arrays, traces_from_arrays
 from powersig.formats.channels import Channel, choose_channels
-from powersig.formats.description import DESCRIPTION_MEMBER, FORMAT, Description, checked, described_trace, load_json
+from powersig.formats.document import checked, load_json
 from powersig.formats.facts import count_warnings
 from powersig.formats.files import check_expansion, damaged, excerpt, first_bytes, library_reading, reading
-from powersig.formats.streams import Stored
 from powersig.trace import Note, ReadOptions, Trace
 
-CHECKED_HEAD_BYTES = 65_536
-NEEDS_SIDECAR = b"#notes\n"  # a comment in the padding that ends the header, which NumPy passes over
 _MAX_HEADER_BYTES = 16_384
-
-
-@dataclass(frozen=True)
-class NpyHeader:
-    """The start of a .npy file. The values lie from `offset` to `end`."""
-
-    shape: tuple[int, ...]
-    column_major: bool
-    dtype: np.dtype[Any]
-    offset: int
-    end: int
 
 
 @reads("npy", rb"\x93NUMPY")
 def read_npy(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open a .npy file. Its rate comes from a sidecar, a time column or the user."""
-    arrays, sidecar = _load_arrays(path), sidecar_of(path)
-    document, head = load_json(sidecar) if sidecar.is_file() else {}, first_bytes(path, CHECKED_HEAD_BYTES) or b""
-    if document.get("format") != FORMAT:
-        if NEEDS_SIDECAR in head[:128]:
+    arrays, sidecar = _load_arrays(path), own.sidecar_of(path)
+    document, head = load_json(sidecar) if sidecar.is_file() else {}, first_bytes(path, own.CHECKED_HEAD_BYTES) or b""
+    if document.get("format") != own.FORMAT:
+        if own.NEEDS_SIDECAR in head[:128]:
             cause = f"has lost its sidecar {sidecar.name}, whose notes limit what it can show"
             raise InputError(path, cause, "Keep the two files together")
         return traces_from_arrays(path, "npy", arrays, options, alone, [(k, str(v)) for k, v in document.items()])
-    own, last, times = Description.parse(sidecar, document), arrays[-1], arrays[0].read if arrays[1:] else None
-    if zlib.crc32(head) != own.head_crc32:
+    description, times = own.Description.parse(sidecar, document), arrays[0].read if arrays[1:] else None
+    if zlib.crc32(head) != description.head_crc32:
         cause = f"does not match its sidecar {sidecar.name}, so it was changed or cut short"
         raise InputError(path, cause, "Write it again, or remove the sidecar and give --rate")
-    return [described_trace(path, "npy", own, options, length=last.length, samples=last.read, times=times)]
-
-
-def sidecar_of(path: Path) -> Path:
-    """Name the JSON file that describes a .npy file."""
-    return path.with_name(path.name + ".json")
+    return [description.restore(path, "npy", options, arrays[-1].read, times, arrays[-1].length)]
 
 
 def _load_arrays(path: Path) -> list[Array]:
     """List the channels of a .npy file, with a note if it is not as long as it says."""
     with path.open("rb") as stream:
-        header = _read_header(path, stream)
-    shape, notes = header.shape, tuple[Note, ...]()
-    if (spare := path.stat().st_size - header.end) > 0:
+        whole, shape, column_major = _read_header(path, stream)
+    notes: tuple[Note, ...] = ()
+    if (spare := path.stat().st_size - whole.offset - whole.length * whole.dtype.itemsize) > 0:
         detail = f"{spare:,} bytes follow the array and are not read; was np.save called more than once?"
         notes = (Note("lost-samples", detail),)
     elif spare < 0:
         if len(shape) != 1:
             raise damaged(path, f"is cut short by {-spare:,} bytes")
-        shape = (shape[0] + spare // header.dtype.itemsize,)
-        notes = count_warnings(stated=header.shape[0], found=shape[0])
-    arrays = _header_arrays("", replace(header, shape=shape), Stored(path, header.offset, header.dtype, 0))
-    if not arrays:
-        cause = f"holds an array of shape {shape} and type {header.dtype}, which is not a recording"
+        shape = (shape[0] + spare // whole.dtype.itemsize,)
+        notes = count_warnings(stated=whole.length, found=shape[0])
+    if not (arrays := _channels("", whole, shape, column_major)):
+        cause = f"holds an array of shape {shape} and type {whole.dtype}, which is not a recording"
         raise InputError(path, cause, f"Save real numbers, as a vector or as up to {files.MAX_LANES} columns")
     return [replace(array, notes=notes) for array in arrays]
 
 
-def _read_header(path: Path, stream: IO[bytes]) -> NpyHeader:
-    """Parse a header with NumPy's own parser, which runs no code and here sees a bounded number of bytes."""
+def _read_header(path: Path, stream: IO[bytes]) -> tuple[Stored, tuple[int, ...], bool]:
+    """Give the values, their shape, and whether they go by columns. NumPy's parser runs no code, and sees few bytes."""
     head = io.BytesIO(stream.read(_MAX_HEADER_BYTES))
     with library_reading(path, "NumPy"), warnings.catch_warnings(action="ignore"):
         major, _ = npy_format.read_magic(head)
@@ -99,16 +79,16 @@ def _read_header(path: Path, stream: IO[bytes]) -> NpyHeader:
         shape, column_major, dtype = parse(head)
     if min(shape, default=0) < 0:
         raise damaged(path, "has a damaged header")
-    return NpyHeader(shape, column_major, dtype, head.tell(), head.tell() + math.prod(shape) * dtype.itemsize)
+    return Stored(path, head.tell(), dtype, math.prod(shape)), shape, column_major
 
 
-def _header_arrays(name: str, header: NpyHeader, whole: Stored) -> list[Array]:
-    """List the channels under a header: its columns, or the fields of a record array."""
-    if header.dtype.kind in "fiu":
-        return stored_arrays(name, header.shape, whole, column_major=header.column_major)
-    if header.dtype.hasobject or len(header.shape) != 1 or not 0 < header.dtype.itemsize <= 8 * files.MAX_LANES:
+def _channels(name: str, whole: Stored, shape: tuple[int, ...], column_major: bool) -> list[Array]:
+    """List the columns of an array, or the fields of a record array."""
+    if whole.dtype.kind in "fiu":
+        return stored_arrays(name, shape, whole, column_major=column_major)
+    if whole.dtype.hasobject or len(shape) != 1 or not 0 < whole.dtype.itemsize <= 8 * files.MAX_LANES:
         return []
-    records = replace(whole, length=header.shape[0])
+    records = replace(whole, length=shape[0])
 
     def field_array(field: str, dtype: np.dtype[Any]) -> Array:
         # Dates and durations are read as counts of nanoseconds.
@@ -120,7 +100,7 @@ def _header_arrays(name: str, header: NpyHeader, whole: Stored) -> list[Array]:
         pairs = (("unit", "ns"),) * (dtype.kind in "Mm")
         return Array(f"{name}/{field}".strip("/"), records.length, values, pairs, is_local=dtype.kind == "M")
 
-    types = {field: header.dtype[field] for field in header.dtype.names or ()} or {"": header.dtype}
+    types = {field: whole.dtype[field] for field in whole.dtype.names or ()} or {"": whole.dtype}
     return [field_array(field, dtype) for field, dtype in types.items() if dtype.kind in "fiuMm" and records.length]
 
 
@@ -138,25 +118,25 @@ def read_npz(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
         for member in members:
             name = member.filename.removesuffix(".npy")
             with archive.open(member) as stream:
-                header = _read_header(path, stream)
-                if header.dtype.kind in "US" and math.prod(header.shape) == 1:
-                    stream.seek(header.offset)
-                    text = stream.read(400).decode("utf-32-le" if header.dtype.kind == "U" else "latin-1", "replace")
+                whole, shape, column_major = _read_header(path, stream)
+                if whole.dtype.kind in "US" and whole.length == 1:
+                    stream.seek(whole.offset)
+                    text = stream.read(400).decode("utf-32-le" if whole.dtype.kind == "U" else "latin-1", "replace")
                     pairs.append((name, text.rstrip("\0")))
-            if not header.dtype.hasobject and header.end != member.file_size:
+            if not whole.dtype.hasobject and whole.offset + whole.length * whole.dtype.itemsize != member.file_size:
                 raise damaged(path, f"has an array, {excerpt(name)}, that is not as long as it says")
-            whole = Stored(path, header.offset, header.dtype, 0, opener=partial(_opened, path, member.filename))
-            arrays += _header_arrays(name, header, whole)
-        if DESCRIPTION_MEMBER in archive.namelist():
-            with archive.open(DESCRIPTION_MEMBER) as stream:
+            whole = replace(whole, opener=partial(_opened, path, member.filename))
+            arrays += _channels(name, whole, shape, column_major)
+        if own.DESCRIPTION_MEMBER in archive.namelist():
+            with archive.open(own.DESCRIPTION_MEMBER) as stream:
                 content = stream.read(files.MAX_METADATA_BYTES + 1)
     if content is None:
         return traces_from_arrays(path, "npz", arrays, options, alone, pairs)
-    own, named = Description.parse(path, content), {array.name: array for array in arrays}
+    description, named = own.Description.parse(path, content), {array.name: array for array in arrays}
     if not (samples := named.get("samples")):
         raise damaged(path, "has lost its samples")
     times = named["time_s"].read if "time_s" in named else None
-    return [described_trace(path, "npz", own, options, length=samples.length, samples=samples.read, times=times)]
+    return [description.restore(path, "npz", options, samples.read, times, samples.length)]
 
 
 @contextmanager
@@ -165,19 +145,16 @@ def _opened(path: Path, member: str) -> Iterator[IO[bytes]]:
         yield stream
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class StoredCapture:
     """One capture of a store. `path` is the .npy file of its primary channel."""
 
-    path: Path
     store: Path
     index: int
+    path: Path
 
 
-@dataclass(frozen=True)
-class CaptureRecord:
-    """The parts of a capture's record that are read."""
-
+class CaptureRecord(Struct):
     channels: Annotated[dict[str, Any], Meta(min_length=1)]
     primary_channel: Any = None
     health: Any = None
@@ -200,7 +177,7 @@ def find_captures(folder: str | os.PathLike[str]) -> list[StoredCapture]:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             seen.add(real)
             captures += found
-    return sorted(captures, key=lambda capture: (capture.store, capture.index, capture.path))
+    return sorted(captures)
 
 
 def record_of(path: Path) -> Path | None:
@@ -214,26 +191,20 @@ def record_of(path: Path) -> Path | None:
 
 def _store_captures(store: Path) -> list[StoredCapture]:
     records = sorted((store / "records").glob("*/capture_*.json"))
-    channel = _primary_channel(store, records)
-    paths = set((store / "channels" / channel).glob("*/capture_*.npy"))
-    paths |= {store / "channels" / channel / record.parent.name / f"{record.stem}.npy" for record in records}
-    numbered = ((path, path.stem.removeprefix("capture_")) for path in paths)
-    return [StoredCapture(path, store, int(number)) for path, number in numbered if number.isdecimal()]
-
-
-def _primary_channel(store: Path, records: list[Path]) -> str:
     names = sorted(folder.name for folder in (store / "channels").iterdir() if folder.is_dir())
+    channel = names[0] if names and "power" not in names else "power"
     for record in records if len(names) > 1 else ():
         with suppress(InputError):  # one damaged record must not hide the store; opening that capture reports it
             if (name := checked(record, load_json(record), CaptureRecord).primary_channel) in names:
-                return str(name)
-    return names[0] if names and "power" not in names else "power"
+                channel = name
+                break
+    paths = set((store / "channels" / channel).glob("*/capture_*.npy"))
+    paths |= {store / "channels" / channel / record.parent.name / f"{record.stem}.npy" for record in records}
+    numbered = ((path, path.stem.removeprefix("capture_")) for path in paths)
+    return [StoredCapture(store, int(number), path) for path, number in numbered if number.isdecimal()]
 
 
-@dataclass(frozen=True)
-class _RecordedChannel:
-    """What a record says of one channel."""
-
+class _RecordedChannel(Struct):
     sample_rate_hz: float | str | None = None
     unit: str | None = None
     shape: tuple[int, ...] | None = None

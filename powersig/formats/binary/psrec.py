@@ -12,19 +12,19 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from msgspec import Struct
 
 from powersig.errors import InputError
 from powersig.formats.binary import reads
-from powersig.formats.description import About, checked, load_json
+from powersig.formats.document import checked, load_json
 from powersig.formats.files import atomic_write, damaged, reading
-from powersig.formats.streams import BLOCK_SAMPLES
-from powersig.formats.timebase import gap_s
+from powersig.formats.own import About
+from powersig.formats.streams import BLOCK_SAMPLES, gap_s
 from powersig.trace import Block, Note, ReadOptions, Trace
 
 SUFFIX = ".psrec"
@@ -38,12 +38,10 @@ _FRAME_BYTES = _FIELDS.size + 4
 _MAX_PAYLOAD_BYTES = 16 * BLOCK_SAMPLES
 _TAIL_BYTES = 1 << 16
 _POLL_S = 0.05
-
 _SYNC_EVERY_S = 1.0
 
 
-@dataclass(frozen=True)
-class _Frame:
+class _Frame(Struct):
     kind: bytes
     itemsize: int
     size: int
@@ -56,14 +54,12 @@ class _Frame:
         return self.size // (self.itemsize + 8 * (self.kind == TIMED))
 
 
-@dataclass(frozen=True)
-class _Closing:
+class _Closing(Struct):
     samples: int = 0
     warnings: tuple[str, ...] = ()
 
 
 def _pack(kind: bytes, payload: bytes, *, itemsize: int = 0, segment: int = 0, start_s: float = 0.0) -> bytes:
-    """Make one record."""
     fields = _FIELDS.pack(_SYNC, kind, itemsize, len(payload), segment, start_s, zlib.crc32(payload))
     return fields + zlib.crc32(fields).to_bytes(4, "little") + payload
 
@@ -72,7 +68,20 @@ def read_notes(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, 
     """Return the opening record, and the closing record if there is one."""
     file = Path(path)
     with reading(file), file.open("rb") as stream:
-        return _opening(file, stream), _closing(file, stream)
+        if stream.read(len(MAGIC)) != MAGIC:
+            mend = "Name a file that `powersig record` writes"
+            raise InputError(file, "is not a recording that can be followed", mend)
+        if (opening := _json_record(file, stream, OPENING)) is None:
+            raise damaged(file, "has a damaged or cut opening record")
+        first = stream.seek(max(stream.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        stream.seek(first + max(stream.read().rfind(_SYNC + CLOSING), 0))
+        return opening, _json_record(file, stream, CLOSING)
+
+
+def _json_record(path: Path, stream: BinaryIO, kind: bytes) -> dict[str, Any] | None:
+    frame = _frame(stream.read(_FRAME_BYTES))
+    payload = _payload(stream, frame) if frame and frame.kind == kind else None
+    return load_json(path, payload) if payload else None
 
 
 @reads("psrec", MAGIC)
@@ -106,29 +115,11 @@ def _payload(stream: BinaryIO, frame: _Frame) -> bytes | None:
     return data if len(data) == frame.size and zlib.crc32(data) == frame.crc32 else None
 
 
-def _opening(path: Path, stream: BinaryIO) -> dict[str, Any]:
-    if stream.read(len(MAGIC)) != MAGIC:
-        raise InputError(path, "is not a recording that can be followed", "Name a file that `powersig record` writes")
-    frame = _frame(stream.read(_FRAME_BYTES))
-    payload = _payload(stream, frame) if frame and frame.kind == OPENING else None
-    if payload is None:
-        raise damaged(path, "has a damaged or cut opening record")
-    return load_json(path, payload)
-
-
-def _closing(path: Path, stream: BinaryIO) -> dict[str, Any] | None:
-    first = stream.seek(max(stream.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-    tail = stream.read()
-    position = tail.rfind(_SYNC + CLOSING)
-    frame = _frame(tail[position : position + _FRAME_BYTES]) if position >= 0 else None
-    stream.seek(first + position + _FRAME_BYTES)
-    return load_json(path, payload) if frame and (payload := _payload(stream, frame)) else None
-
-
 def _blocks(path: Path, rate_hz: float, following: threading.Event | None, start_s: float) -> Iterator[Block]:
     # Unbuffered, because a recorder that meets a full disk takes back its last, partial record.
     with reading(path), path.open("rb", buffering=0) as stream:
-        _opening(path, stream)
+        stream.seek(len(MAGIC))
+        _json_record(path, stream, OPENING)
         segment, holes, last_s, due_s = 0, 0, 0.0, math.inf
         for frame, payload in _records(path, stream, following, rate_hz, start_s):
             samples = np.frombuffer(payload, f"<f{frame.itemsize}", frame.count)

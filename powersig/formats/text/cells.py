@@ -91,11 +91,6 @@ class AmbiguousNumberError(ValueError):
     """Nothing in the file shows whether the comma in a number such as 1,234 is a decimal mark."""
 
 
-def is_missing(cell: str) -> bool:
-    """Say whether a cell is empty or holds one of the words for "no reading"."""
-    return bool(_MISSING.fullmatch(cell))
-
-
 def parse_number(cell: str, marks: str) -> tuple[float, Unit | None] | None:
     """Read a stripped cell as a number and the unit after it. None if it is something else.
 
@@ -170,9 +165,13 @@ def is_date(cell: str) -> bool:
     return len(cell) < 40 and not re.fullmatch(r"\d+[-/]\d+", cell) and bool(date_readings(cell))
 
 
-def is_stamp(cell: str) -> bool:
-    """Say whether a cell holds a time of day, with or without a date."""
-    return ":" in cell and StampClock().seconds(cell) is not None
+def kind_of(cell: str) -> str:
+    """Classify a cell: N for a number, - for a missing one, S for a date or a time of day, T for other text."""
+    if _MISSING.fullmatch(cell):
+        return "-"
+    if parse_number(cell, ".,") is not None:
+        return "N"
+    return "S" if (":" in cell and StampClock().seconds(cell) is not None) or is_date(cell) else "T"
 
 
 def iso_date(wall: datetime, zone: str | None, later_s: float) -> str | None:

@@ -1,20 +1,15 @@
-"""The layouts of logs that are no plain table, each with how it is put into columns or why it is refused.
-
-A new one is an entry in `EXPORTS`. The rest of the reader then sees a table like any other.
-"""
+"""Put the logs that are no plain table into columns, or refuse them. The rest of the reader then sees only tables."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NoReturn
 
 import msgspec
 
 from powersig.errors import InputError
-from powersig.formats.description import checked, load_json
+from powersig.formats.document import checked, load_json
 from powersig.formats.files import MAX_METADATA_BYTES
 from powersig.formats.text.structure import deep_lines, top_lines
 
@@ -29,7 +24,6 @@ _NAMED_VALUE = re.compile(r"\s*([A-Za-z][^:,;\t|=]*?)\s*:\s+\S")
 # A log that was pasted from a page has no-break spaces, and `date` puts one before AM. Those that group thousands stay.
 _NO_BREAK = re.compile(r"[\u00a0\u202f](?:(?<!\d.)|(?!\d{3}(?!\d)))")
 _START_BYTES = 1 << 16
-_AS_CSV, _AS_TWO_COLUMNS = "Save the time, GPU and watts as CSV", "Save the time and the watts as two columns"
 
 
 class _QueriedSeries(msgspec.Struct):
@@ -37,67 +31,41 @@ class _QueriedSeries(msgspec.Struct):
     values: list[tuple[float, str]]
 
 
-@dataclass(frozen=True)
-class Export:
-    """`is_shown` says whether a file's first lines have this layout. `rewrite` gives all its chunks again as rows."""
-
-    is_shown: Callable[[bytes], object]
-    rewrite: Callable[[Path, Iterator[bytes]], Iterator[bytes]]
-
-
-def as_columns(path: Path, top: bytes, chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    """Give a file's first lines and the rest again, rewritten if the first show that they need it."""
-    top, chunks = _plainly_spaced(top), map(_plainly_spaced, chunks)
-    for export in EXPORTS.values():
-        if export.is_shown(top):
-            rewritten = export.rewrite(path, chain([top], chunks))
-            return next(rewritten), rewritten
-    return top, chunks
+def as_columns(path: Path, top: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Give a file's first lines and the rest again, rewritten as a table if the first show that they need it."""
+    top = _plainly_spaced(top)
+    start, chunks = top[:_START_BYTES], chain([top], map(_plainly_spaced, chunks))
+    if _JSON.match(top) and re.search(rb'"resultType":\s*"matrix"', top):
+        return _query_result(path, chunks)
+    # One line of JSON may be no more than the heading of a table.
+    if _JSON.match(start) and len(re.findall(rb'(?m)^ *(?:[][{}]|"[^"\n]*":)', start)) > start.count(b"\n") / 2:
+        raise InputError(path, "is JSON, and no range of Prometheus series", "Save the time, GPU and watts as CSV")
+    if series := next((match for match in _SCRAPED.finditer(start) if b"{" in match[1]), None):
+        # The names take the place of the opening comment, so that the lines keep their numbers.
+        top = b"series\tvalue" + b"\ttime" * bool(series[3]) + b"\n" + re.sub(rb"\A#.*\n", b"", next(chunks))
+        return map(partial(_SCRAPED.sub, rb"\1\t\2\t\3"), chain([top], chunks))
+    if len(_STAMPED_HEADER.findall(start)) > 1:
+        return map(partial(_STAMPED_HEADER.sub, _unstamped), chunks)
+    if b"\nGPU[" in start and len(_LONE_STAMP.findall(start)) > 1:
+        return _carried(chunks)
+    lines, mend = deep_lines(top_lines(top)), "Save the time and the watts as two columns"
+    if any(re.search(r"\bRAM \d+/\d+MB", line) for line in lines):
+        raise InputError(path, "is a log of tegrastats, which powersig does not read", mend)
+    names = [re.sub(r"\d", "", match[1]) for match in map(_NAMED_VALUE.match, lines) if match]
+    if len(names) > 0.7 * len(lines) and 2 < len(set(names)) < len(names):
+        raise InputError(path, "is no table, but blocks of named values, as ipmitool and nvidia-smi -q print", mend)
+    return chunks
 
 
 def _plainly_spaced(lines: bytes) -> bytes:
     return lines if lines.isascii() else _NO_BREAK.sub(" ", lines.decode(errors="replace")).encode()
 
 
-def _refuse(cause: str, mend: str, path: Path, _: Iterator[bytes]) -> NoReturn:
-    raise InputError(path, cause, mend)
+def _unstamped(start: re.Match[bytes]) -> bytes:
+    return (b"#time" if start[1] is None else b"#id").ljust(len(start[0]))
 
 
-def _repeats(pattern: re.Pattern[bytes], top: bytes) -> bool:
-    return len(pattern.findall(top, 0, _START_BYTES)) > 1
-
-
-def _is_json(top: bytes) -> bool:
-    """One line of JSON may be no more than the heading of a table."""
-    start = top[:_START_BYTES]
-    return (
-        bool(_JSON.match(start)) and len(re.findall(rb'(?m)^ *(?:[][{}]|"[^"\n]*":)', start)) > start.count(b"\n") / 2
-    )
-
-
-def _is_named_values(top: bytes) -> bool:
-    lines = deep_lines(top_lines(top))
-    names = [re.sub(r"\d", "", match[1]) for match in map(_NAMED_VALUE.match, lines) if match]
-    return len(names) > 0.7 * len(lines) and 2 < len(set(names)) < len(names)
-
-
-def _first_scraped(top: bytes) -> re.Match[bytes] | None:
-    return next((match for match in _SCRAPED.finditer(top[:_START_BYTES]) if b"{" in match[1]), None)
-
-
-def _scraped(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = _first_scraped(top := next(chunks))
-    # The names take the place of the opening comment, so that the lines keep their numbers.
-    top = b"series\tvalue" + b"\ttime" * bool(first and first[3]) + b"\n" + re.sub(rb"\A#.*\n", b"", top)
-    return map(partial(_SCRAPED.sub, rb"\1\t\2\t\3"), chain([top], chunks))
-
-
-def _unstamped(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    for chunk in chunks:
-        yield _STAMPED_HEADER.sub(lambda start: (b"#time" if start[1] is None else b"#id").ljust(len(start[0])), chunk)
-
-
-def _carried(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _carried(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """Put the last stamp before each of rocm-smi's rows."""
     stamp = b""
     for chunk in chunks:
@@ -122,23 +90,3 @@ def _query_result(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
         name = "{" + ",".join(f'{key}="{" ".join(value.split())[:80]}"' for key, value in series.metric.items()) + "}"
         lines += [f"{name}\t{value}\t{time_s}" for time_s, value in series.values]
     yield "".join(f"{line}\n" for line in lines).encode(errors="replace")
-
-
-# The first that a file shows is taken.
-EXPORTS = {
-    "query_range": Export(lambda top: _JSON.match(top) and re.search(rb'"resultType":\s*"matrix"', top), _query_result),
-    "other JSON": Export(_is_json, partial(_refuse, "is JSON, and no range of Prometheus series", _AS_CSV)),
-    "Prometheus's text": Export(_first_scraped, _scraped),
-    "a monitor through ts": Export(partial(_repeats, _STAMPED_HEADER), _unstamped),
-    "rocm-smi after date": Export(lambda top: b"\nGPU[" in top[:_START_BYTES] and _repeats(_LONE_STAMP, top), _carried),
-    "tegrastats": Export(
-        lambda top: any(re.search(r"\bRAM \d+/\d+MB", line) for line in deep_lines(top_lines(top))),
-        partial(_refuse, "is a log of tegrastats, which powersig does not read", _AS_TWO_COLUMNS),
-    ),
-    "named values": Export(
-        _is_named_values,
-        partial(
-            _refuse, "is no table, but blocks of named values, as ipmitool and nvidia-smi -q print", _AS_TWO_COLUMNS
-        ),
-    ),
-}

@@ -14,16 +14,15 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from powersig.errors import InputError
 from powersig.formats import channels as naming
 from powersig.formats.channels import Channel, choose_channels, gpu_label, is_counter, is_time, locate, unit_in_name
 from powersig.formats.facts import Facts, Unit, simplify
 from powersig.formats.files import MAX_LANES, excerpt, listing
+from powersig.formats.streams import Doubles, epoch_scale
 from powersig.formats.text.cells import StampClock, is_date, parse_number
 from powersig.formats.text.structure import Grid, TextHeader
-from powersig.formats.timebase import Doubles, epoch_scale
 from powersig.trace import Note, ReadOptions
 
 # A spreadsheet keeps dates as days since 1900. These are the years 2009 to 2064.
@@ -42,32 +41,7 @@ class RowKey:
     slice: str = field(default="", compare=False)
 
 
-@dataclass(frozen=True)
-class KeyColumns:
-    """The columns that say whose a row is, each with its role. With a `period`, that many GPUs take turns instead.
-
-    The roles are `host`, `gpu`, `series` (a name that may hold both, and the quantity), `slice` (of a GPU under MIG)
-    and `alias` (another name of the GPU, which the user gave).
-    """
-
-    columns: tuple[int, ...] = ()
-    roles: tuple[str, ...] = ()
-    period: int = 0
-
-    def identify(self, cells: Sequence[str]) -> RowKey:
-        """Read a row's cells in these columns."""
-        found = dict(zip(self.roles, cells, strict=True))
-        series = found.get("series", "").rstrip(":")
-        host, gpu = locate(series)
-        label = found.get("gpu", "")
-        label = label if re.match("card|nvidia", label) else gpu_label(label)
-        part = found.get("slice") or "".join(re.findall(r'GPU_I_ID[=:] ?"?(\d+)', series))
-        # With no GPU, any label may be what tells two supplies apart.
-        quantity = naming.without_labels(series) if label or gpu else series
-        return RowKey(found.get("host") or host, label or gpu, quantity, naming.uuid_in(series), part)
-
-
-def find_period(times_s: NDArray[np.float64], watts: NDArray[np.float64], *, is_polled: bool) -> int:
+def find_period(times_s: Doubles, watts: Doubles, *, is_polled: bool) -> int:
     """Count the GPUs of a log with no index column, from its bursts of rows. 0 if it has none.
 
     One poll prints a row for each GPU within milliseconds. Rounded stamps repeat too, and a sensor may send its samples
@@ -99,7 +73,7 @@ def in_turns(cells: Sequence[str]) -> bool:
     return sum(followers.values()) >= 0.7 * (len(cells) - 1) > 0
 
 
-def alternation(watts: NDArray[np.float64]) -> int:
+def alternation(watts: Doubles) -> int:
     """Find the period with which bare readings jump among levels, as those of several GPUs would. 0 if they do not."""
     if len(watts) < 32 or not np.isfinite(watts).all():
         return 0
@@ -134,27 +108,23 @@ class Signal:
     spacing: int = 0
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What to take from each row. `columns` holds indices with units, and `wanted` the user's name for some rows."""
-
-    columns: tuple[tuple[int, Unit], ...]
-    signals: tuple[Signal, ...]
-    channels: tuple[str, ...]
-    time: TimeColumn | None
-    keys: KeyColumns
-    wanted: str | None
-    warnings: tuple[str | Note, ...]
-
-
-@dataclass(frozen=True, eq=False)
 class _Column:
-    index: int
-    name: str
-    kind: str
-    cells: list[str]
-    numbers: list[float]
-    unit: Unit | None
+    """A column's first cells, and what they and its name suggest."""
+
+    def __init__(self, grid: Grid, header: TextHeader, index: int) -> None:
+        self.index, self.name, self.kind = index, header.names[index], grid.kinds[index]
+        self.cells = [row[index] if index < len(row) else "" for row in grid.rows]
+        parsed = [number for cell in self.cells if (number := parse_number(cell, grid.marks or ".,"))]
+        in_cells = next((Unit(unit.symbol) for _, unit in parsed if unit), None)
+        self.unit = header.units[index] or unit_in_name(self.name) or in_cells
+        self.numbers = [value for value, _ in parsed]
+        self.is_whole = all(number % 1 == 0 for number in self.numbers)
+        self.may_be_time = not self.unit or self.unit.symbol == "s"
+        self.is_dated = self.kind == "S" or bool(self.numbers and epoch_scale(self.numbers[0]))
+        self.steps = [b - a for a, b in pairwise(self.numbers)]
+        self.counts_rows = {*self.steps} == {1} and self.is_whole
+        # Stamps may repeat, but a signal that only creeps upward must not pass for time.
+        self.rises = min(self.steps, default=0) >= 0 and sum(step > 0 for step in self.steps) > len(self.steps) / 12
 
     @cached_property
     def series(self) -> Doubles:
@@ -170,259 +140,238 @@ class _Column:
         return self.kind == "N" or (self.kind == "*" and is_named)
 
     @property
-    def is_dated(self) -> bool:
-        return self.kind == "S" or bool(self.numbers and epoch_scale(self.numbers[0]))
+    def is_row_number(self) -> bool:
+        is_counted = self.steps.count(1) > len(self.numbers) / 3 if self.name else self.index == 0 and self.counts_rows
+        return is_counter(self.name) and self.unit is None and self.is_whole and is_counted
 
     @property
-    def counts_rows(self) -> bool:
-        return len(self.numbers) > 1 and {b - a for a, b in pairwise(self.numbers)} == {1} and self.numbers[0] % 1 == 0
-
-    @property
-    def rises(self) -> bool:
-        """Say whether it could be time. Stamps may repeat, but a signal that only creeps upward must not pass."""
-        steps = [b - a for a, b in pairwise(self.numbers)]
-        return bool(steps) and min(steps) >= 0 and sum(step > 0 for step in steps) > len(steps) / 12
+    def advances(self) -> bool:
+        """Say whether it could be time with no such name."""
+        is_unix = self.is_dated and 0 < self.numbers[-1] - self.numbers[0] < 1e-4 * self.numbers[0]
+        return self.index == 0 and self.may_be_time and (self.rises or is_unix)
 
 
-def plan_layout(
-    path: Path, grid: Grid, header: TextHeader, facts: Facts, options: ReadOptions, *, every: bool
-) -> Layout:
-    """Decide the columns' parts from their names and from the first rows. Without `every`, one signal is read."""
-    columns = [_column(grid, header, index) for index in range(len(grid.kinds))]
-    _check_axis(path, columns, facts)
-    clocks = [column for column in columns if _is_clock(column, columns)]
-    roles = _roles(columns, clocks, (options.channel or "?").rpartition(" of ")[2])
-    numeric = [column for column in columns if column.holds_numbers and column not in clocks and column not in roles]
-    counters = [column for column in numeric[:-1] if is_counter(column.name) and _is_row_number(column)]
-    values = [column for column in numeric if column not in counters]
-    if not clocks and len(values) > 1 and _could_be_time(values[0]):
-        clocks, values = values[:1], values[1:]
-    if not values:
-        names = listing(column.name for column in columns if column.name) or "unnamed"
-        raise InputError(path, f"has no column of samples; its columns are: {names}", "Log the power too")
-    if len(values) > max(MAX_LANES, len(grid.rows)) and not any(header.names):
-        cause = f"has {len(values):,} unnamed columns, so its samples seem to run along the lines"
-        raise InputError(path, cause, "Save one sample on each line")
+class Layout:
+    """What to take from each row, as the columns' names and the first rows suggest. Without `every`, one signal.
 
-    groups = _grouped(values)
-    channels = [_channel(group, values, facts) for group in groups]
-    # `--channel` names a column, some rows, or both: `power.draw of GPU 1`.
-    name, wanted = options.channel, None
-    if name is not None and naming.find_channel(channels, name) is None:
-        name, _, wanted = name.rpartition(" of ")
-    others = [column.name for column in columns if column.name and column not in values]
-    chosen = choose_channels(path, channels, name or None, others=others)[0]
-    first = next((index for index in chosen if not channels[index].is_blank), chosen[0])
-    time, warnings = _time_column(groups[first][0], clocks, counters, facts, options)
-    keys = KeyColumns(tuple(c.index for c, role in roles.items() if role), tuple(filter(None, roles.values())))
-    if not {"gpu", "series"} & {*keys.roles} and time and (time.epoch or not time.scale) and len(chosen) == 1:
-        times_s, watts = columns[time.index].series * (time.scale or 1), groups[first][0].series
-        period = find_period(times_s, watts, is_polled=not time.scale) * all(len({*c.cells}) == 1 for c in roles)
-        keys = KeyColumns(period=period) if period else keys
-        warnings += (f"rows come in bursts of {period}, so they are read as that many GPUs in turn",) * bool(period)
-    if wanted is not None and keys == KeyColumns():
-        choose_channels(path, channels, options.channel)
-    devices = sorted({first, *naming.rivals(channels, first)})
-    if "gpu" in keys.roles or keys.period:
-        # The row names the GPU, so a column that is as likely is only another quantity of it.
-        warnings += (f"has several likely channels; reading {excerpt(channels[first].name)}",) * (len(chosen) > 1)
-        twins = [groups[n][0].index + 1 for n in chosen if n != first and channels[n].name == channels[first].name]
-        warnings += naming.left_out([f"column {number}" for number in twins])
-        devices = [first]
-    read, signals = list[tuple[int, Unit]](), []
-    for index in devices:
-        # Of blocks side by side, only those with the same times are read together.
-        is_abreast = _beside(groups[index], clocks) == _beside(groups[first], clocks)
-        is_read = index == first or (every and not name and is_abreast)
-        read += [(column.index, channels[index].unit) for column in groups[index] if is_read]
-        places = slice(len(read) - len(groups[index]), len(read)) if is_read else slice(0, 0)
-        spacing = _spacing(groups[index]) if clocks and keys == KeyColumns() and len(columns) > 2 else 0
-        signals.append(Signal(channels[index], places, spacing))
-    time = time if clocks or not keys.columns else None
-    titles, warnings = (
-        tuple(channel.name for channel in channels),
-        naming.averaging_warnings(channels[first]) + warnings,
-    )
-    return Layout(tuple(read), tuple(signals), titles, time, keys, wanted, warnings)
+    `columns` holds indices with units, and `wanted` the user's name for some rows. `keys` gives the role of each column
+    that says whose a row is: `host`, `gpu`, `series` (a name that may hold both, and the quantity), `slice` (of a GPU
+    under MIG) or `alias` (another name of the GPU, which the user gave). With a `period`, that many GPUs take turns.
+    """
 
+    def __init__(self, path: Path, grid: Grid, header: TextHeader, facts: Facts, options: ReadOptions, every: bool):
+        self._path, self._facts, self._options = path, facts, options
+        self._all = columns = [_Column(grid, header, index) for index in range(len(grid.kinds))]
+        self._check_axis()
+        self._clocks = [column for column in columns if self._is_clock(column)]
+        self._numbers = [column for column in columns if column.kind == "N" and column not in self._clocks]
+        self._roles = self._find_roles((options.channel or "?").rpartition(" of ")[2])
+        self.keys, self.period = {column.index: role for column, role in self._roles.items() if role}, 0
+        self.columns, self.signals, self.warnings = list[tuple[int, Unit]](), list[Signal](), list[str | Note]()
+        values = self._find_values()
+        groups, channels = self._grouped(values)
+        # `--channel` names a column, some rows, or both: `power.draw of GPU 1`.
+        name, self.wanted = options.channel, None
+        if name is not None and naming.find_channel(channels, name) is None:
+            name, _, self.wanted = name.rpartition(" of ")
+        others = [column.name for column in columns if column.name and column not in values]
+        chosen = choose_channels(path, channels, name or None, others=others)[0]
+        first = next((index for index in chosen if not channels[index].is_blank), chosen[0])
+        self.channels = tuple(channel.name for channel in channels)
+        self.warnings += naming.averaging_warnings(channels[first])
+        self.time = self._find_time(groups[first][0])
+        if len(chosen) == 1:
+            self._find_turns(groups[first][0])
+        if self.wanted is not None and not (self.keys or self.period):
+            choose_channels(path, channels, options.channel)
+        devices = sorted({first, *naming.rivals(channels, first)})
+        if "gpu" in self.keys.values() or self.period:
+            # The row names the GPU, so a column that is as likely is only another quantity of it.
+            if len(chosen) > 1:
+                self.warnings.append(f"has several likely channels; reading {excerpt(channels[first].name)}")
+            twins = [groups[n][0].index + 1 for n in chosen if n != first and channels[n].name == channels[first].name]
+            self.warnings += naming.left_out([f"column {number}" for number in twins])
+            devices = [first]
+        for index in devices:
+            # Of blocks side by side, only those with the same times are read together.
+            is_abreast = self._times_beside(groups[index][0]) == self._times_beside(groups[first][0])
+            is_read = index == first or (every and not name and is_abreast)
+            self._add_signal(channels[index], groups[index], is_read=is_read)
+        self.time = self.time if self._clocks or not self.keys else None
 
-def _grouped(columns: Sequence[_Column]) -> list[list[_Column]]:
-    """Put together the columns of one GPU and quantity, of which Prometheus gives one for each MIG slice and pod."""
-    groups = defaultdict(list)
-    for column in columns:
-        place, stem = locate(column.name), naming.without_labels(column.name)
-        identity = (place, stem, naming.uuid_in(column.name), stem != column.name or tuple(column.cells))
-        groups[identity if place[1] else column].append(column)
-    return list(groups.values())
+    def identify(self, cells: Sequence[str]) -> RowKey:
+        """Read a row's cells in the key columns."""
+        found = dict(zip(self.keys.values(), cells, strict=True))
+        series = found.get("series", "").rstrip(":")
+        host, gpu = locate(series)
+        label = found.get("gpu", "")
+        label = label if re.match("card|nvidia", label) else gpu_label(label)
+        part = found.get("slice") or "".join(re.findall(r'GPU_I_ID[=:] ?"?(\d+)', series))
+        # With no GPU, any label may be what tells two supplies apart.
+        quantity = naming.without_labels(series) if label or gpu else series
+        return RowKey(found.get("host") or host, label or gpu, quantity, naming.uuid_in(series), part)
 
+    def _check_axis(self) -> None:
+        """Neither a frequency nor a time unit that is not understood may be taken for seconds."""
+        axis = self._all[0].unit if len(self._all) > 1 and self._all[0].rises else None
+        if any(unit and unit.symbol == "Hz" for unit in (axis, self._facts.time_unit)):
+            raise InputError(self._path, "holds a spectrum, not samples in time", "Export the waveform instead")
+        for column in self._all:
+            stem, bracket, _ = column.name.replace("[", "(").partition("(")
+            is_unknown = column.unit.symbol != "s" if column.unit else bool(bracket) and not is_time(column.name)
+            if column.kind == "N" and column.rises and is_time(stem) and len(stem) > 1 and is_unknown:
+                unit = excerpt(column.unit.symbol if column.unit else column.name)
+                cause = f"has a time column in an unknown unit, {unit!r}"
+                raise InputError(self._path, cause, "Name it as in: Time (ms)")
 
-def _spacing(group: Sequence[_Column]) -> int:
-    is_filled = [any(cells) for cells in zip(*(column.cells for column in group), strict=True)]
-    returns = sum(after and not before for before, after in pairwise(is_filled))
-    return round(len(is_filled) / returns) if returns > max(3, sum(is_filled) / 2) else 0
+    def _is_clock(self, column: _Column) -> bool:
+        # The unit outranks the name, which PicoScope sometimes gets wrong.
+        is_marked = bool(column.unit and column.index == 0) or (is_time(column.name) and len(self._all) > 1)
+        return column.kind == "S" or (column.kind == "N" and column.may_be_time and is_marked)
 
+    def _find_roles(self, wanted: str) -> dict[_Column, str]:
+        """Find the columns that say whose a row is, each with its role, or with none if it is spare."""
+        found: dict[str, list[_Column]] = {role: [] for role in naming.KEY_NAMES}
+        for column in self._all:
+            is_reading = self._numbers == [column] or (column.kind == "N" and (column.unit or "%" in column.name))
+            role = "" if column in self._clocks or is_reading else self._role(column)
+            if role and (column.kind == "T" or role == "slice" or self._holds_indices(column, wanted)):
+                found[role].append(column)
+        if not found["gpu"] and not found["series"]:
+            is_log = any(column.kind == "S" or (column.unit and column.unit.symbol == "W") for column in self._all)
+            spare = [column for column in self._all if column not in [*found["host"], *found["slice"], *self._clocks]]
+            found["gpu"] = [column for column in spare if self._takes_turns(column, is_log=is_log)][:1]
+        hosts = [column.cells for column in found["host"]]
 
-def _beside(group: Sequence[_Column], clocks: Sequence[_Column]) -> list[str]:
-    return next((clock.cells for clock in reversed(clocks) if clock.index < group[0].index), [])
+        def merit(column: _Column) -> tuple[int, bool]:
+            """Of an index and a UUID, the index is read unless it tells fewer GPUs apart. A name beats an address."""
+            is_plain = gpu_label(column.cells[0]).startswith("GPU ") or simplify(column.name) in naming.HOST_WORDS[:-1]
+            return len({*zip(column.cells, *hosts, strict=True)}), is_plain
 
+        roles = {column: "alias" * (wanted in column.cells) for columns in found.values() for column in columns}
+        return roles | {max(candidates, key=merit): role for role, candidates in found.items() if candidates}
 
-def _check_axis(path: Path, columns: Sequence[_Column], facts: Facts) -> None:
-    """Neither a frequency nor a time unit that is not understood may be taken for seconds."""
-    axis = columns[0].unit if len(columns) > 1 and columns[0].rises else None
-    if any(unit and unit.symbol == "Hz" for unit in (axis, facts.time_unit)):
-        raise InputError(path, "holds a spectrum, not samples in time", "Export the waveform instead")
-    for column in columns:
-        stem, bracket, _ = column.name.replace("[", "(").partition("(")
-        is_unknown = column.unit.symbol != "s" if column.unit else bool(bracket) and not is_time(column.name)
-        if column.kind == "N" and column.rises and is_time(stem) and len(stem) > 1 and is_unknown:
-            unit = excerpt(column.unit.symbol if column.unit else column.name)
-            raise InputError(path, f"has a time column in an unknown unit, {unit!r}", "Name it as in: Time (ms)")
-
-
-def _column(grid: Grid, header: TextHeader, index: int) -> _Column:
-    cells = [row[index] if index < len(row) else "" for row in grid.rows]
-    parsed = [number for cell in cells if (number := parse_number(cell, grid.marks or ".,"))]
-    name = header.names[index]
-    in_cells = next((Unit(unit.symbol) for _, unit in parsed if unit), None)
-    unit = header.units[index] or unit_in_name(name) or in_cells
-    return _Column(index, name, grid.kinds[index], cells, [value for value, _ in parsed], unit)
-
-
-def _channel(group: Sequence[_Column], values: Sequence[_Column], facts: Facts) -> Channel:
-    column = group[0]
-    name = column.name or (f"column {column.index + 1}" if len(values) > 1 else "")
-    # With no names, a column that never changes is a limit or an index, not the reading.
-    is_blank = not any(each.numbers for each in group) or (not column.name and len(set(column.numbers)) == 1)
-    return Channel(name, column.unit or facts.unit or Unit(), is_blank)
-
-
-def _is_clock(column: _Column, columns: Sequence[_Column]) -> bool:
-    if column.kind != "N":
-        return column.kind == "S"
-    # The unit outranks the name, which PicoScope sometimes gets wrong.
-    if column.unit and column.unit.symbol == "s" and column.index == 0:
-        return True
-    return is_time(column.name) and (column.unit is None or column.unit.symbol == "s") and len(columns) > 1
-
-
-def _is_row_number(column: _Column) -> bool:
-    steps = Counter(b - a for a, b in pairwise(column.numbers))
-    is_whole = all(number % 1 == 0 for number in column.numbers)
-    if not column.name:
-        return column.index == 0 and column.unit is None and column.counts_rows
-    return column.unit is None and is_whole and steps[1] > len(column.numbers) / 3
-
-
-def _could_be_time(column: _Column) -> bool:
-    is_unix = column.is_dated and 0 < column.numbers[-1] - column.numbers[0] < 1e-4 * column.numbers[0]
-    return column.index == 0 and (column.unit is None or column.unit.symbol == "s") and (column.rises or is_unix)
-
-
-def _roles(columns: Sequence[_Column], clocks: Sequence[_Column], wanted: str) -> dict[_Column, str]:
-    """Find the columns that say whose a row is, each with its role in `KeyColumns`, or with none if it is spare."""
-    numbers = [column for column in columns if column.kind == "N" and column not in clocks]
-    is_smi = any("powerdraw" in simplify(column.name) for column in columns)
-    found: dict[str, list[_Column]] = {role: [] for role in naming.KEY_NAMES}
-    for column in columns:
-        is_reading = numbers == [column] or (column.kind == "N" and (column.unit or "%" in column.name))
-        role = "" if column in clocks or is_reading else _role(column, numbers)
-        if role and (column.kind == "T" or role == "slice" or _holds_indices(column, clocks, is_smi, wanted)):
-            found[role].append(column)
-    is_log = any(column.kind == "S" or (column.unit and column.unit.symbol == "W") for column in columns)
-    if not found["gpu"] and not found["series"]:
-        spare = [column for column in columns if column not in [*found["host"], *found["slice"], *clocks]]
-        found["gpu"] = [c for c in spare if _numbers_polls(c, numbers, clocks) or (is_log and _takes_turns(c, columns))]
-        del found["gpu"][1:]
-    hosts = [column.cells for column in found["host"]]
-
-    def merit(column: _Column) -> tuple[int, bool]:
-        """Of an index and a UUID, the index is read unless it tells fewer GPUs apart. A name beats an address."""
-        is_plain = gpu_label(column.cells[0]).startswith("GPU ") or simplify(column.name) in naming.HOST_WORDS[:-1]
-        return len({*zip(column.cells, *hosts, strict=True)}), is_plain
-
-    roles = {column: "alias" * (wanted in column.cells) for columns in found.values() for column in columns}
-    return roles | {max(candidates, key=merit): role for role, candidates in found.items() if candidates}
-
-
-def _role(column: _Column, numbers: Sequence[_Column]) -> str:
-    name, is_text = simplify(column.name), column.kind == "T"
-    role = next((role for role, names in naming.KEY_NAMES.items() if names.fullmatch(name)), "")
-    if role and (is_text or role != "series"):
-        return role
-    if is_text and re.fullmatch(r"GPU \d+", gpu_label(column.cells[0])):
-        return "gpu"
-    # Where the numbers have no name of their own, the row says what they are.
-    bare = [other for other in numbers if not other.unit and (other.name or other is numbers[-1])]
-    if is_text and any(simplify(other.name) in ("", "value") for other in bare):
+    def _role(self, column: _Column) -> str:
+        name = simplify(column.name)
+        role = next((role for role, names in naming.KEY_NAMES.items() if names.fullmatch(name)), "")
+        if column.kind != "T":
+            return "" if role == "series" else role
+        if role or re.fullmatch(r"GPU \d+", gpu_label(column.cells[0])):
+            return role or "gpu"
+        # Where the numbers have no name of their own, the row says what they are.
+        bare = [other for other in self._numbers if not other.unit and (other.name or other is self._numbers[-1])]
+        is_needed = any(simplify(other.name) in ("", "value") for other in bare)
         has_units = not name and any(unit_in_name(cell.rstrip(":")) for cell in column.cells)
-        return "series" * (name in ("name", "field", "key") or has_units)
-    return ""
+        return "series" * (is_needed and (name in ("name", "field", "key") or has_units))
 
+    def _holds_indices(self, column: _Column, wanted: str) -> bool:
+        """Tell indices from readings: they are few and small, and take turns, share their times, or come in runs."""
+        name, counts, count, clocks = simplify(column.name), Counter(column.cells), len(column.cells), self._clocks
+        is_smi = any("powerdraw" in simplify(other.name) for other in self._all)
+        is_shared = any(2 * len({*clock.cells}) <= count for clock in clocks)
+        # `GPU` and `device` also name a rail, whose watts at idle are few and small too.
+        is_bare = name in ("gpu", "device", "dev", "card") and not is_shared
+        most = math.inf if re.search("serial|channel|sensor", name) else max(16 if is_bare else 64, len(counts))
+        # A short log's GPU numbers have not yet repeated.
+        is_few = len(counts) <= count / 2 or (count < 32 and (is_smi or not is_counter(column.name)))
+        changes = sum(a != b for a, b in pairwise(column.cells))
+        is_polled = changes > count / 2 and max(counts.values()) < 1.5 * min(counts.values())
+        starts_again = not (changes and clocks and is_bare) or any((np.diff(c.series) < 0).any() for c in clocks)
+        in_runs = changes < 2 * len(counts) and starts_again and name != simplify(wanted)
+        is_named = not is_bare and bool(re.fullmatch("(gpu|device|entity).+", name))
+        is_ordered = is_shared or is_polled or in_turns(column.cells) or in_runs or is_named or is_smi
+        return column.kind == "N" and is_few and is_ordered and all(n % 1 == 0 <= n < most for n in column.numbers)
 
-def _holds_indices(column: _Column, clocks: Sequence[_Column], is_smi: bool, wanted: str) -> bool:
-    """Tell indices from readings: they are few and small, and take turns, share their times, or come in runs."""
-    name, counts, count = simplify(column.name), Counter(column.cells), len(column.cells)
-    is_shared = any(2 * len({*clock.cells}) <= count for clock in clocks)
-    # `GPU` and `device` also name a rail, whose watts at idle are few and small too.
-    is_bare = name in ("gpu", "device", "dev", "card") and not is_shared
-    most = math.inf if re.search("serial|channel|sensor", name) else max(16 if is_bare else 64, len(counts))
-    # A short log's GPU numbers have not yet repeated.
-    is_few = len(counts) <= count / 2 or (count < 32 and (is_smi or not is_counter(column.name)))
-    changes = sum(a != b for a, b in pairwise(column.cells))
-    is_polled = in_turns(column.cells) or (changes > count / 2 and max(counts.values()) < 1.5 * min(counts.values()))
-    starts_again = not (changes and clocks and is_bare) or any((np.diff(c.series) < 0).any() for c in clocks)
-    in_runs = changes < 2 * len(counts) and starts_again and name != simplify(wanted)
-    is_named = not is_bare and bool(re.fullmatch("(gpu|device|entity).+", name))
-    is_ordered = is_shared or is_polled or in_runs or is_named or is_smi
-    return column.kind == "N" and is_few and is_ordered and all(n % 1 == 0 <= n < most for n in column.numbers)
+    def _takes_turns(self, column: _Column, *, is_log: bool) -> bool:
+        """Recognise the GPUs' numbers or names under any heading."""
+        is_spare = column in self._numbers and len(self._numbers) > 1 and not column.unit
+        if is_spare and naming.takes_turns(column.series, (clock.series for clock in self._clocks)):
+            return True
+        is_cyclic = is_log and 2 * len({*column.cells}) <= len(column.cells) and in_turns(column.cells)
+        if column.kind == "T":
+            return is_cyclic and not column.cells[0][1:].isdigit()
+        is_small = all(cell.isdigit() and len(cell) < 3 for cell in column.cells)
+        return is_cyclic and not column.name and is_small and any(c.kind == "N" for c in self._all[column.index + 1 :])
 
+    def _find_values(self) -> list[_Column]:
+        """Find the columns of samples. Row numbers are set aside, and so is a first column that serves as the time."""
+        numeric = [c for c in self._all if c.holds_numbers and c not in self._clocks and c not in self._roles]
+        self._counters = [column for column in numeric[:-1] if column.is_row_number]
+        values = [column for column in numeric if column not in self._counters]
+        names = [column.name for column in self._all if column.name]
+        if not self._clocks and len(values) > 1 and values[0].advances:
+            self._clocks.append(values.pop(0))
+        if not values:
+            cause = f"has no column of samples; its columns are: {listing(names) or 'unnamed'}"
+            raise InputError(self._path, cause, "Log the power too")
+        if len(values) > max(MAX_LANES, len(values[0].cells)) and not names:
+            cause = f"has {len(values):,} unnamed columns, so its samples seem to run along the lines"
+            raise InputError(self._path, cause, "Save one sample on each line")
+        return values
 
-def _numbers_polls(column: _Column, numbers: Sequence[_Column], clocks: Sequence[_Column]) -> bool:
-    is_spare = column in numbers and len(numbers) > 1 and not column.unit
-    return is_spare and naming.takes_turns(column.series, (clock.series for clock in clocks))
+    def _grouped(self, values: Sequence[_Column]) -> tuple[list[list[_Column]], list[Channel]]:
+        """Make a channel of the columns of one GPU and quantity. Prometheus gives one for each MIG slice and pod."""
+        groups, channels = defaultdict(list), []
+        for column in values:
+            place, stem = locate(column.name), naming.without_labels(column.name)
+            identity = (place, stem, naming.uuid_in(column.name), stem != column.name or tuple(column.cells))
+            groups[identity if place[1] else column].append(column)
+        for column, *others in groups.values():
+            name = column.name or (f"column {column.index + 1}" if len(values) > 1 else "")
+            # With no names, a column that never changes is a limit or an index, not the reading.
+            is_fixed = not column.name and len(set(column.numbers)) == 1
+            is_blank = is_fixed or not any(each.numbers for each in (column, *others))
+            channels.append(Channel(name, column.unit or self._facts.unit or Unit(), is_blank))
+        return list(groups.values()), channels
 
+    def _find_time(self, signal: _Column) -> TimeColumn | None:
+        dates, zone = [c for c in self._clocks if all(map(is_date, c.cells[:3]))], self._options.timezone
+        if not (usable := [column for column in self._clocks if column not in dates]):
+            # Row numbers still show where rows are missing.
+            rate_hz = self._facts.rate_hz or self._options.rate_hz
+            return TimeColumn(self._counters[0].index, 1 / rate_hz) if self._counters and rate_hz else None
+        # Blocks side by side each have their own time. Of several for one block, the one that changes most is finest.
+        before = [column for column in usable if column.index < signal.index] or usable
+        clock = max(reversed(before), key=lambda c: (c.kind == "S" or c.rises, len({*c.cells}), c.is_dated))
+        if before[-1].name == clock.name:
+            clock = before[-1]
+        if clock.kind == "S":
+            has_date = not dates or StampClock().seconds(f"{dates[0].cells[0]} {clock.cells[0]}") is None
+            zone = "UTC" if "utc" in clock.name.casefold() else zone
+            return TimeColumn(clock.index, None, None if has_date else dates[0].index, zone=zone)
+        first, unit = clock.numbers[0] if clock.numbers else 0.0, clock.unit or self._facts.time_unit
+        if scale := unit.scale if unit else epoch_scale(first):
+            epoch = datetime(1970, 1, 1) if epoch_scale(first * scale) == 1 else None
+            return TimeColumn(clock.index, scale, epoch=epoch, zone="UTC")
+        # A scope's "Time" may well start in this range. A meter's would not also creep.
+        is_meter = is_time(clock.name) and naming.is_power(Channel(signal.name, signal.unit or Unit()))
+        is_dated = is_meter or simplify(clock.name) in ("timestamp", "date", "datetime")
+        if is_dated and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and 0 < max(clock.numbers) - first < 0.15:
+            self.warnings.append("the time column is read as a spreadsheet's dates, in days")
+            return TimeColumn(clock.index, 86_400.0, epoch=datetime(1899, 12, 30), zone=zone)
+        if not is_time(clock.name):
+            self.warnings.append("the first column rises steadily, so it is read as time in seconds")
+        elif clock.is_whole and not clock.counts_rows:
+            self.warnings.append("the time column states no unit; it is read as seconds")
+        return TimeColumn(clock.index, 1.0)
 
-def _takes_turns(column: _Column, columns: Sequence[_Column]) -> bool:
-    is_cyclic = 2 * len({*column.cells}) <= len(column.cells) and in_turns(column.cells)
-    if column.kind == "T":
-        return is_cyclic and not column.cells[0][1:].isdigit()
-    is_last = all(other.kind != "N" for other in columns[column.index + 1 :])
-    is_small = all(cell.isdigit() and len(cell) < 3 for cell in column.cells)
-    return is_cyclic and not column.name and not is_last and is_small
+    def _find_turns(self, signal: _Column) -> None:
+        """Look for GPUs that nothing but their order in each poll tells apart."""
+        is_alike = {"gpu", "series"}.isdisjoint(self.keys.values()) and all(len({*c.cells}) == 1 for c in self._roles)
+        if is_alike and (time := self.time) and (time.epoch or not time.scale):
+            times_s = self._all[time.index].series * (time.scale or 1)
+            if period := find_period(times_s, signal.series, is_polled=not time.scale):
+                self.keys, self.period = {}, period
+                self.warnings.append(f"rows come in bursts of {period}, so they are read as that many GPUs in turn")
 
+    def _times_beside(self, column: _Column) -> list[str]:
+        return next((clock.cells for clock in reversed(self._clocks) if clock.index < column.index), [])
 
-def _time_column(
-    signal: _Column, clocks: Sequence[_Column], counters: Sequence[_Column], facts: Facts, options: ReadOptions
-) -> tuple[TimeColumn | None, tuple[str | Note, ...]]:
-    dates = [c for c in clocks if all(map(is_date, c.cells[:3]))]
-    usable = [column for column in clocks if column not in dates]
-    if not usable:
-        # Row numbers still show where rows are missing.
-        rate_hz = facts.rate_hz or options.rate_hz
-        return (TimeColumn(counters[0].index, 1 / rate_hz) if counters and rate_hz else None), ()
-    # Blocks side by side each have their own time. Of several for one block, the one that changes most is finest.
-    before = [column for column in usable if column.index < signal.index] or usable
-    clock = max(
-        reversed(before), key=lambda column: (column.kind == "S" or column.rises, len({*column.cells}), column.is_dated)
-    )
-    if before[-1].name == clock.name:
-        clock = before[-1]
-    if clock.kind == "S":
-        has_date = not dates or StampClock().seconds(f"{dates[0].cells[0]} {clock.cells[0]}") is None
-        zone = "UTC" if "utc" in clock.name.casefold() else options.timezone
-        return TimeColumn(clock.index, None, None if has_date else dates[0].index, zone=zone), ()
-    first = clock.numbers[0] if clock.numbers else 0.0
-    unit = clock.unit or facts.time_unit
-    if scale := unit.scale if unit else epoch_scale(first):
-        epoch = datetime(1970, 1, 1) if epoch_scale(first * scale) == 1 else None
-        return TimeColumn(clock.index, scale, epoch=epoch, zone="UTC"), ()
-    # A scope's "Time" may well start in this range. A meter's would not also creep.
-    is_meter = is_time(clock.name) and naming.is_power(Channel(signal.name, signal.unit or Unit()))
-    is_dated = is_meter or simplify(clock.name) in ("timestamp", "date", "datetime")
-    if is_dated and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and 0 < max(clock.numbers) - first < 0.15:
-        time = TimeColumn(clock.index, 86_400.0, epoch=datetime(1899, 12, 30), zone=options.timezone)
-        return time, ("the time column is read as a spreadsheet's dates, in days",)
-    if not is_time(clock.name):
-        return TimeColumn(clock.index, 1.0), ("the first column rises steadily, so it is read as time in seconds",)
-    is_whole = all(number % 1 == 0 for number in clock.numbers) and not clock.counts_rows
-    return TimeColumn(clock.index, 1.0), ("the time column states no unit; it is read as seconds",) * is_whole
+    def _add_signal(self, channel: Channel, group: Sequence[_Column], *, is_read: bool) -> None:
+        places = slice(len(self.columns), len(self.columns) + len(group)) if is_read else slice(0, 0)
+        self.columns += [(column.index, channel.unit) for column in group if is_read]
+        is_filled = [any(cells) for cells in zip(*(column.cells for column in group), strict=True)]
+        returns = sum(after and not before for before, after in pairwise(is_filled))
+        is_joined = self._clocks and not (self.keys or self.period) and len(self._all) > 2
+        is_sparse = is_joined and returns > max(3, sum(is_filled) / 2)
+        self.signals.append(Signal(channel, places, round(len(is_filled) / returns) if is_sparse else 0))

@@ -20,16 +20,16 @@ from numpy.typing import NDArray
 from powersig.errors import InputError
 from powersig.formats import channels as naming
 from powersig.formats.channels import Channel, Sieve, best_channels, choose_channels, gpu_label, is_power, locate
-from powersig.formats.description import described_trace, find_description
 from powersig.formats.facts import count_warnings, gather_facts, settle_rate, simplify, with_options
 from powersig.formats.files import MAX_DEVICES, MAX_HEADER_BYTES, listing
+from powersig.formats.own import find_description
+from powersig.formats.streams import GAP_STEPS, Collector, Doubles, Segmenter, Timebase
 from powersig.formats.text.cells import StampClock, iso_date
 from powersig.formats.text.exports import as_columns
-from powersig.formats.text.layout import KeyColumns, RowKey, Signal, alternation, plan_layout
+from powersig.formats.text.layout import Layout, RowKey, Signal, alternation
 from powersig.formats.text.rows import FaultTally, RowParser, Rows
 from powersig.formats.text.source import text_chunks, whole_lines
-from powersig.formats.text.structure import SAMPLE_ROWS, TOP_LINES, find_grid, read_header, top_lines
-from powersig.formats.timebase import GAP_STEPS, Collector, Doubles, Segmenter, Stamped, Timebase
+from powersig.formats.text.structure import SAMPLE_ROWS, TOP_LINES, Grid, TextHeader, top_lines
 from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace, infer_sensor
 
 # While a log is followed, its layout and each device's rate are worked out from this many rows. Fast stamps are coarse.
@@ -43,22 +43,33 @@ _UNNUMBERED, _ADD_INDEX = "holds several GPUs with no index column", "Add index 
 Chunks = Callable[[list[str | Note]], Generator[bytes]]
 
 
-@dataclass(eq=False)
 class LogSeries:
-    """One column of the rows that have one key."""
+    """One column of the rows that have one key. Once it is followed, its samples no longer go to its `collector`."""
 
-    key: RowKey
-    signal: Signal
-    channel: Channel
-    is_wanted: bool
-    collector: Collector
-    impossible: FaultTally
-    first_s: float
-    last_s: float = -math.inf
-    count: int = 0  # a followed series goes on after its collector has stopped
-    valid: int = 0
-    sieve: Sieve | None = None
-    blanks: int = 0
+    def __init__(self, key: RowKey, signal: Signal, collector: Collector, first_s: float, *, is_wanted: bool) -> None:
+        self.key, self.signal, self.collector, self.is_wanted = key, signal, collector, is_wanted
+        column, (host, gpu) = signal.channel, locate(signal.channel.name)
+        unit = column.unit if column.unit.symbol else naming.unit_in_name(key.quantity) or column.unit
+        name = key.quantity if key.quantity and not is_power(column) else f"{key.quantity} {column.name}".strip()
+        self.channel = Channel(name, unit, place=(key.host or host, gpu_label(key.label) or gpu))
+        self.first_s, self.last_s = first_s, -math.inf
+        self.count = self.valid = self._blanks = 0
+        self.impossible = FaultTally(naming.IMPOSSIBLE)
+        self.sieve: Sieve | None = None
+
+    def own_rows(self, key: RowKey, times_s: Doubles, values: Doubles) -> NDArray[np.bool_] | slice:
+        """Leave out what another slice repeats, and the rows that are blank for being another series'."""
+        if not (spacing := self.signal.spacing):
+            return slice(None) if key.slice == self.key.slice else times_s > self.last_s + _REPEAT_S
+        rows = np.arange(len(values))
+        blanks = rows - np.maximum.accumulate(np.where(np.isnan(values), -1 - self._blanks, rows))
+        self._blanks = int(blanks[-1])
+        # Blanks that go on for as long as a gap are invalid samples after all.
+        return np.asarray((blanks == 0) | ((blanks > GAP_STEPS * spacing) & (blanks % spacing == 0)), np.bool_)
+
+
+_Batch = tuple[LogSeries, Doubles, Doubles, NDArray[np.int64]]
+"""Times, samples and their lines."""
 
 
 class TextLog:
@@ -81,14 +92,14 @@ class TextLog:
         for chunk in chunks:
             if len(top := top + chunk) > MAX_HEADER_BYTES or top.count(b"\n") >= first_lines:
                 break
-        top, chunks = as_columns(path, top, chunks)
-        lines = top_lines(top)
-        grid = find_grid(path, lines)
-        header = read_header(path, lines, grid)
+        chunks = as_columns(path, top, chunks)
+        lines = top_lines(top := next(chunks))
+        grid = Grid(path, lines)
+        header = TextHeader(path, lines, grid)
         self._path, self._options, self._remarks, self._every = path, options, remarks, every
         self._facts, self._own = gather_facts(header.pairs), find_description(path, lines[: grid.first_line])
         given = replace(options, channel=None) if self._own else options
-        self._layout = layout = plan_layout(path, grid, header, self._facts, given, every=every)
+        self._layout = layout = Layout(path, grid, header, self._facts, given, every)
         if not layout.time:
             settle_rate(path, found_hz=self._facts.rate_hz, given_hz=options.rate_hz)
         self._parser = RowParser(path, grid, header, layout)
@@ -96,7 +107,7 @@ class TextLog:
         self._series: dict[tuple[RowKey, int], LogSeries] = {}
         self._rows, self._polled_s = 0, np.empty(0)
 
-    def read(self) -> Iterator[list[tuple[LogSeries, Stamped]]]:
+    def read(self) -> Iterator[list[_Batch]]:
         """Yield, for each stretch of lines, the samples of each series that may be chosen."""
         for rows in self._parser.read(self._body):
             yield list(self._parted(rows))
@@ -105,7 +116,7 @@ class TextLog:
     def chosen(self) -> list[LogSeries]:
         """Choose among the series so far."""
         wanted = [series for series in self._series.values() if series.is_wanted]
-        if wanted and "series" in self._layout.keys.roles:
+        if wanted and "series" in self._layout.keys.values():
             wanted = [wanted[index] for index in best_channels([series.channel for series in wanted])]
         # dcgmi lists MIG slices beside their GPU, with its reading.
         wanted = [series for series in wanted if not series.key.label.startswith(("GPU-I ", "GPU-CI "))] or wanted
@@ -114,7 +125,7 @@ class TextLog:
 
     def apart(self) -> list[str]:
         """Name the devices that were wanted but not read, because their columns have other times than the first."""
-        is_open = self._options.channel is None and not self._layout.keys.columns
+        is_open = self._options.channel is None and not self._layout.keys
         return [name for series, name in self._names().items() if is_open and not series.is_wanted]
 
     def check(self) -> None:
@@ -128,7 +139,7 @@ class TextLog:
             raise InputError(path, cause, f"Give --channel a column's name or one of: {found}")
         if self._options.channel is None:
             choose_channels(path, [series.channel for series in chosen], None)
-        if self._layout.keys.period and skipped.count:
+        if self._layout.period and skipped.count:
             raise InputError(path, f"{_UNNUMBERED}, and damaged lines hide which row is whose", _ADD_INDEX)
         # One GPU's unreadable cells do not count against the others.
         is_sound = any(2 * series.valid > series.count for series in chosen)
@@ -139,38 +150,29 @@ class TextLog:
     def describe(self, series: LogSeries) -> tuple[Trace, Timebase]:
         """Make the trace of what a series has collected so far."""
         path, layout, options, own = self._path, self._layout, self._options, self._own
-        timeline = self._timeline(series)
+        timebase = self._timebase(series)
         names, unit, channel = self._names(), series.channel.unit.symbol, series.signal.channel.name
         several = tuple(dict.fromkeys(names.values())) if len({key for key, _ in self._series}) > 1 else ()
         if several:
             title = names[series].replace(gpu_label(series.key.label), series.key.label)
             channel = f"{channel} of {title}" if channel else title
-        trace = Trace(
-            str(path),
-            "text",
-            timeline.rate_hz,
-            timeline.read,
-            unit,
-            channel,
-            (*several, *filter(None, layout.channels)) if several else layout.channels,
-            infer_sensor(timeline.rate_hz, unit),
-            started=self._started(series.first_s),
-            device=names[series],
-            offset_s=series.first_s - min(each.first_s for each in self._series.values()),
-        )
+        channels = (*several, *filter(None, layout.channels)) if several else layout.channels
+        offset_s = series.first_s - min(each.first_s for each in self._series.values())
+        trace = Trace(str(path), "text", timebase.rate_hz, timebase.read, unit, channel, channels, offset_s=offset_s)
+        started = self._started(series.first_s)
+        trace = replace(trace, sensor=infer_sensor(trace.rate_hz, unit), started=started, device=names[series])
         if own:
             # What powersig knew when it wrote the file is restored. If rows were added or removed, the stamps rule.
-            length, times = timeline.length, timeline.times
-            known = described_trace(path, "text", own, options, length=None, samples=timeline.samples, times=times)
-            if length == own.samples:
-                return known, timeline
+            times = timebase.times if layout.time else None
+            known = own.restore(path, "text", options, timebase.samples, times, own.samples)
+            if timebase.samples.length == own.samples:
+                return known, timebase
             trace = replace(known, rate_hz=trace.rate_hz, read=trace.read)
-        is_bare = is_power(series.channel) and layout.keys == KeyColumns() and not own
-        if is_bare and (period := alternation(timeline.samples.take(0, 2000))):
-            trace = trace.noting(
-                f"readings take turns among {period} levels; if those are GPUs, add index to the query"
-            )
-        return trace.noting(*timeline.warnings), timeline
+        is_bare = is_power(series.channel) and not (layout.keys or layout.period or own)
+        if is_bare and (period := alternation(timebase.samples.take(0, 2000))):
+            remark = f"readings take turns among {period} levels; if those are GPUs, add index to the query"
+            trace = trace.noting(remark)
+        return trace.noting(*timebase.warnings), timebase
 
     def remarks(self, series: LogSeries, *, is_whole: bool, is_all: bool = False) -> list[str | Note]:
         """List what the lines so far have shown that bears on a series. With `is_all`, no device is left out."""
@@ -182,7 +184,7 @@ class TextLog:
         # Another quantity of a device that is read leaves no device out.
         others = {names[each]: None for each in sorted(every, key=lambda each: each.channel.order)}
         best = {names[every[index]] for index in best_channels([each.channel for each in every])}
-        is_keyed = "series" in self._layout.keys.roles
+        is_keyed = "series" in self._layout.keys.values()
         absent = [name for name in others if name not in map(names.get, chosen) and (name in best or not is_keyed)]
         remarks += [*series.impossible.warnings(), *series.collector.notes]
         remarks += () if is_all else naming.left_out(absent, opened=len(chosen))
@@ -193,12 +195,12 @@ class TextLog:
         every = list(self._series.values())
         return dict(zip(every, naming.device_names([series.channel for series in every]), strict=True))
 
-    def _timeline(self, series: LogSeries) -> Timebase:
-        stated_hz, longest = self._facts.rate_hz, max(self.chosen(), key=lambda each: each.collector.count)
+    def _timebase(self, series: LogSeries) -> Timebase:
+        stated_hz, longest = self._facts.rate_hz, max(self.chosen(), key=lambda each: each.count)
         if series.last_s == series.first_s and series is not longest and self._layout.time:
             # A GPU that was polled only once has the pace of the others.
-            stated_hz = self._timeline(longest).rate_hz
-        return series.collector.timeline(stated_hz=stated_hz, given_hz=self._options.rate_hz)
+            stated_hz = self._timebase(longest).rate_hz
+        return Timebase(series.collector, stated_hz=stated_hz, given_hz=self._options.rate_hz)
 
     def _started(self, first_s: float) -> str | None:
         time, stated = self._layout.time, StampClock(self._options.timezone)
@@ -209,11 +211,11 @@ class TextLog:
         stated_s = stated.seconds(self._facts.started)
         return None if stated_s is None else stated.date_of(stated_s + first_s)
 
-    def _parted(self, rows: Rows) -> Iterator[tuple[LogSeries, Stamped]]:
-        layout, period = self._layout, self._layout.keys.period
+    def _parted(self, rows: Rows) -> Iterator[_Batch]:
+        layout, period = self._layout, self._layout.period
         if period:
             self._check_turns(rows, period)
-        keys = [RowKey(label=f"GPU {number}") for number in range(period)] or list(map(layout.keys.identify, rows.keys))
+        keys = [RowKey(label=f"GPU {number}") for number in range(period)] or list(map(layout.identify, rows.keys))
         # Cells that are spelled differently may give the same key.
         firsts: dict[tuple[RowKey, str], int] = {}
         merged = np.array([firsts.setdefault((key, key.slice), code) for code, key in enumerate(keys)], np.int64)
@@ -230,24 +232,21 @@ class TextLog:
             for number, signal in enumerate(layout.signals if len(lines) else ()):
                 cells = () if period else rows.keys[code]
                 series = self._series.get((key, number)) or self._new(key, number, cells, float(times_s[0]))
-                keep = slice(None) if key.slice == series.key.slice else times_s > series.last_s + _REPEAT_S
                 if not series.is_wanted:
                     continue
                 values = self._merged(samples[:, signal.places], signal.channel.name)
-                keep = _filled(series, values) if signal.spacing else keep
-                if len(lines[keep]):
+                if len(lines[keep := series.own_rows(key, times_s, values)]):
                     series.first_s = series.first_s if series.last_s > -math.inf else float(times_s[keep][0])
                     series.key, series.last_s = key, float(times_s[keep][-1])
-                    yield series, self._checked(series, Stamped(times_s[keep], values[keep], lines[keep]))
+                    yield self._checked(series, times_s[keep], values[keep], lines[keep])
 
     def _merged(self, columns: Doubles, name: str) -> Doubles:
         """The columns of one GPU's slices or pods repeat its reading, or take turns."""
         values: Doubles = reduce(np.fmax, columns.T)
         if columns.shape[1] > 1 and np.count_nonzero(reduce(np.fmin, columns.T) < 0.9 * values) > 2 + len(values) / 5:
-            cause = (
-                f"has several columns for {name!r:.80} with different readings, and no label that tells whose they are"
-            )
-            raise InputError(self._path, cause, "Export the series with their Hostname or UUID")
+            cause = f"has several columns for {name!r:.80} with different readings"
+            mend = "Export the series with their Hostname or UUID"
+            raise InputError(self._path, f"{cause}, and no label that tells whose they are", mend)
         return values
 
     def _check_turns(self, rows: Rows, period: int) -> None:
@@ -263,52 +262,35 @@ class TextLog:
         if len(self._series) == MAX_DEVICES:
             raise InputError(self._path, f"names more than {MAX_DEVICES:,} GPUs", "Check its index column")
         layout, signal = self._layout, self._layout.signals[number]
-        column, (host, gpu) = signal.channel, locate(signal.channel.name)
-        unit = column.unit if column.unit.symbol else naming.unit_in_name(key.quantity) or column.unit
-        name = key.quantity if key.quantity and not is_power(column) else f"{key.quantity} {column.name}".strip()
-        channel = Channel(name, unit, place=(key.host or host, gpu_label(key.label) or gpu))
-        aliases = [cell for cell, role in zip(cells, layout.keys.roles, strict=True) if role in ("alias", "series")]
+        aliases = [cell for cell, role in zip(cells, layout.keys.values(), strict=True) if role in ("alias", "series")]
         labels = (key.label, gpu_label(key.label))
         spellings = {*map(simplify, (*aliases, *labels, key.host, key.quantity, *(key.host + each for each in labels)))}
         time, wanted = layout.time, layout.wanted
         is_wanted = wanted is None or not spellings.isdisjoint(map(simplify, (wanted, gpu_label(wanted))))
         collector = Collector(self._path, is_timed=bool(time), is_clock=bool(time and (time.epoch or not time.scale)))
         is_read = is_wanted and signal.places.stop > 0
-        self._series[key, number] = LogSeries(
-            key, signal, channel, is_read, collector, FaultTally(naming.IMPOSSIBLE), first_s
-        )
-        return self._series[key, number]
+        return self._series.setdefault((key, number), LogSeries(key, signal, collector, first_s, is_wanted=is_read))
 
-    def _checked(self, series: LogSeries, batch: Stamped) -> Stamped:
+    def _checked(self, series: LogSeries, times_s: Doubles, samples: Doubles, lines: NDArray[np.int64]) -> _Batch:
         """Scale the samples, mark as invalid those that cannot be readings, and place a LeCroy sequence's segments."""
-        unit, header, samples = series.channel.unit, self._parser.header, batch.samples
+        unit, header = series.channel.unit, self._parser.header
         if not series.signal.channel.unit.symbol and unit.scale != 1:
             samples *= unit.scale
         no_value = _NO_VALUE * min(unit.scale, 1)
         if not -no_value < samples.min() <= samples.max() < no_value:
             samples[(np.abs(samples) >= no_value) & np.isfinite(samples)] = np.nan
         is_new = not series.valid and not self._own
-        if is_new and naming.is_metered(series.channel, self._options, self._facts.rate_hz, batch.times_s):
+        if is_new and naming.is_metered(series.channel, self._options, self._facts.rate_hz, times_s):
             series.sieve = Sieve(series.channel, samples[:SAMPLE_ROWS])
         valid, wrong = series.sieve.sift(samples) if series.sieve else (samples, [])
         if wrong:
-            series.impossible.add(int(batch.places[wrong[0]]), f"{samples[wrong[0]]:g} {unit.symbol}", len(wrong))
+            series.impossible.add(int(lines[wrong[0]]), f"{samples[wrong[0]]:g} {unit.symbol}", len(wrong))
         series.valid += len(valid) - int(np.count_nonzero(np.isnan(valid)))
-        batch = replace(batch, samples=np.asarray(valid, np.float64))
+        if header.segment_rows:
+            segments = (series.count + np.arange(len(samples))) // header.segment_rows
+            times_s = times_s + np.take(header.triggers_s, segments, mode="clip")
         series.count += len(samples)
-        if header.triggers_s:
-            segments = np.arange(series.count - len(samples), series.count) // header.segment_rows
-            return replace(batch, times_s=batch.times_s + np.take(header.triggers_s, segments, mode="clip"))
-        return batch
-
-
-def _filled(series: LogSeries, values: Doubles) -> NDArray[np.bool_]:
-    """Pick a sparse column's own rows. Blanks that go on for as long as a gap are invalid samples after all."""
-    rows = np.arange(len(values))
-    blanks = rows - np.maximum.accumulate(np.where(np.isnan(values), -1 - series.blanks, rows))
-    series.blanks = int(blanks[-1])
-    is_due = (blanks > GAP_STEPS * series.signal.spacing) & (blanks % series.signal.spacing == 0)
-    return np.asarray((blanks == 0) | is_due, np.bool_)
+        return series, times_s, np.asarray(valid, np.float64), lines
 
 
 def read_text(path: Path, options: ReadOptions, alone: bool, chunks: Chunks | None = None) -> list[Trace]:
@@ -332,9 +314,8 @@ def _parsed(path: Path, source: Chunks, alone: bool, options: ReadOptions) -> Te
     remarks: list[str | Note] = []
     with closing(source(remarks)) as chunks:
         log = TextLog(path, chunks, options, remarks, every=not alone)
-        for batches in log.read():
-            for series, batch in batches:
-                series.collector.add(batch)
+        for series, times_s, samples, lines in chain.from_iterable(log.read()):
+            series.collector.add(times_s, samples, lines)
     log.check()
     return log
 
@@ -365,33 +346,26 @@ def follow_text(path: Path, pieces: Iterator[bytes], options: ReadOptions, stop:
     remarks: list[str | Note] = []
     # At a stop, a line that is still being written is neither a sample nor a cut.
     chunks = (chunk for chunk in whole_lines(path, pieces, remarks) if chunk.endswith(b"\n") or not stop.is_set())
-    log, followed = (
-        TextLog(path, chunks, options, remarks, every=True, first_lines=_FIRST_ROWS),
-        dict[LogSeries, _Followed](),
-    )
+    log = TextLog(path, chunks, options, remarks, every=True, first_lines=_FIRST_ROWS)
+    followed: dict[LogSeries, _Followed] = {}
     for batches in chain(log.read(), [None]):
         is_end = batches is None
-        for series, batch in batches or ():
+        for series, times_s, samples, lines in batches or ():
             if device := followed.get(series):
-                yield from device.send(device.segmenter.feed(series.collector.elapsed(batch), batch.samples))
+                yield from device.send(device.segmenter.feed(series.collector.elapsed(times_s, lines), samples))
             else:
-                series.collector.add(batch)
-        if is_end or (not followed and any(series.collector.count >= _FIRST_ROWS for series in log.chosen())):
+                series.collector.add(times_s, samples, lines)
+        if is_end or (not followed and any(series.count >= _FIRST_ROWS for series in log.chosen())):
             log.check()
         for series in log.chosen():
             found = log.remarks(series, is_whole=is_end and not stop.is_set())
-            if series not in followed and (is_end or _is_settled(series)):
-                trace, timeline = log.describe(series)
+            is_fast = series.collector.is_timed and series.count > _FAST_HZ * (series.last_s - series.first_s)
+            if series not in followed and (is_end or series.count >= (_FIRST_FAST_ROWS if is_fast else _FIRST_ROWS)):
+                trace, timebase = log.describe(series)
                 trace = with_options(trace.noting(*found), options)
-                followed[series] = _Followed(trace, segmenter := timeline.segmenter(), set())
-                yield from followed[series].send(segmenter.replay(timeline.times, timeline.samples))
+                followed[series] = _Followed(trace, segmenter := timebase.segmenter(), set())
+                yield from followed[series].send(timebase.replay(segmenter))
             if device := followed.get(series):
-                yield from device.send(device.segmenter.flush() if is_end else (), found)
+                yield from device.send(device.segmenter.feed() if is_end else (), found)
         if followed and all(series in followed and followed[series].is_past for series in log.chosen()):
             return
-
-
-def _is_settled(series: LogSeries) -> bool:
-    count, span_s = series.collector.count, series.last_s - series.first_s
-    is_fast = series.collector.is_timed and count > _FAST_HZ * span_s
-    return count >= (_FIRST_FAST_ROWS if is_fast else _FIRST_ROWS)

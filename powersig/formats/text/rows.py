@@ -10,7 +10,6 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -20,35 +19,36 @@ from numpy.typing import NDArray
 from powersig.errors import InputError
 from powersig.formats.facts import Unit
 from powersig.formats.files import excerpt
+from powersig.formats.streams import Doubles
 from powersig.formats.text.cells import (
     COLON,
     SPACES,
     AmbiguousNumberError,
     StampClock,
-    is_missing,
+    kind_of,
     parse_number,
     split_line,
     without_padding,
 )
-from powersig.formats.text.layout import Layout
-from powersig.formats.text.structure import Grid, TextHeader, is_comment, kind_of
-from powersig.formats.timebase import Doubles
+from powersig.formats.text.layout import Layout, TimeColumn
+from powersig.formats.text.structure import Grid, TextHeader, is_comment
 from powersig.trace import Note
 
 # Below this size, parsing line by line takes less time than importing Arrow.
 BULK_BYTES = 500_000
 # A chunk with an irregular line in it is halved down to this size, so that its other lines stay fast.
 _SMALLEST_BULK_BYTES = 10_000
-
 _SPACE = ord(" ")
+# A comment or a line with no digit, which may be blank or a header.
+_WORDY_LINE = re.compile(rb"\n(#.*|[^\d\n]*+)(?=\n)")
 
 
 @dataclass(frozen=True)
 class Rows:
     """Parsed rows, with a sample for each of the layout's columns. Row i has the cells `keys[codes[i]]`."""
 
-    samples: NDArray[np.float64]
-    times_s: NDArray[np.float64]
+    samples: Doubles
+    times_s: Doubles
     lines: NDArray[np.int64]
     codes: NDArray[np.int64]
     keys: Sequence[tuple[str, ...]]
@@ -82,10 +82,11 @@ class RowParser:
         self._joined = FaultTally("a break among samples that have no times; they are read as continuous")
         self._break: tuple[int, str] | None = None
         self._ending: list[str | Note] = []
-        self._width = len(grid.kinds.rstrip("*"))
-        self._keys = {tuple(_cell(cells, column) for column in layout.keys.columns) for cells in grid.rows}
-        parts = enumerate(zip(layout.keys.columns, layout.keys.roles, strict=True))
-        self._index_place = next((n for n, (index, role) in parts if (role, grid.kinds[index]) == ("gpu", "N")), None)
+        self._keys = {_picked(cells, layout.keys) for cells in grid.rows}
+        parts = [(role, grid.kinds[index]) for index, role in layout.keys.items()]
+        self._index_place = parts.index(("gpu", "N")) if ("gpu", "N") in parts else None
+        # With no times, a blank line or a header may hide a break, unless it is a monitor's next screenful.
+        self._may_break = not (layout.time or layout.keys or (grid.separator == SPACES and grid.width > 1))
         self._number = grid.first_line + 1
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[Rows]:
@@ -114,7 +115,7 @@ class RowParser:
             except ValueError:
                 pass
         if (parsed := parse_number(cell, self.grid.marks)) is None:
-            return math.nan if is_missing(cell) else None
+            return math.nan if kind_of(cell) == "-" else None
         number, own = parsed[0], parsed[1] or unit
         return number * own.scale if own.symbol == unit.symbol else None
 
@@ -129,7 +130,8 @@ class RowParser:
     def _whole_lines(self, lines: bytes, *, is_large: bool) -> Iterator[Rows]:
         if is_large and len(lines) > _SMALLEST_BULK_BYTES:
             count = int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))
-            if rows := parse_bulk(self, lines, np.arange(self._number, self._number + count)):
+            numbers = np.arange(self._number, self._number + count)
+            if rows := parse_bulk(self, lines, numbers) or parse_bulk(self, *self._without_asides(lines, numbers)):
                 self._note_sample()
                 self._number += count
                 yield rows
@@ -140,6 +142,19 @@ class RowParser:
                 return
         if lines:
             yield self._parse(lines.decode())
+
+    def _without_asides(self, chunk: bytes, numbers: NDArray[np.int64]) -> tuple[bytes, NDArray[np.int64]]:
+        """Take out the lines that are passed over without a word. Empty if there are none, or any is in doubt."""
+        parts = _WORDY_LINE.split(b"\n" + chunk)
+        lines = {part.decode() for part in parts[1::2]}
+        if not lines or not all(is_comment(line) if self._may_break else self._is_aside(line) for line in lines):
+            return b"", numbers
+        places = np.cumsum([part.count(b"\n") + 1 for part in parts[:-1:2]]) - 1
+        return b"".join(parts[::2])[1:], np.delete(numbers, places)
+
+    def _is_aside(self, line: str) -> bool:
+        cells = without_padding(split_line(line, self.grid.separator))
+        return not cells or is_comment(line) or tuple(cells) in self.header.known
 
     def _parse(self, text: str) -> Rows:
         rows, keys, lines = [], dict[tuple[str, ...], int](), text.removesuffix("\n").split("\n")
@@ -152,7 +167,7 @@ class RowParser:
                 raise InputError(self.path, cause, "Save numbers with a decimal point and no separator") from None
             if row is None:
                 continue
-            if (key := self.key([_cell(cells, column) for column in self.layout.keys.columns])) is None:
+            if (key := self.key(_picked(cells, self.layout.keys))) is None:
                 self.skipped.add(number, line)
                 continue
             self._note_sample()
@@ -170,9 +185,9 @@ class RowParser:
     def _is_cut(self, line: str) -> bool:
         """Say whether a last line with no line end has visibly lost cells, or the end of its last."""
         cells, rows = split_line(line, self.grid.separator), self.grid.rows[:-1]
-        if not any(cells) or is_comment(line) or tuple(without_padding(cells)) in self.header.known:
+        if self._is_aside(line):
             return False
-        if len(cells) < self._width or line.count('"') % 2:
+        if len(cells) < self.grid.width or line.count('"') % 2:
             return True
         last, kind = len(cells) - 1, kind_of(cells[-1])
         shapes = {_shape(row[last]) for row in rows if last < len(row) and kind_of(row[last]) in "NS"}
@@ -183,30 +198,33 @@ class RowParser:
 
     def _row(self, number: int, line: str, cells: list[str]) -> Sequence[float | None] | None:
         """Give a row's time and samples, of which None is an invalid one."""
-        layout = self.layout
+        layout, grid = self.layout, self.grid
+        if cells and cells[0][:1] in ("#", "%", "/") and is_comment(line):
+            return None
         samples = [self.value(_cell(cells, column), unit) for column, unit in layout.columns]
-        time_s = self._time(cells) if layout.time else 0.0
-        is_whole = len(cells) == len(self.grid.kinds) or self._is_sound(cells)
-        if time_s is not None and None not in samples and is_whole and (layout.time or not _is_blank(line, cells)):
+        time_s = self._time(layout.time, cells) if layout.time else 0.0
+        is_whole = len(cells) == len(grid.kinds) or self._is_sound(cells)
+        # pandas writes a missing value as "", which is no blank line.
+        if time_s is not None and None not in samples and is_whole and (any(cells) or line == '""'):
             return time_s, *samples
-        if not any(cells) or is_comment(line) or tuple(without_padding(cells)) in self.header.known:
-            is_screenful = layout.keys.columns or (self.grid.separator == SPACES and self._width > 1)
-            if not layout.time and not is_comment(line) and not is_screenful:
+        if self._is_aside(line):
+            if self._may_break and not is_comment(line):
                 self._break = self._break or (number, line)
             return None
-        self._check_not_a_new_header(number, cells)
-        is_row = layout.time or (self._width == 1 and cells[0].lstrip("+-.")[:1].isdigit()) or self._has_numbers(cells)
+        kinds = "".join(map(kind_of, cells))
+        if cells[0] and cells[0] in self.header.names and any(cells[1:]) and not kinds.strip("T-"):
+            raise InputError(self.path, f"has other columns from line {number} on", "Split the file at that line")
+        # With no time to go by, a line is a damaged row if it starts like one.
+        has_numbers = kinds[0] == grid.kinds[0] and 2 * kinds.count("N", 0, grid.width) >= grid.kinds.count("N")
+        is_row = layout.time or (cells[0].lstrip("+-.")[:1].isdigit() if grid.width == 1 else has_numbers)
         # A message that was stamped like a row must not pass for one more GPU.
-        is_stranger = not is_whole and tuple(_cell(cells, column) for column in layout.keys.columns) not in self._keys
-        if time_s is None or not is_row or is_stranger:
+        if time_s is None or not is_row or (not is_whole and _picked(cells, layout.keys) not in self._keys):
             self.skipped.add(number, line)
             return None
         self.spoiled.add(number, line)
         return time_s, *(sample if is_whole else None for sample in samples)
 
-    def _time(self, cells: Sequence[str]) -> float | None:
-        time = self.layout.time
-        assert time is not None
+    def _time(self, time: TimeColumn, cells: Sequence[str]) -> float | None:
         cell = _cell(cells, time.index)
         if time.scale is None:
             return self.clock.seconds(cell if time.date_index is None else f"{_cell(cells, time.date_index)} {cell}")
@@ -218,30 +236,16 @@ class RowParser:
         if self.grid.separator == SPACES:
             return False
         if len(cells) < len(self.grid.kinds):
-            return len(cells) >= self._width or len(cells) - 1 not in dict(self.layout.columns)
+            return len(cells) >= self.grid.width or len(cells) - 1 not in dict(self.layout.columns)
         return all(kind_of(cell) in "T-" for cell in cells[len(self.grid.kinds) :]) and cells[-1][:1].isdigit() is False
-
-    def _has_numbers(self, cells: Sequence[str]) -> bool:
-        """With no time to go by, a line is a damaged row if it starts like one."""
-        return (
-            self._width > 1
-            and kind_of(cells[0]) == self.grid.kinds[0]
-            and 2 * sum(kind_of(cell) == "N" for cell in cells[: self._width]) >= self.grid.kinds.count("N")
-        )
-
-    def _check_not_a_new_header(self, number: int, cells: Sequence[str]) -> None:
-        names = set(filter(None, self.header.names))
-        if len(without_padding(cells)) > 1 and names & set(cells[:1]) and all(kind_of(cell) in "T-" for cell in cells):
-            raise InputError(self.path, f"has other columns from line {number} on", "Split the file at that line")
 
 
 def _cell(cells: Sequence[str], index: int) -> str:
     return cells[index] if index < len(cells) else ""
 
 
-def _is_blank(line: str, cells: Sequence[str]) -> bool:
-    """Tell a line that holds nothing, or a comment, from a row whose value is missing. pandas writes those as `""`."""
-    return (not any(cells) and line != '""') or (cells[0][:1] in ("#", "%", "/") and is_comment(line))
+def _picked(cells: Sequence[str], columns: Iterable[int]) -> tuple[str, ...]:
+    return tuple(_cell(cells, column) for column in columns)
 
 
 def _shape(cell: str) -> str:
@@ -256,12 +260,12 @@ def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Row
 
     grid, layout, time = parser.grid, parser.layout, parser.layout.time
     separator = grid.separator or "\t"
-    if separator == SPACES and b"\0" not in chunk:
-        chunk, lines, separator = *_tabbed(parser, chunk, lines), "\t"
     if not chunk or separator == COLON or b"\0" in chunk or (b"#" in chunk and b"\n#" in b"\n" + chunk):
         return None
+    if separator == SPACES:
+        chunk, separator = _tabbed(chunk, grid.rows[0], len(lines)), "\t"
     units = dict(layout.columns) | ({time.index: Unit("s", time.scale)} if time and time.scale else {})
-    texts = [*layout.keys.columns, *((time.index, time.date_index) if time and not time.scale else ())]
+    texts = [*layout.keys, *((time.index, time.date_index) if time and not time.scale else ())]
     names, mark = [str(index) for index in range(len(grid.kinds))], "," if grid.marks == "," else "."
     # Numbers are read as text only if they have a unit after them, or words among them.
     is_plain = all("".join(grid.rows[0][index : index + 1])[-1:].isdigit() for index in units)
@@ -278,29 +282,24 @@ def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Row
     return None
 
 
-def _tabbed(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> tuple[bytes, NDArray[np.int64]]:
-    """Part at tabs the cells that spaces part, such as `GPU 0` and `70 W`. Empty unless all lines are as the first."""
-    text = np.frombuffer(chunk.replace(b"\t", b" "), np.uint8)
+def _tabbed(chunk: bytes, first: Sequence[str], count: int) -> bytes:
+    """Part at tabs the cells that spaces part, such as `GPU 0` and `70 W`. Empty unless all rows are as the first."""
+    text = np.frombuffer(b"\n" + chunk.replace(b"\t", b" "), np.uint8)
     is_padding = (text == _SPACE) & (np.roll(text, -1) <= _SPACE)
-    split = (b"\n" + text[~is_padding].tobytes()).replace(b"\n ", b"\n")[1:-1].split(b"\n")
-    # The monitors print their header again on every screenful.
-    headers = {" ".join(cells).encode() for cells in parser.header.known}
-    is_kept = [line not in headers for line in split]
-    text = np.frombuffer(bytearray(b"\n".join([*compress(split, is_kept), b""])), np.uint8)
-    blanks = "\t".join(" " * (len(cell.split()) - 1) for cell in parser.grid.rows[0]) + "\n"
-    ends = np.frombuffer(blanks.encode(), np.uint8)
+    text = np.frombuffer(bytearray(text[~is_padding].tobytes().replace(b"\n ", b"\n")[1:]), np.uint8)
+    ends = np.frombuffer(b"\t".join(b" " * (len(cell.split()) - 1) for cell in first) + b"\n", np.uint8)
     places = np.flatnonzero(text <= _SPACE)
-    if len(places) != sum(is_kept) * len(ends) or (text[places[len(ends) - 1 :: len(ends)]] != ends[-1]).any():
-        return b"", lines
+    if len(places) != count * len(ends) or (text[places[len(ends) - 1 :: len(ends)]] != ends[-1]).any():
+        return b""
     text[places.reshape(-1, len(ends))] = ends
-    return text.tobytes(), lines[is_kept]
+    return text.tobytes()
 
 
 def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], lines: NDArray[np.int64]) -> Rows | None:
     layout, time = parser.layout, parser.layout.time
     numbers = {index: _numbers(parser, columns[index], unit) for index, unit in units.items()}
     codes, keys = np.zeros(len(lines), np.int64), list[tuple[str, ...]]([()])
-    if cells := [_distinct(columns[index]) for index in layout.keys.columns]:
+    if cells := [_distinct(columns[index]) for index in layout.keys]:
         codes, keys = cells[0][0], [(name,) for name in cells[0][1]]
         for own, names in cells[1:]:
             pairs, codes = np.unique(codes.astype(np.int64) * len(names) + own, return_inverse=True)
@@ -329,7 +328,7 @@ def _seconds(clock: StampClock, parts: Sequence[Any]) -> Doubles:
     return clock.seconds_of(np.frombuffer(stamps.buffers()[2], np.uint8, widths.sum()).reshape(-1, widths[0]))
 
 
-def _numbers(parser: RowParser, column: Any, unit: Unit) -> NDArray[np.float64]:
+def _numbers(parser: RowParser, column: Any, unit: Unit) -> Doubles:
     """Raises ValueError for a cell that is neither a number nor a word for a missing one."""
     if column.type == "string" and unit.scale == 1 and parser.grid.marks != ",":
         with suppress(ValueError):

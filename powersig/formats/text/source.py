@@ -2,12 +2,11 @@
 
 import codecs
 import gzip
+import io
 import re
 from collections.abc import Generator, Iterator
 from itertools import chain
 from pathlib import Path
-
-import numpy as np
 
 from powersig.errors import InputError
 from powersig.formats.files import MAX_LINE_BYTES, check_expansion, damaged
@@ -44,51 +43,46 @@ def whole_lines(
 
     Without `by_line` they may also end in a comma, so that a line can have any length, as in JSON.
     """
-    rest, after_return = b"", False
-    for piece in _as_utf8(path, filter(None, pieces), remarks):
-        piece, after_return = piece.removeprefix(b"\n" * after_return), piece.endswith(b"\r")
-        piece = _line_feeds(piece) if b"\r" in piece else piece
-        stop = b"\n" if by_line or b"\n" in piece else b","
+    rest, after_return, newlines = "", False, io.IncrementalNewlineDecoder(None, translate=True)
+    for text in _decoded(path, filter(None, pieces), remarks):
+        # A CR ends its line at once, since the LF that may follow it in a growing file could be long in coming.
+        piece, after_return = newlines.decode(text.removeprefix("\n" * after_return), final=True), text.endswith("\r")
+        stop = "\n" if by_line or "\n" in piece else ","
         if len(rest) + (piece.find(stop) + 1 or len(piece)) > MAX_LINE_BYTES + 1:
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")
         if end := piece.rfind(stop) + 1:
-            yield _without_noise(rest + memoryview(piece)[:end])
+            yield _without_noise(rest + piece[:end])
         rest = piece[end:] if end else rest + piece
     if last := _without_noise(rest):
         yield last
 
 
-def _line_feeds(piece: bytes) -> bytes:
-    """Deleting one byte is several times faster than replacing two, and does the same unless a CR stands alone."""
-    codes = np.frombuffer(piece, np.uint8)
-    if ((codes[:-1] == ord("\r")) & (codes[1:] != ord("\n"))).any():
-        return piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return piece.replace(b"\r", b"") + b"\n" * piece.endswith(b"\r")
+def _without_noise(lines: str) -> bytes:
+    is_plain = lines.isascii() and "\x1b" not in lines and "\x1a" not in lines
+    return (lines if is_plain else _NOISE.sub("", lines)).encode()
 
 
-def _without_noise(lines: bytes) -> bytes:
-    is_plain = lines.isascii() and b"\x1b" not in lines and b"\x1a" not in lines
-    return lines if is_plain else _NOISE.sub("", lines.decode()).encode()
-
-
-def _as_utf8(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) -> Iterator[bytes]:
-    """Plain ASCII passes as it is. The first piece that is anything else settles the encoding."""
+def _decoded(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) -> Iterator[str]:
+    """The first piece that is not plain ASCII settles the encoding."""
     head, decoder = b"", None
     while len(head) < 4 and (piece := next(pieces, b"")):
         head += piece
     for piece in chain([head], pieces):
         if not decoder and (b"\0" in head[:4] or not piece.isascii()):
             decoder = codecs.getincrementaldecoder(encoding := _encoding(piece))("replace")
-        if not decoder:
-            text = piece[:4096].decode()
-        elif "\ufffd" in (text := decoder.decode(piece)) or (not encoding.startswith("utf") and _WORD.search(piece)):
+        text = decoder.decode(piece) if decoder else piece.decode()
+        if decoder and ("\ufffd" in text or (not encoding.startswith("utf") and _WORD.search(piece))):
             remark = f"is not all UTF-8, and is read as {encoding}, so some letters may be wrong; save it as UTF-8"
             remarks += [remark] * (remark not in remarks)
         if piece is head:
-            _check_is_text(path, text[:4096])
-        yield text.encode() if decoder else piece
+            # A crash can leave zeros at the end of a log, which does not make it binary.
+            start = text[:4096].rstrip("\0") or text[:4096]
+            if len(_NOT_TEXT.findall(start)) > len(start) / 50 or sum(map(str.isascii, start)) < len(start) / 20:
+                mend = "Export it as CSV, MAT or WAV, or unpack it; for bare samples give --dtype and --rate"
+                raise NotTextError(path, "is not in a format that powersig reads", mend)
+        yield text
     if decoder:
-        yield decoder.decode(b"", final=True).encode()
+        yield decoder.decode(b"", final=True)
 
 
 def _encoding(piece: bytes) -> str:
@@ -101,14 +95,6 @@ def _encoding(piece: bytes) -> str:
     # They are ranked as prose, which puts UTF-8 with ∞ or a minus sign in it behind a code page.
     best = min(matches, key=lambda match: match.encoding != "utf_8" or not match.multi_byte_usage)
     return codecs.lookup(best.encoding).name
-
-
-def _check_is_text(path: Path, start: str) -> None:
-    # A crash can leave zeros at the end of a log, which does not make it binary.
-    start = start.rstrip("\0") or start
-    if len(_NOT_TEXT.findall(start)) > len(start) / 50 or sum(map(str.isascii, start)) < len(start) / 20:
-        mend = "Export it as CSV, MAT or WAV, or unpack it; for bare samples give --dtype and --rate"
-        raise NotTextError(path, "is not in a format that powersig reads", mend)
 
 
 def _unpacked(path: Path, remarks: list[str | Note]) -> Iterator[bytes]:
