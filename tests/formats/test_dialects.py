@@ -86,6 +86,10 @@ def test_lecroy_sequence_is_split_at_its_triggers(text):
     assert (got.segments, len(got.samples), got.times_s[60]) == (2, 120, 0.75)
 
 
+def test_a_remark_among_the_units_hides_no_names(text):
+    assert text(IN_VOLTS["a spoiled unit"]).trace.channel == "Channel A"
+
+
 def test_headerless_time_is_a_stated_guess(text):
     got = text(BODY)
     assert got.trace.rate_hz == pytest.approx(50_000) and got.warns("first column")

@@ -293,7 +293,8 @@ class TextHeader:
         odd = [c for c in cells if c not in units and _unit_of(c) and not re.fullmatch(r"\(.*\)|\[.*]", c)]
         # One cell that is not understood must not hide the others, unless these could be names such as `Time,V`.
         is_bracketed = any(cell[:1] in "([" for cell in units)
-        is_mostly = is_bracketed and 2 * len(odd) <= len(cells) and not is_time(cells[0]) and kind_of(cells[0]) != "N"
+        is_named = is_time(cells[0]) and not (cells[0] in units and len(units) > len(odd))
+        is_mostly = is_bracketed and 2 * len(odd) <= len(cells) and not is_named and kind_of(cells[0]) != "N"
         is_marked = bool(units) or cells[0] == "Sequence" or all(re.fullmatch(r"\(.+\)", cell) for cell in cells)
         return is_marked and not is_plain and (not odd or is_mostly)
 
