@@ -24,8 +24,9 @@ from powersig.dsp.health import Problem
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
-from powersig.formats.binary.npy import record_of, sidecar_of
+from powersig.formats.binary.npy import record_of
 from powersig.formats.files import atomic_write
+from powersig.formats.own import sidecar_of
 from powersig.trace import Note
 
 FORMAT = "powersig-cache"

@@ -24,7 +24,7 @@ from powersig.corpus.tables import table_recordings
 from powersig.detection.model import part_for_sources
 from powersig.errors import InputError
 from powersig.formats import Table
-from powersig.formats.timebase import gap_s
+from powersig.formats.streams import gap_s
 from powersig.parallel import Progress, run_all
 from powersig.trace import Block, Note, Trace, combine_evidence
 
