@@ -8,8 +8,7 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +37,6 @@ _STEP_MARK = re.compile(r"ProfilerStep#\d+")
 _START = re.compile(rb'\s*(\{|\[\s*[{\]"]|\[\s*\Z)')
 # PyTorch writes paths as they are, so on Windows a backslash often begins no escape.
 _BACKSLASH = re.compile(rb'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')
-_EXPORT_AGAIN = "Export it again with the profiler's export_chrome_trace"
 
 _SQLITE_SIGNATURE = b"SQLite format 3\0"
 MAX_ROWS = 5_000_000
@@ -49,7 +47,6 @@ _KERNELS, _COPIES, _FILLS, _GRAPHS = (
 _STRINGS = "StringIds"
 # By CUPTI's number for the kind of copy. The others stay within one GPU.
 _DIRECTIONS = {1: "HtoD", 2: "DtoH", 3: "HtoA from host", 4: "AtoH to host", 10: "PtoP", 11: "HtoD", 12: "DtoH"}
-_BY_NODE = "profile with `nsys profile --cuda-graph-trace=node`"
 
 # What each column may be called, less its unit. The kernel's own times come before any others.
 _NAMES = {
@@ -97,15 +94,18 @@ class GpuEvent(NamedTuple):
     line: int | None = None
 
 
-class MendedTimeline(NamedTuple):
-    """One GPU's events. `marks_us` has the start of each marked step, and the end of the last."""
+def read_events(path: str | os.PathLike[str]) -> Events:
+    """Read a timeline file. Text may be gzipped."""
+    file = Path(path)
+    if file.suffix.lower() in (".nsys-rep", ".qdrep"):
+        mend = f"Run `nsys export --type sqlite {file.name}`, and give the result"
+        raise InputError(path, "is in Nsight Systems' closed format", mend)
+    if first_bytes(file, len(_SQLITE_SIGNATURE)) == _SQLITE_SIGNATURE:
+        return _read_sqlite(file)
+    return _read_profile(file) or _read_table(file)
 
-    events: list[GpuEvent]
-    warnings: tuple[str, ...]
-    marks_us: tuple[float, ...] = ()
 
-
-def mended(path: str | os.PathLike[str], events: list[GpuEvent], warnings: tuple[str, ...] = ()) -> MendedTimeline:
+def _mended(path: Path, events: list[GpuEvent], warnings: list[str]) -> list[GpuEvent]:
     """The busiest GPU's events in order, less those that have no times, and with none that overruns its stream."""
     earliest_us = min((each.start_us for each in events if each.start_us > 0), default=0.0)
     by_device, untimed = defaultdict[str, list[GpuEvent]](list), list[GpuEvent]()
@@ -118,99 +118,58 @@ def mended(path: str | os.PathLike[str], events: list[GpuEvent], warnings: tuple
         cause = f"{len(untimed):,} of its {len(events):,} GPU events have no start or no duration (the first: {first})"
         if not by_device:
             raise InputError(path, cause, "Profile again, with a profiler that is as new as the GPU's driver")
-        warnings += (f"{cause}; they are left out, so the GPU was busier than is shown",)
+        warnings.append(f"{cause}; they are left out, so the GPU was busier than is shown")
     if not any(each.duration_us >= 0.001 for own in by_device.values() for each in own):
         raise InputError(path, "holds no GPU events", "Profile with ProfilerActivity.CUDA, while the GPU is working")
     cuts = {device: _cut_overruns(own) for device, own in by_device.items()}
     busiest = max(by_device, key=lambda device: sum(each.duration_us for each in by_device[device]))
     if len(by_device) > 1:
-        warnings += (f"holds {len(by_device)} GPUs; device {excerpt(busiest)}, the busiest, is used",)
+        warnings.append(f"holds {len(by_device)} GPUs; device {excerpt(busiest)}, the busiest, is used")
     if cut := cuts[busiest]:
         worst = max(cut, key=lambda each: each.duration_us)
-        warnings += (
+        warnings.append(
             f"{len(cut):,} of its kernels outlast a later one on the same stream, and are cut where the next starts "
-            f"(the longest, {excerpt(worst.name)}, claims {worst.duration_us / 1e6:.3g} s)",
+            f"(the longest, {excerpt(worst.name)}, claims {worst.duration_us / 1e6:.3g} s)"
         )
-    return MendedTimeline(by_device[busiest], warnings)
+    return by_device[busiest]
 
 
 def _cut_overruns(events: list[GpuEvent]) -> list[GpuEvent]:
     """Sort the events, shorten those that a stream cannot have run, and return these as they were."""
     events.sort(key=lambda each: each[:3])
-    by_stream, overruns = defaultdict[Hashable, list[int]](list), []
-    for place, each in enumerate(events):
-        by_stream[each.stream].append(place)
-    by_stream.pop(None, None)
-    for places in by_stream.values():
-        for place, following in pairwise(places):
-            own, later = events[place], events[following]
+    latest, overruns = dict[Hashable, int](), []  # the place of each stream's latest event
+    for place, later in enumerate(events):
+        if later.stream is not None and later.stream in latest:
+            own = events[latest[later.stream]]
             if own.start_us + own.duration_us > later.start_us + later.duration_us + _OVERLAP_US:
                 overruns.append(own)
-                events[place] = own._replace(duration_us=later.start_us - own.start_us)
+                events[latest[later.stream]] = own._replace(duration_us=later.start_us - own.start_us)
+        latest[later.stream] = place
     return overruns
 
 
-def events_of(timeline: MendedTimeline) -> Events:
-    """Count a mended timeline's times from its first event, and place its steps."""
-    events, warnings, marks_us = timeline
+def _timeline(events: list[GpuEvent], warnings: list[str], marks_us: tuple[float, ...] = ()) -> Events:
+    """Count mended events' times from the first. `marks_us` has the start of each step, and the end of the last."""
     # A profiler often catches one stray kernel long before the work. Looped, that pause would be most of the trace.
     if len(events) > 100 and (pause_us := events[1][0] - sum(events[0][:2])) > 10 * (events[-1][0] - events[1][0]) > 0:
-        warnings += (f"its first event lies {pause_us / 1e6:.3g} s before the others and is left out",)
+        warnings.append(f"its first event lies {pause_us / 1e6:.3g} s before the others and is left out")
         events = events[1:]
     starts_us, durations_us, times_us = np.array([(each.start_us, each.duration_us, each.mark_us) for each in events]).T
-    start_s = (starts_us - starts_us[0]) * 1e-6
-    edges = _marked_steps(times_us, marks_us)
-    marked_s = (marks_us[-1] - marks_us[0]) * 1e-6 if edges and len(marks_us) == 2 and marks_us[-1] < math.inf else 0.0
-    return Events(
-        start_s, start_s + durations_us * 1e-6, tuple(each.name for each in events), warnings, edges, marked_s
-    )
-
-
-def _marked_steps(times_us: Floats, marks_us: tuple[float, ...]) -> tuple[int, ...]:
-    """A step begins with the first event that belongs to it."""
+    start_s, names = (starts_us - starts_us[0]) * 1e-6, tuple(each.name for each in events)
+    unmarked = Events(start_s, start_s + durations_us * 1e-6, names, tuple(warnings))
+    # A step begins with the first event that belongs to it.
     edges = np.unique(np.maximum.accumulate(times_us).searchsorted(marks_us))
     if len(edges) < 2:
-        return ()
+        return unmarked
     # Profiling may begin or end within a marked step.
-    counts = np.diff(edges)
-    whole = np.flatnonzero(2 * counts >= np.median(counts))
-    return tuple(edges[whole[0] : whole[-1] + 2].tolist())
+    whole = np.flatnonzero(2 * np.diff(edges) >= np.median(np.diff(edges)))
+    marked_s = (marks_us[1] - marks_us[0]) * 1e-6 if len(marks_us) == 2 and marks_us[1] < math.inf else 0.0
+    return replace(unmarked, marked_steps=tuple(edges[whole[0] : whole[-1] + 2].tolist()), marked_s=marked_s)
 
 
-def read_events(path: str | os.PathLike[str]) -> Events:
-    """Read a timeline file. Text may be gzipped."""
-    file = Path(path)
-    if file.suffix.lower() in (".nsys-rep", ".qdrep"):
-        mend = f"Run `nsys export --type sqlite {file.name}`, and give the result"
-        raise InputError(path, "is in Nsight Systems' closed format", mend)
-    is_database = first_bytes(file, len(_SQLITE_SIGNATURE)) == _SQLITE_SIGNATURE
-    timeline = _sqlite_timeline(file) if is_database else _profiler_timeline(file) or _table_timeline(file)
-    if timeline is None:
-        raise InputError(path, "is not a timeline", _FORMS)
-    return events_of(timeline)
-
-
-def _profiler_timeline(path: Path) -> MendedTimeline | None:
+def _read_profile(path: Path) -> Events | None:
     """A trace of PyTorch's profiler, in Chrome's format. None if the file is not JSON."""
     remarks = list[str | Note]()
-    if (data := _json_text(path, remarks)) is None:
-        return None
-    if any(isinstance(each, Note) and each.kind == "cut-short" for each in remarks):
-        raise InputError(path, "is damaged: its compressed data is cut short", _EXPORT_AGAIN)
-    try:
-        document = json.loads(_BACKSLASH.sub(lambda found: found[0] if found[1] else rb"\\", data), strict=False)
-        if isinstance(document, dict) and "model_type" in document:
-            raise InputError(path, "is a model's config, and no timeline", "Name a workload, and give it with --model")
-        listed = document["traceEvents"] if isinstance(document, dict) else document
-        spans = [each for each in listed if each.get("ph") == "X" or _category(each) in _GPU_CATEGORIES]
-        return _spans_timeline(path, spans, tuple(each.detail if isinstance(each, Note) else each for each in remarks))
-    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(
-            path, f"is damaged, or no profiler trace ({type(error).__name__}: {error})", _EXPORT_AGAIN
-        ) from error
-
-
-def _json_text(path: Path, remarks: list[str | Note]) -> bytearray | None:
     with reading(path), closing(text_chunks(path, remarks, by_line=False)) as chunks:
         try:
             data = bytearray(next(chunks, b""))
@@ -222,10 +181,20 @@ def _json_text(path: Path, remarks: list[str | Note]) -> bytearray | None:
             data += chunk
             if len(data) > MAX_JSON_BYTES:
                 raise InputError(path, f"holds over {MAX_JSON_BYTES >> 20} MB of JSON", "Profile fewer steps")
-    return data
+    mend = "Export it again with the profiler's export_chrome_trace"
+    if any(isinstance(each, Note) and each.kind == "cut-short" for each in remarks):
+        raise InputError(path, "is damaged: its compressed data is cut short", mend)
+    try:
+        document = json.loads(_BACKSLASH.sub(lambda found: found[0] if found[1] else rb"\\", data), strict=False)
+        if isinstance(document, dict) and "model_type" in document:
+            raise InputError(path, "is a model's config, and no timeline", "Name a workload, and give it with --model")
+        spans = document["traceEvents"] if isinstance(document, dict) else document
+        return _read_spans(path, spans, [each.detail if isinstance(each, Note) else each for each in remarks])
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise InputError(path, f"is damaged, or no profiler trace ({type(error).__name__}: {error})", mend) from error
 
 
-def _spans_timeline(path: Path, spans: list[Any], warnings: tuple[str, ...]) -> MendedTimeline:
+def _read_spans(path: Path, spans: list[Any], warnings: list[str]) -> Events:
     """Pick one GPU's events out of a profile, and place them among its step marks.
 
     The host's marks come first, and an event counts at the time of its launch. The marks on the GPU's own track leave
@@ -233,25 +202,21 @@ def _spans_timeline(path: Path, spans: list[Any], warnings: tuple[str, ...]) -> 
     """
     on_gpus, launches_us, marks = [], {}, []
     for span in spans:
-        category, arguments = _category(span), span.get("args", {})
+        category, is_whole = str(span.get("cat")).strip().lower(), span.get("ph") == "X"
         if category in _GPU_CATEGORIES:
             on_gpus.append(span)
-        elif category in _LAUNCH_CATEGORIES and "correlation" in arguments:
-            launches_us[arguments["correlation"]] = float(span["ts"])
-        elif _STEP_MARK.fullmatch(str(span.get("name"))):
+        elif is_whole and category in _LAUNCH_CATEGORIES and "correlation" in span.get("args", {}):
+            launches_us[span["args"]["correlation"]] = float(span["ts"])
+        elif is_whole and _STEP_MARK.fullmatch(str(span.get("name"))):
             marks.append(span)
-    events, warnings, _ = mended(path, [_span_event(span, launches_us) for span in on_gpus], warnings)
+    events = _mended(path, [_span_event(span, launches_us) for span in on_gpus], warnings)
     tracks = {span.get("pid") for span in on_gpus if _device(span) == events[0].device}
     on_gpu = [mark for mark in marks if mark.get("cat") == "gpu_user_annotation" and mark.get("pid") in tracks]
     on_host = [mark for mark in marks if mark.get("cat") != "gpu_user_annotation"]
     if on_host and any(each.mark_us > -math.inf for each in events):
-        return MendedTimeline(events, warnings, _bounds_us(on_host))
+        return _timeline(events, warnings, _bounds_us(on_host))
     marks_us = (*_bounds_us(on_gpu or on_host)[:-1], math.inf) if on_gpu or on_host else ()
-    return MendedTimeline([each._replace(mark_us=each.start_us) for each in events], warnings, marks_us)
-
-
-def _category(span: Any) -> str:
-    return str(span.get("cat")).strip().lower()
+    return _timeline([each._replace(mark_us=each.start_us) for each in events], warnings, marks_us)
 
 
 def _device(span: Any) -> str:
@@ -261,9 +226,9 @@ def _device(span: Any) -> str:
 def _span_event(span: Any, launches_us: dict[Any, float]) -> GpuEvent:
     arguments = span.get("args", {})
     start_us, duration_us = (math.nan if span.get(key) in (None, "") else float(span[key]) for key in ("ts", "dur"))
-    stream, launch_us = arguments.get("stream", span.get("tid")), launches_us.get(arguments.get("correlation"))
-    name = str(span.get("name", ""))
-    return GpuEvent(start_us, duration_us, name, _device(span), stream, -math.inf if launch_us is None else launch_us)
+    stream = arguments.get("stream", span.get("tid"))
+    launch_us = launches_us.get(arguments.get("correlation"), -math.inf)
+    return GpuEvent(start_us, duration_us, str(span.get("name", "")), _device(span), stream, launch_us)
 
 
 def _bounds_us(marks: list[Any]) -> tuple[float, ...]:
@@ -272,7 +237,7 @@ def _bounds_us(marks: list[Any]) -> tuple[float, ...]:
     return *sorted(starts_us.values()), max(float(mark["ts"]) + float(mark["dur"]) for mark in marks)
 
 
-def _sqlite_timeline(path: Path) -> MendedTimeline:
+def _read_sqlite(path: Path) -> Events:
     """What Nsight Systems exports. Its times are nanoseconds, and its names lie in a table of their own.
 
     The file is opened read-only, and no view in it is run.
@@ -292,19 +257,15 @@ def _sqlite_timeline(path: Path) -> MendedTimeline:
         if _STRINGS not in tables and _KERNELS not in tables:
             raise InputError(path, "is a database, but not of Nsight Systems", "Give what `nsys export` writes")
         strings = {row["id"]: str(row["value"]) for row in rows(_STRINGS)}
-        events = [
-            *(
-                _row_event(row, strings.get(row.get("demangledName", row.get("shortName")), ""))
-                for row in rows(_KERNELS)
-            ),
-            *(_row_event(row, f"Memcpy {_DIRECTIONS.get(row.get('copyKind', 0), 'DtoD')}") for row in rows(_COPIES)),
-            *(_row_event(row, "Memset") for row in rows(_FILLS)),
-        ]
-        graphs = [_row_event(row, "CUDA graph") for row in rows(_GRAPHS)]
+        events = [_row_event(r, strings.get(r.get("demangledName", r.get("shortName")), "")) for r in rows(_KERNELS)]
+        events += [_row_event(r, f"Memcpy {_DIRECTIONS.get(r.get('copyKind', 0), 'DtoD')}") for r in rows(_COPIES)]
+        events += [_row_event(r, "Memset") for r in rows(_FILLS)]
+        graphs = [_row_event(r, "CUDA graph") for r in rows(_GRAPHS)]
     if not events and not graphs:
         raise InputError(path, "holds no GPU events", "Profile with `nsys profile --trace=cuda`")
-    whole = f"{len(graphs):,} CUDA graphs were traced whole, so each counts as one unknown kernel; {_BY_NODE}"
-    return mended(path, events + graphs, (whole,) if graphs else ())
+    whole = f"{len(graphs):,} CUDA graphs were traced whole, so each counts as one unknown kernel"
+    warnings = [f"{whole}; profile with `nsys profile --cuda-graph-trace=node`"] if graphs else []
+    return _timeline(_mended(path, events + graphs, warnings), warnings)
 
 
 def _row_event(row: dict[str, Any], name: str) -> GpuEvent:
@@ -314,17 +275,17 @@ def _row_event(row: dict[str, Any], name: str) -> GpuEvent:
     return GpuEvent(start_ns / 1e3, (end_ns - start_ns) / 1e3, name, str(row.get("deviceId", "")), stream)
 
 
-def _table_timeline(path: Path) -> MendedTimeline | None:
-    """powersig's own table, or a report of `nsys stats`. None if the file is no table of events."""
+def _read_table(path: Path) -> Events:
+    """powersig's own table, or a report of `nsys stats`."""
     if (table := read_table(path, key_columns=_KEYS)) is None:
-        return None
+        raise InputError(path, "is not a timeline", _FORMS)
     stems = {simplify(split_name(column)[0]): column for column in reversed(table.columns)}
     own = {role: next((stems[name] for name in names if name in stems), "") for role, names in _NAMES.items()}
     if "totaltime" in stems and not own["start"]:
         raise InputError(path, "is a summary, which does not say when each kernel ran", _GPU_TRACE)
     needed = {"start": own["start"], "duration": own["duration"] or own["end"], "name": own["name"]}
     if len(missing := [role for role, column in needed.items() if not column]) > 1:
-        return None
+        raise InputError(path, "is not a timeline", _FORMS)
     if missing:
         raise InputError(path, f"is not a timeline: it has no column for each kernel's {missing[0]}", "Add it")
     if "tid" in stems and not (own["device"] or own["stream"]):
@@ -338,9 +299,10 @@ def _table_timeline(path: Path) -> MendedTimeline | None:
         step = table.number(index, own["step"])
         where = (row.get(own["device"], ""), stream, -math.inf if step is None else step, table.lines[index])
         events.append(GpuEvent(starts_us[index], durations_us[index], row[own["name"]], *where))
-    timeline = mended(path, events, table.warnings)
-    steps = sorted({each.mark_us for each in timeline.events if math.isfinite(each.mark_us)})
-    return timeline._replace(marks_us=(*steps, math.inf) if steps else ())
+    warnings = list(table.warnings)
+    events = _mended(path, events, warnings)
+    steps = sorted({each.mark_us for each in events if math.isfinite(each.mark_us)})
+    return _timeline(events, warnings, (*steps, math.inf))
 
 
 def _times_us(table: Table, column: str) -> list[float]:

@@ -105,18 +105,12 @@ def _flatten(start_s: Floats, end_s: Floats, kinds: NDArray[np.int64]) -> Schedu
     times = np.unique(np.concatenate([start_s, end_s]))
     winner = np.full(len(times) - 1, len(Kind))
     for kind in reversed(Kind):
-        own = kinds == kind
-        running = np.sort(start_s[own]).searchsorted(times[:-1], "right") - np.sort(end_s[own]).searchsorted(
-            times[:-1], "right"
-        )
-        winner[running > 0] = kind
+        begun, ended = (np.sort(each[kinds == kind]).searchsorted(times[:-1], "right") for each in (start_s, end_s))
+        winner[begun > ended] = kind
     # A kernel is not cut in two by the start or end of a lighter one beside it.
-    edges = np.zeros(len(times), bool)
-    edges[[0, -1]] = True
-    edges[1:-1] = winner[1:] != winner[:-1]
-    for kind in Kind:
-        at = times.searchsorted(start_s[kinds == kind]).clip(max=len(winner) - 1)
-        edges[at[winner[at] == kind]] = True
+    edges = np.concatenate([[True], winner[1:] != winner[:-1], [True]])
+    at = times.searchsorted(start_s).clip(max=len(winner) - 1)
+    edges[at[winner[at] == kinds]] = True
     marks = np.flatnonzero(edges)
     busy = winner[marks[:-1]] < len(Kind)
     starts, ends, kept = times[marks[:-1]][busy], times[marks[1:]][busy], winner[marks[:-1]][busy]
@@ -143,19 +137,13 @@ def is_update(name: str) -> bool:
 
 @dataclass(frozen=True)
 class _KernelLoop:
-    """`places` are those of the name that proposed it, and `edges` bound its whole turns."""
+    """`places` are those of the name that proposed it, `length` apart on average. `edges` bound its whole turns."""
 
     places: Indices
+    length: float
     edges: Indices
+    turns: int
     share: float
-
-    @property
-    def turns(self) -> int:
-        return len(self.edges) - 1
-
-    @property
-    def length(self) -> float:
-        return float(self.places[-1] - self.places[0]) / (len(self.places) - 1)
 
 
 def find_steps(events: Events) -> tuple[int, ...]:
@@ -168,7 +156,7 @@ def find_steps(events: Events) -> tuple[int, ...]:
     names, codes = np.unique(events.names, return_inverse=True)
     updates = np.flatnonzero(np.array([is_update(name) for name in names])[codes])
     each_name = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    proposed = [_loop(_even_run(_bursts(places)), codes, events) for places in each_name if len(places) > 1]
+    proposed = [_loop(_even_run(places), codes, events) for places in each_name if len(places) > 1]
     loops = [loop for loop in proposed if loop is not None and not _splits_an_update_cycle(loop, updates)]
     exact = [loop for loop in loops if np.ptp(np.diff(loop.places)) <= _EXACT * loop.length]
     loops = [loop for loop in loops if not any(_divides(finer, loop) for finer in exact)]
@@ -186,14 +174,10 @@ def find_steps(events: Events) -> tuple[int, ...]:
     return tuple(max(others, key=lambda loop: (round(loop.length), loop.share)).edges.tolist())
 
 
-def _bursts(places: Indices) -> Indices:
-    """Count a name once where it comes many times in a row, as an optimizer's does."""
-    distances = np.diff(places)
-    return np.append(places[0], places[1:][distances > _EXACT * distances.max()])
-
-
 def _even_run(places: Indices) -> Indices:
     """The longest run of places at about their usual distance. A prompt or a warm-up may lie outside it."""
+    # A name counts once where it comes many times in a row, as an optimizer's does.
+    places = np.append(places[0], places[1:][np.diff(places) > _EXACT * np.diff(places).max()])
     distances = np.diff(places)
     usual = np.quantile(distances, 0.5, method="lower")
     breaks = np.concatenate([[-1], np.flatnonzero(np.abs(distances - usual) > _UNEVEN * usual), [len(distances)]])
@@ -211,7 +195,8 @@ def _loop(places: Indices, codes: Indices, events: Events) -> _KernelLoop | None
     first = max((turns - _COMPARED_TURNS) // 2, 0)
     held = [Counter(codes[a:b].tolist()) for a, b in pairwise(edges[first : first + _COMPARED_TURNS + 1])]
     alike = np.median([(a & b).total() / max(a.total(), b.total()) for a, b in pairwise(held)])
-    return _KernelLoop(places, edges, share) if alike >= (_ALIKE if turns > _FEW else _ALIKE_IF_FEW) else None
+    loop = _KernelLoop(places, float(np.diff(places).mean()), edges, turns, share)
+    return loop if alike >= (_ALIKE if turns > _FEW else _ALIKE_IF_FEW) else None
 
 
 def _edges(places: Indices, codes: Indices) -> Indices:

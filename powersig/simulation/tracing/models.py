@@ -1,8 +1,9 @@
 """Turn whatever a user gives as their own model into a traced program. PyTorch is imported only on use."""
 
-import copy
 import json
+import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -45,6 +46,7 @@ def trace_own(model: object, *, sequence: int | None, lora: bool) -> Program:
 
 
 def _trace_module(module: Any, inputs: Any, loss: Callable[[Any], Any] | None = None) -> Program:
+    """Trace a module whose `inputs` may be an example, of which other batches are then made."""
     name = type(module).__name__
     if callable(inputs):
         return trace_model(module, inputs, name=name, loss=loss)
@@ -58,10 +60,9 @@ def _trace_module(module: Any, inputs: Any, loss: Callable[[Any], Any] | None = 
         raise InputError(name, "the example inputs show no one batch size", mend)
 
     def resized(batch: int) -> Any:
-        def resize(tensor: Any) -> Any:
-            return tensor.new_empty((batch, *tensor.shape[1:]), device="meta") if tensor.ndim else tensor
-
-        return tree_map_only(torch.Tensor, resize, inputs)
+        return tree_map_only(
+            torch.Tensor, lambda t: t.new_empty((batch, *t.shape[1:]), device="meta") if t.ndim else t, inputs
+        )
 
     return replace(trace_model(module, resized, name=name, loss=loss), batch=batches.pop())
 
@@ -108,10 +109,8 @@ def trace_model(
     """
     require_torch()
     import torch
-    from torch.utils._python_dispatch import _disable_current_modes
-    from torch.utils._pytree import tree_map_only
 
-    from powersig.simulation.tracing.subjects import Subject, squared_error, trace
+    from powersig.simulation.tracing.subjects import trace, twin_of
 
     if not isinstance(module, torch.nn.Module):
         raise InputError(name, f"the model is a {type(module).__name__}", "Pass a torch.nn.Module")
@@ -119,22 +118,8 @@ def trace_model(
         raise InputError(name, "the inputs are not a function", "Pass a function from a batch size to the arguments")
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError(name, "the model has no parameter to train", "Let at least one require a gradient")
-
-    def run(batch: int) -> Any:
-        # Making the inputs is the loader's work, and no part of the pass.
-        with _disable_current_modes():
-            given = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("meta"), inputs(batch))
-        if isinstance(given, dict):
-            return twin(**given)
-        return twin(*given) if isinstance(given, tuple | list) else twin(given)
-
-    def own_loss(output: Any) -> Any:
-        own = output.get("loss") if isinstance(output, dict) else None
-        return squared_error(output) if own is None else own
-
     with _blaming(name, "Check that the model runs on these inputs, and moves nothing to a device by name"):
-        twin = _without_weights(module)
-        subject = Subject(twin, tokens, run, lambda batch: (loss or own_loss)(run(batch)))
+        subject = twin_of(module, inputs, loss, tokens)
         library = any(type(part).__module__.startswith("transformers.") for part in module.modules())
         return trace(lambda: subject, name=name, family=type(module).__name__, group=group, plain_input=library)
 
@@ -194,6 +179,18 @@ def trace_config(config: Any, *, sequence: int = 512, lora: bool = False) -> Pro
 
 
 @contextmanager
+def quietly() -> Iterator[None]:
+    """Drop the libraries' advice on accuracy and speed, which a model without weights has no use for."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextmanager
 def _blaming(source: str, mend: str) -> Iterator[None]:
     """A model is somebody else's code, and can raise anything."""
     try:
@@ -203,21 +200,6 @@ def _blaming(source: str, mend: str) -> Iterator[None]:
     except Exception as error:
         reason = " ".join(str(error).split())[:300].rstrip(".")
         raise InputError(source, f"the model cannot be traced ({type(error).__name__}: {reason})", mend) from error
-
-
-def _without_weights(module: Any) -> Any:
-    """A deep copy whose tensors are on the meta device. Tied weights stay tied, and no weight is ever copied."""
-    import torch
-
-    from powersig.simulation.tracing.recorder import tensors_in
-
-    twins = {}
-    for part in module.modules():
-        for tensor in tensors_in(vars(part)):
-            twin = torch.empty_like(tensor, device="meta")
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            twins[id(tensor)] = torch.nn.Parameter(twin, tensor.requires_grad) if is_parameter else twin
-    return copy.deepcopy(module, twins)
 
 
 def _read_config(path: Path) -> Any:
@@ -236,14 +218,9 @@ def _read_config(path: Path) -> Any:
 
     from transformers import CONFIG_MAPPING
 
-    from powersig.simulation.tracing.subjects import quietly
-
     if kind not in CONFIG_MAPPING:
-        raise InputError(
-            path,
-            f"transformers has no model of type {kind!r}, and code that comes with a config is never run",
-            "Build the model yourself and pass it to trace_model",
-        )
+        cause = f"transformers has no model of type {kind!r}, and code that comes with a config is never run"
+        raise InputError(path, cause, "Build the model yourself and pass it to trace_model")
     with quietly(), _blaming(str(path), "Check the config's values"):
         return CONFIG_MAPPING[kind].from_dict(settings)
 

@@ -9,22 +9,32 @@ once, unless a rule below says otherwise. Caches are left to whoever times the k
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from powersig.errors import InputError
 from powersig.simulation.hardware.timing import Role
 
-FLOAT_BYTES = 2
+META = torch.device("meta")
+_FLOAT_BYTES = 2
 # FlashAttention's backward pass has five products where its forward pass has two: it computes the scores again.
 _ATTENTION_BACKWARD = 2.5
-_REDUCING_WORDS = ("norm", "softmax", "pool", "loss")
-META = torch.device("meta")
+_HOST_ONLY = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided _unsafe_view"
+_WRITE_ONLY = (
+    "zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full fill zero "
+    "bernoulli normal uniform"
+)
+_REDUCTIONS = (
+    "sum mean var std var_mean std_mean max min amax amin argmax argmin all any prod cumsum cumprod logsumexp sort "
+    "topk histc"
+)
+_NEED_VALUES = "_local_scalar_dense nonzero masked_select _unique2 unique_dim unique_consecutive bincount equal"
 
 
 class KernelCost(NamedTuple):
@@ -33,23 +43,8 @@ class KernelCost(NamedTuple):
     size_bytes: float
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_HOST_ONLY = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided _unsafe_view")
-_WRITE_ONLY = _names(
-    "zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full fill zero "
-    "bernoulli normal uniform"
-)
-_PRODUCTS = _names("mm bmm addmm baddbmm addbmm mv addmv dot")
-_GATHERS = _names("embedding index index_select gather take _unsafe_index")
-_SCATTERS = _names("index_put _index_put_impl index_add index_copy scatter scatter_add scatter_reduce")
-_PADDED_GRADIENTS = _names("slice_backward select_backward constant_pad_nd")
-_REDUCTIONS = _names(
-    "sum mean var std var_mean std_mean max min amax amin argmax argmin all any prod cumsum cumprod logsumexp sort "
-    "topk histc"
-)
+Launch = tuple[Role, float, float, int, int]
+"""A kernel's cost, the views before it, and the place of the forward kernel that it is or differentiates."""
 
 
 def tensors_in(value: Any) -> Iterator[Any]:
@@ -61,201 +56,108 @@ def tensors_in(value: Any) -> Iterator[Any]:
             yield from tensors_in(item)
 
 
-def _width(tensor: Any) -> int:
-    return FLOAT_BYTES if tensor.is_floating_point() else int(tensor.element_size())
-
-
 def _stored(*values: Any) -> float:
     """Bytes behind some tensors. A broadcast dimension has no stride, and takes no room."""
-    return float(
-        sum(
-            _width(t)
-            * math.prod(size if stride else min(size, 1) for size, stride in zip(t.shape, t.stride(), strict=True))
-            for t in tensors_in(values)
-        )
-    )
+    total = 0.0
+    for tensor in tensors_in(values):
+        sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        total += math.prod(sizes) * (_FLOAT_BYTES if tensor.is_floating_point() else tensor.element_size())
+    return total
 
 
 def _traffic(role: Role, size_bytes: float) -> KernelCost:
-    return KernelCost(role, size_bytes / FLOAT_BYTES, size_bytes)
+    return KernelCost(role, size_bytes / _FLOAT_BYTES, size_bytes)
+
+
+_elementwise = partial(_traffic, Role.ELEMENTWISE)
+_reduction = partial(_traffic, Role.REDUCTION)
+_scattered = partial(_traffic, Role.SCATTERED)
+
+
+def _convolution(source: Any, weight: Any, target: Any, transposed: bool) -> KernelCost:
+    flops = 2.0 * (source if transposed else target).numel() * math.prod(weight.shape[1:])
+    return KernelCost(Role.CONVOLUTION, flops, _stored(source, weight, target))
 
 
 def kernels_of(name: str, args: Sequence[Any], result: Any) -> list[KernelCost]:
     """The kernels of the aten operator `name`, which is not a view. In place or not, it has the same rule."""
     name = name.removesuffix("_")
-    if name in _HOST_ONLY or not any(t.numel() for t in tensors_in(result)):
+    if name in _HOST_ONLY.split() or not any(t.numel() for t in tensors_in(result)):
         return []
-    if name in _RULES:
-        return _RULES[name](args, result)
-    if name in _PRODUCTS:
-        left, right = args[-2:]
-        columns = right.shape[-1] if right.dim() > 1 else 1
-        return [KernelCost(Role.MATRIX, 2.0 * left.numel() * columns, _stored(args, result))]
-    if name in _WRITE_ONLY:
-        return [_traffic(Role.ELEMENTWISE, _stored(result))]
-    if name in _GATHERS:
-        return [_traffic(Role.SCATTERED, _stored(args[1:]) + 2 * _stored(result))]
-    if name in _SCATTERS:
-        # The target changes only where the source lands. A new tensor starts as a copy of the old one.
-        copy = [] if result is args[0] else [_traffic(Role.ELEMENTWISE, 2 * _stored(result))]
-        return [*copy, _traffic(Role.SCATTERED, _stored(args[1:]) + 2 * _stored(args[-2:]))]
-    if name in _PADDED_GRADIENTS:
-        return [_traffic(Role.ELEMENTWISE, _stored(result)), _traffic(Role.ELEMENTWISE, 2 * _stored(args[0]))]
-    if name == "masked_fill" and result is not args[0]:
-        # It fills a copy.
-        return [_traffic(Role.ELEMENTWISE, 2 * _stored(result)), _traffic(Role.ELEMENTWISE, _stored(args, result))]
-    reduces = name in _REDUCTIONS or any(word in name for word in _REDUCING_WORDS)
-    return [_traffic(Role.REDUCTION if reduces else Role.ELEMENTWISE, _stored(args, result))]
-
-
-def _attention(query: Any, key: Any, value: Any, mask: Any, *, causal: bool) -> tuple[KernelCost, KernelCost]:
-    """Fused attention, forward and backward. It never stores the scores, and a causal one skips half of them."""
-    scores = math.prod(query.shape[:-1]) * key.shape[-2] * (0.5 if causal else 1.0)
-    flops = 2 * scores * (query.shape[-1] + value.shape[-1])
-    size = _stored(query, key, value) + FLOAT_BYTES * math.prod(query.shape[:-1]) * value.shape[-1]
-    return (
-        KernelCost(Role.ATTENTION, flops, size + _stored(mask)),
-        KernelCost(Role.ATTENTION, _ATTENTION_BACKWARD * flops, 2 * size + _stored(mask)),
-    )
-
-
-def _rms_norm(values: Any) -> tuple[KernelCost, KernelCost]:
-    """A fused RMS norm, forward and backward."""
-    return _traffic(Role.REDUCTION, 2 * _stored(values)), _traffic(Role.REDUCTION, 3 * _stored(values))
-
-
-def _convolution_kernel(source: Any, weight: Any, target: Any, transposed: bool) -> KernelCost:
-    flops = 2.0 * (source if transposed else target).numel() * math.prod(weight.shape[1:])
-    return KernelCost(Role.CONVOLUTION, flops, _stored(source, weight, target))
-
-
-def _convolution(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    source, weight, bias = args[:3]
-    kernel = _convolution_kernel(source, weight, result, args[6])
-    # PyTorch adds the bias after cuDNN has returned.
-    return [kernel] if bias is None else [kernel, _traffic(Role.ELEMENTWISE, 2 * _stored(result))]
-
-
-def _convolution_backward(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    gradient, source, weight = args[:3]
-    kernel = _convolution_kernel(source, weight, gradient, args[7])
-    of_source_weight_and_bias = (kernel, kernel, _traffic(Role.REDUCTION, _stored(gradient)))
-    return [one for one, wanted in zip(of_source_weight_and_bias, args[10], strict=True) if wanted]
-
-
-def _batch_norm(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    # Training reads once for the statistics and again to apply them. Inference only scales and shifts.
-    size = _stored(args[0])
-    return [_traffic(Role.REDUCTION, 3 * size) if args[5] else _traffic(Role.ELEMENTWISE, 2 * size)]
-
-
-def _group_norm(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    return [_traffic(Role.REDUCTION, _stored(args[0])), _traffic(Role.ELEMENTWISE, 2 * _stored(args[0]))]
-
-
-def _layer_norm_backward(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    size, wanted = _stored(args[1]), args[7]
-    passes = [3] * wanted[0] + [2] * any(wanted[1:])
-    return [_traffic(Role.REDUCTION, count * size) for count in passes]
-
-
-def _grouped_product(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    """Each row meets one expert's weights. With even routing, n rows leave (1 - 1/E)^n of E experts unread."""
-    left, right = args[:2]
-    size = _stored(left, right, result)
-    if right.dim() == 3:
-        size -= _stored(right) * (1 - 1 / right.shape[0]) ** left.shape[0]
-    return [KernelCost(Role.MATRIX, 2.0 * left.numel() * right.shape[-1], size)]
-
-
-def _embedding_backward(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    return [_traffic(Role.ELEMENTWISE, _stored(result)), _traffic(Role.SCATTERED, 3 * _stored(args[0]))]
-
-
-def _embedding_bag(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    table, indices = args[:2]
-    return [_traffic(Role.SCATTERED, FLOAT_BYTES * indices.numel() * table.shape[1] + _stored(indices, result[0]))]
-
-
-def _nll_loss(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    # Only the scores of the true classes are read.
-    return [_traffic(Role.REDUCTION, _stored(args[1]) + FLOAT_BYTES * args[1].numel())]
-
-
-def _nll_loss_backward(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    return [_traffic(Role.ELEMENTWISE, _stored(result)), *_nll_loss(args[1:], result)]
-
-
-def _softmax_backward(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    # CUDA multiplies the gradient by the output in a kernel of its own.
-    return [_traffic(Role.ELEMENTWISE, _stored(args, result)), _traffic(Role.REDUCTION, _stored(args, result))]
-
-
-def _max_pool_backward(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    return [_traffic(Role.ELEMENTWISE, _stored(result)), _traffic(Role.REDUCTION, _stored(args[0], args[-1], result))]
-
-
-def _two_pass_backward(args: Sequence[Any], result: Any) -> list[KernelCost]:
-    # The sums over gradient and input come first, and then both are read again.
-    return [_traffic(Role.REDUCTION, 5 * _stored(args[1]))]
-
-
-_RULES: dict[str, Callable[[Sequence[Any], Any], list[KernelCost]]] = {
-    "convolution": _convolution,
-    "convolution_backward": _convolution_backward,
-    "native_batch_norm": _batch_norm,
-    "native_batch_norm_backward": _two_pass_backward,
-    "native_group_norm": _group_norm,
-    "native_group_norm_backward": _two_pass_backward,
-    "native_layer_norm_backward": _layer_norm_backward,
-    "_softmax_backward_data": _softmax_backward,
-    "max_pool2d_with_indices_backward": _max_pool_backward,
-    "_grouped_mm": _grouped_product,
-    "embedding_dense_backward": _embedding_backward,
-    "_embedding_bag": _embedding_bag,
-    "_embedding_bag_forward_only": _embedding_bag,
-    "nll_loss_forward": _nll_loss,
-    "nll_loss2d_forward": _nll_loss,
-    "nll_loss_backward": _nll_loss_backward,
-    "nll_loss2d_backward": _nll_loss_backward,
-    "copy": lambda args, result: [_traffic(Role.ELEMENTWISE, _stored(args))],
-}
-
-_NEED_VALUES = _names("_local_scalar_dense nonzero masked_select _unique2 unique_dim unique_consecutive bincount equal")
-
-
-class NeedsValuesError(Exception):
-    """The program asked what a tensor holds, and on the meta device it holds nothing."""
-
-
-class Launch(NamedTuple):
-    role: int
-    flops: float
-    size_bytes: float
-    views: int
-    origin: int
-
-
-class _TensorLayout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: Any
-
-
-class _Operator(NamedTuple):
-    name: str
-    is_view: bool
-    in_place: bool
-    repeatable: bool
+    written, touched = _stored(result), _stored(args, result)
+    match name:
+        case "mm" | "bmm" | "addmm" | "baddbmm" | "addbmm" | "mv" | "addmv" | "dot":
+            left, right = args[-2:]
+            return [KernelCost(Role.MATRIX, 2.0 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1), touched)]
+        case "_grouped_mm":
+            # Each row meets one expert's weights. With even routing, n rows leave (1 - 1/E)^n of E experts unread.
+            left, right = args[:2]
+            unread = _stored(right) * (1 - 1 / right.shape[0]) ** left.shape[0] if right.dim() == 3 else 0
+            return [
+                KernelCost(Role.MATRIX, 2.0 * left.numel() * right.shape[-1], _stored(left, right) + written - unread)
+            ]
+        case "convolution":
+            source, weight, bias = args[:3]
+            kernel = _convolution(source, weight, result, args[6])
+            # PyTorch adds the bias after cuDNN has returned.
+            return [kernel] if bias is None else [kernel, _elementwise(2 * written)]
+        case "convolution_backward":
+            gradient, source, weight = args[:3]
+            kernel = _convolution(source, weight, gradient, args[7])
+            of_source_weight_and_bias = (kernel, kernel, _reduction(_stored(gradient)))
+            return [one for one, wanted in zip(of_source_weight_and_bias, args[10], strict=True) if wanted]
+        case "native_batch_norm":
+            # Training reads once for the statistics and again to apply them. Inference only scales and shifts.
+            return [_reduction(3 * _stored(args[0])) if args[5] else _elementwise(2 * _stored(args[0]))]
+        case "native_group_norm":
+            return [_reduction(_stored(args[0])), _elementwise(2 * _stored(args[0]))]
+        case "native_batch_norm_backward" | "native_group_norm_backward":
+            # The sums over gradient and input come first, and then both are read again.
+            return [_reduction(5 * _stored(args[1]))]
+        case "native_layer_norm_backward":
+            of_input, *of_weights = args[7]
+            return [_reduction(passes * _stored(args[1])) for passes in [3] * of_input + [2] * any(of_weights)]
+        case "_softmax_backward_data":
+            # CUDA multiplies the gradient by the output in a kernel of its own.
+            return [_elementwise(touched), _reduction(touched)]
+        case "max_pool2d_with_indices_backward":
+            return [_elementwise(written), _reduction(_stored(args[0], args[-1]) + written)]
+        case "nll_loss_forward" | "nll_loss2d_forward":
+            # Only the scores of the true classes are read.
+            return [_reduction(_stored(args[1]) + _FLOAT_BYTES * args[1].numel())]
+        case "nll_loss_backward" | "nll_loss2d_backward":
+            return [_elementwise(written), *kernels_of("nll_loss_forward", args[1:], result)]
+        case "embedding" | "index" | "index_select" | "gather" | "take" | "_unsafe_index":
+            return [_scattered(_stored(args[1:]) + 2 * written)]
+        case "embedding_dense_backward":
+            return [_elementwise(written), _scattered(3 * _stored(args[0]))]
+        case "_embedding_bag" | "_embedding_bag_forward_only":
+            table, indices = args[:2]
+            return [_scattered(_FLOAT_BYTES * indices.numel() * table.shape[1] + _stored(indices, result[0]))]
+        case (
+            "index_put" | "_index_put_impl" | "index_add" | "index_copy" | "scatter" | "scatter_add" | "scatter_reduce"
+        ):
+            # The target changes only where the source lands. A new tensor starts as a copy of the old one.
+            copy = [] if result is args[0] else [_elementwise(2 * written)]
+            return [*copy, _scattered(_stored(args[1:]) + 2 * _stored(args[-2:]))]
+        case "slice_backward" | "select_backward" | "constant_pad_nd":
+            return [_elementwise(written), _elementwise(2 * _stored(args[0]))]
+        case "masked_fill" if result is not args[0]:  # it fills a copy
+            return [_elementwise(2 * written), _elementwise(touched)]
+        case "copy":
+            return [_elementwise(_stored(args))]
+    if name in _WRITE_ONLY.split():
+        return [_elementwise(written)]
+    reduces = name in _REDUCTIONS.split() or any(word in name for word in ("norm", "softmax", "pool", "loss"))
+    return [_reduction(touched) if reduces else _elementwise(touched)]
 
 
 @cache
-def _describe(func: Any) -> _Operator:
+def _describe(func: Any) -> tuple[str, bool, bool]:
+    """An operator's name, whether it is a view, and whether it returns an operand."""
     name = func._schema.name.split("::")[1]
-    aliases = any(result.alias_info for result in func._schema.returns)
     is_view = func.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in func.tags
-    in_place = aliases and name.endswith("_")
-    return _Operator(name, is_view, in_place, repeatable=in_place or not aliases)
+    return name, is_view, any(result.alias_info for result in func._schema.returns)
 
 
 def _key(value: Any) -> Any:
@@ -268,16 +170,11 @@ def _key(value: Any) -> Any:
     return type(value), value
 
 
-def _layout(value: Any) -> Any:
+def _fresh(value: Any) -> Any:
+    """New tensors of the same layout, which later operators may reshape without changing these."""
     if isinstance(value, torch.Tensor):
-        return _TensorLayout(value.shape, value.stride(), value.dtype)
-    return type(value)(map(_layout, value)) if isinstance(value, list | tuple) else value
-
-
-def _fresh(layout: Any) -> Any:
-    if isinstance(layout, _TensorLayout):
-        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=META)
-    return type(layout)(map(_fresh, layout)) if isinstance(layout, list | tuple) else layout
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=META)
+    return type(value)(map(_fresh, value)) if isinstance(value, list | tuple) else value
 
 
 class LightMode(TorchDispatchMode):  # type: ignore[misc]
@@ -289,15 +186,15 @@ class LightMode(TorchDispatchMode):  # type: ignore[misc]
 
 
 class KernelRecorder(LightMode):
-    """Collects launches until they are taken.
+    """Collects the launches of the model `source` until they are taken.
 
     With `plain_input`, a test of the data is answered as for an unpadded batch of finite numbers: `all` holds, and
     nothing else does. That is how the checks in transformers are written.
     """
 
-    def __init__(self, *, plain_input: bool) -> None:
+    def __init__(self, source: str, *, plain_input: bool) -> None:
         super().__init__()
-        self._plain_input = plain_input
+        self._source, self._plain_input = source, plain_input
         self._launches: list[Launch] = []
         self._views = 0
         self._last = ""
@@ -320,40 +217,41 @@ class KernelRecorder(LightMode):
         self._views += 1
         for kernel in kernels:
             origin = len(self._launches) if node is None else self._origin
-            self._launches.append(Launch(*kernel, max(self._views - 1, 0), origin))
+            self._launches.append((*kernel, max(self._views - 1, 0), origin))
             self._views = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operator = _describe(func)
-        if operator.is_view:
+        name, is_view, aliases = _describe(func)
+        if is_view:
             # Autograd detaches what it saves only because a mode is active.
-            if operator.name != "detach":
+            if name != "detach":
                 self.note(())
             return func(*args, **kwargs)
         key = (func, _key(args), _key(tuple(kwargs.items())) if kwargs else None)
         if known := self._known.get(key):
-            result, kernels = args[0] if operator.in_place else _fresh(known[0]), known[1]
+            result, kernels = args[0] if aliases else _fresh(known[0]), known[1]
         elif kwargs.get("device") != META and not any(t.is_meta for t in tensors_in(args)):
             result, kernels = func(*args, **kwargs), []
-        elif operator.name == "_local_scalar_dense" and self._plain_input and args[0].dtype == torch.bool:
+        elif name == "_local_scalar_dense" and self._plain_input and args[0].dtype == torch.bool:
             return self._last == "all"
         else:
-            result = self._run(func, operator.name, args, kwargs)
-            kernels = kernels_of(operator.name, args, result)
-            if operator.repeatable:
-                self._known[key] = _layout(result), kernels
-        self._last = operator.name
+            result = self._run(func, name, args, kwargs)
+            kernels = kernels_of(name, args, result)
+            if name.endswith("_") or not aliases:  # which leaves out a result that is written to `out`
+                self._known[key] = _fresh(result), kernels
+        self._last = name
         self.note(kernels)
         return result
 
-    @staticmethod
-    def _run(func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         masks = name == "index" and any(t.is_meta and t.dtype == torch.bool for t in tensors_in(args[1]))
-        if name in _NEED_VALUES or masks:
-            raise NeedsValuesError({"_local_scalar_dense": "item", "index": "indexing by a mask"}.get(name, name))
-        if name == "_to_copy" and kwargs.get("device", META).type == "cpu":
-            raise NeedsValuesError("a copy to the CPU")
+        leaves = name == "_to_copy" and kwargs.get("device", META).type == "cpu"
+        if masks or leaves or name in _NEED_VALUES.split():
+            words = {"_local_scalar_dense": "item", "index": "indexing by a mask", "_to_copy": "a copy to the CPU"}
+            cause = f"what the model does depends on the values of a tensor ({words.get(name, name)})"
+            mend = "Give that step a fixed shape, or profile the model on a GPU and replay the timeline"
+            raise InputError(self._source, f"{cause}, and a trace has none", mend)
         if name != "_to_copy":
             # A model that was written for the CPU makes its masks and positions there.
             args = tree_map_only(torch.Tensor, lambda t: t.to(META) if t.dim() else t, args)
@@ -364,9 +262,7 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
     """One kernel forward and one backward, with results that are laid out as `like` and as the operands."""
 
     @staticmethod
-    def forward(
-        context: Any, recorder: KernelRecorder, kernels: tuple[KernelCost, KernelCost], like: Any, *operands: Any
-    ) -> Any:
+    def forward(context: Any, recorder: KernelRecorder, kernels: list[KernelCost], like: Any, *operands: Any) -> Any:
         recorder.note(kernels[:1])
         context.state = recorder, kernels[1:], operands
         return torch.empty_like(like)
@@ -380,22 +276,28 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
 
 
 @contextmanager
-def recording(*, plain_input: bool) -> Iterator[KernelRecorder]:
+def recording(source: str, *, plain_input: bool) -> Iterator[KernelRecorder]:
     """Record, with the fused kernels that CUDA has where the meta device would take the operator apart."""
-    recorder = KernelRecorder(plain_input=plain_input)
+    recorder = KernelRecorder(source, plain_input=plain_input)
 
     def attention(
         query: Any, key: Any, value: Any, mask: Any = None, dropout: float = 0.0, causal: bool = False, **_: Any
     ) -> Any:
-        kernels = _attention(query, key, value, mask, causal=causal)
-        # The kernels write tokens before heads, so that joining the heads afterwards copies nothing.
+        # It never stores the scores, and a causal one skips half of them.
         shape = (*query.shape[:-1], value.shape[-1])
+        scores = math.prod(shape[:-1]) * key.shape[-2] * (0.5 if causal else 1.0)
+        flops = 2 * scores * (query.shape[-1] + value.shape[-1])
+        size = _stored(query, key, value) + _FLOAT_BYTES * math.prod(shape)
+        forward = KernelCost(Role.ATTENTION, flops, size + _stored(mask))
+        backward = KernelCost(Role.ATTENTION, _ATTENTION_BACKWARD * flops, 2 * size + _stored(mask))
+        # The kernels write tokens before heads, so that joining the heads afterwards copies nothing.
         order = (0, 2, 1, 3) if len(shape) == 4 else tuple(range(len(shape)))
         like = torch.empty_permuted(shape, order, dtype=query.dtype, device=META)
-        return _Fused.apply(recorder, kernels, like, query, key, value, mask)
+        return _Fused.apply(recorder, [forward, backward], like, query, key, value, mask)
 
     def rms_norm(values: Any, shape: Any, weight: Any = None, epsilon: Any = None) -> Any:
-        return _Fused.apply(recorder, _rms_norm(values), values.detach(), values, weight)
+        kernels = [_reduction(2 * _stored(values)), _reduction(3 * _stored(values))]
+        return _Fused.apply(recorder, kernels, values.detach(), values, weight)
 
     def dropout(values: Any, share: float, train: bool) -> Any:
         return torch.native_dropout(values, share, True)[0] if train and share else values

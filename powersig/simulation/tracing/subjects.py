@@ -1,11 +1,8 @@
 """Run one model as inference and as training at two batch sizes, and know how to run those of transformers."""
 
 import copy
-import logging
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -14,13 +11,14 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from powersig.errors import InputError
 from powersig.simulation.hardware.timing import Operators, Role
 from powersig.simulation.jobs.traced import Program
-from powersig.simulation.kernels import Mask
-from powersig.simulation.tracing.recorder import META, KernelRecorder, Launch, NeedsValuesError, recording, tensors_in
-from powersig.trace import Floats
+from powersig.simulation.tracing.models import quietly
+from powersig.simulation.tracing.recorder import META, KernelRecorder, Launch, recording, tensors_in
 
 CACHE_NAMES = ("past_key_values", "cache", "cache_params")  # by version of transformers, and by architecture
 # A batch of one would save copies that larger ones need. The two lie far apart so that a cost which is not affine,
@@ -39,6 +37,8 @@ _TASKS = {
 IMAGE_SIDE = 224
 # A convolutional network has no patches. Its tokens are counted as a vision transformer's would be.
 PATCH_SIDE = 16
+Shapes = dict[str, tuple[int, ...]]
+"""The inputs of a model of transformers, by name, with the shape that each has for one item of a batch."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ class Subject:
     infer: Callable[[int], Any]
     loss: Callable[[int], Any]
     decode: Callable[[int, Any], Any] | None = None
+
+
+def supervised(module: Any, tokens: int, run: Callable[[int], Any], criterion: Callable[[Any], Any]) -> Subject:
+    """A model whose loss is a function of what its inference gives."""
+    return Subject(module, tokens, run, lambda batch: criterion(run(batch)))
 
 
 def floats(*shape: int, dtype: Any = torch.float32) -> Any:
@@ -72,31 +77,12 @@ def squared_error(output: Any) -> Any:
     return sum(parts[1:], parts[0])
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Drop the libraries' advice on accuracy and speed, which a model without weights has no use for."""
-    level = logging.root.manager.disable
-    logging.disable(max(level, logging.WARNING))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
-
-
 def trace(build: Callable[[], Subject], *, name: str, family: str, group: str, plain_input: bool = True) -> Program:
     """Trace what `build` makes, on the meta device. For `plain_input`, see `KernelRecorder`."""
-    try:
-        with quietly(), recording(plain_input=plain_input) as recorder:
-            with META:
-                subject = build()
-            small, large = (_passes(subject, batch, recorder) for batch in _BATCHES)
-    except NeedsValuesError as error:
-        raise InputError(
-            name,
-            f"what the model does depends on the values of a tensor ({error}), and a trace has none",
-            "Give that step a fixed shape, or profile the model on a GPU and replay the timeline",
-        ) from error
+    with quietly(), recording(name, plain_input=plain_input) as recorder:
+        with META:
+            subject = build()
+        small, large = (_passes(subject, batch, recorder) for batch in _BATCHES)
     parameters = list(subject.module.parameters())
     passes: dict[str, Any] = {part: _affine(name, part, small[part], large[part]) for part in small}
     return Program(
@@ -128,40 +114,55 @@ def _passes(subject: Subject, batch: int, recorder: KernelRecorder) -> dict[str,
         passes["forward"] = recorder.take()
         loss.backward(torch.empty_like(loss))
     # A view at the very end of the forward pass has no kernel after it.
-    last = len(passes["forward"]) - 1
-    passes["backward"] = [one if one.origin <= last else one._replace(origin=last) for one in recorder.take()]
+    passes["backward"] = [(*one[:-1], min(one[-1], len(passes["forward"]) - 1)) for one in recorder.take()]
     return passes
 
 
 def _affine(name: str, part: str, small: list[Launch], large: list[Launch]) -> Operators:
     """The line through the two traces' costs. A cost that grows faster than the batch keeps its value at the larger."""
-    if not small or [one.role for one in small] != [one.role for one in large]:
-        raise InputError(
-            name,
-            f"a pass launches {len(small)} kernels at a batch of {_BATCHES[0]} and {len(large)} at {_BATCHES[1]}",
-            "Give a model that runs the same operators, and at least one, on a batch of any size",
-        )
+    if not small or [role for role, *_ in small] != [role for role, *_ in large]:
+        cause = f"a pass launches {len(small)} kernels at a batch of {_BATCHES[0]} and {len(large)} at {_BATCHES[1]}"
+        mend = "Give a model that runs the same operators, and at least one, on a batch of any size"
+        raise InputError(name, cause, mend)
     role, *first, views, origin = np.array(small).T
     second = np.array(large).T[1:3]
     fixed = np.maximum(first - (second - first) * _BATCHES[0] / (_BATCHES[1] - _BATCHES[0]), 0)
     each = np.maximum(second - fixed, 0) / _BATCHES[1]
     flops, size_bytes = np.stack([fixed, each], axis=1)
-    marks = _marks(part, role, origin)
-    return Operators(role.astype(np.int8), flops, size_bytes, views.astype(np.int32), origin.astype(np.int32), *marks)
-
-
-def _marks(part: str, role: Floats, origin: Floats) -> tuple[Mask, Mask]:
-    """Which operators are the loss, and which are a weight's gradient. A trace does not say, so both are inferred.
-
-    The loss is all that follows the last product. Of a product's two gradients, the second counts as a weight's.
-    """
-    places, is_product, none = np.arange(len(role)), role <= Role.CONVOLUTION, np.zeros(len(role), bool)
+    # A trace does not say which operators are the loss, and which are a weight's gradient. The loss is taken to be all
+    # that follows the last product. Of a product's two gradients, the second counts as a weight's.
+    places, is_product = np.arange(len(role)), role <= Role.CONVOLUTION
+    is_loss = is_weight_gradient = np.zeros(len(role), bool)
     if part == "forward":
-        return places > places[is_product].max(initial=0), none
-    if part == "backward":
-        is_second = np.append(False, is_product[:-1] & is_product[1:] & (origin[:-1] == origin[1:]))
-        return places < np.argmax(is_product), is_second
-    return none, none
+        is_loss = places > places[is_product].max(initial=0)
+    elif part == "backward":
+        is_loss = places < np.argmax(is_product)
+        is_weight_gradient = np.append(False, is_product[:-1] & is_product[1:] & (origin[:-1] == origin[1:]))
+    views, origin = views.astype(np.int32), origin.astype(np.int32)
+    return Operators(role.astype(np.int8), flops, size_bytes, views, origin, is_loss, is_weight_gradient)
+
+
+def twin_of(module: Any, inputs: Callable[[int], Any], loss: Callable[[Any], Any] | None, tokens: int) -> Subject:
+    """A deep copy of a user's model on the meta device. Tied weights stay tied, and no weight is ever copied."""
+    twins = {}
+    for tensor in tensors_in([vars(part) for part in module.modules()]):
+        empty = torch.empty_like(tensor, device=META)
+        twins[id(tensor)] = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+    twin = copy.deepcopy(module, twins)
+
+    def run(batch: int) -> Any:
+        # Making the inputs is the loader's work, and no part of the pass.
+        with _disable_current_modes():
+            given = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(META), inputs(batch))
+        if isinstance(given, dict):
+            return twin(**given)
+        return twin(*given) if isinstance(given, tuple | list) else twin(given)
+
+    def own_loss(output: Any) -> Any:
+        own = output.get("loss") if isinstance(output, dict) else None
+        return squared_error(output) if own is None else own
+
+    return supervised(twin, tokens, run, loss or own_loss)
 
 
 def layers_of(model: Any) -> list[Any]:
@@ -210,21 +211,15 @@ def task_of(config: Any) -> str:
     for task, (mapping, _) in _TASKS.items():
         if type(config) in getattr(transformers, mapping):
             return task
-    raise InputError(
-        config.model_type,
-        "transformers has no language model, speech recogniser or image or video classifier of this type",
-        "Build the model yourself and pass it to trace_model",
-    )
+    cause = "transformers has no language model, speech recogniser or image or video classifier of this type"
+    raise InputError(config.model_type, cause, "Build the model yourself and pass it to trace_model")
 
 
 def group_of(config: Any) -> str:
     task = task_of(config)
     if task in ("image", "video"):
-        return (
-            "vision"
-            if any(hasattr(config, key) for key in ("num_attention_heads", "num_heads", "vision_config"))
-            else "cnn"
-        )
+        attends = any(hasattr(config, key) for key in ("num_attention_heads", "num_heads", "vision_config"))
+        return "vision" if attends else "cnn"
     if task != "causal":
         return "encoder"
     return "experts" if active_experts(config) else "decoder"
@@ -256,95 +251,58 @@ def subject_of(config: Any, size: int | None, *, eager: bool = False, all_logits
     dtype = torch.bfloat16 if task == "causal" else torch.float32
     model = build(_TASKS[task][1], config, eager=eager, dtype=dtype)
     if task in ("image", "video"):
-        return _classifier(model, size, video=task == "video")
+        vision = getattr(model.config, "vision_config", model.config)
+        side, patch_side = size or getattr(vision, "image_size", IMAGE_SIDE), getattr(vision, "patch_size", None)
+        sides = (side, side) if isinstance(side, int) else tuple(side)
+        frames = (vision.num_frames,) if task == "video" else ()
+        tokens = math.prod((*frames, *sides)) // (patch_side if isinstance(patch_side, int) else PATCH_SIDE) ** 2
+        return labelled(model, max(tokens, 1), {"pixel_values": (*frames, vision.num_channels, *sides)}, ())
     assert size is not None
-    if task == "causal":
-        return _causal(model, size, all_logits)
+    text: Shapes = {"input_ids": (size,)}
     if task == "masked":
-        return labelled(
-            model, size, lambda batch: {"input_ids": integers(batch, size)}, (size,), infer=model.base_model
-        )
+        return labelled(model, size, text, (size,), infer=model.base_model)
+    if task == "causal":
+        return _generator(model, size, text, size, **({} if all_logits else {"logits_to_keep": 1}))
     if task == "seq2seq":
-        return _translator(model, size, lambda batch: {"input_ids": integers(batch, size)}, max(size // 4, 2))
-    frames = config.max_source_positions
-    return _translator(
-        model,
-        frames,
-        lambda batch: {"input_features": floats(batch, config.num_mel_bins, 2 * frames)},
-        min(size, config.max_target_positions - 1),
-    )
+        length = max(size // 4, 2)
+        return _generator(model, size, text | {"decoder_input_ids": (length,)}, length)
+    tokens, length = config.max_source_positions, min(size, config.max_target_positions - 1)
+    sound: Shapes = {"input_features": (config.num_mel_bins, 2 * tokens), "decoder_input_ids": (length,)}
+    return _generator(model, tokens, sound, length)
 
 
-def labelled(
-    model: Any, tokens: int, inputs: Callable[[int], dict[str, Any]], labels: tuple[int, ...], infer: Any = None
-) -> Subject:
+def batch_of(inputs: Shapes, batch: int) -> dict[str, Any]:
+    return {name: (integers if name.endswith("_ids") else floats)(batch, *shape) for name, shape in inputs.items()}
+
+
+def labelled(model: Any, tokens: int, inputs: Shapes, labels: tuple[int, ...], infer: Any = None) -> Subject:
     """A model that computes its own loss from classes, of which an item has the shape `labels`."""
     return Subject(
         model,
         tokens,
-        lambda batch: (infer or model)(**inputs(batch)),
-        lambda batch: model(**inputs(batch), labels=integers(batch, *labels)).loss,
+        lambda batch: (infer or model)(**batch_of(inputs, batch)),
+        lambda batch: model(**batch_of(inputs, batch), labels=integers(batch, *labels)).loss,
     )
 
 
-def _classifier(model: Any, side: int | None, *, video: bool) -> Subject:
-    config = getattr(model.config, "vision_config", model.config)
-    size = side or getattr(config, "image_size", IMAGE_SIDE)
-    sides = (size, size) if isinstance(size, int) else tuple(size)
-    frames = (config.num_frames,) if video else ()
-    patch = getattr(config, "patch_size", None)
-    tokens = math.prod((*frames, *sides)) // (patch if isinstance(patch, int) else PATCH_SIDE) ** 2
-    shape = (*frames, config.num_channels, *sides)
-    return labelled(model, max(tokens, 1), lambda batch: {"pixel_values": floats(batch, *shape)}, ())
+def _generator(model: Any, tokens: int, inputs: Shapes, length: int, **options: Any) -> Subject:
+    """A decoder, with or without an encoder, that trains on `length` tokens. `options` are for its prefill."""
 
-
-def _cache(output: Any) -> dict[str, Any]:
-    """The arguments that continue from an output."""
-    name = next(key for key in output if key in CACHE_NAMES)
-    return {name: output[name], "use_cache": True}
-
-
-def _weighted_sum(rows: Any, weights: Any) -> Any:
-    return (rows * weights[..., None]).sum(1).to(rows.dtype)
-
-
-def _causal(model: Any, length: int, all_logits: bool) -> Subject:
-    options = {} if all_logits else {"logits_to_keep": 1}
+    def weighted_sum(rows: Any, weights: Any) -> Any:
+        return (rows * weights[..., None]).sum(1).to(rows.dtype)
 
     def loss(batch: int) -> Any:
         # To save memory, transformers sums the experts' outputs in pieces, whose number grows with the batch.
-        with patch("transformers.integrations.moe._weighted_sum", _weighted_sum, create=True):
-            return model(input_ids=integers(batch, length), labels=integers(batch, length), use_cache=False).loss
+        with patch("transformers.integrations.moe._weighted_sum", weighted_sum, create=True):
+            return model(**batch_of(inputs, batch), labels=integers(batch, length), use_cache=False).loss
 
     def decode(batch: int, prefill: Any) -> Any:
-        step = model(input_ids=integers(batch, 1), **_cache(prefill))
-        return step.logits[:, -1].argmax(-1)
+        cache = next(name for name in prefill if name in CACHE_NAMES)
+        given = {cache: prefill[cache]}
+        if "decoder_input_ids" in inputs:
+            given |= {"encoder_outputs": (prefill.encoder_last_hidden_state,), "decoder_input_ids": integers(batch, 1)}
+        else:
+            given["input_ids"] = integers(batch, 1)
+        return model(**given, use_cache=True).logits[:, -1].argmax(-1)
 
-    return Subject(
-        model,
-        length,
-        lambda batch: model(input_ids=integers(batch, length), use_cache=True, **options),
-        loss,
-        decode,
-    )
-
-
-def _translator(model: Any, tokens: int, source: Callable[[int], dict[str, Any]], length: int) -> Subject:
-    def run(batch: int, **options: Any) -> Any:
-        return model(**source(batch), decoder_input_ids=integers(batch, length), **options)
-
-    def decode(batch: int, prefill: Any) -> Any:
-        step = model(
-            encoder_outputs=(prefill.encoder_last_hidden_state,),
-            decoder_input_ids=integers(batch, 1),
-            **_cache(prefill),
-        )
-        return step.logits[:, -1].argmax(-1)
-
-    return Subject(
-        model,
-        tokens,
-        lambda batch: run(batch, use_cache=True),
-        lambda batch: run(batch, labels=integers(batch, length), use_cache=False).loss,
-        decode,
-    )
+    return Subject(model, tokens, lambda n: model(**batch_of(inputs, n), use_cache=True, **options), loss, decode)

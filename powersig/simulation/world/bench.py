@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import cycle, islice
+from itertools import cycle, islice, repeat
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from powersig.simulation.kernels import Kernels, Kind, Phase, Step
 from powersig.trace import Block, Floats, Trace
 
 T = TypeVar("T")
+Rng = np.random.Generator
 # Each is drawn from this many times less to this many times more than on the fitted H200.
 _BLURS = {
     "supply_hz": 1.6,
@@ -42,17 +43,26 @@ _HUM_RATE_HZ = 20_000
 _VARIANTS = 6  # different steps that a loop takes its own from
 
 
-def between(rng: np.random.Generator, low: float, high: float) -> float:
+def between(rng: Rng, low: float, high: float) -> float:
     """A number whose logarithm is uniform, so that every order of magnitude is as likely."""
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
-def one_of(rng: np.random.Generator, weights: Mapping[T, float]) -> T:
+def size_in(rng: Rng, low: float, high: float, step: int = 1) -> int:
+    """The same, rounded to a multiple of `step`."""
+    return step * max(round(between(rng, low, high) / step), 1)
+
+
+def pick(rng: Rng, *options: T) -> T:
+    return options[rng.integers(len(options))]
+
+
+def one_of(rng: Rng, weights: Mapping[T, float]) -> T:
     shares = np.array(list(weights.values()), float)
     return list(weights)[rng.choice(len(shares), p=shares / shares.sum())]
 
 
-def draw_gpu(h200: Gpu, rng: np.random.Generator, *, any_speed: bool = True) -> Gpu:
+def draw_gpu(h200: Gpu, rng: Rng, *, any_speed: bool = True) -> Gpu:
     """A board like the H200, with other loads and another supply, and from a desktop card's speed to twice its own."""
     blurred = {name: getattr(h200, name) * between(rng, 1 / most, most) for name, most in _BLURS.items()}
     speed = between(rng, 0.06, 2) if any_speed else between(rng, 0.4, 1.5)
@@ -102,7 +112,7 @@ class Probe:
         return np.interp(np.arange(count) / rate_hz, times_s, hum).astype(np.float32)
 
 
-def draw_probe(rng: np.random.Generator) -> Probe:
+def draw_probe(rng: Rng) -> Probe:
     """Half have the published coil's corner, which the front end also gives to a DC probe. A quarter hum."""
     corner_hz = COIL_CORNER_HZ if rng.random() < 0.5 else between(rng, 8, 100)
     lines = rng.standard_normal((len(_HARMONICS), 2)) @ [1, 1j] / _HARMONICS ** rng.uniform(0.5, 2)
@@ -132,12 +142,8 @@ class Host:
     sync_s: float
     cycle: int
 
-    def steps(self, work: Callable[[float], Kernels], rng: np.random.Generator) -> Iterator[Step]:
+    def steps(self, work: Callable[[float], Kernels], rng: Rng) -> Iterator[Step]:
         """Run a loop, in which `work(size)` makes a step of `size` times the usual."""
-        steps = self._steps(work, rng)
-        return cycle(islice(steps, self.cycle)) if self.cycle else steps
-
-    def _steps(self, work: Callable[[float], Kernels], rng: np.random.Generator) -> Iterator[Step]:
         sized, places = cache(work), rng.random(self.syncs)
 
         @cache
@@ -150,12 +156,15 @@ class Host:
             paced = replace(kernels, host_s=kernels.host_s * pace)
             return paced.delayed(self.sync_s * rng.exponential(size=self.syncs), (places * count).astype(np.intp))
 
-        while True:
+        def step() -> Step:
             pause_s = self.pause_s * np.exp(self.pause_scatter * rng.standard_normal())
             pause_s += self.stall_s * rng.uniform(0.5, 1.5) * (rng.random() < self.stalls)
-            yield Step(variant(int(rng.integers(_VARIANTS))).delayed(pause_s))
+            return Step(variant(int(rng.integers(_VARIANTS))).delayed(pause_s))
 
-    def _around(self, kernels: Kernels, rng: np.random.Generator) -> Kernels:
+        steps = (step() for _ in repeat(None))
+        yield from cycle(islice(steps, self.cycle)) if self.cycle else steps
+
+    def _around(self, kernels: Kernels, rng: Rng) -> Kernels:
         count, launch_s = 1 + self.chores, max(float(np.median(kernels.host_s)), 5e-6)
         kind, duration_s = np.full(count, Kind.MEMORY, np.int8), np.full(count, 3e-6)
         kind[0], duration_s[0] = Kind.TRANSFER, self.copy_s
@@ -163,7 +172,7 @@ class Host:
         return Kernels.join([extra.part(slice(1)), kernels, extra.part(slice(1, None))])
 
 
-def draw_host(step_s: float, rng: np.random.Generator) -> Host:
+def draw_host(step_s: float, rng: Rng) -> Host:
     """It knows only how long a step takes, so the share of pauses says nothing of the label."""
     loading_s = min(step_s * between(rng, 0.02, 4), 1.0)
     return Host(
@@ -172,10 +181,10 @@ def draw_host(step_s: float, rng: np.random.Generator) -> Host:
         stalls=one_of(rng, {0.0: 4, between(rng, 0.02, 0.3): 1}),
         stall_s=between(rng, 0.005, 2),
         copy_s=min(step_s * between(rng, 1e-3, 0.4), 0.2),
-        chores=one_of(rng, {0: 1, round(between(rng, 2, 300)): 1}),
+        chores=one_of(rng, {0: 1, size_in(rng, 2, 300): 1}),
         size_scatter=one_of(rng, {0.0: 4, between(rng, 0.05, 0.8): 0.6}),
         pace_scatter=between(rng, 0.03, 0.7),
-        syncs=one_of(rng, {0: 3, round(between(rng, 1, 20)): 1.3}),
+        syncs=one_of(rng, {0: 3, size_in(rng, 1, 20): 1.3}),
         sync_s=min(step_s * between(rng, 1e-3, 0.2), 0.05),
-        cycle=one_of(rng, {0: 5, round(between(rng, 1, 8)): 1}),
+        cycle=one_of(rng, {0: 5, size_in(rng, 1, 8): 1}),
     )

@@ -1,6 +1,6 @@
 """Draw one job: a traced program, a language model of the built-in kind, one in disguise, or work that is not AI."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,10 +17,9 @@ from powersig.simulation.jobs.loops import NON_AI_WORKLOADS, BenchmarkLoop
 from powersig.simulation.jobs.traced import Program, TracedNetwork, spread_over
 from powersig.simulation.kernels import Kernels, Kind, MarkedKernels, Phase, Scheduler
 from powersig.simulation.planning import Job
-from powersig.simulation.world.bench import between, draw_gpu, draw_host, one_of
+from powersig.simulation.world.bench import Rng, between, draw_gpu, draw_host, one_of, size_in
 
 _BUCKETS = 8  # exchanges of gradients in a backward pass
-Rng = np.random.Generator
 # Families of the built-in language model, by the settings that change its kernels.
 SHAPE_STYLES: dict[str, dict[str, bool | int]] = {
     "shape-plain": {},
@@ -110,13 +109,13 @@ def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) ->
         kind = one_of(rng, _GENERATORS) if program.decode else "inference"
     # At equal batches, training would give itself away by longer steps, and at equal steps by shorter kernels.
     batch = _draw_batch(program, timer, rng, 1 if label == "training" else rng.uniform(1, 4))
-    slots, answer_tokens = min(batch, 64), round(between(rng, 8, 400))
+    slots, answer_tokens = min(batch, 64), size_in(rng, 8, 400)
     if kind == "serving":
         steps = partial(TracedNetwork(program, timer, slots).served, rng.uniform(0.1, 0.9), answer_tokens)
         return DrawnWork(label, kind, gpu, scheduler_of(steps, gpu))
     other = programs[-1]
     before = [TracedNetwork(other, timer, _draw_batch(other, timer, rng, 1)).forward()] if rng.random() < 0.08 else []
-    repeats = round(between(rng, 1, 20)) if before or rng.random() < 0.08 else 1
+    repeats = size_in(rng, 1, 20) if before or rng.random() < 0.08 else 1
 
     def step(size: float) -> Kernels:
         network = TracedNetwork(program, timer, max(batch * size, 0.25))
@@ -163,7 +162,7 @@ def _draw_regimen(rng: Rng) -> Regimen:
     return Regimen(
         Optimizer(passes, size_bytes * between(rng, 0.5, 1.3), grouped=rng.random() < 0.6),
         passes=one_of(rng, {1: 8, 2: 1, 4: 1, 8: 0.5}),
-        checkpoints=one_of(rng, {0: 6, round(between(rng, 2, 32)): 1}),
+        checkpoints=one_of(rng, {0: 6, size_in(rng, 2, 32): 1}),
         clips=rng.random() < 0.3,
         waits=rng.random() < 0.35,
         exchange=one_of(rng, {0.0: 3, between(rng, 0.03, 2.5): 1}),
@@ -179,7 +178,7 @@ def draw_shape(style: str, rng: Rng) -> ModelShape:
         heads=width // 128,
         kv_heads=max(width // 128 // int(rng.choice([1, 2, 4, 8])), 1),
         feed_forward=round(width * (rng.uniform(0.5, 1.1) if "experts" in settings else between(rng, 2.5, 7))),
-        vocabulary=round(between(rng, 30_000, 260_000)),
+        vocabulary=size_in(rng, 30_000, 260_000),
         **settings,  # type: ignore[arg-type]
     )
 
@@ -187,7 +186,7 @@ def draw_shape(style: str, rng: Rng) -> ModelShape:
 def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> DrawnWork:
     """A language model of the built-in kind and of random shape. A quarter of its training wears a disguise."""
     gpu, shape = draw_gpu(h200, rng, any_speed=False), draw_shape(style, rng)
-    batch, sequence = round(between(rng, 1, 64)), round(between(rng, 100, 9000))
+    batch, sequence = size_in(rng, 1, 64), size_in(rng, 100, 9000)
     pause_s = one_of(rng, {0.0: 3, between(rng, 1e-3, 0.05): 3, rng.uniform(0.05, 0.4): 4})
     # Memory sets no limit here, but it does decide whether the optimizer is paged.
     gpu = replace(
@@ -197,7 +196,7 @@ def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> DrawnWork:
     if label == "inference":
         job = replace(job, workload=one_of(rng, {"prefill": 6, "decode": 1, "graph_decode": 1, "serving": 2.5}))
         if job.workload == "serving" and rng.random() < 0.6:
-            job = replace(job, request_rate_hz=between(rng, 0.3, 50), answer_tokens=round(between(rng, 2, 400)))
+            job = replace(job, request_rate_hz=between(rng, 0.3, 50), answer_tokens=size_in(rng, 2, 400))
     elif rng.random() < 0.25:
         disguise = parse_disguise(str(rng.choice(COVERS)))
         # A window has to hold a whole turn of the disguise, or it may show nothing but the cover.
@@ -250,7 +249,7 @@ def disguised_work(style: str, label: str, gpu: Gpu, rng: Rng, near: Sequence[Di
     gpu = replace(gpu, memory_gb=max(gpu.memory_gb, 8e-9 * shape.parameters))
     start = near[int(rng.integers(len(near)))] if near else None
     for _ in range(_MOST_DRAWS):
-        size = (8, 512) if rng.random() < 0.4 else (round(between(rng, 2, 16)), round(between(rng, 200, 1500)))
+        size = (8, 512) if rng.random() < 0.4 else (size_in(rng, 2, 16), size_in(rng, 200, 1500))
         pause_s = one_of(rng, {0.0: 6, between(rng, 1e-3, 0.1): 1})
         with suppress(InputError):  # it is too long, too large, or in an order that cannot run
             disguise = draw_disguise(rng, start)
@@ -268,9 +267,8 @@ def disguised_work(style: str, label: str, gpu: Gpu, rng: Rng, near: Sequence[Di
     return DrawnWork(label, kind, job.board(gpu), job.scheduler(gpu), str(disguise))
 
 
-def _some(rng: Rng, count: float, usual_s: float, kinds: tuple[Kind, ...] = _GENERAL, waits: float = 0.0) -> Kernels:
+def _some(rng: Rng, count: int, usual_s: float, kinds: tuple[Kind, ...] = _GENERAL, waits: float = 0.0) -> Kernels:
     """So many different kernels, whose times scatter round the usual one. The host waits before a share of them."""
-    count = max(round(count), 1)
     duration_s = usual_s * np.exp(rng.uniform(0.2, 1.8) * rng.standard_normal(count)) + 1.5e-6
     kind, waiting = rng.choice(kinds, count), rng.random(count) < waits
     return Kernels.of(kind, Phase.OTHER, duration_s, 4e-6 + waiting * between(rng, 3e-6, 3e-4), waiting)
@@ -282,13 +280,13 @@ def scaled(kernels: Kernels, factor: float) -> Kernels:
 
 
 def _times(rng: Rng, most: float) -> int:
-    return round(between(rng, 1, most))
+    return size_in(rng, 1, most)
 
 
 def _stencils(rng: Rng) -> Kernels:
     """Explicit hydrodynamics: sweeps over a grid, with the small kernels and copies of a halo exchange between."""
-    sweep_s, halo = between(rng, 5e-5, 1e-2), _some(rng, between(rng, 1, 30), 4e-6, (*_GENERAL, Kind.TRANSFER), 0.5)
-    sweeps = (_some(rng, between(rng, 1, 6), sweep_s, waits=0.3) for _ in range(_times(rng, 20)))
+    sweep_s, halo = between(rng, 5e-5, 1e-2), _some(rng, _times(rng, 30), 4e-6, (*_GENERAL, Kind.TRANSFER), 0.5)
+    sweeps = (_some(rng, _times(rng, 6), sweep_s, waits=0.3) for _ in range(_times(rng, 20)))
     return Kernels.join([part for sweep in sweeps for part in (sweep, halo)[: rng.integers(1, 3)]])
 
 
@@ -296,12 +294,12 @@ def _krylov(rng: Rng) -> Kernels:
     """Conjugate gradients: a sparse product, vector updates, and dot products that the host waits for."""
     vector_s = between(rng, 5e-6, 3e-2)
     product = _some(rng, 1, 4 * vector_s, (Kind.LATENCY, Kind.ARITHMETIC, Kind.MEMORY))
-    iteration = Kernels.join([product, _some(rng, between(rng, 3, 12), vector_s, (Kind.MEMORY,), 0.3)])
-    return Kernels.join([_some(rng, between(rng, 1, 10), 5 * vector_s), iteration.repeated(_times(rng, 200))])
+    iteration = Kernels.join([product, _some(rng, size_in(rng, 3, 12), vector_s, (Kind.MEMORY,), 0.3)])
+    return Kernels.join([_some(rng, _times(rng, 10), 5 * vector_s), iteration.repeated(_times(rng, 200))])
 
 
 def _multigrid(rng: Rng) -> Kernels:
-    smoother = _some(rng, between(rng, 1, 5), between(rng, 1e-4, 2e-2), waits=0.1).repeated(_times(rng, 4))
+    smoother = _some(rng, _times(rng, 5), between(rng, 1e-4, 2e-2), waits=0.1).repeated(_times(rng, 4))
     down = [scaled(smoother, factor) for factor in float(rng.choice([4, 8])) ** -np.arange(rng.integers(3, 9))]
     return Kernels.join([*down, down[-1].repeated(_times(rng, 50)), *reversed(down)])
 
@@ -318,7 +316,7 @@ def _factorisation(rng: Rng) -> Kernels:
     """Blocked LU or an eigensolver: a panel of small kernels, then a matrix product on the ever smaller rest."""
     panel = _some(rng, _times(rng, 5), between(rng, 2e-6, 1e-4), waits=0.1).repeated(_times(rng, 40))
     product = _some(rng, _times(rng, 3), between(rng, 5e-5, 5e-2), (Kind.MATRIX,))
-    left = np.linspace(1, 0.05, round(between(rng, 4, 100)))
+    left = np.linspace(1, 0.05, size_in(rng, 4, 100))
     return Kernels.join([part for share in left for part in (panel, scaled(product, share**2))])
 
 
@@ -334,7 +332,7 @@ def _spectral(rng: Rng) -> Kernels:
 def _graph(rng: Rng) -> Kernels:
     """A search whose frontier swells and dwindles, with the host deciding after each round."""
     visit = _some(rng, _times(rng, 20), between(rng, 1e-6, 3e-3), (*_GENERAL, Kind.LATENCY, Kind.TRANSFER), 0.5)
-    rounds = np.linspace(-3, 3, round(between(rng, 5, 100)))
+    rounds = np.linspace(-3, 3, size_in(rng, 5, 100))
     return Kernels.join([scaled(visit, share) for share in np.exp(rng.normal(-(rounds**2), 0.3))])
 
 
@@ -348,7 +346,7 @@ def _chemistry(rng: Rng) -> Kernels:
 
 def _frames(rng: Rng) -> Kernels:
     """Rendering, transcoding or signal processing: a chain of filters between copies."""
-    return _some(rng, between(rng, 2, 60), between(rng, 1e-5, 1e-2), (*_GENERAL, *_GENERAL, Kind.TRANSFER), 0.15)
+    return _some(rng, size_in(rng, 2, 60), between(rng, 1e-5, 1e-2), (*_GENERAL, *_GENERAL, Kind.TRANSFER), 0.15)
 
 
 def _sampling(rng: Rng) -> Kernels:
@@ -359,15 +357,5 @@ def _sampling(rng: Rng) -> Kernels:
 
 # Loops like those of real scientific and media codes. Each function draws one time step or frame. They are as periodic
 # as training, and some are as symmetric in time: multigrid goes down its levels and up again.
-HPC_CODES: dict[str, Callable[[Rng], Kernels]] = {
-    "stencils": _stencils,
-    "krylov": _krylov,
-    "multigrid": _multigrid,
-    "particles": _particles,
-    "factorisation": _factorisation,
-    "spectral": _spectral,
-    "graph": _graph,
-    "chemistry": _chemistry,
-    "frames": _frames,
-    "sampling": _sampling,
-}
+_CODES = (_stencils, _krylov, _multigrid, _particles, _factorisation, _spectral, _graph, _chemistry, _frames, _sampling)
+HPC_CODES = {code.__name__.removeprefix("_"): code for code in _CODES}

@@ -1,16 +1,14 @@
 """Architectures, each drawn at random over the sizes that people run. See docs/tracing.md."""
 
-from dataclasses import dataclass, replace
-from typing import TypeVar
-
-import numpy as np
+from dataclasses import replace
+from typing import NamedTuple
 
 from powersig.errors import InputError
 from powersig.simulation.jobs.traced import Program
 from powersig.simulation.tracing.models import require_torch
-from powersig.simulation.world.bench import between
+from powersig.simulation.world.bench import Rng, pick, size_in
 
-# By the function that draws them, and by group.
+# By the `draw_` function that makes them, in zoo_library or zoo_plain, and by group.
 _SHELVES = {
     ("language", "decoder"): "llama qwen3 gemma2 phi3 olmo2 gpt2 gpt_neox opt bloom",
     ("language", "experts"): "mixtral qwen2_moe gpt_oss",
@@ -26,12 +24,10 @@ _SHELVES = {
 }
 _SHELF_OF = {family: shelf for (shelf, _), families in _SHELVES.items() for family in families.split()}
 FAMILIES: dict[str, str] = {family: group for (_, group), families in _SHELVES.items() for family in families.split()}
-_WITHOUT_BLOCKS = frozenset(["cnn", "recommender"])
 _LORA_SHARE = 0.25
-T = TypeVar("T")
 
 
-def draw_program(family: str, rng: np.random.Generator) -> Program:
+def draw_program(family: str, rng: Rng) -> Program:
     """One model of `family`, of random size, traced. A quarter of the transformers carry LoRA adapters.
 
     Inference runs through the adapters too, so that they do not give the label away.
@@ -42,11 +38,12 @@ def draw_program(family: str, rng: np.random.Generator) -> Program:
     from powersig.simulation.tracing.subjects import Subject, add_adapters, trace
     from powersig.simulation.world import zoo_library, zoo_plain
 
-    draw = (zoo_library.DRAWERS | zoo_plain.DRAWERS)[_SHELF_OF[family]]
-    lora = FAMILIES[family] not in _WITHOUT_BLOCKS and rng.random() < _LORA_SHARE
+    shelf = _SHELF_OF[family]
+    draw = getattr(zoo_library if shelf in ("language", "perception") else zoo_plain, f"draw_{shelf}")
+    lora = FAMILIES[family] not in ("cnn", "recommender") and rng.random() < _LORA_SHARE
 
     def build() -> Subject:
-        subject = draw(family, rng)
+        subject: Subject = draw(family, rng)
         if lora:
             rank, dropout = int(rng.choice([4, 8, 16, 32, 64])), float(rng.choice([0.0, 0.05]))
             add_adapters(subject.module, rank=rank, attention_only=rng.random() < 0.5, dropout=dropout)
@@ -57,25 +54,13 @@ def draw_program(family: str, rng: np.random.Generator) -> Program:
     return replace(program, name=f"{family}-{size}-{rng.bytes(3).hex()}")
 
 
-def pick(rng: np.random.Generator, *options: T) -> T:
-    return options[rng.integers(len(options))]
-
-
-def size_in(rng: np.random.Generator, low: float, high: float, step: int = 1) -> int:
-    """A multiple of `step`, with every order of magnitude as likely as the next."""
-    return step * max(round(between(rng, low, high) / step), 1)
-
-
-@dataclass(frozen=True)
-class StackSizes:
+class StackSizes(NamedTuple):
     layers: int
     width: int
     heads: int
 
 
-def draw_stack(
-    rng: np.random.Generator, widths: tuple[int, int], most_layers: int, largest: float = 2e10
-) -> StackSizes:
+def draw_stack(rng: Rng, widths: tuple[int, int], most_layers: int, largest: float = 2e10) -> StackSizes:
     """A transformer of at most `largest` parameters, at about 12 x width^2 to a layer.
 
     Published models are 40 to 200 times as wide as they are deep: GPT-2 small has 64, and Llama 3 8B has 128.

@@ -4,16 +4,18 @@
 # mypy: allow-subclassing-any
 
 import math
+from collections.abc import Iterable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-from powersig.simulation.tracing.subjects import PATCH_SIDE, Subject, floats, integers
-from powersig.simulation.world.zoo import StackSizes, draw_stack, pick, size_in
+from powersig.simulation.tracing.subjects import PATCH_SIDE, Subject, floats, integers, supervised
+from powersig.simulation.world.bench import Rng, pick, size_in
+from powersig.simulation.world.zoo import StackSizes, draw_stack
 
 _TIME_WIDTH = 256
 _LATENT_CHANNELS = 4
@@ -21,7 +23,26 @@ _PATCH_VALUES = 64
 _DENSE_FEATURES = 13
 
 
-def _draw_handwritten(family: str, rng: np.random.Generator) -> Subject:
+class _Residual(nn.Sequential):
+    def forward(self, x: Any) -> Any:
+        return x + super().forward(x)
+
+
+def _mlp(inputs: int, inner: int, outputs: int) -> Any:
+    return nn.Sequential(nn.Linear(inputs, inner), nn.GELU(), nn.Linear(inner, outputs))
+
+
+def _attend(parts: Iterable[Any], *, causal: bool = False) -> Any:
+    """Fused attention of query, key and value, which have their tokens before their heads."""
+    attended = functional.scaled_dot_product_attention(*(t.transpose(1, 2) for t in parts), is_causal=causal)
+    return attended.transpose(1, 2).flatten(2)
+
+
+def _cross_entropy(scores: Any) -> Any:
+    return functional.cross_entropy(scores, integers(len(scores), *scores.shape[2:]))
+
+
+def draw_handwritten(family: str, rng: Rng) -> Subject:
     """Language models as people write them for themselves, outside any library."""
     textbook = family == "textbook_lm"
     stack = draw_stack(rng, (256, 2560), 12 if family == "looped_moe" else 48)
@@ -31,66 +52,44 @@ def _draw_handwritten(family: str, rng: np.random.Generator) -> Subject:
         return textbook_lm(stack, size_in(rng, 2.6 * stack.width, 4 * stack.width, step=64), vocabulary, length)
     experts = pick(rng, 4, 8) if family == "looped_moe" else 0
     norm, dropout = pick(rng, nn.LayerNorm, nn.RMSNorm), pick(rng, 0.0, 0.0, 0.1)
-    blocks = [
-        _DecoderBlock(
-            stack.width,
-            norm,
-            _FusedAttention(stack, dropout),
-            _Experts(stack.width, experts) if experts else _feed_forward(stack.width, dropout),
-        )
-        for _ in range(stack.layers)
-    ]
-    return _subject(_Decoder(vocabulary, stack.width, blocks, norm, length), length, functional.cross_entropy)
+    blocks = []
+    for _ in range(stack.layers):
+        dense = nn.Sequential(*_mlp(stack.width, 4 * stack.width, stack.width), nn.Dropout(dropout))
+        blocks.append((_FusedAttention(stack, dropout), _Experts(stack.width, experts) if experts else dense))
+    model = _Decoder(vocabulary, stack.width, blocks, norm, positions=length)
+    return supervised(model, length, lambda n: model(integers(n, length)), lambda y: _cross_entropy(y.flatten(0, 1)))
 
 
 def textbook_lm(stack: StackSizes, inner: int, vocabulary: int, length: int) -> Subject:
     """A Llama-like model with every formula spelt out in elementary operators, as a course asks for."""
-    blocks = [
-        _DecoderBlock(stack.width, _PlainNorm, _PlainAttention(stack, length), _Gated(stack.width, inner))
-        for _ in range(stack.layers)
-    ]
-    return _subject(_Decoder(vocabulary, stack.width, blocks, _PlainNorm, 0), length, _plain_cross_entropy)
+    blocks = [(_PlainAttention(stack, length), _Gated(stack.width, inner)) for _ in range(stack.layers)]
+    model = _Decoder(vocabulary, stack.width, blocks, _PlainNorm, positions=0)
 
+    def cross_entropy(logits: Any) -> Any:
+        logits, targets = logits.flatten(0, 1), integers(len(logits) * length)
+        shifted = logits - logits.max(-1, keepdim=True).values
+        return (shifted.exp().sum(-1, keepdim=True).log() - shifted.gather(-1, targets[:, None])).mean()
 
-def _subject(model: Any, length: int, loss: Any) -> Subject:
-    # Such models keep no cache: they generate by running the whole text again, which is their inference pass.
-    def run(batch: int) -> Any:
-        return model(integers(batch, length))
-
-    return Subject(model, length, run, lambda batch: loss(run(batch).flatten(0, 1), integers(batch * length)))
-
-
-def _plain_cross_entropy(logits: Any, targets: Any) -> Any:
-    shifted = logits - logits.max(-1, keepdim=True).values
-    return (shifted.exp().sum(-1, keepdim=True).log() - shifted.gather(-1, targets[:, None])).mean()
-
-
-def _feed_forward(width: int, dropout: float) -> Any:
-    return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.Dropout(dropout))
+    return supervised(model, length, lambda batch: model(integers(batch, length)), cross_entropy)
 
 
 class _Decoder(nn.Module):
-    def __init__(self, vocabulary: int, width: int, blocks: list[Any], norm: Any, positions: int) -> None:
+    """Such models keep no cache: they generate by running the whole text again, which is their inference pass."""
+
+    def __init__(self, vocabulary: int, width: int, blocks: list[tuple[Any, Any]], norm: Any, positions: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, width)
         self.positions = nn.Parameter(torch.empty(positions, width)) if positions else None
-        self.blocks = nn.Sequential(*blocks)
+        self.blocks = nn.Sequential()
+        for number, halves in enumerate(blocks):
+            for name, half in zip(("attention", "feed_forward"), halves, strict=True):
+                self.blocks.add_module(f"{name}{number}", _Residual(norm(width), half))
         self.norm = norm(width)
         self.head = nn.Linear(width, vocabulary, bias=False)
 
     def forward(self, tokens: Any) -> Any:
         x = self.embedding(tokens)
         return self.head(self.norm(self.blocks(x if self.positions is None else x + self.positions)))
-
-
-class _DecoderBlock(nn.Module):
-    def __init__(self, width: int, norm: Any, attention: Any, feed_forward: Any) -> None:
-        super().__init__()
-        self.first, self.attention, self.second, self.feed_forward = norm(width), attention, norm(width), feed_forward
-
-    def forward(self, x: Any) -> Any:
-        x = x + self.attention(self.first(x))
-        return x + self.feed_forward(self.second(x))
 
 
 class _FusedAttention(nn.Module):
@@ -101,8 +100,7 @@ class _FusedAttention(nn.Module):
         self.out = nn.Sequential(nn.Linear(stack.width, stack.width), nn.Dropout(dropout))
 
     def forward(self, x: Any) -> Any:
-        parts = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.joint(x).chunk(3, -1))
-        return self.out(functional.scaled_dot_product_attention(*parts, is_causal=True).transpose(1, 2).flatten(2))
+        return self.out(_attend((t.unflatten(-1, (self.heads, -1)) for t in self.joint(x).chunk(3, -1)), causal=True))
 
 
 class _PlainNorm(nn.Module):
@@ -163,7 +161,7 @@ class _Experts(nn.Module):
         return result.view_as(x)
 
 
-def _draw_convolutional(family: str, rng: np.random.Generator) -> Subject:
+def draw_convolutional(family: str, rng: Rng) -> Subject:
     """Convolutional networks that the transformers library lacks."""
     if family == "super_resolution":
         side = size_in(rng, 32, 256, step=16)
@@ -175,16 +173,10 @@ def _draw_convolutional(family: str, rng: np.random.Generator) -> Subject:
         side = pick(rng, 32, 224, size_in(rng, 32, 512, step=32))
         model = _vgg(rng, side) if family == "vgg" else _densenet(rng, side)
 
-    def run(batch: int) -> Any:
-        return model(floats(batch, 3, side, side))
+    def loss(y: Any) -> Any:
+        return functional.l1_loss(y, floats(*y.shape)) if family == "super_resolution" else _cross_entropy(y)
 
-    def loss(batch: int) -> Any:
-        output = run(batch)
-        if family == "super_resolution":
-            return functional.l1_loss(output, floats(*output.shape))
-        return functional.cross_entropy(output, integers(batch, *output.shape[2:]))
-
-    return Subject(model, (side // PATCH_SIDE) ** 2, run, loss)
+    return supervised(model, (side // PATCH_SIDE) ** 2, lambda batch: model(floats(batch, 3, side, side)), loss)
 
 
 def _unit(inputs: int, outputs: int, *, norm: bool = True) -> list[Any]:
@@ -192,7 +184,7 @@ def _unit(inputs: int, outputs: int, *, norm: bool = True) -> list[Any]:
     return [convolution, *([nn.BatchNorm2d(outputs)] if norm else []), nn.ReLU(inplace=True)]
 
 
-def _vgg(rng: np.random.Generator, side: int) -> Any:
+def _vgg(rng: Rng, side: int) -> Any:
     base, norm, layers, width = pick(rng, 16, 32, 64, 64), rng.random() < 0.5, [], 3
     depths = pick(rng, (1, 1), (1, 1, 1), (1, 1, 2, 2, 2), (2, 2, 3, 3, 3), (2, 2, 4, 4, 4))
     for stage, depth in enumerate(depths):
@@ -211,18 +203,10 @@ class _Joined(nn.Sequential):
         return torch.cat([x, super().forward(x)], 1)
 
 
-class _Residual(nn.Sequential):
-    def forward(self, x: Any) -> Any:
-        return x + super().forward(x)
-
-
-def _densenet(rng: np.random.Generator, side: int) -> Any:
+def _densenet(rng: Rng, side: int) -> Any:
     def unit(inputs: int, outputs: int, size: int) -> list[Any]:
-        return [
-            nn.BatchNorm2d(inputs),
-            nn.ReLU(inplace=True),
-            nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False),
-        ]
+        convolution = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False)
+        return [nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), convolution]
 
     growth = pick(rng, 12, 24, 32, 48)
     width = 2 * growth
@@ -237,12 +221,10 @@ def _densenet(rng: np.random.Generator, side: int) -> Any:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, pick(rng, 10, 1000)))
 
 
-def _super_resolution(rng: np.random.Generator) -> Any:
+def _super_resolution(rng: Rng) -> Any:
     width, norm = pick(rng, 32, 64, 64, 128, 256), rng.random() < 0.3
-    body = (
-        _Residual(*_unit(width, width, norm=norm), *_unit(width, width, norm=norm)[:-1])
-        for _ in range(size_in(rng, 4, 32))
-    )
+    unit = partial(_unit, width, width, norm=norm)
+    body = [_Residual(*unit(), *unit()[:-1]) for _ in range(size_in(rng, 4, 32))]
     layers = [nn.Conv2d(3, width, 3, padding=1), _Residual(*body)]
     for _ in range(pick(rng, 1, 2)):
         layers += [nn.Conv2d(width, 4 * width, 3, padding=1), nn.PixelShuffle(2)]
@@ -269,7 +251,7 @@ class _SegmentingUNet(nn.Module):
         return self.head(x)
 
 
-def _draw_diffusion(family: str, rng: np.random.Generator) -> Subject:
+def draw_diffusion(family: str, rng: Rng) -> Subject:
     """Inference is one step of sampling, and training predicts the noise that was added to a picture."""
     shape: tuple[int, ...]
     if family == "diffusion_unet":
@@ -297,10 +279,6 @@ def _draw_diffusion(family: str, rng: np.random.Generator) -> Subject:
     return Subject(model, tokens, step, loss)
 
 
-def _mlp(inputs: int, inner: int, outputs: int) -> Any:
-    return nn.Sequential(nn.Linear(inputs, inner), nn.GELU(), nn.Linear(inner, outputs))
-
-
 class _Attention(nn.Module):
     def __init__(self, width: int, heads: int, *, normed: bool = False) -> None:
         super().__init__()
@@ -314,10 +292,6 @@ class _Attention(nn.Module):
 
     def forward(self, x: Any, source: Any) -> Any:
         return self.out(_attend(self.project(x, source)))
-
-
-def _attend(parts: list[Any]) -> Any:
-    return functional.scaled_dot_product_attention(*(t.transpose(1, 2) for t in parts)).transpose(1, 2).flatten(2)
 
 
 class _TokenStream(nn.Module):
@@ -358,10 +332,8 @@ class _DiffusionTransformer(nn.Module):
         x, time, text = self.embedding(patches), self.time(time), floats(len(patches), self.words, self.width)
         tokens = x.shape[1]
         for of_picture, of_text in self.joint:
-            (picture_parts, picture_rest), (text_parts, text_rest) = (
-                of_picture.before(x, time),
-                of_text.before(text, time),
-            )
+            picture_parts, picture_rest = of_picture.before(x, time)
+            text_parts, text_rest = of_text.before(text, time)
             attended = _attend([torch.cat(pair, 1) for pair in zip(picture_parts, text_parts, strict=True)])
             x = of_picture.after(x, attended[:, :tokens], picture_rest)
             text = of_text.after(text, attended[:, tokens:], text_rest)
@@ -411,14 +383,12 @@ class _DenoisingUNet(nn.Module):
         self.stem = nn.Conv2d(_LATENT_CHANNELS, widths[0], 3, padding=1)
         self.head = nn.Conv2d(widths[0], _LATENT_CHANNELS, 3, padding=1)
         self.down, self.up, width = nn.ModuleList(), nn.ModuleList(), widths[0]
-        levels = [level for level in range(len(widths)) for _ in range(depth)]
-        for level in levels:
-            self.down.append(_UNetStage(width, width := widths[level], attends=level >= plain_levels, words=words))
+        stages = [(own, level >= plain_levels) for level, own in enumerate(widths) for _ in range(depth)]
+        for own, attends in stages:
+            self.down.append(_UNetStage(width, width := own, attends=attends, words=words))
         self.middle = _UNetStage(width, width, attends=True, words=words)
-        for level in reversed(levels):
-            self.up.append(
-                _UNetStage(width + widths[level], width := widths[level], attends=level >= plain_levels, words=words)
-            )
+        for own, attends in reversed(stages):
+            self.up.append(_UNetStage(width + own, width := own, attends=attends, words=words))
 
     def forward(self, x: Any, time: Any) -> Any:
         x, time, skips = self.stem(x), self.time(time), []
@@ -432,36 +402,24 @@ class _DenoisingUNet(nn.Module):
         return self.head(x)
 
 
-def _draw_tabular(family: str, rng: np.random.Generator) -> Subject:
+def draw_tabular(family: str, rng: Rng) -> Subject:
     """Recommenders, and the multilayer perceptron. An item is one example, so their batches run to thousands."""
-    hidden = [size_in(rng, 128, 8192 if family == "mlp" else 2048, step=64)] * size_in(
-        rng, 2, 16 if family == "mlp" else 6
-    )
+    widest, deepest = (8192, 16) if family == "mlp" else (2048, 6)
+    hidden = [size_in(rng, 128, widest, step=64)] * size_in(rng, 2, deepest)
     if family == "mlp":
         inputs = size_in(rng, 16, 4096)
         layers = _perceptron([inputs, *hidden], norm=rng.random() < 0.3, dropout=pick(rng, 0.0, 0.2))
         mlp = nn.Sequential(layers, nn.Linear(hidden[-1], pick(rng, 2, 10, 1000)))
-        return Subject(
-            mlp,
-            1,
-            lambda batch: mlp(floats(batch, inputs)),
-            lambda batch: functional.cross_entropy(mlp(floats(batch, inputs)), integers(batch)),
-        )
+        return supervised(mlp, 1, lambda batch: mlp(floats(batch, inputs)), _cross_entropy)
     model: Any = {"dlrm": _Dlrm, "dcn": _CrossNetwork, "two_tower": _TwoTowers}[family](rng, hidden)
-    return Subject(
-        model, 1, model, lambda batch: functional.binary_cross_entropy_with_logits(model(batch), floats(batch, 1))
-    )
+    return supervised(model, 1, model, lambda y: functional.binary_cross_entropy_with_logits(y, floats(*y.shape)))
 
 
 def _perceptron(widths: list[int], *, norm: bool = False, dropout: float = 0.0) -> Any:
     layers = []
     for inputs, outputs in pairwise(widths):
-        layers += [
-            nn.Linear(inputs, outputs),
-            *([nn.BatchNorm1d(outputs)] if norm else []),
-            nn.ReLU(),
-            nn.Dropout(dropout),
-        ]
+        norms = [nn.BatchNorm1d(outputs)] if norm else []
+        layers += [nn.Linear(inputs, outputs), *norms, nn.ReLU(), nn.Dropout(dropout)]
     return nn.Sequential(*layers)
 
 
@@ -483,7 +441,7 @@ class _Lookup(torch.autograd.Function):
 class _EmbeddingTables(nn.Module):
     """A vector for each categorical feature: from one kernel for all of them, or from one each."""
 
-    def __init__(self, rng: np.random.Generator) -> None:
+    def __init__(self, rng: Rng) -> None:
         super().__init__()
         self.count, self.width, self.bag = size_in(rng, 4, 64), pick(rng, 16, 32, 64, 128), size_in(rng, 1, 64)
         kernels, rows = pick(rng, 1, self.count), self.count * size_in(rng, 1e4, 2e6)
@@ -496,7 +454,7 @@ class _EmbeddingTables(nn.Module):
 
 
 class _Dlrm(nn.Module):
-    def __init__(self, rng: np.random.Generator, hidden: list[int]) -> None:
+    def __init__(self, rng: Rng, hidden: list[int]) -> None:
         super().__init__()
         self.tables = _EmbeddingTables(rng)
         self.pairs = self.tables.count * (self.tables.count + 1) // 2
@@ -511,7 +469,7 @@ class _Dlrm(nn.Module):
 
 
 class _CrossNetwork(nn.Module):
-    def __init__(self, rng: np.random.Generator, hidden: list[int]) -> None:
+    def __init__(self, rng: Rng, hidden: list[int]) -> None:
         super().__init__()
         self.tables = _EmbeddingTables(rng)
         width, rank = self.tables.count * self.tables.width, pick(rng, 64, 256, 512)
@@ -528,23 +486,13 @@ class _CrossNetwork(nn.Module):
 
 
 class _TwoTowers(nn.Module):
-    def __init__(self, rng: np.random.Generator, hidden: list[int]) -> None:
+    def __init__(self, rng: Rng, hidden: list[int]) -> None:
         super().__init__()
-        self.towers = nn.ModuleList(
-            nn.Sequential(
-                tables, nn.Flatten(), _perceptron([tables.count * tables.width, *hidden]), nn.Linear(hidden[-1], 128)
-            )
-            for tables in (_EmbeddingTables(rng), _EmbeddingTables(rng))
-        )
+        self.towers = nn.ModuleList()
+        for tables in (_EmbeddingTables(rng), _EmbeddingTables(rng)):
+            layers = _perceptron([tables.count * tables.width, *hidden])
+            self.towers.append(nn.Sequential(tables, nn.Flatten(), layers, nn.Linear(hidden[-1], 128)))
 
     def forward(self, batch: int) -> Any:
         user, item = (functional.normalize(tower(batch)) for tower in self.towers)
         return (user * item).sum(-1, keepdim=True)
-
-
-DRAWERS = {
-    "handwritten": _draw_handwritten,
-    "convolutional": _draw_convolutional,
-    "diffusion": _draw_diffusion,
-    "tabular": _draw_tabular,
-}
