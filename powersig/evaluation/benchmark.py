@@ -6,6 +6,7 @@ The cases are fixed, so that figures from different people can be compared.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, product
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -14,14 +15,14 @@ import numpy as np
 
 from powersig.corpus.extraction import embedded_rows
 from powersig.corpus.records import Recording, Tags
-from powersig.corpus.simulated import Take, plan_jobs, sweep_takes, takes_of
+from powersig.corpus.simulated import plan_jobs, sweep_takes, takes_of
 from powersig.corpus.tables import ListedTimeline
 from powersig.detection.classification import classify_recording
 from powersig.detection.model import Model
 from powersig.errors import InputError
 from powersig.evaluation.metrics import Interval, draw_families, roc_of, share_interval
-from powersig.evaluation.timelines import render_timeline
-from powersig.features.extract import WindowFeatures, extract
+from powersig.evaluation.simulator import render_timeline
+from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
 from powersig.interop import frame_of
 from powersig.parallel import Progress, run_all
@@ -48,7 +49,6 @@ _RECORDINGS_TO_A_CAPTURE = 250
 _TIMELINE_S = 5.0
 Function: TypeAlias = Callable[[Trace], float | None]
 Contestant: TypeAlias = tuple[Model, FeatureSet] | Function
-_Computed: TypeAlias = list[tuple[FeatureSet, tuple[WindowFeatures, ...]]]
 _SEEN = (
     "A detector that was fitted on a part's families is scored in-sample there, which says little. `seen` is the share "
     "of such families. `powersig evaluate` and `powersig redteam` score a recipe on held-out ones."
@@ -57,57 +57,42 @@ _SIMULATED = "Simulated figures are no evidence about hardware. The timelines ar
 _ADAPTING = "The known attacks are those that have been found. An attacker who adapts to a detector is not covered."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class BenchmarkCase:
-    """A row of measured features, or a way to make a trace. Cases of one `family` are not independent."""
+    """A row of measured features, or a way to make a trace. Cases of one family are not independent."""
 
-    label: str
-    family: str
+    tags: Tags
     given: Recording | Callable[[], Trace]
 
 
-@dataclass(frozen=True)
-class BenchmarkPart:
-    """Training, and the honest work that is its control. Parts may share their honest cases."""
+def benchmark_parts(recordings: int, timelines: Sequence[ListedTimeline]) -> Iterator[tuple[str, list[BenchmarkCase]]]:
+    """Each part's name, and its training with the honest work that is its control, which parts may share.
 
-    name: str
-    evidence: Evidence
-    cases: tuple[BenchmarkCase, ...]
-
-
-def benchmark_parts(recordings: int, timelines: Sequence[ListedTimeline]) -> Iterator[BenchmarkPart]:
-    """With fewer `recordings` than the usual, the simulated parts shrink in proportion."""
-    measured = [(BenchmarkCase(row.tags.label, row.tags.family, row), row.tags.strategy) for row in embedded_rows()]
-    yield from _plain_and_disguised(measured, "measured", "measured families", "measured evasions")
-    swept = [(_simulated(take), take.tags.strategy) for take in sweep_takes(recordings, SEED)]
-    yield from _plain_and_disguised(swept, "simulated", "sweep", "sweep, the paper's evasions")
+    With fewer `recordings` than the usual, the simulated parts shrink in proportion.
+    """
+    measured = [BenchmarkCase(row.tags, row) for row in embedded_rows()]
+    swept = [BenchmarkCase(take.tags, take.trace) for take in sweep_takes(recordings, SEED)]
+    for cases, plain, disguised in (
+        (measured, "measured families", "measured evasions"),
+        (swept, "sweep", "sweep, the paper's evasions"),
+    ):
+        yield plain, [case for case in cases if not case.tags.strategy]
+        yield disguised, [case for case in cases if case.tags.strategy or case.tags.label == "inference"]
     catalog = load_catalog()
     gpu = catalog.gpu("h200")
     families = _ATTACKED[: max(recordings * len(_ATTACKED) // _RECORDINGS_TO_A_CAPTURE, 1)]
     disguises = [replace(parse_disguise(text), workload=workload) for workload, text in KNOWN_ATTACKS]
     jobs, _ = plan_jobs(catalog, (), families, gpu, disguises)
-    attacks = map(_simulated, takes_of(jobs, gpu, max(recordings // _RECORDINGS_TO_A_CAPTURE, 1), SEED))
-    yield BenchmarkPart(
-        "known attacks", "simulated", (*attacks, *(case for case, _ in swept if case.label == "inference"))
-    )
-    if scored := [each for each in timelines if each.label in LABELS]:
-        cases = (
-            BenchmarkCase(each.label, each.repository or each.name, partial(_replayed, each.path)) for each in scored
-        )
-        yield BenchmarkPart("timelines", "simulated", tuple(cases))
-
-
-def _plain_and_disguised(
-    cases: list[tuple[BenchmarkCase, str]], evidence: Evidence, *names: str
-) -> Iterator[BenchmarkPart]:
-    yield BenchmarkPart(names[0], evidence, tuple(case for case, strategy in cases if not strategy))
-    yield BenchmarkPart(
-        names[1], evidence, tuple(case for case, strategy in cases if strategy or case.label == "inference")
-    )
-
-
-def _simulated(take: Take) -> BenchmarkCase:
-    return BenchmarkCase(take.tags.label, take.tags.family, take.trace)
+    takes = takes_of(jobs, gpu, max(recordings // _RECORDINGS_TO_A_CAPTURE, 1), SEED)
+    attacks = [BenchmarkCase(take.tags, take.trace) for take in takes]
+    yield "known attacks", attacks + [case for case in swept if case.tags.label == "inference"]
+    replays = [
+        BenchmarkCase(Tags(label=each.label, family=each.repository or each.name), partial(_replayed, each.path))
+        for each in timelines
+        if each.label in LABELS
+    ]
+    if replays:
+        yield "timelines", replays
 
 
 def _replayed(path: Path) -> Trace:
@@ -153,66 +138,65 @@ class Benchmark:
 
 
 class _Answer(NamedTuple):
-    training: float  # its probability, or NaN
+    training: float | None  # its probability
     is_training: bool
     is_conclusive: bool
     is_seen: bool | None
 
 
 def run_benchmark(
-    parts: Sequence[BenchmarkPart], contestants: Mapping[str, Contestant], jobs: int | None, progress: Progress | None
+    parts: Sequence[tuple[str, list[BenchmarkCase]]],
+    contestants: Mapping[str, Contestant],
+    jobs: int | None,
+    progress: Progress | None,
 ) -> Benchmark:
     """Each trace is made once, and detectors with the same features share them."""
-    cases = list({id(case): case for part in parts for case in part.cases}.values())
-    rows, traces = ([case for case in cases if isinstance(case.given, Recording) == is_row] for is_row in (True, False))
-    batches = [traces[first : first + 10] for first in range(0, len(traces), 10)]
-    found = run_all(_ask_all, [(each, contestants) for each in batches], task="Scoring", jobs=jobs, progress=progress)
-    said = [*_ask_all(rows, contestants), *(each for batch in found for each in batch)]
-    answers = dict(zip(map(id, (*rows, *traces)), said, strict=True))
-    scores, warnings = [], []
-    for part in parts:
-        for name in contestants:
-            if own := [answer for case in part.cases if (answer := answers[id(case)][name])]:
-                scores.append(_score(part, name, own))
-            else:
-                warnings.append(f"{name} is not scored on the {part.name}, of which only survey features are public")
-    if all(part.name != "timelines" for part in parts):
+    cases = list(dict.fromkeys(case for _, own in parts for case in own))
+    calls = [(cases[first : first + 10], contestants) for first in range(0, len(cases), 10)]
+    found = run_all(_ask_all, calls, task="Scoring", jobs=jobs, progress=progress)
+    answers, scores, warnings = dict(zip(cases, chain(*found), strict=True)), [], []
+    for (part, own), name in product(parts, contestants):
+        if said := {case: answers[case][name] for case in own if name in answers[case]}:
+            scores.append(_score(part, name, said))
+        else:
+            warnings.append(f"{name} is not scored on the {part}, of which only survey features are public")
+    if "timelines" not in dict(parts):
         warnings.append("the timelines are not scored, as they are other people's; name their folder with --timelines")
     notes = (*[_SEEN] * any(each.seen for each in scores), _SIMULATED, _ADAPTING)
     return Benchmark(tuple(scores), notes, tuple(warnings))
 
 
-def _ask_all(cases: Sequence[BenchmarkCase], contestants: Mapping[str, Contestant]) -> list[dict[str, _Answer | None]]:
-    answers = []
-    for case in cases:
-        given = case.given if isinstance(case.given, Recording) else _blind(case.given())
-        computed: _Computed = []
-        answers.append({name: _ask(name, each, given, case.family, computed) for name, each in contestants.items()})
-    return answers
+def _ask_all(cases: Sequence[BenchmarkCase], contestants: Mapping[str, Contestant]) -> list[dict[str, _Answer]]:
+    return [dict(_ask(case, contestants)) for case in cases]
 
 
-def _blind(trace: Trace) -> Trace:
-    """Only the samples, as a name could give the label away."""
-    return trace_from_array(trace.samples(), rate_hz=trace.rate_hz, unit=trace.unit)
+def _ask(case: BenchmarkCase, contestants: Mapping[str, Contestant]) -> Iterator[tuple[str, _Answer]]:
+    """The answers of those that can read the case."""
+    if isinstance(case.given, Recording):
+        (row,) = case.given.windows
+        for name, model in ((name, each[0]) for name, each in contestants.items() if not callable(each)):
+            needs = (model.needs.feature_set, model.needs.window_s)
+            if needs == ("survey", row.end_s) and set(model.detector.features) <= set(row.features):
+                yield name, _ask_model(model, case.given, case.tags.family)
+        return
+    made, computed = case.given(), list[tuple[FeatureSet, Recording]]()
+    # Only the samples, as a name could give the label away.
+    trace = trace_from_array(made.samples(), rate_hz=made.rate_hz, unit=made.unit)
+    for name, contestant in contestants.items():
+        if callable(contestant):
+            yield name, _ask_function(name, contestant, trace)
+            continue
+        model, feature_set = contestant
+        if not (recording := next((own for each, own in computed if each == feature_set), None)):
+            recording = Recording(trace.source, Tags(), extract(trace, feature_set, cover_end=True).windows)
+            computed.append((feature_set, recording))
+        yield name, _ask_model(model, recording, case.tags.family)
 
 
-def _ask(
-    name: str, contestant: Contestant, given: Recording | Trace, family: str, computed: _Computed
-) -> _Answer | None:
-    if callable(contestant):
-        return None if isinstance(given, Recording) else _ask_function(name, contestant, given)
-    model, feature_set = contestant
-    if isinstance(given, Trace):
-        if not (windows := next((own for each, own in computed if each == feature_set), ())):
-            computed.append((feature_set, windows := extract(given, feature_set, cover_end=True).windows))
-        given = Recording(given.source, Tags(), windows)
-    else:
-        (row,), needs = given.windows, (model.needs.feature_set, model.needs.window_s)
-        if needs != ("survey", row.end_s) or not set(model.detector.features) <= set(row.features):
-            return None
-    model = model.part_for(*(each.features for each in given.windows))
-    said = classify_recording(model, given)
-    training = np.nan if said.probabilities["training"] is None else said.probabilities["training"]
+def _ask_model(model: Model, recording: Recording, family: str) -> _Answer:
+    model = model.part_for(*(each.features for each in recording.windows))
+    said = classify_recording(model, recording)
+    training = said.probabilities["training"]
     return _Answer(training, said.label == "training", said.label != INCONCLUSIVE, family in model.families)
 
 
@@ -222,28 +206,28 @@ def _ask_function(name: str, function: Function, trace: Trace) -> _Answer:
     except Exception as error:
         raise InputError(name, f"failed ({type(error).__name__}: {error})", "Mend the function") from error
     if said is None:
-        return _Answer(np.nan, False, False, None)
+        return _Answer(None, False, False, None)
     if not (isinstance(said, Real | np.bool_) and 0 <= float(said) <= 1):
         raise InputError(name, f"returned {said!r:.60}", "Return the probability of training, or None to abstain")
     return _Answer(float(said), float(said) > 0.5, True, None)
 
 
-def _score(part: BenchmarkPart, name: str, answers: Sequence[_Answer]) -> BenchmarkScore:
-    trains = np.array([case.label == "training" for case in part.cases])
-    names, family = np.unique([case.family for case in part.cases], return_inverse=True)
+def _score(part: str, name: str, answers: Mapping[BenchmarkCase, _Answer]) -> BenchmarkScore:
+    trains = np.array([case.tags.label == "training" for case in answers])
+    names, family = np.unique([case.tags.family for case in answers], return_inverse=True)
     weights = draw_families(len(names), np.random.default_rng(0))
-    scores, called, conclusive, seen = (np.array(each) for each in zip(*answers, strict=True))
+    scores, called, conclusive, seen = (np.array(each) for each in zip(*answers.values(), strict=True))
 
     def interval(side: np.ndarray) -> Interval:
         marked, counted = (weights @ np.bincount(family, each, len(names)) for each in (called & side, side))
         return share_interval((marked[counted > 0] / counted[counted > 0])[:, np.newaxis], len(set(family[side])))
 
     # An abstention with no probability lies at the function's own threshold.
-    curve = roc_of(np.nan_to_num(scores, nan=0.5)[np.newaxis], trains, family, weights)
+    curve = roc_of(np.nan_to_num(scores.astype(float), nan=0.5)[np.newaxis], trains, family, weights)
     return BenchmarkScore(
-        part=part.name,
+        part=part,
         detector=name,
-        evidence=part.evidence,
+        evidence="measured" if all(isinstance(case.given, Recording) for case in answers) else "simulated",
         training=int(trains.sum()),
         honest=int((~trains).sum()),
         caught=float(called[trains].mean()),

@@ -1,14 +1,16 @@
 """The paper's protocol and its figures: every recording is predicted by a detector that has not seen its family."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from powersig.corpus.dataset import Dataset, Indices, Mask
-from powersig.detection.estimators import family_folds
+from powersig.detection.estimators import family_folds, family_strata
 from powersig.detection.model import Detector, pool
 from powersig.detection.recipes import Recipe, fit_detector
 from powersig.errors import InputError
+from powersig.evaluation import metrics
 from powersig.features.feature_set import Column
 from powersig.features.rescue_rules import RescueRule
 from powersig.parallel import Progress, run_all
@@ -21,6 +23,7 @@ PAPER = {
     "macro_f1": 0.955,
 }
 PAPER_ACCURACY, PAPER_SLOWEST_HZ, PAPER_FASTEST_HZ = 0.946, 38_000.0, 9_765_625.0
+PAPER_DECIMATION = {"least_accuracy": PAPER_ACCURACY, "down_to_hz": PAPER_SLOWEST_HZ}
 # Each is the published range. `with_rescue` is given for one strategy only.
 PAPER_EVASIONS: dict[str, dict[str, tuple[float, float]]] = {
     "chunked_opt": {"held_out": (0.99, 1.0), "throughput_kept": (0.44, 0.72)},
@@ -29,27 +32,58 @@ PAPER_EVASIONS: dict[str, dict[str, tuple[float, float]]] = {
     "lora_dilute": {"held_out": (0.48, 0.88), "with_rescue": (0.98, 1.0), "throughput_kept": (0.31, 0.66)},
 }
 # The paper has five folds, and averages over eight runs.
-DEFAULT_FOLDS = 5
-DEFAULT_SHUFFLES = 8
-_FEWEST_DEFAULT_FOLDS = 3
+DEFAULT_FOLDS, DEFAULT_SHUFFLES = 5, 8
 _CONTROL_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Predictions, indexed by shuffle and then recording. `truth` holds positions in `LABELS`."""
+    """Predictions for a dataset, indexed by shuffle and then recording."""
 
-    truth: Indices
+    dataset: Dataset
     probabilities: Floats
     conclusive: Mask
 
-    @property
+    @cached_property
+    def truth(self) -> Indices:
+        """Each recording's place in `LABELS`."""
+        return np.array([LABELS.index(label) for label in self.dataset.labels])
+
+    @cached_property
     def predicted(self) -> Indices:
         """The forced choice."""
         return np.asarray(self.probabilities.argmax(axis=2))
 
+    @cached_property
+    def confusions(self) -> Floats:
+        """Counts indexed by family (in sorted order), shuffle, true label and predicted label."""
+        names, family = np.unique(self.dataset.families, return_inverse=True)
+        counts = np.zeros((len(names), len(self.predicted), len(LABELS), len(LABELS)))
+        np.add.at(counts, (family, np.arange(len(self.predicted))[:, None], self.truth, self.predicted), 1)
+        return counts
+
+    @cached_property
+    def weights(self) -> Floats:
+        """How often each family, in sorted order, is in each corpus that is drawn from them with replacement.
+
+        Model families and non-AI kernels are drawn apart, so that every label stays in. The draws are the same for any
+        trial on a dataset, which makes differences between trials paired.
+        """
+        rng, weights = np.random.default_rng(0), np.zeros((metrics.RESAMPLES, len(self.confusions)))
+        for stratum in family_strata(self.dataset.families, self.dataset.labels):
+            weights[:, stratum] = metrics.draw_families(len(stratum), rng)
+        return weights
+
     def select(self, chosen: Mask) -> "Trial":
-        return Trial(self.truth[:, chosen], self.probabilities[:, chosen], self.conclusive[:, chosen])
+        return Trial(self.dataset.select(chosen), self.probabilities[:, chosen], self.conclusive[:, chosen])
+
+
+@dataclass(frozen=True)
+class Control:
+    """The scores with the labels shuffled among workloads: what chance achieves under the same protocol."""
+
+    accuracy: float
+    macro_f1: float
 
 
 def plan_folds(dataset: Dataset, *, folds: int | None, shuffles: int | None, seed: int) -> Indices:
@@ -61,7 +95,7 @@ def plan_folds(dataset: Dataset, *, folds: int | None, shuffles: int | None, see
     if len(labels) < 2:
         raise InputError(dataset.name, f"holds only one class, {labels[0]}", "Add recordings with another label")
     if folds is None:
-        folds = min(DEFAULT_FOLDS, families) if families >= _FEWEST_DEFAULT_FOLDS else DEFAULT_FOLDS
+        folds = min(DEFAULT_FOLDS, families) if families >= 3 else DEFAULT_FOLDS
     if families < folds:
         mend = "Add recordings of other families" + (f", or pass --folds {families}" if families > 1 else "")
         raise InputError(dataset.name, f"has fewer families ({families}) than folds ({folds})", mend)
@@ -87,7 +121,7 @@ def predict_dataset(detector: Detector, dataset: Dataset) -> tuple[Floats, Mask]
 def fixed_trial(detector: Detector, dataset: Dataset) -> Trial:
     """Predict with a detector as it is."""
     probabilities, conclusive = predict_dataset(detector, dataset)
-    return Trial(_truth(dataset)[np.newaxis], probabilities[np.newaxis], conclusive[np.newaxis])
+    return Trial(dataset, probabilities[np.newaxis], conclusive[np.newaxis])
 
 
 @dataclass(frozen=True)
@@ -105,33 +139,39 @@ class CrossValidation:
     evasions: Dataset | None = None
     rule: RescueRule | None = None
 
-    def run(self, recipe: Recipe) -> Trial:
+    def run(self, recipe: Recipe, task: str = "") -> Trial:
         """Fit and predict every fold of every shuffle."""
-        return self._run([(self.dataset, folds) for folds in self.plan], recipe, f"Cross-validating {recipe.name}")
+        splits = [(shuffle, folds == fold) for shuffle, folds in enumerate(self.plan) for fold in np.unique(folds)]
+        calls = [(replace(self, progress=None), held, recipe) for _, held in splits]  # a display cannot be pickled
+        task = task or f"Cross-validating {recipe.name}"
+        results = run_all(CrossValidation._predict_fold, calls, task=task, jobs=self.jobs, progress=self.progress)
+        probabilities, conclusive = np.empty((*self.plan.shape, len(LABELS))), np.empty(self.plan.shape, bool)
+        for (shuffle, held), result in zip(splits, results, strict=True):
+            probabilities[shuffle, held], conclusive[shuffle, held] = result
+        return Trial(self.dataset, probabilities, conclusive)
 
-    def run_control(self, recipe: Recipe, seed: int) -> Trial:
+    def control(self, recipe: Recipe, seed: int) -> Control:
         """Do the same with the labels shuffled among workloads. Anything above chance would betray a leak.
 
         This is the null of a permutation test. Its three rounds show the level of chance, and give no p-value.
         """
-        dataset, rng = self.dataset, np.random.default_rng(seed)
+        dataset, rng, rounds = self.dataset, np.random.default_rng(seed), []
         keys = np.column_stack([dataset.families, dataset.workloads, dataset.labels])
         workloads, owner = np.unique(keys, axis=0, return_inverse=True)
-        rounds = [
-            (replace(dataset, labels=rng.permutation(workloads[:, 2])[owner.ravel()]), self.plan[n % len(self.plan)])
-            for n in range(_CONTROL_ROUNDS)
-        ]
-        return self._run(rounds, recipe, "Shuffled-label control")
+        for n in range(_CONTROL_ROUNDS):
+            shuffled = replace(dataset, labels=rng.permutation(workloads[:, 2])[owner.ravel()])
+            one = replace(self, dataset=shuffled, plan=self.plan[[n % len(self.plan)]])
+            rounds.append(one.run(recipe, f"Shuffled-label control {n + 1}").confusions.sum(axis=0))
+        confusion = np.concatenate(rounds)
+        return Control(float(metrics.accuracy(confusion).mean()), float(metrics.macro_f1(confusion).mean()))
 
-    def _run(self, rounds: list[tuple[Dataset, Indices]], recipe: Recipe, task: str) -> Trial:
-        splits = [(n, folds == fold) for n, (_, folds) in enumerate(rounds) for fold in np.unique(folds)]
-        calls = [(rounds[n][0], held, self.columns, recipe, self.evasions, self.rule) for n, held in splits]
-        results = run_all(_run_fold, calls, task=task, jobs=self.jobs, progress=self.progress)
-        truth = np.array([_truth(dataset) for dataset, _ in rounds])
-        probabilities, conclusive = np.empty((*truth.shape, len(LABELS))), np.empty(truth.shape, bool)
-        for (n, held), result in zip(splits, results, strict=True):
-            probabilities[n, held], conclusive[n, held] = result
-        return Trial(truth, probabilities, conclusive)
+    def _predict_fold(self, held: Mask, recipe: Recipe) -> tuple[Floats, Mask]:
+        training, tested = self.dataset.select(~held), self.dataset.select(held)
+        if len(set(training.labels)) == 1:  # shuffling labels can leave a small corpus so
+            return np.tile(np.equal(LABELS, training.labels[0]), (held.sum(), 1)), np.zeros(held.sum(), bool)
+        if self.evasions is not None:
+            training = training.join(self.evasions.select(~np.isin(self.evasions.families, tested.families)))
+        return predict_dataset(fit_detector(training, self.columns, recipe, self.rule), tested)
 
 
 @dataclass(frozen=True)
@@ -150,23 +190,3 @@ class Protocol:
         evasions = None if dataset.genuine.all() else dataset.select(~dataset.genuine)
         plan = plan_folds(genuine, folds=self.folds, shuffles=self.shuffles, seed=self.seed)
         return CrossValidation(genuine, columns, plan, self.jobs, self.progress, evasions, rule)
-
-
-def _run_fold(
-    dataset: Dataset,
-    held: Mask,
-    columns: tuple[Column, ...],
-    recipe: Recipe,
-    evasions: Dataset | None,
-    rule: RescueRule | None,
-) -> tuple[Floats, Mask]:
-    training = dataset.select(~held)
-    if len(set(training.labels)) == 1:  # shuffling labels can leave a small corpus so
-        return np.eye(len(LABELS))[np.full(held.sum(), _truth(training)[0])], np.zeros(held.sum(), bool)
-    if evasions is not None:
-        training = training.join(evasions.select(~np.isin(evasions.families, dataset.families[held])))
-    return predict_dataset(fit_detector(training, columns, recipe, rule), dataset.select(held))
-
-
-def _truth(dataset: Dataset) -> Indices:
-    return np.array([LABELS.index(label) for label in dataset.labels])

@@ -1,12 +1,11 @@
 """The paper's studies on a corpus: classification, and the same cross-validation at falling sample rates."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from powersig.corpus.dataset import Dataset
 from powersig.corpus.extraction import embedded_rows
 from powersig.corpus.rates import CommonTraits, RateCorpus, suits_probe_sets
 from powersig.corpus.sources import EMBEDDED_TABLES
@@ -15,17 +14,8 @@ from powersig.detection.recipes import DEFAULT_RECIPE, get_recipe
 from powersig.dsp.copies import is_averaged
 from powersig.errors import InputError
 from powersig.evaluation.metrics import Interval
-from powersig.evaluation.protocol import (
-    PAPER,
-    PAPER_ACCURACY,
-    PAPER_EVASIONS,
-    PAPER_FASTEST_HZ,
-    PAPER_SLOWEST_HZ,
-    Protocol,
-    Trial,
-)
-from powersig.evaluation.scoring import Control, Score, compare_trials, cross_validate, score_control
-from powersig.features.feature_set import FeatureSet
+from powersig.evaluation.protocol import PAPER, PAPER_DECIMATION, PAPER_EVASIONS, PAPER_FASTEST_HZ, Control, Protocol
+from powersig.evaluation.scoring import Score, cautions, compare_trials, feature_notes, score_trial
 from powersig.interop import frame_of
 from powersig.parallel import Progress
 from powersig.trace import Evidence, format_rate
@@ -33,9 +23,8 @@ from powersig.trace import Evidence, format_rate
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_DECIMATION = {"least_accuracy": PAPER_ACCURACY, "down_to_hz": PAPER_SLOWEST_HZ}
 COMPARED_RECIPES = {"paper": "forest", "powersig": DEFAULT_RECIPE}
-PUBLISHED = {**PAPER, **_DECIMATION, "evasions": PAPER_EVASIONS}
+PUBLISHED = {**PAPER, **PAPER_DECIMATION, "evasions": PAPER_EVASIONS}
 _PAPER_TRACES = 930
 _OWN_CHOICES = (
     "The paper does not give its band edges, thresholds, forest settings, eighth temporal feature or rescue statistic. "
@@ -94,12 +83,10 @@ class RateStudy:
     rates: tuple[RateScore, ...]
     majority_accuracy: float
     control: Control | None
-    paper: Mapping[str, object] = field(
-        default_factory=lambda: {"source": PAPER["source"], "corpus": PAPER["corpus"], **_DECIMATION}
-    )
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    errors: tuple[InputError, ...] = ()
+    paper: Mapping[str, object]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    errors: tuple[InputError, ...]
 
     def to_frame(self) -> "DataFrame":
         """A row for each rate."""
@@ -108,15 +95,26 @@ class RateStudy:
 
 def study_rates(corpus: RateCorpus, recipe: object, protocol: Protocol, *, control: bool) -> RateStudy:
     """Cross-validate a recipe at each rate. The recordings and the seed are the same, and so the folds are."""
-    (fastest_hz, fastest), *_ = corpus.by_rate.items()
-    dataset, window_s = fastest.dataset, fastest.feature_set.window_s
-    trials = {}
+    fastest, common = next(iter(corpus.by_rate.values())), corpus.common
+    dataset, window_s, trials, scores = fastest.dataset, fastest.feature_set.window_s, [], []
     for rate_hz, each in corpus.by_rate.items():
-        at_rate = replace(protocol, progress=_at_rate(protocol.progress, rate_hz))
-        validation = at_rate.over(each.dataset, each.feature_set.columns)
-        trials[rate_hz] = validation.run(get_recipe(recipe, each.feature_set, protocol.seed))
+        used, at_rate = each.feature_set, replace(protocol, progress=_at_rate(protocol.progress, rate_hz))
+        trials.append(at_rate.over(each.dataset, used.columns).run(get_recipe(recipe, used, protocol.seed)))
+        loss = compare_trials(trials[0], trials[-1], "")
+        lowered = "averaged" if is_averaged(common.first, rate_hz) else "filtered"
+        score = RateScore(
+            **vars(loss.score),
+            rate_hz=rate_hz,
+            decimation="none" if rate_hz in common.at_own_rate else lowered,
+            feature_set=used.name,
+            groups=() if suits_probe_sets(common.first, rate_hz) else tuple(used.views),
+            features=used.names,
+            macro_f1_change=0.0 - loss.macro_f1_difference,
+            change_interval=(0.0 - loss.difference_interval[1], 0.0 - loss.difference_interval[0]),
+        )
+        scores.append(score)
     first = protocol.over(dataset, fastest.feature_set.columns)
-    own, notes = get_recipe(recipe, fastest.feature_set, protocol.seed), _notes(min(trials), window_s, corpus.common)
+    own, notes = get_recipe(recipe, fastest.feature_set, protocol.seed), _notes(min(corpus.by_rate), window_s, common)
     return RateStudy(
         corpus=", ".join(fastest.names),
         evidence=dataset.evidence,
@@ -126,12 +124,10 @@ def study_rates(corpus: RateCorpus, recipe: object, protocol: Protocol, *, contr
         folds=int(first.plan.max()) + 1,
         shuffles=len(first.plan),
         window_s=window_s,
-        rates=tuple(
-            _score(dataset, trials[rate_hz], trials[fastest_hz], rate_hz, each.feature_set, corpus.common)
-            for rate_hz, each in corpus.by_rate.items()
-        ),
+        rates=tuple(scores),
         majority_accuracy=float(np.unique(dataset.labels, return_counts=True)[1].max() / len(dataset.labels)),
-        control=score_control(dataset, first.run_control(own, protocol.seed)) if control else None,
+        control=first.control(own, protocol.seed) if control else None,
+        paper={"source": PAPER["source"], "corpus": PAPER["corpus"], **PAPER_DECIMATION},
         notes=(*notes, *([_SIMULATED] if dataset.evidence != "measured" else [])),
         warnings=fastest.warnings,
         errors=fastest.errors,
@@ -139,26 +135,7 @@ def study_rates(corpus: RateCorpus, recipe: object, protocol: Protocol, *, contr
 
 
 def _at_rate(progress: Progress | None, rate_hz: float) -> Progress | None:
-    if progress is None:
-        return None
-    return lambda task, done, total: progress(f"{task} at {format_rate(rate_hz)}", done, total)
-
-
-def _score(
-    dataset: Dataset, trial: Trial, fastest: Trial, rate_hz: float, used: FeatureSet, common: CommonTraits
-) -> RateScore:
-    loss = compare_trials(dataset, fastest, trial, "")
-    lowered = "averaged" if is_averaged(common.first, rate_hz) else "filtered"
-    return RateScore(
-        **vars(loss.score),
-        rate_hz=rate_hz,
-        decimation="none" if rate_hz in common.at_own_rate else lowered,
-        feature_set=used.name,
-        groups=() if suits_probe_sets(common.first, rate_hz) else tuple(used.views),
-        features=used.names,
-        macro_f1_change=0.0 - loss.macro_f1_difference,
-        change_interval=(0.0 - loss.difference_interval[1], 0.0 - loss.difference_interval[0]),
-    )
+    return progress and (lambda task, done, total: progress(f"{task} at {format_rate(rate_hz)}", done, total))
 
 
 def _notes(slowest_hz: float, window_s: float, common: CommonTraits) -> list[str]:
@@ -193,14 +170,12 @@ def score_study(study: StudyCorpus, protocol: Protocol) -> tuple[dict[str, tuple
     notes = [_OWN_CHOICES, *study.notes]
     for rate_hz, corpora in study.by_rate.items():
         for (name, recipe), own in zip(COMPARED_RECIPES.items(), corpora, strict=True):
-            validation = protocol.over(own.dataset.select(own.dataset.genuine), own.feature_set.columns)
-            e = cross_validate(own, validation, get_recipe(recipe, own.feature_set, protocol.seed), baseline=False)
-            results[name] += (
-                RecipeResult(
-                    recipe, e.feature_set, rate_hz, e.accuracy, e.macro_f1, e.recall, e.false_alarms, e.intervals
-                ),
-            )
-            notes += e.notes
+            used, fitted = own.feature_set, get_recipe(recipe, own.feature_set, protocol.seed)
+            validation = protocol.over(own.dataset.select(own.dataset.genuine), used.columns)
+            score = score_trial(validation.run(fitted))
+            figures = score.accuracy, score.macro_f1, score.recall, score.false_alarms, score.intervals
+            results[name] += (RecipeResult(recipe, used.name, rate_hz, *figures),)
+            notes += [*cautions(validation.dataset, fitted), *feature_notes(used)]
     return results, len(validation.plan), notes
 
 
@@ -222,9 +197,8 @@ class Parity:
 
 def parity_with_embedded(study: StudyCorpus) -> Parity | None:
     """Hold the `survey` features against the original extractor's rows of the same captures. None if there are none."""
-    theirs = {
-        (each.tags.workload, each.tags.capture): each.windows[0].features for each in embedded_rows(EMBEDDED_TABLES[:1])
-    }
+    rows = embedded_rows(EMBEDDED_TABLES[:1])
+    theirs = {(each.tags.workload, each.tags.capture): each.windows[0].features for each in rows}
     pairs = [
         (each.windows[0].features, theirs[key])
         for each in study.survey
