@@ -25,16 +25,23 @@ META = torch.device("meta")
 _FLOAT_BYTES = 2
 # FlashAttention's backward pass has five products where its forward pass has two: it computes the scores again.
 _ATTENTION_BACKWARD = 2.5
-_HOST_ONLY = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided _unsafe_view"
-_WRITE_ONLY = (
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_HOST_ONLY = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided _unsafe_view")
+_WRITE_ONLY = _names(
     "zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full fill zero "
     "bernoulli normal uniform"
 )
-_REDUCTIONS = (
+_SCATTERS = _names("index_put _index_put_impl index_add index_copy scatter scatter_add scatter_reduce")
+_REDUCTIONS = _names(
     "sum mean var std var_mean std_mean max min amax amin argmax argmin all any prod cumsum cumprod logsumexp sort "
     "topk histc"
 )
-_NEED_VALUES = "_local_scalar_dense nonzero masked_select _unique2 unique_dim unique_consecutive bincount equal"
+_NEED_VALUES = _names("_local_scalar_dense nonzero masked_select _unique2 unique_dim unique_consecutive bincount equal")
 
 
 class KernelCost(NamedTuple):
@@ -82,7 +89,7 @@ def _convolution(source: Any, weight: Any, target: Any, transposed: bool) -> Ker
 def kernels_of(name: str, args: Sequence[Any], result: Any) -> list[KernelCost]:
     """The kernels of the aten operator `name`, which is not a view. In place or not, it has the same rule."""
     name = name.removesuffix("_")
-    if name in _HOST_ONLY.split() or not any(t.numel() for t in tensors_in(result)):
+    if name in _HOST_ONLY or not any(t.numel() for t in tensors_in(result)):
         return []
     written, touched = _stored(result), _stored(args, result)
     match name:
@@ -92,10 +99,10 @@ def kernels_of(name: str, args: Sequence[Any], result: Any) -> list[KernelCost]:
         case "_grouped_mm":
             # Each row meets one expert's weights. With even routing, n rows leave (1 - 1/E)^n of E experts unread.
             left, right = args[:2]
-            unread = _stored(right) * (1 - 1 / right.shape[0]) ** left.shape[0] if right.dim() == 3 else 0
-            return [
-                KernelCost(Role.MATRIX, 2.0 * left.numel() * right.shape[-1], _stored(left, right) + written - unread)
-            ]
+            size = _stored(left, right, result)
+            if right.dim() == 3:
+                size -= _stored(right) * (1 - 1 / right.shape[0]) ** left.shape[0]
+            return [KernelCost(Role.MATRIX, 2.0 * left.numel() * right.shape[-1], size)]
         case "convolution":
             source, weight, bias = args[:3]
             kernel = _convolution(source, weight, result, args[6])
@@ -134,9 +141,7 @@ def kernels_of(name: str, args: Sequence[Any], result: Any) -> list[KernelCost]:
         case "_embedding_bag" | "_embedding_bag_forward_only":
             table, indices = args[:2]
             return [_scattered(_FLOAT_BYTES * indices.numel() * table.shape[1] + _stored(indices, result[0]))]
-        case (
-            "index_put" | "_index_put_impl" | "index_add" | "index_copy" | "scatter" | "scatter_add" | "scatter_reduce"
-        ):
+        case _ if name in _SCATTERS:
             # The target changes only where the source lands. A new tensor starts as a copy of the old one.
             copy = [] if result is args[0] else [_elementwise(2 * written)]
             return [*copy, _scattered(_stored(args[1:]) + 2 * _stored(args[-2:]))]
@@ -146,9 +151,9 @@ def kernels_of(name: str, args: Sequence[Any], result: Any) -> list[KernelCost]:
             return [_elementwise(2 * written), _elementwise(touched)]
         case "copy":
             return [_elementwise(_stored(args))]
-    if name in _WRITE_ONLY.split():
+    if name in _WRITE_ONLY:
         return [_elementwise(written)]
-    reduces = name in _REDUCTIONS.split() or any(word in name for word in ("norm", "softmax", "pool", "loss"))
+    reduces = name in _REDUCTIONS or any(word in name for word in ("norm", "softmax", "pool", "loss"))
     return [_reduction(touched) if reduces else _elementwise(touched)]
 
 
@@ -247,7 +252,7 @@ class KernelRecorder(LightMode):
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         masks = name == "index" and any(t.is_meta and t.dtype == torch.bool for t in tensors_in(args[1]))
         leaves = name == "_to_copy" and kwargs.get("device", META).type == "cpu"
-        if masks or leaves or name in _NEED_VALUES.split():
+        if masks or leaves or name in _NEED_VALUES:
             words = {"_local_scalar_dense": "item", "index": "indexing by a mask", "_to_copy": "a copy to the CPU"}
             cause = f"what the model does depends on the values of a tensor ({words.get(name, name)})"
             mend = "Give that step a fixed shape, or profile the model on a GPU and replay the timeline"

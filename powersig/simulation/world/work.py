@@ -357,5 +357,15 @@ def _sampling(rng: Rng) -> Kernels:
 
 # Loops like those of real scientific and media codes. Each function draws one time step or frame. They are as periodic
 # as training, and some are as symmetric in time: multigrid goes down its levels and up again.
-_CODES = (_stencils, _krylov, _multigrid, _particles, _factorisation, _spectral, _graph, _chemistry, _frames, _sampling)
-HPC_CODES = {code.__name__.removeprefix("_"): code for code in _CODES}
+HPC_CODES = {
+    "stencils": _stencils,
+    "krylov": _krylov,
+    "multigrid": _multigrid,
+    "particles": _particles,
+    "factorisation": _factorisation,
+    "spectral": _spectral,
+    "graph": _graph,
+    "chemistry": _chemistry,
+    "frames": _frames,
+    "sampling": _sampling,
+}

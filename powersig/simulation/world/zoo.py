@@ -8,7 +8,7 @@ from powersig.simulation.jobs.traced import Program
 from powersig.simulation.tracing.models import require_torch
 from powersig.simulation.world.bench import Rng, pick, size_in
 
-# By the `draw_` function that makes them, in zoo_library or zoo_plain, and by group.
+# By the function that draws them, and by group.
 _SHELVES = {
     ("language", "decoder"): "llama qwen3 gemma2 phi3 olmo2 gpt2 gpt_neox opt bloom",
     ("language", "experts"): "mixtral qwen2_moe gpt_oss",
@@ -38,12 +38,18 @@ def draw_program(family: str, rng: Rng) -> Program:
     from powersig.simulation.tracing.subjects import Subject, add_adapters, trace
     from powersig.simulation.world import zoo_library, zoo_plain
 
-    shelf = _SHELF_OF[family]
-    draw = getattr(zoo_library if shelf in ("language", "perception") else zoo_plain, f"draw_{shelf}")
+    draw = {
+        "language": zoo_library.draw_language,
+        "perception": zoo_library.draw_perception,
+        "handwritten": zoo_plain.draw_handwritten,
+        "convolutional": zoo_plain.draw_convolutional,
+        "diffusion": zoo_plain.draw_diffusion,
+        "tabular": zoo_plain.draw_tabular,
+    }[_SHELF_OF[family]]
     lora = FAMILIES[family] not in ("cnn", "recommender") and rng.random() < _LORA_SHARE
 
     def build() -> Subject:
-        subject: Subject = draw(family, rng)
+        subject = draw(family, rng)
         if lora:
             rank, dropout = int(rng.choice([4, 8, 16, 32, 64])), float(rng.choice([0.0, 0.05]))
             add_adapters(subject.module, rank=rank, attention_only=rng.random() < 0.5, dropout=dropout)
