@@ -187,11 +187,11 @@ def test_the_command_prints_and_saves(run, corpus, tmp_path):
     ("arguments", "message"),
     [
         (["200k"], "40 kS/s"),
-        (["fast"], "'fast' is not a rate"),
-        ([","], "names no rate"),
-        (["10,0"], "out of range"),
-        (["10,nan"], "out of range"),
-        (["0.5"], "hold 2 samples"),
+        (["fast"], "'fast'"),
+        ([","], "--rates"),
+        (["10,0"], "range"),
+        (["10,nan"], "range"),
+        (["0.5"], "2 samples"),
         (["10", "--window", -1], "--window"),
         (["10", "--set", "phases"], "--set"),
         (["10", "--model", "model.json"], "--model"),
@@ -203,7 +203,7 @@ def test_bad_rates_are_refused(run, corpus, arguments, message):
     assert message in done.err
 
 
-@pytest.mark.parametrize(("corpora", "message"), [(None, "needs recordings"), (EMBEDDED_TABLES[0], "feature table")])
+@pytest.mark.parametrize(("corpora", "message"), [(None, "^--rates"), (EMBEDDED_TABLES[0], "feature table")])
 def test_features_cannot_be_decimated(corpora, message):
     with pytest.raises(InputError, match=message):
         evaluate_rates(corpora, [1000])

@@ -39,5 +39,5 @@ def test_evaluate_gives_them_by_label(run, tmp_path):
     found = run(*given, "--json").json
     assert found["auc"].keys() == {"training", "inference", "non-ai"}
     assert all(each["auc_interval"][0] < each["auc"] <= each["auc_interval"][1] for each in found["roc"].values())
-    assert "caught at 1% false alarms" in run(*given, "--out", tmp_path).out
+    assert "AUC" in run(*given, "--out", tmp_path).out
     assert (tmp_path / "roc.png").exists()

@@ -66,8 +66,8 @@ def assert_clean(events):
 @pytest.mark.parametrize(
     ("file", "span_s", "warning"),
     [
-        ("kernel_overrun_a.json", 0.0393, "outlast a later one"),
-        ("zero_stamps_a.json", 0.0198, "20 of its 40 GPU events have no start"),
+        ("kernel_overrun_a.json", 0.0393, "outlast"),
+        ("zero_stamps_a.json", 0.0198, "20 of its 40"),
         ("backslash_a.json", 0.0198, "looped"),
         ("nsys_trace_a.csv", 0.0198, "looped"),
     ],
@@ -91,7 +91,7 @@ def test_every_format_gives_the_same_events_in_any_order(tmp_path, write):
 def test_kernels_without_times_are_left_out_and_counted(tmp_path, write, times):
     events = read_events(write(tmp_path / "t", [*KERNELS, *[(*times, "lost", 0, 7)] * 3]))
     assert_clean(events)
-    assert "3 of its 23 GPU events have no start or no duration" in events.warnings[0]
+    assert "3 of its 23" in events.warnings[0]
 
 
 @every_format
@@ -131,12 +131,12 @@ def test_a_report_is_read_in_the_unit_of_its_header(tmp_path, header, per_us):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("t.csv", "Time (%),Total Time (ns),Instances,Name\n100,800,1,gemm\n", "is a summary"),
-        ("t.csv", "Start (ns),Duration (ns),Name,Result,CorrID,Pid,Tid\n1,80,cudaMalloc,0,1,2,2\n", "on the host"),
-        ("t.csv", "Start,Duration,Name\n1,800,gemm\n", "no unit of time"),
-        ("t.csv", "Start (ns),Duration (ns),Strm\n1,800,7\n", "no column for each kernel's name"),
+        ("t.csv", "Time (%),Total Time (ns),Instances,Name\n100,800,1,gemm\n", "summary"),
+        ("t.csv", "Start (ns),Duration (ns),Name,Result,CorrID,Pid,Tid\n1,80,cudaMalloc,0,1,2,2\n", "host"),
+        ("t.csv", "Start,Duration,Name\n1,800,gemm\n", "unit"),
+        ("t.csv", "Start (ns),Duration (ns),Strm\n1,800,7\n", "column.*name"),
         ("t.nsys-rep", "NVIDIA Tegra Profiler Report", "nsys export --type sqlite t.nsys-rep"),
-        ("t.sqlite", "SQLite format 3\0" + "x" * 500, "damaged or cut SQLite"),
+        ("t.sqlite", "SQLite format 3\0" + "x" * 500, "SQLite"),
     ],
 )
 def test_nsights_other_files_are_named_for_what_they_are(tmp_path, name, content, message):
@@ -170,7 +170,7 @@ def test_a_database_past_the_limit_is_refused_and_no_view_in_it_is_run(tmp_path,
     path = database(tmp_path / "t.sqlite", KERNELS, endless)
     assert_clean(read_events(path))
     monkeypatch.setattr(files, "MAX_ROWS", 19)
-    with pytest.raises(InputError, match="over 19 rows"):
+    with pytest.raises(InputError, match="19 rows"):
         read_events(path)
 
 

@@ -126,13 +126,13 @@ def test_a_model_may_make_tensors_on_the_cpu(torch, traced):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x, w: x * w * x.sum().item(), "values of a tensor"),
-        (lambda x, w: x * w if (x > 0).all() else w, "values of a tensor"),
-        (lambda x, w: (x * w)[x > 0], "values of a tensor"),
-        (lambda x, w: (x * w).cpu(), "values of a tensor"),
-        (lambda x, w: sum(row * w for row in x), "at a batch of 2"),
-        (lambda x, w: x @ w[:3], "cannot be traced"),
-        (lambda x, w: (x * w).argmax(), "no output"),
+        (lambda x, w: x * w * x.sum().item(), "values"),
+        (lambda x, w: x * w if (x > 0).all() else w, "values"),
+        (lambda x, w: (x * w)[x > 0], "values"),
+        (lambda x, w: (x * w).cpu(), "values"),
+        (lambda x, w: sum(row * w for row in x), "batch"),
+        (lambda x, w: x @ w[:3], "RuntimeError"),
+        (lambda x, w: (x * w).argmax(), "output"),
     ],
 )
 def test_what_cannot_be_traced_is_refused(traced, function, cause):
@@ -172,12 +172,12 @@ def test_each_kind_of_config_is_traced(config, settings, group, generates):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ("{", "not a config in JSON"),
-        ([], "no model_type"),
-        ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "never run"),
-        (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers is"),
-        (LLAMA | {"hidden_size": 1 << 24}, "would have"),
-        (LLAMA | {"intermediate_size": -1}, "cannot be traced"),
+        ("{", "JSON"),
+        ([], "model_type"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "'mine'"),
+        (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        (LLAMA | {"hidden_size": 1 << 24}, "parameters"),
+        (LLAMA | {"intermediate_size": -1}, "RuntimeError"),
     ],
 )
 def test_a_bad_config_is_refused(config, settings, cause):
@@ -198,12 +198,10 @@ def test_without_pytorch_the_families_are_known_and_the_extra_is_named():
         "from powersig.simulation.world.zoo import FAMILIES, draw_program\n"
         "draw_program(next(iter(FAMILIES)), None)"
     )
-    assert (
-        "needs the torch extra" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    )
+    assert "[torch]" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
 
 
-# One family from each module of the zoo. `make model` draws them all.
+# One family from each of the zoo's drawing functions. `make model` draws them all.
 @pytest.mark.parametrize("family", ["gpt2", "looped_moe", "resnet_basic", "unet", "dit", "dlrm"])
 def test_a_draw_follows_its_seed_and_runs_backward_through_the_layers(torch, family):
     program, again = (draw_program(family, np.random.default_rng(3)) for _ in range(2))

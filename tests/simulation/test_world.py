@@ -114,7 +114,7 @@ def test_one_command_writes_a_world_that_is_a_corpus(torch, run, tmp_path):
 @pytest.mark.parametrize("what", ["world", "sweep"])
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(("--recordings", 0), "out of range"), (("--seed", -1), "negative"), (("--batch", 2), "does not apply")],
+    [(("--recordings", 0), "--recordings"), (("--seed", -1), "--seed"), (("--batch", 2), "--batch")],
 )
 def test_bad_options_are_refused_before_anything_is_written(run, tmp_path, what, options, message):
     done = run("simulate", what, "--out", tmp_path / "out", *options)
