@@ -1,14 +1,12 @@
 """Architectures, each drawn at random over the sizes that people run. See docs/tracing.md."""
 
-from dataclasses import dataclass, replace
-from typing import TypeVar
-
-import numpy as np
+from dataclasses import replace
+from typing import NamedTuple
 
 from powersig.errors import InputError
 from powersig.simulation.jobs.traced import Program
 from powersig.simulation.tracing.models import require_torch
-from powersig.simulation.world.bench import between
+from powersig.simulation.world.bench import Rng, pick, size_in
 
 # By the function that draws them, and by group.
 _SHELVES = {
@@ -26,12 +24,10 @@ _SHELVES = {
 }
 _SHELF_OF = {family: shelf for (shelf, _), families in _SHELVES.items() for family in families.split()}
 FAMILIES: dict[str, str] = {family: group for (_, group), families in _SHELVES.items() for family in families.split()}
-_WITHOUT_BLOCKS = frozenset(["cnn", "recommender"])
 _LORA_SHARE = 0.25
-T = TypeVar("T")
 
 
-def draw_program(family: str, rng: np.random.Generator) -> Program:
+def draw_program(family: str, rng: Rng) -> Program:
     """One model of `family`, of random size, traced. A quarter of the transformers carry LoRA adapters.
 
     Inference runs through the adapters too, so that they do not give the label away.
@@ -42,8 +38,15 @@ def draw_program(family: str, rng: np.random.Generator) -> Program:
     from powersig.simulation.tracing.subjects import Subject, add_adapters, trace
     from powersig.simulation.world import zoo_library, zoo_plain
 
-    draw = (zoo_library.DRAWERS | zoo_plain.DRAWERS)[_SHELF_OF[family]]
-    lora = FAMILIES[family] not in _WITHOUT_BLOCKS and rng.random() < _LORA_SHARE
+    draw = {
+        "language": zoo_library.draw_language,
+        "perception": zoo_library.draw_perception,
+        "handwritten": zoo_plain.draw_handwritten,
+        "convolutional": zoo_plain.draw_convolutional,
+        "diffusion": zoo_plain.draw_diffusion,
+        "tabular": zoo_plain.draw_tabular,
+    }[_SHELF_OF[family]]
+    lora = FAMILIES[family] not in ("cnn", "recommender") and rng.random() < _LORA_SHARE
 
     def build() -> Subject:
         subject = draw(family, rng)
@@ -57,25 +60,13 @@ def draw_program(family: str, rng: np.random.Generator) -> Program:
     return replace(program, name=f"{family}-{size}-{rng.bytes(3).hex()}")
 
 
-def pick(rng: np.random.Generator, *options: T) -> T:
-    return options[rng.integers(len(options))]
-
-
-def size_in(rng: np.random.Generator, low: float, high: float, step: int = 1) -> int:
-    """A multiple of `step`, with every order of magnitude as likely as the next."""
-    return step * max(round(between(rng, low, high) / step), 1)
-
-
-@dataclass(frozen=True)
-class StackSizes:
+class StackSizes(NamedTuple):
     layers: int
     width: int
     heads: int
 
 
-def draw_stack(
-    rng: np.random.Generator, widths: tuple[int, int], most_layers: int, largest: float = 2e10
-) -> StackSizes:
+def draw_stack(rng: Rng, widths: tuple[int, int], most_layers: int, largest: float = 2e10) -> StackSizes:
     """A transformer of at most `largest` parameters, at about 12 x width^2 to a layer.
 
     Published models are 40 to 200 times as wide as they are deep: GPT-2 small has 64, and Llama 3 8B has 128.
