@@ -58,7 +58,7 @@ def qwen():
 
 def timesformer():
     model = build("AutoModelForVideoClassification", AutoConfig.for_model("timesformer"))
-    return labelled(model, 1, lambda batch: {"pixel_values": floats(batch, 128, 3, 224, 224)}, ())
+    return labelled(model, 1, {"pixel_values": (128, 3, 224, 224)}, ())
 
 
 def owlv2():

@@ -13,7 +13,7 @@ from powersig.cli.score_text import print_labels, print_notes, with_interval
 
 if TYPE_CHECKING:
     from powersig.evaluation.scoring import Score
-    from powersig.evaluation.timelines import TimelineCheck
+    from powersig.evaluation.simulator import TimelineCheck
 
 app = Typer(no_args_is_help=True, help="Hold the simulator to real measurements.")
 

@@ -9,8 +9,7 @@ from powersig.corpus.sources import EMBEDDED_TABLES, Inputs
 from powersig.corpus.tables import list_timelines
 from powersig.detection.model_file import ModelChoice, open_model
 from powersig.errors import InputError
-from powersig.evaluation.simulator import FittedSimulator, SimulatorCheck, SimulatorStudy
-from powersig.evaluation.timelines import TimelineCheck, replay_all
+from powersig.evaluation.simulator import FittedSimulator, SimulatorCheck, SimulatorStudy, TimelineCheck, replay_all
 from powersig.features.survey import SURVEY
 from powersig.parallel import Progress
 from powersig.simulation.catalog import load_catalog
