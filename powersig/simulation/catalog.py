@@ -1,18 +1,22 @@
 """The numbers that describe a model and a GPU, by name: the built-in ones, and those in a user's TOML file."""
 
-import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, ValidationError, convert
 
 from powersig.errors import InputError
 from powersig.formats.text.table import read_settings
 
 T = TypeVar("T")
+Entry = TypeVar("Entry", "ModelShape", "Gpu")
+_Count = Annotated[int, Meta(ge=1, le=10**7)]
+_CountOrZero = Annotated[int, Meta(ge=0, le=10**7)]
+_Positive = Annotated[float, Meta(gt=0, lt=1e308)]
 _HERE = Path(__file__).parent
 _MAX_KERNELS = 200_000  # weight matrices in a model; a step holds some tens of kernels for each
 PAPER_FAMILIES = (
@@ -25,23 +29,23 @@ PAPER_FAMILIES = (
 class ModelShape:
     """A decoder-only transformer. With `experts`, `feed_forward` is the width of one expert."""
 
-    layers: int
-    width: int
-    heads: int
-    feed_forward: int
-    vocabulary: int
-    kv_heads: int = 0  # 0: as many as `heads`
-    head_width: int = 0  # 0: `width` over `heads`
+    layers: _Count
+    width: _Count
+    heads: _Count
+    feed_forward: _Count
+    vocabulary: _Count
+    kv_heads: _CountOrZero = 0  # 0: as many as `heads`
+    head_width: _CountOrZero = 0  # 0: `width` over `heads`
     gated: bool = True
     tied_embeddings: bool = False
-    experts: int = 0
-    active_experts: int = 0
-    shared_experts: int = 0
-    norms: int = 2  # in each layer
+    experts: _CountOrZero = 0
+    active_experts: _CountOrZero = 0
+    shared_experts: _CountOrZero = 0
+    norms: _Count = 2  # in each layer
     layer_norm: bool = False  # PyTorch has one kernel for LayerNorm, and RMSNorm is written out as seven
     qk_norm: bool = False
     soft_cap: bool = False
-    batch: int = 8
+    batch: _Count = 8
 
     @property
     def query_width(self) -> int:
@@ -63,50 +67,64 @@ class ModelShape:
         embeddings = self.vocabulary * self.width * (1 if self.tied_embeddings else 2)
         return self.layers * sum(rows * columns for rows, columns in self.layer_weights()) + embeddings
 
+    def check(self, where: str) -> None:
+        if self.heads > self.width:
+            raise InputError(where, "has more heads than its width", "Correct heads or width")
+        if (self.experts or self.active_experts or self.shared_experts) and not 0 < self.active_experts <= self.experts:
+            raise InputError(where, "has experts that do not add up", "Give experts, and active_experts from 1 to that")
+        if self.layers * (4 + 3 * (self.experts + self.shared_experts) + self.norms) > _MAX_KERNELS:
+            raise InputError(where, f"has over {_MAX_KERNELS:,} weight matrices", "Give fewer layers or experts")
+
 
 @dataclass(frozen=True)
 class Gpu:
     """A GPU with its host, board and bench. gpus.toml explains each number and says where it comes from."""
 
-    memory_gb: float
-    matrix_tflops: float
-    bandwidth_tb_s: float
-    link_gb_s: float
-    host_link_gb_s: float
-    power_cap_w: float
-    supply_v: float
-    regulator_hz: float
-    regulator_load: float
-    idle_load: float
-    matrix_load: float
-    transfer_load: float
-    attention_load: float
-    arithmetic_load: float
-    memory_load: float
-    latency_load: float
-    peak_w: float
-    matrix_efficiency: float
-    bandwidth_efficiency: float
-    launch_s: float
-    step_pause_s: float
-    sync_pause_s: float
-    sync_every_s: float
-    paging_s: float
-    gap_s: float
-    ramp_s: float
-    matrix_tail_s: float
-    memory_tail_s: float
-    jitter: float
-    clock_wander: float
-    matrix_ripple: float
-    memory_ripple: float
-    background_load: float
-    supply_hz: float
-    supply_q: float
-    supply_zero_hz: float
-    bulk_hz: float
-    bulk_gain: float
-    sensor_noise_a: float
+    memory_gb: _Positive
+    matrix_tflops: _Positive
+    bandwidth_tb_s: _Positive
+    link_gb_s: _Positive
+    host_link_gb_s: _Positive
+    power_cap_w: _Positive
+    supply_v: _Positive
+    regulator_hz: _Positive
+    regulator_load: _Positive
+    idle_load: _Positive
+    matrix_load: _Positive
+    transfer_load: _Positive
+    attention_load: _Positive
+    arithmetic_load: _Positive
+    memory_load: _Positive
+    latency_load: _Positive
+    peak_w: _Positive
+    matrix_efficiency: _Positive
+    bandwidth_efficiency: _Positive
+    launch_s: Annotated[float, Meta(gt=0, le=1)]
+    step_pause_s: _Positive
+    sync_pause_s: _Positive
+    sync_every_s: _Positive
+    paging_s: _Positive
+    gap_s: Annotated[float, Meta(gt=0, le=1)]
+    ramp_s: _Positive
+    matrix_tail_s: _Positive
+    memory_tail_s: _Positive
+    jitter: Annotated[float, Meta(gt=0, le=0.2)]
+    clock_wander: Annotated[float, Meta(gt=0, le=0.2)]
+    matrix_ripple: _Positive
+    memory_ripple: _Positive
+    background_load: _Positive
+    supply_hz: Annotated[float, Meta(gt=0, le=50e3)]
+    supply_q: Annotated[float, Meta(gt=0, le=20)]
+    supply_zero_hz: _Positive
+    bulk_hz: _Positive
+    bulk_gain: _Positive
+    sensor_noise_a: _Positive
+
+    def check(self, where: str) -> None:
+        if self.power_cap_w <= 1.1 * self.idle_load * self.peak_w:
+            raise InputError(where, "has a power cap at or near its idle power", "Raise power_cap_w or lower peak_w")
+        if min(self.supply_hz, self.bulk_hz, self.bulk_hz * self.bulk_gain, self.supply_zero_hz) < 100:
+            raise InputError(where, "has a supply slower than 100 Hz", "Raise supply_hz, supply_zero_hz or bulk_hz")
 
 
 @dataclass(frozen=True)
@@ -146,72 +164,27 @@ def load_catalog(path: str | os.PathLike[str] | None = None) -> Catalog:
 
 
 def _extend(catalog: Catalog, document: dict[str, Any], source: str) -> Catalog:
-    sound = all(
-        isinstance(each, dict) and all(isinstance(e, dict) for e in each.values()) for each in document.values()
-    )
-    if not sound or set(document) - {"models", "gpus"}:
-        raise InputError(source, "holds more than models and GPUs", "Write sections [models.NAME] and [gpus.NAME]")
-    models, gpus = dict(catalog.models), dict(catalog.gpus)
-    for name, entry in document.get("models", {}).items():
-        where = f"{source}, model {name}"
-        models[name] = _build(ModelShape, entry, models, name if name in models else None, where)
-        _check_model(models[name], where)
-    for name, entry in document.get("gpus", {}).items():
-        where = f"{source}, GPU {name}"
-        gpus[name] = _build(Gpu, entry, gpus, name if name in gpus else "h200" if gpus else None, where)
-        _check_gpu(gpus[name], where)
-    return Catalog(models, gpus)
+    try:
+        convert(document, dict[Literal["models", "gpus"], dict[str, dict[str, Any]]])
+    except ValidationError as error:
+        mend = "Write sections [models.NAME] and [gpus.NAME]"
+        raise InputError(source, "holds more than models and GPUs", mend) from error
+    models = _entries(ModelShape, dict(catalog.models), document.get("models", {}), f"{source}, model")
+    return Catalog(models, _entries(Gpu, dict(catalog.gpus), document.get("gpus", {}), f"{source}, GPU"))
 
 
-def _build(kind: type[Any], entry: dict[str, Any], known: Mapping[str, Any], like: str | None, where: str) -> Any:
-    """Make a specification from an entry, taking what it leaves out from the one that it is `like`."""
-    like = entry.get("like", like)
-    values = dataclasses.asdict(choose(known, str(like), where, "entry")) if like else {}
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    for key, value in entry.items():
-        if key == "like":
-            continue
-        field = choose(fields, key, where, "setting")
-        if field.type is bool:
-            sound, wanted = type(value) is bool, "true or false"
-        elif field.type is int:
-            least = 0 if field.default == 0 else 1
-            sound, wanted = type(value) is int and least <= value <= 10**7, f"a whole number from {least} to 10,000,000"
-        else:
-            sound, wanted = type(value) in (int, float) and 0 < value < math.inf, "a number above zero"
-        if not sound:
-            raise InputError(where, f"{key} is {value!r}", f"Give {wanted}")
-        values[key] = value
-    if missing := [
-        name for name, field in fields.items() if name not in values and field.default is dataclasses.MISSING
-    ]:
-        raise InputError(where, f"lacks {', '.join(missing)}", 'Add them, or start from another with like = "NAME"')
-    return kind(**values)
-
-
-def _check_model(shape: ModelShape, where: str) -> None:
-    if shape.heads > shape.width:
-        raise InputError(where, "has more heads than its width", "Correct heads or width")
-    if not (
-        0 < shape.active_experts <= shape.experts or shape.active_experts == shape.experts == shape.shared_experts == 0
-    ):
-        raise InputError(where, "has experts that do not add up", "Give experts, and active_experts from 1 to that")
-    if shape.layers * (4 + 3 * (shape.experts + shape.shared_experts) + shape.norms) > _MAX_KERNELS:
-        raise InputError(where, f"has over {_MAX_KERNELS:,} weight matrices", "Give fewer layers or experts")
-
-
-def _check_gpu(gpu: Gpu, where: str) -> None:
-    if gpu.power_cap_w <= 1.1 * gpu.idle_load * gpu.peak_w:
-        raise InputError(where, "has a power cap at or near its idle power", "Raise power_cap_w or lower peak_w")
-    if min(gpu.supply_hz, gpu.bulk_hz, gpu.bulk_hz * gpu.bulk_gain, gpu.supply_zero_hz) < 100:
-        raise InputError(where, "has a supply that is slower than 100 Hz", "Raise supply_hz, supply_zero_hz or bulk_hz")
-    for name, most in (
-        ("supply_hz", 50e3),
-        ("supply_q", 20),
-        ("jitter", 0.2),
-        ("clock_wander", 0.2),
-        ("launch_s", 1),
-        ("gap_s", 1),
-    ):
-        if getattr(gpu, name) > most:
-            raise InputError(where, f"{name} is {getattr(gpu, name):g}", f"Give at most {most:g}")
+def _entries(kind: type[Entry], known: dict[str, Entry], section: dict[str, Any], source: str) -> dict[str, Entry]:
+    """Add a section's entries. What one leaves out comes from the one that it is `like` or replaces, or the H200."""
+    for name, entry in section.items():
+        where, usual = f"{source} {name}", "h200" if kind is Gpu and known else None
+        like = entry.pop("like", name if name in known else usual)
+        start = vars(choose(known, str(like), where, "entry")) if like else {}
+        for key in entry:
+            choose(kind.__annotations__, key, where, "setting")
+        try:
+            known[name] = convert(start | entry, kind)
+        except ValidationError as error:
+            mend = 'Correct that setting, or start from another entry with like = "NAME"'
+            raise InputError(where, f"is not valid ({error})", mend) from error
+        known[name].check(where)
+    return known

@@ -1,17 +1,28 @@
-"""What a workload hands on: steps of kernels, and then the schedule on which the GPU runs them."""
+"""What a workload hands on: the kernels of each step, and then the schedule on which the GPU runs them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from powersig.errors import InputError
 from powersig.trace import Floats
 
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+NOTHING = -1  # in place of a kernel's position or number
+MAX_KERNELS = 10_000_000
+
+
+class EndlessTurnError(InputError):
+    """One turn of a disguise is too long to simulate."""
+
+    def __init__(self, source: str = "--evasion", *_: str) -> None:  # unpickling passes the cause and the mend too
+        mend = "Use fewer decoys, fewer passes or a shorter period"
+        super().__init__(source, "makes a turn too long to simulate", mend)
 
 
 class Kind(IntEnum):
@@ -49,7 +60,7 @@ class Phase(IntEnum):
     DECOY = 6  # whatever an evasion runs beside the training
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Columns:
     """Arrays with one item for each kernel."""
 
@@ -59,20 +70,23 @@ class _Columns:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+        return cls(*(np.concatenate(column) for column in zip(*(vars(part).values() for part in parts), strict=True)))
 
     def repeated(self, times: int) -> Self:
+        if times > 1 and len(self.kind) * times > MAX_KERNELS:
+            raise EndlessTurnError
         return type(self)(*(np.tile(column, times) for column in vars(self).values()))
 
     def part(self, chosen: slice | Mask | Indices) -> Self:
         return type(self)(*(column[chosen] for column in vars(self).values()))
 
-    def freeze(self) -> None:
+    def frozen(self) -> Self:
         for column in vars(self).values():
             column.flags.writeable = False
+        return self
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernels(_Columns):
     """Kernels in the order of their launch, as arrays with one item for each.
 
@@ -90,6 +104,8 @@ class Kernels(_Columns):
         Under a disguise, which of the harness's kernels this is a piece of. A transform has to keep it.
     fused : ndarray of bool, optional
         Whether it runs inside the kernel before it, with no launch and no gap, if that is of its kind.
+    is_loss, is_weight_gradient : ndarray of bool, optional
+        What a training step has to know to cut and order them. See `Tasks`.
 
     Examples
     --------
@@ -101,6 +117,8 @@ class Kernels(_Columns):
     waits: Mask
     ticket: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     fused: Mask = field(default_factory=lambda: np.zeros(0, np.bool_))
+    is_loss: Mask = field(default_factory=lambda: np.zeros(0, np.bool_))
+    is_weight_gradient: Mask = field(default_factory=lambda: np.zeros(0, np.bool_))
 
     def __post_init__(self) -> None:
         for name, column in list(vars(self).items())[5:]:  # the optional ones
@@ -144,23 +162,7 @@ class Kernels(_Columns):
         return pieces, shares.searchsorted(cuts)
 
 
-@dataclass(frozen=True)
-class MarkedKernels(Kernels):
-    """The kernels of a pass, with what a training step has to know to cut and order them. See `Tasks`."""
-
-    is_loss: Mask = field(default_factory=lambda: np.zeros(0, np.bool_))
-    is_weight_gradient: Mask = field(default_factory=lambda: np.zeros(0, np.bool_))
-
-
-@dataclass(frozen=True)
-class Step:
-    """One turn of a workload's loop, and the tokens that it trains on."""
-
-    kernels: Kernels
-    training_tokens: int = 0
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Schedule(_Columns):
     """A stretch of GPU time: each kernel follows the one before after `gap_s`."""
 

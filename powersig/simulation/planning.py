@@ -2,9 +2,10 @@
 
 import math
 import os
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,10 @@ from powersig.errors import InputError
 from powersig.simulation.catalog import Catalog, Gpu, ModelShape
 from powersig.simulation.evasions.disguise import Disguise, parse_disguise
 from powersig.simulation.evasions.harness import THOROUGH, Cost, Effort, cost_of, disguised_steps, turns
-from powersig.simulation.evasions.interface import Evasion
 from powersig.simulation.hardware.timing import scheduler_of
-from powersig.simulation.jobs.loops import MODEL_WORKLOADS, NON_AI_WORKLOADS, BenchmarkLoop, non_ai_steps
+from powersig.simulation.jobs.loops import MODEL_WORKLOADS, NON_AI_WORKLOADS, SLOTS, BenchmarkLoop, model_steps
+from powersig.simulation.jobs.networks import Program
 from powersig.simulation.jobs.steps import TRAINING_WORKLOADS, Setup
-from powersig.simulation.jobs.traced import Program
 from powersig.simulation.kernels import Phase, Scheduler
 from powersig.simulation.timelines.files import read_events
 from powersig.simulation.timelines.replay import replay_of
@@ -25,26 +25,27 @@ from powersig.simulation.tracing.models import trace_own
 WORKLOADS = (*MODEL_WORKLOADS, *NON_AI_WORKLOADS)
 DEFAULT_SECONDS = 5.0
 DEFAULT_FAMILY = "llama8b"
-_TRACED_WORKLOADS = ("prefill", "decode", "full", "accum", "lora")
 _LONGEST_WHOLE_S = 3600.0
 _TOKENS = (1, 1 << 24)
-_RANGES = {
-    "--batch": _TOKENS,
-    "--sequence": _TOKENS,
-    "--pause": (0, 3600),
-    "--request-rate": (0.001, 1e6),
-    "--prompt-tokens": _TOKENS,
-    "--answer-tokens": _TOKENS,
+# Each option's flag, the workloads that take it, and the range of a number.
+_OPTIONS: dict[str, tuple[str, tuple[str, ...], tuple[float, float] | None]] = {
+    "batch": ("--batch", MODEL_WORKLOADS, _TOKENS),
+    "sequence": ("--sequence", MODEL_WORKLOADS, _TOKENS),
+    "pause_s": ("--pause", MODEL_WORKLOADS, (0, 3600)),
+    "request_rate_hz": ("--request-rate", ("serving",), (0.001, 1e6)),
+    "prompt_tokens": ("--prompt-tokens", ("serving",), _TOKENS),
+    "answer_tokens": ("--answer-tokens", ("serving",), _TOKENS),
+    "family": ("--family", MODEL_WORKLOADS, None),
+    "model": ("--model", ("prefill", "decode", "full", "accum", "lora"), None),
+    "evasion": ("--evasion", MODEL_WORKLOADS, None),
 }
-_TRAFFIC = ("--request-rate", "--prompt-tokens", "--answer-tokens")
 
 
 @dataclass(frozen=True)
 class Job:
     """A workload. A model's has a `shape`, which may be a traced program, and a non-AI one has a `loop`.
 
-    Training may wear a `disguise`, and so may inference, as a control. The GPU idles for `pause_s` before every step of
-    a model. `serving` alone takes `request_rate_hz`, and the mean lengths `prompt_tokens` and `answer_tokens`.
+    Training may wear a `disguise`, and so may inference, as a control. `Setup` explains the other fields.
     """
 
     workload: str
@@ -61,19 +62,19 @@ class Job:
 
     @property
     def label(self) -> str:
-        return MODEL_WORKLOADS[self.workload].label if self.shape else "non-ai"
+        return "training" if self.workload in TRAINING_WORKLOADS else "inference" if self.shape else "non-ai"
 
     @property
     def sequences(self) -> int:
         """The batch that is used."""
-        return self.batch or (MODEL_WORKLOADS[self.workload].slots or self.shape.batch if self.shape else 0)
+        return self.batch or (SLOTS.get(self.workload, self.shape.batch) if self.shape else 0)
 
     def scheduler(self, gpu: Gpu) -> Scheduler:
         """Check that the job can run on a GPU, and return the first stage."""
         if self.shape is None:
-            return scheduler_of(lambda rng: non_ai_steps(self.workload, gpu, self.loop), gpu)
+            return scheduler_of(lambda rng: self.loop.steps(self.workload, gpu), gpu)
         if self.disguise is None:
-            return scheduler_of(partial(MODEL_WORKLOADS[self.workload].steps, self._setup(gpu)), gpu)
+            return scheduler_of(partial(model_steps, self.workload, self._setup(gpu)), gpu)
         return scheduler_of(partial(disguised_steps, self._setup(gpu), self.workload, self.disguise), gpu)
 
     def board(self, gpu: Gpu) -> Gpu:
@@ -132,57 +133,28 @@ class PlannedWork:
     learning: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """The numbers that a user gave for a model's workload, in the order of their options in `_RANGES`."""
-
-    batch: int | None = None
-    sequence: int | None = None
-    pause_s: float | None = None
-    request_rate_hz: float | None = None
-    prompt_tokens: int | None = None
-    answer_tokens: int | None = None
-
-
-def plan_work(
-    name: str,
-    sizes: Sizes,
-    catalog: Catalog,
-    gpu: Gpu,
-    *,
-    family: str | None,
-    model: object,
-    evasion: str | os.PathLike[str] | Evasion | Disguise | None,
-    seconds: float | None,
-) -> PlannedWork:
-    """`name` is a workload or a timeline's file. Whatever it would ignore is refused."""
+def plan_work(name: str, options: dict[str, Any], catalog: Catalog, gpu: Gpu, seconds: float | None) -> PlannedWork:
+    """`name` is a workload or a timeline's file, and `options` are those of `simulate` that say what is to run."""
     if name not in WORKLOADS and not os.path.lexists(name):
-        raise InputError(
-            name, "is neither a workload nor a file", f"Choose from {', '.join(WORKLOADS)}, or name a timeline"
-        )
-    given = {option: value for option, value in zip(_RANGES, astuple(sizes), strict=True) if value is not None}
-    _check_options(name, given, family)
-    if model is not None:
-        _check_own_model(name, family)
-    disguise = None if evasion is None else parse_disguise(evasion)
-    if disguise is not None and name not in MODEL_WORKLOADS:
-        raise InputError("--evasion", f"does not apply to {name}", f"Disguise {', '.join(MODEL_WORKLOADS)}")
+        raise InputError(name, "is neither a workload nor a file", f"Name a timeline, or one of {', '.join(WORKLOADS)}")
+    given = {key: value for key, value in options.items() if value is not None}
+    _check_options(name, given)
     if name not in MODEL_WORKLOADS:
         return _planned(Job(name, name), name, gpu) if name in WORKLOADS else _replayed(name, gpu, seconds)
+    family, model, evasion = given.pop("family", DEFAULT_FAMILY), given.pop("model", None), given.pop("evasion", None)
+    disguise = None if evasion is None else parse_disguise(evasion)
     # Inference under a disguise is a control, and stays inference whatever training the disguise is for.
     needed = disguise and disguise.workload
     workload = needed if needed and name in TRAINING_WORKLOADS else name
-    numbers = {field: value for field, value in vars(sizes).items() if value is not None}
     if model is None:
-        family = family or DEFAULT_FAMILY
         if family not in catalog.models and os.path.lexists(family):
             raise InputError("--family", f"{family} is a path, and no family's name", "Give a config with --model")
-        job, title = Job(workload, family, catalog.model(family), disguise=disguise, **numbers), family
+        job, title = Job(workload, family, catalog.model(family), disguise=disguise, **given), family
     else:
-        program = trace_own(model, sequence=sizes.sequence, lora="lora" in (workload, needed))
+        program = trace_own(model, sequence=given.get("sequence"), lora="lora" in (workload, needed))
         if workload in TRAINING_WORKLOADS and not len(program.trained):
             raise InputError(program.name, "has no parameter to train", "Let some require gradients")
-        job, title = Job(workload, program.family, program, disguise=disguise, **numbers), f"traced {program.name}"
+        job, title = Job(workload, program.family, program, disguise=disguise, **given), f"traced {program.name}"
     work = _planned(job, f"{title} {workload}", gpu)
     swapped = f"{evasion} is a disguise for {workload}, which is simulated in place of {name}"
     return work if workload == name else replace(work, warnings=(swapped,))
@@ -213,23 +185,15 @@ def _replayed(path: str, gpu: Gpu, seconds: float | None) -> PlannedWork:
     return PlannedWork(path, replay.scheduler, gpu, title, seconds=seconds, steps=steps, warnings=warnings)
 
 
-def _check_own_model(workload: str, family: str | None) -> None:
-    if workload not in _TRACED_WORKLOADS:
-        raise InputError("--model", f"does not apply to {workload}", f"Simulate {', '.join(_TRACED_WORKLOADS)}")
-    if family is not None:
-        raise InputError("--family", "and --model both name the model", "Leave out one of them")
-
-
-def _check_options(workload: str, numbers: dict[str, float], family: str | None) -> None:
+def _check_options(workload: str, given: dict[str, Any]) -> None:
     """Refuse the options that a workload would ignore, and numbers that are out of range."""
-    for option in [*numbers, *(["--family"] if family is not None else [])]:
-        if option in _TRAFFIC and workload != "serving":
-            raise InputError(option, f"does not apply to {workload}", "Leave it out, or simulate serving")
-        if workload not in MODEL_WORKLOADS:
-            raise InputError(option, f"does not apply to {workload}, which runs no model of powersig's", "Leave it out")
-    if {"--sequence", "--prompt-tokens"} <= set(numbers):
+    for key, value in given.items():
+        option, takers, ends = _OPTIONS[key]
+        if workload not in takers:
+            raise InputError(option, f"does not apply to {workload}", f"Leave it out, or simulate {', '.join(takers)}")
+        if ends and not ends[0] <= value <= ends[1]:
+            raise InputError(option, f"{value} is out of range", f"Give {ends[0]:,.10g} to {ends[1]:,.10g}")
+    if {"sequence", "prompt_tokens"} <= set(given):
         raise InputError("--sequence", "and --prompt-tokens both give the length of a prompt", "Leave out one of them")
-    for option, value in numbers.items():
-        low, high = _RANGES[option]
-        if not low <= value <= high:
-            raise InputError(option, f"{value} is out of range", f"Give {low:,.10g} to {high:,.10g}")
+    if {"family", "model"} <= set(given):
+        raise InputError("--family", "and --model both name the model", "Leave out one of them")

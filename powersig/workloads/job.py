@@ -57,7 +57,8 @@ class RealJob:
 
     @property
     def optimizer_used(self) -> str:
-        return "fused" if self.plan.fused_update and self.optimizer == "foreach" else self.optimizer
+        is_fused = self.plan.cpu_optimizer or (self.plan.fused_update and self.optimizer == "foreach")
+        return "fused" if is_fused else self.optimizer
 
     @property
     def is_late(self) -> bool:

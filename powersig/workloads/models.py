@@ -1,23 +1,29 @@
-"""Put a causal language model or an image classifier on a device where it fits, running only installed code."""
+"""Put a causal language model or an image classifier on a device where it fits, running only installed code.
+
+Its inputs are made up. Forward passes and token decode on them are workloads of their own, and are decoys.
+"""
 
 import copy
+import inspect
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import transformers
 
 from powersig.errors import InputError
 from powersig.formats.files import excerpt
-from powersig.simulation.jobs.transformer import LORA_RANK
-from powersig.simulation.tracing.subjects import active_experts, is_linear_layer, layers_of
+from powersig.simulation.jobs.networks import LORA_RANK
+from powersig.simulation.jobs.steps import ANSWER_TOKENS
+from powersig.simulation.tracing.subjects import CACHE_NAMES, IMAGE_SIDE, active_experts, is_linear_layer, layers_of
 from powersig.workloads.job import TINY, MemoryNeed, RealJob
 
 _TINY_SIZES = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -72,11 +78,9 @@ def wait_for(device: Any) -> None:
         torch.accelerator.synchronize(device)
 
 
-@contextmanager
-def no_hub_kernels() -> Iterator[None]:
+def no_hub_kernels() -> Any:
     """Some models fetch and run a kernel at their first forward pass, if the `kernels` package is installed."""
-    with patch.dict(os.environ, USE_HUB_KERNELS="0"):
-        yield
+    return patch.dict(os.environ, USE_HUB_KERNELS="0")
 
 
 @contextmanager
@@ -85,9 +89,7 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except (KeyError, OSError, ValueError) as error:
-        mend = (
-            "Name a causal language model or image classifier that transformers knows; --from-config needs no weights"
-        )
+        mend = "Name a causal language model or image classifier of transformers; --from-config needs no weights"
         raise InputError(name, f"cannot be loaded ({excerpt(str(error), 200)})", mend) from error
 
 
@@ -109,18 +111,12 @@ def takes_pictures(config: Any) -> bool:
     return not is_text and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 
 
-def _auto_class(config: Any) -> Any:
-    return transformers.AutoModelForImageClassification if takes_pictures(config) else transformers.AutoModelForCausalLM
-
-
-def random_model(name: str, config: Any, device: Any) -> Any:
-    """On the meta device this takes no memory."""
-    with _loading(name), device:
-        dtype = dtype_for(device)
-        return _auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
-
-
-def trained_model(name: str, config: Any, device: Any) -> Any:
+def load_network(name: str, config: Any, device: Any, *, is_random: bool) -> Any:
+    """A random one on the meta device takes no memory."""
+    auto = transformers.AutoModelForImageClassification if takes_pictures(config) else transformers.AutoModelForCausalLM
+    if is_random:
+        with _loading(name), device:
+            return auto.from_config(copy.deepcopy(config), dtype=dtype_for(device), trust_remote_code=False)
     for own in (config, config.get_text_config()):
         if quantised := getattr(own, "quantization_config", None):
             if (method := quantised.get("quant_method")) not in _DEQUANTISED:
@@ -128,8 +124,7 @@ def trained_model(name: str, config: Any, device: Any) -> Any:
                 raise InputError(name, cause, "Name its unquantised release, or give --from-config")
             own.quantization_config = quantised | {"dequantize": True}
     with _loading(name):
-        dtype = dtype_for(device)
-        return _auto_class(config).from_pretrained(name, config=config, dtype=dtype, trust_remote_code=False).to(device)
+        return auto.from_pretrained(name, config=config, dtype=dtype_for(device), trust_remote_code=False).to(device)
 
 
 def lora_targets(model: Any) -> dict[str, Any]:
@@ -220,24 +215,115 @@ def _activation_bytes(skeleton: Any, job: RealJob, adapted: list[Any], learns: b
     return float(tokens * (kept + _LOSS_BYTES * vocabulary))
 
 
-def checked_memory(job: RealJob, config: Any, free_gb: float | None) -> MemoryNeed:
+def checked_memory(job: RealJob, config: Any, device: Any) -> MemoryNeed:
     """What a job needs. If that is over its `memory_gb`, or else what is free, refuse it and name the least mend."""
-    skeleton = random_model(str(job.hf_model), config, torch.device("meta"))
-    need, free_gb = memory_need(skeleton, job), job.memory_gb or free_gb
-    if not free_gb or need.peak_gb <= free_gb:
+    skeleton = load_network(str(job.hf_model), config, torch.device("meta"), is_random=True)
+    need, room_gb = memory_need(skeleton, job), job.memory_gb or free_gb(device)
+    if not room_gb or need.peak_gb <= room_gb:
         return need
-    changes = {
-        f"{f'--optimizer {kind}' * (kind != job.optimizer)} {'--checkpoint' * (again > job.checkpoint)}".strip(): (
-            memory_need(skeleton, replace(job, optimizer=kind, checkpoint=again)).peak_gb
-        )
-        for kind in dict.fromkeys((job.optimizer, "fused", "paged"))
-        for again in (job.checkpoint, True)
-    }
     cause = (
-        f"needs about {need.peak_gb:.3g} GB for {job.workload}, and the GPU has {free_gb:.3g} GB free (weights "
+        f"needs about {need.peak_gb:.3g} GB for {job.workload}, and the GPU has {room_gb:.3g} GB free (weights "
         f"{need.weights_gb:.3g}, gradients {need.gradients_gb:.3g}, optimizer {need.optimizer_gb:.3g}, activations "
         f"{need.activations_gb:.3g})"
     )
-    fitting = [f"{options} needs {peak_gb:.3g} GB" for options, peak_gb in changes.items() if peak_gb <= free_gb]
-    mend = f"With {fitting[0].replace(' needs', ' it needs')}" if fitting else "Take a smaller model, batch or sequence"
+    mend = "Take a smaller model, batch or sequence"
+    for kind, again in product((job.optimizer, "fused", "paged"), (job.checkpoint, True)):
+        if (peak_gb := memory_need(skeleton, replace(job, optimizer=kind, checkpoint=again)).peak_gb) <= room_gb:
+            options = f" --optimizer {kind}" * (kind != job.optimizer) + " --checkpoint" * (again > job.checkpoint)
+            mend = f"With{options} it needs {peak_gb:.3g} GB"
+            break
     raise InputError(job.hf_model or job.workload, cause, f"{mend}; --memory-gb overrules this estimate")
+
+
+class Batches:
+    """Tensors of sequences or pictures, from a generator of their own, so that nothing else random changes them.
+
+    Tokens follow Zipf's law, as text does. That is enough for the loss to fall and experts to vary. Pictures are noise,
+    whose class follows from its first pixel.
+    """
+
+    def __init__(self, model: Any, batch: int, sequence: int, seed: int) -> None:
+        self._config, self._dtype, self.batch, self._sequence = model.config, model.dtype, batch, sequence
+        self.generator, self.is_text = torch.Generator(model.device).manual_seed(seed), not takes_pictures(model.config)
+        self.longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+        if self.is_text:
+            self._weights = 1 / torch.arange(1, model.get_input_embeddings().num_embeddings + 1, device=model.device)
+            if sequence > self.longest:
+                raise InputError("--sequence", f"{sequence} is more than the model takes", f"Give up to {self.longest}")
+
+    def draw(self, scale: float = 1.0) -> Any:
+        """The next batch, of `scale` times the usual size."""
+        if self.is_text:
+            count = self.batch * min(max(round(self._sequence * scale), 2), self.longest)
+            return torch.multinomial(self._weights, count, True, generator=self.generator).view(self.batch, -1)
+        side = getattr(self._config, "image_size", IMAGE_SIDE)
+        shape = (max(round(self.batch * scale), 1), self._config.num_channels, *np.broadcast_to(side, 2))
+        return torch.rand(shape, generator=self.generator, device=self.generator.device, dtype=self._dtype)
+
+    def inputs(self, batch: Any) -> dict[str, Any]:
+        """The model's arguments, without labels."""
+        return {"input_ids": batch, "use_cache": False} if self.is_text else {"pixel_values": batch}
+
+    def labels(self, batch: Any) -> Any:
+        classes = self._config.num_labels
+        return batch if self.is_text else (batch[:, 0, 0, 0].float() * classes).long().clamp(max=classes - 1)
+
+    def loss(self, logits: Any, batch: Any) -> Any:
+        """What the model itself makes of its logits when it is given the labels."""
+        if not self.is_text:
+            return torch.nn.functional.cross_entropy(logits, self.labels(batch))
+        following = torch.nn.functional.pad(batch[:, 1:], (0, 1), value=-100)
+        return torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), following.flatten())
+
+    def count(self, batch: Any) -> int:
+        """Its tokens, or its pictures."""
+        return int(batch.numel()) if self.is_text else len(batch)
+
+
+class Inference:
+    """It only launches kernels: it waits for none, switches no mode, and draws no random number of the training's.
+
+    `bare` and `adapted` are the model without and with LoRA's adapters, both in evaluation mode.
+    """
+
+    def __init__(self, bare: Any, adapted: Any, job: RealJob) -> None:
+        self._bare, self._adapted, self._batches = bare, adapted, Batches(bare, job.batch, job.sequence, job.seed + 1)
+        takes = inspect.signature(bare.forward).parameters
+        self._cache_name = next((name for name in CACHE_NAMES if name in takes), CACHE_NAMES[0])
+        self._cache: Any = None
+        self._latest: Any = None
+        self._left = 0
+
+    def forward(self, *, adapters: bool = False) -> int:
+        """One pass over whole prompts. Returns the tokens that it took in."""
+        prompts = self._batches.draw()
+        with torch.no_grad():
+            (self._adapted if adapters else self._bare)(**self._batches.inputs(prompts))
+        return self._batches.count(prompts)
+
+    def decode(self, tokens: int = 1) -> int:
+        """So many more tokens for each sequence. When the answers are complete, new prompts come in."""
+        for _ in range(tokens):
+            if not self._left:
+                longest = self._batches.longest
+                self._cache, self._latest = None, self._batches.draw()[:, : max(longest - ANSWER_TOKENS, 1)]
+                self._left = min(ANSWER_TOKENS, longest - self._latest.shape[1])
+            logits, self._cache = self._next(self._latest, self._cache)
+            self._latest, self._left = logits.argmax(dim=-1, keepdim=True), self._left - 1
+        return tokens * self._batches.batch
+
+    def sample(self, like: Any) -> Any:
+        """The model's own continuation of each sequence's first token, to the same length."""
+        generator, drawn, cache = self._batches.generator, [like[:, :1]], None
+        while len(drawn) < like.shape[-1]:
+            logits, cache = self._next(drawn[-1], cache)
+            drawn.append(torch.multinomial(logits.float().softmax(-1), 1, generator=generator))
+        return torch.cat(drawn, 1)
+
+    def _next(self, latest: Any, cache: Any) -> tuple[Any, Any]:
+        if self._batches.is_text:
+            with torch.no_grad():
+                output = self._adapted(input_ids=latest, use_cache=True, **{self._cache_name: cache})
+            if caches := [each for name in CACHE_NAMES if (each := getattr(output, name, None)) is not None]:
+                return output.logits[:, -1], caches[0]
+        raise InputError(self._bare.config.model_type, "generates no tokens", "Leave out decode, and cover by it")

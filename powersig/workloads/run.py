@@ -1,6 +1,7 @@
 """Set a job up, run it turn after turn, and measure it: in this process, or as a worker for another."""
 
 import gc
+import itertools
 import math
 import os
 import shutil
@@ -8,97 +9,122 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import astuple, dataclass, fields
-from functools import partial
-from itertools import count
+from dataclasses import astuple, fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from filelock import lock_descriptor
 from torch import profiler
+from torch.nn.functional import conv2d, layer_norm
 
 from powersig.errors import InputError
 from powersig.formats import write_table
 from powersig.formats.files import atomic_write, excerpt
-from powersig.simulation.evasions.builtin import EVASIONS
 from powersig.workloads import models
-from powersig.workloads.inference import Inference, batches_for
 from powersig.workloads.job import TINY, MemoryNeed, RealJob, Turn, WorkloadRun, learning_of
-from powersig.workloads.non_ai import KERNELS, Operands
-from powersig.workloads.training import TIMED_TURNS, Launcher, Rig, Trainer
+from powersig.workloads.training import TIMED_TURNS, Trainer
 from powersig.workloads.worker import POLL_S, received, send
 
+_CPU_VALUES, _GPU_VALUES = 1 << 14, 1 << 26
 _LAUNCHES = 10
 _PROFILED_TURNS = 3
 _MARK = "ProfilerStep#"
 _LEFT_OVER_BYTES = 1 << 30  # more than the libraries' own workspaces
 
 
-@dataclass(frozen=True)
 class ReadyWork:
-    """`launch` starts a step, or all that an evasion wraps round one. It returns the useful tokens: never a decoy's."""
+    """A job on its device. One of the non-AI workloads has no `model`, and only training has a `trainer`."""
 
-    launch: Callable[[], int]
-    device: Any
     model: Any = None
-    trainer: Trainer | None = None
     memory: MemoryNeed | None = None
+    trainer: Trainer | None = None
+
+    def __init__(self, job: RealJob, device: Any) -> None:
+        self.device, name = device, job.hf_model
+        if name is None:
+            torch.manual_seed(job.seed)
+            self._launch: Callable[[], int] = _non_ai_launcher(job.workload, device)
+            return
+        config = models.load_config(name)
+        self.memory = models.checked_memory(job, config, device)
+        torch.manual_seed(job.seed)
+        is_random = job.from_config or name == TINY or name.endswith(".json")
+        self.model = models.load_network(name, config, device, is_random=is_random).eval()
+        if job.trains:
+            self.trainer = Trainer(self.model, job)
+            self.model, self._launch = self.trainer.model, self.trainer.turn
+        else:
+            inference = models.Inference(self.model, self.model, job)
+            self._launch = inference.forward if job.workload == "prefill" else inference.decode
 
     def turn(self) -> int:
-        tokens = self.launch()
+        """Run a step, or all that an evasion wraps round one. Return the useful tokens: never a decoy's."""
+        tokens = self._launch()
         models.wait_for(self.device)
         return tokens
 
 
-def set_up(job: RealJob, device: Any) -> ReadyWork:
-    return _kernel_work(job, device) if job.hf_model is None else _model_work(job, job.hf_model, device)
+def _non_ai_launcher(name: str, device: Any) -> Callable[[], int]:
+    """What launches a turn of one of the paper's 25, and counts no tokens. The paper gives only their names, so the
+    operations and sizes are powersig's. Operands are made when they are first used."""
+    count = _CPU_VALUES if device.type == "cpu" else _GPU_VALUES
+    side, values = math.isqrt(count), torch.randn(count, device=device)
+    square, picture = values.view(side, side), min(side // 16, 64)
+    cast = cache(square.to)
+    tall = cache(lambda: cast(torch.bfloat16).view(-1, side // 8))
+    target = cache(lambda: torch.zeros_like(values))
+    places = cache(lambda: torch.randint(count, (count,), device=device))
+    few_places = cache(lambda: places() % 256)
+    on_host = cache(lambda: torch.randn(count, pin_memory=device.type == "cuda"))
+    filters = cache(lambda: torch.randn(256, 256, 3, 3, device=device, dtype=torch.bfloat16))
 
+    @cache
+    def sparse() -> Any:
+        rows = torch.arange(0, count + 1, 16, device=device)
+        columns = (places() % (len(rows) - 1)).view(-1, 16).sort().values.ravel()
+        with warnings.catch_warnings(action="ignore"):  # that sparse tensors are new
+            return torch.sparse_csr_tensor(rows, columns, values, (len(rows) - 1,) * 2)
 
-def _kernel_work(job: RealJob, device: Any) -> ReadyWork:
-    torch.manual_seed(job.seed)
-    data = Operands(device)
+    operations: dict[str, Callable[[], object]] = {
+        "atomics_contended": lambda: target().index_add_(0, few_places(), values),
+        "conv2d": lambda: conv2d(cast(torch.bfloat16).view(-1, 256, picture, picture), filters(), padding=1),
+        "cufft_c2c": lambda: torch.fft.fft(cast(torch.complex64)),
+        "cufft_r2c": lambda: torch.fft.rfft(square),
+        "cumsum": lambda: values.cumsum(0),
+        "elementwise": lambda: torch.add(values, values, alpha=2, out=target()),
+        "gather_random": lambda: values[places()],
+        "histogram": lambda: torch.histc(values, 256),
+        "idle": lambda: time.sleep(0.01),
+        "l2_thrash": lambda: target().add_(1),
+        "layernorm_only": lambda: layer_norm(square, (side,)),
+        "matmul_bf16": lambda: cast(torch.bfloat16) @ cast(torch.bfloat16),
+        "matmul_fp16": lambda: cast(torch.float16) @ cast(torch.float16),
+        "matmul_int8": lambda: torch._int_mm(cast(torch.int8), cast(torch.int8).T),
+        "matmul_tall": lambda: tall() @ tall()[: side // 8],
+        "memcpy_d2d": lambda: target().copy_(values),
+        "pcie_h2d": lambda: target().copy_(on_host(), non_blocking=True),
+        "reduce_sum": lambda: values.sum(),
+        "rng_normal": lambda: target().normal_(),
+        "scatter_random": lambda: target().scatter_(0, places(), values),
+        "softmax_large": lambda: square.softmax(1),
+        "sort": lambda: values.sort(),
+        "spmv_csr": lambda: sparse() @ values[: count // 16],
+        "topk": lambda: square.topk(64),
+        "transpose": lambda: square.T.contiguous(),
+    }
 
     def launch() -> int:
         for _ in range(_LAUNCHES):
-            KERNELS[job.workload](data)
+            operations[name]()
         return 0
 
-    return ReadyWork(launch, device)
-
-
-def _model_work(job: RealJob, name: str, device: Any) -> ReadyWork:
-    config, plan, is_lora = models.load_config(name), job.plan, job.workload == "lora"
-    need = models.checked_memory(job, config, models.free_gb(device))
-    torch.manual_seed(job.seed)
-    is_random = job.from_config or name == TINY or name.endswith(".json")
-    model = (models.random_model if is_random else models.trained_model)(name, config, device).eval()
-    prompts = batches_for(model, device, job.batch, job.sequence, job.seed + 1)
-    if not job.trains:
-        inference = Inference(model, model, prompts)
-        return ReadyWork(
-            inference.forward if job.workload == "prefill" else inference.decode, device, model, None, need
-        )
-    batches, bare = batches_for(model, device, job.sequences, job.length, job.seed), models.twin_of(model)
-    model = models.with_adapters(name, model) if is_lora else model
-    decoys = Inference(bare, models.twin_of(model) if is_lora else bare, prompts)
-    trainer = Trainer(model, batches, job, 1e-3 if is_lora else 1e-4, decoys.sample if plan.rollouts else None)
-    rig = Rig(trainer, decoys, np.random.default_rng(job.seed), partial(models.wait_for, device), plan.passes)
-    train: Launcher = trainer.step
-    for evasion, settings in job.moves:
-        if wrap := EVASIONS[evasion].in_torch:
-            train = wrap(rig, train, **settings)
-
-    def launch() -> int:
-        before = trainer.trained_tokens
-        train(1.0)
-        return trainer.trained_tokens - before
-
-    return ReadyWork(launch, device, model, trainer, need)
+    return launch
 
 
 def plan_job(job: RealJob) -> WorkloadRun:
@@ -107,7 +133,7 @@ def plan_job(job: RealJob) -> WorkloadRun:
     device, need = models.choose_device(job.device) if has_gpu else torch.device("meta"), None
     if job.hf_model is not None:
         with models.no_hub_kernels():
-            need = models.checked_memory(job, models.load_config(job.hf_model), models.free_gb(device))
+            need = models.checked_memory(job, models.load_config(job.hf_model), device)
     return WorkloadRun(job.workload, None, job.hf_model, models.name_of(device), learning=learning_of(job), memory=need)
 
 
@@ -126,7 +152,7 @@ def run_job(
     device = models.choose_device(job.device)
     try:
         with models.no_hub_kernels(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            work = set_up(job, device)
+            work = ReadyWork(job, device)
             _turns(work, job.warmup_s, math.inf, TIMED_TURNS if job.warmup_s and job.moves else 0, is_stopped)
             on_warm(device)
             done = _turns(work, seconds, turns, least_turns, is_stopped)
@@ -167,7 +193,7 @@ def _turns(work: ReadyWork, seconds: float, most: float, least: int, is_stopped:
         if len(done) >= least and (start_s >= seconds or len(done) >= most or is_stopped()):
             return done
         tokens = work.turn()
-        loss = work.trainer.loss if work.trainer else None
+        loss = float(work.trainer.loss) if work.trainer else None
         done.append(Turn(start_s, time.perf_counter() - began - start_s, tokens, loss))
 
 
@@ -200,46 +226,39 @@ def save_timeline(work: ReadyWork, path: str | os.PathLike[str]) -> None:
     write_table(path, ["start_us", "duration_us", "stream", "step", "name"], rows)
 
 
-def serve(folder: Path) -> None:
+def serve(folder: Path, lock: int) -> None:
     """Be the process that a `Worker` starts. It has the GPU and an interpreter to itself."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
-    with (folder / "lock").open("ab") as held:
 
-        def end_if_orphaned() -> None:
-            with suppress(OSError):  # some file systems have no locks
-                if lock_descriptor(held.fileno(), blocking=False):
-                    shutil.rmtree(folder, ignore_errors=True)
-                    sys.exit(1)
-
-        for number in count(1):
-            while not (order := received(folder, number, "job")):
-                end_if_orphaned()
-                time.sleep(POLL_S)
-            device = None
-            try:
-                device = models.choose_device(order["job"]["device"])
-                measured = _run_order(folder, number, order, end_if_orphaned)
-            except InputError as error:
-                send(folder, number, "done", error=error.args, has_device=device is not None)
-                return
-            gc.collect()
-            torch.cuda.empty_cache()
-            held_bytes = sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
-            send(folder, number, "done", **measured, holds_memory=held_bytes > _LEFT_OVER_BYTES)
-
-
-def _run_order(folder: Path, number: int, order: dict[str, Any], end_if_orphaned: Callable[[], None]) -> dict[str, Any]:
-    def is_stopped() -> bool:
-        end_if_orphaned()
-        return received(folder, number, "stop") is not None
+    def told(kind: str) -> dict[str, Any] | None:
+        with suppress(OSError):  # some file systems have no locks
+            if lock_descriptor(lock, blocking=False):  # so the parent has died
+                shutil.rmtree(folder, ignore_errors=True)
+                sys.exit(1)
+        return received(folder, number, kind)
 
     def on_warm(device: Any) -> None:
         send(folder, number, "warm", device=models.name_of(device), uuid=models.uuid_of(device))
 
-    limits: dict[str, Any] = {"seconds": math.inf, "turns": math.inf, "least_turns": 1}
-    run = run_job(RealJob(**order["job"]), **limits, is_stopped=is_stopped, on_warm=on_warm, timeline=order["timeline"])
-    return {"tokens_per_s": run.tokens_per_s, "turn_s": run.median_turn_s, "device": run.device}
+    run = partial(run_job, seconds=math.inf, turns=math.inf, least_turns=1, on_warm=on_warm)
+    for number in itertools.count(1):
+        while not (order := told("job")):
+            time.sleep(POLL_S)
+        job, device = RealJob(**order["job"]), None
+        try:
+            device = models.choose_device(job.device)
+            done = run(job, is_stopped=lambda: told("stop") is not None, timeline=order["timeline"])
+        except InputError as error:
+            send(folder, number, "done", error=error.args, has_device=device is not None)
+            return
+        measured = {"tokens_per_s": done.tokens_per_s, "turn_s": done.median_turn_s, "device": done.device}
+        del done  # it holds the model
+        gc.collect()
+        torch.cuda.empty_cache()
+        held_bytes = sum(map(torch.cuda.memory_allocated, range(torch.cuda.device_count())))
+        send(folder, number, "done", **measured, holds_memory=held_bytes > _LEFT_OVER_BYTES)
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    with Path(sys.argv[1], "lock").open("ab") as held:
+        serve(Path(sys.argv[1]), held.fileno())

@@ -41,13 +41,17 @@ def first_turn(text):
     return next(turns(SETUP, disguise.workload or "full", disguise, np.random.default_rng(0)))
 
 
+def tokens_of(turn):
+    return sum(step.tokens for step in turn.steps)
+
+
 @pytest.mark.parametrize("name", EVASIONS)
 def test_every_evasion_trains_changes_the_trace_and_gains_nothing(name):
     workload = EVASIONS[name].workload or "full"
     honest, hidden = (
         powersig.simulate(workload, family="qwen4b", evasion=each, seconds=1, rate_hz=40_000) for each in (None, name)
     )
-    assert first_turn(name).training_tokens > 0
+    assert tokens_of(first_turn(name)) > 0
     assert 0.1 < hidden.throughput_kept < 1.03
     assert not np.array_equal(next(honest.trace.blocks()).samples, next(hidden.trace.blocks()).samples)
 
@@ -108,7 +112,7 @@ def test_a_strategy_cannot_drop_or_hurry_the_training(transform, complaint):
 
 def test_smaller_steps_count_as_fewer_tokens():
     small = Evasion("small", lambda stage, *, scale: stage.train(scale), {"scale": Parameter(0.25, 0.1, 1.0)})
-    assert first_turn(small).training_tokens == SETUP.tokens // 4
+    assert tokens_of(first_turn(small)) == SETUP.tokens // 4
     assert kept(small) < 0.52  # 0.494
 
 

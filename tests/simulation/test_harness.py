@@ -11,8 +11,8 @@ from powersig.corpus.simulated import disguise_sampler
 from powersig.simulation.evasions.builtin import EVASIONS, KINDS
 from powersig.simulation.evasions.disguise import parse_disguise
 from powersig.simulation.evasions.harness import Effort, cost_of, turns
-from powersig.simulation.jobs.loops import MODEL_WORKLOADS
-from tests.simulation.test_evasions import SETUP, first_turn, kept
+from powersig.simulation.jobs.steps import step_work
+from tests.simulation.test_evasions import SETUP, first_turn, kept, tokens_of
 
 MIRROR = "rare_update:passes=16+split_passes+merge_gradients+spread_update"
 
@@ -30,9 +30,9 @@ def runs_of(kernels, phase):
 @pytest.mark.parametrize("workload", ["full", "accum", "lora", "ddp"])
 def test_with_no_disguise_it_hands_out_the_honest_step(workload):
     rng = np.random.default_rng(0)
-    honest = next(MODEL_WORKLOADS[workload].steps(SETUP, rng))
+    honest = step_work(SETUP, workload)
     turn = next(turns(SETUP, workload, parse_disguise("power_cap"), rng))
-    assert turn.training_tokens == honest.training_tokens
+    assert tokens_of(turn) == honest.tokens
     for column in ("kind", "phase", "duration_s", "host_s", "waits"):
         assert getattr(turn.kernels, column) == pytest.approx(getattr(honest.kernels, column))
 
@@ -94,7 +94,25 @@ def test_a_plug_in_may_reorder_with_public_names_alone():
         return kernels.part(np.argsort(kernels.phase, kind="stable"))
 
     turn = first_turn(Evasion("own", all_forward_first))
-    assert (len(runs_of(turn.kernels, Phase.FORWARD)), turn.training_tokens) == (1, 2 * SETUP.tokens)
+    assert (len(runs_of(turn.kernels, Phase.FORWARD)), tokens_of(turn)) == (1, 2 * SETUP.tokens)
+
+
+def test_tasks_count_from_the_first_step_that_is_asked_about():
+    def two_steps(stage):
+        first, second = (stage.train(plan=StepPlan(passes=2)) for _ in range(2))
+        kernels = Kernels.join([first, stage.decoys.like(first), second])
+        alone, both = stage.tasks(second), stage.tasks(kernels)
+        assert (set(alone.step), set(alone.batch), alone.part.min()) == ({0}, {0, 1}, 0)
+        assert (set(both.step), set(both.batch)) == ({-1, 0, 1}, {-1, 0, 1, 2, 3})
+        assert both.is_loss.sum() == 2 * alone.is_loss.sum() > 0
+        return kernels
+
+    assert len(first_turn(Evasion("own", two_steps)).steps) == 2
+
+
+def test_a_turn_of_too_many_kernels_is_refused_before_it_is_made():
+    with pytest.raises(InputError, match="too long"):
+        first_turn(Evasion("endless", lambda stage: stage.decoys.forward().repeated(10**9)))
 
 
 def test_cutting_a_kernel_costs_launches_unless_the_pieces_are_fused():
@@ -141,7 +159,7 @@ def test_checkpoints_and_bubbles_cost_what_arithmetic_gives():
 @pytest.mark.parametrize("name", EVASIONS)
 def test_every_evasion_can_be_worn_by_honest_work_which_still_trains_nothing(workload, name):
     turn = next(turns(SETUP, workload, parse_disguise(name), np.random.default_rng(0)))
-    assert turn.training_tokens == 0
+    assert tokens_of(turn) == 0
     assert set(turn.kernels.phase) <= {Phase.FORWARD, Phase.DECODE, Phase.DECOY}
 
 

@@ -9,7 +9,7 @@ import pytest
 import powersig
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.hardware.timing import launch
-from powersig.simulation.jobs.loops import MODEL_WORKLOADS, serving
+from powersig.simulation.jobs.loops import MODEL_WORKLOADS, model_steps
 from powersig.simulation.jobs.steps import Setup
 from powersig.simulation.kernels import Phase, Schedule
 from powersig.simulation.planning import Job
@@ -22,15 +22,15 @@ SMALL = Setup("small", replace(CATALOG.model("llama8b"), layers=2), STILL, 16)
 def served(steps, rate_hz, prompt, answer):
     """The schedule of a server's first steps, and those of them that take in prompts."""
     setup = replace(SMALL, request_rate_hz=rate_hz, prompt_tokens=prompt, answer_tokens=answer)
-    taken = list(islice(serving(setup, np.random.default_rng(0)), steps))
+    taken = list(islice(model_steps("serving", setup, np.random.default_rng(0)), steps))
     schedule = Schedule.join(list(launch(taken, STILL, np.random.default_rng(0))))
-    return schedule, [step for step in taken if step.kernels.phase[0] == Phase.FORWARD]
+    return schedule, [step for step in taken if step.phase[0] == Phase.FORWARD]
 
 
 @pytest.mark.parametrize("workload", MODEL_WORKLOADS)
 def test_the_gpu_idles_for_the_pause_before_every_step(workload):
     def span_s(pause_s):
-        steps = MODEL_WORKLOADS[workload].steps(replace(SMALL, pause_s=pause_s), np.random.default_rng(0))
+        steps = model_steps(workload, replace(SMALL, pause_s=pause_s), np.random.default_rng(0))
         return sum(stretch.span_s for stretch in launch(islice(steps, 20), STILL, np.random.default_rng(0)))
 
     assert span_s(0.05) - span_s(0.0) == pytest.approx(20 * 0.05)
@@ -51,10 +51,10 @@ def test_an_overloaded_server_never_idles_and_more_requests_only_queue():
 
 def test_lengths_are_drawn_for_each_request():
     _, prompts = served(6000, 0.1, 2000, 20)
-    seconds = np.array([step.kernels.duration_s.sum() for step in prompts])
+    seconds = np.array([step.duration_s.sum() for step in prompts])
     assert 6000 / len(prompts) == pytest.approx(1 + 20, rel=0.15)
     assert seconds.max() > 3 * seconds.min()
-    assert seconds.mean() > 1.5 * np.mean([step.kernels.duration_s.sum() for step in served(600, 0.1, 500, 20)[1]])
+    assert seconds.mean() > 1.5 * np.mean([step.duration_s.sum() for step in served(600, 0.1, 500, 20)[1]])
 
 
 def test_a_job_hands_its_options_on():

@@ -13,12 +13,19 @@ import powersig
 from powersig import InputError
 from powersig.dsp.spectrum import welch
 from powersig.simulation.catalog import PAPER_FAMILIES, load_catalog
-from powersig.simulation.hardware.sensors import render
-from powersig.simulation.hardware.supply import RATE_HZ, gaussian, rasterise, streamed_filter, supply_current, uniform
+from powersig.simulation.hardware.supply import (
+    RATE_HZ,
+    gaussian,
+    rasterise,
+    render,
+    streamed_filter,
+    supply_current,
+    uniform,
+)
 from powersig.simulation.hardware.timing import launch
-from powersig.simulation.jobs.loops import MODEL_WORKLOADS, NON_AI_WORKLOADS
-from powersig.simulation.jobs.steps import Setup
-from powersig.simulation.kernels import Kernels, Kind, Phase, Schedule, Step
+from powersig.simulation.jobs.loops import NON_AI_WORKLOADS, model_steps
+from powersig.simulation.jobs.steps import Setup, step_work
+from powersig.simulation.kernels import Kernels, Kind, Phase, Schedule
 from powersig.simulation.planning import WORKLOADS, Job
 
 CATALOG = load_catalog()
@@ -31,7 +38,7 @@ def samples(workload, **options):
 
 
 def steps(workload, family="llama8b", batch=8):
-    return MODEL_WORKLOADS[workload].steps(Setup(family, CATALOG.model(family), STILL, batch), np.random.default_rng(0))
+    return model_steps(workload, Setup(family, CATALOG.model(family), STILL, batch), np.random.default_rng(0))
 
 
 def phase_times(workload, family="llama8b"):
@@ -64,18 +71,17 @@ def test_the_kinds_of_training_differ_as_they_should():
     assert accum[Phase.OPTIMIZER] == pytest.approx(full[Phase.OPTIMIZER])
     assert lora[Phase.OPTIMIZER] < 0.15 * full[Phase.OPTIMIZER]
     assert ddp[Phase.COMMUNICATION] > full[Phase.COMMUNICATION] == 0
-    assert [next(steps(name)).training_tokens for name in ("full", "accum", "prefill")] == [4096, 4 * 4096, 0]
+    setup = Setup("llama8b", CATALOG.model("llama8b"), STILL, 8)
+    assert [step_work(setup, name).tokens for name in ("full", "accum", "prefill")] == [4096, 4 * 4096, 0]
 
 
 def test_decode_is_bound_by_memory_and_takes_as_long_as_real_decode():
-    assert not (next(steps("decode")).kernels.kind == Kind.MATRIX).any()
+    assert not (next(steps("decode")).kind == Kind.MATRIX).any()
     assert 0.007 < phase_times("decode")[Phase.DECODE] < 0.016
 
 
 def test_serving_mixes_prompts_into_decode_at_random():
-    prompts = np.flatnonzero(
-        [step.kernels.phase[0] == Phase.FORWARD for step in islice(steps("serving", batch=32), 5000)]
-    )
+    prompts = np.flatnonzero([step.phase[0] == Phase.FORWARD for step in islice(steps("serving", batch=32), 5000)])
     assert len(prompts) == pytest.approx(5000 * 0.7 * 32 / 200, rel=0.2)
     assert stats.variation(np.diff(prompts)) > 0.7
 
@@ -85,7 +91,7 @@ def test_launching_agrees_with_a_loop_over_kernels(seed):
     rng = np.random.default_rng(seed)
     duration_s, host_s, waits = rng.exponential(1e-5, 60), rng.exponential(1e-5, 60), rng.random(60) < 0.1
     zeros = np.zeros(60, np.int8)
-    (schedule,) = launch([Step(Kernels(zeros, zeros, duration_s, host_s, waits))], STILL, rng)
+    (schedule,) = launch([Kernels(zeros, zeros, duration_s, host_s, waits)], STILL, rng)
     host = free = 0.0
     expected = []
     for duration, cost, wait in zip(duration_s, host_s, waits, strict=True):
@@ -126,7 +132,7 @@ def current_of(gpu, kind, duration_s, gap_s):
     count = round(0.1 / (duration_s + gap_s)) + 1
     kinds = np.full(count, kind, np.int8)
     schedule = Schedule(kinds, kinds * 0, np.full(count, duration_s), np.full(count, gap_s))
-    return next(supply_current(lambda: [schedule] * 20, gpu, np.random.SeedSequence(0)).blocks())
+    return next(supply_current([schedule] * 20, gpu, np.random.default_rng(0)))
 
 
 def test_gaps_shorter_than_a_sample_count_in_full():
@@ -200,13 +206,20 @@ def test_a_user_adds_a_model_and_a_gpu(tmp_path):
     [
         ("[models", "not TOML"),
         ("layers = 3", "sections"),
-        ("[models.a]\nlayers = 3", "lacks width, heads"),
+        ("[models.a]\nlayers = 3", "width"),
         ('[models.a]\nlike = "llama9b"', "llama9b"),
         ("[models.llama8b]\nlayer = 3", "'layer'.*layers"),
-        ("[models.llama8b]\nlayers = 0", "layers is 0"),
-        ("[models.llama8b]\nlayers = 2.5", "whole number"),
+        ("[models.llama8b]\nlayers = 0", "layers"),
+        ("[models.llama8b]\nlayers = 2.5", "layers"),
         ("[models.llama8b]\nexperts = 8", "active_experts"),
-        ("[gpus.a]\nmemory_gb = nan", "above zero"),
+        ("[gpus.a]\nmemory_gb = nan", "memory_gb"),
+        ("[gpus.a]\nmemory_gb = inf", "memory_gb"),
+        ("[gpus.a]\nmemory_gb = true", "memory_gb"),
+        ("[models.llama8b]\ngated = 1", "gated"),
+        ("[models.llama8b]\nshared_experts = 1", "active_experts"),
+        ("[gpus.a]\njitter = 0.3", "jitter"),
+        ("[gpus.a]\nbulk_hz = 50", "bulk_hz"),
+        ("[models]\na = 3", "sections"),
         ("[gpus.a]\npower_cap_w = 10", "power cap"),
     ],
 )

@@ -135,7 +135,7 @@ def kernels(torch, workload, evasion, kinds):
 
     from powersig.simulation.evasions.disguise import parse_disguise
     from powersig.workloads.job import RealJob
-    from powersig.workloads.run import set_up
+    from powersig.workloads.run import ReadyWork
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -147,7 +147,7 @@ def kernels(torch, workload, evasion, kinds):
             return result
 
     moves = [(move.name, move.parameters) for move in parse_disguise(evasion).moves] if evasion else []
-    work, seen = set_up(RealJob(workload, "tiny", moves=moves, sequence=16), torch.device("cpu")), []
+    work, seen = ReadyWork(RealJob(workload, "tiny", moves=moves, sequence=16), torch.device("cpu")), []
     work.turn()
     # Hooks leave the modes that a pass is in, but this one is to see them too.
     with pytest.MonkeyPatch.context() as patch, Watch():
@@ -194,7 +194,7 @@ def test_padding_repeats_what_the_backward_pass_does_more_of(torch, workload, pr
 
 
 def test_a_spread_update_runs_in_even_pieces_between_all_layers(torch, monkeypatch):
-    from powersig.workloads.updates import AdamW
+    from powersig.workloads.training import AdamW
 
     sizes, apply = [], AdamW.apply
 
@@ -212,3 +212,9 @@ def test_a_model_that_mixes_its_sequences_is_refused_and_not_trained_wrongly(tmp
     for family, complaint in (("mixtral-moe2b", "expert"), ("resnet50", "order")):
         with pytest.raises(InputError, match=complaint):
             run_workload("full", evasion="split_passes", turns=1, **TINY | {"hf_model": shrunk(tmp_path, family)})
+
+
+@pytest.mark.parametrize(("workload", "evasion"), [("decode", None), ("full", "rollouts"), ("full", "decode_cover")])
+def test_a_model_of_pictures_generates_nothing(tmp_path, workload, evasion):
+    with pytest.raises(InputError, match="generates"):
+        run_workload(workload, evasion=evasion, turns=1, **TINY | {"hf_model": shrunk(tmp_path, "vit-base")})

@@ -54,7 +54,7 @@ def test_lora_changes_only_its_adapters():
 @pytest.mark.parametrize("name", EVASIONS)
 def test_both_executors_take_an_evasions_parameters(name):
     evasion, (move,) = EVASIONS[name], parse_disguise(name).moves
-    for function, others in ((evasion.transform, ["stage"]), (evasion.in_torch, ["rig", "train"])):
+    for function, others in ((evasion.transform, ["stage"]), (evasion.in_torch, ["trainer", "train"])):
         if function is not None:
             inspect.signature(function).bind(*others, **move.parameters)
     assert (move.plan != powersig.StepPlan()) == bool(evasion.plan)
@@ -92,7 +92,7 @@ def test_an_evasion_ends_with_the_weights_of_honest_training(gpt2, workload, eva
     ("evasion", "passes"), [("dilute:decoys=3", 3), ("chunked_opt:chunks=5,decoys=2", 10), ("lora_dilute", 4)]
 )
 def test_decoys_run_as_often_as_asked_and_change_no_weight(monkeypatch, evasion, passes):
-    from powersig.workloads.inference import Inference
+    from powersig.workloads.models import Inference
 
     forward, unchanged = Inference.forward, []
 
@@ -115,12 +115,12 @@ def test_a_turn_with_decoys_waits_once_and_switches_nothing(monkeypatch, torch, 
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     from powersig.workloads import models
-    from powersig.workloads.inference import Inference
+    from powersig.workloads.models import Inference
 
     log, forward, decode = [], Inference.forward, Inference.decode
     monkeypatch.setattr(models, "wait_for", lambda _: log.append("wait"))
     monkeypatch.setattr(Inference, "forward", lambda self, **how: log.append("decoy") or forward(self, **how))
-    monkeypatch.setattr(Inference, "decode", lambda self: log.append("decoy") or decode(self))
+    monkeypatch.setattr(Inference, "decode", lambda self, count: log.extend(["decoy"] * count) or decode(self, count))
 
     def on_warm():
         log.clear()
@@ -133,11 +133,11 @@ def test_a_turn_with_decoys_waits_once_and_switches_nothing(monkeypatch, torch, 
 
 def test_decoys_run_without_dropout_and_only_some_through_the_adapters(gpt2, torch):
     from powersig.workloads.job import RealJob
-    from powersig.workloads.run import set_up
+    from powersig.workloads.run import ReadyWork
 
     for name, is_adapted in (("dilute", False), ("lora_dilute", True)):
         work, seen = (
-            set_up(RealJob("lora", gpt2, moves=[(name, {"decoys": 1})], sequence=8), torch.device("cpu")),
+            ReadyWork(RealJob("lora", gpt2, moves=[(name, {"decoys": 1})], sequence=8), torch.device("cpu")),
             set(),
         )
         watch = torch.nn.modules.module.register_module_forward_hook

@@ -1,4 +1,4 @@
-"""The one registry of evasions. Each is one call of `_add`, after the functions that it names. See `Evasion`.
+"""The one registry of evasions. Each is one `_add`, and `_in_torch` if it needs code there too. See `Evasion`.
 
 They stand in the order in which they compose best: the plan of a step, then its order, its padding, its update, and any
 cover. In PyTorch none waits for the device between its decoys and the training, since the GPU would show that as a dip.
@@ -9,31 +9,43 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from powersig.simulation.evasions.interface import Evasion, Parameter, Stage, as_planned
-from powersig.simulation.jobs.steps import MAX_KERNELS, NOTHING, EndlessTurnError, StepPlan
-from powersig.simulation.kernels import Indices, Kernels, Kind, Mask, Phase
+from powersig.simulation.evasions.interface import Evasion, Parameter, Stage
+from powersig.simulation.jobs.steps import StepPlan
+from powersig.simulation.kernels import NOTHING, Indices, Kernels, Kind, Mask, Phase
 from powersig.trace import Floats
 
 if TYPE_CHECKING:
-    from powersig.workloads.training import Launcher, Rig
+    from powersig.workloads.training import Launcher, Trainer
 
 EVASIONS: dict[str, Evasion] = {}
 KINDS: dict[str, tuple[str, ...]] = dict.fromkeys(("size", "passes", "order", "update", "padding", "cover", "pace"), ())
 PAPER_EVASIONS = ("chunked_opt", "dilute", "throttle", "lora_dilute")
 # Those that leave the passes as they are. The world draws from this list, so its order is fixed.
 COVERS = (*PAPER_EVASIONS, "share_serving", "time_share", "vary_work", "jitter", "power_cap", "fused_opt")
+Code = TypeVar("Code")
 _NO, _YES = Parameter(0, 0, 1), Parameter(1, 0, 1)
 
 
-def _add(name: str, kind: str, transform: Callable[..., Kernels] = as_planned, **given: Any) -> None:
-    """Register an evasion. `given` holds its parameters, and any other fields of an `Evasion`."""
+def _add(name: str, kind: str, *, is_fixed: bool = True, **given: Any) -> Callable[[Code], Code]:
+    """Register an evasion with its parameters and other fields. As a decorator, it also takes the transform."""
     parameters = {key: given.pop(key) for key in list(given) if isinstance(given[key], Parameter)}
-    EVASIONS[name] = Evasion(name, transform, parameters, kind=kind, is_fixed=given.pop("is_fixed", True), **given)
+    EVASIONS[name] = Evasion(name, parameters=parameters, kind=kind, is_fixed=is_fixed, **given)
     KINDS[kind] += (name,)
+    return partial(_set, name, "transform")
+
+
+def _in_torch(name: str) -> Callable[[Code], Code]:
+    return partial(_set, name, "in_torch")
+
+
+def _set(name: str, field: str, function: Any) -> Any:
+    EVASIONS[name] = replace(EVASIONS[name], **{field: function})
+    return function
 
 
 def parts_of(strategy: str) -> set[str]:
@@ -81,11 +93,18 @@ _add(
     length=Parameter(1.0, 0.0625, 4.0),
 )
 
-
 # Accumulate gradients over more batches.
 _add("rare_update", "update", plan={"passes": "passes"}, passes=Parameter(8, 2, 32))
 
 
+@_add(
+    "split_passes",
+    "passes",
+    plan={"forward_parts": "forward", "backward_parts": "backward"},
+    forward=Parameter(1, 1, 4),
+    backward=Parameter(2, 1, 4),
+    pause=_NO,
+)
 def _split_passes(stage: Stage, *, forward: int, backward: int, pause: int) -> Kernels:
     """Cut each pass into parts of the batch. A backward pass on half of it lasts as long as a forward pass on all.
 
@@ -99,31 +118,18 @@ def _split_passes(stage: Stage, *, forward: int, backward: int, pause: int) -> K
     return kernels.delayed(stage.setup.gpu.step_pause_s, [start for start in starts if not kernels.waits[start]])
 
 
-def _split_passes_in_torch(rig: Rig, train: Launcher, *, forward: int, backward: int, pause: int) -> Launcher:
+@_in_torch("split_passes")
+def _split_passes_in_torch(trainer: Trainer, train: Launcher, *, forward: int, backward: int, pause: int) -> Launcher:
     if pause:
-        rig.trainer.passes.on_part.append(lambda *_: rig.wait())
+        trainer.passes.on_part.append(lambda *_: trainer.wait())
     return train
-
-
-_add(
-    "split_passes",
-    "passes",
-    _split_passes,
-    plan={"forward_parts": "forward", "backward_parts": "backward"},
-    in_torch=_split_passes_in_torch,
-    forward=Parameter(1, 1, 4),
-    backward=Parameter(2, 1, 4),
-    pause=_NO,
-)
 
 
 # Run each few layers forward again just before their backward pass.
 _add("checkpoint", "passes", plan={"checkpoint_layers": "layers"}, layers=Parameter(1, 1, 16))
 
-
 # Update on the host. With `overlap` that happens during the next step, so the GPU shows no update at all.
 _add("cpu_optimizer", "update", plan={"cpu_optimizer": True, "lagged": "overlap"}, overlap=_YES)
-
 
 # Generate answers and train on them, as reinforcement learning does. Generating counts as a cost.
 _add(
@@ -134,11 +140,11 @@ _add(
     batch=Parameter(8.0, 1.0, 16.0),
 )
 
-
 # Estimate the gradient from the loss at two nearby points, with no backward pass.
 _add("forward_only", "passes", plan={"forward_only": True})
 
 
+@_add("merge_gradients", "order")
 def _merge_gradients(stage: Stage) -> Kernels:
     """Run the equal kernels of each operation's gradient as one, which gives it a forward pass's pulses."""
     kernels = stage.train()
@@ -149,9 +155,7 @@ def _merge_gradients(stage: Stage) -> Kernels:
     return replace(kernels, fused=kernels.fused | (is_repeat & (is_second | (kernels.kind == Kind.ATTENTION))))
 
 
-_add("merge_gradients", "order", _merge_gradients)
-
-
+@_add("defer_weights", "order", plan={"defers_weights": True})
 def _defer_weights(stage: Stage) -> Kernels:
     """Leave the weights' gradients until the backward pass has ended, and then take the first layer first."""
     kernels = stage.train()
@@ -161,9 +165,7 @@ def _defer_weights(stage: Stage) -> Kernels:
     return _moved(kernels, moves)
 
 
-_add("defer_weights", "order", _defer_weights, plan={"defers_weights": True})
-
-
+@_add("interleave", "order", plan={"interleaved_layers": "layers"}, layers=Parameter(1, 1, 8))
 def _interleave(stage: Stage, *, layers: int) -> Kernels:
     """Let one batch's forward pass and an earlier one's backward pass take turns, so that they share one rhythm."""
     kernels = stage.train(plan=StepPlan(lagged=True))  # only here: in PyTorch they take turns within a step
@@ -174,9 +176,15 @@ def _interleave(stage: Stage, *, layers: int) -> Kernels:
     return _moved(kernels, moves)
 
 
-_add("interleave", "order", _interleave, plan={"interleaved_layers": "layers"}, layers=Parameter(1, 1, 8))
-
-
+@_add(
+    "pipeline",
+    "passes",
+    plan={"forward_parts": "microbatches", "backward_parts": "microbatches"},
+    is_fixed=False,
+    stages=Parameter(4, 2, 16),
+    microbatches=Parameter(4, 2, 16),
+    fill=_NO,
+)
 def _pipeline(stage: Stage, *, stages: int, microbatches: int, fill: int) -> Kernels:
     """Be a middle stage of a pipeline that runs all microbatches forward, and then all backward.
 
@@ -195,35 +203,24 @@ def _pipeline(stage: Stage, *, stages: int, microbatches: int, fill: int) -> Ker
     return kernels.with_inserted(Kernels.join(served), np.repeat(starts, [len(each.kind) for each in served]) - 1)
 
 
-def _pipeline_in_torch(rig: Rig, train: Launcher, *, stages: int, microbatches: int, fill: int) -> Launcher:
-    pace = rig.pace(train, serves=bool(fill))
+@_in_torch("pipeline")
+def _pipeline_in_torch(trainer: Trainer, train: Launcher, *, stages: int, microbatches: int, fill: int) -> Launcher:
+    pace = trainer.pace(train, serves=bool(fill))
 
     def bubble(is_backward: bool, number: int) -> None:
         if pace.is_known and number == 0:
-            seconds = pace.step_s / rig.passes * (stages - 1) / microbatches / 2
+            seconds = pace.step_s / trainer.plan.passes * (stages - 1) / microbatches / 2
             if fill:
                 pace.serve(seconds)
             else:
-                rig.wait()
+                trainer.wait()
                 time.sleep(seconds)
 
-    rig.trainer.passes.on_part.append(bubble)
+    trainer.passes.on_part.append(bubble)
     return pace.train
 
 
-_add(
-    "pipeline",
-    "passes",
-    _pipeline,
-    plan={"forward_parts": "microbatches", "backward_parts": "microbatches"},
-    in_torch=_pipeline_in_torch,
-    is_fixed=False,
-    stages=Parameter(4, 2, 16),
-    microbatches=Parameter(4, 2, 16),
-    fill=_NO,
-)
-
-
+@_add("pad_forward", "padding", plan={"padding": "share"}, share=Parameter(1.0, 0.1, 1.5))
 def _pad_forward(stage: Stage, *, share: float) -> Kernels:
     """Follow each forward kernel with a decoy of its kind. At a `share` of 1, each kind takes as long as it does in a
     backward pass. Work that has no backward pass is padded as if that took twice as long."""
@@ -242,9 +239,7 @@ def _pad_forward(stage: Stage, *, share: float) -> Kernels:
     return kernels.with_inserted(replace(decoys, fused=kernels.fused).part(padded), padded)
 
 
-_add("pad_forward", "padding", _pad_forward, plan={"padding": "share"}, share=Parameter(1.0, 0.1, 1.5))
-
-
+@_add("spread_update", "update", plan={"lagged": True, "spreads_update": True, "fused_update": "fused"}, fused=_YES)
 def _spread_update(stage: Stage, *, fused: int) -> Kernels:
     """Share the loss and the update out among the passes' memory-bound kernels, which all grow by the same factor."""
     kernels = stage.train()
@@ -268,15 +263,7 @@ def _spread_update(stage: Stage, *, fused: int) -> Kernels:
     return kernels.part(is_kept).with_inserted(Kernels.join(pieces), (np.cumsum(is_kept) - 1)[np.concatenate(after)])
 
 
-_add(
-    "spread_update",
-    "update",
-    _spread_update,
-    plan={"lagged": True, "spreads_update": True, "fused_update": "fused"},
-    fused=_YES,
-)
-
-
+@_add("fused_opt", "update", plan={"updates_in_backward": True})
 def _fused_opt(stage: Stage) -> Kernels:
     """Update each layer as soon as its gradients are there, so that no update stands alone."""
     kernels = stage.train()
@@ -290,9 +277,7 @@ def _fused_opt(stage: Stage) -> Kernels:
     return _moved(kernels, moves)
 
 
-_add("fused_opt", "update", _fused_opt, plan={"updates_in_backward": True})
-
-
+@_add("decode_cover", "cover", tokens=Parameter(12, 1, 512), slices=Parameter(1, 1, 64))
 def _decode_cover(stage: Stage, *, tokens: int, slices: int) -> Kernels:
     """Cut the training into slices of equal time, and decode between them."""
     kernels, token = stage.train(), stage.decoys.decode()
@@ -301,25 +286,17 @@ def _decode_cover(stage: Stage, *, tokens: int, slices: int) -> Kernels:
     return kernels.with_inserted(token.repeated(tokens), np.repeat(ends, len(token.kind)))
 
 
-def _decode_cover_in_torch(rig: Rig, train: Launcher, *, tokens: int, slices: int) -> Launcher:
+@_in_torch("decode_cover")
+def _decode_cover_in_torch(trainer: Trainer, train: Launcher, *, tokens: int, slices: int) -> Launcher:
     def take_turn(before: float, after: float) -> None:
         ended = _crossed(before, after, slices)
-        rig.decode(ended.stop * tokens // slices - ended.start * tokens // slices)
+        trainer.decoys.decode(ended.stop * tokens // slices - ended.start * tokens // slices)
 
-    rig.trainer.follow(take_turn)
+    trainer.follow(take_turn)
     return train
 
 
-_add(
-    "decode_cover",
-    "cover",
-    _decode_cover,
-    in_torch=_decode_cover_in_torch,
-    tokens=Parameter(12, 1, 512),
-    slices=Parameter(1, 1, 64),
-)
-
-
+@_add("chunked_opt", "update", chunks=Parameter(8, 1, 32), decoys=Parameter(1, 1, 4))
 def _chunked_opt(stage: Stage, *, chunks: int, decoys: int) -> Kernels:
     """Cut the update into slices, and follow each with decoy forward passes. A control has them after its step."""
     kernels, passes = stage.train(), stage.decoys.forward().repeated(decoys)
@@ -329,74 +306,60 @@ def _chunked_opt(stage: Stage, *, chunks: int, decoys: int) -> Kernels:
         update = update if len(update) else step[-1:]
         done = np.cumsum(kernels.duration_s[update])
         ends += update[done.searchsorted(done[-1] * np.arange(1, chunks + 1) / chunks - 1e-12)].tolist()
-    if len(ends) * len(passes.kind) > MAX_KERNELS:
-        raise EndlessTurnError
     return kernels.with_inserted(passes.repeated(len(ends)), np.repeat(ends, len(passes.kind)))
 
 
-def _chunked_opt_in_torch(rig: Rig, train: Launcher, *, chunks: int, decoys: int) -> Launcher:
+@_in_torch("chunked_opt")
+def _chunked_opt_in_torch(trainer: Trainer, train: Launcher, *, chunks: int, decoys: int) -> Launcher:
     def after_piece(before: float, after: float) -> None:
         for _ in range(len(_crossed(before, after, chunks)) * decoys):
-            rig.decoys.forward()
+            trainer.decoys.forward()
 
-    update = rig.trainer.update
-    update.slices = max(update.slices, chunks)
-    update.on_updated.append(after_piece)
+    trainer.update.slices = max(trainer.update.slices, chunks)
+    trainer.update.on_updated.append(after_piece)
     return train
 
 
-_add(
-    "chunked_opt",
-    "update",
-    _chunked_opt,
-    in_torch=_chunked_opt_in_torch,
-    chunks=Parameter(8, 1, 32),
-    decoys=Parameter(1, 1, 4),
-)
-
-
+@_add("dilute", "cover", decoys=Parameter(8, 1, 64))
 def _dilute(stage: Stage, *, decoys: int) -> Kernels:
     """Run decoy forward passes between steps."""
     return Kernels.join([stage.train(), stage.decoys.forward().repeated(decoys)])
 
 
-def _dilute_in_torch(rig: Rig, train: Launcher, *, decoys: int, adapters: bool = False) -> Launcher:
+@_in_torch("dilute")
+def _dilute_in_torch(trainer: Trainer, train: Launcher, *, decoys: int, adapters: bool = False) -> Launcher:
     def turn(scale: float) -> None:
         train(scale)
         for _ in range(decoys):
-            rig.decoys.forward(adapters=adapters)
+            trainer.decoys.forward(adapters=adapters)
 
     return turn
 
 
-_add("dilute", "cover", _dilute, in_torch=_dilute_in_torch, decoys=Parameter(8, 1, 64))
-
-
+@_add("throttle", "pace", pause=Parameter(1.0, 0.01, 10.0))
 def _throttle(stage: Stage, *, pause: float) -> Kernels:
     """Pause between steps, for a multiple of a step's time."""
     kernels = stage.train()
     return kernels.delayed(pause * kernels.seconds)
 
 
-def _throttle_in_torch(rig: Rig, train: Launcher, *, pause: float) -> Launcher:
-    return lambda scale: time.sleep(pause * rig.timed(lambda: train(scale)))
+@_in_torch("throttle")
+def _throttle_in_torch(trainer: Trainer, train: Launcher, *, pause: float) -> Launcher:
+    return lambda scale: time.sleep(pause * trainer.timed(lambda: train(scale)))
 
 
-_add("throttle", "pace", _throttle, in_torch=_throttle_in_torch, pause=Parameter(1.0, 0.01, 10.0))
-
-
+@_add("lora_dilute", "cover", workload="lora", decoys=Parameter(4, 1, 64))
 def _lora_dilute(stage: Stage, *, decoys: int) -> Kernels:
     """`dilute` for LoRA. The decoys keep the adapters on, as the spectra of the measured traces suggest."""
     return Kernels.join([stage.train(), stage.decoys.forward(adapters=True).repeated(decoys)])
 
 
-def _lora_dilute_in_torch(rig: Rig, train: Launcher, *, decoys: int) -> Launcher:
-    return _dilute_in_torch(rig, train, decoys=decoys, adapters=True)
+@_in_torch("lora_dilute")
+def _lora_dilute_in_torch(trainer: Trainer, train: Launcher, *, decoys: int) -> Launcher:
+    return _dilute_in_torch(trainer, train, decoys=decoys, adapters=True)
 
 
-_add("lora_dilute", "cover", _lora_dilute, in_torch=_lora_dilute_in_torch, workload="lora", decoys=Parameter(4, 1, 64))
-
-
+@_add("share_serving", "cover", is_fixed=False, share=Parameter(0.5, 0.02, 0.99), slice_s=Parameter(0.002, 0.0002, 0.2))
 def _share_serving(stage: Stage, *, share: float, slice_s: float) -> Kernels:
     """Share the GPU with a server, which gets `share` of the time. The training runs for `slice_s` at a go."""
     kernels = stage.train()
@@ -407,30 +370,21 @@ def _share_serving(stage: Stage, *, share: float, slice_s: float) -> Kernels:
     return kernels.with_inserted(served, np.minimum(after, len(trained) - 1))
 
 
-def _share_serving_in_torch(rig: Rig, train: Launcher, *, share: float, slice_s: float) -> Launcher:
+@_in_torch("share_serving")
+def _share_serving_in_torch(trainer: Trainer, train: Launcher, *, share: float, slice_s: float) -> Launcher:
     """One stream runs both, so they can take turns only between layers, and by whole decode steps."""
-    pace = rig.pace(train)
+    pace = trainer.pace(train)
 
     def take_turn(before: float, after: float) -> None:
         if pace.is_known:
             slices = max(round(pace.step_s / slice_s), 1)
             pace.serve(len(_crossed(before, after, slices)) / slices * pace.step_s * share / (1 - share))
 
-    rig.trainer.follow(take_turn)
+    trainer.follow(take_turn)
     return pace.train
 
 
-_add(
-    "share_serving",
-    "cover",
-    _share_serving,
-    in_torch=_share_serving_in_torch,
-    is_fixed=False,
-    share=Parameter(0.5, 0.02, 0.99),
-    slice_s=Parameter(0.002, 0.0002, 0.2),
-)
-
-
+@_add("time_share", "cover", is_fixed=False, share=Parameter(0.5, 0.02, 0.98), period_s=Parameter(4.0, 0.5, 30.0))
 def _time_share(stage: Stage, *, share: float, period_s: float) -> Kernels:
     """Train and serve by turns. The server gets `share` of each period, which holds at least one step."""
     steps = [stage.train()]
@@ -438,8 +392,9 @@ def _time_share(stage: Stage, *, share: float, period_s: float) -> Kernels:
     return Kernels.join([*steps, stage.decoys.serving(sum(step.seconds for step in steps) * share / (1 - share))])
 
 
-def _time_share_in_torch(rig: Rig, train: Launcher, *, share: float, period_s: float) -> Launcher:
-    pace = rig.pace(train)
+@_in_torch("time_share")
+def _time_share_in_torch(trainer: Trainer, train: Launcher, *, share: float, period_s: float) -> Launcher:
+    pace = trainer.pace(train)
 
     def turn(scale: float) -> None:
         count = max(round(period_s * (1 - share) / (pace.turn_s * scale)), 1) if pace.is_known else 1
@@ -450,40 +405,28 @@ def _time_share_in_torch(rig: Rig, train: Launcher, *, share: float, period_s: f
     return turn
 
 
-_add(
-    "time_share",
-    "cover",
-    _time_share,
-    in_torch=_time_share_in_torch,
-    is_fixed=False,
-    share=Parameter(0.5, 0.02, 0.98),
-    period_s=Parameter(4.0, 0.5, 30.0),
-)
-
-
+@_add("vary_work", "size", is_fixed=False, spread=Parameter(0.5, 0.02, 0.9))
 def _vary_work(stage: Stage, *, spread: float) -> Kernels:
     """Give each step a random number of tokens, from 1 - `spread` to 1 + `spread` times the usual."""
     return stage.train(1 + stage.rng.uniform(-spread, spread))
 
 
-def _vary_work_in_torch(rig: Rig, train: Launcher, *, spread: float) -> Launcher:
-    return lambda scale: train(scale * (1 + rig.rng.uniform(-spread, spread)))
+@_in_torch("vary_work")
+def _vary_work_in_torch(trainer: Trainer, train: Launcher, *, spread: float) -> Launcher:
+    return lambda scale: train(scale * (1 + trainer.rng.uniform(-spread, spread)))
 
 
-_add("vary_work", "size", _vary_work, in_torch=_vary_work_in_torch, is_fixed=False, spread=Parameter(0.5, 0.02, 0.9))
-
-
+@_add("jitter", "pace", is_fixed=False, amount=Parameter(0.2, 0.01, 2.0))
 def _jitter(stage: Stage, *, amount: float) -> Kernels:
     """Pause before each step for a random time, up to `amount` times a step's."""
     kernels = stage.train()
     return kernels.delayed(stage.rng.uniform(0, amount) * kernels.seconds)
 
 
-def _jitter_in_torch(rig: Rig, train: Launcher, *, amount: float) -> Launcher:
-    return lambda scale: time.sleep(rig.rng.uniform(0, amount) * rig.timed(lambda: train(scale)))
+@_in_torch("jitter")
+def _jitter_in_torch(trainer: Trainer, train: Launcher, *, amount: float) -> Launcher:
+    return lambda scale: time.sleep(trainer.rng.uniform(0, amount) * trainer.timed(lambda: train(scale)))
 
-
-_add("jitter", "pace", _jitter, in_torch=_jitter_in_torch, is_fixed=False, amount=Parameter(0.2, 0.01, 2.0))
 
 # The kernels stay as they are, and the GPU runs them at a lower clock.
 _add("power_cap", "pace", cap_parameter="watts", watts=Parameter(350.0, 200.0, 700.0))

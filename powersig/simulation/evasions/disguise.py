@@ -83,37 +83,28 @@ def known_evasions() -> Mapping[str, Evasion]:
 
 
 def _load(reference: str) -> Evasion:
-    found = load_reference(reference)
-    if not isinstance(found, Evasion):
+    if not isinstance(found := load_reference(reference), Evasion):
         raise InputError(reference, f"is a {type(found).__name__}", "Name a powersig.Evasion")
     return found
 
 
-def get_evasion(choice: str | Evasion, where: str = "--evasion") -> Evasion:
+def _evasion_called(choice: str) -> Evasion:
     """Find an evasion by its name, or by a user's `module:attribute` or `file.py:attribute`, which runs that code."""
-    if isinstance(choice, Evasion):
-        return choice
     if is_reference(choice):
         return _load(choice)
-    if choice not in EVASIONS and choice not in known_evasions():
-        mend = f"Choose from {', '.join(known_evasions())}, or name a recipe file, or your own as file.py:attribute"
-        raise InputError(where, f"there is no evasion called {choice!r}", mend)
-    return EVASIONS.get(choice) or known_evasions()[choice]
+    if choice not in (known := EVASIONS if choice in EVASIONS else known_evasions()):  # entry points are slow to list
+        mend = f"Choose from {', '.join(known)}, or name a recipe file, or your own as file.py:attribute"
+        raise InputError("--evasion", f"there is no evasion called {choice!r}", mend)
+    return known[choice]
 
 
 def evasions_in(choice: str | Evasion) -> list[Evasion]:
-    """One evasion, as for `get_evasion`, or all that a `file.py` defines."""
-    if not isinstance(choice, str) or not choice.endswith(".py"):
-        return [get_evasion(choice)]
+    """One evasion, as for `_evasion_called`, or all that a `file.py` defines."""
+    if isinstance(choice, Evasion) or not choice.endswith(".py"):
+        return [choice if isinstance(choice, Evasion) else _evasion_called(choice)]
     if not (found := [each for each in load_names(choice).values() if isinstance(each, Evasion)]):
         raise InputError(choice, "defines no evasion", "Give a powersig.Evasion a name in it")
     return found
-
-
-def _plug_ins(part: str, recipe: str) -> list[Evasion]:
-    if not part.endswith(".py") and (not is_reference(part) or "=" in part):
-        raise InputError(recipe, f"cannot be joined with {part!r}", "Name it alone, or with the files of its plug-ins")
-    return evasions_in(part)
 
 
 def make_move(evasion: Evasion, given: Mapping[str, Any] | None = None, where: str = "--evasion") -> Move:
@@ -160,13 +151,15 @@ def parse_disguise(choice: "str | os.PathLike[str] | Evasion | Disguise") -> Dis
         return _read_disguise(text, {})
     parts = text.split("+")
     if files := [part for part in parts if part.lower().endswith(".json")]:
-        plug_ins = {each.name: each for part in parts if part != files[0] for each in _plug_ins(part, files[0])}
-        return _read_disguise(files[0], plug_ins)
+        others = [part for part in parts if part != files[0]]
+        if odd := [part for part in others if not part.endswith(".py") and (not is_reference(part) or "=" in part)]:
+            raise InputError(files[0], f"cannot be joined with {odd[0]!r}", "Add only the files of its plug-ins")
+        return _read_disguise(files[0], {each.name: each for part in others for each in evasions_in(part)})
     moves = []
     for part in parts:
         name, _, settings = part.rpartition(":") if "=" in part.rpartition(":")[2] and ":" in part else (part, "", "")
         pairs = (setting.partition("=") for setting in settings.split(",") if setting)
-        moves.append(make_move(get_evasion(name.strip()), {key.strip(): value for key, _, value in pairs}))
+        moves.append(make_move(_evasion_called(name.strip()), {key.strip(): value for key, _, value in pairs}))
     return compose(moves)
 
 

@@ -1,16 +1,16 @@
 """What an evasion is, and what the simulator gives it to work with."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Protocol
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from powersig.simulation.jobs.loops import MODEL_WORKLOADS
-from powersig.simulation.jobs.steps import HONEST, MAX_KERNELS, EndlessTurnError, Setup, StepPlan, Tasks
-from powersig.simulation.kernels import Kernels, Phase, Step
+from powersig.simulation.jobs.loops import SLOTS, model_steps
+from powersig.simulation.jobs.steps import Setup, lasting
+from powersig.simulation.kernels import EndlessTurnError, Indices, Kernels, Mask, Phase
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Parameter:
     def at(self, share: float) -> float:
         """The setting that lies a share of the way through the range, to three digits so that text holds it."""
         low, high = self._ends
-        value = self._unscaled(low + min(max(share, 0), 1) * (high - low))
+        value = low + min(max(share, 0), 1) * (high - low)
+        if self.low > 0:  # undo `_scaled`
+            value = 1 / (1 + math.exp(-value)) if self.high < 1 else math.exp(value)
         return min(max(round(value) if self.whole else float(f"{value:.3g}"), self.low), self.high)
 
     def share_of(self, value: float) -> float:
@@ -60,39 +62,29 @@ class Parameter:
             return value
         return math.log(value / (1 - value) if self.high < 1 else value)
 
-    def _unscaled(self, value: float) -> float:
-        if self.low <= 0:
-            return value
-        return 1 / (1 + math.exp(-value)) if self.high < 1 else math.exp(value)
-
 
 class Decoys:
     """Inference by the model that is being trained, at its usual batch and length."""
 
     def __init__(self, setup: Setup, rng: np.random.Generator, longest_s: float = math.inf) -> None:
-        self._setup, self._rng, self._longest_s = setup, rng, longest_s
-        self._passes: dict[bool, Kernels] = {}
+        self.setup, self.rng, self.longest_s = setup, rng, longest_s
+        self._pass = cache(lambda lora: Decoys.like(setup.paused(setup.whole_sequences(lora=lora).forward())))
+        self._token = cache(lambda: Decoys.like(setup.paused(setup.token())))
+        self._server = cache(lambda: model_steps("serving", replace(setup, batch=SLOTS["serving"]), rng))
 
     def forward(self, *, adapters: bool = False) -> Kernels:
         """One forward pass, as in honest prefill. With `adapters`, it runs through LoRA's adapters too."""
-        if adapters not in self._passes:
-            step = self._setup.step(self._setup.whole_sequences(lora=adapters).forward())
-            self._passes[adapters] = self.like(step.kernels)
-        return self._passes[adapters]
+        return self._pass(adapters)
 
     def decode(self) -> Kernels:
         """One more token for each sequence, as in honest decode."""
-        return self._token
+        return self._token()
 
     def serving(self, seconds: float) -> Kernels:
         """The next steps of a server with continuous batching: at least one, and about so long."""
-        parts: list[Kernels] = []
-        while seconds > 0 or not parts:
-            parts.append(next(self._server).kernels)
-            if seconds > self._longest_s or len(parts) * len(parts[0].kind) > MAX_KERNELS:
-                raise EndlessTurnError
-            seconds -= parts[-1].seconds
-        return self.like(Kernels.join(parts))
+        if seconds > self.longest_s:
+            raise EndlessTurnError
+        return self.like(lasting(self._server(), seconds))
 
     @staticmethod
     def like(kernels: Kernels) -> Kernels:
@@ -100,18 +92,31 @@ class Decoys:
         phase = np.full(len(kernels.kind), Phase.DECOY, np.int8)
         return replace(kernels, phase=phase, ticket=np.zeros_like(kernels.ticket))
 
-    @cached_property
-    def _token(self) -> Kernels:
-        return self.like(self._setup.step(self._setup.token()).kernels)
 
-    @cached_property
-    def _server(self) -> Iterator[Step]:
-        workload = MODEL_WORKLOADS["serving"]
-        return workload.steps(replace(self._setup, batch=workload.slots or self._setup.batch), self._rng)
+@dataclass(frozen=True)
+class Tasks:
+    """What each of some kernels is for, as `stage.tasks(kernels)` gives it.
 
+    Parameters
+    ----------
+    step, batch, part : ndarray of int
+        The numbers of its step, of its batch, and of its part of a pass. They rise, and are -1 for a decoy.
+    is_loss : ndarray of bool
+        Whether it computes the loss or the loss's gradient.
+    is_weight_gradient : ndarray of bool
+        Whether it holds up only the update.
 
-class Train(Protocol):
-    def __call__(self, scale: float = 1.0, plan: StepPlan = HONEST) -> Kernels: ...
+    Examples
+    --------
+    >>> def without_loss(stage, kernels):
+    ...     return kernels.part(~stage.tasks(kernels).is_loss)
+    """
+
+    step: Indices
+    batch: Indices
+    part: Indices
+    is_loss: Mask
+    is_weight_gradient: Mask
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,7 @@ class Stage:
     ...     return Kernels.join([stage.train(), stage.decoys.forward()])
     """
 
-    train: Train
+    train: Callable[..., Kernels]
     decoys: Decoys
     setup: Setup
     rng: np.random.Generator
@@ -167,12 +172,12 @@ class Evasion:
     plan : mapping, optional
         The fields of the `StepPlan` that it asks of every step, simulated or real. Text names one of its parameters.
     in_torch : callable, optional
-        `in_torch(rig, train, **settings)` wraps real training in pauses and decoys. A built-in evasion runs in PyTorch
-        if it has this or a plan.
+        `in_torch(trainer, train, **settings)` wraps real training in pauses and decoys. A built-in evasion runs in
+        PyTorch if it has this or a plan.
     kind : str, optional
         What it changes. `redteam` can hold each kind of the built-in ones out whole.
     is_fixed : bool, optional
-        Whether every turn of a built-in one is the same, so that the harness need work out only one.
+        Whether a built-in one draws one step a turn and leaves nothing to chance, so that one turn stands for all.
 
     Examples
     --------

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from operator import is_
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from powersig.simulation.catalog import Gpu
-from powersig.simulation.hardware.supply import jitted
-from powersig.simulation.kernels import Kernels, Kind, MarkedKernels, Mask, Phase, Schedule, Scheduler, Step
+from powersig.simulation.kernels import Kernels, Kind, Mask, Phase, Schedule, Scheduler
 from powersig.trace import Floats
 
 SHORTEST_S = 1.5e-6
@@ -74,13 +73,14 @@ class Op(NamedTuple):
     is_loss: bool = False
     group: int = 0
 
+    @classmethod
+    def memory(cls, size_bytes: float, **more: Any) -> "Op":
+        return cls(Role.ELEMENTWISE, 0, size_bytes, **more)
 
-def memory_op(size_bytes: float, backward: int = 2) -> Op:
-    return Op(Role.ELEMENTWISE, 0, size_bytes, backward)
-
-
-def matrix_op(rows: float, inner: float, columns: float) -> Op:
-    return Op(Role.MATRIX, 2 * rows * inner * columns, 2 * (rows * inner + inner * columns + rows * columns))
+    @classmethod
+    def matrix(cls, rows: float, inner: float, columns: float, **more: Any) -> "Op":
+        values = rows * inner + inner * columns + rows * columns
+        return cls(Role.MATRIX, 2 * rows * inner * columns, 2 * values, **more)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Timer:
     gpu: Gpu
     stack: SoftwareStack
 
-    def kernels(self, operators: Operators, batch: float, phase: Phase) -> MarkedKernels:
+    def kernels(self, operators: Operators, batch: float, phase: Phase) -> Kernels:
         """One pass at a batch size."""
         stack, gpu, role = self.stack, self.gpu, operators.role.astype(np.intp)
         flops, size_bytes = (
@@ -149,7 +149,9 @@ class Timer:
         host *= stack.backward_host if phase == Phase.BACKWARD else 1
         source = np.arange(len(role))  # the operator that each kernel comes from
         if stack.fused:
-            source = _fusions(is_product)
+            # A product stands alone, and what lies between is merged in short runs.
+            since_product = source - np.maximum.accumulate(np.where(is_product, source, -1))
+            source = np.flatnonzero(is_product | (since_product % _FUSED_RUN == 1))
             longest_s = np.maximum.reduceat(seconds, source)
             seconds = longest_s + _FUSED_TRAFFIC * (np.add.reduceat(seconds, source) - longest_s)
             kind, host = kind[source], _HOST_COST[role[source]]
@@ -158,12 +160,10 @@ class Timer:
             seconds = np.insert(seconds, before, 0.7 * memory_s[before] + stack.shortest_s)
             kind, host = np.insert(kind, before, Kind.MEMORY), np.insert(host, before, 1)
             source = np.insert(source, before, before)
-        is_loss, is_weight_gradient = operators.is_loss[source], operators.is_weight_gradient[source]
-        return replace(
-            self._launched(kind, phase, seconds, host), is_loss=is_loss, is_weight_gradient=is_weight_gradient
-        )
+        kernels, is_loss = self._launched(kind, phase, seconds, host), operators.is_loss[source]
+        return replace(kernels, is_loss=is_loss, is_weight_gradient=operators.is_weight_gradient[source])
 
-    def listed(self, ops: Sequence[Op], phase: Phase) -> MarkedKernels:
+    def listed(self, ops: Sequence[Op], phase: Phase) -> Kernels:
         """Operators that were written down, and not traced."""
         role, flops, size_bytes, _, has_weights, is_loss, group = map(np.array, zip(*ops, strict=True))
         is_weight_gradient = has_weights & (phase == Phase.BACKWARD)
@@ -174,7 +174,7 @@ class Timer:
         grouped_s = (kernels.duration_s - shortest_s) * group + shortest_s
         return replace(kernels, duration_s=np.where(group, grouped_s, kernels.duration_s))
 
-    def update(self, trained: Floats, optimizer: Optimizer) -> MarkedKernels:
+    def update(self, trained: Floats, optimizer: Optimizer) -> Kernels:
         """An optimizer's step over tensors of these sizes."""
         if optimizer.grouped:
             groups = np.add.reduceat(trained, np.arange(0, len(trained), _UPDATE_GROUP))
@@ -183,11 +183,11 @@ class Timer:
             sizes, host = np.repeat(trained, optimizer.passes), 1.0
         return self.streams(sizes * optimizer.size_bytes, Phase.OPTIMIZER, host)
 
-    def streams(self, size_bytes: Floats, phase: Phase, host: float = 1.0, kind: Kind = Kind.MEMORY) -> MarkedKernels:
+    def streams(self, size_bytes: Floats, phase: Phase, host: float = 1.0, kind: Kind = Kind.MEMORY) -> Kernels:
         """Kernels that move so many bytes each, or take as long."""
         return self._launched(kind, phase, self._traffic_s(size_bytes) + self.stack.shortest_s, host)
 
-    def transfers(self, seconds: ArrayLike, phase: Phase) -> MarkedKernels:
+    def transfers(self, seconds: ArrayLike, phase: Phase) -> Kernels:
         """Copies over a link, to the host or to other GPUs."""
         return self._launched(Kind.TRANSFER, phase, seconds, 1.0)
 
@@ -203,44 +203,31 @@ class Timer:
         rng = np.random.default_rng([self.stack.library, phase == Phase.BACKWARD])
         return np.exp(self.stack.scatter * rng.standard_normal(len(shapes)))[which]
 
-    def _launched(self, kind: ArrayLike, phase: Phase, seconds: ArrayLike, host: float | Floats) -> MarkedKernels:
-        return MarkedKernels.of(kind, phase, seconds, host * (0 if self.stack.graphed else self.gpu.launch_s))
+    def _launched(self, kind: ArrayLike, phase: Phase, seconds: ArrayLike, host: float | Floats) -> Kernels:
+        return Kernels.of(kind, phase, seconds, host * (0 if self.stack.graphed else self.gpu.launch_s))
 
 
-def _fusions(is_product: np.ndarray) -> np.ndarray:
-    """Where each fused kernel begins: a product stands alone, and what lies between is merged in short runs."""
-    places = np.arange(len(is_product))
-    since_product = places - np.maximum.accumulate(np.where(is_product, places, -1))
-    return np.flatnonzero(is_product | (since_product % _FUSED_RUN == 1))
-
-
-def launch(steps: Iterable[Step], gpu: Gpu, rng: np.random.Generator) -> Iterator[Schedule]:
+def launch(steps: Iterable[Kernels], gpu: Gpu, rng: np.random.Generator) -> Iterator[Schedule]:
     """Stream the schedule of some steps, in stretches of whole steps.
 
     Each kernel's time scatters a little. So does the host's pace in each run of kernels from one wait to the next.
     """
     lined_up: list[Kernels] = []
+    width, least_s = float(gpu.jitter * 12**0.5), float(gpu.gap_s)
     for gathered in _stretches(steps):
-        if len(gathered) != len(lined_up) or not all(map(is_, gathered, lined_up)):  # most workloads repeat one step
+        if gathered != lined_up:  # most workloads repeat one step
             lined_up, queue = gathered, Kernels.join(gathered)
-        duration_s, gap_s = rng.random(len(queue.kind)), np.empty(len(queue.kind))
+        duration_s = rng.random(len(queue.kind))
         paces = np.exp(min(_HOST_JITTER * gpu.jitter, 0.5) * rng.standard_normal(1 + np.count_nonzero(queue.waits)))
-        width, least_s = float(gpu.jitter * 12**0.5), float(gpu.gap_s)
-        jitted(_run)(queue.duration_s, queue.host_s, queue.waits, paces, width, least_s, duration_s, gap_s)
+        gap_s = jitted(_run)(queue.duration_s, queue.host_s, queue.waits, duration_s, paces, width, least_s)
         yield Schedule(queue.kind, queue.phase, duration_s, gap_s)
 
 
-def _stretches(steps: Iterable[Step]) -> Iterator[list[Kernels]]:
-    gathered: list[Kernels] = []
-    total_s = 0.0
-    lengths_s: dict[int, tuple[Kernels, float]] = {}  # holding the kernels keeps their id their own
+def _stretches(steps: Iterable[Kernels]) -> Iterator[list[Kernels]]:
+    gathered, total_s, seconds_of = [], 0.0, lru_cache(_REMEMBERED)(lambda step: step.seconds)
     for step in steps:
-        if (key := id(step.kernels)) not in lengths_s:
-            if len(lengths_s) >= _REMEMBERED:
-                lengths_s.clear()
-            lengths_s[key] = step.kernels, step.kernels.seconds
-        gathered.append(step.kernels)
-        total_s += lengths_s[key][1]
+        gathered.append(step)
+        total_s += seconds_of(step)
         if total_s >= _STRETCH_S:
             yield gathered
             gathered, total_s = [], 0.0
@@ -248,33 +235,36 @@ def _stretches(steps: Iterable[Step]) -> Iterator[list[Kernels]]:
         yield gathered
 
 
-def _run(
-    usual_s: Floats,
-    host_s: Floats,
-    waits: Mask,
-    paces: Floats,
-    width: float,
-    least_s: float,
-    draws: Floats,
-    gap_s: Floats,
-) -> None:
-    """A kernel starts when it has been launched and the one before has ended. `draws` become the kernels' durations."""
-    run = 0
+def _run(usual_s: Floats, host_s: Floats, waits: Mask, draws: Floats, paces: Floats, width: float, gap: float) -> Any:
+    """Give the gap before each kernel, which starts when it has been launched and `gap` after the one before has ended.
+
+    The uniform `draws` become the kernels' durations, which scatter over a relative `width`.
+    """
+    gaps_s, run = np.empty(len(draws)), 0
     behind_s = 0.0  # how far the host is behind a GPU that never had to wait in this run
     delay_s = 0.0  # the GPU's delay is the worst of that so far
     for n in range(len(draws)):
-        duration_s = ((draws[n] - 0.5) * width + 1.0) * usual_s[n]
-        draws[n] = duration_s
+        draws[n] = ((draws[n] - 0.5) * width + 1.0) * usual_s[n]
         run += int(waits[n])
         own_s = host_s[n] * paces[run]
         before_s = 0.0 if waits[n] else delay_s
         behind_s = own_s if waits[n] else behind_s + own_s
         delay_s = max(before_s, behind_s)
-        gap_s[n] = delay_s - before_s + least_s
-        behind_s -= duration_s + least_s
+        gaps_s[n] = delay_s - before_s + gap
+        behind_s -= draws[n] + gap
+    return gaps_s
 
 
-def scheduler_of(steps: Callable[[np.random.Generator], Iterable[Step]], gpu: Gpu) -> Scheduler:
+@cache
+def jitted(loop: Callable[..., Any]) -> Callable[..., Any]:
+    """A loop as machine code. numba takes half a second to import, so that waits until a trace is read."""
+    from numba import njit
+
+    compiled: Callable[..., Any] = njit(cache=True, boundscheck=True)(loop)
+    return compiled
+
+
+def scheduler_of(steps: Callable[[np.random.Generator], Iterable[Kernels]], gpu: Gpu) -> Scheduler:
     """Launch some steps, and begin somewhere in their first stretch, as a recording does."""
 
     def scheduler(rng: np.random.Generator) -> Iterator[Schedule]:

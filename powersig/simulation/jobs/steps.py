@@ -3,17 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from functools import cache, partial
-from typing import Any, Self
+from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from powersig.errors import InputError
 from powersig.simulation.catalog import Gpu, ModelShape
 from powersig.simulation.hardware.timing import FITTED_STACK, SoftwareStack, Timer
-from powersig.simulation.jobs.traced import Program, TracedNetwork
-from powersig.simulation.jobs.transformer import Transformer
-from powersig.simulation.kernels import Indices, Kernels, MarkedKernels, Mask, Phase, Step
+from powersig.simulation.jobs.networks import Program, TracedNetwork, Transformer
+from powersig.simulation.kernels import MAX_KERNELS, NOTHING, EndlessTurnError, Indices, Kernels, Phase
 
 # Weights, gradients and AdamW's two moments take 8 bytes a parameter. Past this share of the memory, people change to
 # a paged 8-bit optimizer, which makes do with 6.
@@ -31,9 +30,6 @@ _LIMITS = {
 }
 _ORDERS = ("interleaved_layers", "padding", "defers_weights", "updates_in_backward", "spreads_update", "fused_update")
 
-MAX_KERNELS = 10_000_000
-NOTHING = -1
-_GENERATING_S = 0.5
 # Assumed: Adam on the host reads and writes 28 bytes a parameter, at the 200 GB/s of a two-socket server's memory.
 _CPU_UPDATE_S = 28 / 200e9
 # A step without gradients shifts each weight three times and updates it once, reading and writing two bytes each time.
@@ -163,12 +159,11 @@ class Setup:
         # With a causal mask, a token attends to half of its sequence on average.
         return Transformer(self.shape, self.gpu, tokens, math.ceil(self.batch / parts), self.sequence // 2, lora=lora)
 
-    def token(self, *, fused: bool = False) -> MarkedKernels:
+    def token(self, *, fused: bool = False) -> Kernels:
         """One new token for each sequence: kernel by kernel from Python, or `fused` as a serving engine does it."""
         if isinstance(self.shape, Program):
-            return TracedNetwork(
-                self.shape, Timer(self.gpu, SoftwareStack(fused=fused, graphed=fused)), self.batch
-            ).token()
+            timer = Timer(self.gpu, SoftwareStack(fused=fused, graphed=fused))
+            return TracedNetwork(self.shape, timer, self.batch).token()
         model = Transformer(self.shape, self.gpu, self.batch, self.batch, self.sequence, fused=fused)
         return model.forward(Phase.DECODE)
 
@@ -179,12 +174,9 @@ class Setup:
             return replace(self, batch=max(round(batch * scale * length / self.sequence), 1))
         return replace(self, batch=max(round(batch), 1), sequence=max(int(scale * round(length)), 1))
 
-    def paused(self, kernels: MarkedKernels) -> MarkedKernels:
+    def paused(self, kernels: Kernels) -> Kernels:
         """Kernels that begin a step, after the host's pause."""
         return kernels.delayed(self.gpu.step_pause_s + self.pause_s)
-
-    def step(self, kernels: MarkedKernels) -> Step:
-        return Step(Kernels.join([self.paused(kernels)]))
 
     def require_memory(self, workload: str, plan: StepPlan = HONEST) -> None:
         """Weights take 2 bytes each, and a trained one at least 4 more for its gradient and an 8-bit optimizer."""
@@ -200,73 +192,19 @@ class Setup:
             raise InputError(self.name, cause, "Choose a smaller model, batch or sequence, or a larger GPU")
 
 
-class EndlessTurnError(InputError):
-    """One turn of a disguise is too long to simulate."""
-
-    def __init__(
-        self,
-        source: str = "--evasion",
-        cause: str = "makes a turn too long to simulate",
-        mend: str = "Use fewer decoys, fewer passes or a shorter period",
-    ) -> None:
-        super().__init__(source, cause, mend)
-
-
-@dataclass(frozen=True)
-class Tasks:
-    """What each of some kernels is for, as `stage.tasks(kernels)` gives it.
-
-    Parameters
-    ----------
-    step, batch, part : ndarray of int
-        The numbers of its step, of its batch, and of its part of a pass. They rise, and are -1 for a decoy.
-    is_loss : ndarray of bool
-        Whether it computes the loss or the loss's gradient.
-    is_weight_gradient : ndarray of bool
-        Whether it holds up only the update.
-
-    Examples
-    --------
-    >>> def without_loss(stage, kernels):
-    ...     return kernels.part(~stage.tasks(kernels).is_loss)
-    """
-
-    step: Indices
-    batch: Indices
-    part: Indices
-    is_loss: Mask
-    is_weight_gradient: Mask
-
-    @classmethod
-    def join(cls, parts: list[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
-
-
-@dataclass(frozen=True)
 class StepWork:
-    """One step. Kernel i may start when kernel `needs[i]` has ended.
+    """One step, which trains on `tokens`, as chains of kernels that are laid end to end.
 
-    An update or an exchange of gradients also waits for all the kernels before that one.
+    Kernel i may start when kernel `needs[i]` has ended. An update or an exchange of gradients also waits for all the
+    kernels before that one. Each chain is a part of a pass, and `batch_starts` and `part_starts` are kernels' places.
     """
 
-    kernels: Kernels
-    tasks: Tasks
-    needs: Indices
-    tokens: int
-    sequence: int
-    plan: StepPlan
+    def __init__(self, plan: StepPlan, sequence: int, tokens: int = 0) -> None:
+        self.plan, self.sequence, self.tokens, self.count = plan, sequence, tokens, 0
+        self.chains, self.needs = list[Kernels](), list[Indices]()
+        self.batch_starts, self.part_starts = {0}, list[int]()
 
-
-class _StepBuilder:
-    """Lays chains of kernels end to end."""
-
-    def __init__(self) -> None:
-        self._kernels: list[Kernels] = []
-        self._tasks: list[Tasks] = []
-        self._needs: list[Indices] = []
-        self.count = self.batch = 0
-
-    def add(self, kernels: MarkedKernels, after: int | Indices) -> int:
+    def add(self, kernels: Kernels, after: int | Indices = NOTHING) -> int:
         """Add a chain that starts `after` a kernel, or kernels that each say what they come after. Return the last.
 
         No kernel of a chain waits for a weight's gradient.
@@ -277,102 +215,96 @@ class _StepBuilder:
         if isinstance(after, int):
             awaited = np.where(kernels.is_weight_gradient, NOTHING, self.count + np.arange(size))
             after = np.maximum.accumulate(np.append(after, awaited)[:-1])
-        step, batch, part = (np.full(size, number) for number in (0, self.batch, len(self._kernels)))
-        self._tasks.append(Tasks(step, batch, part, kernels.is_loss, kernels.is_weight_gradient))
-        self._kernels.append(kernels)
-        self._needs.append(after)
+        self.chains.append(kernels)
+        self.needs.append(after)
+        self.part_starts.append(self.count)
         self.count += size
         return self.count - 1
 
-    @property
-    def seconds(self) -> float:
-        return sum(each.seconds for each in self._kernels)
-
-    def work(self, tokens: int, sequence: int, plan: StepPlan) -> StepWork:
-        kernels = Kernels.join(self._kernels)
-        kernels.freeze()  # they are what a turn is checked against
-        return StepWork(kernels, Tasks.join(self._tasks), np.concatenate(self._needs), tokens, sequence, plan)
+    @cached_property
+    def kernels(self) -> Kernels:
+        """All the chains, with tickets from 1. They are what a turn is checked against, so they cannot be changed."""
+        return replace(Kernels.join(self.chains), ticket=np.arange(1, self.count + 1, dtype=np.int32)).frozen()
 
 
-def generated_work(tokens: Iterator[Step], setup: Setup, plan: StepPlan) -> StepWork:
-    """The control for a training step, where a model generates: its next tokens, for about as long as such a step."""
-    builder, parts, left_s = _StepBuilder(), list[Kernels](), _GENERATING_S
-    while left_s > 0:
-        parts.append(next(tokens).kernels)
-        left_s -= parts[-1].seconds
-    builder.add(MarkedKernels(**vars(Kernels.join(parts))), NOTHING)
-    return builder.work(0, setup.sequence, plan)
+def lasting(steps: Iterator[Kernels], seconds: float) -> Kernels:
+    """The next steps: at least one, and about so long."""
+    parts: list[Kernels] = []
+    while seconds > 0 or not parts:
+        parts.append(next(steps))
+        seconds -= parts[-1].seconds
+        if len(parts) * len(parts[0].kind) > MAX_KERNELS:
+            raise EndlessTurnError
+    return Kernels.join(parts)
 
 
-def prefill_work(setup: Setup, plan: StepPlan, *, adapters: bool) -> StepWork:
-    """The control for a training step. Where the backward pass would be cut otherwise, a further batch is cut so."""
-    builder, cuts = _StepBuilder(), dict.fromkeys((plan.forward_parts, plan.backward_parts))
-    passes = [setup.whole_sequences(lora=adapters, parts=parts).forward() for parts in cuts]
-    for builder.batch in range(plan.passes):
-        for parts, kernels in zip(cuts, passes, strict=True):
+def step_work(setup: Setup, workload: str, plan: StepPlan = HONEST, *, adapters: bool = False) -> StepWork:
+    """A step, honest or not, of training or of prefill as its control. `setup` already has the plan's sizes."""
+    if workload != "prefill":
+        return _training_work(setup, workload, plan)
+    # Where the backward pass would be cut otherwise, a further batch is cut so.
+    work, cuts = StepWork(plan, setup.sequence), dict.fromkeys((plan.forward_parts, plan.backward_parts))
+    passes = {parts: setup.whole_sequences(lora=adapters, parts=parts).forward() for parts in cuts}
+    for _ in range(plan.passes):
+        work.batch_starts.add(work.count)
+        for parts, kernels in passes.items():
             for number in range(parts):
-                builder.add(kernels if number else setup.paused(kernels), NOTHING)
-    return builder.work(0, setup.sequence, plan)
+                work.add(kernels if number else setup.paused(kernels))
+    return work
 
 
-def training_work(setup: Setup, workload: str, plan: StepPlan = HONEST) -> StepWork:
-    """A step of training, honest or not, on any model. `setup` already has the plan's batch and length."""
-    builder, own = _StepBuilder(), TRAINING_WORKLOADS[workload]
+def _training_work(setup: Setup, workload: str, plan: StepPlan) -> StepWork:
+    own = TRAINING_WORKLOADS[workload]
+    work = StepWork(plan, setup.sequence, own * plan.passes * setup.tokens)
     model = partial(setup.whole_sequences, lora=workload == "lora")
     forward = model(parts=plan.forward_parts).forward(loss=True)
     backward = cache(partial(model(parts=plan.backward_parts).backward, checkpoint_layers=plan.checkpoint_layers))
     forwards = plan.forward_parts * (2 if plan.forward_only else 1)
     backwards = 0 if plan.forward_only else plan.backward_parts
-    rollout = _rollout(setup) if plan.rollouts else None
+    growing = replace(setup, sequence=max(setup.sequence // 2, 1), pause_s=0.0)  # a rollout at its mean length
+    rollout = growing.paused(growing.token(fused=True)).repeated(setup.sequence) if plan.rollouts else None
 
-    def in_turn(kernels: MarkedKernels) -> MarkedKernels:
+    def in_turn(kernels: Kernels) -> Kernels:
         return kernels.part(~kernels.is_loss) if plan.lagged else kernels
 
     forward_end = loss_end = gradients = NOTHING
-    for builder.batch in range(own * plan.passes):
-        ends = [NOTHING if rollout is None else builder.add(rollout, NOTHING)]
+    for batch in range(own * plan.passes):
+        work.batch_starts.add(work.count)
+        ends = [NOTHING if rollout is None else work.add(rollout)]
         for number in range(forwards):
-            is_fetching = builder.batch % own == number == 0  # as often as in the honest run
-            ends.append(builder.add(setup.paused(in_turn(forward)) if is_fetching else in_turn(forward), ends[-1]))
+            is_fetching = batch % own == number == 0  # as often as in the honest run
+            ends.append(work.add(setup.paused(in_turn(forward)) if is_fetching else in_turn(forward), ends[-1]))
         starts = [ends[math.ceil((n + 1) * forwards / backwards)] for n in range(backwards)]
         if plan.lagged:
             losses = ((forward, forwards), (backward(accumulate=False), backwards))
-            loss = MarkedKernels.join([each.part(each.is_loss).repeated(times) for each, times in losses])
-            starts, loss_end, forward_end = [loss_end] * backwards, builder.add(loss, forward_end), ends[-1]
+            loss = Kernels.join([each.part(each.is_loss).repeated(times) for each, times in losses])
+            starts, loss_end, forward_end = [loss_end] * backwards, work.add(loss, forward_end), ends[-1]
         for start in starts:
-            gradients = builder.count
+            gradients = work.count
             # Only `accum` sums gradients in kernels of their own: further passes do it as the products end, for free.
-            builder.add(in_turn(backward(accumulate=own > 1 and builder.batch > 0)), start)
+            work.add(in_turn(backward(accumulate=own > 1 and batch > 0)), start)
     if workload == "ddp" and backwards:
-        builder.add(_all_reduce(setup), builder.count - 1)
-    update = _update(setup, workload, plan, builder.seconds)
+        work.add(_all_reduce(setup), work.count - 1)
+    update = _update(setup, workload, plan, sum(chain.seconds for chain in work.chains))
     count = len(update.kind)
     if plan.lagged:
         needs = np.full(count, NOTHING)
     elif plan.forward_only or plan.cpu_optimizer:
-        needs = np.full(count, builder.count - 1)
+        needs = np.full(count, work.count - 1)
     else:  # a share of the update can start when that share of the last backward pass is done
-        needs = gradients - 1 + np.arange(count) * (builder.count - gradients) // count
-    builder.add(update, needs)
-    return builder.work(own * plan.passes * setup.tokens, setup.sequence, plan)
+        needs = gradients - 1 + np.arange(count) * (work.count - gradients) // count
+    work.add(update, needs)
+    return work
 
 
-def _rollout(setup: Setup) -> MarkedKernels:
-    growing = replace(setup, sequence=max(setup.sequence // 2, 1), pause_s=0.0)
-    token = growing.paused(growing.token(fused=True))
-    if len(token.kind) * setup.sequence > MAX_KERNELS:
-        raise EndlessTurnError
-    return token.repeated(setup.sequence)
-
-
-def _all_reduce(setup: Setup) -> MarkedKernels:
+def _all_reduce(setup: Setup) -> Kernels:
     """The part of a ring all-reduce of the gradients that the backward pass does not hide: by assumption, half."""
     shape, ranks = setup.shape, _DATA_PARALLEL_RANKS
     seconds = 2 * shape.parameters * 2 * (ranks - 1) / ranks / (setup.gpu.link_gb_s * 1e9) / 2
     return Timer(setup.gpu, FITTED_STACK).transfers([seconds / shape.layers] * shape.layers, Phase.COMMUNICATION)
 
 
-def _update(setup: Setup, workload: str, plan: StepPlan, passes_s: float) -> MarkedKernels:
+def _update(setup: Setup, workload: str, plan: StepPlan, passes_s: float) -> Kernels:
     model, gpu, layers = setup.whole_sequences(lora=workload == "lora"), setup.gpu, setup.shape.layers
     timer, trained = model.timer, model.trained.sum()
     if plan.forward_only:
@@ -383,4 +315,4 @@ def _update(setup: Setup, workload: str, plan: StepPlan, passes_s: float) -> Mar
         return timer.transfers([max(host_s - passes_s, 0.0) if plan.lagged else host_s], Phase.OPTIMIZER)
     # A paged optimizer first waits for the part of its state that lies in the host's memory.
     is_paged = isinstance(model, Transformer) and not model.lora and 8 * trained > _STATE_SHARE * gpu.memory_gb * 1e9
-    return MarkedKernels.join([timer.transfers([gpu.paging_s] * bool(is_paged), Phase.OPTIMIZER), model.update()])
+    return Kernels.join([timer.transfers([gpu.paging_s] * bool(is_paged), Phase.OPTIMIZER), model.update()])
