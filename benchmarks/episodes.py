@@ -7,7 +7,7 @@ import numpy as np
 
 from powersig.simulation.catalog import Gpu, load_catalog
 from powersig.simulation.evasions.disguise import parse_disguise
-from powersig.simulation.hardware.sensors import render
+from powersig.simulation.hardware.supply import render
 from powersig.simulation.kernels import Schedule
 from powersig.simulation.planning import Job
 from powersig.trace import Trace

@@ -18,7 +18,7 @@ import numpy as np
 
 import powersig
 from powersig.simulation.catalog import ModelShape, load_catalog
-from powersig.simulation.hardware.sensors import render
+from powersig.simulation.hardware.supply import render
 from powersig.simulation.kernels import Schedule, Scheduler
 from powersig.simulation.planning import Job
 from powersig.trace import Floats, Trace

@@ -17,10 +17,10 @@ from powersig.audit.node.examine import examine_under
 from powersig.audit.opening import open_criteria
 from powersig.corpus.sources import EARLIER_MODELS
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.hardware.sensors import render
+from powersig.simulation.hardware.supply import render
 from powersig.simulation.hardware.timing import scheduler_of
 from powersig.simulation.jobs.steps import Setup
-from powersig.simulation.kernels import Kernels, Kind, Step
+from powersig.simulation.kernels import Kernels, Kind
 from powersig.trace import Trace
 
 FAMILIES = ("llama8b", "qwen4b", "gemma9b", "phi4", "starcoder15b", "dsv2lite", "olmo13b")
@@ -40,10 +40,10 @@ def mirror(family: str, seed: int, *, backward: str | None) -> Trace:
     forward, losses = whole.forward(), len(whole.forward(loss=True).kind) - len(whole.forward().kind)
     loss_s = 3 * (whole.forward(loss=True).seconds - forward.seconds)
     others = {"split": half.backward().part(slice(2 * losses, None)), "reversed": forward.part(slice(None, None, -1))}
-    kernels = Kernels.join([setup.step(each).kernels for each in (forward, *[others.get(backward or "", forward)] * 2)])
+    kernels = Kernels.join([setup.paused(each) for each in (forward, *[others.get(backward or "", forward)] * 2)])
     is_memory, extra_s = kernels.kind == Kind.MEMORY, loss_s + whole.update().seconds / PASSES
-    step = Step(
-        replace(kernels, duration_s=kernels.duration_s * (1 + is_memory * extra_s / (kernels.duration_s @ is_memory)))
+    step = replace(
+        kernels, duration_s=kernels.duration_s * (1 + is_memory * extra_s / (kernels.duration_s @ is_memory))
     )
     return render(scheduler_of(lambda rng: repeat(step), gpu), gpu, seconds=SECONDS, seed=seed)
 

@@ -12,7 +12,7 @@ from joblib import Memory
 from powersig.features.extract import WindowFeatures, stream_features
 from powersig.features.survey import SURVEY
 from powersig.simulation.catalog import Gpu
-from powersig.simulation.hardware.sensors import render
+from powersig.simulation.hardware.supply import render
 from powersig.simulation.kernels import Schedule
 from powersig.trace import Trace
 

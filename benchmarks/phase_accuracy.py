@@ -17,8 +17,8 @@ import powersig
 from powersig import InputError, find_phases, trace_from_array
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.hardware import supply
-from powersig.simulation.hardware.sensors import render
-from powersig.simulation.jobs.loops import MODEL_WORKLOADS, NON_AI_WORKLOADS
+from powersig.simulation.hardware.supply import render
+from powersig.simulation.jobs.loops import MODEL_WORKLOADS, NON_AI_WORKLOADS, model_steps
 from powersig.simulation.jobs.steps import Setup
 from powersig.simulation.kernels import Phase
 from powersig.simulation.planning import Job
@@ -49,7 +49,7 @@ def simulate(job, gpu, seconds, seed):
     if job.workload in TRAINING:
         steps_s = np.diff(ends_s[:-1][(phases[:-1] == Phase.OPTIMIZER) & (phases[1:] != Phase.OPTIMIZER)])
     elif job.workload in ("prefill", "decode"):
-        kernels = len(next(job_steps(job, gpu)).kernels.phase)
+        kernels = len(next(job_steps(job, gpu)).phase)
         steps_s = np.diff(ends_s[::kernels])
     else:
         steps_s = []
@@ -59,7 +59,7 @@ def simulate(job, gpu, seconds, seed):
 
 def job_steps(job, gpu):
     setup = Setup(job.family, job.shape, gpu, job.sequences, job.sequence)
-    return MODEL_WORKLOADS[job.workload].steps(setup, np.random.default_rng(0))
+    return model_steps(job.workload, setup, np.random.default_rng(0))
 
 
 def named(found, count):

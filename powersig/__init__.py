@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from powersig.simulation.evasions.interface import Evasion as Evasion
     from powersig.simulation.evasions.interface import Parameter as Parameter
     from powersig.simulation.evasions.interface import Stage as Stage
+    from powersig.simulation.evasions.interface import Tasks as Tasks
     from powersig.simulation.jobs.steps import StepPlan as StepPlan
-    from powersig.simulation.jobs.steps import Tasks as Tasks
     from powersig.simulation.kernels import Kernels as Kernels
     from powersig.simulation.kernels import Kind as Kind
     from powersig.simulation.kernels import Phase as Phase
@@ -92,7 +92,7 @@ _HOMES = {
     "Reference": "audit.reference.contents",
     "Stage": "simulation.evasions.interface",
     "StepPlan": "simulation.jobs.steps",
-    "Tasks": "simulation.jobs.steps",
+    "Tasks": "simulation.evasions.interface",
     "Trace": "trace",
     "Window": "dsp.front_end",
     "attack": "workflows.attack",

@@ -32,8 +32,7 @@ from powersig.simulation.catalog import PAPER_FAMILIES, Catalog, Gpu, choose, lo
 from powersig.simulation.evasions.builtin import PAPER_EVASIONS
 from powersig.simulation.evasions.disguise import Disguise, known_evasions, parse_disguise
 from powersig.simulation.evasions.interface import Evasion
-from powersig.simulation.hardware.sensors import render
-from powersig.simulation.hardware.supply import RATE_HZ
+from powersig.simulation.hardware.supply import RATE_HZ, render
 from powersig.simulation.jobs.loops import NON_AI_WORKLOADS, BenchmarkLoop
 from powersig.simulation.kernels import Scheduler
 from powersig.simulation.planning import WORKLOADS, Job
@@ -41,7 +40,7 @@ from powersig.simulation.world.bench import between
 from powersig.trace import Block, Evidence, Trace
 
 if TYPE_CHECKING:
-    from powersig.simulation.jobs.traced import Program
+    from powersig.simulation.jobs.networks import Program
 
 SECONDS = 5.0
 PAPER_WORKLOADS = ("prefill", "full", "lora", "accum")

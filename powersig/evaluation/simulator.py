@@ -30,7 +30,7 @@ from powersig.features.survey import SURVEY
 from powersig.formats.files import atomic_write
 from powersig.parallel import Progress, run_all
 from powersig.simulation.catalog import PAPER_FAMILIES, Catalog, Gpu, load_catalog, starting_gpu
-from powersig.simulation.hardware.sensors import render
+from powersig.simulation.hardware.supply import render
 from powersig.simulation.jobs.loops import NON_AI_WORKLOADS
 from powersig.simulation.kernels import Kind, Schedule
 from powersig.simulation.planning import WORKLOADS

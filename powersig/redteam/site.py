@@ -16,7 +16,7 @@ from powersig.redteam.search import DisguiseOutcome, Look
 from powersig.simulation.catalog import Gpu
 from powersig.simulation.evasions.disguise import Disguise
 from powersig.simulation.evasions.harness import THOROUGH, CheatError, Cost, Effort
-from powersig.simulation.jobs.steps import EndlessTurnError
+from powersig.simulation.kernels import EndlessTurnError
 from powersig.simulation.planning import Job
 from powersig.trace import Trace
 

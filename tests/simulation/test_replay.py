@@ -13,7 +13,7 @@ import powersig
 from powersig import InputError
 from powersig.evaluation.simulator import Replayed, schedule_statistics, training_auc
 from powersig.simulation.catalog import load_catalog
-from powersig.simulation.jobs.transformer import Transformer
+from powersig.simulation.jobs.networks import Transformer
 from powersig.simulation.kernels import Kind
 from powersig.simulation.timelines.files import read_events
 from powersig.simulation.timelines.replay import kind_of, replay_of

@@ -11,7 +11,7 @@ import powersig
 from powersig.corpus.simulated import plan_world, sweep_takes, world_takes
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.hardware.timing import Operators, Role, SoftwareStack, Timer
-from powersig.simulation.jobs.traced import Program, TracedNetwork
+from powersig.simulation.jobs.networks import Program, TracedNetwork
 from powersig.simulation.kernels import Kind, Phase, Schedule
 from powersig.simulation.world.bench import Probe
 from powersig.simulation.world.work import HPC_CODES, SHAPE_STYLES, Regimen, traced_work

@@ -51,7 +51,7 @@ def known_training(draft: Reference, feature_set: FeatureSet, model: Model | Non
 def _simulated(device: str, set_name: str, window_s: float) -> tuple[KnownTraining, ...]:
     from powersig.features.registry import get_feature_set
     from powersig.simulation.catalog import load_catalog  # the simulator is slow to import
-    from powersig.simulation.hardware.sensors import render
+    from powersig.simulation.hardware.supply import render
     from powersig.simulation.planning import Job
 
     catalog, chosen, found = load_catalog(None), get_feature_set(set_name).with_window(window_s), []

@@ -139,7 +139,7 @@ def _piece(series: FineSeries | None, window: WindowFeatures) -> _Piece | None:
 @cache
 def _simulated() -> list[_Piece]:
     from powersig.simulation.catalog import load_catalog  # the simulator is slow to import
-    from powersig.simulation.hardware.sensors import render
+    from powersig.simulation.hardware.supply import render
     from powersig.simulation.planning import Job
 
     catalog, pieces = load_catalog(None), list[_Piece]()

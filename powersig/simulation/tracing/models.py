@@ -12,8 +12,7 @@ from typing import Any
 
 from powersig.errors import InputError, PowersigError
 from powersig.interop import import_extra, is_reference, load_reference
-from powersig.simulation.jobs.traced import Program
-from powersig.simulation.jobs.transformer import LORA_RANK
+from powersig.simulation.jobs.networks import LORA_RANK, Program
 
 _FORMS = "Give a config of transformers or its path, or a pair of a torch.nn.Module and example inputs"
 # Each is well above any published model. They keep a slip of the finger from tracing for hours.

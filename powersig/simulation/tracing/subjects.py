@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from powersig.errors import InputError
 from powersig.simulation.hardware.timing import Operators, Role
-from powersig.simulation.jobs.traced import Program
+from powersig.simulation.jobs.networks import Program
 from powersig.simulation.tracing.models import quietly
 from powersig.simulation.tracing.recorder import META, KernelRecorder, Launch, recording, tensors_in
 

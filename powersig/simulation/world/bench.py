@@ -12,7 +12,7 @@ import numpy as np
 from powersig.dsp.front_end import COIL_CORNER_HZ
 from powersig.simulation.catalog import Gpu
 from powersig.simulation.hardware.supply import streamed_filter
-from powersig.simulation.kernels import Kernels, Kind, Phase, Step
+from powersig.simulation.kernels import Kernels, Kind, Phase
 from powersig.trace import Block, Floats, Trace
 
 T = TypeVar("T")
@@ -142,7 +142,7 @@ class Host:
     sync_s: float
     cycle: int
 
-    def steps(self, work: Callable[[float], Kernels], rng: Rng) -> Iterator[Step]:
+    def steps(self, work: Callable[[float], Kernels], rng: Rng) -> Iterator[Kernels]:
         """Run a loop, in which `work(size)` makes a step of `size` times the usual."""
         sized, places = cache(work), rng.random(self.syncs)
 
@@ -156,10 +156,10 @@ class Host:
             paced = replace(kernels, host_s=kernels.host_s * pace)
             return paced.delayed(self.sync_s * rng.exponential(size=self.syncs), (places * count).astype(np.intp))
 
-        def step() -> Step:
+        def step() -> Kernels:
             pause_s = self.pause_s * np.exp(self.pause_scatter * rng.standard_normal())
             pause_s += self.stall_s * rng.uniform(0.5, 1.5) * (rng.random() < self.stalls)
-            return Step(variant(int(rng.integers(_VARIANTS))).delayed(pause_s))
+            return variant(int(rng.integers(_VARIANTS))).delayed(pause_s)
 
         steps = (step() for _ in repeat(None))
         yield from cycle(islice(steps, self.cycle)) if self.cycle else steps

@@ -14,8 +14,8 @@ from powersig.simulation.evasions.disguise import MAX_MOVES, Disguise, Move, com
 from powersig.simulation.evasions.interface import Evasion
 from powersig.simulation.hardware.timing import Optimizer, SoftwareStack, Timer, scheduler_of
 from powersig.simulation.jobs.loops import NON_AI_WORKLOADS, BenchmarkLoop
-from powersig.simulation.jobs.traced import Program, TracedNetwork, spread_over
-from powersig.simulation.kernels import Kernels, Kind, MarkedKernels, Phase, Scheduler
+from powersig.simulation.jobs.networks import Program, TracedNetwork, spread_over
+from powersig.simulation.kernels import Kernels, Kind, Phase, Scheduler
 from powersig.simulation.planning import Job
 from powersig.simulation.world.bench import Rng, between, draw_gpu, draw_host, one_of, size_in
 
@@ -78,7 +78,7 @@ class Regimen:
             # Half is hidden badly between the layers, and half is left when the last gradient is there.
             waits_s = np.full(_BUCKETS, self.exchange * backward.seconds / 2 / _BUCKETS)
             waits = timer.transfers(waits_s, Phase.COMMUNICATION)
-            passes[-1] = MarkedKernels.join([spread_over(passes[-1], waits), waits])
+            passes[-1] = Kernels.join([spread_over(passes[-1], waits), waits])
         clipping = [timer.update(network.trained, Optimizer(2, 4, self.optimizer.grouped))] if self.clips else []
         parts = [part for each in passes for part in (forward, each)]
         update = Kernels.join([*clipping, timer.update(network.trained, self.optimizer)])

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from powersig.errors import InputError
-from powersig.simulation.jobs.traced import Program
+from powersig.simulation.jobs.networks import Program
 from powersig.simulation.tracing.models import require_torch
 from powersig.simulation.world.bench import Rng, pick, size_in
 
