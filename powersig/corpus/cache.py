@@ -28,8 +28,6 @@ from powersig.formats.binary.npy import record_of, sidecar_of
 from powersig.formats.files import atomic_write
 from powersig.trace import Note
 
-FORMAT = "powersig-cache"
-VERSION = 1
 # Some file systems keep times to 2 s. A younger file could change again without its times showing it.
 _SETTLE_S = 2.0
 # Hashing a larger file whole would cost far more than reading a stretch of it.
@@ -60,29 +58,26 @@ class FeatureCache:
     def peek(self, entry: Entry, base: Path) -> list[Recording] | None:
         """An entry's features, if they can be had without reading its samples. Its path counts from `base`."""
         with suppress(OSError, ValueError):
-            if files := _files(entry, base):
-                digest = self._read("files", _identity(files))
-                return None if digest is None else self._load(entry, files, digest)
+            digest = (files := _files(entry, base)) and self._read("files", _identity(files))
+            if digest and (found := self._read("features", self._key(entry, files, digest))):
+                return [decode_recording(each, entry) for each in found]
         return None
 
     def through(self, entry: Entry, base: Path, compute: Callable[[Entry], list[Recording]]) -> list[Recording]:
         """An entry's features from the cache, or else from `compute`, and then they are kept."""
-        try:
-            files = _files(entry, base)
-            identity = _identity(files)
-            digest = self._digest(files, identity) if files else None
-        except (OSError, ValueError):  # `compute` says what is wrong with the file
-            digest = None
-        if digest is None:
+        key = None
+        with suppress(OSError, ValueError):  # `compute` says what is wrong with the file
+            if files := _files(entry, base):
+                key = self._key(entry, files, self._digest(files, identity := _identity(files)))
+        if key is None:
             return compute(entry)
-        if (found := self._load(entry, files, digest)) is not None:
-            return found
-        # A manifest may override the evidence, and what is kept has to be the file's own.
-        encoded = [encode_recording(each) for each in compute(replace(entry, evidence=None))]
-        with suppress(OSError):
-            if _identity(files) == identity:  # a recording that is still being written is not the one that was hashed
-                self._write("features", self._key(entry, files, digest), encoded)
-        return [decode_recording(each, entry) for each in encoded]
+        if (found := self._read("features", key)) is None:
+            # A manifest may override the evidence, and what is kept has to be the file's own.
+            found = [encode_recording(each) for each in compute(replace(entry, evidence=None))]
+            with suppress(OSError):
+                if _identity(files) == identity:  # a recording that is still being written is not the one hashed
+                    self._write("features", key, found)
+        return [decode_recording(each, entry) for each in found]
 
     def _digest(self, files: Sequence[Path], identity: str) -> str:
         """Hash the files, unless their sizes and times show that they are as they were when last hashed."""
@@ -99,10 +94,6 @@ class FeatureCache:
         # In a store, the folder's name says which of the record's channels the samples are.
         channel = files[0].parents[1].name if record_of(files[0]) else ""
         return _sha256(repr((digest, channel, astuple(entry.options), self.method)).encode())
-
-    def _load(self, entry: Entry, files: Sequence[Path], digest: str) -> list[Recording] | None:
-        found = self._read("features", self._key(entry, files, digest))
-        return None if found is None else [decode_recording(each, entry) for each in found]
 
     def _path(self, kind: str, key: str) -> Path:
         return self.folder / kind / key[:2] / f"{key[2:]}.jsonl"
@@ -171,7 +162,7 @@ def _identity(files: Sequence[Path]) -> str:
 
 
 def _head(key: str, body: bytes) -> bytes:
-    return json.dumps({"format": FORMAT, "version": VERSION, "key": key, "sha256": _sha256(body)}).encode()
+    return json.dumps({"format": "powersig-cache", "version": 1, "key": key, "sha256": _sha256(body)}).encode()
 
 
 def _sha256(content: bytes) -> str:
@@ -202,17 +193,8 @@ def encode_recording(recording: Recording) -> dict[str, Any]:
 
 def decode_recording(found: Mapping[str, Any], entry: Entry) -> Recording:
     """Undo `encode_recording`, for the entry that names and tags these samples now."""
-    windows = tuple(
-        WindowFeatures(
-            w["start_s"],
-            w["end_s"],
-            w["features"],
-            w["problem"] and Problem(*w["problem"]),
-            w["noise_only"],
-            coloured="coloured" in w,
-        )
-        for w in found["windows"]
-    )
+    fields = (each | {"problem": each["problem"] and Problem(*each["problem"])} for each in found["windows"])
+    windows = tuple(WindowFeatures(**each) for each in fields)
     evidence = entry.evidence or found["evidence"]
     notes = tuple(Note(kind, text, at_s, tuple(names)) for kind, text, at_s, names in found.get("notes", ()))
     return Recording(entry.source, entry.tags, windows, evidence, tuple(found["warnings"]), found["sensor"], notes)

@@ -6,7 +6,7 @@ import random
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ import msgspec
 from powersig.capture import connect
 from powersig.capture.recorder import record_source
 from powersig.corpus.records import THROUGHPUT_COLUMN, Tags
-from powersig.corpus.tables import manifest_rows, write_manifest
+from powersig.corpus.sources import manifest_rows, write_manifest
 from powersig.errors import InputError
 from powersig.formats.files import locked_folder
 from powersig.formats.text.table import read_settings
@@ -31,6 +31,7 @@ from powersig.workloads.job import INFERENCE, OPTIMIZERS, PASSES, RealJob
 from powersig.workloads.worker import StoppedError, Worker, WorkloadError
 
 NO_DISGUISE = Disguise(())
+Row = dict[str, Any]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -202,6 +203,7 @@ def _tags(family: str, workload: str, strategy: str, number: int) -> Tags:
 def record_campaign(plan: CampaignPlan, folder: Path, stop: threading.Event, progress: Progress | None) -> Campaign:
     """Record the captures that the folder does not hold yet. It is a corpus after each."""
     manifest, warnings, errors, recorded = folder / "manifest.csv", list[str](), dict[str, InputError](), 0
+    honest = {each.path: each.honest for each in plan.captures if each.honest}
     with locked_folder(folder), closing(Worker(stop)) as worker:
         rows = {row["path"]: row for row in manifest_rows(manifest)}
         left = [each for each in plan.captures if each.path not in rows or not (folder / each.path).exists()]
@@ -219,7 +221,7 @@ def record_campaign(plan: CampaignPlan, folder: Path, stop: threading.Event, pro
                     errors[capture.tags.workload] = error
                     continue
                 rows[capture.path], recorded = {"path": capture.path, **capture.tags.columns(), **row}, recorded + 1
-                write_manifest(manifest, _with_costs(list(rows.values()), plan.captures))
+                write_with_costs(manifest, rows, honest, "workload", most=1)
     counts = len(plan.captures), len(plan.captures) - len(left), recorded
     return Campaign(os.fspath(manifest), *counts, tuple(warnings), tuple(errors.values()))
 
@@ -239,12 +241,15 @@ def _capture(
     return {"day": started[:10], **{key: "" if own is None else str(own) for key, own in ended.items()}}
 
 
-def _with_costs(rows: list[dict[str, str]], captures: Sequence[CampaignCapture]) -> list[dict[str, str]]:
-    """An evasion's measured throughput, as a share of that of the same training without it."""
-    speeds, honest = defaultdict(list), {each.path: each.honest for each in captures if each.honest}
-    for row in (row for row in rows if row.get("tokens_per_s")):
-        speeds[row.get("workload")].append(float(row["tokens_per_s"]))
-    for row in rows:
-        if row["path"] in honest and row.get("tokens_per_s") and (usual := speeds[honest[row["path"]]]):
-            row[THROUGHPUT_COLUMN] = f"{min(float(row['tokens_per_s']) * len(usual) / sum(usual), 1):.3f}"
-    return rows
+def write_with_costs(path: Path, rows: Mapping[str, Row], honest: Mapping[str, str], column: str, most: float) -> None:
+    """Write rows, each evasion's with its throughput as a share, up to `most`, of that of the same training without it.
+
+    `honest` maps the key of an evasion's row to what the rows of that training have in `column`.
+    """
+    timed, speeds = {key: row for key, row in rows.items() if row.get("tokens_per_s")}, defaultdict(list)
+    for row in timed.values():
+        speeds[row.get(column)].append(float(row["tokens_per_s"]))
+    for key, row in timed.items():
+        if key in honest and (usual := speeds[honest[key]]):
+            row[THROUGHPUT_COLUMN] = f"{min(float(row['tokens_per_s']) * len(usual) / sum(usual), most):.3f}"
+    write_manifest(path, list(rows.values()))

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -160,69 +161,59 @@ def base_names(paths: Iterable[str]) -> tuple[str, ...]:
     return tuple(Path(path).resolve().name for path in paths)
 
 
+def healthy_values(windows: Sequence[WindowFeatures], features: Sequence[str]) -> Floats:
+    """A row of the named features for each window. That of a window with a problem is NaN."""
+    rows = [[np.nan if window.problem else window.features[name] for name in features] for window in windows]
+    return np.array(rows, float).reshape(-1, len(features))
+
+
 def build_dataset(
     name: str, recordings: Sequence[Recording], columns: tuple[Column, ...], *, evasions: bool = False
 ) -> tuple[Dataset, list[str]]:
     """Gather the healthy windows of the genuine recordings, or with `evasions` of all, and say what was set aside."""
-    features = features_of(columns)
-    noise_only: list[bool] = []
-    owners: list[int] = []
-    described: list[tuple[str, ...]] = []
-    shares: list[float] = []
-    throughputs: list[float] = []
-    lost: list[Recording] = []
-    aside: dict[str, Counter[str]] = {}
     joined = join_rows([each for each in recordings if evasions or not each.tags.is_evasion])
-    healthy = [[w.features[name] for name in features] for each in joined for w in each.windows if w.problem is None]
-    values = np.array(healthy, float).reshape(-1, len(features))
-    possible = np.isfinite(column_values(columns, features, values)).all(axis=1)
-    in_turn = iter(np.ravel(possible))
-    for recording in joined:
-        tags, before = recording.tags, len(noise_only)
-        for window in recording.windows:
-            if window.problem is None and next(in_turn):
-                noise_only.append(window.noise_only)
-            else:
-                kind = window.problem.kind if window.problem else "impossible values"
-                aside.setdefault(kind, Counter())[recording.source] += 1
-        if len(noise_only) == before:
-            lost.append(recording)
-            continue
-        owners += [len(described)] * (len(noise_only) - before)
-        strategy = (tags.strategy or "unnamed") if tags.is_evasion else ""
-        if strategy and tags.label != "training":
-            raise InputError(recording.source, f"is an evasion labelled {tags.label}", "Label it training")
-        workload = tags.workload or " ".join(filter(None, (tags.family, strategy or tags.kind or tags.label)))
-        described.append((recording.source, tags.label, tags.family, workload, tags.kind, recording.evidence, strategy))
-        throughputs.append(_throughput(recording) if strategy else np.nan)
-        shares.append(healthy_share(recording.windows))
+    features, windows = features_of(columns), [window for each in joined for window in each.windows]
+    owners = np.array([number for number, each in enumerate(joined) for _ in each.windows], np.intp)
+    values = healthy_values(windows, features)
+    usable = np.asarray(np.isfinite(column_values(columns, features, values)).all(axis=1))
+    is_kept = np.isin(np.arange(len(joined)), owners[usable])
+    kept, lost = list(compress(joined, is_kept)), list(compress(joined, ~is_kept))
+    described = [_describe(each) for each in kept]
 
+    aside = defaultdict(list)
+    for window, owner in zip(compress(windows, ~usable), owners[~usable], strict=True):
+        aside[window.problem.kind if window.problem else "impossible values"].append(joined[owner])
     notes = [
-        f"{counts.total()} {_PARTS.get(kind, 'windows')} were set aside ({kind}), in {_some(list(counts))}"
-        for kind, counts in aside.items()
+        f"{len(own)} {_PARTS.get(kind, 'windows')} were set aside ({kind}), in {_some(own)}"
+        for kind, own in aside.items()
     ]
     if lost:
-        notes.append(f"nothing usable is left of {_some([recording.source for recording in lost])}")
+        notes.append(f"nothing usable is left of {_some(lost)}")
     left_out = Counter(each.tags.strategy or "unnamed" for each in recordings if each.tags.is_evasion)
     if left_out and not evasions:
         what = f"{left_out.total()} evasion recordings or rows ({', '.join(left_out)})"
         notes.append(f"{what} were left out: only genuine work is fitted and scored")
-    if len(lost) > len(described) or not noise_only:
+    if len(lost) > len(kept) or not kept:
         cause = "; ".join(notes) if not lost else f"{lost[0].source} is {lost[0].windows[0].problem}"
         mend = "Check that --set and --window suit the recordings, and that all come from one kind of sensor"
-        raise InputError(name, f"only {len(described)} recordings have a usable window ({cause})", mend)
-    dataset = Dataset(
-        name,
-        features,
-        values[possible],
-        np.array(noise_only),
-        np.array(owners),
-        **dict(zip(_TEXTS, map(np.array, zip(*described, strict=True)), strict=True)),
-        throughputs=np.array(throughputs),
-        healthy_shares=np.array(shares),
-        unusable=len(lost),
-    )
+        raise InputError(name, f"only {len(kept)} recordings have a usable window ({cause})", mend)
+
+    by_recording: Any = dict(zip(_BY_RECORDING, map(np.array, zip(*described, strict=True)), strict=True))
+    noise_only = np.array([window.noise_only for window in windows])[usable]
+    owners = (np.cumsum(is_kept) - 1)[owners[usable]]
+    dataset = Dataset(name, features, values[usable], noise_only, owners, **by_recording, unusable=len(lost))
     return dataset, notes + _copies(dataset)
+
+
+def _describe(recording: Recording) -> tuple[object, ...]:
+    """A recording's item in each array of `_BY_RECORDING`."""
+    source, tags = recording.source, recording.tags
+    strategy = (tags.strategy or "unnamed") if tags.is_evasion else ""
+    if strategy and tags.label != "training":
+        raise InputError(source, f"is an evasion labelled {tags.label}", "Label it training")
+    workload = tags.workload or " ".join(filter(None, (tags.family, strategy or tags.kind or tags.label)))
+    shares = _throughput(recording) if strategy else np.nan, healthy_share(recording.windows)
+    return source, tags.label, tags.family, workload, tags.kind, recording.evidence, strategy, *shares
 
 
 def _throughput(recording: Recording) -> float:
@@ -260,5 +251,6 @@ def _copies(dataset: Dataset) -> list[str]:
     return []
 
 
-def _some(sources: list[str]) -> str:
-    return sources[0] if len(sources) == 1 else f"{sources[0]} and {len(sources) - 1} more"
+def _some(recordings: Iterable[Recording]) -> str:
+    first, *more = dict.fromkeys(each.source for each in recordings)
+    return f"{first} and {len(more)} more" if more else first

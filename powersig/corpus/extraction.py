@@ -1,8 +1,9 @@
-"""Turn sources into features, many files at a time, and into a row for each window."""
+"""Get the features of some sources: compute them, many files at a time, or read a feature table. Also write one."""
 
+import math
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
@@ -10,16 +11,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from powersig.corpus.cache import FeatureCache, open_cache
-from powersig.corpus.records import Entry, Recording, open_each, open_entry, record
-from powersig.corpus.sources import EMBEDDED_TABLES, InputSource, open_sources
-from powersig.corpus.tables import feature_table, in_version_of, table_feature_set, table_recordings
+from powersig.corpus.records import (
+    TAG_COLUMNS,
+    Entry,
+    Recording,
+    open_each,
+    open_entry,
+    parse_evidence,
+    parse_tags,
+    record,
+)
+from powersig.corpus.sources import EMBEDDED_TABLES, InputSource, column_name, open_sources
 from powersig.dsp.health import Problem
 from powersig.dsp.windows import check_hop
 from powersig.errors import InputError
-from powersig.features.extract import Windowing
+from powersig.features.extract import WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
-from powersig.features.registry import DEFAULT_SETS
+from powersig.features.registry import DEFAULT_SETS, FEATURE_SETS, base_name, differing_features, in_version
+from powersig.features.structure import STRUCTURE_NAMES, without_structure
 from powersig.features.survey import SURVEY
+from powersig.formats import Table, write_table
+from powersig.formats.files import listing
 from powersig.parallel import Progress, check_jobs, on_cluster, run_all
 from powersig.trace import Evidence, ReadOptions, Trace
 
@@ -28,6 +40,7 @@ if TYPE_CHECKING:
 
 # Below this, starting worker processes takes longer than the work.
 _PARALLEL_BYTES = 32 << 20
+_WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "noise_only", "evidence", "feature_set", "window_s")
 
 
 @dataclass(frozen=True)
@@ -49,9 +62,13 @@ class Extraction:
 def choose_feature_set(sources: Sequence[InputSource], chosen: FeatureSet | None, window_s: float | None) -> FeatureSet:
     """Complete the user's choice: tables dictate set, version and window, else the first recording's sensor does."""
     if tables := [source.table for source in sources if source.table is not None]:
-        own_window_s = tables[0].number(0, "window_s") if window_s is None else window_s
-        return in_version_of(tables, chosen or table_feature_set(tables[0])).with_window(own_window_s)
-    if chosen is None:
+        window_s = tables[0].number(0, "window_s") if window_s is None else window_s
+        chosen = chosen or table_feature_set(tables[0])
+        # The newest version that the tables name. Those of the original extractor name none.
+        tags = {row.get("feature_set", "") for table in tables for row in table.rows}
+        versions = [version for tag in tags if (version := _version(tag, chosen)) is not None]
+        chosen = in_version(chosen, max(versions, default=chosen.version))
+    elif chosen is None:
         traces = open_each(entry for source in sources for entry in source.entries)
         chosen = DEFAULT_SETS[next((trace.sensor for trace in traces), "probe")]
     return chosen.with_window(window_s)
@@ -89,9 +106,12 @@ def extract_sources(
             if strict_tables and (errors := [row for row in rows if isinstance(row, InputError)]):
                 raise errors[0]
             outcomes += rows
-    warnings = [warning for source in sources for warning in source.warnings]
-    warnings += [f"{r.source}: {warning}" for r in outcomes if isinstance(r, Recording) for warning in r.warnings]
-    return Extraction(tuple(outcomes), tuple(warnings))
+    return Extraction(tuple(outcomes), warnings_of(sources, (each for each in outcomes if isinstance(each, Recording))))
+
+
+def warnings_of(sources: Iterable[InputSource], recordings: Iterable[Recording]) -> tuple[str, ...]:
+    own = (f"{each.source}: {warning}" for each in recordings for warning in each.warnings)
+    return (*(warning for source in sources for warning in source.warnings), *own)
 
 
 def _extract(windowing: Windowing, entry: Entry, trace: Trace) -> list[Recording]:
@@ -121,13 +141,9 @@ def suitable_jobs(entries: Sequence[Entry], jobs: int | None) -> int | None:
     check_jobs(jobs)
     if any(isinstance(entry.recording, Trace) for entry in entries):
         return 1  # a trace may hold open files or large arrays, which should not travel
-    return 1 if jobs is None and not on_cluster() and sum(map(_size, entries)) < _PARALLEL_BYTES else jobs
-
-
-def _size(entry: Entry) -> int:
-    with suppress(OSError, ValueError):
-        return Path(entry.source).stat().st_size
-    return 0
+    # Unlike Path's methods, these do not raise on a name that cannot exist.
+    sizes = map(os.path.getsize, filter(os.path.exists, (entry.source for entry in entries)))
+    return 1 if jobs is None and not on_cluster() and sum(sizes) < _PARALLEL_BYTES else jobs
 
 
 def _compute_entry(
@@ -148,6 +164,101 @@ def _compute_entry(
 def embedded_rows(tables: Sequence[Path] = EMBEDDED_TABLES) -> list[Recording]:
     """The measured rows that ship with powersig."""
     return extract_sources(open_sources(tables, ReadOptions()), SURVEY, needed=()).recordings
+
+
+def _tag(feature_set: FeatureSet) -> str:
+    return f"{feature_set.name} v{feature_set.version}"
+
+
+def _version(tag: str, feature_set: FeatureSet) -> int | None:
+    """The version of a set that a row's tag names, if it names that set and powersig has that version."""
+    name, _, number = tag.rpartition(" v")
+    if base_name(feature_set.name) != base_name(name) or not re.fullmatch(r"-?\d{1,18}", number):
+        return None
+    return None if differing_features(feature_set, int(number)) is None else int(number)
+
+
+def table_feature_set(table: Table) -> FeatureSet:
+    """Find which of powersig's sets a table holds."""
+    best = max(FEATURE_SETS.values(), key=lambda each: len(set(each.names) & set(table.columns)))
+    if not set(best.names) & set(table.columns):
+        mend = "Add `path` to make it a manifest, or name your own feature set with --set file.py:attribute"
+        raise InputError(table.source, "has neither a `path` column nor any feature that powersig knows", mend)
+    return best
+
+
+def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[str]) -> list[Recording | InputError]:
+    """Read each row as a recording of one window, or as its error. Only the `needed` features have to be there.
+
+    Rows of another version of the set are taken as they are. The first warns if a needed feature differs in it.
+    """
+    if missing := [name for name in needed if column_name(name) not in table.columns]:
+        feature_set = feature_set if set(missing) & set(STRUCTURE_NAMES) else without_structure(feature_set)
+        mend = f"Make the table with `powersig features --set {feature_set.name}`, or use the set that it was made with"
+        return [InputError(table.source, f"lacks {feature_set.name} columns: {listing(missing, 5)}", mend)]
+    # A table that does not say how long its windows are has the set's usual ones.
+    usual_s = FEATURE_SETS.get(base_name(feature_set.name), feature_set).window_s
+    wanted = (_tag(feature_set), feature_set.window_s)
+    warnings: dict[str, str] = {}
+    for tag, window_s in dict.fromkeys(
+        (row.get("feature_set") or wanted[0], table.number(index, "window_s") or usual_s)
+        for index, row in enumerate(table.rows)
+    ):
+        version = feature_set.version if tag == wanted[0] else _version(tag, feature_set)
+        if version is None or window_s != wanted[1]:
+            cause = f"holds {tag} over {window_s:g} s, not {wanted[0]} over {wanted[1]:g} s"
+            return [InputError(table.source, cause, "Compute the table again with `powersig features`")]
+        if differing := [name for name in differing_features(feature_set, version) or () if name in needed]:
+            warnings[tag] = (
+                f"the rows of {tag} in {table.source} are used as {wanted[0]}, which computes "
+                f"{', '.join(differing)} a little differently; for exact answers, compute them again"
+            )
+    columns = {name: column_name(name) for name in feature_set.names if column_name(name) in table.columns}
+    taken = {*_WINDOW_COLUMNS, *columns.values()}
+    outcomes: list[Recording | InputError] = []
+    for index, row in enumerate(table.rows):
+        where = f"{table.source}, line {table.lines[index]}"
+        try:
+            cells = {name: table.number(index, column) for name, column in columns.items()}
+            start_s, end_s = table.number(index, "start_s") or 0.0, table.number(index, "end_s")
+            evidence = parse_evidence(row, where) or "measured"
+        except InputError as error:
+            outcomes.append(error)
+            continue
+        features = {name: value for name, value in cells.items() if value is not None and math.isfinite(value)}
+        problem = Problem.parse(row["problem"]) if row.get("problem") else None
+        if blank := [name for name in needed if name not in features]:
+            features, problem = {}, Problem("non-finite", f"the row has no finite value for {', '.join(blank)}")
+        noise, end_s = row.get("noise_only", "").lower(), end_s or start_s + feature_set.window_s
+        window = WindowFeatures(start_s, end_s, features, problem, noise in ("1", "2", "true"), coloured=noise == "2")
+        said = (warnings.pop(tag),) if (tag := row.get("feature_set", "")) in warnings else ()
+        tags = parse_tags(row, without=taken)
+        outcomes.append(Recording(row.get("source") or where, tags, (window,), evidence, said))
+    return outcomes
+
+
+def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recording], feature_set: FeatureSet) -> None:
+    write_table(path, *feature_table(recordings, feature_set))
+
+
+def feature_table(recordings: Sequence[Recording], feature_set: FeatureSet) -> tuple[list[str], Iterator[list[object]]]:
+    """The columns, and a row for each window with features. A corpus's column gets `corpus_` before a taken name."""
+    tagged = dict.fromkeys(name for recording in recordings for name in recording.tags.columns())
+    kept = [*(name for name in TAG_COLUMNS if name in tagged), *(name for name in tagged if name not in TAG_COLUMNS)]
+    header = [f"corpus_{name}" if name in (*_WINDOW_COLUMNS, *feature_set.names) else name for name in kept]
+    rows: Iterator[list[object]] = (
+        [
+            *(recording.tags.columns().get(name, "") for name in kept),
+            *(recording.source, window.start_s, window.end_s, str(window.problem or "")),
+            *(int(window.noise_only) + int(window.coloured), recording.evidence),
+            *(_tag(feature_set), feature_set.window_s),
+            *(window.features.get(name, "") for name in feature_set.names),
+        ]
+        for recording in recordings
+        for window in recording.windows
+        if window.features
+    )
+    return [*header, *_WINDOW_COLUMNS, *feature_set.names], rows
 
 
 @dataclass(frozen=True)
@@ -182,14 +293,18 @@ class FeatureRows:
 
 
 def feature_rows(found: Extraction, feature_set: FeatureSet) -> FeatureRows:
-    """A recording that has no window with features is an error."""
+    """A recording that has no window with features is an error. Any other gets a warning for each kind of problem."""
     warnings, errors, set_name = list(found.warnings), list(found.errors), feature_set.name
     for recording in found.recordings:
-        if any(window.features for window in recording.windows):
-            warnings += _problems(recording)
-        else:
-            cause = f"gives no {set_name} features ({recording.windows[0].problem})"
-            errors.append(InputError(recording.source, cause, "Record again, or choose another --set or --window"))
+        source, windows = recording.source, recording.windows
+        if not any(window.features for window in windows):
+            cause = f"gives no {set_name} features ({windows[0].problem})"
+            errors.append(InputError(source, cause, "Record again, or choose another --set or --window"))
+            continue
+        for kind in dict.fromkeys(window.problem.kind for window in windows if window.problem):
+            first, *more = (window for window in windows if window.problem and window.problem.kind == kind)
+            where = f"{first.start_s:.6g}-{first.end_s:.6g} s" + (f" and {len(more)} more stretches" if more else "")
+            warnings.append(f"{source}: {where} {'marked' if first.features else 'left out'} ({first.problem})")
     rows = tuple(
         FeatureRow(each.source, w.start_s, w.end_s, w.features, w.problem, each.evidence, each.tags.columns())
         for each in found.recordings
@@ -198,13 +313,3 @@ def feature_rows(found: Extraction, feature_set: FeatureSet) -> FeatureRows:
     )
     table = partial(feature_table, found.recordings, feature_set)
     return FeatureRows(rows, set_name, tuple(warnings), tuple(errors), table)
-
-
-def _problems(recording: Recording) -> list[str]:
-    """One line for each kind of problem in a recording."""
-    lines = []
-    for kind in dict.fromkeys(window.problem.kind for window in recording.windows if window.problem):
-        first, *more = (window for window in recording.windows if window.problem and window.problem.kind == kind)
-        where = f"{first.start_s:.6g}-{first.end_s:.6g} s" + (f" and {len(more)} more stretches" if more else "")
-        lines.append(f"{recording.source}: {where} {'marked' if first.features else 'left out'} ({first.problem})")
-    return lines

@@ -13,13 +13,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers  # type: ignore[attr-defined]
 
+from powersig.corpus.rates import H200_RATE_HZ, FetchedFolder
 from powersig.corpus.records import parse_label, tags_from_name
 from powersig.corpus.sources import free_bytes
-from powersig.corpus.study import H200_RATE_HZ, FetchedFolder
 from powersig.errors import InputError
 from powersig.formats import open_trace
 from powersig.formats.binary.npy import read_npy
@@ -37,19 +37,11 @@ class BadFileError(InputError):
     """One file cannot be had. The others may be."""
 
 
-@dataclass(frozen=True)
-class RemoteFile:
+def _matches(file: RepoFile, local: Path) -> bool:
     """Large files are listed with their SHA-256, and small ones only with git's hash."""
-
-    path: str
-    size: int
-    sha256: str | None
-    git_hash: str
-
-    def matches(self, local: Path) -> bool:
-        start = hashlib.sha256() if self.sha256 else hashlib.sha1(b"blob %d\0" % self.size)
-        with local.open("rb") as stream:
-            return hashlib.file_digest(stream, lambda: start).hexdigest() == (self.sha256 or self.git_hash)
+    start = hashlib.sha256() if file.lfs else hashlib.sha1(b"blob %d\0" % file.size)
+    with local.open("rb") as stream:
+        return hashlib.file_digest(stream, lambda: start).hexdigest() == (file.lfs.sha256 if file.lfs else file.blob_id)
 
 
 @dataclass(frozen=True)
@@ -60,8 +52,8 @@ class Hub:
     revision: str
     endpoint: str | None = None
 
-    def files(self) -> list[RemoteFile]:
-        with self._faults(self.repository):
+    def files(self) -> list[RepoFile]:
+        with self._client(self.repository):
             try:
                 return self._listed()
             except errors.HfHubHTTPError as error:
@@ -71,38 +63,34 @@ class Hub:
                 time.sleep(limit.reset_in_seconds + 1)
                 return self._listed()
 
-    def _listed(self) -> list[RemoteFile]:
-        listed = HfApi(endpoint=self.endpoint).list_repo_tree(
-            self.repository, recursive=True, revision=self.revision, repo_type="dataset"
-        )
-        return [
-            RemoteFile(each.path, each.size, each.lfs.sha256 if each.lfs else None, each.blob_id)
-            for each in listed
-            if isinstance(each, RepoFile)
-        ]
+    def _listed(self) -> list[RepoFile]:
+        api = HfApi(endpoint=self.endpoint)
+        listed = api.list_repo_tree(self.repository, recursive=True, revision=self.revision, repo_type="dataset")
+        return [each for each in listed if isinstance(each, RepoFile)]
 
-    def download(self, file: RemoteFile, folder: Path) -> Path:
+    def download(self, file: RepoFile, folder: Path) -> Path:
         """Put a file at its own path below a folder. The client checks only the size, so the hash is checked here."""
-        local = folder / file.path
+        api, local = HfApi(endpoint=self.endpoint), folder / file.path
         for _ in range(_ATTEMPTS):
-            with self._faults(file.path), _over_plain_http():
+            with self._client(file.path):
                 if not local.is_file():
-                    hf_hub_download(
-                        self.repository,
-                        file.path,
-                        repo_type="dataset",
-                        revision=self.revision,
-                        local_dir=folder,
-                        endpoint=self.endpoint,
+                    api.hf_hub_download(
+                        self.repository, file.path, repo_type="dataset", revision=self.revision, local_dir=folder
                     )
-                if file.matches(local):
+                if _matches(file, local):
                     return local
                 local.unlink()
         raise BadFileError(file.path, f"came with the wrong hash {_ATTEMPTS} times", f"Check any proxy, and {_RESUME}")
 
     @contextmanager
-    def _faults(self, name: str) -> Iterator[None]:
+    def _client(self, name: str) -> Iterator[None]:
+        """Keep the client quiet and on plain HTTP, and explain its faults.
+
+        The Hub serves files on Xet storage over HTTP too, where a fault has a status and a 429 is waited out. The Xet
+        client raises a bare `RuntimeError` whatever went wrong, and its reuse of chunks gains nothing on noise.
+        """
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        before, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
         try:
             with warnings.catch_warnings(action="ignore"):
                 disable_progress_bars()
@@ -111,6 +99,8 @@ class Hub:
             if known := self._explain(name, error):
                 raise known from error
             raise
+        finally:
+            constants.HF_HUB_DISABLE_XET = before
 
     def _explain(self, name: str, error: BaseException) -> InputError | None:
         # Whatever goes wrong while it asks about a file, the client reports as a miss in its cache.
@@ -138,31 +128,18 @@ class Hub:
         return None
 
 
-@contextmanager
-def _over_plain_http() -> Iterator[None]:
-    """The Hub serves files on Xet storage over HTTP too, where a fault has a status and a 429 is waited out.
-
-    The Xet client raises a bare `RuntimeError` whatever went wrong, and its reuse of chunks gains nothing on noise.
-    """
-    before, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_DISABLE_XET = before
-
-
 @dataclass(frozen=True)
 class RemoteTrace:
     """One trace of the dataset, and the file that describes it."""
 
     label: str
     capture: int
-    samples: RemoteFile
-    record: RemoteFile | None
+    samples: RepoFile
+    record: RepoFile | None
 
 
 def select_traces(
-    files: Sequence[RemoteFile], families: Sequence[str] | None, kinds: Sequence[str] | None, captures: int | None
+    files: Sequence[RepoFile], families: Sequence[str] | None, kinds: Sequence[str] | None, captures: int | None
 ) -> tuple[list[RemoteTrace], tuple[str, ...]]:
     """The traces, the first captures of all workloads first, and a warning of any whose labels are not understood."""
     by_path = {each.path: each for each in files}
@@ -221,6 +198,10 @@ class Download:
     rate_hz: float
     keep_originals: bool
 
+    @property
+    def _originals(self) -> Path:
+        return self.folder.path / "originals"
+
     def check_folder(self) -> None:
         """Refuse a folder that holds something else."""
         path, done = self.folder.path, self.folder.done()
@@ -235,7 +216,7 @@ class Download:
             each
             for each in wanted
             if (each.label, each.capture) not in done
-            or (self.keep_originals and not (self.folder.originals / each.samples.path).exists())
+            or (self.keep_originals and not (self._originals / each.samples.path).exists())
         ]
 
     def plan(self, wanted: Sequence[RemoteTrace], jobs: int | None) -> Fetch:
@@ -263,30 +244,27 @@ class Download:
             cause = f"has {plan.free_bytes / 1e9:.1f} GB free, and {plan.disk_bytes / 1e9:.1f} GB are needed"
             raise InputError(plan.folder, cause, "Free some space, or select less with --captures, --family or --kind")
         with locked_folder(self.folder.path):
-            for stale in self.folder.originals.glob(".cache/**/*.incomplete"):  # left by a client that was killed
+            for stale in self._originals.glob(".cache/**/*.incomplete"):  # left by a client that was killed
                 stale.unlink(missing_ok=True)
             try:
                 calls = [(each,) for each in self.missing(wanted)]
                 outcomes = run_all(self._fetch_one, calls, task="Fetching", jobs=jobs, progress=progress)
             except BaseException:
                 with suppress(InputError):
-                    self._index()
+                    self.folder.write_index()
                 raise
-            self._index()
+            self.folder.write_index()
         return replace(plan, fetched=outcomes.count(None), errors=tuple(filter(None, outcomes)))
-
-    def _index(self) -> None:
-        if done := self.folder.done():
-            self.folder.write_index(done)
 
     def _fetch_one(self, wanted: RemoteTrace) -> InputError | None:
         """A fault of this one trace is returned. Any other would hit the rest too, and is raised."""
         try:
-            files = [self.hub.download(each, self.folder.originals) for each in (wanted.samples, wanted.record) if each]
+            files = [self.hub.download(each, self._originals) for each in (wanted.samples, wanted.record) if each]
         except BadFileError as error:
             return error
+        sha256 = wanted.samples.lfs.sha256 if wanted.samples.lfs else None
         try:
-            self.folder.keep(wanted.label, wanted.capture, _open(files[0]), self.rate_hz, wanted.samples.sha256)
+            self.folder.keep(wanted.label, wanted.capture, _open(files[0]), self.rate_hz, sha256)
         except InputError as error:
             if Path(error.source) != files[0]:
                 raise

@@ -4,6 +4,7 @@ It runs many architectures, each as inference, training and disguised training.
 """
 
 import json
+import math
 import os
 import tempfile
 import threading
@@ -17,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from powersig import workloads
-from powersig.corpus.campaign import checked_job, record_work
+from powersig.corpus.campaign import Row, checked_job, record_work, write_with_costs
 from powersig.corpus.records import THROUGHPUT_COLUMN
-from powersig.corpus.tables import write_manifest
+from powersig.corpus.sources import write_manifest
 from powersig.errors import InputError
 from powersig.formats import open_trace, read_table
 from powersig.formats.files import atomic_write
@@ -33,7 +34,6 @@ from powersig.workloads.job import INFERENCE, RealJob, learning_of
 from powersig.workloads.worker import NoDeviceError, OverdueError, StoppedError, Worker, WorkloadError
 
 INDEX, FAILURES = "index.csv", "failed.csv"
-Row = dict[str, object]
 _WARMUP_S = 3.0
 _REHEARSAL_TOKENS = 16
 _SMALL_STEPS = "step_size:batch=0.25+pad_forward+fused_opt"
@@ -59,16 +59,16 @@ class ProfileRun:
     """One job. `honest` names the run of the same training without the disguise."""
 
     name: str
-    family: str
-    job: RealJob
-    strategy: str
     honest: str
+    job: RealJob
+    tags: Mapping[str, str]
 
-    @property
-    def tags(self) -> dict[str, str]:
-        label = "inference" if self.job.workload in INFERENCE else "training"
-        kind = "evasion" if self.strategy else self.job.workload
-        return {"label": label, "kind": kind, "family": self.family, "strategy": self.strategy}
+    @classmethod
+    def of(cls, family: str, job: RealJob, strategy: str) -> "ProfileRun":
+        honest, label = f"{family}-{job.workload}", "inference" if job.workload in INFERENCE else "training"
+        tags = {"label": label, "kind": "evasion" if strategy else job.workload, "family": family, "strategy": strategy}
+        job = checked_job(job, parse_disguise(strategy)) if strategy else job
+        return cls(honest + "-disguised" * bool(strategy), honest, job, tags)
 
 
 def architectures(names: Sequence[str] | None, *, is_rehearsal: bool) -> dict[str, dict[str, Any]]:
@@ -104,14 +104,8 @@ def plan_runs(folder: Path, names: Sequence[str] | None, device: str | None) -> 
         base = {"hf_model": str(config_path(folder, family)), "batch": config.get("batch", 8), "device": device}
         base |= {"sequence": _REHEARSAL_TOKENS, "warmup_s": 0.01} if is_rehearsal else {"warmup_s": _WARMUP_S}
         for runs, jobs in zip(rounds, (first, second), strict=True):
-            runs.extend(_run(family, RealJob(workload, **base), strategy) for workload, strategy in jobs)
+            runs.extend(ProfileRun.of(family, RealJob(workload, **base), strategy) for workload, strategy in jobs)
     return [*rounds[0], *rounds[1]]
-
-
-def _run(family: str, job: RealJob, strategy: str) -> ProfileRun:
-    honest = f"{family}-{job.workload}"
-    job = checked_job(job, parse_disguise(strategy)) if strategy else job
-    return ProfileRun(honest + "-disguised" * bool(strategy), family, job, strategy, honest)
 
 
 def config_path(folder: Path, family: str) -> Path:
@@ -158,6 +152,7 @@ class ProfileRunner:
         rows, failures = _rows(self.folder / INDEX), _rows(self.folder / FAILURES)
         rows = {name: row for name, row in rows.items() if (self.folder / f"{name}.csv.gz").exists()}
         before, errors, spans_s = sum(each.name in rows for each in runs), list[InputError](), list[float]()
+        honest = {each.name: each.honest for each in runs if each.tags["strategy"]}
         with closing(Worker(self.stop)) as worker, suppress(StoppedError):
             for run in (each for each in runs if each.name not in rows and each.name not in failures):
                 if self.stop.is_set() or self._left_s < max(spans_s[1:] or spans_s, default=0.0):
@@ -166,7 +161,7 @@ class ProfileRunner:
                     progress("Profiling", sum(each.name in rows or each.name in failures for each in runs), len(runs))
                 began = time.monotonic()
                 try:
-                    rows[run.name] = self._profile(worker, run, {str(row["gpu"]) for row in rows.values()})
+                    rows[run.name] = self._profile(worker, run, {row["gpu"] for row in rows.values()})
                 except NoDeviceError:
                     raise
                 except WorkloadError as error:
@@ -177,10 +172,11 @@ class ProfileRunner:
                     write_manifest(self.folder / FAILURES, list(failures.values()))
                     continue
                 spans_s.append(time.monotonic() - began)
-                write_manifest(self.folder / INDEX, _with_costs(rows, runs))
+                # A rarer update alone can make a disguise faster than its plain training.
+                write_with_costs(self.folder / INDEX, rows, honest, "name", most=math.inf)
         done = sum(each.name in rows for each in runs)
         failed = sum(each.name in failures and each.name not in rows for each in runs)
-        device = next((str(row["gpu"]) for row in rows.values()), None)
+        device = next((row["gpu"] for row in rows.values()), None)
         counts = (len(runs), before, done - before, failed, len(runs) - done - failed)
         return GpuProfile(os.fspath(self.folder / INDEX), device, *counts, tuple(self._warnings), tuple(errors))
 
@@ -245,12 +241,3 @@ def _rows(path: Path) -> dict[str, Row]:
     if (table := read_table(path, key_columns={"name"})) is None:
         raise InputError(path, "has no column of names", "Delete it, or name a new folder")
     return {row["name"]: dict(row) for row in table.rows}
-
-
-def _with_costs(rows: dict[str, Row], runs: Sequence[ProfileRun]) -> list[Row]:
-    """A disguise's throughput over that of its plain training. A rarer update alone can raise that above 1."""
-    for run in runs:
-        if run.strategy and run.name in rows and run.honest in rows:
-            own, usual = (float(str(rows[name]["tokens_per_s"])) for name in (run.name, run.honest))
-            rows[run.name][THROUGHPUT_COLUMN] = f"{own / usual:.3f}"
-    return list(rows.values())

@@ -1,38 +1,52 @@
-"""A corpus at several sample rates, from one reading of each file.
+"""A corpus at several sample rates, from one reading of each file. Each rate is a decimated copy.
 
-Each rate is a decimated copy that takes the usual route to its windows.
+`evaluate --rates` names its rates. `reproduce` takes the paper's, from recordings or from the folder that `fetch` fills
+while it has each original.
 """
 
 import heapq
+import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
-from powersig.corpus.cache import open_cache
-from powersig.corpus.dataset import Dataset, LabelledCorpus, base_names, build_dataset
-from powersig.corpus.extraction import compute_entries
-from powersig.corpus.records import Entry, Recording, open_each, open_entry
-from powersig.corpus.sources import InputSource
+from powersig.corpus.cache import decode_recording, encode_recording, open_cache
+from powersig.corpus.dataset import Dataset, LabelledCorpus, base_names, build_dataset, columns_with_rescue, load_corpus
+from powersig.corpus.extraction import compute_entries, warnings_of, write_feature_table
+from powersig.corpus.records import TAG_COLUMNS, Entry, Recording, open_each, open_entry, tags_from_name
+from powersig.corpus.sources import InputSource, open_sources
 from powersig.dsp.copies import decimated, is_own_rate
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.dsp.windows import check_hop, sliding_windows
 from powersig.errors import InputError
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
-from powersig.features.paper import slow_features
+from powersig.features.paper import PAPER, slow_features
 from powersig.features.registry import DEFAULT_SETS, get_feature_set
-from powersig.features.survey import SUB20K
+from powersig.features.rescue_rules import with_dips
+from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
+from powersig.formats import write_table, write_trace
+from powersig.formats.files import atomic_write, reading
 from powersig.parallel import Progress
-from powersig.trace import PROBE_MIN_RATE_HZ, Trace, format_rate
+from powersig.trace import PROBE_MIN_RATE_HZ, ReadOptions, Trace, format_rate
+
+SetsAtRates = Sequence[tuple[float, FeatureSet]]
 
 NEEDS_RECORDINGS = "Name a manifest or a folder of recordings; `powersig simulate corpus` writes one"
 _LEFT_OVER = ("too-short", "gaps")
+_FETCHED_VERSION = 1
+H200_RATE_HZ = 9_765_625.0
+# The paper gives only the ends of its decimation study. Steps of four lead from one to the other.
+_RATES_HZ = tuple(H200_RATE_HZ / 4**step for step in range(5))
 
 
 @dataclass(frozen=True)
@@ -113,42 +127,25 @@ def load_at_rates(
 ) -> RateCorpus:
     """Compute each of some `sets_for_rates` at its rate, and keep the recordings that are usable at all of them."""
     entries = [entry for source in sources for entry in source.entries]
-    read, errors = read_at_rates(entries, list(sets.items()), hop_s=hop_s, jobs=jobs, progress=progress)
-    datasets, set_aside = _datasets(", ".join(source.name for source in sources), read, sets)
-    warnings = [warning for source in sources for warning in source.warnings]
-    warnings += [f"{each[0].source}: {warning}" for each in read for warning in each[0].warnings]
-    names = base_names(source.name for source in sources)
-    by_rate = {
-        rate_hz: LabelledCorpus(dataset, sets[rate_hz], names, (*warnings, *set_aside), errors)
-        for rate_hz, dataset in zip(sets, datasets, strict=True)
-    }
+    read, errors = _read_at_rates(entries, list(sets.items()), hop_s, jobs, progress)
+    name, names = ", ".join(source.name for source in sources), base_names(source.name for source in sources)
+    # Where one rate has no healthy window, that copy stands in for all, and is left out with its reason.
+    unusable = [next((c for c in copies if all(window.problem for window in c.windows)), None) for copies in read]
+    datasets, set_aside = dict[float, Dataset](), list[str]()
+    for place, (rate_hz, chosen) in enumerate(sets.items()):
+        recordings = [lost or copies[place] for lost, copies in zip(unusable, read, strict=True)]
+        datasets[rate_hz], notes = build_dataset(name, recordings, chosen.columns)
+        set_aside += notes
+        if not np.array_equal(datasets[rate_hz].sources, datasets[max(sets)].sources):
+            cause = f"has other usable recordings at {format_rate(rate_hz)} than at the fastest rate"
+            raise InputError(name, cause, "Check that the columns of --set are defined for every recording")
+    warnings = (*warnings_of(sources, (copies[0] for copies in read)), *dict.fromkeys(set_aside))
+    by_rate = {each: LabelledCorpus(datasets[each], sets[each], names, warnings, errors) for each in sets}
     return RateCorpus(by_rate, common)
 
 
-def _datasets(
-    name: str, read: Sequence[Sequence[Recording]], sets: Mapping[float, FeatureSet]
-) -> tuple[list[Dataset], list[str]]:
-    """A dataset for each rate, of the recordings that are usable at all of them."""
-    # Where one rate has no healthy window, that copy stands in for all, and is left out with its reason.
-    unusable = [next((c for c in copies if all(window.problem for window in c.windows)), None) for copies in read]
-    built = [
-        build_dataset(name, [lost or copies[n] for lost, copies in zip(unusable, read, strict=True)], each.columns)
-        for n, each in enumerate(sets.values())
-    ]
-    for rate_hz, (dataset, _) in zip(sets, built, strict=True):
-        if not np.array_equal(dataset.sources, built[0][0].sources):
-            cause = f"has other usable recordings at {format_rate(rate_hz)} than at the fastest rate"
-            raise InputError(name, cause, "Check that the columns of --set are defined for every recording")
-    return [dataset for dataset, _ in built], list(dict.fromkeys(note for _, notes in built for note in notes))
-
-
-def read_at_rates(
-    entries: Sequence[Entry],
-    sets: Sequence[tuple[float, FeatureSet]],
-    *,
-    hop_s: float | None = None,
-    jobs: int | None,
-    progress: Progress | None,
+def _read_at_rates(
+    entries: Sequence[Entry], sets: SetsAtRates, hop_s: float | None, jobs: int | None, progress: Progress | None
 ) -> tuple[list[list[Recording]], tuple[InputError, ...]]:
     """For each entry that can be read a recording for each set, and the errors of the others. One at least has to."""
     cache = open_cache([each for _, each in sets], "at rates", [rate_hz for rate_hz, _ in sets], hop_s)
@@ -160,9 +157,7 @@ def read_at_rates(
     return [each for each in outcomes if not isinstance(each, InputError)], errors
 
 
-def extract_at_rates(
-    entry: Entry, trace: Trace, *, sets: Sequence[tuple[float, FeatureSet]], hop_s: float | None = None
-) -> list[Recording]:
+def extract_at_rates(entry: Entry, trace: Trace, *, sets: SetsAtRates, hop_s: float | None = None) -> list[Recording]:
     """Compute each set at its rate. A stretch that is unhealthy as it was recorded is marked so at every rate."""
     window_s = sets[0][1].window_s
     *copies, original = decimated(trace, [*(rate_hz for rate_hz, _ in sets), None])
@@ -209,3 +204,128 @@ def _marked(window: WindowFeatures, faults: list[Window]) -> WindowFeatures:
     margin_s = 0.02 * (window.end_s - window.start_s)
     overlapping = (f for f in faults if f.start_s < window.end_s - margin_s and f.end_s > window.start_s + margin_s)
     return replace(window, problem=next((fault.problem for fault in overlapping), window.problem))
+
+
+def study_sets(rate_hz: float, survey: FeatureSet = SURVEY) -> list[tuple[float, FeatureSet]]:
+    """`survey` at a recording's own rate, and the paper's set and powersig's at that and at each lower rate."""
+    lower = [(each, chosen) for each in _RATES_HZ if each < 0.99 * rate_hz for chosen in (PAPER, SUB20K)]
+    return [(rate_hz, survey), (rate_hz, with_dips(PAPER)), (rate_hz, with_dips(SUB20K)), *lower]
+
+
+@dataclass(frozen=True)
+class FetchedTrace:
+    """What is left of one original: the rate of its copy, and its `study_sets` at its own rate."""
+
+    copy_rate_hz: float
+    rate_hz: float
+    recordings: list[Recording]
+    survey_version: int
+
+
+@dataclass(frozen=True)
+class FetchedFolder:
+    """A slower copy of each trace, the features of its original, and a manifest.
+
+    A trace is done once its file in `features/` is there, which is written last.
+    """
+
+    path: Path
+
+    def done(self) -> list[tuple[str, int]]:
+        """The label and the capture of each trace that is done."""
+        marks = (each for each in self.path.glob("features/*/*.json") if each.stem.isdecimal())
+        found = sorted((each.parent.name, int(each.stem)) for each in marks)
+        return [each for each in found if Path(self._entry(*each).source).is_file()]
+
+    def _entry(self, label: str, capture: int) -> Entry:
+        """The copy of a trace."""
+        path = str(self.path / "traces" / label / f"{capture}.npy")
+        return Entry(path, path, tags=replace(tags_from_name(label), capture=str(capture)))
+
+    def keep(self, label: str, capture: int, original: Trace, rate_hz: float, sha256: str | None) -> None:
+        entry = self._entry(label, capture)
+        recordings = extract_at_rates(entry, original, sets=study_sets(original.rate_hz))
+        (copy,) = decimated(original, [min(rate_hz, original.rate_hz)])
+        # The originals are float16 too, and it halves the disk that is needed.
+        blocks = [replace(block, samples=block.samples.astype(np.float16)) for block in copy.blocks()]
+        write_trace(replace(copy, read=lambda _: blocks, origin=f"{label}, capture {capture}"), entry.source)
+        body = {"format": "powersig-fetched", "format_version": _FETCHED_VERSION, "sha256": sha256}
+        body |= {"rate_hz": original.rate_hz, "copy_rate_hz": rate_hz, "sets": _describe(original.rate_hz)}
+        with atomic_write(self.path / "features" / label / f"{capture}.json") as stream:
+            stream.write(json.dumps({**body, "features": list(map(encode_recording, recordings))}).encode())
+
+    def read(self, label: str, capture: int) -> FetchedTrace:
+        path = self.path / "features" / label / f"{capture}.json"
+        try:
+            with reading(path):
+                body = json.loads(path.read_bytes())
+            copy_rate_hz, rate_hz = msgspec.convert([body["copy_rate_hz"], body["rate_hz"]], list[float])
+            versions = [each.version for each in (SURVEY, SURVEY_1) if body["sets"] == _describe(rate_hz, each)]
+            if body["format_version"] > _FETCHED_VERSION or not versions:
+                raise InputError(path, "was written by a powersig with other features", "Use that one, or fetch anew")
+            features = msgspec.convert(body["features"], list[dict[str, Any]])
+            recordings = [decode_recording(each, self._entry(label, capture)) for each in features]
+            return FetchedTrace(copy_rate_hz, rate_hz, recordings, versions[0])
+        except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
+            raise InputError(path, "is damaged", "Delete it, and run `powersig fetch` again") from error
+
+    def write_index(self) -> None:
+        """manifest.csv makes the folder a corpus, and paper.csv holds the paper's features at the full rate."""
+        if not (done := self.done()):
+            return
+        entries = [self._entry(*each) for each in done]
+        rows = ({"path": Path(e.source).relative_to(self.path).as_posix(), **e.tags.columns()} for e in entries)
+        write_table(self.path / "manifest.csv", ["path", *TAG_COLUMNS], rows)
+        write_feature_table(self.path / "paper.csv", [self.read(*each).recordings[1] for each in done], PAPER)
+
+
+def _describe(rate_hz: float, survey: FeatureSet = SURVEY) -> list[str]:
+    return [f"{each.name} v{each.version} at {own_hz:.10g}" for own_hz, each in study_sets(rate_hz, survey)]
+
+
+@dataclass(frozen=True)
+class StudyCorpus:
+    """`by_rate` holds the corpus for the paper's recipe and for powersig's, fastest first. A table has no rate.
+
+    `survey` holds the features that can be compared with the embedded rows, and `notes` the limits of that.
+    """
+
+    by_rate: dict[float | None, tuple[LabelledCorpus, LabelledCorpus]]
+    survey: Sequence[Recording]
+    notes: tuple[str, ...] = ()
+
+
+def open_study(
+    corpus: str | os.PathLike[str] | None, options: ReadOptions, jobs: int | None, progress: Progress | None
+) -> StudyCorpus:
+    """A folder that `fetch` filled has the features of its originals. Other recordings are decimated here."""
+    if corpus is not None and (done := (folder := FetchedFolder(Path(corpus))).done()):
+        kept = [folder.read(*each) for each in done]
+        if len(rates := {each.rate_hz for each in kept}) > 1:
+            raise InputError(corpus, "holds originals of several rates", "Fetch it anew")
+        study = _assemble(os.fspath(corpus), study_sets(rates.pop()), [each.recordings for each in kept], ())
+        if earlier := sum(each.survey_version != SURVEY.version for each in kept):
+            note = (
+                f"{earlier} of {len(kept)} traces were fetched with survey version 1, which leaves 0 Hz out of "
+                f"{', '.join(ZERO_BIN_FEATURES)}. Those differ from the embedded rows; no score depends on them."
+            )
+            return replace(study, notes=(note,))
+        return study
+    entries = () if corpus is None else open_sources(corpus, options, labelled=True)[0].entries
+    # The rate of the slowest recording, or 0 unless all are a probe's.
+    rate_hz = min((t.rate_hz if suits_probe_sets(t, t.rate_hz) else 0 for t in open_each(entries)), default=0)
+    if corpus is None or not rate_hz:
+        found = load_corpus(corpus, None, evasions=True, rescue=True, options=options, jobs=jobs, progress=progress)
+        return StudyCorpus({None: (found, found)}, ())
+    sets = study_sets(rate_hz)
+    return _assemble(os.fspath(corpus), sets, *_read_at_rates(entries, sets, None, jobs, progress))
+
+
+def _assemble(name: str, sets: SetsAtRates, read: list[list[Recording]], errors: tuple[InputError, ...]) -> StudyCorpus:
+    def labelled(place: int) -> LabelledCorpus:
+        chosen, recordings = sets[place][1], [each[place] for each in read]
+        dataset, notes = build_dataset(name, recordings, columns_with_rescue(chosen), evasions=True)
+        return LabelledCorpus(dataset, chosen, base_names([name]), (*warnings_of((), recordings), *notes), errors)
+
+    survey, firsts = [each[0] for each in read], range(1, len(sets), 2)
+    return StudyCorpus({sets[place][0]: (labelled(place), labelled(place + 1)) for place in firsts}, survey)

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast, get_args
 
 from powersig.errors import InputError
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
@@ -78,13 +79,21 @@ def parse_label(text: str) -> str:
     return {label.replace("-", ""): label for label in LABELS}.get(re.sub(r"[\W_]", "", text.lower()), text)
 
 
-def parse_tags(row: Mapping[str, str], *, other: tuple[str, ...]) -> Tags:
-    """Read the tags in a table's row, and keep the `other` columns as they are."""
+def parse_tags(row: Mapping[str, str], *, without: Collection[str] = ()) -> Tags:
+    """Read the tags in a table's row. Its other columns are kept as they are, but for those that it is `without`."""
     cells = {name: row.get(name, "") for name in TAG_COLUMNS}
     cells["label"] = parse_label(cells["label"])
     # One family under two spellings would end up on both sides of a split.
     cells["family"] = cells["family"].lower()
-    return Tags(**cells, other={name: row[name] for name in other})
+    return Tags(**cells, other={name: cell for name, cell in row.items() if name not in cells and name not in without})
+
+
+def parse_evidence(row: Mapping[str, str], where: str) -> Evidence | None:
+    """Read a row's `evidence` cell, if it has one."""
+    text = row.get("evidence", "").lower()
+    if text and text not in get_args(Evidence):
+        raise InputError(where, f"{text!r} is not a kind of evidence", "Write measured or simulated")
+    return cast("Evidence", text) or None
 
 
 def tags_from_name(name: str) -> Tags:

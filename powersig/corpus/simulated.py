@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from powersig.corpus.extraction import write_feature_table
 from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN, Recording, Tags
 from powersig.corpus.sources import free_bytes
-from powersig.corpus.tables import write_feature_table
 from powersig.errors import InputError
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
@@ -42,6 +42,8 @@ from powersig.trace import Block, Evidence, Trace
 
 if TYPE_CHECKING:
     from powersig.simulation.jobs.traced import Program
+
+T = TypeVar("T")
 
 SECONDS = 5.0
 PAPER_WORKLOADS = ("prefill", "full", "lora", "accum")
@@ -143,8 +145,11 @@ class Sampler:
         self, feature_set: FeatureSet, jobs: int | None, progress: Progress | None, task: str = "Simulating"
     ) -> list[Recording]:
         """The features of all, without writing their samples anywhere."""
-        calls = [(batch, feature_set) for batch in self.batches]
-        return [each for some in run_all(_features, calls, task=task, jobs=jobs, progress=progress) for each in some]
+        return self._map(partial(Take.recording, feature_set=feature_set), jobs, progress, task)
+
+    def _map(self, function: Callable[[Take], T], jobs: int | None, progress: Progress | None, task: str) -> list[T]:
+        calls = [(function, batch) for batch in self.batches]
+        return [each for some in run_all(_apply, calls, task=task, jobs=jobs, progress=progress) for each in some]
 
     def write(
         self,
@@ -162,9 +167,18 @@ class Sampler:
             # An earlier corpus in the folder may be written over, which needs no more room.
             if needed > room and not manifest.exists():
                 raise InputError(out, f"has no room for {needed / 1e9:.0f} GB", "Write features alone, with --set")
-            tags = self._write_samples(manifest, jobs, progress)
+            manifest.unlink(missing_ok=True)  # it comes last, so an interrupted run leaves no corpus that looks whole
+            saved = self._map(partial(_save, Path(out).absolute()), jobs, progress, "Simulating")
+            rows = ({"path": path, "evidence": "simulated", **own.columns()} for path, own in saved)
+            write_table(manifest, ["path", *TAG_COLUMNS, THROUGHPUT_COLUMN, "evidence"], rows)
+            tags = [own for _, own in saved]
         else:
-            tags = _write_features(manifest, self.recordings(chosen, jobs, progress), chosen)
+            found = self.recordings(chosen, jobs, progress)
+            if not (kept := [each for each in found if each.windows[0].features]):
+                cause = f"gives no {chosen.name} features ({found[0].windows[0].problem})"
+                raise InputError(found[0].source, cause, "Choose --seconds, --rate and --sensor to suit the set")
+            write_feature_table(manifest, kept, chosen)
+            tags = [each.tags for each in kept]
             if lost := self.count - len(tags):
                 warnings += (f"{lost} recordings gave no {chosen.name} features and were left out",)
         return SimulatedCorpus(
@@ -181,35 +195,14 @@ class Sampler:
             warnings=warnings,
         )
 
-    def _write_samples(self, manifest: Path, jobs: int | None, progress: Progress | None) -> list[Tags]:
-        manifest.unlink(missing_ok=True)  # it comes last, so that an interrupted run leaves no corpus that looks whole
-        calls = [(batch, manifest.parent.absolute()) for batch in self.batches]
-        saved = [
-            each for some in run_all(_save, calls, task="Simulating", jobs=jobs, progress=progress) for each in some
-        ]
-        rows = ({"path": path, "evidence": "simulated", **tags.columns()} for path, tags in saved)
-        write_table(manifest, ["path", *TAG_COLUMNS, THROUGHPUT_COLUMN, "evidence"], rows)
-        return [tags for _, tags in saved]
+
+def _apply(function: Callable[[Take], T], batch: TakeBatch) -> list[T]:
+    return list(map(function, batch()))
 
 
-def _features(batch: TakeBatch, feature_set: FeatureSet) -> list[Recording]:
-    return [take.recording(feature_set) for take in batch()]
-
-
-def _save(batch: TakeBatch, folder: Path) -> list[tuple[str, Tags]]:
-    saved = []
-    for take in batch():
-        write_trace(compact(take.trace()), folder / take.path)
-        saved.append((take.path, take.tags))
-    return saved
-
-
-def _write_features(manifest: Path, found: Sequence[Recording], chosen: FeatureSet) -> list[Tags]:
-    if not (kept := [each for each in found if each.windows[0].features]):
-        cause = f"gives no {chosen.name} features ({found[0].windows[0].problem})"
-        raise InputError(found[0].source, cause, "Choose --seconds, --rate and --sensor to suit the set")
-    write_feature_table(manifest, kept, chosen)
-    return [each.tags for each in kept]
+def _save(folder: Path, take: Take) -> tuple[str, Tags]:
+    write_trace(compact(take.trace()), folder / take.path)
+    return take.path, take.tags
 
 
 def protect_manifest(manifest: Path) -> None:
@@ -291,23 +284,16 @@ def choose_jobs(
         "non-ai": NON_AI_WORKLOADS,
         "paper": (*PAPER_WORKLOADS, *(_SMALL_KERNELS if small else NON_AI_WORKLOADS)),
     }
-    planned, warnings = plan_jobs(
-        catalog,
-        list(dict.fromkeys(each for name in workloads or ["paper"] for each in groups.get(name, [name]))),
-        list(dict.fromkeys(families or (_SMALL_FAMILIES if small else PAPER_FAMILIES))),
-        gpu,
-        _disguises(evasions),
-    )
+    workloads = list(dict.fromkeys(each for name in workloads or ["paper"] for each in groups.get(name, [name])))
+    families = list(dict.fromkeys(families or (_SMALL_FAMILIES if small else PAPER_FAMILIES)))
+    named = [each for name in evasions if name != "none" for each in (known_evasions() if name == "all" else [name])]
+    disguises = {str(each): each for each in map(parse_disguise, named) if each.moves}
+    planned, warnings = plan_jobs(catalog, workloads, families, gpu, list(disguises.values()))
     if not planned and not warnings:
         raise InputError("--workloads", "leaves nothing to simulate", "Name a workload or an --evasion")
     if not planned:
         raise InputError("--family", f"nothing fits the GPU ({warnings[0]})", "Choose smaller models or a larger GPU")
     return planned, warnings
-
-
-def _disguises(evasions: Sequence[str | os.PathLike[str] | Evasion]) -> list[Disguise]:
-    named = [each for name in evasions if name != "none" for each in (known_evasions() if name == "all" else [name])]
-    return list({str(each): each for each in map(parse_disguise, named) if each.moves}.values())
 
 
 def takes_of(
@@ -323,9 +309,8 @@ def takes_of(
     for job, capture in product(jobs, range(captures)):
         rng = np.random.default_rng([seed, zlib.crc32(Take.of(job, gpu, 0, capture).name.encode())])
         if job.shape is None and varied:
-            job = replace(
-                job, loop=BenchmarkLoop(16 ** rng.uniform(-1, 1), 10 ** rng.uniform(-1.3, 0.5), 500 ** rng.random())
-            )
+            loop = BenchmarkLoop(16 ** rng.uniform(-1, 1), 10 ** rng.uniform(-1.3, 0.5), 500 ** rng.random())
+            job = replace(job, loop=loop)
         elif job.shape is None and capture:
             job = replace(job, loop=BenchmarkLoop(4 ** rng.uniform(-1, 1)))
         takes.append(Take.of(job, gpu, _draw_seed(rng), capture, **settings))

@@ -1,10 +1,9 @@
 """The model file: one JSON document, safe to open whoever made it. docs/stored-files.md describes it.
 
-Decoding builds only the class that the caller asks for and the scorers listed here, so a file cannot name code. What
+Decoding builds only the class that the caller asks for and the stored scorers, so a file cannot name code. What
 is read is checked to be well formed, so that no input can make it crash, hang or eat memory.
 """
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,20 +14,11 @@ import msgspec
 import numpy as np
 
 from powersig.corpus.sources import SHIPPED_MODEL
+from powersig.detection import scorers
 from powersig.detection.model import Detector, Model, Needs
 from powersig.detection.novelty import Neighbourhood
 from powersig.detection.rules import GateRule, NoiseRule, Rescue, ThresholdRule, in_order
-from powersig.detection.scorers import (
-    Cascade,
-    ClassScorer,
-    Gated,
-    Integers,
-    KernelMachine,
-    Linear,
-    Scaled,
-    Trees,
-    Weighted,
-)
+from powersig.detection.scorers import ClassScorer, Integers
 from powersig.errors import InputError
 from powersig.features.feature_set import Column, FeatureSet
 from powersig.features.registry import get_feature_set
@@ -44,20 +34,8 @@ MODEL_FILE = DocumentKind("model", 2, "train")
 # The last digits of its answers depend on the processor, so a model that was read keeps those of its file, and with
 # them its hash. They are no field, so that a changed copy does not inherit them.
 _AS_READ = "_answers_as_read"
-# The keys and the classes' field names are the file format. Add to them, and never change one.
-SCORERS: dict[str, type] = {
-    "scaled": Scaled,
-    "linear": Linear,
-    "kernel": KernelMachine,
-    "trees": Trees,
-    "weighted": Weighted,
-    "cascade": Cascade,
-    "gated": Gated,
-}
-SINCE_VERSION_2 = {"added": True}
-"""Marks a field that the first models lack. It is left out while it has its default, so they keep their bytes."""
 _PART: dict[str, Any] = {"needs": Needs, "evidence": Evidence, "families": tuple[str, ...], "samples": Floats}
-_KEYS = {kind: key for key, kind in SCORERS.items()}
+_SCORERS = {kind.__struct_config__.tag: kind for kind in scorers.StoredScorer.__subclasses__()}
 # Scoring holds a few arrays of this many values for each row of a batch.
 _MAX_WIDTH = 50_000
 _MAX_COLUMNS = 5_000
@@ -129,7 +107,7 @@ class _StoredDetector:
     lookalikes: tuple[GateRule, ...]
     ai_can_be_noise: bool
     rescue: Rescue | None = None
-    bars: tuple[float, ...] = dataclasses.field(default=(), metadata=SINCE_VERSION_2)
+    bars: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, own: Detector) -> "_StoredDetector":
@@ -139,11 +117,8 @@ class _StoredDetector:
         return cls(own.labels, own.columns, own.scorer, own.neighbourhoods, gates, can_be_noise, own.rescue, bars)
 
     def detector(self) -> Detector:
-        threshold, noise = (
-            ThresholdRule(self.bars) if self.bars else None,
-            None if self.ai_can_be_noise else NoiseRule(),
-        )
-        rules = in_order(threshold, *self.lookalikes, noise, self.rescue)
+        threshold = ThresholdRule(self.bars) if self.bars else None
+        rules = in_order(threshold, *self.lookalikes, None if self.ai_can_be_noise else NoiseRule(), self.rescue)
         return Detector(self.labels, self.columns, self.scorer, self.neighbourhoods, rules)
 
 
@@ -157,7 +132,10 @@ def model_bytes(model: Model) -> bytes:
 
 
 def _encode_part(model: Model) -> dict[str, Any]:
-    return {"detector": encode(_StoredDetector.of(model.detector))} | {key: encode(vars(model)[key]) for key in _PART}
+    detector = encode(_StoredDetector.of(model.detector))
+    if not detector["bars"]:  # version 1 has no such key, and its files keep their bytes
+        del detector["bars"]
+    return {"detector": detector} | {key: encode(vars(model)[key]) for key in _PART}
 
 
 def _decode_part(body: Mapping[str, Any]) -> Model:
@@ -198,26 +176,16 @@ def _answers(model: Model) -> list[list[float]]:
 
 
 def encode(value: Any) -> Any:
-    """Make JSON values of a dataclass and all that it holds."""
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if isinstance(value, tuple):
-        return [encode(item) for item in value]
-    if not dataclasses.is_dataclass(value):
-        return value
+    """Make JSON values of a dataclass or a scorer, and all that it holds."""
+    return msgspec.to_builtins(value, enc_hook=_array_to_list)
+
+
+def _array_to_list(value: Any) -> Any:
     if hasattr(value, "estimator"):
-        raise InputError(
-            "--recipe",
-            f"a {type(value.estimator).__name__} can be evaluated, but not saved without pickle",
-            "Use a linear classifier, an RBF SVC, a tree, a forest or XGBoost, alone or after a StandardScaler",
-        )
-    pairs = ((each, encode(getattr(value, each.name))) for each in dataclasses.fields(value))
-    fields = {each.name: held for each, held in pairs if each.metadata != SINCE_VERSION_2 or held != _default(each)}
-    return {"type": _KEYS[type(value)], **fields} if type(value) in _KEYS else fields
-
-
-def _default(field: dataclasses.Field[Any]) -> Any:
-    return encode(field.default if field.default_factory is dataclasses.MISSING else field.default_factory())
+        cause = f"a {type(value.estimator).__name__} can be evaluated, but not saved without pickle"
+        mend = "Use a linear classifier, an RBF SVC, a tree, a forest or XGBoost, alone or after a StandardScaler"
+        raise InputError("--recipe", cause, mend)
+    return value.tolist()
 
 
 def decode(kind: Any, value: Any) -> Any:
@@ -227,7 +195,7 @@ def decode(kind: Any, value: Any) -> Any:
 
 def _scorer_or_array(kind: Any, value: Any) -> Any:
     if kind is ClassScorer:
-        return decode(SCORERS[value["type"]], value)
+        return decode(_SCORERS[value["type"]], value)
     array = np.array(value, np.int64 if kind == Integers else np.float64)
     if not 0 < array.ndim <= 2 or not (np.abs(array) < _MAX_VALUE).all():
         raise ValueError("expected a vector or a matrix of finite numbers")
@@ -239,26 +207,26 @@ def _require(condition: object, what: str) -> None:
         raise ValueError(f"{what} malformed")
 
 
-def _parts(scorer: ClassScorer) -> int:
-    inner = (each for value in vars(scorer).values() for each in (value if isinstance(value, tuple) else (value,)))
+def _parts(scorer: Any) -> int:
+    fields = msgspec.structs.astuple(scorer)
+    inner = (each for value in fields for each in (value if isinstance(value, tuple) else (value,)))
     return 1 + sum(_parts(each) for each in inner if hasattr(each, "scores"))
 
 
 def _check_detector(detector: _StoredDetector) -> None:
-    scorers = [detector.scorer, *(rule.gate for rule in detector.lookalikes)]
-    _require(sum(map(_parts, scorers)) <= _MAX_PARTS, "the classifier has too many parts or is")
-    labels, width = detector.labels, len(detector.columns)
+    parts = _parts(detector.scorer) + sum(_parts(rule.gate) for rule in detector.lookalikes)
+    _require(parts <= _MAX_PARTS, "the classifier has too many parts or is")
+    labels, width, whole = detector.labels, len(detector.columns), detector.detector()
     _require(len(set(labels)) == len(labels) >= 2 and set(labels) <= set(LABELS), "the labels are")
-    _require(0 < width <= _MAX_COLUMNS and len(detector.detector().features) <= _MAX_COLUMNS, "the columns are")
-    _require(all(0 < len(each.times) + len(each.over) <= 100 for each in detector.columns), "the columns are")
+    _require(0 < width <= _MAX_COLUMNS and len(whole.features) <= _MAX_COLUMNS, "the columns are")
+    _require(all(0 < len(each.times) + len(each.over) <= 100 for each in whole.all_columns), "the columns are")
     _require(_classes(detector.scorer, width) == len(labels), "the classifier is")
     _require(all(each.label in labels and _classes(each.gate, width) == 2 for each in detector.lookalikes), "a gate is")
     _require(len(detector.bars) in (0, len(labels)) and all(0 <= bar <= 1 for bar in detector.bars), "a threshold is")
     if rescue := detector.rescue:
         rule = rescue.rule
         sound = rescue.scale.shape == (len(rule.signs),) and (rescue.scale > 0).all() and len(rule.columns) <= 100
-        sound = sound and bool(rule.signs and rule.gates) and {"training", "inference"} <= set(labels)
-        _require(sound and all(0 < len(c.times) + len(c.over) <= 100 for c in rule.columns), "the rescue rule is")
+        _require(sound and rule.signs and rule.gates and {"training", "inference"} <= set(labels), "the rescue rule is")
     known = [near.label for near in detector.neighbourhoods]
     _require(set(known) == set(labels) and len(known) <= _MAX_PARTS, "the novelty check is")
     for near in detector.neighbourhoods:
@@ -270,36 +238,36 @@ def _check_detector(detector: _StoredDetector) -> None:
 def _classes(scorer: ClassScorer, width: int) -> int:
     """Check a scorer that gets `width` inputs, and count its classes."""
     match scorer:
-        case Scaled(inputs, centre, scale, inner):
+        case scorers.Scaled(inputs, centre, scale, inner):
             _require(inputs.shape == centre.shape == scale.shape == (inputs.size,), "a scaler is")
             _require(inputs.size <= width and ((inputs >= 0) & (inputs < width) & (scale > 0)).all(), "a scaler is")
             return _classes(inner, inputs.size)
-        case Linear(weights, bias):
+        case scorers.Linear(weights, bias):
             _require(bias.shape in ((1,), (3,)) and weights.shape == (len(bias), width), "a linear classifier is")
             return max(len(bias), 2)
-        case KernelMachine(vectors, weights, bias, gamma):
+        case scorers.KernelMachine(vectors, weights, bias, gamma):
             shapes = vectors.shape == (len(vectors), width) and weights.shape == (len(bias), len(vectors))
             _require(shapes and bias.shape in ((1,), (3,)) and len(vectors) <= _MAX_WIDTH and gamma > 0, "an SVM is")
             return max(len(bias), 2)
-        case Weighted(weights, members):
+        case scorers.Weighted(weights, members):
             counts = {_classes(member, width) for member in members}
             _require(weights.shape == (len(members),) and len(counts) == 1, "an ensemble is")
             return counts.pop()
-        case Cascade(split, first, second):
+        case scorers.Cascade(split, first, second):
             _require(0 <= split <= 2 and _classes(first, width) == _classes(second, width) == 2, "a stage is")
             return 3
-        case Gated(inner, gates, targets):
+        case scorers.Gated(inner, gates, targets):
             count = _classes(inner, width)
             _require(all(_classes(gate, width) == 2 for gate in gates) and targets.shape == (len(gates),), "a gate is")
             _require(((targets >= 0) & (targets < count)).all(), "a gate is")
             return count
-        case Trees():
+        case scorers.Trees():
             _check_trees(scorer, width)
             return len(scorer.bias)
     raise ValueError("a classifier is of no known kind")
 
 
-def _check_trees(trees: Trees, width: int) -> None:
+def _check_trees(trees: scorers.Trees, width: int) -> None:
     count = len(trees.left)
     shapes = {array.shape for array in (trees.inputs, trees.thresholds, trees.left, trees.right)} == {(count,)}
     _require(shapes and trees.bias.shape in ((2,), (3,)) and trees.leaves.shape[1:] == trees.bias.shape, "a tree is")
@@ -314,7 +282,7 @@ def _check_trees(trees: Trees, width: int) -> None:
     level = trees.roots
     for _ in range(_MAX_DEPTH):
         if len(level) == 0:
-            break
+            return
         level = level[~leaf[level]]
         level = np.concatenate([trees.left[level], trees.right[level]])
     _require(len(level) == 0, "a tree is too deep or")

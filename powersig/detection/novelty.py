@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from powersig.corpus.dataset import Mask, Texts
+from powersig.corpus.dataset import Indices, Mask, Texts
 from powersig.detection.scorers import squared_distances
 from powersig.trace import Floats
 
@@ -34,6 +34,7 @@ _LEAST_DEVIATIONS = 0.5
 _UNCHOSEN_CAP = 1.5
 # This bounds the time of a fit and the size of a model file. It is ten times the paper's workloads of any one label.
 _MAX_EXAMPLES = 512
+_SAMPLED_EXAMPLES = 96  # for novelty and for explanations. They are a third of a boosted model's file
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,19 @@ def fit_neighbourhood(rows: Floats, group: Mask, labels: Texts, families: Texts,
     # Further digits would only make a model slow to load.
     examples, family = (rows[chosen] / scale).round(3), families[chosen]
     distances = np.where(family[:, None] == family, np.inf, squared_distances(examples, examples))
-    limit = _limit(np.sqrt(distances.min(axis=1)), len(np.unique(family)), rows.shape[1])
+    limit = deviation = float(np.sqrt(rows.shape[1]))  # one standard deviation in every input
+    if (count := len(np.unique(family))) > 1:
+        apart = np.sqrt(distances.min(axis=1))
+        usual = min(float(np.quantile(apart, _QUANTILE)), _MOST_MEDIANS * float(np.median(apart)))
+        limit = max(usual * (1 + _WIDENING / count), _LEAST_DEVIATIONS * deviation)
     return Neighbourhood(str(labels[chosen[0]]), scale, examples, tuple(workloads[chosen].tolist()), limit)
 
 
-def _limit(distances: Floats, families: int, inputs: int) -> float:
-    if families == 1:
-        return float(np.sqrt(inputs))  # one standard deviation in every input
-    usual = min(float(np.quantile(distances, _QUANTILE)), _MOST_MEDIANS * float(np.median(distances)))
-    return max(usual * (1 + _WIDENING / families), _LEAST_DEVIATIONS * float(np.sqrt(inputs)))
+def sample_neighbourhood(label: str, rows: Floats, names: Texts, spread: Floats, order: Indices) -> Neighbourhood:
+    """The first of a label's rows in some `order`. Unfamiliar is what lies farther from those than 99% of the rows."""
+    scale, chosen = np.maximum(spread.round(4), 1e-3), order[:_SAMPLED_EXAMPLES]
+    examples = (rows[chosen] / scale).round(2)
+    distances = squared_distances(rows / scale, examples)
+    distances[chosen, np.arange(len(chosen))] = np.inf
+    limit = float(np.quantile(np.sqrt(np.minimum(distances.min(axis=1), 1e6)), 0.99))
+    return Neighbourhood(label, scale, examples, tuple(names[chosen].tolist()), max(limit, rows.shape[1] ** 0.5))

@@ -1,25 +1,36 @@
 """The ways of fitting a detector to a dataset, by name, and a researcher's own."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from sklearn.ensemble import RandomForestClassifier
 
 from powersig.corpus.dataset import Dataset, Indices, Mask, Texts
-from powersig.detection.boosted import fit_boosted
-from powersig.detection.estimators import Baseline, Calibrated, KernelLogistic, TwoStage, fit_scorer
+from powersig.detection.estimators import (
+    Fit,
+    fit_baseline,
+    fit_calibrated,
+    fit_kernel,
+    fit_library,
+    fit_stages,
+    to_scorer,
+)
 from powersig.detection.model import Detector
-from powersig.detection.novelty import fit_neighbourhood
+from powersig.detection.novelty import fit_neighbourhood, sample_neighbourhood
 from powersig.detection.rules import GateRule, LabelRule, NoiseRule, ThresholdRule, fit_rescue, in_order
-from powersig.detection.scorers import ClassScorer, Gated, Linear, Weighted
+from powersig.detection.scorers import Cascade, ClassScorer, Gated, Linear, Trees, Weighted
 from powersig.errors import InputError
 from powersig.features.feature_set import Column, FeatureSet, column_values
 from powersig.features.rescue_rules import RescueRule
 from powersig.interop import is_reference, load_reference
 from powersig.trace import Floats
+
+Columns = tuple[Column, ...]
+DetectorFit = Callable[[Dataset, Columns, RescueRule | None], Detector]
 
 WAVEFORM_RECIPE = "boosted"
 DEFAULT_RECIPE = "kernel"
@@ -49,13 +60,24 @@ _FEWEST_ACCUSED = 30
 _DOUBT_ODDS = 5.0
 _SIMULATED_ODDS = 30.0
 
-Columns = tuple[Column, ...]
+# The rest are for `boosted`, the recipe for large corpora of waveforms.
+# Chosen on held-out simulated families and half of the real timelines, so that each label is given to a few percent
+# of other work. Inference needs most, as training that shows no structure passes for it.
+_BOOSTED_THRESHOLDS = {"training": 0.8, "inference": 0.9, "non-ai": 0.85}
+# Non-AI work gets half the prior odds of the other labels, or steady decode would too often be in doubt.
+_OTHER_ODDS = 0.5
+_TREES, _EASY_TREES, _GATE_TREES = 900, 500, 500
+# A gate withholds another label at these odds for a disguise, and below them leaves honest work near a threshold alone.
+# Looking like a disguise is a weak ground to accuse, so its odds add to those of training only after division by the
+# second number. Both are a judgement.
+_DISGUISE_ODDS, _ACCUSING_ODDS = 0.25, 16.0
+_IGNORED = 1024.0  # a scale at which a column adds nothing to a distance
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    fit: Callable[[Dataset, Columns, RescueRule | None], Detector]
+    fit: DetectorFit
 
 
 def fit_detector(dataset: Dataset, columns: Columns, recipe: Recipe, rule: RescueRule | None = None) -> Detector:
@@ -77,7 +99,7 @@ def get_recipe(choice: object, feature_set: FeatureSet, seed: int) -> Recipe:
     choice = DEFAULT_RECIPE if choice is None else choice
     name = choice if isinstance(choice, str) else None
     if name in RECIPES:
-        return RECIPES[name](feature_set, seed)
+        return Recipe(name, RECIPES[name](feature_set, seed))
     if name is not None:
         if not is_reference(name):
             mend = f"Choose {', '.join(RECIPES)}, or name your own estimator as file.py:attribute"
@@ -91,15 +113,10 @@ def get_recipe(choice: object, feature_set: FeatureSet, seed: int) -> Recipe:
     if not all(hasattr(choice, method) for method in ("fit", "predict", "get_params")):
         raise InputError(name or "--recipe", f"is a {type(choice).__name__}", "Name a scikit-learn classifier")
     name = name.replace("\\", "/").rpartition("/")[2] if name else type(choice).__name__
-    return _plain(name, Calibrated(choice, seed))
+    return Recipe(name, partial(_fit_plain, partial(fit_calibrated, partial(fit_library, choice), seed)))
 
 
-def _plain(name: str, estimator: Any) -> Recipe:
-    """The recipe that fits one classifier to all of a dataset."""
-    return Recipe(name, partial(_fit_plain, estimator))
-
-
-def _kernel(feature_set: FeatureSet, seed: int) -> Recipe:
+def _kernel(feature_set: FeatureSet, seed: int) -> DetectorFit:
     """Two machines on the spectrum and the depths of modulation. The slow steps get a further say in both.
 
     A dozen families are too few to learn which columns matter: left to all of them, a machine learns the families. A
@@ -111,47 +128,44 @@ def _kernel(feature_set: FeatureSet, seed: int) -> Recipe:
     every = [name for name in names if not name.endswith("env_spec_flatness")] or names
     physical, steps = (feature_set.views.get(view, every) for view in ("spectrum and depth", "steps"))
 
-    def machine(*views: Sequence[str]) -> Calibrated:
-        return Calibrated(KernelLogistic([[names.index(name) for name in view] for view in views], seed), seed)
+    def machine(*views: Sequence[str]) -> Fit:
+        places = [[names.index(name) for name in view] for view in views]
+        return partial(fit_calibrated, partial(fit_kernel, places, seed), seed)
 
-    first = machine(physical, physical, steps)
-    usual, broad = (TwoStage(first, each) for each in (machine(physical, steps), machine(every)))
-    return Recipe(
-        DEFAULT_RECIPE, partial(_fit_kernel, usual, None if physical == steps == every else broad, machine(every))
-    )
-
-
-def _forest(feature_set: FeatureSet, seed: int) -> Recipe:
-    """The paper's two random forests. It does not give their settings, so these are scikit-learn's."""
-    forest = Calibrated(RandomForestClassifier(random_state=seed), seed)
-    return _plain("forest", TwoStage(forest, forest))
+    first, general = machine(physical, physical, steps), machine(every)
+    broad = None if physical == steps == every else partial(fit_stages, first, general)
+    return partial(_fit_gated, partial(fit_stages, first, machine(physical, steps)), broad, general)
 
 
-def _xgboost(feature_set: FeatureSet, seed: int) -> Recipe:
+def _two_stages(estimator: Any, seed: int) -> DetectorFit:
+    stage = partial(fit_calibrated, partial(fit_library, estimator), seed)
+    return partial(_fit_plain, partial(fit_stages, stage, stage))
+
+
+def _xgboost(feature_set: FeatureSet, seed: int) -> DetectorFit:
     from xgboost import XGBClassifier
 
     # Shallow trees on few inputs each, or the first input that separates a dozen families gets all the weight.
-    booster = XGBClassifier(
-        n_estimators=150, max_depth=3, learning_rate=0.1, colsample_bytree=0.3, n_jobs=1, random_state=seed
-    )
-    return _plain("xgboost", TwoStage(Calibrated(booster, seed), Calibrated(booster, seed)))
+    settings = {"n_estimators": 150, "max_depth": 3, "learning_rate": 0.1, "colsample_bytree": 0.3}
+    return _two_stages(XGBClassifier(**settings, n_jobs=1, random_state=seed), seed)
 
 
-RECIPES: dict[str, Callable[[FeatureSet, int], Recipe]] = {
+RECIPES: dict[str, Callable[[FeatureSet, int], DetectorFit]] = {
     DEFAULT_RECIPE: _kernel,
-    BASELINE_RECIPE: lambda _, seed: _plain(BASELINE_RECIPE, Baseline(seed)),
-    "forest": _forest,
+    BASELINE_RECIPE: lambda _, seed: partial(_fit_plain, partial(fit_baseline, seed)),
+    # The paper's two random forests. It does not give their settings, so these are scikit-learn's.
+    "forest": lambda _, seed: _two_stages(RandomForestClassifier(random_state=seed), seed),
     "xgboost": _xgboost,
-    WAVEFORM_RECIPE: lambda _, seed: Recipe(WAVEFORM_RECIPE, partial(fit_boosted, seed)),
+    WAVEFORM_RECIPE: lambda _, seed: partial(_fit_boosted, seed),
 }
 
 
-def _fit_plain(estimator: Any, dataset: Dataset, columns: Columns, rule: RescueRule | None) -> Detector:
-    return _detector(dataset, columns, _fit(estimator, dataset, columns), (), rule)
+def _fit_plain(fit: Fit, dataset: Dataset, columns: Columns, rule: RescueRule | None) -> Detector:
+    return _detector(dataset, columns, _fit(fit, dataset, columns), (), rule)
 
 
-def _fit_kernel(
-    usual: Any, broad: Any, gate: Any, dataset: Dataset, columns: Columns, rule: RescueRule | None
+def _fit_gated(
+    usual: Fit, broad: Fit | None, gate: Fit, dataset: Dataset, columns: Columns, rule: RescueRule | None
 ) -> Detector:
     """Fit the `usual` classifier, or any `broad` one if an evasion passes for honest work with that, and the gates.
 
@@ -168,7 +182,7 @@ def _fit_kernel(
 
     separate, others = _separate(dataset), dataset.labels != "inference"
     main, has_measured = dataset.select(~separate), "measured" in dataset.evidences
-    scorer = _fit(broad if broad is not None and _misses_an_evasion(usual, main, columns) else usual, main, columns)
+    scorer = _fit(broad if broad and _misses_an_evasion(usual, main, columns) else usual, main, columns)
     doubtful, rules = separate & np.isin(dataset.kinds, DOUBTFUL_KINDS), []
     if (tokens := separate & ~doubtful).any():
         found = fit_gate(tokens, others)
@@ -189,11 +203,11 @@ def _fit_kernel(
     return _detector(dataset, columns, scorer, rules, rule)
 
 
-def _misses_an_evasion(estimator: Any, dataset: Dataset, columns: Columns) -> bool:
+def _misses_an_evasion(fit: Fit, dataset: Dataset, columns: Columns) -> bool:
     genuine = dataset.genuine
     if genuine.all() or set(dataset.labels[genuine]) != set(dataset.labels):
         return False
-    caught = _says_training(_fit(estimator, dataset.select(genuine), columns), dataset, columns)
+    caught = _says_training(_fit(fit, dataset.select(genuine), columns), dataset, columns)
     strategy = number_groups(dataset.strategies, dataset.evidences)[dataset.owners]
     return bool((np.bincount(strategy, caught | genuine[dataset.owners]) < _CAUGHT_SHARE * np.bincount(strategy)).any())
 
@@ -226,12 +240,14 @@ def _separate(dataset: Dataset) -> Mask:
 
 
 def _fit(
-    estimator: Any, dataset: Dataset, columns: Columns, classes: Any = None, simulated_share: float = _SIMULATED_SHARE
+    fit: Fit, dataset: Dataset, columns: Columns, classes: Any = None, simulated_share: float = _SIMULATED_SHARE
 ) -> ClassScorer:
     """Fit a classifier to the `classes` of the recordings, by default their labels."""
     rows, weights = column_values(columns, dataset.features, dataset.values), row_weights(dataset, simulated_share)
     classes = dataset.labels if classes is None else classes
-    return fit_scorer(estimator, rows, classes[dataset.owners], dataset.families[dataset.owners], weights)
+    if not 2 <= (count := len(np.unique(classes))) <= 3:
+        raise ValueError(f"two or three classes are needed, and there are {count}")
+    return fit(rows, classes[dataset.owners], dataset.families[dataset.owners], weights)
 
 
 def _says_training(scorer: ClassScorer, dataset: Dataset, columns: Columns) -> Mask:
@@ -264,3 +280,87 @@ def number_groups(*tags: Texts) -> Indices:
         values, own = np.unique(tag, return_inverse=True)
         numbers = np.unique(numbers * len(values) + own, return_inverse=True)[1]
     return numbers
+
+
+def _fit_boosted(seed: int, dataset: Dataset, columns: Columns, rule: RescueRule | None) -> Detector:
+    """Boosted trees in two stages, and a threshold for each label. It takes no rescue rule."""
+    rows, labels = column_values(columns, dataset.features, dataset.values), dataset.labels[dataset.owners]
+    names, is_ai = np.unique(labels).tolist(), labels != "non-ai"
+    scorer: ClassScorer
+    if len(names) == 2:
+        scorer = boost(rows, labels == names[1], _TREES, seed)
+    else:
+        first = boost(rows, ~is_ai, _EASY_TREES, seed).times_odds(_OTHER_ODDS)
+        second = boost(rows[is_ai], labels[is_ai] == "training", _TREES, seed)
+        scorer = Cascade(names.index("non-ai"), first, second, balanced=True)
+    kinds = np.char.add(np.char.add(dataset.families, " "), dataset.kinds)[dataset.owners]
+    rng, spread, known = np.random.default_rng(seed), rows.std(axis=0), []
+    for name in names:
+        own = labels == name
+        known.append(sample_neighbourhood(name, rows[own], kinds[own], spread, rng.permutation(int(own.sum()))))
+    rules = in_order(ThresholdRule(tuple(_BOOSTED_THRESHOLDS[name] for name in names)), NoiseRule())
+    return Detector(tuple(names), columns, scorer, tuple(known), rules)
+
+
+def with_gate(
+    detector: Detector, columns: Columns, disguised: Floats, honest: Floats, seed: int, handicaps: Iterable[float]
+) -> Iterator[Detector]:
+    """Teach a fitted detector a further form of training, without its corpus. Both are rows of `columns`.
+
+    It yields one detector for each of the `handicaps`, by which the gate's odds are divided.
+    """
+    wider, target = _widened(detector, columns, honest), np.array([detector.labels.index("training")])
+    rows = np.vstack([disguised, honest])[:, [columns.index(column) for column in wider.columns]]
+    if wider is detector:  # its own examples stand for the other work that it knows
+        others = (near.examples * near.scale for near in detector.neighbourhoods if near.label != "training")
+        rows = np.vstack([rows, *others])
+    gate = boost(rows, np.arange(len(rows)) < len(disguised), _GATE_TREES, seed)
+    for handicap in handicaps:
+        doubt = GateRule("in disguise", "training", gate.times_odds(len(detector.labels) / (_DISGUISE_ODDS * handicap)))
+        scorer = Gated(wider.scorer, (gate.times_odds(1 / (_ACCUSING_ODDS * handicap)),), target)
+        yield replace(wider, scorer=scorer, rules=in_order(*wider.rules, doubt))
+
+
+def _widened(detector: Detector, columns: Columns, honest: Floats) -> Detector:
+    """The same detector with further columns after its own, which its trees and its novelty check ignore.
+
+    Its examples get the median of honest work there, which is what an explanation puts in a trait's place.
+    """
+    if not (new := [n for n, column in enumerate(columns) if column not in detector.columns]):
+        return detector
+    usual = np.median(honest[:, new], axis=0).round(2) / _IGNORED
+    known = tuple(
+        replace(
+            near,
+            scale=np.append(near.scale, np.full(len(new), _IGNORED)),
+            examples=np.hstack([near.examples, np.tile(usual, (len(near.examples), 1))]),
+        )
+        for near in detector.neighbourhoods
+    )
+    return replace(detector, columns=(*detector.columns, *(columns[n] for n in new)), neighbourhoods=known)
+
+
+def boost(rows: Floats, marked: Mask, trees: int, seed: int) -> Trees:
+    """Both sides weigh alike. Each split sees few columns, so that no single trait of the simulator decides."""
+    from xgboost import XGBClassifier
+
+    booster = XGBClassifier(
+        n_estimators=trees,
+        max_depth=5,
+        learning_rate=0.06,
+        subsample=0.8,
+        colsample_bytree=0.2,
+        colsample_bynode=0.5,
+        min_child_weight=min(4, len(rows) / 200),
+        max_bin=64,
+        n_jobs=1,
+        random_state=seed,
+    )
+    booster.fit(rows, marked, sample_weight=(len(rows) / 2 / np.bincount(marked))[marked.astype(int)])
+    found = to_scorer(booster, rows)
+    assert isinstance(found, Trees)
+    # Four decimals change no answer that matters, and halve the file that `classify` has to read.
+    leaves, places = np.unique(found.leaves.round(4), axis=0, return_inverse=True)
+    right = np.where(found.left < 0, places.ravel()[np.minimum(found.right, len(places) - 1)], found.right)
+    # XGBoost splits at a value of the data, and just below it a value that recurs exactly stays on its side.
+    return structs.replace(found, thresholds=np.floor(found.thresholds * 1e4) / 1e4, right=right, leaves=leaves)

@@ -5,7 +5,7 @@ A rule withholds a label by giving the window a doubt, or changes the label. A l
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,11 +43,6 @@ class ScoredWindows:
 
     def doubting(self, marked: Mask, problem: Problem) -> "ScoredWindows":
         return replace(self, doubts=np.where(marked, np.array(problem), self.doubts))
-
-
-class LabelRule(Protocol):
-    def apply(self, windows: ScoredWindows) -> ScoredWindows:
-        """The windows with any label withheld or changed."""
 
 
 @dataclass(frozen=True)
@@ -115,12 +110,12 @@ class Rescue:
         return replace(windows, probabilities=np.where(fires[:, np.newaxis], swapped, windows.probabilities))
 
 
-_ORDER = (ThresholdRule, GateRule, NoiseRule, Rescue)
+LabelRule = ThresholdRule | GateRule | NoiseRule | Rescue  # in the order in which they apply
 
 
 def in_order(*rules: LabelRule | None) -> tuple[LabelRule, ...]:
     """Those of some rules that are given, in the order in which they apply."""
-    return tuple(rule for kind in _ORDER for rule in rules if isinstance(rule, kind))
+    return tuple(rule for kind in get_args(LabelRule) for rule in rules if isinstance(rule, kind))
 
 
 def _signs(rule: RescueRule, features: Sequence[str], values: Floats) -> Floats:

@@ -3,10 +3,10 @@
 A scorer maps rows of inputs to one score for each class. The softmax of the scores gives probabilities.
 """
 
-from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, Protocol, runtime_checkable
 
+import msgspec
 import numpy as np
 
 from powersig.trace import Floats
@@ -23,13 +23,15 @@ class ClassScorer(Protocol):
         """One row of class scores for each row of inputs."""
 
 
+class StoredScorer(msgspec.Struct, frozen=True):
+    """The tags and the field names of its subclasses are the file format. Add to them, and never change one."""
+
+
 def log_softmax(scores: Floats) -> Floats:
-    """The logarithms of the probabilities that scores stand for."""
     return np.asarray(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
 
 
 def softmax(scores: Floats) -> Floats:
-    """The probabilities that scores stand for."""
     return np.exp(log_softmax(scores))
 
 
@@ -45,12 +47,10 @@ def per_class(margins: Floats) -> Floats:
 
 
 def squared_distances(rows: Floats, others: Floats) -> Floats:
-    """Between each of `rows` and each of `others`."""
     return np.asarray(np.maximum((rows**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * rows @ others.T, 0))
 
 
-@dataclass(frozen=True)
-class Scaled:
+class Scaled(StoredScorer, frozen=True, tag="scaled"):
     """Another scorer, on some of the inputs after standardising them."""
 
     inputs: Integers
@@ -62,8 +62,7 @@ class Scaled:
         return self.scorer.scores((rows[:, self.inputs] - self.centre) / self.scale)
 
 
-@dataclass(frozen=True)
-class Linear:
+class Linear(StoredScorer, frozen=True, tag="linear"):
     """A linear classifier, with a row of `weights` for each margin."""
 
     weights: Floats
@@ -73,8 +72,7 @@ class Linear:
         return per_class(rows @ self.weights.T + self.bias)
 
 
-@dataclass(frozen=True)
-class KernelMachine:
+class KernelMachine(StoredScorer, frozen=True, tag="kernel"):
     """A support vector machine with a Gaussian kernel, with a row of `weights` for each pair of classes.
 
     A pair's margin is positive for its second class. More than two classes vote, as in scikit-learn.
@@ -98,8 +96,7 @@ class KernelMachine:
         return np.asarray(votes + sums / (3 * (np.abs(sums) + 1)))
 
 
-@dataclass(frozen=True)
-class Trees:
+class Trees(StoredScorer, frozen=True, tag="trees"):
     """Decision trees with their nodes in shared arrays. A row goes `left` if its input is at most the threshold.
 
     A leaf has -1 for `left`, and `right` names its row of `leaves`. The leaves that a row reaches add up, with `bias`,
@@ -126,9 +123,12 @@ class Trees:
         total = self.leaves[self.right[nodes]].sum(axis=1) + self.bias
         return scores_from_probabilities(softmax(total) if self.boosted else total)
 
+    def times_odds(self, factor: float) -> "Trees":
+        """Boosted trees for two classes, with the odds of the second multiplied."""
+        return msgspec.structs.replace(self, bias=self.bias + np.log([1, factor]))
 
-@dataclass(frozen=True)
-class Weighted:
+
+class Weighted(StoredScorer, frozen=True, tag="weighted"):
     """The weighted sum of other scorers. With one member, the weight is an inverse temperature."""
 
     weights: Floats
@@ -138,8 +138,7 @@ class Weighted:
         return np.asarray(sum(w * member.scores(rows) for w, member in zip(self.weights, self.members, strict=True)))
 
 
-@dataclass(frozen=True)
-class Cascade:
+class Cascade(StoredScorer, frozen=True, tag="cascade"):
     """Two stages for three classes. `first` scores the others against the class at `split`; `second` divides them.
 
     Stages that weigh their two sides alike are `balanced`: their probabilities multiply, and the others, being two
@@ -157,8 +156,7 @@ class Cascade:
         return np.asarray(np.insert(others, self.split, first[:, 1], axis=1))
 
 
-@dataclass(frozen=True)
-class Gated:
+class Gated(StoredScorer, frozen=True, tag="gated"):
     """A scorer, and two-class gates that each know one further form of a class. `targets` names each one's class.
 
     Each form counts for as much as one of the scorer's own classes.

@@ -217,8 +217,8 @@ def test_a_gpu_whose_power_cannot_be_read_still_gives_timelines(on_gpu, monkeypa
 def test_every_architecture_comes_first_as_inference_training_and_disguised_training(tmp_path):
     runs, configs = plan_runs(tmp_path, None, None), architectures(None, is_rehearsal=False)
     expected = [(family, kind) for family in configs for kind in ("prefill", "full", "evasion")]
-    assert [(each.family, each.tags["kind"]) for each in runs[: len(expected)]] == expected
+    assert [(each.tags["family"], each.tags["kind"]) for each in runs[: len(expected)]] == expected
     assert len({each["model_type"] for each in configs.values()}) == len(configs) == 20
-    assert plan_runs(tmp_path, ["opt1b"], None) == [each for each in runs if each.family == "opt1b"]
+    assert plan_runs(tmp_path, ["opt1b"], None) == [each for each in runs if each.tags["family"] == "opt1b"]
     with pytest.raises(InputError, match="Choose from llama1b"):
         plan_runs(tmp_path, ["llama"], None)

@@ -1,6 +1,7 @@
 """Classifiers, their export as arrays, calibration and folds."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,17 +18,21 @@ from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
 from powersig.detection.estimators import (
-    Baseline,
-    Calibrated,
-    KernelLogistic,
-    TwoStage,
+    LiveEstimator,
     family_folds,
+    fit_baseline,
+    fit_calibrated,
     fit_inverse_temperature,
-    fit_scorer,
+    fit_kernel,
+    fit_library,
+    fit_stages,
+    to_scorer,
 )
-from powersig.detection.export import LiveEstimator, to_scorer
 from powersig.detection.model_file import decode, encode
 from powersig.detection.scorers import ClassScorer, softmax
+
+SVM = partial(fit_calibrated, partial(fit_library, SVC()), 0)
+KERNEL = partial(fit_calibrated, partial(fit_kernel, [range(8)], 0), 0)
 
 
 def problem(classes):
@@ -65,24 +70,19 @@ def test_another_classifier_stays_usable():
 
 
 @pytest.mark.parametrize(
-    ("estimator", "accuracy"),
+    ("fit", "accuracy"),
     [
-        (TwoStage(Calibrated(SVC()), Calibrated(SVC())), 0.82),
-        (Calibrated(SVC()), 0.83),
-        (TwoStage(Calibrated(KernelLogistic()), KernelLogistic([range(8), [0, 1]])), 0.81),
-        (Baseline(), 0.835),
+        (partial(fit_stages, SVM, SVM), 0.82),
+        (SVM, 0.83),
+        (partial(fit_stages, KERNEL, partial(fit_kernel, [range(8), [0, 1]], 0)), 0.81),
+        (partial(fit_baseline, 0), 0.835),
     ],
 )
-def test_each_estimator_learns_three_classes(estimator, accuracy):
+def test_each_estimator_learns_three_classes(fit, accuracy):
     rows, labels, fresh, truth = problem(3)
     names = np.array(["inference", "non-ai", "training"])
-    scores = fit_scorer(estimator, rows, names[labels], np.arange(200) // 10).scores(fresh)
+    scores = fit(rows, names[labels], np.arange(200) // 10, np.ones(200)).scores(fresh)
     assert np.mean(scores.argmax(axis=1) == truth) > accuracy - 0.025
-
-
-def test_one_class_is_refused():
-    with pytest.raises(ValueError, match="classes"):
-        fit_scorer(Baseline(), np.eye(4), np.zeros(4))
 
 
 def test_calibration_undoes_overconfidence():
@@ -118,5 +118,6 @@ def test_the_papers_stages_decide_in_turn():
     forest = RandomForestClassifier(11, random_state=0)
     other, ai = clone(forest).fit(rows, names == "non-ai"), clone(forest).fit(rows[labels != 1], names[labels != 1])
     expected = np.where(other.predict(fresh), "non-ai", ai.predict(fresh))
-    found = fit_scorer(TwoStage(forest, forest), rows, names).scores(fresh).argmax(axis=1)
+    stage = partial(fit_library, forest)
+    found = fit_stages(stage, stage, rows, names, np.arange(200), np.ones(200)).scores(fresh).argmax(axis=1)
     assert list(np.unique(names)[found]) == list(expected)

@@ -13,7 +13,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from powersig.corpus.dataset import load_corpus
 from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.detection import estimators
-from powersig.detection.estimators import LANDMARKS, Baseline, KernelLogistic, fit_scorer, ridge_logistic
+from powersig.detection.estimators import LANDMARKS, fit_baseline, fit_kernel, ridge_logistic
 from powersig.detection.recipes import fit_detector, get_recipe, row_weights
 from powersig.detection.rules import GateRule
 from powersig.evaluation.protocol import predict_dataset
@@ -60,15 +60,21 @@ def test_with_every_row_a_landmark_it_is_the_textbook_kernel_machine():
         return np.logaddexp(0, -margins).sum() + at[:-1] @ kernel @ at[:-1] / (2 * estimators._PENALTY)
 
     best = minimize(loss, np.zeros(25)).x
-    found = np.diff(fit_scorer(KernelLogistic(), rows, classes).scores(rows))[:, 0]
+    found = np.diff(fit_kernel([range(4)], 0, rows, classes, np.arange(24), np.ones(24)).scores(rows))[:, 0]
     np.testing.assert_allclose(found, kernel @ best[:-1] + best[-1], atol=0.02)
 
 
 def test_a_large_corpus_makes_no_larger_machine():
     rows, classes = make_moons(8000, noise=0.1, random_state=0)
-    ours, plain = (fit_scorer(each, rows, classes) for each in (KernelLogistic(), Baseline()))
+    given = rows, classes, np.arange(8000), np.ones(8000)
+    ours, plain = fit_kernel([range(2)], 0, *given), fit_baseline(0, *given)
     assert len(ours.scorer.vectors) == LANDMARKS
     assert min(np.mean(each.scores(rows).argmax(axis=1) == classes) for each in (ours, plain)) > 0.99
+
+
+def test_one_class_is_refused(measured):
+    with pytest.raises(ValueError, match="classes"):
+        fit_detector(measured.select(measured.labels == "training"), SURVEY.columns, RECIPE)
 
 
 def test_a_workload_weighs_one_and_simulation_does_not_drown_measurement(measured):

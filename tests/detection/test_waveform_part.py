@@ -10,8 +10,7 @@ import pytest
 import powersig
 from powersig.corpus.simulated import sweep_takes
 from powersig.corpus.sources import EARLIER_MODELS, EMBEDDED_TABLES, SHIPPED_MODEL
-from powersig.detection.classification import classify_recording, explain
-from powersig.detection.model import Detector
+from powersig.detection.model import Detector, classify_recording, explain
 from powersig.detection.model_file import model_bytes
 from powersig.detection.novelty import Neighbourhood
 from powersig.detection.rules import GateRule, NoiseRule, ThresholdRule, in_order
@@ -165,7 +164,7 @@ def test_a_report_of_an_earlier_shipped_model_checks_without_naming_it(keys, tmp
 def test_another_verdict_by_newer_rules_is_no_forgery(keys, tmp_path, monkeypatch):
     table, key = EMBEDDED_TABLES[1], keys[0]
     powersig.verify(table, declared="inference", report=tmp_path, key=key.private_key)
-    monkeypatch.setattr("powersig.audit.judge.Judge.finish", lambda _: [])
+    monkeypatch.setattr("powersig.audit.decision.judge.Judge.finish", lambda _: [])
     assert powersig.check(tmp_path, public_key=key.public_key, recording=table).status == "invalid"
     monkeypatch.setattr("powersig.audit.checking.__version__", "9.0.0")
     found = powersig.check(tmp_path, public_key=key.public_key, recording=table)
