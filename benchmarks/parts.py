@@ -13,8 +13,8 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold
 
-from powersig.detection.boosted import boost
-from powersig.detection.estimators import Baseline, fit_scorer
+from powersig.detection.estimators import fit_baseline
+from powersig.detection.recipes import boost
 from powersig.features.feature_set import column_values
 from powersig.features.structure import STRUCTURE_NAMES, with_structure
 from powersig.features.structure.octaves import RATE_HZ, Octaves
@@ -66,7 +66,7 @@ def main() -> None:
         print(f"{what:55}{rows.shape[1]:4} columns, AUC {roc_auc_score(trains, scores):.3f}")
 
     def plain(rows, marked):
-        return fit_scorer(Baseline(), rows, marked)
+        return fit_baseline(0, rows, marked, np.arange(len(rows)), np.ones(len(rows)))
 
     survey = column_values(SURVEY.columns, SURVEY.names, table[list(SURVEY.names)].to_numpy())
     show("survey, one plain SVM", survey, plain)

@@ -19,7 +19,7 @@ from timing import best_times
 from workload import RATE_HZ, write_trace
 
 import powersig
-from powersig.corpus.study import FetchedFolder
+from powersig.corpus.rates import FetchedFolder
 
 TRACES = 1610
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 import powersig
 from powersig.corpus.simulated import Sampler, sweep_takes
 from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL
-from powersig.detection.classification import classify_recording
+from powersig.detection.model import classify_recording
 
 SEED = 2026
 SAID = ("training", "inference", "non-ai", "inconclusive")

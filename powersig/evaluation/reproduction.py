@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from powersig.corpus.extraction import embedded_rows
-from powersig.corpus.rates import CommonTraits, RateCorpus, suits_probe_sets
+from powersig.corpus.rates import CommonTraits, RateCorpus, StudyCorpus, suits_probe_sets
 from powersig.corpus.sources import EMBEDDED_TABLES
-from powersig.corpus.study import StudyCorpus
 from powersig.detection.recipes import DEFAULT_RECIPE, get_recipe
 from powersig.dsp.copies import is_averaged
 from powersig.errors import InputError

@@ -15,14 +15,13 @@ import numpy as np
 
 from powersig.audit.signing.bindings import hash_of
 from powersig.corpus.dataset import Dataset, build_dataset, columns_with_rescue, load_corpus
+from powersig.corpus.extraction import write_feature_table
 from powersig.corpus.records import Recording
 from powersig.corpus.simulated import Sampler, disguise_sampler, plan_jobs, sweep_takes, takes_of
 from powersig.corpus.sources import Inputs
-from powersig.corpus.tables import write_feature_table
-from powersig.detection.boosted import with_gate
 from powersig.detection.model import Detector, Model
 from powersig.detection.model_file import save_model
-from powersig.detection.recipes import RECIPES
+from powersig.detection.recipes import RECIPES, with_gate
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Protocol, predict_dataset
 from powersig.evaluation.training import fit_model, hardened_on, self_check_rows

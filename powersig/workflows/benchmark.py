@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from powersig.corpus.tables import list_timelines
+from powersig.corpus.sources import list_timelines
 from powersig.detection.model import Model
 from powersig.detection.model_file import ModelChoice, open_model
 from powersig.errors import InputError

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from powersig.corpus.extraction import extract_sources
-from powersig.corpus.sources import Inputs, open_sources
-from powersig.corpus.tables import is_frame
-from powersig.detection.classification import Classification, by_label, classify_recording
+from powersig.corpus.sources import Inputs, is_frame, open_sources
+from powersig.detection.model import Classification, by_label, classify_recording
 from powersig.detection.model_file import ModelChoice, open_model
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet

@@ -2,9 +2,14 @@
 
 import os
 
-from powersig.corpus.extraction import FeatureRows, choose_feature_set, extract_sources, feature_rows
+from powersig.corpus.extraction import (
+    FeatureRows,
+    choose_feature_set,
+    extract_sources,
+    feature_rows,
+    write_feature_table,
+)
 from powersig.corpus.sources import Inputs, open_sources, protect_inputs
-from powersig.corpus.tables import write_feature_table
 from powersig.features.feature_set import FeatureSet, features_of
 from powersig.features.registry import get_feature_set
 from powersig.parallel import Progress

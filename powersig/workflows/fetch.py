@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from powersig.corpus.fetch import Download, Fetch, Hub, select_traces
-from powersig.corpus.study import H200_RATE_HZ, FetchedFolder
+from powersig.corpus.rates import H200_RATE_HZ, FetchedFolder
 from powersig.errors import InputError
 from powersig.parallel import Progress, check_jobs
 from powersig.trace import PROBE_MIN_RATE_HZ

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from powersig.capture.recorder import Recorded, record_node
-from powersig.corpus.tables import add_to_manifest, checked_tags, manifest_rows
+from powersig.corpus.sources import add_to_manifest, checked_tags, manifest_rows
 from powersig.errors import InputError
 from powersig.parallel import Progress
 from powersig.trace import ReadOptions

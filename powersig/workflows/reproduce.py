@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from powersig.corpus.study import open_study
+from powersig.corpus.rates import open_study
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Protocol
 from powersig.evaluation.reproduction import (

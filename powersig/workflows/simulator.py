@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from powersig.corpus.dataset import load_corpus
-from powersig.corpus.sources import EMBEDDED_TABLES, Inputs
-from powersig.corpus.tables import list_timelines
+from powersig.corpus.sources import EMBEDDED_TABLES, Inputs, list_timelines
 from powersig.detection.model_file import ModelChoice, open_model
 from powersig.errors import InputError
 from powersig.evaluation.simulator import FittedSimulator, SimulatorCheck, SimulatorStudy, TimelineCheck, replay_all

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import powersig
-from powersig.corpus.study import FetchedFolder
+from powersig.corpus.rates import FetchedFolder
 from powersig.redteam.search import Journal
 from powersig.simulation.evasions.disguise import parse_disguise
 from tests.audits import as_trace, samples

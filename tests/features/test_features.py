@@ -15,8 +15,8 @@ from sklearn.tree import DecisionTreeClassifier
 import powersig
 from benchmarks.baseline import survey as textbook_survey
 from powersig import FeatureExtractor, InputError
+from powersig.corpus.extraction import table_feature_set
 from powersig.corpus.sources import EMBEDDED_TABLES
-from powersig.corpus.tables import table_feature_set
 from powersig.features.feature_set import column_values, features_of
 from powersig.features.paper import BAND_EDGES_HZ
 from powersig.features.registry import FEATURE_SETS, get_feature_set

@@ -10,8 +10,8 @@ from benchmarks.baseline import survey as textbook_survey
 from powersig import InputError
 from powersig.audit.opening import open_criteria
 from powersig.corpus.dataset import load_corpus
+from powersig.corpus.rates import FetchedFolder
 from powersig.corpus.sources import EMBEDDED_TABLES
-from powersig.corpus.study import FetchedFolder
 from powersig.detection.model import inputs_of
 from powersig.features.extract import extract, stream_features
 from powersig.features.registry import get_feature_set, in_version

@@ -8,10 +8,10 @@ import pytest
 import powersig
 from benchmarks.known_attacks import CASES
 from powersig.corpus.dataset import build_dataset
+from powersig.corpus.extraction import write_feature_table
 from powersig.corpus.records import Recording, Tags
 from powersig.corpus.simulated import Take
 from powersig.corpus.sources import EARLIER_MODELS, EMBEDDED_TABLES, SHIPPED_MODEL
-from powersig.corpus.tables import write_feature_table
 from powersig.detection.model_file import model_bytes
 from powersig.evaluation.training import WAVEFORM_SET
 from powersig.features.extract import extract

@@ -15,8 +15,7 @@ from powersig.audit.decision.signature import Match, Matcher
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Reading, Weights
-from powersig.detection.classification import WindowLabel, explain, label_windows
-from powersig.detection.model import Model
+from powersig.detection.model import Model, WindowLabel, explain, label_windows
 from powersig.features.extract import WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet, column_values
 from powersig.trace import LABELS, Floats, Sensor, format_rate

@@ -17,10 +17,9 @@ from powersig.audit.node.timeline import Clock
 from powersig.audit.terms import terms_of
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, Verification, worst
 from powersig.corpus.dataset import join_rows
-from powersig.corpus.extraction import suitable_jobs
+from powersig.corpus.extraction import suitable_jobs, table_recordings
 from powersig.corpus.records import Entry, Recording, open_devices
 from powersig.corpus.sources import InputSource
-from powersig.corpus.tables import table_recordings
 from powersig.detection.model import part_for_sources
 from powersig.errors import InputError
 from powersig.formats import Table

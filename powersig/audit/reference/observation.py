@@ -12,10 +12,9 @@ from powersig.audit.node.replay import Fingerprints, ReplayWatch
 from powersig.audit.node.timeline import Clock
 from powersig.audit.series import Series
 from powersig.corpus.dataset import join_rows
-from powersig.corpus.extraction import suitable_jobs
+from powersig.corpus.extraction import suitable_jobs, table_recordings
 from powersig.corpus.records import Entry, Recording, as_meter, open_devices, open_entry, record
 from powersig.corpus.sources import InputSource
-from powersig.corpus.tables import table_recordings
 from powersig.dsp.front_end import MeterConditioner
 from powersig.dsp.half import widen
 from powersig.dsp.spectrum import FRAME_S, envelope, frames
