@@ -51,16 +51,20 @@ class ReadOptions:
 
     Parameters
     ----------
-    rate_hz, start_s, end_s : float, optional
-        The sample rate, and the stretch to read, which counts from the first sample.
-    channel : str, optional
+    rate_hz : float
+        The sample rate, if the file has none.
+    channel : str
         A column's or an array's name, or a GPU's index or UUID.
-    sensor, coupling : str, optional
-        ``probe`` or ``meter``, and whether a probe passes DC: ``auto``, ``ac`` or ``dc``.
-    dtype : str, optional
-        The type of a file of bare samples, as NumPy spells it: ``int16``, ``float32``, ``>i2``.
-    timezone : str, optional
-        The IANA zone of time stamps that name none.
+    sensor : {probe, meter}
+        Default: by rate and unit.
+    start_s, end_s : float
+        Read only a stretch. Both its ends count from the first sample.
+    coupling : {auto, ac, dc}
+        A DC-coupled probe is high-passed.
+    dtype : str
+        The type of a file of bare samples, as NumPy spells it: int16, float32, >i2.
+    timezone : str
+        The IANA zone of time stamps that name none, as Europe/Berlin.
 
     Examples
     --------

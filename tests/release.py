@@ -1,9 +1,11 @@
 """What programs can rely on in a release of powersig, as data.
 
-To list a release, run this file with that release installed: `python tests/release.py > tests/releases/VERSION.json`.
-Such a list is never changed afterwards.
+To list a release, run this file in its checkout: `python tests/release.py VERSION`. In tests/releases/, VERSION.json
+gets all that it has, and VERSION.txt the words that its user docs show as code. Neither is changed afterwards.
+Every option and exit code is held, since `--help` shows it. A name, parameter, field or key is held only if it is shown.
 """
 
+import ast
 import contextlib
 import dataclasses
 import inspect
@@ -13,6 +15,7 @@ import re
 import shutil
 import sys
 import tempfile
+import textwrap
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,13 +24,14 @@ from unittest import mock
 from typer.main import get_command
 
 import powersig
-from powersig.cli import main
-from powersig.cli.app import app
+from powersig.cli import main, make_app
+from powersig.cli.commands import CommandLine
 from powersig.corpus.sources import EMBEDDED_TABLES
 
 STORED = Path(__file__).parent / "stored" / "1"
-# Fields that a release had and CHANGELOG.md withdraws.
+# Fields that a release showed and CHANGELOG.md withdraws.
 WITHDRAWN = {"borrowed"}
+SHOWN = {word for path in Path(__file__).parent.glob("releases/*.txt") for word in path.read_text().split()} - WITHDRAWN
 RELEASES = {path.stem: json.loads(path.read_text()) for path in Path(__file__).parent.glob("releases/*.json")}
 
 # What each command prints with --json: a function's result, or one field of that.
@@ -66,6 +70,28 @@ _SESSION = (
 )
 
 
+def shown_words(checkout):
+    """The words in the code of a checkout's user docs and notebooks. One that is called comes also as `word(`."""
+    pages = [checkout / "README.md", *(page for page in checkout.glob("docs/*.md") if page.name != "architecture.md")]
+    code = [each for page in pages for each in re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text())]
+    for path in checkout.glob("notebooks/*.ipynb"):
+        code += [
+            "".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"
+        ]
+    text = "\n".join(code)
+    return sorted({*re.findall(r"\b[A-Za-z]\w*", text), *re.findall(r"\b[A-Za-z]\w*\(", text)})
+
+
+def _names_in(value):
+    """The names of the module that defines something, with those that it imports only for type checkers."""
+    module = inspect.getmodule(value)
+    names = dict(vars(module))
+    for node in ast.parse(inspect.getsource(module)).body if module.__name__.startswith("powersig.api") else ():
+        if isinstance(node, ast.If):
+            exec(ast.unparse(node.body), names)
+    return names
+
+
 def parameters(function):
     """Each as `name` or `name=default`, in order. Those after `*` are given by keyword only."""
     found = []
@@ -98,7 +124,7 @@ def shape(hint, classes):
     if dataclasses.is_dataclass(hint) and hint.__name__ not in _OPAQUE:
         name = f"{hint.__module__.removeprefix('powersig.')}.{hint.__name__}"
         if name not in classes:
-            classes[name], hints = {}, typing.get_type_hints(hint)
+            classes[name], hints = {}, typing.get_type_hints(hint, localns=_names_in(hint))
             for field in dataclasses.fields(hint):
                 classes[name]["." * (not field.repr) + field.name] = shape(hints[field.name], classes)
         return name
@@ -118,7 +144,7 @@ def api(names):
         value = getattr(powersig, name)
         if not isinstance(value, type):
             gives = value.__annotations__["return"]
-            gives = vars(inspect.getmodule(value)).get(gives) if isinstance(gives, str) else gives
+            gives = _names_in(value).get(gives) if isinstance(gives, str) else gives
             calls[name], results[name] = parameters(value), shape(gives, classes)
             continue
         own = [base for base in value.__mro__ if base.__module__.startswith("powersig")]
@@ -132,7 +158,7 @@ def api(names):
 
 def commands(group=None, words=""):
     """Each command's arguments by position and its options by name, as [how many values it takes, its default]."""
-    group, found = group or get_command(app), {words: {}}
+    group, found = group or get_command(make_app()), {words: {}}
     for each in group.params:
         is_option = each.param_type_name == "option"
         takes = "nothing" if is_option and each.is_flag else "many" if each.multiple or each.nargs < 0 else "one"
@@ -161,9 +187,9 @@ def session(folder):
             codes[line], printed = _run(line)
             for event in map(json.loads, printed.splitlines() if line.startswith("monitor") else ()):
                 keys.setdefault(f"monitor {event['event']}", _keys(event, ("declaration", "inputs", "head")))
-        with mock.patch("powersig.keygen", side_effect=ZeroDivisionError, create=True):
+        with mock.patch.object(CommandLine, "call", side_effect=ZeroDivisionError):
             codes["a bug"], _ = _run("keygen --out key")
-        with mock.patch("powersig.keygen", side_effect=KeyboardInterrupt, create=True):
+        with mock.patch.object(CommandLine, "call", side_effect=KeyboardInterrupt):
             codes["Ctrl-C"], _ = _run("keygen --out key")
         with mock.patch("powersig.cli.output.write_line", return_value=False):
             codes["a closed pipe"], _ = _run("inspect trace.npy")
@@ -188,7 +214,7 @@ def _run(line):
 
 
 def missing_keys(arguments, printed):
-    """The keys that a release printed for a command line with --json, and that are not in today's output."""
+    """The keys that a release showed and printed for a command line with --json, and that today's output lacks."""
     words = [str(each) for each in arguments]
     for release in RELEASES.values():
         names = (f"{words[0]} --rates" if "--rates" in words else "", " ".join(words[:2]), words[0])
@@ -204,8 +230,10 @@ def _missing(kind, value, classes):
                 yield from _missing(kind[1:-1], each, classes)
         else:
             for key, inner in classes[kind].items():
-                if not key.startswith(".") and key not in WITHDRAWN:
-                    yield from _missing(inner, value[key], classes) if key in value else [f"{kind}.{key}"]
+                if key in value:
+                    yield from _missing(inner, value[key], classes)
+                elif key in SHOWN:
+                    yield f"{kind}.{key}"
 
 
 if __name__ == "__main__":
@@ -218,4 +246,5 @@ if __name__ == "__main__":
         f'"{part}":{{\n' + ",\n".join(f'"{k}":{json.dumps(v, separators=",:")}' for k, v in entries.items()) + "}"
         for part, entries in listed.items()
     )
-    sys.stdout.write("{" + ",\n".join(parts) + "}\n")
+    Path(f"tests/releases/{sys.argv[1]}.json").write_text("{" + ",\n".join(parts) + "}\n")
+    Path(f"tests/releases/{sys.argv[1]}.txt").write_text(textwrap.fill(" ".join(shown_words(Path())), 120) + "\n")

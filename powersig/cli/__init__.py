@@ -1,13 +1,65 @@
-"""Arguments in, text out. A command imports its workflow only when it runs, so `--help` loads no scientific library."""
+"""Arguments in, text out: a module of commands for each of the API's, which `commands` gives their options."""
 
 import atexit
 import gc
 import os
 import sys
+from importlib import import_module
+from typing import Annotated, Any
 
-EXIT_BAD_INPUT = 2
-EXIT_INTERNAL_ERROR = 4
-EXIT_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
+import typer
+from typer.core import TyperCommand, TyperGroup
+
+from powersig import __version__
+from powersig.cli.output import EXIT_BAD_INPUT, EXIT_INTERNAL_ERROR, print_error
+from powersig.errors import PowersigError
+
+# Each module's panel in the help, and its commands.
+_MODULES = {
+    "recordings": ("Recordings", "classify inspect phases convert"),
+    "research": ("Research", "evaluate benchmark train features fetch reproduce"),
+    "audit": ("Audit", "enroll verify fleet monitor report keygen check"),
+    "redteam": ("Red team", "redteam attack harden"),
+    "capture": ("Making recordings", "record workload campaign profile"),
+    "simulation": ("Making recordings", "simulate simulator"),
+}
+
+
+class _PlainFlags(TyperCommand):
+    """typer shows `<bool>` after a flag, its own too, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> Any:
+        for each in (found := super().get_params(ctx)):
+            each.metavar = "" if getattr(each, "is_flag", False) else each.metavar
+        return found
+
+
+class _PlainGroup(TyperGroup, _PlainFlags):
+    pass
+
+
+def _root(version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
+    """Tell from a GPU's power draw whether it is training, serving or doing other work."""
+    if version:
+        typer.echo(f"powersig {__version__}")
+        raise typer.Exit
+
+
+def make_app(first_argument: str = "") -> typer.Typer:
+    """If the first argument is a command, the others are left out: setting them up is a tenth of a `classify`."""
+    shared: dict[str, Any] = {"cls": _PlainGroup, "no_args_is_help": True, "pretty_exceptions_enable": False}
+    app = typer.Typer(context_settings={"help_option_names": ["-h", "--help"]}, **shared)
+    app.callback(invoke_without_command=True)(_root)
+    homes = {name: module for module, (_, names) in _MODULES.items() for name in names.split()}
+    for name in [first_argument] if first_argument in homes else homes:
+        found, panel = getattr(import_module(f"powersig.cli.{homes[name]}"), name), _MODULES[homes[name]][0]
+        if callable(found):
+            app.command(name, cls=_PlainFlags, rich_help_panel=panel)(found)
+        else:  # a group: its help, and its own commands
+            app.add_typer(group := typer.Typer(help=found[0], **shared), name=name, rich_help_panel=panel)
+            for word, each in found[1].items():
+                group.command(word, cls=_PlainFlags)(each)
+    return app
 
 
 def main() -> None:
@@ -17,10 +69,6 @@ def main() -> None:
     # Imports and a model's arrays make many objects and no garbage. Searching them, also at exit, would be wasted time.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    from powersig.cli.commands import make_app
-    from powersig.cli.output import print_error
-    from powersig.errors import PowersigError
-
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -1,0 +1,515 @@
+"""Work on a labelled corpus: get one, compute its features, and fit and score detectors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from powersig.api import Names, PathName, check_range, documented
+from powersig.errors import InputError
+from powersig.interop import is_reference, load_reference
+from powersig.parallel import Progress, check_jobs
+from powersig.trace import PROBE_MIN_RATE_HZ, Evidence, ReadOptions
+
+if TYPE_CHECKING:
+    from powersig.corpus.extraction import FeatureRows
+    from powersig.corpus.fetch import Fetch
+    from powersig.corpus.sources import Inputs
+    from powersig.detection.model_file import ModelChoice
+    from powersig.evaluation.benchmark import Benchmark, Contestant, Function
+    from powersig.evaluation.reproduction import Parity, RateStudy, RecipeResult
+    from powersig.evaluation.scoring import Evaluation
+    from powersig.evaluation.training import Training
+    from powersig.features.feature_set import FeatureSet
+    from powersig.redteam.table import Strategy
+
+# Each one's repository on the Hugging Face Hub, and its revision.
+DATASETS = {"h200": ("simgar/h200-power-workload-traces-10MHz_5s", "bcd3f8dd7873e481d0467cccfb09fb8e6ce89568")}
+
+
+@documented()
+def extract_features(
+    inputs: Inputs,
+    *,
+    feature_set: str | FeatureSet | None = None,
+    out: PathName | None = None,
+    window_s: float | None = None,
+    hop_s: float | None = None,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> FeatureRows:
+    """Compute the features of each window, by default `sub20k` for probes and `meter` for meters.
+
+    Parameters
+    ----------
+    inputs : path, Trace, DataFrame or list
+        Recordings, manifests, feature tables or folders.
+    out : file
+        Write a feature table, as CSV. That of a labelled corpus keeps its columns, and is itself a corpus.
+
+    Examples
+    --------
+    >>> len(powersig.extract_features(powersig.simulate("full").trace, feature_set="survey").rows[0].features)
+    25
+    """
+    from powersig.corpus.extraction import choose_feature_set, extract_sources, feature_rows
+    from powersig.corpus.sources import open_sources, protect_inputs
+    from powersig.corpus.tables import write_feature_table
+    from powersig.features.feature_set import features_of
+    from powersig.features.registry import get_feature_set
+
+    chosen = None if feature_set is None else get_feature_set(feature_set)
+    sources = open_sources(inputs, options or ReadOptions(), feature_set=chosen)
+    if out is not None:
+        protect_inputs(out, sources)
+    chosen = choose_feature_set(sources, chosen, window_s)
+    needed = features_of(chosen.columns)
+    found = extract_sources(sources, chosen, needed=needed, hop_s=hop_s, jobs=jobs, progress=progress)
+    result = feature_rows(found, chosen)
+    if out is not None and result.rows:
+        write_feature_table(out, found.recordings, chosen)
+    return result
+
+
+@documented()
+def train(
+    corpora: Inputs | None = None,
+    *,
+    out: PathName | None = None,
+    recipe: object = None,
+    feature_set: str | FeatureSet | None = None,
+    harden: bool = False,
+    rescue: bool = False,
+    waveforms: Inputs | None = None,
+    device: str | None = None,
+    probe: str | None = None,
+    folds: int | None = None,
+    shuffles: int | None = None,
+    seed: int = 0,
+    window_s: float | None = None,
+    hop_s: float | None = None,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Training:
+    """Fit a model to a labelled corpus. Its card holds its error rates on genuine work of held-out families.
+
+    The features are by default those of a feature table, `sub20k` for probes and `meter` for meters.
+
+    Parameters
+    ----------
+    out : file
+        Where to write the model.
+    harden : bool
+        Also learn from the corpus's evasions.
+    rescue : bool
+        Add the rescue rule, at a cost in false alarms.
+    waveforms : path or list
+        Fit a second part to this large corpus alone, which then judges recordings.
+        It holds recordings or `survey+structure` rows. The part's own card is the card's `waveform`.
+    device, probe : str
+        The corpus's hardware, so that `verify` can tell when a declaration names another.
+
+    Examples
+    --------
+    >>> powersig.train(recipe="baseline", shuffles=1, jobs=1).model.evidence
+    'measured'
+    """
+    from powersig.corpus.dataset import load_corpus
+    from powersig.corpus.sources import EMBEDDED_HARDWARE
+    from powersig.detection.model_file import MODEL_FILE, save_model
+    from powersig.evaluation.protocol import Protocol
+    from powersig.evaluation.training import WAVEFORM_SET, fit_model, with_waveform_part
+    from powersig.features.registry import base_name
+    from powersig.features.survey import SURVEY
+
+    load = partial(
+        load_corpus, evasions=harden, outputs=[out], hop_s=hop_s, options=options, jobs=jobs, progress=progress
+    )
+    corpus = load(corpora, feature_set, rescue=rescue, window_s=window_s)
+    dataset, chosen = corpus.dataset, corpus.feature_set
+    if waveforms is not None and base_name(chosen.name) != SURVEY.name:
+        raise InputError("--waveforms", f"goes with the survey features, not with {chosen.name}", "Add --set survey")
+    if harden and dataset.genuine.all():
+        raise InputError(dataset.name, "holds no evasion to harden on", "Add some, or leave out --harden")
+    if out is not None:
+        MODEL_FILE.check_target(out)
+    known = EMBEDDED_HARDWARE if corpora is None else {}
+    hardware = {"device": device or known.get("device"), "probe": probe or known.get("probe")}
+    protocol = Protocol(folds, shuffles, seed, jobs, progress)
+    result = fit_model(corpus, recipe, protocol, hardware=hardware, rescue=rescue, to_save=out is not None)
+    if waveforms is not None:
+        result = with_waveform_part(result, load(waveforms, WAVEFORM_SET, window_s=chosen.window_s), protocol)
+    if out is not None:
+        save_model(result.model, out)
+    return result
+
+
+@documented()
+def evaluate(
+    corpora: Inputs | None = None,
+    *,
+    model: ModelChoice = None,
+    recipe: object = None,
+    compare: object = None,
+    feature_set: str | FeatureSet | None = None,
+    folds: int | None = None,
+    shuffles: int | None = None,
+    seed: int = 0,
+    control: bool = True,
+    out: PathName | None = None,
+    window_s: float | None = None,
+    hop_s: float | None = None,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Evaluation:
+    """Score a recipe on families that it has not seen, beside a plain baseline and the paper's figures.
+
+    Parameters
+    ----------
+    model : file or Model
+        Score this model as it is, and fit nothing.
+    compare : str or classifier
+        Run a second recipe on the same folds.
+    out : folder
+        Save plots, folds and predictions here.
+
+    Examples
+    --------
+    >>> powersig.evaluate(recipe="baseline", shuffles=1, jobs=1).accuracy > 0.8
+    True
+    """
+    from powersig.corpus.dataset import load_corpus
+    from powersig.detection.model import inputs_of
+    from powersig.detection.model_file import open_model
+    from powersig.detection.recipes import get_recipe
+    from powersig.evaluation.protocol import Protocol
+    from powersig.evaluation.scoring import cross_validate, score_model
+
+    loaded = None
+    if model is not None:
+        fitting = {"recipe": recipe, "compare": compare, "folds": folds, "shuffles": shuffles, "window": window_s}
+        if given := [f"--{option}" for option, value in fitting.items() if value is not None]:
+            raise InputError(given[0], "has no meaning with --model, which is scored as it is", "Leave out one of them")
+        loaded, feature_set = open_model(model, feature_set)
+        window_s = feature_set.window_s
+    corpus = load_corpus(
+        corpora,
+        feature_set,
+        purpose=None if loaded is None else partial(inputs_of, loaded),
+        outputs=() if out is None else [Path(out, name) for name in ("predictions.csv", "folds.csv")],
+        window_s=window_s,
+        hop_s=hop_s,
+        options=options,
+        jobs=jobs,
+        progress=progress,
+    )
+    if loaded is not None:
+        result = score_model(corpus, loaded)
+    else:
+        chosen = corpus.feature_set
+        validation = Protocol(folds, shuffles, seed, jobs, progress).over(corpus.dataset, chosen.columns)
+        own, rival = get_recipe(recipe, chosen, seed), None if compare is None else get_recipe(compare, chosen, seed)
+        result = cross_validate(corpus, validation, own, rival=rival, control_seed=seed if control else None)
+    if out is not None:
+        from powersig.report.evaluation_files import save_evaluation  # matplotlib is slow to import
+
+        save_evaluation(result, out)
+    return result
+
+
+@documented()
+def evaluate_rates(
+    corpora: Inputs | None,
+    rates_hz: Iterable[float],
+    *,
+    recipe: object = None,
+    feature_set: str | FeatureSet | None = None,
+    folds: int | None = None,
+    shuffles: int | None = None,
+    seed: int = 0,
+    control: bool = True,
+    out: PathName | None = None,
+    window_s: float | None = None,
+    hop_s: float | None = None,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> RateStudy:
+    """Decimate a corpus of recordings to each rate, and cross-validate on the same folds at all of them.
+
+    `feature_set` is used from 38 kS/s up, and features made for the rate below that.
+
+    Parameters
+    ----------
+    rates_hz : list of float
+        Samples per second, from 0.5 up.
+    out : folder
+        Save the table and the plot here.
+
+    Examples
+    --------
+    >>> made = powersig.simulate_corpus("two", workloads=["prefill", "full"], families=["phi4", "yi9b"], captures=1)
+    >>> len(powersig.evaluate_rates(made.path, [38_000, 1000], folds=2, shuffles=1).rates)
+    2
+    """
+    from powersig.corpus.rates import NEEDS_RECORDINGS, in_common, load_at_rates, sets_for_rates
+    from powersig.corpus.sources import open_sources
+    from powersig.detection.recipes import get_recipe
+    from powersig.dsp.health import METER_MIN_RATE_HZ
+    from powersig.evaluation.protocol import Protocol
+    from powersig.evaluation.reproduction import study_rates
+
+    rates = sorted({float(rate_hz) for rate_hz in rates_hz}, reverse=True)
+    if not rates:
+        raise InputError("--rates", "names no rate", "Give samples per second, as in 200000,38000,1000,10")
+    for rate_hz in rates:
+        check_range("--rates", rate_hz, METER_MIN_RATE_HZ)
+    sources = [] if corpora is None else open_sources(corpora, options or ReadOptions(), labelled=True)
+    if not sources:
+        raise InputError("--rates", "needs recordings, and the embedded measurements are features", NEEDS_RECORDINGS)
+    if tables := [source.name for source in sources if source.table is not None]:
+        raise InputError(tables[0], "is a feature table, which has no samples to decimate", NEEDS_RECORDINGS)
+    common = in_common(sources, rates)
+    sets = sets_for_rates(rates, common, feature_set, window_s, hop_s)
+    get_recipe(recipe, sets[rates[0]], seed)  # an unknown one is refused before the long part
+    corpus = load_at_rates(sources, sets, common, hop_s=hop_s, jobs=jobs, progress=progress)
+    study = study_rates(corpus, recipe, Protocol(folds, shuffles, seed, jobs, progress), control=control)
+    if out is not None:
+        from powersig.report.rate_plot import save_rate_study  # matplotlib is slow to import
+
+        save_rate_study(study, out)
+    return study
+
+
+@documented()
+def benchmark(
+    detectors: Sequence[ModelChoice | Function] | Mapping[str, ModelChoice | Function] | ModelChoice | Function = (),
+    *,
+    timelines: PathName | None = None,
+    recordings: int = 1000,
+    feature_set: str | FeatureSet | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Benchmark:
+    """Score your detectors beside the shipped one, on measured rows, the sweep, known attacks and timelines.
+
+    Parameters
+    ----------
+    detectors : path, Model, callable, list or dict
+        Model files, or file.py:name of functions that take a trace.
+        A function gives the probability of training, or None to abstain. A dict gives the detectors names.
+    timelines : folder
+        Real kernel timelines, with index.csv.
+    recordings : int
+        The size of the sweep. Fewer are quicker.
+
+    Examples
+    --------
+    >>> powersig.benchmark({"undecided": lambda trace: 0.5}).to_frame()  # doctest: +SKIP
+    """
+    from powersig.corpus.tables import list_timelines
+    from powersig.evaluation.benchmark import benchmark_parts, run_benchmark
+
+    check_range("--recordings", recordings, 10, 100_000)
+    if not isinstance(detectors, Mapping):
+        listed: Sequence[Any] = detectors if isinstance(detectors, list | tuple) else [detectors]
+        detectors = {_detector_name(each, number): each for number, each in enumerate(listed, 1) if each is not None}
+    contestants = {"shipped": _contestant(None, None)} | {
+        k: _contestant(each, feature_set) for k, each in detectors.items()
+    }
+    listing = [] if timelines is None else list_timelines(Path(timelines), None, None)
+    return run_benchmark(list(benchmark_parts(recordings, listing)), contestants, jobs, progress)
+
+
+def _detector_name(detector: object, number: int) -> str:
+    return os.fspath(detector) if isinstance(detector, str | os.PathLike) else f"detector {number}"
+
+
+def _contestant(detector: ModelChoice | Function, feature_set: str | FeatureSet | None) -> Contestant:
+    from powersig.detection.model import Model
+    from powersig.detection.model_file import open_model
+
+    given = detector
+    if isinstance(detector, str) and is_reference(detector) and not Path(detector).exists():
+        given = load_reference(detector)  # type: ignore[assignment]
+    if callable(given):
+        return given
+    if not isinstance(given, Model | str | os.PathLike | None):
+        raise InputError(str(detector)[:60], "is no detector", "Give a model, or a function that takes a Trace")
+    model, chosen = open_model(given, feature_set)
+    if model.needs.sensor != "probe":
+        raise InputError(
+            _detector_name(detector, 1), "is a model for meters", "The benchmark is of probes: name a probe's"
+        )
+    return model, chosen
+
+
+@documented()
+def fetch(
+    dataset: str,
+    *,
+    out: PathName,
+    families: Names = None,
+    kinds: Names = None,
+    captures: int | None = None,
+    rate_hz: float = 200_000.0,
+    keep_originals: bool = False,
+    dry_run: bool = False,
+    endpoint: str | None = None,
+    on_plan: Callable[[Fetch], None] | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Fetch:
+    """Download the paper's dataset trace by trace, and keep a small corpus of it. Run it again to resume or to add.
+
+    Each original is checked by its hash, turned into features and a copy, and deleted.
+
+    Parameters
+    ----------
+    dataset : str
+        h200, the paper's public dataset.
+    out : folder
+        Where the corpus goes.
+    families : list of str
+        Only these model families and non-AI kernels.
+    kinds : list of str
+        Only these labels, full, lora, accum, evasion, or strategies.
+    captures : int
+        Of each workload. Default: all ten.
+    rate_hz : float
+        The rate of the copies that are kept.
+    keep_originals : bool
+        157 GB for all of them.
+    dry_run : bool
+        Only say what it would take.
+    endpoint : URL
+        A mirror of the Hugging Face Hub.
+    on_plan : callable
+        Hears the sizes before any download.
+
+    Examples
+    --------
+    >>> powersig.fetch("h200", out="h200", captures=3, dry_run=True).download_bytes  # doctest: +SKIP
+    """
+    from powersig.corpus.fetch import Download, Hub, select_traces
+    from powersig.corpus.study import H200_RATE_HZ, FetchedFolder
+
+    if dataset not in DATASETS:
+        raise InputError(dataset, "is not a known dataset", f"Choose {', '.join(DATASETS)}")
+    check_range("--rate", rate_hz, PROBE_MIN_RATE_HZ, H200_RATE_HZ)
+    check_range("--captures", captures, 1)
+    check_jobs(jobs)
+    hub = Hub(*DATASETS[dataset], endpoint=endpoint)
+    download = Download(hub, FetchedFolder(Path(out).absolute()), rate_hz, keep_originals)
+    download.check_folder()
+    wanted, warnings = select_traces(hub.files(), families, kinds, captures)
+    plan = replace(download.plan(wanted, jobs), folder=os.fspath(out), warnings=warnings)
+    if on_plan:
+        on_plan(plan)
+    return plan if dry_run else download.carry_out(plan, wanted, jobs, progress)
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """Each part is keyed by `paper` and `powersig`, and is empty where `unanswered` says why."""
+
+    corpus: str
+    evidence: Evidence
+    recordings: int
+    families: int
+    shuffles: int
+    classification: Mapping[str, RecipeResult]
+    decimation: Mapping[str, tuple[RecipeResult, ...]]
+    evasions: Mapping[str, Mapping[str, Strategy]]
+    parity: Parity | None
+    published: Mapping[str, object]
+    unanswered: tuple[str, ...]
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    errors: tuple[InputError, ...]
+
+
+@documented()
+def reproduce(
+    corpus: PathName | None = None,
+    *,
+    out: PathName | None = None,
+    folds: int | None = None,
+    shuffles: int | None = None,
+    seed: int = 0,
+    options: ReadOptions | None = None,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> Reproduction:
+    """Repeat the paper's classification, decimation study and evasion table, with its recipe and with powersig's.
+
+    Parameters
+    ----------
+    corpus : path
+        As `fetch` leaves it, or any other. Default: the embedded H200 measurements.
+    out : folder
+        For the page and its JSON.
+
+    Examples
+    --------
+    >>> powersig.reproduce("h200", out="reproduction").classification["paper"].macro_f1  # doctest: +SKIP
+    """
+    from powersig.corpus.study import open_study
+    from powersig.evaluation.protocol import Protocol
+    from powersig.evaluation.reproduction import (
+        COMPARED_RECIPES,
+        PUBLISHED,
+        parity_with_embedded,
+        score_study,
+        unanswered,
+    )
+    from powersig.redteam.scoring import DEFAULT_SHUFFLES, score_evasions
+
+    if out is not None and Path(out).is_file():
+        raise InputError(out, "is a file", "Name a folder for the report")
+    study = open_study(corpus, options or ReadOptions(), jobs, progress)
+    shuffles = DEFAULT_SHUFFLES if shuffles is None else shuffles
+    fastest = dict(zip(COMPARED_RECIPES, next(iter(study.by_rate.values())), strict=True))
+    results, shuffled, notes = score_study(study, Protocol(folds, shuffles, seed, jobs, progress))
+    dataset, evasions = fastest["powersig"].dataset, {}
+    for name, own in () if dataset.genuine.all() else fastest.items():
+        scored = score_evasions(
+            own,
+            COMPARED_RECIPES[name],
+            folds=folds,
+            shuffles=shuffles,
+            seed=seed,
+            baseline=False,
+            jobs=jobs,
+            progress=progress,
+        )
+        evasions[name], notes = scored.strategies, [*notes, *scored.notes]
+    parity = parity_with_embedded(study)
+    result = Reproduction(
+        corpus=", ".join(fastest["paper"].names),
+        evidence=dataset.evidence,
+        recordings=len(dataset.labels),
+        families=len(set(dataset.families)),
+        shuffles=shuffled,
+        classification={name: each[0] for name, each in results.items()},
+        decimation={name: each for name, each in results.items() if len(each) > 1},
+        evasions=evasions,
+        parity=parity,
+        published=dict(PUBLISHED),
+        unanswered=tuple(unanswered(study, parity)),
+        notes=tuple(dict.fromkeys(notes)),
+        warnings=tuple(dict.fromkeys(warning for each in fastest.values() for warning in each.warnings)),
+        errors=fastest["paper"].errors,
+    )
+    if out is not None:
+        from powersig.report.reproduction_files import save_reproduction  # matplotlib is slow to import
+
+        save_reproduction(result, Path(out))
+    return result

@@ -1,1 +1,0 @@
-"""The public API: one function for each command."""
