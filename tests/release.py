@@ -2,7 +2,7 @@
 
 To list a release, run this file in its checkout: `python tests/release.py VERSION`. In tests/releases/, VERSION.json
 gets all that it has, and VERSION.txt the words that its user docs show as code. Neither is changed afterwards.
-Every option and exit code is held, since `--help` shows it. A name, parameter, field or key is held only if it is shown.
+Every option and exit code is held. A name, parameter, field or key is held only if it is among those words.
 """
 
 import ast

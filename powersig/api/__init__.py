@@ -37,7 +37,7 @@ recipe : str or classifier
 folds : int
     Folds of whole families. Default: 5.
 shuffles : int
-    Deals into folds. Default: 8, or 4 where evasions are scored.
+    Deals into folds. Default: 8, or 4 for `redteam` and `reproduce`.
 control : bool
     Also run with shuffled labels, to show what chance scores.
 seed : int

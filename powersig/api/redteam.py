@@ -160,8 +160,9 @@ def attack(
     from powersig.simulation.catalog import choose, load_catalog
     from powersig.simulation.planning import DEFAULT_FAMILY, Job
 
-    for option, value, least in (("--trials", trials, 1), ("--confirm", confirm, 1), ("--rounds", rounds, 0)):
-        check_range(option, value, least)
+    check_range("--trials", trials, 1)
+    check_range("--confirm", confirm, 1)
+    check_range("--rounds", rounds, 0)
     check_range("--long", long_s, SHORT_S, 86_400)
     choose(dict.fromkeys(("screening", "reference")), target or "screening", "--target", "target")
     if (target == "reference" and rounds) or (target == "screening" and reference is not None):

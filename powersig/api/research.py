@@ -321,9 +321,8 @@ def benchmark(
     if not isinstance(detectors, Mapping):
         listed: Sequence[Any] = detectors if isinstance(detectors, list | tuple) else [detectors]
         detectors = {_detector_name(each, number): each for number, each in enumerate(listed, 1) if each is not None}
-    contestants = {"shipped": _contestant(None, None)} | {
-        k: _contestant(each, feature_set) for k, each in detectors.items()
-    }
+    contestants = {"shipped": _contestant(None, None)}
+    contestants |= {name: _contestant(each, feature_set) for name, each in detectors.items()}
     listing = [] if timelines is None else list_timelines(Path(timelines), None, None)
     return run_benchmark(list(benchmark_parts(recordings, listing)), contestants, jobs, progress)
 
@@ -345,9 +344,8 @@ def _contestant(detector: ModelChoice | Function, feature_set: str | FeatureSet 
         raise InputError(str(detector)[:60], "is no detector", "Give a model, or a function that takes a Trace")
     model, chosen = open_model(given, feature_set)
     if model.needs.sensor != "probe":
-        raise InputError(
-            _detector_name(detector, 1), "is a model for meters", "The benchmark is of probes: name a probe's"
-        )
+        mend = "The benchmark is of probes: name a probe's"
+        raise InputError(_detector_name(detector, 1), "is a model for meters", mend)
     return model, chosen
 
 

@@ -1,4 +1,4 @@
-"""Arguments in, text out: a module of commands for each of the API's, which `commands` gives their options."""
+"""Arguments in, text out. `commands` derives the options from the API, and each subject's module prints results."""
 
 import atexit
 import gc

@@ -21,7 +21,7 @@ from powersig.parallel import cluster
 from powersig.trace import ReadOptions
 
 T = TypeVar("T")
-Function = Callable[..., Any]
+AnyFunction = Callable[..., Any]
 
 _NO_OPTION = {"options", "progress", "stop", "tags", "on_event", "on_plan", "on_warm"}
 _FLAGS = {"feature_set": "set", "families": "family", "kinds": "kind", "corpora": "corpus"}
@@ -88,7 +88,7 @@ class CommandLine:
     def end(self) -> None:
         finish(*self._ending, quiet=self["quiet"])
 
-    def refuse_others(self, function: Function, what: str, *also: str) -> None:
+    def refuse_others(self, function: AnyFunction, what: str, *also: str) -> None:
         """In a command of several functions, refuse an option that the chosen one would ignore."""
         for name in self.changed:
             if name not in (*_parameters_of(function), *also):
@@ -96,15 +96,15 @@ class CommandLine:
 
 
 def command(
-    *functions: Function, without: Collection[str] = (), panels: Mapping[str, Collection[str]] = {}
-) -> Callable[[Function], Function]:
+    *functions: AnyFunction, without: Collection[str] = (), panels: Mapping[str, Collection[str]] = {}
+) -> Callable[[AnyFunction], AnyFunction]:
     """Make a command with the options of some functions, but those `without`. `panels` groups options in the help.
 
     The decorated function takes a `CommandLine`, calls, and prints the text. Its further parameters are options too,
     and replace those of the same name, as does its docstring's `Parameters`. The rest of that ends the help.
     """
 
-    def build(body: Function) -> Function:
+    def build(body: AnyFunction) -> AnyFunction:
         own, *docs = (inspect.getdoc(each) or "" for each in [body, *functions, ReadOptions, _common])
         extras = {name: each for name, each in inspect.signature(body).parameters.items() if name != "line"}
         found = {name: each for function in functions for name, each in _parameters_of(function).items()}
@@ -128,7 +128,7 @@ def command(
     return build
 
 
-def _parameters_of(function: Function) -> dict[str, inspect.Parameter]:
+def _parameters_of(function: AnyFunction) -> dict[str, inspect.Parameter]:
     own = inspect.signature(function).parameters
     found = {**own, **(_READING if "options" in own else {}), **inspect.signature(_common).parameters}
     hidden = _NO_OPTION if "jobs" in own else {*_NO_OPTION, "scheduler"}

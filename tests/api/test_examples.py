@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import re
 
 import pytest
 
@@ -15,12 +16,15 @@ FUNCTIONS = [name for name in powersig.__all__ if inspect.isfunction(getattr(pow
 def test_a_function_has_its_parameters_and_an_example(name):
     function = getattr(powersig, name)
     text = inspect.getdoc(function)
-    assert set(inspect.signature(function).parameters) <= set(parameter_docs(text))
+    entries = re.findall(r"(?m)^\w[\w, ]*", text.partition("Parameters\n---")[2].partition("\n\n")[0])
+    assert set(inspect.signature(function).parameters) <= set(" ".join(entries).replace(",", " ").split())
     assert "Examples\n--------\n>>> " in text
 
 
 @pytest.mark.parametrize("name", [name for name in powersig.__all__ if ">>>" in getattr(powersig, name).__doc__])
-def test_the_example_runs(name, tmp_path, monkeypatch):
+def test_the_example_runs(name, tmp_path, monkeypatch, request):
+    if name in ("trace_config", "trace_model"):
+        request.getfixturevalue("torch")
     monkeypatch.chdir(tmp_path)
     value = getattr(powersig, name)
     known = {**vars(inspect.getmodule(value)), "powersig": powersig}
