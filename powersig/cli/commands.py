@@ -105,7 +105,8 @@ def command(
     """
 
     def build(body: AnyFunction) -> AnyFunction:
-        own, *docs = (inspect.getdoc(each) or "" for each in [body, *functions, ReadOptions, _common])
+        described: list[object] = [body, *functions, ReadOptions, _common]
+        own, *docs = (inspect.getdoc(each) or "" for each in described)
         extras = {name: each for name, each in inspect.signature(body).parameters.items() if name != "line"}
         found = {name: each for function in functions for name, each in _parameters_of(function).items()}
         parameters = {name: each for name, each in found.items() if name not in without} | extras
