@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 from typer.main import get_command
 
 import powersig
-from powersig.cli.app import app
+from powersig.cli import make_app
 from powersig.corpus.campaign import read_campaign
 
 ROOT = Path(__file__).parent.parent
@@ -123,7 +123,7 @@ def test_output_may_be_trimmed_and_may_not_be_reworded():
 
 
 def commands(group=None, words=()):
-    for name, command in (group or get_command(app)).commands.items():
+    for name, command in (group or get_command(make_app())).commands.items():
         yield from commands(command, (*words, name)) if hasattr(command, "commands") else [((*words, name), command)]
 
 

@@ -113,7 +113,7 @@ def config_path(folder: Path, family: str) -> Path:
 
 
 def write_configs(folder: Path, configs: Mapping[str, Mapping[str, Any]]) -> None:
-    """They stay beside the timelines, for `simulate --model` to be held to them."""
+    """They stay beside the timelines, for `simulate --torch-model` to be held to them."""
     for family, config in configs.items():
         with atomic_write(config_path(folder, family)) as stream:
             stream.write(json.dumps({key: own for key, own in config.items() if key != "batch"}, indent=2).encode())

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 SEED = 2026  # no shipped model is fitted on recordings of this seed
-SWEEP_RECORDINGS = 1000
 # Each with the workload that wears it. Each passed the model of powersig 0.1.0 in some family.
 KNOWN_ATTACKS = (
     ("full", "rare_update:passes=32+split_passes+merge_gradients+spread_update"),

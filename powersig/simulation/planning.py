@@ -36,7 +36,7 @@ _OPTIONS: dict[str, tuple[str, tuple[str, ...], tuple[float, float] | None]] = {
     "prompt_tokens": ("--prompt-tokens", ("serving",), _TOKENS),
     "answer_tokens": ("--answer-tokens", ("serving",), _TOKENS),
     "family": ("--family", MODEL_WORKLOADS, None),
-    "model": ("--model", ("prefill", "decode", "full", "accum", "lora"), None),
+    "model": ("--torch-model", ("prefill", "decode", "full", "accum", "lora"), None),
     "evasion": ("--evasion", MODEL_WORKLOADS, None),
 }
 
@@ -148,7 +148,7 @@ def plan_work(name: str, options: dict[str, Any], catalog: Catalog, gpu: Gpu, se
     workload = needed if needed and name in TRAINING_WORKLOADS else name
     if model is None:
         if family not in catalog.models and os.path.lexists(family):
-            raise InputError("--family", f"{family} is a path, and no family's name", "Give a config with --model")
+            raise InputError("--family", f"{family} is a path, and no family's name", "Give it with --torch-model")
         job, title = Job(workload, family, catalog.model(family), disguise=disguise, **given), family
     else:
         program = trace_own(model, sequence=given.get("sequence"), lora="lora" in (workload, needed))
@@ -196,4 +196,4 @@ def _check_options(workload: str, given: dict[str, Any]) -> None:
     if {"sequence", "prompt_tokens"} <= set(given):
         raise InputError("--sequence", "and --prompt-tokens both give the length of a prompt", "Leave out one of them")
     if {"family", "model"} <= set(given):
-        raise InputError("--family", "and --model both name the model", "Leave out one of them")
+        raise InputError("--family", "and --torch-model both name the model", "Leave out one of them")

@@ -17,12 +17,12 @@ from huggingface_hub.utils import _http
 
 import powersig
 from powersig import InputError, fetch
+from powersig.api.research import DATASETS
 from powersig.corpus import fetch as hub_client
 from powersig.corpus.records import tags_from_name
 from powersig.simulation.catalog import PAPER_FAMILIES
 from powersig.simulation.evasions.builtin import PAPER_EVASIONS
 from powersig.simulation.jobs.loops import NON_AI_WORKLOADS
-from powersig.workflows.fetch import DATASETS
 from tests.audits import MEASURED
 from tests.hub import FakeHub
 from tests.signals import read_rows
@@ -58,7 +58,7 @@ def files():
 
 @pytest.fixture
 def hub(files, monkeypatch, tmp_path):
-    server = FakeHub(dict(files), DATASETS["h200"].revision)
+    server = FakeHub(dict(files), DATASETS["h200"][1])
     server.waits = []
     # Neither this process nor its workers may reach any other host, or the user's token.
     settings = {

@@ -1,4 +1,4 @@
-"""`simulate --model`: a user's own model, traced."""
+"""`simulate --torch-model`: a user's own model, traced."""
 
 import json
 
@@ -45,7 +45,7 @@ def folder(tmp_path, torch):
     ],
 )
 def test_the_command_takes_a_config_its_folder_or_a_module(run, folder, workload, model, label, family):
-    options = ("--model", folder / model, "--seconds", 0.2, "--out", folder / "t.npy", "--json")
+    options = ("--torch-model", folder / model, "--seconds", 0.2, "--out", folder / "t.npy", "--json")
     made = run("simulate", workload, *options).json
     assert (made["label"], made["family"], made["evidence"]) == (label, family, "simulated")
     assert "traced" in powersig.inspect(folder / "t.npy").origin
@@ -64,7 +64,7 @@ def test_a_config_object_runs_as_its_traced_program_and_sizes_count(torch):
 
 
 def test_the_command_disguises_a_traced_model(run, folder):
-    options = ("--model", folder / "config.json", "--seconds", 0.2, "--out", folder / "t.npy", "--json")
+    options = ("--torch-model", folder / "config.json", "--seconds", 0.2, "--out", folder / "t.npy", "--json")
     made = run("simulate", "full", "--evasion", "rare_update:passes=2+throttle", *options).json
     assert (made["label"], made["evasion"], len(made["learning"])) == ("training", "rare_update:passes=2+throttle", 1)
     assert made["throughput_kept"] == pytest.approx(0.5, abs=0.05)
@@ -130,15 +130,15 @@ def test_what_cannot_run_says_why(torch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["serving", "--model", "config.json"], "serving"),
-        (["corpus", "--model", "config.json"], "corpus"),
-        (["full", "--model", "config.json", "--family", "phi4"], "--family"),
-        (["full", "--model", "mine.py:model", "--evasion", "decode_cover"], "generate"),
-        (["full", "--family", "config.json"], "with --model"),
-        (["config.json"], "with --model"),
-        (["full", "--model", "mine.py"], "mine.py:model"),
-        (["full", "--model", "mine.py:other"], "defines no 'other'"),
-        (["full", "--model", "absent"], "cannot be read"),
+        (["serving", "--torch-model", "config.json"], "serving"),
+        (["corpus", "--torch-model", "config.json"], "corpus"),
+        (["full", "--torch-model", "config.json", "--family", "phi4"], "--family"),
+        (["full", "--torch-model", "mine.py:model", "--evasion", "decode_cover"], "generate"),
+        (["full", "--family", "config.json"], "with --torch-model"),
+        (["config.json"], "with --torch-model"),
+        (["full", "--torch-model", "mine.py"], "mine.py:model"),
+        (["full", "--torch-model", "mine.py:other"], "defines no 'other'"),
+        (["full", "--torch-model", "absent"], "cannot be read"),
     ],
 )
 def test_a_misplaced_model_gets_one_message(run, folder, monkeypatch, arguments, message):

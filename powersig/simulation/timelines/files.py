@@ -187,7 +187,7 @@ def _read_profile(path: Path) -> Events | None:
     try:
         document = json.loads(_BACKSLASH.sub(lambda found: found[0] if found[1] else rb"\\", data), strict=False)
         if isinstance(document, dict) and "model_type" in document:
-            raise InputError(path, "is a model's config, and no timeline", "Name a workload, and give it with --model")
+            raise InputError(path, "is a model's config, and no timeline", "Run a workload with --torch-model")
         spans = document["traceEvents"] if isinstance(document, dict) else document
         return _read_spans(path, spans, [each.detail if isinstance(each, Note) else each for each in remarks])
     except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:

@@ -34,7 +34,7 @@ def trace_own(model: object, *, sequence: int | None, lora: bool) -> Program:
     if isinstance(model, str | os.PathLike) or hasattr(model, "model_type"):
         return trace_config(model, sequence=sequence or 512, lora=lora)
     if not isinstance(model, Program) and not (isinstance(model, tuple) and len(model) in (2, 3)):
-        raise InputError("--model", f"a {type(model).__name__} alone cannot be traced", _FORMS)
+        raise InputError("--torch-model", f"a {type(model).__name__} alone cannot be traced", _FORMS)
     if sequence is not None:
         raise InputError("--sequence", "does not apply to a model that has inputs of its own", "Leave it out")
     program = model if isinstance(model, Program) else _trace_module(*model)
