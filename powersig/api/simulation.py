@@ -124,14 +124,15 @@ def simulate(
     from powersig.formats import write_trace
     from powersig.simulation.catalog import load_catalog
     from powersig.simulation.hardware.supply import render
-    from powersig.simulation.planning import WORKLOADS, Sizes, plan_work
+    from powersig.simulation.planning import WORKLOADS, plan_work
 
     known, name = load_catalog(catalog), os.fspath(workload)
     board = known.gpu(gpu)
     if out is not None and name not in WORKLOADS and is_same_file(out, name):
         raise InputError(out, "is the timeline itself", "Write to another file")
-    sizes = Sizes(batch, sequence, pause_s, request_rate_hz, prompt_tokens, answer_tokens)
-    work = plan_work(name, sizes, known, board, family=family, model=model, evasion=evasion, seconds=seconds)
+    options = {"family": family, "model": model, "evasion": evasion, "batch": batch, "sequence": sequence}
+    traffic = {"request_rate_hz": request_rate_hz, "prompt_tokens": prompt_tokens, "answer_tokens": answer_tokens}
+    work = plan_work(name, {**options, **traffic, "pause_s": pause_s}, known, board, seconds)
     seconds = work.seconds if seconds is None else seconds
     trace = render(
         work.scheduler,

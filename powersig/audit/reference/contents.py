@@ -185,12 +185,42 @@ def reference_bytes(reference: Reference) -> bytes:
 
 
 def save_reference(reference: Reference, path: str | os.PathLike[str]) -> None:
-    """Write a reference atomically."""
+    """Write a reference atomically.
+
+    Parameters
+    ----------
+    reference : Reference
+        As `enroll` or `load_reference` gave it.
+    path : path
+        The JSON file to write.
+
+    Examples
+    --------
+    >>> honest = powersig.simulate("prefill", seconds=6, rate_hz=50_000).trace
+    >>> powersig.save_reference(powersig.enroll(honest, declared="inference").reference, "honest.json")
+    """
     REFERENCE_FILE.save(path, reference_bytes(reference))
 
 
 def load_reference(path: str | os.PathLike[str]) -> Reference:
-    """Read a reference, and check that it is whole. One of an earlier release is fitted again by today's rules."""
+    """Read a reference, and check that it is whole. One of an earlier release is fitted again by today's rules.
+
+    Parameters
+    ----------
+    path : path
+        A file that `enroll` or `save_reference` wrote.
+
+    Returns
+    -------
+    Reference
+
+    Examples
+    --------
+    >>> honest = powersig.simulate("prefill", seconds=6, rate_hz=50_000).trace
+    >>> _ = powersig.enroll(honest, declared="inference", out="prefill.json")
+    >>> powersig.load_reference("prefill.json").labels
+    ('inference',)
+    """
     with REFERENCE_FILE.opened(path) as body:
         is_earlier = "examples" not in body["signature"]
         reference: Reference = decode(Reference, migrate_reference(body) if is_earlier else body)

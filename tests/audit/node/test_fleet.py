@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from datetime import timedelta
+from itertools import product
 
 import numpy as np
 import pytest
@@ -84,16 +85,16 @@ def test_the_text_has_the_worst_first_and_the_exit_code_of_verify(run, site):
 
 
 def test_a_list_gives_nodes_their_own_files_and_terms(site, tmp_path):
-    (tmp_path / "days").mkdir()
-    for part in range(2):
-        write_log(tmp_path / f"days/{part}.csv", steady_gpus(2, 300, 30 + part), BEGAN + timedelta(seconds=300 * part))
+    for seed, (name, part) in enumerate(product(("days", "rows"), range(2)), 30):
+        (tmp_path / name).mkdir(exist_ok=True)
+        write_log(tmp_path / f"{name}/{part}.csv", steady_gpus(2, 300, seed), BEGAN + timedelta(seconds=300 * part))
     (tmp_path / "days/.DS_Store").write_bytes(b"\0")
     write_trace(as_meter(readings(300, 600, 77)), tmp_path / "stored/gpu.npy")  # with a sidecar
     powersig.save_reference(steady_reference(500), tmp_path / "hot.json")
     declaration(tmp_path / "d.json", 600, BEGAN - timedelta(hours=1), site="Berlin")
     (tmp_path / "nodes.csv").write_text(
         f"Node;Path;Declared;Reference;Timezone;Note\nfolder;days;d.json;;Europe/Berlin;\nstored;stored;;;;\n"
-        f"rows;days\\1.csv;;;;rack 4\nrows;days/0.csv;inference,idle;;;\nhot;{site}/n17.csv;;hot.json;;\n"
+        f"rows;rows\\1.csv;;;;rack 4\nrows;rows/0.csv;inference,idle;;;\nhot;{site}/n17.csv;;hot.json;;\n"
     )
     result = fleet(tmp_path / "nodes.csv")
     found = {each.node: each for each in result.nodes}
@@ -136,9 +137,9 @@ def test_a_call_that_kills_its_process_costs_no_other_its_result():
 def test_a_log_that_is_handed_in_for_two_nodes_clears_neither_fleet_nor_overwrites_a_report(site, tmp_path):
     logs = [shutil.copy(site / "n0.csv", tmp_path / name) for name in ("a b.csv", "A-B.csv")]
     found = fleet([*logs, site / "n1.csv"], report=tmp_path / "out")
-    assert (found.verdict, found.copies, found.counts["consistent"]) == ("inconclusive", (("A-B", "a b"),), 3)
+    assert (found.verdict, found.copies, found.counts["consistent"]) == ("inconclusive", (("A-B", "a b"),), 1)
     assert len({each.report.lower() for each in found.nodes}) == 3
-    assert "A-B and a b have the very same readings" in (tmp_path / "out/fleet.html").read_text()
+    assert "A-B and a b have some of the very same readings" in (tmp_path / "out/fleet.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,8 @@ def test_one_changed_byte_fails(signed, name):
     (path,) = signed.folder.glob(name)
     content = path.read_bytes()
     for place in (0, 1, len(content) - 1, len(content) - 8, *np.random.default_rng(0).integers(len(content), size=12)):
+        if b"keyid" in content[max(place - 72, 0) : place + 5]:
+            continue  # DSSE makes it an unsigned hint
         path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
         assert check(signed.report, **signed.given).status == "invalid"
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -65,7 +66,8 @@ def test_another_envelope_is_refused(name):
 
 
 @pytest.mark.parametrize("sealed", [SEALED, SAME["URL-safe"]], ids=["standard", "URL-safe"])
-def test_no_byte_can_be_changed(sealed):
-    for place, byte in enumerate(sealed):
+def test_no_byte_can_be_changed_but_the_hint_at_the_key(sealed):
+    hint = re.search(rb'keyid":\s*"\w*', sealed)
+    for place, byte in (each for each in enumerate(sealed) if not hint or not hint.start() <= each[0] < hint.end()):
         with pytest.raises(BrokenEvidenceError):
             unseal(sealed[:place] + bytes([byte ^ 1]) + sealed[place + 1 :], KEY.public_key())
