@@ -1,4 +1,10 @@
-"""The manual's commands and the notebooks run, and its links lead somewhere."""
+"""The manual's commands and the notebooks run, and its links lead somewhere.
+
+`sh` and `python` blocks are executed, page by page in an empty folder. A command has to exit with 0, or with N if its
+line ends in `# exits N`. An `output` block has to match what the block before it printed, apart from numbers and
+spacing, and `…` stands for anything. A command that needs hardware, a network or minutes goes in a `text` block, and
+only its options are checked. Those of audit.md run on the test data.
+"""
 
 import json
 import os

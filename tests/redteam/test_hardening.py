@@ -75,7 +75,7 @@ def test_the_guard_weakens_a_gate_that_takes_honest_work_for_the_disguise(rows, 
 
 
 def test_accusations_that_the_guard_did_not_see_reach_the_error_rates(rows, base, monkeypatch):
-    monkeypatch.setattr("powersig.detection.boosted._ACCUSING_ODDS", 0.5)
+    monkeypatch.setattr("powersig.detection.recipes._ACCUSING_ODDS", 0.5)
     lesson = dataset(rows(40, "training", 1) + rows(40, "inference"))
     guard = dataset(rows(19, "inference") + rows(1, "inference", 1))
     cards = (each.card["waveform"] for each in (base, add_gate(base, lesson, COLUMNS, [guard], 0).model))

@@ -58,8 +58,8 @@ def clean(tmp_path_factory):
 def violation(tmp_path_factory):
     """GPUs 2 and 5 draw 500 W from 08:10 to 08:20, and GPU 2 draws 150 W from 08:30 to the end."""
     folder, gpus = tmp_path_factory.mktemp("violation"), steady_gpus(8, 2400)
-    gpus[2][600:1200], gpus[5][600:1200] = readings(500, 600, 1), readings(500, 600, 2)
-    gpus[2][1800:] = readings(150, 600, 3)
+    gpus[2][600:1200], gpus[5][600:1200] = readings(500, 600, 11), readings(500, 600, 12)
+    gpus[2][1800:] = readings(150, 600, 13)
     return audit(folder, write_log(folder / "log.csv", gpus, in_columns=True), 2400, gpus=8, **WHO), folder
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
+from powersig.audit.decision.rules import STALL_S
 from powersig.audit.declaration import IDLE, Declaration, seconds_of
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span, changed, clipped, holes, layered, union
 from powersig.audit.terms import Terms
@@ -291,7 +292,7 @@ def cover(node: Node, terms: Terms) -> tuple[list[Device], list[Finding]]:
             detail = "no input has samples of this device for this time"
             long = (hole for hole in absent if hole[1] - hole[0] > terms.window_s)
             findings += (_during(node, Finding("gaps", "inconclusive", detail, device=name), hole) for hole in long)
-        elif node.length_s - judged_s(device) - _stalled_s(device) > terms.hop_s:
+        elif node.length_s - judged_s(device) - _stalled_s(device) > min(terms.hop_s, STALL_S):
             detail = f"{judged_s(device):,.0f} s were judged of the {node.length_s:,.0f} s of the declared period"
             if device.time.used_s and not device.spans:
                 first_s = min(extent_of(row)[0] for row in device.rows)
