@@ -4,17 +4,14 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain, groupby
 
 import numpy as np
 
 from powersig.dsp.front_end import FrontEnd, MeterConditioner, Window, hold_valid
-from powersig.dsp.half import all_finite, widen
-from powersig.dsp.health import Totals
+from powersig.dsp.inspection import Checkup, Totals
+from powersig.dsp.numerics import all_finite, frames, widen
 from powersig.dsp.resample import Resampler
-from powersig.dsp.spectrum import frames
-from powersig.dsp.windows import Checkup
 from powersig.trace import Block, Floats, Note, Trace
 
 # Up to here a reading is a mean over its interval, as a meter's is. Above, it has passed an anti-alias filter.
@@ -32,55 +29,47 @@ def is_averaged(trace: Trace, rate_hz: float) -> bool:
     return trace.sensor == "meter" or rate_hz <= METER_TOP_HZ
 
 
-class _IntervalMeans:
-    """The mean of evenly spaced samples over each interval. `MeterConditioner` would time each of millions."""
-
-    def __init__(self, samples_per_mean: float) -> None:
-        self._length = samples_per_mean
-        self._position = self._closed = self._open_count = 0
-        self._open_sum = 0.0
-
-    def push(self, samples: Floats) -> Floats:
-        numbers = np.arange(self._closed + 1, (self._position + len(samples)) / self._length + 1)
-        edges = np.rint(numbers * self._length).astype(np.intp) - self._position
+def _interval_means(pieces: Iterator[Floats], length: float) -> Iterator[Floats]:
+    """The mean of each `length` evenly spaced samples. `MeterConditioner` would time each of millions."""
+    position = closed = open_count = 0
+    open_sum = 0.0
+    for samples in pieces:
+        numbers = np.arange(closed + 1, (position + len(samples)) / length + 1)
+        edges = np.rint(numbers * length).astype(np.intp) - position
         # An interval is closed once a sample lies beyond it, so the first part of a block may be empty.
         edges = np.concatenate([[0], edges[edges < len(samples)]])
         counts = np.diff(edges, append=len(samples))
         sums = np.where(counts, np.add.reduceat(widen(samples), edges, dtype=np.float64), 0)
-        sums[0] += self._open_sum
-        counts[0] += self._open_count
-        self._position, self._closed = self._position + len(samples), self._closed + len(edges) - 1
-        self._open_sum, self._open_count = float(sums[-1]), int(counts[-1])
-        return np.asarray(sums[:-1] / counts[:-1])
+        sums[0] += open_sum
+        counts[0] += open_count
+        position, closed = position + len(samples), closed + len(edges) - 1
+        open_sum, open_count = float(sums[-1]), int(counts[-1])
+        yield sums[:-1] / counts[:-1]
+    if open_count > length / 2:
+        yield np.array([open_sum / open_count])
 
-    def finish(self) -> Floats:
-        return np.array([self._open_sum / self._open_count] if self._open_count > self._length / 2 else [])
+
+def _decimate(trace: Trace, rate_hz: float, blocks: Iterator[Block]) -> Iterator[Block]:
+    for segment, group in groupby(blocks, key=lambda block: block.segment):
+        first, sent = next(group), 0
+        for samples in filter(len, _decimate_segment(trace, rate_hz, chain([first], group))):
+            yield Block(samples, first.start_s + sent / rate_hz, segment)
+            sent += len(samples)
 
 
-class _Decimator:
-    """Brings one segment to a lower rate. Both methods return the blocks that are ready."""
-
-    def __init__(self, trace: Trace, rate_hz: float, first: Block) -> None:
-        self._stage: MeterConditioner | _IntervalMeans | Resampler
-        if trace.sensor == "meter":
-            self._stage = MeterConditioner(trace, FrontEnd("meter", rate_hz))
-        elif is_averaged(trace, rate_hz):
-            self._stage = _IntervalMeans(max(trace.rate_hz / rate_hz, 1))
-        else:
-            self._stage = Resampler(trace.rate_hz, rate_hz)
-        self._rate_hz, self._origin_s, self._segment, self._sent = rate_hz, first.start_s, first.segment, 0
-
-    def push(self, block: Block) -> list[Block]:
-        stage = self._stage
-        return self._timed(stage.push(block) if isinstance(stage, MeterConditioner) else stage.push(block.samples))
-
-    def finish(self) -> list[Block]:
-        return self._timed(self._stage.finish())
-
-    def _timed(self, samples: Floats) -> list[Block]:
-        start_s = self._origin_s + self._sent / self._rate_hz
-        self._sent += len(samples)
-        return [Block(samples, start_s, self._segment)] if len(samples) else []
+def _decimate_segment(trace: Trace, rate_hz: float, blocks: Iterator[Block]) -> Iterator[Floats]:
+    if trace.sensor == "meter":
+        bins = MeterConditioner(trace, FrontEnd("meter", rate_hz))
+        yield from map(bins.push, blocks)
+        yield bins.finish()
+        return
+    filled = (block.samples if all_finite(block.samples) else hold_valid(block.samples) for block in blocks)
+    if is_averaged(trace, rate_hz):
+        yield from _interval_means(filled, max(trace.rate_hz / rate_hz, 1))
+    else:
+        resampler = Resampler(trace.rate_hz, rate_hz)
+        yield from map(resampler.push, filled)
+        yield resampler.finish()
 
 
 def decimated(trace: Trace, rates_hz: Sequence[float | None]) -> list[Trace]:
@@ -89,36 +78,26 @@ def decimated(trace: Trace, rates_hz: Sequence[float | None]) -> list[Trace]:
     What one copy has read and another has not is kept, so read them abreast. A probe's invalid samples are filled in
     before filtering, and clipping does not survive it: judge health on the unchanged copy.
     """
-    queues: list[deque[Block]] = [deque() for _ in rates_hz]
-    rates_hz = [None if r and is_own_rate(trace, r) and not is_averaged(trace, r) else r for r in rates_hz]
+    source, queues = trace.blocks(), [deque[Block]() for _ in rates_hz]
 
-    def deal() -> Iterator[bool]:
-        for _, blocks in groupby(trace.blocks(), key=lambda block: block.segment):
-            first = next(blocks)
-            decimators = {n: _Decimator(trace, rate_hz, first) for n, rate_hz in enumerate(rates_hz) if rate_hz}
-            for block in chain([first], blocks):
-                is_fit = trace.sensor == "meter" or not decimators or all_finite(block.samples)
-                filled = block if is_fit else replace(block, samples=hold_valid(block.samples))
-                for n, queue in enumerate(queues):
-                    queue.extend(decimators[n].push(filled) if n in decimators else [block])
-                yield True
-            for n, decimator in decimators.items():
-                queues[n].extend(decimator.finish())
+    def shared(own: deque[Block]) -> Iterator[Block]:
+        """`itertools.tee` would hold on to dozens of blocks that all have read."""
+        while True:
+            while own:
+                yield own.popleft()
+            if (block := next(source, None)) is None:
+                return
+            for queue in queues:
+                queue.append(block)
 
-    dealer = deal()
+    def copy(rate_hz: float | None, blocks: Iterator[Block]) -> Trace:
+        if not rate_hz or (is_own_rate(trace, rate_hz) and not is_averaged(trace, rate_hz)):
+            rate_hz = trace.rate_hz
+        else:
+            blocks = _decimate(trace, rate_hz, blocks)
+        return replace(trace, rate_hz=rate_hz, read=lambda _: blocks, start_s=0.0, end_s=math.inf)
 
-    def read(queue: deque[Block], start_s: float) -> Iterator[Block]:
-        more = True
-        while more or queue:
-            if queue:
-                yield queue.popleft()
-            else:
-                more = next(dealer, False)
-
-    return [
-        replace(trace, rate_hz=rate_hz or trace.rate_hz, read=partial(read, queue), start_s=0.0, end_s=math.inf)
-        for rate_hz, queue in zip(rates_hz, queues, strict=True)
-    ]
+    return list(map(copy, rates_hz, map(shared, queues)))
 
 
 def trimmed(trace: Trace, totals: Totals) -> Trace:
@@ -145,17 +124,15 @@ def resampled(trace: Trace, totals: Totals, rate_hz: float, checkup: Checkup, *,
     invalid and over-range samples at the same times. Any other gets a note.
     """
     is_probe = trace.sensor == "probe"
-    hidden = Checkup(
-        tuple(each for each in checkup.troubled if each.problem and each.problem.kind in ("clipped", "flat"))
-    )
-    remarks = [f"in the original, {line}" for line in hidden.problems().values()]
-    if lost := totals.invalid + totals.overrange:
+    hidden = tuple(each for each in checkup.troubled if each.problem and each.problem.kind in ("clipped", "flat"))
+    remarks = [f"in the original, {line}" for line in Checkup(hidden).problems().values()]
+    if lost := totals.invalid_samples + totals.overrange_samples:
         fate = "left out of the means" if not is_probe else "marked in proportion" if is_marked else "bridged"
         remarks.append(f"the original's {lost:,} invalid or over-range samples are {fate}")
     made_hz = rate_hz if is_averaged(trace, rate_hz) else Resampler(trace.rate_hz, rate_hz).rate_hz
 
     def read(_: float) -> Iterator[Block]:
-        faults = _FaultMarker(trace, totals, made_hz, hidden.troubled)
+        faults = _FaultMarker(trace, totals, made_hz, hidden)
         watched = replace(trace, read=lambda _: map(faults.watch, trace.blocks())) if is_probe and is_marked else trace
         return map(faults.mark, decimated(watched, [made_hz])[0].blocks())
 
@@ -179,7 +156,7 @@ class _FaultMarker:
             return block
         overrange, invalid = np.isinf(samples), np.isnan(samples)
         if "clipped" in kinds:
-            overrange |= (samples == self._totals.low) | (samples == self._totals.high)
+            overrange |= (samples == self._totals.min) | (samples == self._totals.max)
         if "flat" in kinds:
             runs = frames(samples, _STUCK_SAMPLES)
             is_stuck = (runs == runs[:, :1]).all(axis=1) & np.isfinite(runs[:, 0])

@@ -5,17 +5,18 @@ the samples, and moving it on by a hop takes only the samples that are new.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from powersig.dsp import health
-from powersig.dsp.front_end import COIL_CORNER_HZ, SLOW_RATE_HZ, Backlog, FrontEnd, ProbeConditioner, RawHealth, Window
+from powersig.dsp.front_end import COIL_CORNER_HZ, SLOW_RATE_HZ, Backlog, FrontEnd, ProbeConditioner, Window
 from powersig.dsp.mains import find_hum, may_hum
+from powersig.dsp.numerics import FRAME_S, Spectrum, frame_means, frames, mean_periodogram, overlapping
 from powersig.dsp.resample import LowPass, Resampler
-from powersig.dsp.spectrum import FRAME_S, Spectrum, frame_means, frames, mean_periodogram, overlapping
 from powersig.trace import Floats, Trace
 
 RATE_HZ = 200_000.0
@@ -30,8 +31,7 @@ _SETTLE = 50 * FRAME  # 21 time constants of the high-pass
 _VARIANCE_RANGE = (1e-24, 1e24)
 
 
-@dataclass(frozen=True)
-class _Digest:
+class _Digest(NamedTuple):
     """Whole frames of a stream: the mean and the variance of each cell of 50 samples, and the band below 20 kHz.
 
     `raw_means` are those before any high-pass.
@@ -42,31 +42,10 @@ class _Digest:
     variances: Floats
     low: Floats
 
-    @classmethod
-    def of(cls, samples: Floats) -> "_Digest":
-        cells, ones = frames(samples, _CELL), np.full(_CELL, 1 / _CELL, samples.dtype)
-        with np.errstate(all="ignore"):
-            # Without its level, a small signal on a large offset keeps its digits through the sums.
-            level = (cells[0] @ ones).astype(samples.dtype)
-            cells = cells - level
-            low = Resampler(RATE_HZ, RATE_HZ / _THINNING, _LOW_PASS).whole(cells.ravel()) + level
-            means = cells @ ones
-            cells -= means[:, np.newaxis]
-            variances = np.einsum("ij,ij->i", cells, cells).astype(np.float64) / _CELL
-            means = means.astype(np.float64) + level
-            return cls(means, means, variances, low)
-
     def part(self, start: int, stop: int) -> "_Digest":
         """The digest of the samples from `start` up to `stop`, both at the edge of a frame."""
         cells, low = slice(start // _CELL, stop // _CELL), self.low[start // _THINNING : stop // _THINNING]
         return _Digest(self.means[cells], self.raw_means[cells], self.variances[cells], low)
-
-    def then(self, *later: "_Digest") -> "_Digest":
-        return _Digest(*map(np.concatenate, zip(*(vars(each).values() for each in (self, *later)), strict=True)))
-
-    def variance(self) -> float:
-        with np.errstate(all="ignore"):
-            return float(self.variances.mean() + self.means.var())
 
     def envelope(self) -> Floats:
         per_frame = FRAME // _CELL
@@ -74,13 +53,13 @@ class _Digest:
         return np.sqrt(frame_means(self.variances + between, per_frame))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DigestedWindow(Window):
     """A window whose `samples` hold only the band below 20 kHz, at a quarter of the rate. `envelope` is of all."""
 
-    envelope: Floats = field(kw_only=True)
-    cell_means: Floats = field(kw_only=True)
-    cell_variances: Floats = field(kw_only=True)
+    envelope: Floats
+    cell_means: Floats
+    cell_variances: Floats
 
     def low_spectrum(self, points: int) -> tuple[Spectrum, float]:
         """Welch's estimate up to 20 kHz, and the power in all bins, as segments of `points` full-rate samples give."""
@@ -92,7 +71,7 @@ class DigestedWindow(Window):
         # By Parseval the bins sum to the tapered segment's energy. The taper hardly changes within a cell.
         energy = by_cell @ (self.cell_variances + means * means) + weights.sum(axis=1) @ (levels * levels)
         energy -= 2 * levels @ np.einsum("ij,ij->i", means.take(cells), weights)
-        return spectrum.between(0, _TOP_HZ), float(energy) - spectrum.at_zero
+        return spectrum.between(0, _TOP_HZ), float(energy - spectrum.at_zero)
 
 
 @lru_cache(maxsize=2)
@@ -113,8 +92,7 @@ class _MovingDigest:
     """The digest of the latest window, as it is or high-passed."""
 
     def __init__(self, *, high_passed: bool) -> None:
-        self._high_passed = high_passed
-        self._first = 0
+        self._high_passed, self._first = high_passed, 0
         self._held: _Digest | None = None
 
     def move(self, stream: Backlog, first: int, length: int) -> _Digest:
@@ -123,22 +101,28 @@ class _MovingDigest:
         # The last frame is done again: its filter had to do without the samples that followed.
         kept = length - moved - FRAME
         if self._held is None or moved % FRAME or kept < 2 * lead:
-            digest = self._digest(stream.take(first, first + length))
+            parts = [self._digest(stream.take(first, first + length))]
         else:
-            fresh = self._digest(stream.take(first + kept - lead, first + length)).part(lead, length)
-            if self._high_passed:
-                # Each window's high-pass starts afresh, so its opening is its own.
-                opening = self._digest(stream.take(first, first + lead + FRAME)).part(0, lead)
-                digest = opening.then(self._held.part(moved + lead, moved + kept), fresh)
-            else:
-                digest = self._held.part(moved, moved + kept).then(fresh)
-        self._first, self._held = first, digest
-        return digest
+            # Each window's high-pass starts afresh, so its opening is its own.
+            own = lead if self._high_passed else 0
+            parts = [self._digest(stream.take(first, first + own + FRAME)).part(0, own)] if own else []
+            parts.append(self._held.part(moved + own, moved + kept))
+            parts.append(self._digest(stream.take(first + kept - lead, first + length)).part(lead, length))
+        self._first, self._held = first, _Digest(*map(np.concatenate, zip(*parts, strict=True)))
+        return self._held
 
+    @np.errstate(all="ignore")
     def _digest(self, samples: Floats) -> _Digest:
-        if not self._high_passed:
-            return _Digest.of(samples)
-        return replace(_Digest.of(_high_pass(samples)), raw_means=frame_means(samples, _CELL).astype(np.float64))
+        cells = frames(_high_pass(samples) if self._high_passed else samples, _CELL)
+        # Without its level, a small signal on a large offset keeps its digits through the sums.
+        level = frame_means(cells[0], _CELL)[0]
+        cells = cells - level
+        low = Resampler(RATE_HZ, RATE_HZ / _THINNING, _LOW_PASS).whole(cells.ravel()) + level
+        means = frame_means(cells.ravel(), _CELL)
+        cells -= means[:, np.newaxis]
+        variances = np.einsum("ij,ij->i", cells, cells).astype(np.float64) / _CELL
+        means = means.astype(np.float64) + level
+        return _Digest(means, frame_means(samples, _CELL).astype(float) if self._high_passed else means, variances, low)
 
 
 def _high_pass(samples: Floats) -> Floats:
@@ -148,12 +132,9 @@ def _high_pass(samples: Floats) -> Floats:
     add one decaying state.
     """
     within, into_state, from_state, decay = _high_pass_terms(samples.dtype)
-    with np.errstate(all="ignore"):
-        cells = frames(samples - samples[: round(1 / (2 * _HALF_STEP)) + 1].mean(), _CELL)
-        states = np.convolve(cells @ into_state, decay)[: len(cells), np.newaxis]
-        passed = cells @ within
-        passed += states * from_state
-    return np.asarray(passed.ravel())
+    cells = frames(samples - samples[: round(1 / (2 * _HALF_STEP)) + 1].mean(), _CELL)
+    states = np.convolve(cells @ into_state, decay)[: len(cells), np.newaxis]
+    return np.asarray((cells @ within + states * from_state).ravel())
 
 
 @lru_cache(maxsize=2)
@@ -173,46 +154,45 @@ class DigestingConditioner(ProbeConditioner):
         super().__init__(trace, front_end)
         self._plain, self._passed = _MovingDigest(high_passed=False), _MovingDigest(high_passed=True)
 
-    def _window(self, stream: Backlog, first: int, length: int, span: Window, raw: RawHealth) -> Window:
+    def _window(self, stream: Backlog, first: int, length: int, raw: Window) -> Window:
         """As a rule only the window's newest samples are read."""
         samples, is_dc = partial(stream.take, first, first + length), self._trace.coupling == "dc"
         digest = None if stream.end < length else (self._passed if is_dc else self._plain).move(stream, first, length)
         if digest is None or not (found := self._standardised(digest)):
-            return super()._window(stream, first, length, span, raw)
+            return super()._window(stream, first, length, raw)
         if may_hum(digest.raw_means, self.rate_hz / _CELL) and (hum := find_hum(whole := samples(), self.rate_hz)):
-            return self._conditioned(whole, span, raw, hum)  # it is fitted anew, so windows share nothing
+            return self._conditioned(raw, whole, hum)  # it is fitted anew, so windows share nothing
         needs_pass, note = self._coupling(*found)
         if needs_pass and not is_dc:
             digest = self._passed.move(stream, first, length)
             if not (found := self._standardised(digest)):
-                return self._conditioned(samples(), span, raw, None)
+                return self._conditioned(raw, samples(), None)
         slow, level, scale = found
         envelope = digest.envelope() / scale
         # The rhythm is asked first, as work always has one and its samples then need not be looked at.
-        noise_only = health.has_no_rhythm(envelope) and health.is_gaussian(
+        is_noise = health.has_no_rhythm(envelope) and health.is_gaussian(
             _high_pass(samples()) if needs_pass else samples(), level, scale
         )
-        low = digest.low - level
-        low *= 1 / scale
-        low = low.astype(np.float32, copy=False)
+        low = ((digest.low - level) * (1 / scale)).astype(np.float32, copy=False)
         return DigestedWindow(
-            span.start_s,
-            span.end_s,
+            raw.start_s,
+            raw.end_s,
             low,
             RATE_HZ / _THINNING,
-            raw.clipped or health.check_hum(slow),
+            raw.problem or health.check_hum(slow),
             raw.notes + note,
-            raw_rate_hz=self._trace.rate_hz,
-            noise_only=noise_only,
-            coloured=noise_only and health.is_coloured(low, RATE_HZ / _THINNING),
+            raw_rate_hz=raw.raw_rate_hz,
+            noise_only=is_noise,
+            coloured=is_noise and health.is_coloured(low, RATE_HZ / _THINNING),
             envelope=envelope,
             cell_means=(digest.means - level) / scale,
             cell_variances=digest.variances / scale**2,
         )
 
+    @np.errstate(all="ignore")
     def _standardised(self, digest: _Digest) -> tuple[Spectrum, float, float] | None:
         """The slow spectrum at unit variance, the mean and the standard deviation. None if they cannot be trusted."""
-        variance = digest.variance()
+        variance = float(digest.variances.mean() + digest.means.var())
         if not _VARIANCE_RANGE[0] < variance < _VARIANCE_RANGE[1]:
             return None
         level, scale = float(digest.means.mean()), math.sqrt(variance)

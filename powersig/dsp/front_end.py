@@ -1,4 +1,4 @@
-"""The front end: bring one segment of a trace to a feature set's rate, and make checked windows of the result.
+"""The front end: bring a trace to a feature set's rate and cut it into checked windows, in constant memory.
 
 A probe's invalid samples are bridged, its mains hum is removed, and if it is DC-coupled it is made to look like the
 Rogowski coil of the measured corpus. A meter's readings are averaged into an even grid.
@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from powersig.dsp import health
-from powersig.dsp.half import widen, working_type
 from powersig.dsp.health import Problem
 from powersig.dsp.mains import HUM_NOTES, Hum, find_hum
+from powersig.dsp.numerics import Spectrum, envelope, frame_means, frames, mean_periodogram, overlapping, widen
 from powersig.dsp.resample import LowPass, Resampler
-from powersig.dsp.spectrum import Spectrum, envelope, frame_means, frames, mean_periodogram, overlapping
+from powersig.errors import InputError
 from powersig.trace import Block, Floats, Sensor, Trace
 
 COIL_CORNER_HZ = 34.0
@@ -28,8 +28,11 @@ _SLOW_SHARE = 0.2
 # Clipping and sticking are seen only in raw samples, which are too many to keep. An excerpt is kept this often; the
 # period is no round number, so that it does not keep step with a workload.
 _EXCERPT_PERIOD_S = 0.00243
-_HEALTH_EXCERPT = 128
-_MAX_EXCERPT = 8192
+_HEALTH_EXCERPT, _MAX_EXCERPT = 128, 8192
+# Instruments round their rate and length, so a "5 s" capture often falls a little short.
+_SHORTFALL = 0.02
+_HIGH_PASSED = "looks DC-coupled, so it was high-passed at 34 Hz (--coupling overrides this)"
+_OFFSET = "has a large offset and was not high-passed; if the probe is DC-coupled, pass --coupling dc"
 
 
 @dataclass(frozen=True)
@@ -94,13 +97,19 @@ class Window:
     coloured: bool = False
 
 
+def relative_envelope(window: Window) -> Floats:
+    """The 2 ms envelope over its mean."""
+    assert window.samples is not None
+    values = envelope(window.samples, window.rate_hz)
+    return values / float(values.mean())
+
+
 class Backlog:
     """The recent part of a stream, addressed by position in the whole stream."""
 
     def __init__(self) -> None:
         self._pieces: deque[Floats] = deque()
-        self._start = 0
-        self.end = 0
+        self._start = self.end = 0
 
     def append(self, values: Floats) -> None:
         """Add values, which must not be changed afterwards."""
@@ -135,16 +144,6 @@ def high_pass(samples: Floats, rate_hz: float) -> Floats:
     return np.fft.irfft(np.fft.rfft(samples - level, size) * response, size)[: len(samples)].astype(samples.dtype)
 
 
-@dataclass(frozen=True)
-class RawHealth:
-    """What the raw samples behind a window show. With `unusable`, there is nothing to compute on."""
-
-    excerpts: Floats
-    clipped: Problem | None
-    unusable: Problem | None
-    notes: tuple[str, ...]
-
-
 class ProbeConditioner:
     """Takes the blocks of one segment of a probe recording, and gives the samples that are ready."""
 
@@ -156,8 +155,7 @@ class ProbeConditioner:
         wanted = 1 << math.ceil(math.log2(max(trace.rate_hz * front_end.excerpt_s, _HEALTH_EXCERPT)))
         self._length = min(wanted, _MAX_EXCERPT, self._period)
         self._excerpts = Backlog()
-        self._invalid: Counter[int] = Counter()  # by excerpt period, as is the next
-        self._overrange: Counter[int] = Counter()
+        self._faults: Counter[tuple[int, np.ufunc]] = Counter()  # by excerpt period, and the test that found them
         self._position = 0
         self._last: float | None = None
 
@@ -175,76 +173,71 @@ class ProbeConditioner:
 
     def windows(self, stream: Backlog, starts: range, length: int, origin_s: float) -> Iterator[Window]:
         """The windows that begin at some positions of the output, which never go back. A segment may fall short."""
-        count = min(length, stream.end)
         for first in starts:
-            start_s, raw = origin_s + first / self.rate_hz, self._check_raw(first, count)
-            span = Window(start_s, start_s + count / self.rate_hz, problem=raw.unusable)
-            yield span if raw.unusable else self._window(stream, first, length, span, raw)
+            raw = self._raw_window(first, min(length, stream.end), origin_s + first / self.rate_hz)
+            yield raw if raw.excerpts is None else self._window(stream, first, length, raw)
 
-    def _window(self, stream: Backlog, first: int, length: int, span: Window, raw: RawHealth) -> Window:
-        """Give samples to a `span`, which has only its times."""
+    def _raw_window(self, first: int, count: int, start_s: float) -> Window:
+        """What the raw samples behind `count` outputs show. Without excerpts, there is nothing to compute on."""
+        periods_per_sample = self._trace.rate_hz / self.rate_hz / self._period
+        start, stop = int(first * periods_per_sample), math.ceil((first + count) * periods_per_sample)
+        raw_count, end_s = count * periods_per_sample * self._period, start_s + count / self.rate_hz
+        self._excerpts.forget(start * self._length)
+        self._faults = Counter({key: number for key, number in self._faults.items() if key[0] >= start})
+        excerpts = frames(self._excerpts.take(start * self._length, stop * self._length), self._length)
+        brief = widen(excerpts[:, :_HEALTH_EXCERPT])
+        # The periods at either end are shared with a neighbour, whose faults must not condemn this window.
+        invalid, overrange = (
+            sum(number for (period, kind), number in self._faults.items() if kind is own and start < period < stop - 1)
+            for own in (np.isnan, np.isinf)
+        )
+        clipped = health.check_clipping(brief, overrange / raw_count)
+        if problem := health.check_invalid(invalid / raw_count, "probe"):
+            return Window(start_s, end_s, problem=problem)
+        if flat := health.check_flat(brief):
+            # Bridging makes a long stretch over range look flat.
+            return Window(start_s, end_s, problem=clipped if overrange and clipped else flat)
+        is_repaired = any(period < stop for period, _ in self._faults)
+        notes = ("invalid or over-range samples were replaced by the last valid one",) if is_repaired else ()
+        return Window(start_s, end_s, None, self._front_end.rate_hz, clipped, notes, excerpts, self._trace.rate_hz)
+
+    def _window(self, stream: Backlog, first: int, length: int, raw: Window) -> Window:
         samples = stream.take(first, first + length)
-        return self._conditioned(samples, span, raw, find_hum(samples, self.rate_hz))
+        return self._conditioned(raw, samples, find_hum(samples, self.rate_hz))
 
-    def _conditioned(self, samples: Floats, span: Window, raw: RawHealth, hum: Hum | None) -> Window:
+    def _conditioned(self, raw: Window, samples: Floats, hum: Hum | None) -> Window:
         if hum:  # first, or it would hide the slow power that shows a probe to be DC-coupled
             hum.subtract(samples, self.rate_hz)
-        level = float(samples.mean())
-        samples -= level
-        scale = _normalise(samples)
+        level, scale = _standardise(samples)
         if not scale:
-            return replace(span, problem=Problem("flat", "nothing varies within the band that is used"))
+            return Window(
+                raw.start_s, raw.end_s, problem=Problem("flat", "nothing varies within the band that is used")
+            )
         slow = self._slow_spectrum(samples)
         is_dc, note = self._coupling(slow, level, scale)
         if is_dc:
             samples = high_pass(samples, self.rate_hz)
-            samples -= samples.mean()
-            scale *= _normalise(samples)
+            scale *= _standardise(samples)[1]
             slow = self._slow_spectrum(samples)
-        scaled = None
-        if self._front_end.excerpt_s:
-            scaled = widen(raw.excerpts)
-            scaled /= scale
-        problem = raw.clipped or (hum.problem(scale) if hum else None) or health.check_hum(slow)
-        notes = raw.notes + note + ((HUM_NOTES[hum.grid_hz],) if hum and not problem else ())
-        rate_hz = self._front_end.rate_hz
-        noise_only = health.is_gaussian(samples) and health.has_no_rhythm(envelope(samples, max(rate_hz, 1000)))
-        noise = noise_only, noise_only and health.is_coloured(samples, rate_hz)
-        return Window(span.start_s, span.end_s, samples, rate_hz, problem, notes, scaled, self._trace.rate_hz, *noise)
-
-    def _check_raw(self, first: int, count: int) -> RawHealth:
-        """Check the raw samples behind `count` output samples from position `first`."""
-        periods_per_sample = self._trace.rate_hz / self.rate_hz / self._period
-        periods = range(int(first * periods_per_sample), math.ceil((first + count) * periods_per_sample))
-        raw_count = count * periods_per_sample * self._period
-        repaired = _count(self._invalid, periods) + _count(self._overrange, periods)
-        # The periods at either end are shared with a neighbour, whose faults must not condemn this window.
-        own = range(periods.start, periods.stop - 1)
-        invalid, overrange = (_count(each, own) - each[own.start] for each in (self._invalid, self._overrange))
-        self._excerpts.forget(periods.start * self._length)
-        excerpts = frames(self._excerpts.take(periods.start * self._length, periods.stop * self._length), self._length)
-        brief = excerpts[:, :_HEALTH_EXCERPT]
-        brief = brief if brief.dtype == working_type(brief) else widen(brief)
-
-        clipped = health.check_clipping(brief, overrange / raw_count)
-        unusable = health.check_invalid(invalid / raw_count, "probe")
-        if not unusable and (flat := health.check_flat(brief)):
-            # Bridging makes a long stretch over range look flat.
-            unusable = clipped if overrange and clipped else flat
-        notes = ("invalid or over-range samples were replaced by the last valid one",) if repaired else ()
-        return RawHealth(excerpts, clipped, unusable, notes)
+        problem = raw.problem or (hum.problem(scale) if hum else None) or health.check_hum(slow)
+        is_noise = health.is_gaussian(samples) and health.has_no_rhythm(envelope(samples, max(raw.rate_hz, 1000)))
+        return replace(
+            raw,
+            samples=samples,
+            problem=problem,
+            notes=raw.notes + note + ((HUM_NOTES[hum.grid_hz],) if hum and not problem else ()),
+            excerpts=widen(raw.excerpts) / scale if self._front_end.excerpt_s and raw.excerpts is not None else None,
+            noise_only=is_noise,
+            coloured=is_noise and health.is_coloured(samples, raw.rate_hz),
+        )
 
     def _coupling(self, slow: Spectrum, level: float, scale: float) -> tuple[bool, tuple[str, ...]]:
         """Whether a window has to be high-passed, and any note on that, given its slow spectrum at unit variance."""
         if self._trace.coupling != "auto":
             return self._trace.coupling == "dc", ()
         if slow.between(0, _SLOW_HZ).power.sum() > _SLOW_SHARE:
-            return True, ("looks DC-coupled, so it was high-passed at 34 Hz (--coupling overrides this)",)
-        if abs(level) > 3 * scale:
-            return False, (
-                "has a large offset and was not high-passed; if the probe is DC-coupled, pass --coupling dc",
-            )
-        return False, ()
+            return True, (_HIGH_PASSED,)
+        return False, (_OFFSET,) if abs(level) > 3 * scale else ()
 
     def _slow_spectrum(self, samples: Floats) -> Spectrum:
         length = max(round(self.rate_hz / SLOW_RATE_HZ), 1)
@@ -252,9 +245,11 @@ class ProbeConditioner:
 
     def _bridge(self, samples: Floats) -> Floats:
         """Count the non-finite samples, and replace each by the last valid one."""
-        for counter, marked in ((self._invalid, np.isnan(samples)), (self._overrange, np.isinf(samples))):
-            periods, counts = np.unique((np.flatnonzero(marked) + self._position) // self._period, return_counts=True)
-            counter.update(dict(zip(periods.tolist(), counts.tolist(), strict=True)))
+        for kind in (np.isnan, np.isinf):
+            periods, counts = np.unique_counts((np.flatnonzero(kind(samples)) + self._position) // self._period)
+            self._faults.update(
+                {(period, kind): n for period, n in zip(periods.tolist(), counts.tolist(), strict=True)}
+            )
         return hold_valid(samples, self._last)
 
     def _keep_excerpts(self, samples: Floats) -> None:
@@ -275,34 +270,29 @@ def hold_valid(samples: Floats, before: float | None = None) -> Floats:
     return np.where(latest < 0, samples.dtype.type(before), samples[latest])
 
 
-def _count(counter: Counter[int], periods: range) -> int:
-    """Sum the counts within the periods, and forget earlier ones."""
-    for period in [period for period in counter if period < periods.start]:
-        del counter[period]
-    return sum(count for period, count in counter.items() if period < periods.stop)
-
-
-def _normalise(samples: Floats) -> float:
-    """Scale zero-mean samples to unit variance in place, and return the standard deviation that they had."""
+def _standardise(samples: Floats) -> tuple[float, float]:
+    """Bring samples to zero mean and unit variance in place. Return the mean and standard deviation that they had."""
+    level = float(samples.mean())
+    samples -= level
     # Going by the peak first keeps the squares within range at any gain.
     peak = max(float(samples.max()), -float(samples.min()))
     if peak == 0:
-        return 0.0
+        return level, 0.0
     samples /= peak
     deviation = math.sqrt(float(samples @ samples) / len(samples))
     samples *= 1 / deviation
-    return peak * deviation
+    return level, peak * deviation
 
 
 class MeterConditioner:
     """Averages one segment of a meter log, evenly spaced or not, into even bins.
 
     A bin is the mean of its valid readings, or NaN if it has only invalid ones. A bin with none repeats the last.
+    To make `windows` it needs `counts`, where it keeps the readings behind each bin, as a logger can slow down.
     """
 
-    def __init__(self, trace: Trace, front_end: FrontEnd) -> None:
-        self._raw_rate_hz = trace.rate_hz
-        self.rate_hz = front_end.rate_hz
+    def __init__(self, trace: Trace, front_end: FrontEnd, counts: Backlog | None = None) -> None:
+        self._raw_rate_hz, self.rate_hz, self._counts = trace.rate_hz, front_end.rate_hz, counts
         self._origin_s: float | None = None
         self._open_bin = 0
         self._sum = self._count = 0.0
@@ -323,29 +313,18 @@ class MeterConditioner:
         latest = np.maximum.accumulate(np.where(np.bincount(bins) > 0, np.arange(len(sums)), 0))
         self._open_bin += len(sums) - 1
         self._sum, self._count = float(sums[-1]), float(counts[-1])
-        self._keep_counts(counts[:-1].astype(np.float64))
+        if self._counts:
+            self._counts.append(counts[:-1].astype(np.float64))
         return np.asarray(means[latest][:-1])
 
     def finish(self) -> Floats:
-        self._keep_counts(np.array([self._count]))
+        if self._counts:
+            self._counts.append(np.array([self._count]))
         return np.array([self._sum / self._count if self._count else np.nan])
-
-    def _keep_counts(self, counts: Floats) -> None:
-        """Take the number of valid readings in each bin that is returned."""
-
-
-class MeterWindows(MeterConditioner):
-    """Also makes windows, and counts the readings behind each, as a logger can slow down on the way."""
-
-    def __init__(self, trace: Trace, front_end: FrontEnd) -> None:
-        super().__init__(trace, front_end)
-        self._counts = Backlog()
-
-    def _keep_counts(self, counts: Floats) -> None:
-        self._counts.append(counts)
 
     def windows(self, stream: Backlog, starts: range, length: int, origin_s: float) -> Iterator[Window]:
         """As for a probe. A day has thousands, so they are checked together."""
+        assert self._counts
         length = min(length, stream.end)
         rows, counts = (
             overlapping(each.take(starts[0], starts[-1] + length), length)[:: starts.step]
@@ -366,3 +345,83 @@ def _interpolated(window: Window, readings: Floats) -> Window:
         return Window(window.start_s, window.end_s, problem=problem)
     bridged = np.interp(np.arange(len(readings)), np.flatnonzero(valid), readings[valid])
     return replace(window, samples=bridged, notes=("invalid readings were interpolated",))
+
+
+def check_hop(front_end: FrontEnd, window_s: float, hop_s: float | None) -> float:
+    """Return the time between windows, by default their length. A longer one would skip signal."""
+    shortest_s = max(1 / front_end.rate_hz, window_s / 1000)
+    if hop_s is not None and not shortest_s <= hop_s <= window_s:
+        cause = f"{hop_s:g} s does not suit a window of {window_s:g} s"
+        raise InputError("--hop", cause, f"Give a hop from {shortest_s:g} to {window_s:g} s")
+    return window_s if hop_s is None else hop_s
+
+
+class SlidingWindows:
+    """Windows that account for all of a trace. Iterate to read it whole, or `push` its blocks as they come.
+
+    What cannot be used comes as a window with a problem, and no window spans a gap. `hop_s` defaults to the window's
+    length. With `cover_end`, what is left at the end of a segment gets one more window, which overlaps the one
+    before. With a `refusal`, no block will be of use.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        front_end: FrontEnd,
+        *,
+        window_s: float,
+        hop_s: float | None = None,
+        cover_end: bool = False,
+        probe_conditioner: type[ProbeConditioner] = ProbeConditioner,
+    ) -> None:
+        self._hop = round(check_hop(front_end, window_s, hop_s) * front_end.rate_hz)
+        self._length, self._window_s, self._cover_end = round(window_s * front_end.rate_hz), window_s, cover_end
+        self._trace, self._front_end, self._probe_conditioner = trace, front_end, probe_conditioner
+        self.refusal = health.check_sensor(trace, front_end.sensor)
+        self._segment: int | None = None
+        self._origin_s, self._has_gap = trace.start_s, False
+
+    def __iter__(self) -> Iterator[Window]:
+        for block in () if self.refusal else self._trace.blocks():
+            yield from self.push(block)
+        yield from self.finish()
+
+    def push(self, block: Block) -> Iterator[Window]:
+        if self.refusal:
+            return
+        if self._segment != block.segment:
+            if self._segment is not None:
+                self._has_gap = True
+                yield from self.finish()
+            given, is_probe = (self._trace, self._front_end), self._front_end.sensor == "probe"
+            self._conditioner = self._probe_conditioner(*given) if is_probe else MeterConditioner(*given, Backlog())
+            self._segment, self._origin_s = block.segment, block.start_s
+            self._stream, self._next, self._covered = Backlog(), 0, 0
+        yield from self._cut(self._conditioner.push(block))
+
+    def finish(self) -> Iterator[Window]:
+        """End the segment. Any stretch that is left over comes as a last window, with samples or with a problem."""
+        if self._segment is None:
+            problem = self.refusal or health.check_length(0, self._window_s, beside_gap=False)
+            yield Window(self._origin_s, self._origin_s, problem=problem)
+            return
+        yield from self._cut(self._conditioner.finish())
+        end, length = self._stream.end, self._length
+        if self._covered and end - self._covered <= 0.001 * length:
+            return  # a matter of rounding, not a stretch of signal
+        if end - self._next >= length - _SHORTFALL * length or (self._cover_end and self._covered):
+            last = max(end - length, 0)
+            yield from self._conditioner.windows(self._stream, range(last, last + 1), length, self._origin_s)
+        else:
+            start_s, end_s = (self._origin_s + each / self._conditioner.rate_hz for each in (self._covered, end))
+            problem = health.check_length(end_s - start_s, self._window_s, beside_gap=self._has_gap)
+            yield Window(start_s, end_s, problem=problem)
+
+    def _cut(self, samples: Floats) -> Iterator[Window]:
+        """Yield the windows that some more samples complete."""
+        stream, length = self._stream, self._length
+        stream.forget(stream.end - length)
+        stream.append(samples)
+        if starts := range(self._next, stream.end - length + 1, self._hop):
+            self._next, self._covered = starts[-1] + self._hop, starts[-1] + length
+            yield from self._conditioner.windows(stream, starts, length, self._origin_s)

@@ -21,7 +21,7 @@ from numpy.polynomial import legendre
 from numpy.typing import NDArray
 
 from powersig.dsp.health import MAX_HUM_SHARE, Problem, hum_dominates
-from powersig.dsp.spectrum import FRAME_S, frame_means, frames
+from powersig.dsp.numerics import FRAME_S, frame_means, frames
 from powersig.trace import Floats
 
 # Finding the cycles.
@@ -80,11 +80,6 @@ class HumLines:
         """The mean of the noise beside each line, from its median."""
         ring = np.sort(self.around[:, (self.away > _NEAR) & (self.away <= _RING)], axis=1)
         return np.asarray(ring[:, ring.shape[1] // 2] / math.log(2) + 1e-30)
-
-    def spread(self) -> Floats:
-        """What lies right beside each line, beyond anything that lies further off."""
-        near = self.away <= _NEAR
-        return np.asarray(np.maximum(self.around[:, near].sum(axis=1) - 3 * self.around[:, ~near].max(axis=1), 0))
 
     def in_step(self) -> NDArray[np.bool_]:
         """Mark the multiples of any rate at which the loudness plainly beats: there the work itself has lines."""
@@ -338,10 +333,10 @@ def find_hum(samples: Floats, rate_hz: float) -> Hum | None:
         # Sampling folds a little of the work's own high harmonics onto those between them.
         if lines.power[chosen].sum() < max(2 * _LEAST_SHARE * variance, _MAX_ALIASED * lines.power[in_step].sum()):
             continue
-        left = (
-            np.minimum(lines.spread(), 5 * lines.power)[chosen].sum()
-            + lines.power[: len(standing)][in_step[: len(standing)] & (standing > 0.3)].sum()
-        )
+        # Unsteady hum spreads: it lies right beside a line, beyond anything that lies further off.
+        near, unsure = lines.away <= _NEAR, in_step[: len(standing)] & (standing > 0.3)
+        spread = lines.around[:, near].sum(axis=1) - 3 * lines.around[:, ~near].max(axis=1)
+        left = spread.clip(0, 5 * lines.power)[chosen].sum() + lines.power[: len(standing)][unsure].sum()
         # Undo the means of `_thinned`, with their delay, and the linear interpolation of `fold`.
         response = np.sinc(harmonics_hz / fine_hz) ** 3 / np.sinc(harmonics_hz / rate_hz)
         starts_s += (1 / fine_hz - 1 / rate_hz) / 2

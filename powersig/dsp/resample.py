@@ -1,21 +1,25 @@
 """Streamed, anti-aliased resampling between any two rates.
 
-Each filter is a banded matrix product, so BLAS does the work. No library fits:
-`resample_poly` is not streamed and is many times slower (benchmarks/speed.py), and soxr's filter is not the one that
-the measured features were made with.
+Each filter is a banded matrix product, so BLAS does the work, but for the first on fast float16 samples, which numba
+compiles. No library fits: `resample_poly` is not streamed and is many times slower (benchmarks/speed.py), and soxr's
+filter is not the one that the measured features were made with.
 """
 
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import count
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from powersig.dsp.half import HalfDecimator, all_finite, widen, working_type
+from powersig.dsp.numerics import HALF_EXPONENT, HALF_SCALE, HALF_SIGN_AND_BODY, all_finite, widen, working_type
 from powersig.trace import Floats
 
 _MAX_PHASES = 4096
+_PASS, _PIECE = 8, 128  # outputs of the float16 filter that are summed together, and whose samples are widened together
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,6 @@ class LowPass:
         length_s = (attenuation_db - 7.95) / (2.285 * 2 * math.pi * (stop_hz - pass_hz))
         return cls((pass_hz + stop_hz) / 2, length_s / 2, 0.1102 * (attenuation_db - 8.7))
 
-    @classmethod
-    def at_nyquist(cls, rate_hz: float) -> "LowPass":
-        """The slope of `resample_poly`'s default filter (0.7 dB at 0.9 Nyquist, 23 dB at 1.1), 80 dB deep."""
-        return cls(rate_hz / 2, 12.8 / rate_hz, 8.0)
-
     def weights(self, lag_s: Floats) -> Floats:
         """The impulse response, unscaled."""
         inside = 1 - (lag_s / self.half_width_s) ** 2
@@ -46,83 +45,140 @@ class LowPass:
         return weights
 
 
-@dataclass(frozen=True)
-class _Bands:
-    """One period of a polyphase filter: `inputs` samples in and `outputs` out.
+@lru_cache(maxsize=8)
+def _bands(rate_hz: float, ratio: Fraction, low_pass: LowPass, dtype: np.dtype[Any]) -> tuple[Floats, int, int, int]:
+    """One period of a polyphase filter: its matrices, the inputs that it takes, a step and a lead.
 
     The outputs come in small groups. Group g is the product of `matrices[g]` with the inputs from `g * step` on,
     where the input has been delayed by `lead` samples.
     """
-
-    inputs: int
-    outputs: int
-    step: int
-    lead: int
-    matrices: Floats
-
-
-@lru_cache(maxsize=8)
-def _bands(rate_hz: float, ratio: Fraction, low_pass: LowPass, dtype: np.dtype[np.floating]) -> _Bands:
     lead = math.ceil(low_pass.half_width_s * rate_hz)
     # Wide groups suit BLAS, but each further output in a group adds `ratio` rows that are mostly zeros.
     # A group also has to span a whole input, or the groups would not advance.
     group = 8 if ratio >= 4 else max(16, math.ceil(1 / ratio))
     step = math.floor(group * ratio)
-    periods = 1
-    while True:
-        inputs, outputs = periods * ratio.numerator, periods * ratio.denominator
-        groups = math.ceil(outputs / group)
+    for periods in count(1):
+        inputs, groups = periods * ratio.numerator, math.ceil(periods * ratio.denominator / group)
         span = math.ceil((groups * group - 1) * ratio) - (groups - 1) * step + 2 * lead + 1
-        # BLAS takes rows in place only if they do not overlap.
-        if inputs >= span:
+        if inputs >= span:  # BLAS takes rows in place only if they do not overlap
             break
-        periods += 1
     centres = np.arange(groups * group).reshape(groups, 1, group) * float(ratio) + lead
     taps = np.arange(groups).reshape(groups, 1, 1) * step + np.arange(span).reshape(1, span, 1)
     matrices = low_pass.weights((taps - centres) / rate_hz)
     # With a gain of exactly one in every phase, an offset stays an offset and does not become a tone.
     matrices /= matrices.sum(axis=1, keepdims=True)
-    return _Bands(inputs, outputs, step, lead, matrices.astype(dtype))
+    return matrices.astype(dtype), inputs, step, lead
 
 
 class _Polyphase:
     """A polyphase filter with its unconsumed input. Beyond both ends the input counts as zero."""
 
-    def __init__(self, bands: _Bands) -> None:
-        self._bands = bands
-        self._buffer = np.zeros(bands.lead, bands.matrices.dtype)
-        self._held = bands.lead
-        groups, span, group = bands.matrices.shape
-        self._reach = (groups - 1) * bands.step + span
-        self.lag = self._reach + bands.inputs  # this many zeros bring out all that is owed
+    def __init__(self, rate_hz: float, ratio: Fraction, low_pass: LowPass, dtype: np.dtype[Any]) -> None:
+        self._matrices, self._inputs, self._step, self._held = _bands(rate_hz, ratio, low_pass, dtype)
+        groups, span, group = self._matrices.shape
+        self._outputs, self._reach = int(self._inputs / ratio), (groups - 1) * self._step + span
+        self.lag = self._reach + self._inputs  # this many zeros bring out all that is owed
         # OpenBLAS is three times as fast on products of under a million steps, and such pieces stay in the cache.
-        self._piece = max(min(900_000 // (span * group) * bands.inputs, 1 << 17), 8 * bands.inputs)
+        self._piece = max(min(900_000 // (span * group) * self._inputs, 1 << 17), 8 * self._inputs)
+        self._buffer = np.zeros(self._reach + self._piece, dtype)
 
     def push(self, samples: Floats) -> Floats:
-        if len(samples) <= self._piece:
-            return self._push(samples)
-        return np.concatenate([self._push(samples[n : n + self._piece]) for n in range(0, len(samples), self._piece)])
+        firsts = range(0, max(len(samples), 1), self._piece)
+        return np.concatenate([self._filter(samples[first : first + self._piece]) for first in firsts])
 
-    def _push(self, samples: Floats) -> Floats:
-        bands, size = self._bands, self._held + len(samples)
-        if size > len(self._buffer):
-            grown = np.empty(size + self._reach, self._buffer.dtype)
-            grown[: self._held] = self._buffer[: self._held]
-            self._buffer = grown
-        widen(samples, self._buffer[self._held : size])
-        self._held = size
-        periods = (size - self._reach) // bands.inputs + 1
-        if periods <= 0:
-            return np.empty(0, self._buffer.dtype)
-        groups, span, group = bands.matrices.shape
-        item = self._buffer.itemsize
-        strides = (bands.step * item, bands.inputs * item, item)
-        rows = np.ndarray((groups, periods, span), self._buffer.dtype, self._buffer, strides=strides)
-        out = np.empty((periods, groups, group), self._buffer.dtype)
-        np.matmul(rows, bands.matrices, out=out.transpose(1, 0, 2))
-        self._held = size - periods * bands.inputs
-        self._buffer[: self._held] = self._buffer[size - self._held : size]
-        return out.reshape(periods, -1)[:, : bands.outputs].ravel()
+    def _filter(self, samples: Floats) -> Floats:
+        buffer, size, (groups, span, group) = self._buffer, self._held + len(samples), self._matrices.shape
+        widen(samples, buffer[self._held : size])
+        periods = max((size - self._reach) // self._inputs + 1, 0)
+        strides = [each * buffer.itemsize for each in (self._step, self._inputs, 1)]
+        rows = np.ndarray((groups, periods, span), buffer.dtype, buffer, strides=strides)
+        out = np.empty((periods, groups, group), buffer.dtype)
+        np.matmul(rows, self._matrices, out=out.transpose(1, 0, 2))
+        self._held = size - periods * self._inputs
+        buffer[: self._held] = buffer[size - self._held : size]
+        return out.reshape(periods, groups * group)[:, : self._outputs].ravel()
+
+
+def _decimate(bits: NDArray[np.int16], even: Floats, odd: Floats, step: int, wide: Floats, out: Floats) -> None:
+    """Fill `out` with the product of the taps with every `step`-th run of samples. `wide` is room to work in.
+
+    Loads bound the speed. So a piece is widened where it stays in the cache, a pair of outputs shares each load of
+    samples, as `odd` holds the `even` taps a step later, and four pairs share each load of taps.
+    """
+    for first in range(0, len(out), _PIECE):
+        part = out[first : first + _PIECE]
+        piece = bits[first * step : (first + len(part) - 2) * step + len(even)]
+        for k in range(len(piece)):
+            value = np.int32((piece[k] << 13) & HALF_SIGN_AND_BODY).view(np.float32) * HALF_SCALE
+            wide[k] = np.float32(np.nan) if piece[k] & HALF_EXPONENT == HALF_EXPONENT else value
+        for n in range(0, len(part), _PASS):
+            a, b, c, d = wide[n * step :], wide[(n + 2) * step :], wide[(n + 4) * step :], wide[(n + 6) * step :]
+            a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = np.float32(0)
+            for k in range(len(even)):
+                a0, a1 = a0 + a[k] * even[k], a1 + a[k] * odd[k]
+                b0, b1 = b0 + b[k] * even[k], b1 + b[k] * odd[k]
+                c0, c1 = c0 + c[k] * even[k], c1 + c[k] * odd[k]
+                d0, d1 = d0 + d[k] * even[k], d1 + d[k] * odd[k]
+            for k, total in enumerate((a0, a1, b0, b1, c0, c1, d0, d1)):
+                part[n + k] = total
+
+
+@cache
+def _compiled_decimate() -> Any:
+    """numba is imported only here, and compiles only until the result is in its cache."""
+    import numba
+    from numba.core.runtime.nrt import rtsys
+
+    # Free sums let it use vectors. Full `fastmath` would also let it assume that there is no NaN.
+    options: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "nogil": True}
+    bits, floats = numba.types.Array(numba.int16, 1, "C", readonly=True), numba.float32[::1]
+    signature = (bits, floats, floats, numba.intp, floats, floats)
+    try:
+        loop: Any = numba.njit(_decimate, cache=True, **options)
+        # Before it reads its cache, numba imports all of its compiler and scipy.linalg, which takes as long as the rest
+        # of `classify`. This loop needs only the runtime. These names are private, so pyproject.toml caps the version.
+        rtsys.initialize(loop.targetctx)
+        loop._cache.load_overload = loop._cache._load_overload
+        return loop.compile(signature)  # the bare entry point: numba would import numpy.ma to look at the arguments
+    except (OSError, RuntimeError):  # there is no folder for the cache, or it is full
+        return numba.njit(signature, **options)(_decimate)
+
+
+class HalfDecimator:
+    """Filter float16 samples with centred taps, more than `step` and odd in number, and keep every `step`-th.
+
+    On a paper-size trace this is about four times as fast as `widen` and a matrix product.
+    """
+
+    def __init__(self, taps: Floats, step: int) -> None:
+        length = -(-(len(taps) + step) // 32) * 32  # the samples that a pair of outputs reads, in whole vectors
+        self._step, self._reach = step, length + (_PASS - 2) * step  # and those that a pass reads
+        # Loads that straddle two cache lines run at half the speed.
+        room = np.zeros(3 * length + _PIECE * step + 16, np.float32)
+        self._even, self._odd, self._wide = np.split(room[-room.ctypes.data % 64 // 4 :], [length, 2 * length])
+        self._even[: len(taps)] = self._odd[step : step + len(taps)] = taps
+        self._held: Floats = np.zeros(len(taps) // 2, np.float16)
+        self.lag = 2 * self._reach  # this many zeros bring out all that is owed
+
+    def push(self, samples: Floats) -> Floats:
+        """Unless all samples are finite, this takes none and raises FloatingPointError."""
+        samples = np.require(samples, np.float16, ("C_CONTIGUOUS", "ALIGNED"))
+        # Only the seam with the held samples is copied. The rest of the block is filtered where it lies.
+        out, left = self._filter(np.concatenate([self._held, samples[: self._reach]]))
+        if len(samples) > self._reach:
+            body, left = self._filter(samples[self._reach - len(left) :])
+            out = np.concatenate([out, body])
+        # A sample that is not finite spoils an output, and those are far fewer to check.
+        if not (np.isfinite(out).all() and np.isfinite(left).all()):
+            raise FloatingPointError
+        self._held = left.copy()
+        return out
+
+    def _filter(self, samples: Floats) -> tuple[Floats, Floats]:
+        """The outputs of whole passes, and the samples that later ones need."""
+        out = np.empty(_PASS * max((len(samples) - self._reach) // (_PASS * self._step) + 1, 0), np.float32)
+        _compiled_decimate()(samples.view(np.int16), self._even, self._odd, self._step, self._wide, out)
+        return out, samples[len(out) * self._step :]
 
 
 def _coarse_factor(ratio: float) -> int:
@@ -165,55 +221,49 @@ class Resampler:
             raise ValueError(f"cannot raise a rate from {input_rate_hz:g} to {output_rate_hz:g} S/s")
         self.rate_hz = middle_hz / float(ratio)
         if low_pass is not None or ratio != 1:
-            self._plan.append((middle_hz, ratio, low_pass or LowPass.at_nyquist(min(middle_hz, output_rate_hz))))
+            # The slope of `resample_poly`'s default filter (0.7 dB at 0.9 Nyquist, 23 dB at 1.1), 80 dB deep.
+            lower_hz = min(middle_hz, output_rate_hz)
+            self._plan.append((middle_hz, ratio, low_pass or LowPass(lower_hz / 2, 12.8 / lower_hz, 8.0)))
         reach_s = sum(each.half_width_s + 1 / rate_hz for rate_hz, _, each in self._plan)
         self._edge = math.ceil(reach_s * self.rate_hz)
         self._stages: list[_Polyphase | HalfDecimator] = []
         self._pending: Floats = np.empty(0, np.float32)
-        self._started = False
-        self._ratio = factor * ratio
+        self._ratio, self._started = factor * ratio, False
         self._received = self._sent = 0
 
     def push(self, samples: Floats) -> Floats:
         """Take the next samples and return the output that is ready, which may be none."""
         if not self._plan:
             return widen(samples)
-        return self._passed_on(self._first_stage(samples).push(samples), len(samples))
+        self._stages, filtered = self._stages or self._stages_for(samples), samples
+        for stage in self._stages:
+            filtered = stage.push(filtered)
+        ready = self._join(filtered)
+        # The end is mirrored from the last sound outputs, so those wait too.
+        ready, self._pending = np.split(ready, [len(ready) - 2 * self._edge - 1 if self._started else 0])
+        self._received, self._sent = self._received + len(samples), self._sent + len(ready)
+        return ready
 
     def push_if_finite(self, samples: Floats) -> Floats | None:
         """The same for samples that may not all be finite. If they are not, nothing is taken and this gives None."""
-        if self._plan and isinstance(first := self._first_stage(samples), HalfDecimator):
-            filtered = first.push_if_finite(samples)
-            return None if filtered is None else self._passed_on(filtered, len(samples))
-        return self.push(samples) if all_finite(samples) else None
+        checks_itself = self._stages and isinstance(self._stages[0], HalfDecimator)
+        try:
+            return self.push(samples) if checks_itself or all_finite(samples) else None
+        except FloatingPointError:
+            return None
 
     def whole(self, samples: Floats) -> Floats:
         """Resample all samples at once."""
         return np.concatenate([self.push(samples), self.finish()])
 
-    def _first_stage(self, samples: Floats) -> _Polyphase | HalfDecimator:
+    def _stages_for(self, samples: Floats) -> list[_Polyphase | HalfDecimator]:
         """The stages are made when the first samples show their type."""
-        if not self._stages:
-            for rate_hz, ratio, low_pass in self._plan:
-                if not self._stages and samples.dtype == np.float16 and ratio.denominator == 1 and ratio >= 8:
-                    lead = math.ceil(low_pass.half_width_s * rate_hz)
-                    taps = low_pass.weights(np.arange(-lead, lead + 1) / rate_hz)
-                    self._stages.append(HalfDecimator(taps / taps.sum(), ratio.numerator))
-                else:
-                    self._stages.append(_Polyphase(_bands(rate_hz, ratio, low_pass, working_type(samples))))
-        return self._stages[0]
-
-    def _passed_on(self, samples: Floats, received: int) -> Floats:
-        """Take the first stage's output through the others."""
-        self._received += received
-        for stage in self._stages[1:]:
-            samples = stage.push(samples)
-        ready = self._join(samples)
-        # The end is mirrored from the last sound outputs, so those wait too.
-        keep = 2 * self._edge + 1 if self._started else len(ready)
-        self._pending = ready[len(ready) - keep :]
-        self._sent += len(ready) - keep
-        return ready[: len(ready) - keep]
+        (rate_hz, ratio, low_pass), dtype = self._plan[0], working_type(samples)
+        if samples.dtype != np.float16 or ratio.denominator > 1 or ratio < 8:
+            return [_Polyphase(*each, dtype) for each in self._plan]
+        lead = math.ceil(low_pass.half_width_s * rate_hz)
+        taps = low_pass.weights(np.arange(-lead, lead + 1) / rate_hz)
+        return [HalfDecimator(taps / taps.sum(), int(ratio)), *(_Polyphase(*each, dtype) for each in self._plan[1:])]
 
     def finish(self) -> Floats:
         """Return the rest of the output. The resampler cannot be used afterwards."""

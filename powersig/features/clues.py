@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from powersig.features.feature_set import Column
@@ -78,14 +79,8 @@ def _step(f: Features) -> Clause:
 def _mirror(f: Features) -> Clause:
     match = max(0, *(f[f"mirror_coarse_lopsided{n}"] for n in range(1, 5)))
     if match > 0.6:
-        return Clause(
-            f"the later part of a cycle is the earlier part slowed and mirrored, by {match:.0%}", is_training=True
-        )
+        return Clause(f"the later part of a cycle is the earlier part slowed and mirrored, by {match:.0%}", True)
     return Clause("the later part of a cycle does not mirror the earlier part", is_training=False)
-
-
-def _texture(f: Features) -> Clause:
-    return Clause(f"while the GPU works, the balance of fast and slow ripple varies by {f['texture_balance_mean']:.0%}")
 
 
 def _arrow(f: Features) -> Clause:
@@ -94,47 +89,30 @@ def _arrow(f: Features) -> Clause:
 
 
 def _kernels(f: Features) -> Clause:
-    octave = max(range(8), key=lambda n: f[f"kernels_octave_{n}"])
-    return Clause(
-        f"the load switches most at a pace of about {_time(0.08 * 2**octave)}, which reflects the mix of kernels"
-    )
+    pace = _time(0.08 * 2 ** max(range(8), key=lambda n: f[f"kernels_octave_{n}"]))
+    return Clause(f"the load switches most at a pace of about {pace}, which reflects the mix of kernels")
 
 
 def _pulses(f: Features) -> Clause:
     if not f["pulses_count"]:
         return Clause("the load has hardly any pulses", is_training=False)
     if max(f["pulses_high_drift16"], f["pulses_low_drift16"]) > 0.3:
-        return Clause(
-            "the load's pulses come in runs of wider and narrower ones, as when passes alternate", is_training=True
-        )
+        return Clause("the load's pulses come in runs of wider and narrower ones, as when passes alternate", True)
     return Clause("the load's pulses keep one mix of widths, as when one kind of pass repeats", is_training=False)
 
 
-def _lulls(f: Features) -> Clause:
-    return Clause(f"the current swings strongly for {f['lulls_loud_share_mean']:.0%} of the time")
-
-
-def _of(f: Features, name: str) -> float:
-    """`survey` and `sub20k` have the same envelope features, under two prefixes."""
-    return f[f"env_{name}"] if f"env_{name}" in f else f[f"sub_env_{name}"]
+def _depth(f: Features, *bands: str) -> float:
+    return f["env_cv"] * math.sqrt(sum(f[f"env_frac_{band}hz"] for band in bands))
 
 
 def _swings(f: Features) -> Clause:
-    depth = _of(f, "cv") * math.sqrt(_of(f, "frac_0p5_2hz") + _of(f, "frac_2_10hz"))
+    depth = _depth(f, "0p5_2", "2_10")
     return Clause(f"loudness swings by {depth:.0%} at the pace of training steps, 0.5 to 10 times a second")
 
 
 def _flutter(f: Features) -> Clause:
-    depth = _of(f, "cv") * math.sqrt(sum(_of(f, f"frac_{band}hz") for band in ("10_50", "50_150", "150_250")))
+    depth = _depth(f, "10_50", "50_150", "150_250")
     return Clause(f"loudness flutters by {depth:.0%} at the pace of layers, 10 to 250 times a second")
-
-
-def _dips(f: Features) -> Clause:
-    return Clause(f"the quietest tenth of the time is at most {_of(f, 'p10_over_p50'):.0%} as loud as usual")
-
-
-def _repeats(f: Features) -> Clause:
-    return Clause(f"the pattern of loudness repeats with a likeness of {_of(f, 'ac_peak'):.0%}")
 
 
 def _spectrum(f: Features) -> Clause:
@@ -144,47 +122,37 @@ def _spectrum(f: Features) -> Clause:
     return Clause(f"{bands[name]:.0%} of the power lies at {band}, which reflects the mix of kernels")
 
 
-# The first pattern that fits a column's name claims it.
-_TRAITS: tuple[tuple[str, Callable[[Features], Clause]], ...] = (
-    (r"passes\d_", _passes),
-    (r"reversal\d_", _reversal),
-    (r"direction\d_", _direction),
-    (r"rhythm_|layer_", _rhythm),
-    (r"step_", _step),
-    (r"mirror_", _mirror),
-    (r"texture_", _texture),
-    (r"arrow_", _arrow),
-    (r"kernels_", _kernels),
-    (r"pulses_", _pulses),
-    (r"lulls_", _lulls),
-    (r"(sub_)?env_(frac|depth)_(0p5_2|2_10)hz", _swings),
-    (r"(sub_)?env_(frac|depth)_", _flutter),
-    (r"(sub_)?env_(ac|spec)_", _repeats),
-    (r"(sub_)?env_", _dips),
-    (r"(wav|sub)_", _spectrum),
-)
+# The first pattern that fits a column's name claims it. A text is filled in with the features.
+_TRAITS: dict[str, Callable[[Features], Clause] | str] = {
+    r"passes\d_": _passes,
+    r"reversal\d_": _reversal,
+    r"direction\d_": _direction,
+    r"rhythm_|layer_": _rhythm,
+    r"step_": _step,
+    r"mirror_": _mirror,
+    r"texture_": "while the GPU works, the balance of fast and slow ripple varies by {texture_balance_mean:.0%}",
+    r"arrow_": _arrow,
+    r"kernels_": _kernels,
+    r"pulses_": _pulses,
+    r"lulls_": "the current swings strongly for {lulls_loud_share_mean:.0%} of the time",
+    r"(sub_)?env_(frac|depth)_(0p5_2|2_10)hz": _swings,
+    r"(sub_)?env_(frac|depth)_": _flutter,
+    r"(sub_)?env_(ac|spec)_": "the pattern of loudness repeats with a likeness of {env_ac_peak:.0%}",
+    r"(sub_)?env_": "the quietest tenth of the time is at most {env_p10_over_p50:.0%} as loud as usual",
+    r"(wav|sub)_": _spectrum,
+}
 
 
 def clues_of(columns: Sequence[Column], features: Features) -> dict[Clause, list[int]]:
     """Each trait's clause, and the positions of its columns. A column of another set is a trait, under its own name."""
+    # `survey` and `sub20k` have the same envelope features, under two prefixes.
+    known = {name.replace("sub_env_", "env_"): value for name, value in features.items()}
+    said: dict[str, Clause] = {}
+    for pattern, words in _TRAITS.items():
+        with suppress(KeyError, ValueError):  # the set lacks the trait, even if it uses the same prefix
+            said[pattern] = Clause(words.format_map(known)) if isinstance(words, str) else words(known)
     clues: dict[Clause, list[int]] = {}
-    groups: dict[Callable[[Features], Clause] | None, list[int]] = {}
     for place, column in enumerate(columns):
-        groups.setdefault(
-            next((words for pattern, words in _TRAITS if re.match(pattern, column.name)), None), []
-        ).append(place)
-    for words, places in groups.items():
-        if words and (clause := _said(words, features)):
-            clues[clause] = places
-            continue
-        for place in places:
-            name = columns[place].times[0]
-            clues.setdefault(Clause(f"{name} is {features[name]:.3g}"), []).append(place)
+        pattern, name = next((each for each in _TRAITS if re.match(each, column.name)), ""), column.times[0]
+        clues.setdefault(said.get(pattern) or Clause(f"{name} is {features[name]:.3g}"), []).append(place)
     return clues
-
-
-def _said(words: Callable[[Features], Clause], features: Features) -> Clause | None:
-    try:
-        return words(features)
-    except (KeyError, ValueError):  # another set uses the same prefix
-        return None

@@ -5,16 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import compress, islice
+from itertools import groupby, islice
 
 import numpy as np
 
 from powersig.dsp.digest import DigestingConditioner
-from powersig.dsp.front_end import FrontEnd, Window
+from powersig.dsp.front_end import FrontEnd, ProbeConditioner, SlidingWindows, Window
 from powersig.dsp.health import Problem
-from powersig.dsp.windows import Cutter
 from powersig.errors import InputError
-from powersig.features.feature_set import FeatureSet, features_of
+from powersig.features.feature_set import FeatureSet
 from powersig.features.meter import MeterFeatures
 from powersig.features.structure import structure_features, without_structure
 from powersig.features.survey import rolled
@@ -47,14 +46,6 @@ class WindowFeatures:
         return _checked(replace(self, features={**self.features, **self.deferred()}, deferred=None))
 
 
-@dataclass(frozen=True)
-class TraceFeatures:
-    """Windows that account for a whole trace, and what its reader and the front end had to say."""
-
-    windows: tuple[WindowFeatures, ...]
-    warnings: tuple[str, ...]
-
-
 def healthy_share(windows: Sequence[WindowFeatures]) -> float:
     """The share of a recording's time that healthy windows cover. An end too short for a window does not count."""
 
@@ -71,7 +62,7 @@ def healthy_share(windows: Sequence[WindowFeatures]) -> float:
 
 @dataclass(frozen=True)
 class Windowing:
-    """How a trace is cut, as for a `Cutter`, and what is computed of each window.
+    """How a trace is cut, as for `SlidingWindows`, and what is computed of each window.
 
     With `needed`, only those features are sure to be there, and any of `structure`, which lets windows that overlap
     share work. `front_end` stands in for the set's own. With `defer`, those of `structure` wait until a window is
@@ -94,27 +85,22 @@ class Extractor:
         whole = shared or windowing.feature_set
         self._trace, self._set = trace, without_structure(whole) if windowing.defer else whole
         self._defers = self._set is not whole
-        self._cutter = Cutter(
+        self._cutter = SlidingWindows(
             trace,
             windowing.front_end or self._set.front_end,
             window_s=self._set.window_s,
             hop_s=windowing.hop_s,
             cover_end=windowing.cover_end,
-            condition=DigestingConditioner if shared else None,
+            probe_conditioner=DigestingConditioner if shared else ProbeConditioner,
         )
-        self._repairs: Counter[str] = Counter()
-        self.windows = 0
-
-    @property
-    def wants_samples(self) -> bool:
-        """False if the sensor or its rate rule out every window."""
-        return self._cutter.refusal is None
+        self.wants_samples = self._cutter.refusal is None  # or the sensor or its rate rule out every window
+        self._repairs, self._count = Counter[str](), 0
 
     @property
     def warnings(self) -> tuple[str, ...]:
         """What the reader had to say, and in how many windows the front end made each repair."""
         trace = self._trace
-        warnings = [*trace.warnings, *(f"{n} of {self.windows} windows: {what}" for what, n in self._repairs.items())]
+        warnings = [*trace.warnings, *(f"{n} of {self._count} windows: {what}" for what, n in self._repairs.items())]
         if self._set.front_end.sensor == trace.sensor == "meter" and trace.unit not in ("W", ""):
             warnings.append(f"the readings are in {trace.unit}, and the meter features take them for watts")
         return tuple(warnings)
@@ -127,69 +113,42 @@ class Extractor:
 
     def __iter__(self) -> Iterator[WindowFeatures]:
         """Read the whole trace."""
-        for block in self._trace.blocks() if self.wants_samples else ():
-            yield from self.push(block)
-        yield from self.finish()
+        return self._computed(iter(self._cutter))
 
     def _computed(self, windows: Iterator[Window]) -> Iterator[WindowFeatures]:
-        chosen, compute = self._set, self._set.compute
-        is_batched = isinstance(compute, MeterFeatures) and compute.names == chosen.names
-        size = math.ceil(_BATCH_SAMPLES / (chosen.window_s * chosen.front_end.rate_hz)) if is_batched else 1
+        length = self._set.window_s * self._set.front_end.rate_hz
+        size = math.ceil(_BATCH_SAMPLES / length) if isinstance(self._set.compute, MeterFeatures) else 1
         while batch := list(islice(windows, size)):
-            self.windows += len(batch)
+            self._count += len(batch)
             self._repairs.update(note for window in batch for note in window.notes)
-            yield from _meter_features(batch, chosen) if is_batched else (self._single(batch[0]),)
+            for _, group in groupby(batch, key=lambda window: 0 if window.samples is None else len(window.samples)):
+                yield from self._of_alike(list(group))
 
-    def _single(self, window: Window) -> WindowFeatures:
-        found = _window_features(window, self._set)
-        if self._defers and not found.problem:
-            return replace(found, deferred=cache(partial(structure_features, window)))
-        return found
-
-
-def extract(
-    trace: Trace, feature_set: FeatureSet, *, hop_s: float | None = None, cover_end: bool = False
-) -> TraceFeatures:
-    """All windows of a trace, with all features of a set."""
-    extractor = Extractor(trace, Windowing(feature_set, hop_s, cover_end))
-    return TraceFeatures(tuple(extractor), extractor.warnings)
-
-
-def stream_features(
-    trace: Trace,
-    feature_set: FeatureSet,
-    *,
-    hop_s: float | None,
-    cover_end: bool = False,
-    needed: Collection[str] | None = None,
-) -> Iterator[WindowFeatures]:
-    """The windows as their samples arrive, with the `needed` features: by default those of the set's columns."""
-    needed = features_of(feature_set.columns) if needed is None else needed
-    return iter(Extractor(trace, Windowing(feature_set, hop_s, cover_end, needed)))
-
-
-def _meter_features(windows: Sequence[Window], feature_set: FeatureSet) -> Iterator[WindowFeatures]:
-    assert isinstance(feature_set.compute, MeterFeatures)
-    # All windows of a segment are equally long, unless it falls short of one.
-    longest = max((len(window.samples) for window in windows if window.samples is not None), default=0)
-    whole = {n: w.samples for n, w in enumerate(windows) if w.samples is not None and len(w.samples) == longest}
-    rows = {}
-    if whole:
-        with np.errstate(all="ignore"):
-            values = feature_set.compute.of_rows(np.array(list(whole.values())), windows[min(whole)].rate_hz)
-        rows = dict(compress(zip(whole, values.tolist(), strict=True), np.asarray(np.isfinite(values).all(axis=1))))
-    for n, window in enumerate(windows):
-        if n in rows:
-            features = dict(zip(feature_set.names, rows[n], strict=True))
-            yield WindowFeatures(window.start_s, window.end_s, features, None, False, window.raw_rate_hz)
+    def _of_alike(self, windows: list[Window]) -> Iterator[WindowFeatures]:
+        """Compute windows of one length. A day of a meter has thousands, so those are computed together."""
+        first, chosen = windows[0], self._set
+        if first.samples is None:
+            yield from (WindowFeatures(window.start_s, window.end_s, {}, window.problem) for window in windows)
+            return
+        if isinstance(chosen.compute, MeterFeatures) and chosen.compute.names == chosen.names:
+            with np.errstate(all="ignore"):
+                rows = chosen.compute.of_rows(np.array([window.samples for window in windows]), first.rate_hz).tolist()
         else:
-            yield _window_features(window, feature_set)
+            rows = [_values(window, chosen) for window in windows]
+        for window, row in zip(windows, rows, strict=True):
+            features = dict(zip(chosen.names, row, strict=True))
+            about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
+            deferred = cache(partial(structure_features, window)) if self._defers and not window.problem else None
+            yield _checked(WindowFeatures(window.start_s, window.end_s, features, *about, deferred))
 
 
-def _window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
-    """Compute the features of one window, if it has samples."""
-    if window.samples is None:
-        return WindowFeatures(window.start_s, window.end_s, {}, window.problem)
+def extract(trace: Trace, feature_set: FeatureSet, *, cover_end: bool = False) -> tuple[WindowFeatures, ...]:
+    """All windows of a trace, with all features of a set."""
+    return tuple(Extractor(trace, Windowing(feature_set, cover_end=cover_end)))
+
+
+def _values(window: Window, feature_set: FeatureSet) -> list[float]:
+    """Compute a set's features in the order of its names. A fault in a researcher's own set is bad input."""
     try:
         computed = {name: float(value) for name, value in feature_set.compute(window).items()}
     except Exception as error:
@@ -200,9 +159,7 @@ def _window_features(window: Window, feature_set: FeatureSet) -> WindowFeatures:
     if missing := [name for name in feature_set.names if name not in computed]:
         cause = f"did not compute {', '.join(missing)}"
         raise InputError(f"feature set {feature_set.name}", cause, "Return a value for each of its `names`")
-    features = {name: computed[name] for name in feature_set.names}
-    about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
-    return _checked(WindowFeatures(window.start_s, window.end_s, features, *about))
+    return [computed[name] for name in feature_set.names]
 
 
 def _checked(window: WindowFeatures) -> WindowFeatures:

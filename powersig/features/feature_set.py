@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from itertools import pairwise, zip_longest
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.errors import InputError
@@ -18,7 +17,6 @@ Scale = Literal["linear", "log", "asinh"]
 _WINDOW_RANGE_S = {"probe": (0.05, 20.0), "meter": (10.0, 86_400.0)}
 # Far below any measured share or depth. It keeps the logarithm of an exact zero finite.
 _LOG_FLOOR = 1e-9
-_BATCH_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -124,39 +122,30 @@ def plain_columns(names: tuple[str, ...], scales: Mapping[str, Scale]) -> tuple[
     return tuple(Column(name, (name,), scales.get(name, "log")) for name in names)
 
 
+def bands_between(*edges_hz: float, prefix: str = "") -> dict[str, tuple[float, float]]:
+    """Adjoining bands by the names of their shares, such as `frac_0p5_2hz`, `frac_100hz_1khz` and `frac_1_10khz`."""
+
+    def name(low: float, high: float) -> str:
+        if high < 1e3:
+            return f"{low:g}_{high:g}hz".replace(".", "p")
+        return f"{low:g}hz_{high / 1e3:g}khz" if low < 1e3 else f"{low / 1e3:g}_{high / 1e3:g}khz"
+
+    return {f"{prefix}frac_{name(*band)}": band for band in pairwise(edges_hz)}
+
+
+@np.errstate(all="ignore")
 def column_values(columns: Sequence[Column], features: Sequence[str], values: Floats) -> Floats:
     """Turn rows of the named features into rows of the columns. An impossible value, as a negative share, gives NaN."""
-    times, over, divided, logarithmic, asinh = _places(tuple(columns), tuple(features))
-    out = np.empty((len(values), len(columns)))
-    with np.errstate(all="ignore"):
-        for first in range(0, len(values), _BATCH_ROWS):
-            rows = values[first : first + _BATCH_ROWS]
-            given = np.empty((len(features) + 2, len(rows)))
-            given[:-2], given[-2], given[-1] = rows.T, 1, 0
-            own = given[times].prod(axis=0)
-            own[divided] /= given[over].sum(axis=0)
-            own[logarithmic] = np.log(own[logarithmic] + _LOG_FLOOR)
-            own[asinh] = np.arcsinh(own[asinh])
-            # Beyond this, squared distances overflow.
-            out[first : first + _BATCH_ROWS] = np.where(np.abs(own) < 1e30, own, np.nan).T
-    return out
+    given = np.vstack([values.T, np.ones(len(values)), np.zeros(len(values))])
+    place = {name: number for number, name in enumerate(features)}
 
+    def terms(groups: list[tuple[str, ...]], filler: int) -> Floats:
+        """By term, group and row. Short groups are filled up with a row of `given`."""
+        places = zip_longest(*([place[name] for name in names] for names in groups), fillvalue=filler)
+        return given[np.array(list(places), np.intp, ndmin=2)]
 
-@lru_cache(maxsize=32)
-def _places(columns: tuple[Column, ...], features: tuple[str, ...]) -> tuple[NDArray[np.intp], ...]:
-    """Where the columns find their factors and their divisors' terms, in a row that has a 1 and a 0 appended."""
-    index = {name: position for position, name in enumerate(features)}
-
-    def places(groups: list[tuple[str, ...]], filler: int) -> NDArray[np.intp]:
-        found = np.full((max(map(len, groups), default=0), len(groups)), filler)
-        for number, names in enumerate(groups):
-            found[: len(names), number] = [index[name] for name in names]
-        return found
-
-    return (
-        places([each.times for each in columns], -2),
-        places([each.over for each in columns if each.over], -1),
-        np.flatnonzero([bool(each.over) for each in columns]),
-        np.flatnonzero([each.scale == "log" for each in columns]),
-        np.flatnonzero([each.scale not in ("log", "linear") for each in columns]),
-    )
+    own = terms([each.times for each in columns], -2).prod(axis=0)
+    own[[bool(each.over) for each in columns]] /= terms([each.over for each in columns if each.over], -1).sum(axis=0)
+    is_log, is_asinh = ([each.scale == scale for each in columns] for scale in ("log", "asinh"))
+    own[is_log], own[is_asinh] = np.log(own[is_log] + _LOG_FLOOR), np.arcsinh(own[is_asinh])
+    return np.ascontiguousarray(np.where(np.abs(own) < 1e30, own, np.nan).T)  # beyond, squared distances overflow

@@ -6,16 +6,15 @@ with the authors' tables.
 """
 
 import math
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from powersig.dsp.front_end import FrontEnd, Window
-from powersig.dsp.spectrum import FRAME_S, Spectrum, autocorrelation, frames, mean_periodogram, welch
+from powersig.dsp import numerics
+from powersig.dsp.front_end import FrontEnd, Window, relative_envelope
+from powersig.dsp.numerics import FRAME_S, Spectrum, autocorrelation, frames, moments, percentiles, repetition, welch
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet, Scale, plain_columns
-from powersig.features.statistics import decay_lag, moments, percentiles, relative_envelope, repetition
 from powersig.trace import Floats, format_rate
 
 BAND_EDGES_HZ = tuple(20 * (8e6 / 20) ** (n / 14) for n in range(15))
@@ -41,12 +40,12 @@ def _wide_spectrum(window: Window) -> Spectrum:
     spectrum = welch(window.samples, window.rate_hz, 65_536)
     if window.raw_rate_hz > window.rate_hz:
         low = spectrum.between(0, _CROSSOVER_HZ)
-        high = mean_periodogram(window.excerpts, window.raw_rate_hz).between(_CROSSOVER_HZ, math.inf)
+        high = numerics.mean_periodogram(window.excerpts, window.raw_rate_hz).between(_CROSSOVER_HZ, math.inf)
         spectrum = Spectrum(np.append(low.frequency_hz, high.frequency_hz), np.append(low.power, high.power))
     return spectrum.between(BAND_EDGES_HZ[0], BAND_EDGES_HZ[-1])
 
 
-def _spectral(window: Window) -> list[float]:
+def _compute(window: Window) -> dict[str, float]:
     spectrum = _wide_spectrum(window)
     shares = [spectrum.share(low, high) for low, high in pairwise(BAND_EDGES_HZ)]
     weights, centroid_hz = spectrum.power / spectrum.power.sum(), spectrum.centroid_hz()
@@ -54,11 +53,11 @@ def _spectral(window: Window) -> list[float]:
     spread_hz = math.sqrt(weights @ offsets**2)
     skewness = float(weights @ offsets**3) / spread_hz**3 if spread_hz else 0.0
     entropy = -sum(share * math.log(share) for share in shares if share > 0) / math.log(len(shares))
-    return [*shares, centroid_hz, spread_hz, skewness, entropy, *(spectrum.rolloff_hz(p / 100) for p in _ROLLOFFS)]
+    shape = [centroid_hz, spread_hz, skewness, entropy, *(spectrum.rolloff_hz(p / 100) for p in _ROLLOFFS)]
+    return dict(zip(_NAMES, [*shares, *shape, *_temporal(relative_envelope(window))], strict=True))
 
 
-def _temporal(window: Window) -> list[float]:
-    values = relative_envelope(window)
+def _temporal(values: Floats) -> list[float]:
     correlation = autocorrelation(values)
     peak, lag = repetition(correlation)
     (loud,) = percentiles(values, (95,))
@@ -67,16 +66,12 @@ def _temporal(window: Window) -> list[float]:
         moments(values)[0],
         float(values.max() / np.sqrt(np.mean(values**2))),
         1 / (lag * FRAME_S) if lag else 0.0,
-        decay_lag(correlation) * FRAME_S,
+        numerics.decay_lag(correlation) * FRAME_S,
         float(np.mean(values < _IDLE_LEVEL * loud)),
         float(busy.mean()),
         float(np.count_nonzero(np.diff(busy))) / (len(values) * FRAME_S),
         peak,
     ]
-
-
-def _compute(window: Window) -> dict[str, float]:
-    return dict(zip(_NAMES, [*_spectral(window), *_temporal(window)], strict=True))
 
 
 PAPER = FeatureSet(
@@ -94,8 +89,7 @@ PAPER = FeatureSet(
 )
 
 
-_FEWEST_SAMPLES = 4
-_LONGEST_WINDOW = 1 << 22
+_FEWEST_SAMPLES, _LONGEST_WINDOW = 4, 1 << 22
 _EDGES_HZ = (0, 0.1, 0.5, 2, 10, 34, 100, 300, 1e3, 3e3, 10e3, 16e3)
 _ENVELOPE_EDGES_HZ = (0.5, 2, 10, 50)
 _FRAME_SAMPLES = 8  # the fewest whose standard deviation is a fair measure of loudness
@@ -125,7 +119,7 @@ def slow_features(rate_hz: float, window_s: float, *, level: bool) -> FeatureSet
     bands = bands if len(bands) > 1 else []  # a lone band holds all the power
     frame = max(round(rate_hz * FRAME_S), _FRAME_SAMPLES)
     has_envelope = count // frame >= _FEWEST_FRAMES
-    depths = _slow_bands(_ENVELOPE_EDGES_HZ, rate_hz / frame, window_s) if has_envelope else []
+    depths = _slow_bands(_ENVELOPE_EDGES_HZ, rate_hz / frame, window_s)
     groups = {
         "shape": _SLOW_SHAPE,
         "spectrum": tuple(f"slow_frac_{low:g}_{high:g}hz" for low, high in bands),
@@ -133,6 +127,20 @@ def slow_features(rate_hz: float, window_s: float, *, level: bool) -> FeatureSet
         "level": _LEVEL if level else (),
     }
     names = tuple(name for group in groups.values() for name in group)
+
+    def compute(window: Window) -> dict[str, float]:
+        assert window.samples is not None
+        mean, (deviation, skew, kurtosis) = float(window.samples.mean()), moments(window.samples)
+        # Which way round a probe is clipped on is chance, so without a level to go by, the longer tail points up.
+        sign = np.copysign(1, mean if level else skew)
+        scaled = (window.samples - mean) * (sign / (deviation or 1))
+        correlation, spectrum = autocorrelation(scaled), welch(scaled, window.rate_hz, len(scaled))
+        values = [sign * skew, kurtosis, *percentiles(scaled, (10, 90)), float(np.abs(np.diff(scaled)).mean())]
+        values += [float(correlation[1]), repetition(correlation)[0], *(spectrum.share(*band) for band in bands)]
+        if has_envelope:
+            values += _slow_envelope(frames(scaled, frame).std(axis=1), window.rate_hz / frame, depths)
+        return dict(zip(names, [*values, *([abs(mean), deviation] if level else [])], strict=True))
+
     return FeatureSet(
         name="slow",
         version=1,
@@ -140,7 +148,7 @@ def slow_features(rate_hz: float, window_s: float, *, level: bool) -> FeatureSet
         front_end=FrontEnd("probe" if window_s < 10 else "meter", rate_hz),
         window_s=window_s,
         names=names,
-        compute=partial(_compute_slow, names, bands, frame if has_envelope else 0, depths, level),
+        compute=compute,
         columns=plain_columns(names, _SLOW_SCALES),
         views={name: group for name, group in groups.items() if group},
     )
@@ -149,29 +157,6 @@ def slow_features(rate_hz: float, window_s: float, *, level: bool) -> FeatureSet
 def _slow_bands(edges_hz: tuple[float, ...], rate_hz: float, window_s: float) -> list[tuple[float, float]]:
     """The bands that hold at least one bin between the window's own frequency and the Nyquist rate."""
     return [(a, b) for a, b in pairwise(edges_hz) if min(b, rate_hz / 2) - a >= 1 / window_s]
-
-
-def _compute_slow(
-    names: tuple[str, ...],
-    bands: list[tuple[float, float]],
-    frame: int,
-    depths: list[tuple[float, float]],
-    level: bool,
-    window: Window,
-) -> dict[str, float]:
-    assert window.samples is not None
-    mean = float(window.samples.mean())
-    deviation, skew, kurtosis = moments(window.samples)
-    # Which way round a probe is clipped on is chance, so without a level to go by, the longer tail points up.
-    sign = np.copysign(1, mean if level else skew)
-    scaled = (window.samples - mean) * (sign / (deviation or 1))
-    correlation = autocorrelation(scaled)
-    values = [sign * skew, kurtosis, *percentiles(scaled, (10, 90)), float(np.abs(np.diff(scaled)).mean())]
-    values += [float(correlation[1]), repetition(correlation)[0]]
-    spectrum = welch(scaled, window.rate_hz, len(scaled))
-    values += [spectrum.share(*band) for band in bands]
-    values += _slow_envelope(frames(scaled, frame).std(axis=1), window.rate_hz / frame, depths) if frame else []
-    return dict(zip(names, [*values, *([abs(mean), deviation] if level else [])], strict=True))
 
 
 def _slow_envelope(values: Floats, rate_hz: float, bands: list[tuple[float, float]]) -> list[float]:

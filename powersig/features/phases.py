@@ -3,22 +3,20 @@
 docs/phases.md defines each feature.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from itertools import chain, pairwise
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from powersig.dsp import health
-from powersig.dsp.front_end import Window
-from powersig.dsp.spectrum import FRAME_S
-from powersig.dsp.windows import sliding_windows
+from powersig.dsp.front_end import SlidingWindows, Window, relative_envelope
+from powersig.dsp.inspection import Checkup
+from powersig.dsp.numerics import FRAME_S, overlapping, percentiles
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet, Scale, plain_columns
-from powersig.features.segmentation import PhaseName, PhaseStretch, Segmentation, StepMark, loudness, segment, wander_of
-from powersig.features.statistics import percentiles, relative_envelope
+from powersig.features.segmentation import PhaseName, PhaseStretch, StepMark, loudness, segment, wander_of
 from powersig.features.survey import SUB20K
 from powersig.trace import Evidence, Floats, Trace
 
@@ -46,19 +44,14 @@ _SCALES: dict[str, Scale] = {
 }
 
 
-@lru_cache(maxsize=2)
-def _octave_bank(rate_hz: float) -> Floats:
-    """Triangles over log frequency as rows, centred on 62.5 Hz to 8 kHz. The last falls to nothing at 16 kHz."""
-    corners = np.log2(_LOWEST_HZ) + np.arange(-1, len(_OCTAVES) + 1)
-    bins = np.log2(np.maximum(np.fft.rfftfreq(_POINTS, 1 / rate_hz), 1))
-    return np.array([np.interp(bins, corners[n : n + 3], (0, 1, 0)) for n in range(len(_OCTAVES))])
-
-
 def octave_spectrogram(samples: Floats, rate_hz: float) -> Floats:
     """The power in each octave, unscaled, with a row for each half-overlapping Hann frame."""
     padded = np.pad(samples, (0, max(_POINTS - len(samples), 0)))
-    spectra = np.fft.rfft(sliding_window_view(padded, _POINTS)[:: _POINTS // 2] * np.hanning(_POINTS))
-    return np.asarray((spectra.real**2 + spectra.imag**2) @ _octave_bank(rate_hz).T)
+    spectra = np.fft.rfft(overlapping(padded, _POINTS)[:: _POINTS // 2] * np.hanning(_POINTS))
+    # Triangles over log frequency, centred on 62.5 Hz to 8 kHz. The last falls to nothing at 16 kHz.
+    octaves = np.log2(np.maximum(np.fft.rfftfreq(_POINTS, 1 / rate_hz), 1) / _LOWEST_HZ)
+    bank = np.maximum(1 - np.abs(octaves[:, np.newaxis] - np.arange(len(_OCTAVES))), 0)
+    return np.asarray((spectra.real**2 + spectra.imag**2) @ bank)
 
 
 def _spectrogram_statistics(power: Floats) -> list[float]:
@@ -74,25 +67,19 @@ def _spectrogram_statistics(power: Floats) -> list[float]:
     return [*shares.tolist(), *levels.std(axis=0).tolist(), float(np.sqrt(shape.var(axis=0).mean())), flux]
 
 
-def _structure(found: Segmentation, floor: float, window_s: float) -> list[float]:
-    durations_s = [dip.duration_s for dip in found.dips]
-    dips = [len(durations_s) / window_s, sum(durations_s) / window_s, 1e3 * max(durations_s, default=0), floor]
-    cadence, rhythm = found.cadence, found.rhythm
-    steps = [1e3 * cadence.period_s, cadence.wander, cadence.regularity]
-    ratio = rhythm.backward_s / rhythm.forward_s if rhythm.forward_s else 1.0
-    shares = [
-        sum(each.end_s - each.start_s for each in found.stretches if each.phase == phase) / window_s
-        for phase in ("backward", "update")
-    ]
-    return [*dips, *steps, 1e3 * rhythm.period_s, rhythm.clarity, rhythm.second_share, ratio, *shares]
-
-
 def _compute(window: Window) -> dict[str, float]:
     assert window.samples is not None
-    relative = loudness(relative_envelope(window))
-    structure = _structure(segment(window), percentiles(relative, (1,))[0], len(relative) * FRAME_S)
-    spectral = _spectrogram_statistics(octave_spectrogram(window.samples, window.rate_hz))
-    return dict(zip(_NAMES, [*structure, *spectral], strict=True))
+    found, relative = segment(window), loudness(relative_envelope(window))
+    cadence, rhythm, window_s = found.cadence, found.rhythm, len(relative) * FRAME_S
+    dips_s = [dip.duration_s for dip in found.dips]
+    (floor,) = percentiles(relative, (1,))
+    values = [len(dips_s) / window_s, sum(dips_s) / window_s, 1e3 * max(dips_s, default=0), floor]
+    values += [1e3 * cadence.period_s, cadence.wander, cadence.regularity, 1e3 * rhythm.period_s, rhythm.clarity]
+    values += [rhythm.second_share, rhythm.backward_s / rhythm.forward_s if rhythm.forward_s else 1.0]
+    for phase in ("backward", "update"):
+        values.append(sum(each.end_s - each.start_s for each in found.stretches if each.phase == phase) / window_s)
+    values += _spectrogram_statistics(octave_spectrogram(window.samples, window.rate_hz))
+    return dict(zip(_NAMES, values, strict=True))
 
 
 PHASES = FeatureSet(
@@ -150,43 +137,41 @@ class Phases:
     opening: tuple[Floats, Floats] = field(repr=False, compare=False)
 
 
-class PhaseTrack:
+class _PhaseTrack:
     """Gathers what overlapping windows show. Values are tallied on a grid, so memory does not grow with length."""
 
     def __init__(self) -> None:
-        self.examined_s = 0.0
-        self._seconds: dict[PhaseName, float] = {}
+        self.examined_s, self._count = 0.0, 0
+        self._seconds = defaultdict[PhaseName, float](float)
         self._listed: list[PhaseStretch] = []
         self._last: PhaseStretch | None = None
-        self._count = 0
-        self._steps: dict[StepMark, Counter[float]] = {}
+        self._steps = defaultdict[StepMark, Counter[float]](Counter)
         self._passes: tuple[Counter[float], ...] = (Counter(), Counter(), Counter())
         self._opening: list[Floats] = []
 
-    def follow(self, windows: Iterable[Window]) -> None:
-        """Take healthy windows in order."""
-        for window, start_s, end_s in _shares(windows):
-            found, origin_s = segment(window), window.start_s
-            if self.examined_s < _SHOWN_S:
-                envelope = relative_envelope(window)
-                times_s = origin_s + (np.arange(len(envelope)) + 0.5) * FRAME_S
-                shown = (times_s >= start_s) & (times_s < min(end_s, start_s + _SHOWN_S - self.examined_s))
-                self._opening.append(np.array([times_s[shown], envelope[shown]]))
-            self.examined_s += end_s - start_s
-            for each in found.stretches:
-                first_s, last_s = max(origin_s + each.start_s, start_s), min(origin_s + each.end_s, end_s)
-                if last_s - first_s > FRAME_S / 100:
-                    self._add(PhaseStretch(each.phase, round(first_s, 6), round(last_s, 6)))
-            for first_s, last_s in found.cadence.steps_s if found.cadence.is_regular else ():
-                if start_s <= origin_s + (first_s + last_s) / 2 < end_s:
-                    self._steps.setdefault(found.mark, Counter())[round(last_s - first_s, 3)] += 1
-            if (rhythm := found.rhythm).backward is not None:
-                values = (round(rhythm.forward_s, 5), round(rhythm.backward_s, 5), round(rhythm.layers))
-                for tally, value in zip(self._passes, values, strict=True):
-                    tally[value] += 1
+    def take(self, window: Window, start_s: float, end_s: float) -> None:
+        """Add what the next healthy window shows between two times."""
+        found, origin_s = segment(window), window.start_s
+        if self.examined_s < _SHOWN_S:
+            envelope = relative_envelope(window)
+            times_s = origin_s + (np.arange(len(envelope)) + 0.5) * FRAME_S
+            shown = (times_s >= start_s) & (times_s < min(end_s, start_s + _SHOWN_S - self.examined_s))
+            self._opening.append(np.array([times_s[shown], envelope[shown]]))
+        self.examined_s += end_s - start_s
+        for each in found.stretches:
+            first_s, last_s = max(origin_s + each.start_s, start_s), min(origin_s + each.end_s, end_s)
+            if last_s - first_s > FRAME_S / 100:
+                self._add(PhaseStretch(each.phase, round(first_s, 6), round(last_s, 6)))
+        for first_s, last_s in found.cadence.steps_s if found.cadence.is_regular else ():
+            if start_s <= origin_s + (first_s + last_s) / 2 < end_s:
+                self._steps[found.mark][round(last_s - first_s, 3)] += 1
+        if (rhythm := found.rhythm).backward is not None:
+            values = (round(rhythm.forward_s, 5), round(rhythm.backward_s, 5), round(rhythm.layers))
+            for tally, value in zip(self._passes, values, strict=True):
+                tally[value] += 1
 
     def _add(self, stretch: PhaseStretch) -> None:
-        self._seconds[stretch.phase] = self._seconds.get(stretch.phase, 0) + stretch.end_s - stretch.start_s
+        self._seconds[stretch.phase] += stretch.end_s - stretch.start_s
         last = self._last
         if last and last.phase == stretch.phase and stretch.start_s - last.end_s < FRAME_S:
             stretch = PhaseStretch(last.phase, last.start_s, stretch.end_s)
@@ -197,7 +182,7 @@ class PhaseTrack:
         self._last = stretch
 
     def result(self, source: str, evidence: Evidence, warnings: tuple[str, ...]) -> Phases:
-        """Sum up. At least one window must have been followed."""
+        """Sum up. At least one window must have been taken."""
         step = passes = None
         if self._steps:
             # Steps that were counted by different marks may be different things, so the longest-lived mark decides.
@@ -214,20 +199,6 @@ class PhaseTrack:
         examined_s, listed = round(self.examined_s, 6), tuple(self._listed)
         opening = tuple(np.concatenate(self._opening, axis=1))
         return Phases(source, evidence, examined_s, step, passes, seconds, self._count, listed, warnings, opening)
-
-
-def _shares(windows: Iterable[Window]) -> Iterator[tuple[Window, float, float]]:
-    """Give each window the time that it answers for. Overlaps are split in half, away from the ends' blur."""
-    held: Window | None = None
-    start_s = 0.0
-    for window in windows:
-        next_s = window.start_s
-        if held is not None:
-            next_s = max(next_s, (window.start_s + held.end_s) / 2)
-            yield held, start_s, min(next_s, held.end_s)
-        held, start_s = window, next_s
-    if held is not None:
-        yield held, start_s, held.end_s
 
 
 def _quartiles(tally: Counter[float]) -> list[float]:
@@ -247,25 +218,28 @@ def search_phases(trace: Trace, wanted_s: float) -> Phases:
     if length_s < min(_SHORTEST_S, wanted_s):
         cause = f"has {length_s:.3g} s without a gap, and phases need {_SHORTEST_S:g} s"
         raise InputError(trace.source, cause, "Record several steps, and check --start and --end")
-    first_problems: dict[str, str] = {}
-    problems, notes = Counter[str](), dict[str, None]()
+    troubled, notes = list[Window](), dict[str, None]()
 
     def healthy() -> Iterator[Window]:
-        for window in sliding_windows(trace, PHASES.front_end, window_s=length_s, hop_s=length_s / 2, cover_end=True):
+        for window in SlidingWindows(trace, PHASES.front_end, window_s=length_s, hop_s=length_s / 2, cover_end=True):
             notes.update(dict.fromkeys(window.notes))
-            if window.problem is None:
-                yield window
+            if window.problem:
+                troubled.append(Window(window.start_s, window.end_s, problem=window.problem))
             else:
-                problems[window.problem.kind] += 1
-                where = f"{window.problem}; first at {window.start_s:.6g} to {window.end_s:.6g} s"
-                first_problems.setdefault(window.problem.kind, where)
+                yield window
 
-    track = PhaseTrack()
-    track.follow(healthy())
+    track, reached_s = _PhaseTrack(), 0.0
+    for window, following in pairwise(chain(healthy(), [None])):
+        assert window
+        # Overlaps are split in half, away from the blur at the windows' ends.
+        end_s = min(window.end_s, (window.end_s + following.start_s) / 2) if following else window.end_s
+        track.take(window, max(reached_s, window.start_s), end_s)
+        reached_s = end_s
+    problems = list(Checkup(tuple(troubled)).problems().values())
     if not track.examined_s:
-        cause = f"has no healthy stretch ({next(iter(first_problems.values()))})"
-        raise InputError(trace.source, cause, "See what `powersig inspect` says, and record again")
-    left_out = (f"{problems[kind]:,} windows were left out ({where})" for kind, where in first_problems.items())
+        mend = "See what `powersig inspect` says, and record again"
+        raise InputError(trace.source, f"has no healthy stretch; {problems[0]}", mend)
+    left_out = (f"windows were left out; {line}" for line in problems)
     return track.result(trace.source, trace.evidence, (*trace.warnings, *notes, *left_out))
 
 

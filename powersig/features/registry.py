@@ -19,8 +19,8 @@ FEATURE_SETS = {each.name: each for each in (*_SETS, *FAST_METERS)}
 DEFAULT_SETS: dict[Sensor, FeatureSet] = {"probe": SUB20K, "meter": METER}
 
 # Only `survey` has two versions. They have the same names and front end, and differ in the `ZERO_BIN_FEATURES`.
-_LINEAGES = [[SURVEY_1, SURVEY], [with_dips(SURVEY_1), with_dips(SURVEY)]]
-_LINEAGES += [[with_structure(each) for each in versions] for versions in _LINEAGES]
+_SURVEYS = [SURVEY_1, SURVEY, with_dips(SURVEY_1), with_dips(SURVEY)]
+_SURVEYS += [with_structure(each) for each in _SURVEYS]
 
 
 def base_name(name: str) -> str:
@@ -49,22 +49,16 @@ def get_feature_set(choice: str | FeatureSet) -> FeatureSet:
     return found
 
 
-def _versions(feature_set: FeatureSet) -> dict[int, FeatureSet]:
-    for versions in _LINEAGES:
-        # The name alone would also match a researcher's set of that name.
-        if any((each.name, each.compute) == (feature_set.name, feature_set.compute) for each in versions):
-            return {each.version: each for each in versions}
-    return {}
-
-
 def in_version(feature_set: FeatureSet, version: int) -> FeatureSet:
     """The set in another of its versions. Where it has no such version, the set as it is."""
-    other = _versions(feature_set).get(version)
-    return feature_set if other is None else replace(feature_set, version=version, compute=other.compute)
+    computes = {each.version: each.compute for each in _SURVEYS if each.name == feature_set.name}
+    # The name alone would also match a researcher's set of that name.
+    is_known = version in computes and feature_set.compute in computes.values()
+    return replace(feature_set, version=version, compute=computes[version]) if is_known else feature_set
 
 
 def differing_features(feature_set: FeatureSet, version: int) -> tuple[str, ...] | None:
     """The features that another version of a set computes otherwise. None if it has no such version."""
     if version == feature_set.version:
         return ()
-    return ZERO_BIN_FEATURES if version in _versions(feature_set) else None
+    return ZERO_BIN_FEATURES if in_version(feature_set, version).version == version else None

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from powersig.dsp.front_end import Window
-from powersig.dsp.spectrum import welch
+from powersig.dsp.front_end import Window, relative_envelope
+from powersig.dsp.numerics import welch
 from powersig.features.feature_set import Column, Extended, FeatureSet
 from powersig.features.segmentation import find_dips
-from powersig.features.statistics import relative_envelope
+from powersig.features.survey import LOW_BANDS, SUB_BANDS_HZ
 
 DIPS_SUFFIX = "+dips"
 _DIP_NAMES = ("dip_longest_ms", "dip_share_below_10khz")
@@ -50,38 +50,30 @@ def _plain(name: str) -> Column:
     return Column(name, (name,))
 
 
-def _signs_rule(envelope: str, low_bands: tuple[str, ...], high_band: str) -> RescueRule:
+def _signs_rule(envelope: str, bands: tuple[str, ...]) -> RescueRule:
     """Forward passes alone repeat exactly, several times a second. A training step among them shows in four ways.
 
     It comes round more slowly than a pass, so the envelope gains power below the rate of passes. No one lag fits both
     kinds of pass, so the autocorrelation's peak falls. The one rhythm of the layers loses its share of the envelope.
     And each change between forward pass, backward pass and update is a step in the load, with power below 100 Hz.
     """
-    bands = (*low_bands, high_band)
     signs = (
         RescueSign(Column("slow swings", (f"{envelope}_frac_0p5_2hz",), "log", over=(f"{envelope}_frac_2_10hz",)), 1),
         RescueSign(_plain(f"{envelope}_ac_peak"), -1),
         RescueSign(Column("layer rhythm", (f"{envelope}_frac_150_250hz",), "log"), -1),
-        RescueSign(Column("load steps", low_bands[:1], "log", over=bands), 1),
+        RescueSign(Column("load steps", bands[:1], "log", over=bands), 1),
     )
-    below_10khz = RescueCondition(tuple(Column(band, (band,), over=bands) for band in low_bands), _GATE_SHARE)
-    return RescueRule(
-        "signs", signs, (below_10khz, RescueCondition((_plain(f"{envelope}_ac_peak"),), _GATE_RHYTHM)), _LOOKED_AT
-    )
+    below_10khz = RescueCondition(tuple(Column(band, (band,), over=bands) for band in bands[:-1]), _GATE_SHARE)
+    rhythmic = RescueCondition((_plain(f"{envelope}_ac_peak"),), _GATE_RHYTHM)
+    return RescueRule("signs", signs, (below_10khz, rhythmic), _LOOKED_AT)
 
 
-_DIPS = RescueRule(
-    "dips",
-    (RescueSign(_plain(_DIP_NAMES[0]), 1),),
-    (RescueCondition((_plain(_DIP_NAMES[1]),), _GATE_SHARE),),
-    _LOOKED_AT,
-)
-_SURVEY_BANDS = tuple(f"wav_frac_{band}" for band in ("34_100hz", "100hz_1khz", "1_10khz"))
-_SUB_BANDS = tuple(f"sub_frac_{band}" for band in ("34_100hz", "100_300hz", "300hz_1khz", "1_3khz", "3_10khz"))
+_LONGEST_DIP, _LOW_SHARE = map(_plain, _DIP_NAMES)
 _BEST_FIRST = (
-    _DIPS,
-    _signs_rule("env", _SURVEY_BANDS, "wav_frac_10_20khz"),
-    _signs_rule("sub_env", _SUB_BANDS, "sub_frac_10_16khz"),
+    RescueRule("dips", (RescueSign(_LONGEST_DIP, 1),), (RescueCondition((_LOW_SHARE,), _GATE_SHARE),), _LOOKED_AT),
+    # Both sets' bands from 34 Hz up. Only the last lies above 10 kHz.
+    _signs_rule("env", LOW_BANDS),
+    _signs_rule("sub_env", tuple(SUB_BANDS_HZ)[1:]),
 )
 
 

@@ -10,34 +10,32 @@ Cadence: a spectral line or an autocorrelation peak fades once the steps vary in
 nothing. The intervals between one event and the next only spread.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from powersig.dsp.front_end import Window
-from powersig.dsp.spectrum import FRAME_S
-from powersig.features.statistics import percentiles, relative_envelope
+from powersig.dsp.front_end import Window, relative_envelope
+from powersig.dsp.numerics import FRAME_S, percentiles
 from powersig.trace import Floats
 
 # Measured updates lie at 11-14% of the loud level. The margin is for noisier probes and smaller tensors.
-DIP_LEVEL = 0.4
+_DIP_LEVEL = 0.4
 _LOUD_PERCENT = 90
 # A median over this many frames drops what lasts under 6 ms: the lulls within a layer, and the spike at a load step.
 _MEDIAN_FRAMES = 5
 
 
-@dataclass(frozen=True)
-class Dip:
-    """The envelope's frames from `first` up to `stop`. `level` is their median as a share of the loud level."""
+class Dip(NamedTuple):
+    """The envelope's frames from `first` up to `stop`."""
 
     first: int
     stop: int
-    level: float
 
     @property
     def duration_s(self) -> float:
@@ -58,22 +56,17 @@ def loudness(envelope: Floats) -> Floats:
     return np.asarray(smooth / loud if loud > 0 else np.ones(len(smooth)))
 
 
-def find_dips(envelope: Floats, *, level: float = DIP_LEVEL) -> tuple[Dip, ...]:
-    """Find where a 2 ms envelope stays under `level` times its loud level, for 6 ms or longer."""
-    relative = loudness(envelope)
-    quiet = relative < level
-    return tuple(
-        Dip(first, stop, percentiles(relative[first:stop], (50,))[0])
-        for first, stop in runs(quiet)
-        if quiet[first] and stop - first > _MEDIAN_FRAMES // 2
-    )
+def find_dips(envelope: Floats) -> tuple[Dip, ...]:
+    """Find where a 2 ms envelope stays far under its loud level, for 6 ms or longer."""
+    quiet = loudness(envelope) < _DIP_LEVEL
+    return tuple(Dip(first, stop) for first, stop in runs(quiet) if quiet[first] and stop - first > _MEDIAN_FRAMES // 2)
 
 
-def outside(dips: Iterable[Dip], frames: int) -> NDArray[np.bool_]:
-    """Mark the frames of an envelope that are in none of the dips."""
+def _outside(dips: Sequence[Dip], frames: int, layer_s: float = 0.0) -> NDArray[np.bool_]:
+    """Mark an envelope's frames that are in no dip. One that a layer and the envelope's blur outlast is only a lull."""
     loud = np.ones(frames, bool)
     for dip in dips:
-        loud[dip.first : dip.stop] = False
+        loud[dip.first : dip.stop] = dip.duration_s <= layer_s + 2 * FRAME_S
     return loud
 
 
@@ -112,31 +105,25 @@ def find_cadence(times_s: Sequence[float], *, fewest: int = 2) -> Cadence:
 
     Over k events, chance variation adds up, while a fixed pattern of k cancels.
     """
+
+    def spread_s(stride: int) -> float:
+        low, high = percentiles(np.subtract(times_s[stride:], times_s[:-stride]), (10, 90))
+        return float(high - low)
+
     if len(times_s) <= fewest:
         return Cadence()
     # Times are whole frames, which makes a slight pattern of its own.
-    if (single_s := _spread_s(times_s, 1)) > 4 * FRAME_S:
-        for stride in range(2, min(_MAX_STRIDE, (len(times_s) - 1) // 4) + 1):
-            if _spread_s(times_s, stride) < single_s / 3:
-                return _cadence(times_s[::stride])
-    return _cadence(times_s)
-
-
-def _spread_s(times_s: Sequence[float], stride: int) -> float:
-    low, high = percentiles(np.subtract(times_s[stride:], times_s[:-stride]), (10, 90))
-    return high - low
-
-
-def _cadence(times_s: Sequence[float]) -> Cadence:
+    if (single_s := spread_s(1)) > 4 * FRAME_S:
+        strides = range(2, min(_MAX_STRIDE, (len(times_s) - 1) // 4) + 1)
+        times_s = times_s[:: next((stride for stride in strides if spread_s(stride) < single_s / 3), 1)]
     intervals_s = np.diff(times_s)
     quartiles = percentiles(intervals_s, (25, 50, 75))
     near = np.abs(np.log(intervals_s / quartiles[1])) < np.log(_TOLERANCE)
-    steps_s = tuple((times_s[n], times_s[n + 1]) for n in range(len(intervals_s)))
-    return Cadence(quartiles[1], wander_of(quartiles), float(near.mean()), steps_s)
+    return Cadence(quartiles[1], wander_of(quartiles), float(near.mean()), tuple(pairwise(times_s)))
 
 
 # A frame has to hold two layers and fit into a pass. No one length does that for both 100M and 20B parameters.
-_FRAMES_S = (0.0512, 0.0128)
+_COARSE_FRAME_S, _FINE_FRAME_S = 0.0512, 0.0128
 _HOPS = 6  # in a frame
 _CLEAR = 0.5  # the least similarity that counts as a repeat
 _NEARLY = 0.9  # of the best similarity: the shortest such lag is the period, and the others are its multiples
@@ -182,25 +169,12 @@ def similarity(rows: Floats) -> Floats:
     return np.asarray(products)
 
 
-def find_rhythm(samples: Floats, rate_hz: float, dips: Sequence[Dip]) -> LayerRhythm:
+def _find_rhythm(samples: Floats, rate_hz: float, dips: Sequence[Dip], frame_s: float) -> LayerRhythm:
     """Find the layer rhythms outside the dips of a window that has unit variance."""
-    coarse, fine = (round(frame_s * rate_hz) for frame_s in _FRAMES_S)
-    found = _at_scale(samples, rate_hz, dips, coarse)
-    if found.backward is None and (brief := _at_scale(samples, rate_hz, dips, fine)).backward is not None:
-        return brief
-    return found
-
-
-def beyond_layers(dips: Sequence[Dip], layer_s: float) -> list[Dip]:
-    """The dips that outlast a layer by more than the envelope's blur. The others are lulls within one."""
-    return [dip for dip in dips if dip.duration_s > layer_s + 2 * FRAME_S]
-
-
-def _at_scale(samples: Floats, rate_hz: float, dips: Sequence[Dip], length: int) -> LayerRhythm:
-    if len(samples) < length:
+    if len(samples) < (length := round(frame_s * rate_hz)):
         return LayerRhythm()
     hop = length // _HOPS
-    loud = outside(dips, len(samples) // round(rate_hz * FRAME_S))
+    loud = _outside(dips, len(samples) // round(rate_hz * FRAME_S))
     rows = sliding_window_view(samples, length)[::hop]
     centres = (np.arange(len(rows)) * hop + length / 2) / (rate_hz * FRAME_S)
     kept = np.flatnonzero(loud[np.minimum(centres.astype(np.intp), len(loud) - 1)])
@@ -225,7 +199,7 @@ def _at_scale(samples: Floats, rate_hz: float, dips: Sequence[Dip], length: int)
         return single
     # Frames with no clear period of their own still resemble one pass more than the other.
     leaning = curves @ (shapes[1] / np.linalg.norm(shapes[1]) - shapes[0] / np.linalg.norm(shapes[0]))
-    loud = outside(beyond_layers(dips, backward_s), len(loud))
+    loud = _outside(dips, len(loud), backward_s)
     backward = _assign(leaning, centres[kept], loud, length / (rate_hz * FRAME_S))
     layers = _layers(backward, loud, forward_s, backward_s)
     if not layers or backward_s > _RATIOS[1] * forward_s:
@@ -311,12 +285,15 @@ def segment(window: Window) -> Segmentation:
     assert window.samples is not None
     envelope = relative_envelope(window)
     dips = find_dips(envelope)
-    rhythm = find_rhythm(window.samples, window.rate_hz, dips)
+    at_frame = partial(_find_rhythm, window.samples, window.rate_hz, dips)
+    rhythm = at_frame(_COARSE_FRAME_S)
+    if rhythm.backward is None and (fine := at_frame(_FINE_FRAME_S)).backward is not None:
+        rhythm = fine
     if rhythm.backward is None:
-        loud = outside(dips, len(envelope))
+        loud = _outside(dips, len(envelope))
         stretches = [PhaseStretch("busy" if loud[a] else "quiet", a * FRAME_S, b * FRAME_S) for a, b in runs(loud)]
         return Segmentation(dips, rhythm, tuple(stretches if dips else ()), _by_dips(dips, len(loud)), "dips")
-    codes = 2 * rhythm.backward + ~outside(beyond_layers(dips, rhythm.backward_s), len(envelope))
+    codes = 2 * rhythm.backward + ~_outside(dips, len(envelope), rhythm.backward_s)
     stretches = _name_updates([PhaseStretch(_PHASES[codes[a]], a * FRAME_S, b * FRAME_S) for a, b in runs(codes)])
     return Segmentation(dips, rhythm, tuple(stretches), *_by_passes(stretches))
 

@@ -7,28 +7,62 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from powersig.dsp.digest import FRAME, DigestedWindow
-from powersig.dsp.front_end import FrontEnd, Window
+from powersig.dsp.front_end import FrontEnd, Window, relative_envelope
+from powersig.dsp.numerics import FRAME_S, autocorrelation, moments, percentiles, repetition, welch
 from powersig.dsp.resample import LowPass
-from powersig.dsp.spectrum import welch
-from powersig.features.feature_set import Column, FeatureSet, plain_columns
-from powersig.features.statistics import (
-    describe_envelope,
-    envelope_columns,
-    envelope_names,
-    physical_views,
-    relative_envelope,
-)
+from powersig.features.feature_set import Column, FeatureSet, Scale, bands_between, plain_columns
 from powersig.features.structure import with_structure, without_structure
+from powersig.trace import Floats
+
+_ENVELOPE_BANDS_HZ = bands_between(0.5, 2, 10, 50, 150, 250)
+_ENVELOPE = (
+    *("cv", "skew", "kurtosis", "p10_over_p50", "p90_over_p50", "p99_over_p50", "iqr_over_median"),
+    *("ac_lag1", "ac_peak", "ac_peak_lag_s", "spec_flatness", *_ENVELOPE_BANDS_HZ),
+)
+_ENVELOPE_SCALES: dict[str, Scale] = {"skew": "asinh", "kurtosis": "asinh", "ac_lag1": "linear", "ac_peak": "linear"}
+
+
+def envelope_names(prefix: str) -> tuple[str, ...]:
+    """The features' names, in the order of `describe_envelope`."""
+    return tuple(f"{prefix}_{name}" for name in _ENVELOPE)
+
+
+def describe_envelope(values: Floats, *, zero_bin: bool = False) -> list[float]:
+    """Compute the features from an envelope that has been divided by its mean. With `zero_bin`, flatness has 0 Hz."""
+    p10, p25, p50, p75, p90, p99 = percentiles(values, (10, 25, 50, 75, 90, 99))
+    p50 = max(p50, 1e-12)
+    correlation = autocorrelation(values)
+    peak, lag = repetition(correlation)
+    spectrum = welch(values, 1 / FRAME_S, 1024)
+    shape = [*moments(values), p10 / p50, p90 / p50, p99 / p50, (p75 - p25) / p50]
+    rhythm = [correlation[1], peak, lag * FRAME_S, (spectrum.from_zero() if zero_bin else spectrum).flatness()]
+    return [*map(float, shape + rhythm), *(spectrum.share(*band) for band in _ENVELOPE_BANDS_HZ.values())]
+
+
+def _envelope_columns(prefix: str) -> tuple[Column, ...]:
+    """The features on suitable scales, and the depth of modulation in each band: its share times the variance.
+
+    A share alone cannot tell the slight drift of a steady kernel from the deep dip of an optimizer update.
+    """
+    cv, shares = f"{prefix}_cv", [f"{prefix}_{band}" for band in _ENVELOPE_BANDS_HZ]
+    return (
+        *(Column(f"{prefix}_{name}", (f"{prefix}_{name}",), _ENVELOPE_SCALES.get(name, "log")) for name in _ENVELOPE),
+        *(Column(share.replace("frac", "depth"), (share, cv, cv), "log") for share in shares),
+    )
+
+
+def _views(prefix: str, bands: tuple[str, ...], step_bands: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    """Group columns by what they measure, given the waveform's band shares and those of them below 100 Hz.
+
+    The kernel mix shapes the spectrum, which tells AI from other work. The changes between forward pass, backward
+    pass and update put power into the slow envelope and below 100 Hz, which tells training from inference.
+    """
+    depths = [f"{prefix}_{band}".replace("frac", "depth") for band in _ENVELOPE_BANDS_HZ]
+    return {"spectrum and depth": (*bands, *depths), "steps": (*depths[:3], *step_bands)}
+
 
 _POINTS = 65_536
-_BANDS_HZ = {
-    "wav_frac_34_100hz": (34, 100),
-    "wav_frac_100hz_1khz": (100, 1e3),
-    "wav_frac_1_10khz": (1e3, 10e3),
-    "wav_frac_10_20khz": (10e3, 20e3),
-    "wav_frac_20_50khz": (20e3, 50e3),
-    "wav_frac_50_100khz": (50e3, 100e3),
-}
+_BANDS_HZ = bands_between(34, 100, 1e3, 10e3, 20e3, 50e3, 100e3, prefix="wav_")
 LOW_BANDS = tuple(_BANDS_HZ)[:4]
 _SHAPE = ("wav_spec_flatness", "wav_spec_centroid_hz", "wav_spec_rolloff95_hz")
 _NAMES = (*envelope_names("env"), *_SHAPE, *_BANDS_HZ)
@@ -65,8 +99,8 @@ SURVEY = FeatureSet(
     names=_NAMES,
     compute=Survey(zero_bin=True),  # as the original extractor does
     # Classifiers get nothing that needs content above 20 kHz, and the four low bands as shares of their own sum.
-    columns=(*envelope_columns("env"), *(Column(band, (band,), "log", over=LOW_BANDS) for band in LOW_BANDS)),
-    views=physical_views("env", LOW_BANDS, LOW_BANDS[:1]),
+    columns=(*_envelope_columns("env"), *(Column(band, (band,), "log", over=LOW_BANDS) for band in LOW_BANDS)),
+    views=_views("env", LOW_BANDS, LOW_BANDS[:1]),
     notes=(
         "None of the five survey features that need content above 20 kHz is used, so recordings down to 38 kS/s are "
         "accepted.",
@@ -81,16 +115,8 @@ SURVEY_1 = replace(SURVEY, version=1, compute=Survey(zero_bin=False))
 
 # A recording at 38 kS/s is flat to about here, once its own anti-alias filter has had its share.
 _SUB_TOP_HZ = 16e3
-_SUB_BANDS_HZ = {
-    "sub_frac_0_34hz": (0, 34),
-    "sub_frac_34_100hz": (34, 100),
-    "sub_frac_100_300hz": (100, 300),
-    "sub_frac_300hz_1khz": (300, 1e3),
-    "sub_frac_1_3khz": (1e3, 3e3),
-    "sub_frac_3_10khz": (3e3, 10e3),
-    "sub_frac_10_16khz": (10e3, _SUB_TOP_HZ),
-}
-_SUB_SPECTRAL = ("sub_flatness", "sub_centroid_hz", "sub_rolloff95_hz", *_SUB_BANDS_HZ)
+SUB_BANDS_HZ = bands_between(0, 34, 100, 300, 1e3, 3e3, 10e3, _SUB_TOP_HZ, prefix="sub_")
+_SUB_SPECTRAL = ("sub_flatness", "sub_centroid_hz", "sub_rolloff95_hz", *SUB_BANDS_HZ)
 _SUB_NAMES = (*envelope_names("sub_env"), *_SUB_SPECTRAL)
 
 
@@ -98,7 +124,7 @@ def _compute_sub20k(window: Window) -> dict[str, float]:
     assert window.samples is not None
     spectrum = welch(window.samples, window.rate_hz, 16_384).between(0, _SUB_TOP_HZ)
     shape = [spectrum.flatness(), spectrum.centroid_hz(), spectrum.rolloff_hz(0.95)]
-    shares = [spectrum.share(*band) for band in _SUB_BANDS_HZ.values()]
+    shares = [spectrum.share(*band) for band in SUB_BANDS_HZ.values()]
     return dict(zip(_SUB_NAMES, [*describe_envelope(relative_envelope(window)), *shape, *shares], strict=True))
 
 
@@ -111,10 +137,10 @@ SUB20K = FeatureSet(
     compute=_compute_sub20k,
     # Steady work has no rhythm, so its lag is a random number that would only make it look unfamiliar.
     columns=(
-        *(column for column in envelope_columns("sub_env") if column.name != "sub_env_ac_peak_lag_s"),
+        *(column for column in _envelope_columns("sub_env") if column.name != "sub_env_ac_peak_lag_s"),
         *plain_columns(_SUB_SPECTRAL, {}),
     ),
-    views=physical_views("sub_env", tuple(_SUB_BANDS_HZ), tuple(_SUB_BANDS_HZ)[:2]),
+    views=_views("sub_env", tuple(SUB_BANDS_HZ), tuple(SUB_BANDS_HZ)[:2]),
 )
 
 

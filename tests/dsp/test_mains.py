@@ -10,7 +10,7 @@ import powersig
 from benchmarks.hum import SPECTRA, hum
 from powersig.dsp.front_end import high_pass
 from powersig.dsp.mains import find_hum
-from powersig.features.extract import extract, stream_features
+from powersig.features.extract import Extractor, Windowing, extract
 from powersig.features.survey import SUB20K, SURVEY
 from tests.signals import tone, work
 from tests.test_stored import STORED
@@ -78,7 +78,7 @@ def test_hum_of_any_spectrum_is_subtracted(workload, spectrum, mains_hz, drift):
 def test_weak_hum_is_taken_out_of_the_pauses(share):
     clean = work("inference", rate_hz=RATE_HZ)
     clean *= np.where(np.arange(len(clean)) / RATE_HZ % 0.73 < 0.5, 1, 0.02)
-    ours, theirs = (extract(as_trace(x), SUB20K).windows[0].features for x in (with_hum(clean, share), clean))
+    ours, theirs = (extract(as_trace(x), SUB20K)[0].features for x in (with_hum(clean, share), clean))
     assert ours["sub_env_p10_over_p50"] == pytest.approx(theirs["sub_env_p10_over_p50"], rel=0.02)
 
 
@@ -87,8 +87,8 @@ def test_features_come_back_on_both_paths(sensor):
     clean = simulated("full", 200_000, sensor)
     power = (high_pass(clean, 200_000) if sensor == "clamp" else clean).var()
     trace = as_trace(with_hum(clean, 0.4, "buzz", 60.05, 0.005, rate_hz=200_000, power=power), 200_000)
-    expected, (found,) = extract(as_trace(clean, 200_000), SURVEY).windows[0], extract(trace, SURVEY).windows
-    (rolled,) = stream_features(trace, SURVEY, hop_s=1)
+    expected, (found,) = extract(as_trace(clean, 200_000), SURVEY)[0], extract(trace, SURVEY)
+    (rolled,) = iter(Extractor(trace, Windowing(SURVEY, hop_s=1, needed=())))
     assert replace(found, features={}) == replace(rolled, features={}) == replace(expected, features={})
     for name in ("env_cv", "env_p10_over_p50", "env_frac_0p5_2hz", "wav_frac_34_100hz", "wav_frac_1_10khz"):
         assert rolled.features[name] == found.features[name] == pytest.approx(expected.features[name], rel=0.05)
@@ -109,7 +109,7 @@ def test_hum_that_dominates_is_abstained_on(spectrum):
 def test_hum_that_comes_on_within_a_window_is_abstained_on():
     clean = simulated("prefill")
     mixed = np.where(np.arange(len(clean)) > 2 * RATE_HZ, with_hum(clean, 0.3), clean)
-    (window,) = extract(as_trace(mixed), SUB20K).windows
+    (window,) = extract(as_trace(mixed), SUB20K)
     assert window.problem.kind == "mains-hum"
 
 

@@ -13,10 +13,17 @@ from scipy import signal
 
 import powersig
 from powersig.dsp.front_end import high_pass
-from powersig.dsp.half import HalfDecimator, all_finite, widen
-from powersig.dsp.resample import LowPass, Resampler
-from powersig.dsp.spectrum import autocorrelation, envelope, welch
-from powersig.features.statistics import decay_lag, percentiles, repetition
+from powersig.dsp.numerics import (
+    all_finite,
+    autocorrelation,
+    decay_lag,
+    envelope,
+    percentiles,
+    repetition,
+    welch,
+    widen,
+)
+from powersig.dsp.resample import HalfDecimator, LowPass, Resampler
 from tests.signals import tone, work
 
 EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
@@ -87,7 +94,7 @@ def filter_in_a_new_process(prelude="", **environment):
     code = f"""
 import sys, numpy
 {prelude}
-from powersig.dsp.half import HalfDecimator
+from powersig.dsp.resample import HalfDecimator
 assert HalfDecimator(numpy.ones(9), 8).push(numpy.ones(999, "f2"))[9] == 9
 print("numba.np.arraymath" in sys.modules)
 """
@@ -96,6 +103,7 @@ print("numba.np.arraymath" in sys.modules)
 
 
 def test_only_the_first_process_pays_for_the_compiler(tmp_path):
+    """This rests on private names of numba. It has to pass before pyproject.toml allows a newer version."""
     assert [filter_in_a_new_process(NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == [True, False]
 
 
@@ -168,6 +176,12 @@ def test_autocorrelation_agrees_with_its_sum():
 def test_percentiles_agree_with_numpy():
     values = np.random.default_rng(0).random(37)
     np.testing.assert_allclose(percentiles(values, (0, 10, 50, 99, 100)), np.percentile(values, (0, 10, 50, 99, 100)))
+
+
+def test_rows_get_what_each_would_get_alone():
+    rows = np.random.default_rng(0).random((4, 150)) * np.arange(4)[:, np.newaxis]
+    np.testing.assert_allclose(percentiles(rows, (10, 50)), np.percentile(rows, (10, 50), axis=1))
+    np.testing.assert_allclose(welch(rows, 10, 64).share(0.5, 2), [welch(row, 10, 64).share(0.5, 2) for row in rows])
 
 
 def test_repetition_and_decay_of_known_correlations():

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from powersig import FrontEnd, InputError, Trace, trace_from_array
-from powersig.dsp.windows import sliding_windows
+from powersig.dsp.front_end import SlidingWindows
+from powersig.dsp.inspection import CHECKED_AT
+from powersig.features.registry import FEATURE_SETS
 from powersig.trace import Block
 from tests.signals import in_blocks, tone, work
 
@@ -17,7 +19,7 @@ PROBE, METER = FrontEnd("probe", RATE_HZ), FrontEnd("meter", 1.0)
 
 def windows(samples, rate_hz=RATE_HZ, front_end=PROBE, window_s=5, **options):
     trace = samples if isinstance(samples, Trace) else trace_from_array(samples, rate_hz=rate_hz)
-    return list(sliding_windows(trace, front_end, window_s=window_s, **options))
+    return list(SlidingWindows(trace, front_end, window_s=window_s, **options))
 
 
 def outline(found):
@@ -153,7 +155,7 @@ def test_a_stream_is_not_kept():
     def peak(seconds):
         trace = Trace("long", "test", RATE_HZ, lambda _: (Block(second.copy(), n) for n in range(seconds)))
         tracemalloc.start()
-        assert sum(1 for _ in sliding_windows(trace, PROBE, window_s=5)) == seconds // 5
+        assert sum(1 for _ in SlidingWindows(trace, PROBE, window_s=5)) == seconds // 5
         _, size = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return size
@@ -169,3 +171,9 @@ def test_a_fault_just_outside_a_window_does_not_condemn_it():
 
 def test_a_large_offset_that_was_not_filtered_is_pointed_out():
     assert "--coupling dc" in windows(healthy() + 40)[0].notes[0]
+
+
+@pytest.mark.parametrize("name", ["survey", "meter"])
+def test_inspect_checks_the_windows_that_the_features_get(name):
+    usual = FEATURE_SETS[name]
+    assert CHECKED_AT[usual.front_end.sensor] == (usual.front_end.rate_hz, usual.window_s)

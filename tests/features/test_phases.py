@@ -75,8 +75,8 @@ def test_a_dip_outlasts_a_lull_and_survives_a_spike():
     envelope[150], envelope[300:350] = 9, 2
     dips = find_dips(envelope)
     assert [(dip.first, dip.stop) for dip in dips] == [(100, 200), (490, 500)]
-    assert (dips[0].level, dips[0].duration_s) == pytest.approx((0.1, 0.2))
-    assert len(find_dips(envelope, level=0.8)) == 3
+    assert dips[0].duration_s == pytest.approx(0.2)
+    assert len(find_dips(np.where(envelope == 2, 1, envelope))) == 3
     assert find_dips(np.zeros(50)) == ()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from powersig import trace_from_array
-from powersig.features.extract import Extractor, Windowing, extract, stream_features
+from powersig.features.extract import Extractor, Windowing, extract
 from powersig.features.feature_set import features_of
 from powersig.features.registry import get_feature_set
 from powersig.trace import Block
@@ -22,14 +22,14 @@ def agreeing(trace, feature_set=SURVEY, hop_s=1.0):
     """Compare the two paths, and return the windows."""
     extractor = Extractor(trace, Windowing(feature_set, hop_s, True, features_of(feature_set.columns)))
     rolled = list(extractor)
-    plain = extract(trace, feature_set, hop_s=hop_s, cover_end=True)
-    assert extractor.warnings == plain.warnings
-    for ours, theirs in zip(rolled, plain.windows, strict=True):
+    plain = Extractor(trace, Windowing(feature_set, hop_s, True))
+    for ours, theirs in zip(rolled, plain, strict=True):
         assert replace(ours, features={}) == replace(theirs, features={})
         assert bool(ours.features) == bool(theirs.features)
         for name in features_of(feature_set.columns) if theirs.features else ():
             floor = 2e-4 if name.endswith(("skew", "kurtosis", "lag1", "peak")) else 1e-6 if "_over_" in name else 1e-9
             assert ours.features[name] == pytest.approx(theirs.features[name], rel=3e-4, abs=floor), name
+    assert extractor.warnings == plain.warnings
     return rolled
 
 
@@ -107,13 +107,13 @@ def test_other_sets_and_other_windows():
 
 def test_features_above_20_khz_are_there_when_needed():
     trace = trace_from_array(work().astype("f4"), rate_hz=RATE)
-    assert tuple(stream_features(trace, SURVEY, hop_s=1, needed=SURVEY.names)) == extract(trace, SURVEY).windows
+    assert tuple(Extractor(trace, Windowing(SURVEY, 1, needed=SURVEY.names))) == extract(trace, SURVEY)
 
 
 def test_an_endless_trace_takes_constant_memory():
     second = work(seconds=1).astype("f4")
     trace = replace(trace_from_array(second, rate_hz=RATE), read=lambda _: (Block(second, n) for n in count()))
-    windows, held = stream_features(trace, SURVEY, hop_s=1), []
+    windows, held = iter(Extractor(trace, Windowing(SURVEY, hop_s=1, needed=()))), []
     tracemalloc.start()
     for _ in range(2):
         assert len(list(islice(windows, 30))) == 30

@@ -6,7 +6,8 @@ from scipy.signal import butter, lfilter
 
 import powersig
 from powersig.dsp.front_end import Window
-from powersig.features.extract import extract, stream_features
+from powersig.features.extract import Extractor, Windowing, extract
+from powersig.features.feature_set import features_of
 from powersig.features.registry import get_feature_set
 from powersig.features.structure import STRUCTURE_NAMES, structure_features, with_structure, without_structure
 from powersig.features.survey import SURVEY
@@ -79,7 +80,7 @@ def test_pulses_are_measured_whatever_the_gaps_between_them():
 def test_gain_sign_and_offset_change_nothing():
     samples = np.concatenate([block.samples for block in powersig.simulate("lora", rate_hz=RATE_HZ).trace.blocks()])
     plain, changed = (
-        extract(powersig.trace_from_array(each, rate_hz=RATE_HZ), BOTH).windows[0].features
+        extract(powersig.trace_from_array(each, rate_hz=RATE_HZ), BOTH)[0].features
         for each in (samples, 0.25 - 4 * samples)
     )
     assert changed == pytest.approx(plain, rel=0.02, abs=0.02)
@@ -87,7 +88,10 @@ def test_gain_sign_and_offset_change_nothing():
 
 def test_a_stream_gets_the_numbers_of_a_file():
     trace = powersig.simulate("full").trace
-    (whole,), (streamed,) = extract(trace, BOTH).windows, stream_features(trace, BOTH, hop_s=1)
+    (whole,), (streamed,) = (
+        extract(trace, BOTH),
+        iter(Extractor(trace, Windowing(BOTH, hop_s=1, needed=features_of(BOTH.columns)))),
+    )
     close = [streamed.features[name] == pytest.approx(whole.features[name], 0.05, 0.02) for name in STRUCTURE_NAMES]
     assert np.mean(close) > 0.97  # 1
 
@@ -109,7 +113,7 @@ def test_every_number_is_finite_on_what_is_no_gpu(make):
 
 
 def test_too_short_a_window_is_a_problem_and_no_crash():
-    (window,) = extract(powersig.simulate("full", seconds=1).trace, BOTH.with_window(1)).windows
+    (window,) = extract(powersig.simulate("full", seconds=1).trace, BOTH.with_window(1))
     assert window.problem.kind == "non-finite"
 
 

@@ -13,7 +13,8 @@ from powersig.corpus.dataset import load_corpus
 from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.corpus.study import FetchedFolder
 from powersig.detection.model import inputs_of
-from powersig.features.extract import extract, stream_features
+from powersig.features.extract import Extractor, Windowing, extract
+from powersig.features.feature_set import features_of
 from powersig.features.registry import get_feature_set, in_version
 from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 from tests.signals import read_rows, work, write_rows
@@ -42,14 +43,16 @@ def tagged(path, tag):
 @pytest.mark.parametrize("feature_set", [SURVEY_1, SURVEY])
 def test_each_version_follows_its_definition_on_both_paths(feature_set):
     expected = textbook_survey(samples()[:1_000_000], feature_set.version)
-    assert extract(trace(), feature_set).windows[0].features == pytest.approx(expected, rel=1e-8)
-    rolled = next(stream_features(trace(), feature_set, hop_s=1)).features
+    assert extract(trace(), feature_set)[0].features == pytest.approx(expected, rel=1e-8)
+    rolled = next(
+        iter(Extractor(trace(), Windowing(feature_set, hop_s=1, needed=features_of(feature_set.columns))))
+    ).features
     assert rolled["env_spec_flatness"] == pytest.approx(expected["env_spec_flatness"], rel=1e-4)
 
 
 def test_the_versions_differ_only_where_they_say():
     slow = powersig.trace_from_array(samples()[:1_000_000].cumsum(), rate_hz=200_000)
-    old, new = (extract(replace(slow, coupling="ac"), each).windows[0].features for each in (SURVEY_1, SURVEY))
+    old, new = (extract(replace(slow, coupling="ac"), each)[0].features for each in (SURVEY_1, SURVEY))
     assert "wav_spec_centroid_hz" in {name for name in old if old[name] != new[name]} <= set(ZERO_BIN_FEATURES)
 
 

@@ -10,14 +10,14 @@ where the other's shrank.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from powersig.dsp.front_end import COIL_CORNER_HZ
+from powersig.dsp.numerics import percentiles
 from powersig.dsp.resample import LowPass, Resampler
-from powersig.features.statistics import percentiles
 from powersig.trace import Floats
 
 RATE_HZ = 25_000.0
@@ -64,12 +64,8 @@ def halve(load: Floats, power: Floats) -> tuple[Floats, Floats]:
     """Join frames in pairs. What differs within each pair becomes one more octave."""
     stop = len(load) // 2 * 2
     first, second = load[:stop:2], load[1:stop:2]
-    joined = np.empty((len(power) + 1, stop // 2), np.result_type(load, power))
-    np.add(power[:, :stop:2], power[:, 1:stop:2], out=joined[:-1])
-    np.square(first - second, out=joined[-1])
-    joined[-1] *= 0.5
-    joined *= 0.5
-    return (first + second) * 0.5, joined
+    summed = np.vstack([power[:, :stop:2] + power[:, 1:stop:2], np.square(first - second) * 0.5])
+    return (first + second) * 0.5, summed * 0.5
 
 
 def _restored(samples: Floats) -> Floats:
@@ -77,37 +73,17 @@ def _restored(samples: Floats) -> Floats:
 
     A probe may be clamped on either way round, so the sign is chosen to make the skewness of the samples negative.
     """
-    centred = samples.astype(np.float64)
-    centred -= samples.mean()
-    load = centred * centred
-    sign = -1 if load @ centred > 0 else 1
-    # Two arrays serve throughout, as fresh ones of this size cost more than the arithmetic.
-    turn = 2 * np.pi * COIL_CORNER_HZ / RATE_HZ
-    np.cumsum(centred, out=load)
-    load *= turn / (1 - turn / 2)
-    load += centred
-    ramp = _ramp(len(load))  # the integral of an offset
-    load -= np.multiply(ramp, ramp @ load, out=centred)
-    load -= load.mean()
-    load *= sign / (math.sqrt(load @ load / len(load)) + TINY / (1 - turn / 2))
-    return np.asarray(load, np.float32)
-
-
-@lru_cache(maxsize=2)
-def _ramp(length: int) -> Floats:
-    """A straight line with zero mean and unit norm."""
-    ramp = np.linspace(-1, 1, length)
-    return np.asarray(ramp / np.linalg.norm(ramp))
+    centred, turn = samples.astype(np.float64) - samples.mean(), 2 * np.pi * COIL_CORNER_HZ / RATE_HZ
+    load = np.cumsum(centred) * (turn / (1 - turn / 2)) + centred
+    ramp = np.linspace(-1, 1, len(load))  # the integral of an offset
+    load -= ramp * (ramp @ load / (ramp @ ramp)) + load.mean()
+    sign = -1 if (centred * centred) @ centred > 0 else 1
+    return np.asarray(load * (sign / (math.sqrt(load @ load / len(load)) + TINY)), np.float32)
 
 
 def band_sums(power: Floats, firsts: tuple[int, ...]) -> Floats:
-    """Add up the octaves from each of `firsts` to the next, as `numpy.add.reduceat` does far more slowly."""
-    return np.asarray(_members(firsts, len(power)) @ power)
-
-
-@lru_cache(maxsize=64)
-def _members(firsts: tuple[int, ...], octaves: int) -> Floats:
-    return np.add.reduceat(np.eye(octaves, dtype=np.float32), firsts)
+    """Add up the octaves from each of `firsts` to the next, as `numpy.add.reduceat` would do far more slowly."""
+    return np.asarray(np.add.reduceat(np.eye(len(power), dtype=np.float32), firsts) @ power)
 
 
 def loud_frames(power: Floats) -> NDArray[np.bool_]:
@@ -122,12 +98,6 @@ def relative_log(power: Floats, floor: float) -> Floats:
     return np.asarray(np.log(power / (power.mean(axis=-1, keepdims=True) + TINY**2) + floor))
 
 
-def deviation(values: Floats) -> float:
-    """The standard deviation of a series, at a third of the cost of `numpy.std`."""
-    centred = values - values.sum() / len(values)
-    return math.sqrt(float(centred @ centred) / len(values))
-
-
 def skewness(values: Floats) -> float:
     """The third moment about zero over the second to the power 1.5."""
     squares = values * values
@@ -136,9 +106,8 @@ def skewness(values: Floats) -> float:
 
 def cosine(first: Floats, second: Floats) -> float:
     """The correlation of two arrays about zero."""
-    return float(np.vdot(first, second)) / math.sqrt(
-        float(np.vdot(first, first)) * float(np.vdot(second, second)) + TINY
-    )
+    norms = float(np.vdot(first, first)) * float(np.vdot(second, second))
+    return float(np.vdot(first, second)) / math.sqrt(norms + TINY)
 
 
 def vertex(before: Floats, at: Floats, after: Floats) -> Floats:
@@ -204,7 +173,7 @@ def describe_scale(octaves: Octaves, scale: int) -> list[float]:
     depth = abs(float(load[quiet].mean() - load @ weights / count)) / swing if quiet.any() else 0.0
     varying = loudness - loudness.mean()
     return [
-        *(np.count_nonzero(loud) / len(loud), deviation(loudness), depth),
+        *(np.count_nonzero(loud) / len(loud), loudness.std(), depth),
         *(spread(common), spread(balance) / _BANDS**0.5, spread(moved) / swing),
         *(cosine(each[..., lag:], each[..., :-lag]) for each in (common, balance) for lag in (1, 4)),
         *(skewness(tilt[2:] - tilt[:-2]), skewness(np.diff(loudness))),
@@ -229,12 +198,8 @@ _PULSE_TRAITS = (
 _LEAST_SWING = 0.3  # of a typical one
 _BINS_PER_OCTAVE = 6
 
-PULSES_NAMES = (
-    "pulses_count",
-    "pulses_high_low",
-    "pulses_low_high",
-    *(f"pulses_{s}_{t}" for s in _SERIES for t in _PULSE_TRAITS),
-)
+_PULSES = ("count", "high_low", "low_high", *(f"{series}_{trait}" for series in _SERIES for trait in _PULSE_TRAITS))
+PULSES_NAMES = tuple(f"pulses_{name}" for name in _PULSES)
 
 
 def describe_pulses(octaves: Octaves) -> list[float]:
@@ -268,13 +233,13 @@ def _describe_series(values: Floats) -> list[float]:
     bins = ((values - values.min()) * (_BINS_PER_OCTAVE / np.log(2))).astype(np.intp)
     weights = np.bincount(bins, np.exp(centred / 2), 2 * _BINS_PER_OCTAVE)
     shares = weights / weights.sum()
-    spread = deviation(centred) + TINY
+    spread = float(centred.std()) + TINY
     peaks = shares - np.convolve(shares, np.ones(5) / 5, "same")
     return [
         *(median, median - p10, p90 - median, p99 - p90),
         *(cosine(centred[lag:], centred[:-lag]) for lag in (1, 2)),
         -float(shares @ np.log(shares + TINY)),
         cosine(peaks[_BINS_PER_OCTAVE:], peaks[:-_BINS_PER_OCTAVE]),
-        *(deviation(each) / spread for each in means),
+        *(each.std() / spread for each in means),
         *(skewness(each[run:] - each[:-run]) for each, run in zip(means, _RUNS, strict=True)),
     ]

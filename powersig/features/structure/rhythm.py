@@ -16,14 +16,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.dsp.spectrum import frames, overlapping
+from powersig.dsp.numerics import frames, overlapping, percentiles
 from powersig.features.segmentation import commonest, similarity
-from powersig.features.statistics import percentiles
 from powersig.features.structure.octaves import RATE_HZ, TINY, Octaves, cosine, loud_frames, vertex
 from powersig.trace import Floats
 
@@ -54,6 +52,12 @@ class Rhythms:
     peaks: Floats
     first: Mask
     second: Mask
+
+    def mean_lag(self, frames: Mask) -> float:
+        return float(self.lags[frames].mean())
+
+    def period_ms(self, frames: Mask) -> float:
+        return 1e3 * self.mean_lag(frames) * (1 << self.scale) / RATE_HZ
 
     def summary(self) -> list[float]:
         """Compute `RHYTHM_SCALE_NAMES`."""
@@ -116,7 +120,7 @@ def _loud_starts(octaves: Octaves, scale: int, hop: int) -> NDArray[np.intp]:
 
 _ABSENT = -2.0  # stands for every number of a pair or a layer that is not there
 _POINTS = 64
-_ORDERS = np.arange(1, 24)  # the harmonics that describe_passes a period
+_ORDERS = np.arange(1, 24)  # the harmonics that describe a period
 _LIFT = _ORDERS**0.35  # the lowest harmonics alone would match anything
 _PHASES = np.arange(_POINTS) / _POINTS - 0.5
 _EXAMPLES = 10
@@ -139,44 +143,33 @@ PASSES_NAMES = (*(name.format(rank) for rank in (1, 2) for name in _PAIR_NAMES),
 Harmonics = NDArray[np.complex128]
 
 
-class _RhythmPair(NamedTuple):
+class _RhythmPair:
     """The two rhythms of a scale, the faster first: their frames, their mean periods and their mean curves.
 
-    `repeats` is how well the frames of each (rows) repeat at each period (columns).
+    `repeats` is how well the frames of each (rows) repeat at each period (columns). The pair is strong if both rhythms
+    are common, and each keeps its own period and not the other's.
     """
 
-    rhythms: Rhythms
-    groups: list[Mask]
-    lags: list[float]
-    curves: list[Floats]
-    repeats: Floats
-    strength: float
+    def __init__(self, rhythms: Rhythms) -> None:
+        self.rhythms, self.groups = rhythms, sorted((rhythms.first, rhythms.second), key=rhythms.mean_lag)
+        self.lags = [rhythms.mean_lag(frames) for frames in self.groups]
+        self.curves = [rhythms.curves[frames].mean(axis=0) for frames in self.groups]
+        self.repeats = np.array([[curve[round(lag)] for lag in self.lags] for curve in self.curves])
+        exclusive = sum(max(float(self.repeats[n, n] - max(self.repeats[n, 1 - n], 0)), 0) for n in (0, 1))
+        self.strength: float = rhythms.second.mean() ** 0.5 * rhythms.first.mean() ** 0.25 * exclusive
 
 
 def describe_passes(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
     """Compute `PASSES_NAMES`, for the two scales with the strongest pairs of rhythms and that with the clearest."""
-    paired = [_pair(each) for each in scales if np.count_nonzero(each.second) >= 2]
+    paired = [_RhythmPair(each) for each in scales if np.count_nonzero(each.second) >= 2]
     paired.sort(key=lambda each: each.strength, reverse=True)
     pairs = [value for each in paired[:2] for value in _describe_pair(octaves, each)]
     return [*pairs, *[_ABSENT] * (2 * len(_PAIR_NAMES) - len(pairs)), *_describe_layer(octaves, scales)]
 
 
-def _pair(rhythms: Rhythms) -> _RhythmPair:
-    """It is strong if both rhythms are common, and each keeps its own period and not the other's."""
-    groups = [rhythms.first, rhythms.second]
-    first_share, second_share = (np.count_nonzero(frames) / len(frames) for frames in groups)
-    lags = [float(rhythms.lags[frames].mean()) for frames in groups]
-    if lags[1] < lags[0]:
-        groups, lags = groups[::-1], lags[::-1]
-    curves = [rhythms.curves[frames].mean(axis=0) for frames in groups]
-    repeats = np.array([[curve[round(lag)] for lag in lags] for curve in curves])
-    exclusive = sum(max(float(repeats[n, n] - max(repeats[n, 1 - n], 0)), 0) for n in (0, 1))
-    return _RhythmPair(rhythms, groups, lags, curves, repeats, second_share**0.5 * first_share**0.25 * exclusive)
-
-
 def _describe_pair(octaves: Octaves, pair: _RhythmPair) -> list[float]:
-    rhythms, groups, (fast_lag, slow_lag), (fast_curve, slow_curve), repeats, strength = pair
-    (fast, slow), ratio = groups, slow_lag / fast_lag
+    rhythms, groups, repeats = pair.rhythms, pair.groups, pair.repeats
+    (fast, slow), (fast_curve, slow_curve), ratio = groups, pair.curves, pair.lags[1] / pair.lags[0]
     lags = np.arange(1, int(len(fast_curve) / ratio))
     rows = overlapping(octaves.load[rhythms.scale], FRAME)
     fast_rows, slow_rows = (rows[rhythms.starts[frames]] for frames in groups)
@@ -186,14 +179,13 @@ def _describe_pair(octaves: Octaves, pair: _RhythmPair) -> list[float]:
     forwards, backwards = (float(_waveform(forward * each, 128).max()) * 64 for each in (backward.conj(), backward))
     (fast_skew, fast_arrow), (slow_skew, slow_arrow) = _asymmetry(forward), _asymmetry(backward)
     return [
-        *(strength, _milliseconds(fast_lag, rhythms.scale), ratio, fast.mean(), slow.mean()),
-        slow.sum() / fast.sum() / ratio,
+        *(pair.strength, rhythms.period_ms(fast), ratio, fast.mean(), slow.mean(), slow.sum() / fast.sum() / ratio),
         *(rhythms.peaks[fast].mean(), rhythms.peaks[slow].mean(), repeats[0, 1], repeats[1, 0]),
         cosine(fast_curve[1:], slow_curve[1:]),
         cosine(fast_curve[lags], np.interp(lags * ratio, np.arange(len(slow_curve)), slow_curve)),
         math.log(slow_power / fast_power),
         abs(float(slow_rows.mean() - fast_rows.mean())) / math.sqrt((fast_power + slow_power) / 2),
-        *_describe_turns(rhythms, fast, slow, np.array([fast_lag, slow_lag])),
+        *_describe_turns(rhythms, fast, slow, np.array(pair.lags)),
         *(forwards, backwards, backwards - forwards, cosine(fast_arrow, slow_arrow), fast_skew, slow_skew),
     ]
 
@@ -227,11 +219,7 @@ def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
         return [_ABSENT] * len(_LAYER_NAMES)
     layer = _layer(octaves, best, best.first)
     skew, arrow = _asymmetry(layer)
-    return [strength, _milliseconds(float(best.lags[best.first].mean()), best.scale), skew, *arrow, *np.abs(layer[:6])]
-
-
-def _milliseconds(lag: float, scale: int) -> float:
-    return 1e3 * lag * (1 << scale) / RATE_HZ
+    return [strength, best.period_ms(best.first), skew, *arrow, *np.abs(layer[:6])]
 
 
 def period_shapes(octaves: Octaves, rhythms: Rhythms, chosen: NDArray[np.intp]) -> Harmonics:
@@ -274,6 +262,7 @@ _COMMON = 0.25  # the share of its frames that have to be clear for the finest s
 _TURNS = 96
 # Complex numbers lie in memory as pairs of real ones, so the real part of a product is a real dot product.
 _BASIS = np.exp(-2j * np.pi * np.arange(_TURNS)[:, None] * _ORDERS / _TURNS).astype(np.complex64).view(np.float32)
+_pairings = cache(np.triu_indices)
 _DIRECTION_TRAITS = (
     *("clear", "forwards_p10", "forwards_p50", "gain_p50", "gain_p75", "gain_p95", "unlike_backwards", "unlike_gain"),
     *("odd_forwards", "odd_gain", "symmetry", "runs", "pace_spread", "pace_step"),
@@ -318,8 +307,3 @@ def _matches(shapes: NDArray[np.complex64], others: NDArray[np.complex64]) -> Fl
     products = np.ascontiguousarray(shapes[one] * others[other], np.complex64)
     matches[one, other] = matches[other, one] = (_BASIS @ products.view(np.float32).T).max(axis=0)
     return matches
-
-
-@cache
-def _pairings(count: int, least_apart: int) -> tuple[NDArray[np.intp], ...]:
-    return np.triu_indices(count, least_apart)

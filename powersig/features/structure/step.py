@@ -10,17 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.features.structure.octaves import (
-    PAUSE_SCALE,
-    RATE_HZ,
-    TINY,
-    Octaves,
-    band_sums,
-    cosine,
-    halve,
-    relative_log,
-    vertex,
-)
+from powersig.features.structure import octaves
+from powersig.features.structure.octaves import TINY, Octaves, band_sums, cosine, halve, relative_log, vertex
 from powersig.trace import Floats
 
 _SCALE = 3  # frames of 0.32 ms
@@ -59,25 +50,25 @@ class _StepCandidate(NamedTuple):
         return self.frames > 1.5 * shorter.frames and shorter.clarity > needed * self.clarity
 
 
-def describe_step(octaves: Octaves) -> tuple[float, list[float]]:
+def describe_step(pyramid: Octaves) -> tuple[float, list[float]]:
     """The length of a step without its pauses in seconds, and `STEP_NAMES`."""
-    load, power, busy_share = _without_pauses(octaves)
+    load, power, busy_share = _without_pauses(pyramid)
     period, clarity = _find_period(load, power)
     profile, explained = _mean_step(load, power, period)
-    period_s = period * 2**_SCALE / RATE_HZ
+    period_s = period * 2**_SCALE / octaves.RATE_HZ
     even = np.clip(profile / (profile.std(axis=1, keepdims=True) + 0.05), -2, 2)
     detail = even - even[:, _NEIGHBOURS].sum(axis=1) / 5
     traits = [value for track in profile for value in _describe_track(track)]
     return period_s, [busy_share, 1e3 * period_s, clarity, explained, *traits, *_mirror(even), *_mirror(detail)]
 
 
-def _without_pauses(octaves: Octaves) -> tuple[Floats, Floats, float]:
+def _without_pauses(pyramid: Octaves) -> tuple[Floats, Floats, float]:
     """The load and two bands where the GPU works, with one frame of each pause left to mark it, and that share."""
-    quiet, sign = octaves.pauses
-    kept = np.repeat(~quiet, 2 ** (PAUSE_SCALE - _SCALE))
+    quiet, sign = pyramid.pauses
+    kept = np.repeat(~quiet, 2 ** (octaves.PAUSE_SCALE - _SCALE))
     kept[1:] |= kept[:-1].copy()
     places = np.flatnonzero(kept)
-    load, power = octaves.load[_SCALE][places], octaves.power[_SCALE].take(places, axis=1)
+    load, power = pyramid.load[_SCALE][places], pyramid.power[_SCALE].take(places, axis=1)
     load, variance = load - load.mean(), float(load.var() + power.sum(axis=0).mean()) + TINY
     return load * (sign / variance**0.5), band_sums(power, (0, 2)) / variance, 1 - float(quiet.mean())
 
@@ -159,9 +150,7 @@ def _places(shares: Floats) -> NDArray[np.intp]:
 
 _BEFORE, _AFTER = _places(-_PASSES[:, 0]), _places(_PASSES[:, 1])
 # How often each part of a step lies on either side of each pivot.
-_COUNTS = (np.array([_BEFORE, _AFTER]).reshape(2, 1, -1, 24) == np.arange(_PARTS)[:, None, None]).sum(
-    axis=-1, dtype=float
-)
+_COUNTS = np.eye(_PARTS)[np.array([_BEFORE, _AFTER]).reshape(2, -1, 24)].sum(axis=2).transpose(0, 2, 1).copy()
 _MIRRORED, _STRAIGHT = _BEFORE * _PARTS + _AFTER, _BEFORE * _PARTS + _AFTER[..., ::-1]
 
 
