@@ -4,15 +4,14 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from powersig.capture.source import Acquisition, LiveSource, in_background, not_read, parse_settings, positive
+from powersig.capture import Acquisition, LiveSource, explained, in_background, not_read, parse_settings, positive
 from powersig.errors import InputError
 from powersig.interop import import_extra
 from powersig.trace import Block, Floats, ReadOptions, Trace, format_rate
@@ -36,64 +35,70 @@ _SETTLE_S = 1.0
 _DRIFT = 2e-4
 
 
-@dataclass(frozen=True)
 class _ScopeSettings:
-    channel: str
-    range_v: float
-    bits: int | None
-    serial: str | None
-    amps_per_volt: float | None
-    ac_input: bool
+    """What the user asked for, checked, with the defaults filled in."""
+
+    def __init__(self, name: str, argument: str, options: ReadOptions) -> None:
+        given = parse_settings(name, argument, ("range", "bits", "serial", "amps_per_volt", "input"))
+        self.channel = (options.channel or "A").upper()
+        if self.channel not in _CHANNELS:
+            raise InputError(name, f"has no channel {options.channel!r}", "Give --channel a letter, from A")
+        self.gain = positive(name, "amps_per_volt", given["amps_per_volt"]) if "amps_per_volt" in given else None
+        usual_v = next((each for each in _RANGES_V if each * (self.gain or _AMPS_PER_VOLT) >= _PEAK_A), _RANGES_V[-1])
+        self.range_v = positive(name, "range", given["range"]) if "range" in given else usual_v
+        if self.range_v not in _RANGES_V:
+            ranges = ", ".join(f"{each:g}" for each in _RANGES_V)
+            raise InputError(name, f"has no range of {self.range_v:g} V", f"Choose from {ranges}")
+        for key, choices in (("bits", tuple(map(str, _BITS))), ("input", ("dc", "ac"))):
+            if given.get(key, choices[0]) not in choices:
+                raise InputError(name, f"{given[key]!r} does not suit {key}", f"Choose from {', '.join(choices)}")
+        self.bits = int(given["bits"]) if "bits" in given else None
+        self.serial, self.input = given.get("serial"), given.get("input", "dc")
 
 
 def connect(name: str, argument: str, options: ReadOptions, every: bool) -> LiveSource:
     """Open the first scope that is found, or the one with the `serial` that the settings give."""
-    settings = _settings(name, argument, options)
+    settings = _ScopeSettings(name, argument, options)
     sdk = import_extra(Path(name), "pypicosdk", extra="picoscope")
     # It is in the samples, and the SDK would repeat it on the terminal.
     warnings.filterwarnings("ignore", category=sdk.OverrangeWarning)
     asked_hz, code = options.rate_hz or _RATE_HZ, _CHANNELS.index(settings.channel)
-
-    def new_session() -> Any:
-        # The 5000D's driver takes whole numbers, and a finer unit would overflow its 32 bits at slow rates.
-        interval_ns, length = max(round(1e9 / asked_hz), 1), int(min(max(asked_hz * _BUFFER_S, 1e4), 5e7))
-        return sdk.StreamingSession(
-            scope, interval_ns, sdk.TIME_UNIT.NS, samples_per_buffer=length, poll_interval=_POLL_S
-        )
-
     with warnings.catch_warnings(record=True) as remarks:
         warnings.simplefilter("always", UserWarning)
         scope, bits = _open_scope(name, sdk, settings)
-    try:
-        with _faults(name, sdk, "refuses these settings", "Check --rate, --channel, range and bits in its data sheet"):
-            coupling = sdk.COUPLING.AC if settings.ac_input else sdk.COUPLING.DC
-            scope.set_channel(code, range=_RANGES_V.index(settings.range_v), coupling=coupling)
-            model, serial = scope.get_unit_info(sdk.UNIT_INFO.PICO_VARIANT_INFO), scope.get_unit_serial()
-            driver = scope.get_unit_info(sdk.UNIT_INFO.PICO_DRIVER_VERSION)
-            # The driver rounds the interval, and tells the real one only when it starts.
-            with new_session() as trial:
-                rate_hz = 1e9 / trial.actual_sample_interval
-            values = _conversion_table(settings, bits, scope.max_adc_value)
-    except BaseException:
-        _close(scope)
-        raise
+
+    def new_session() -> Any:
+        # The 5000D's driver takes whole numbers, and a finer unit would overflow its 32 bits at slow rates.
+        step_ns, length = max(round(1e9 / asked_hz), 1), int(min(max(asked_hz * _BUFFER_S, 1e4), 5e7))
+        return sdk.StreamingSession(scope, step_ns, sdk.TIME_UNIT.NS, samples_per_buffer=length, poll_interval=_POLL_S)
+
+    mend = "Check --rate, --channel, range and bits in its data sheet"
+    with ExitStack() as stack, explained(sdk.PicoSDKException, name, "the scope refuses these settings", mend):
+        stack.callback(_close, scope)
+        coupling = sdk.COUPLING.AC if settings.input == "ac" else sdk.COUPLING.DC
+        scope.set_channel(code, range=_RANGES_V.index(settings.range_v), coupling=coupling)
+        model, serial = scope.get_unit_info(sdk.UNIT_INFO.PICO_VARIANT_INFO), scope.get_unit_serial()
+        driver = scope.get_unit_info(sdk.UNIT_INFO.PICO_DRIVER_VERSION)
+        # The driver rounds the interval, and tells the real one only when it starts.
+        with new_session() as trial:
+            rate_hz = 1e9 / trial.actual_sample_interval
+        values = _conversion_table(settings.range_v * (settings.gain or 1), bits, scope.max_adc_value)
+        close = stack.pop_all().close
+
+    def chunks(session: Any) -> Iterator[tuple[Floats, float]]:
+        with explained(sdk.PicoSDKException, name, "the scope stopped streaming", "Check its cable and power supply"):
+            try:
+                for chunk in session:
+                    arrived_s = time.monotonic()
+                    yield _convert(chunk.data[code], values, bool(chunk.overflowed)), arrived_s
+            finally:
+                # The SDK closes a scope that fails. Stopping it then fails too, which would hide the cause.
+                with suppress(sdk.PicoSDKException):
+                    session.stop()
 
     def acquire() -> Acquisition:
-        session = new_session()
-
-        def chunks() -> Iterator[tuple[Floats, float]]:
-            with _faults(name, sdk, "stopped streaming", "Check its cable and its power supply"):
-                try:
-                    for chunk in session:
-                        arrived_s = time.monotonic()
-                        yield _convert(chunk.data[code], values, bool(chunk.overflowed)), arrived_s
-                finally:
-                    # The SDK closes a scope that fails. Stopping it then fails too, which would hide the cause.
-                    with suppress(sdk.PicoSDKException):
-                        session.stop()
-
-        with closing(in_background(name, lambda: timed_blocks(chunks(), rate_hz), session.request_stop)) as blocks:
-            yield from ((0, block) for block in blocks)
+        blocks = timed_blocks(chunks(session := new_session()), rate_hz)
+        return in_background(name, ((0, block) for block in blocks), session.request_stop)
 
     notes = [str(each.message) for each in remarks if issubclass(each.category, UserWarning)]
     if settings.bits not in (None, bits):
@@ -101,42 +106,13 @@ def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Live
     if abs(rate_hz / asked_hz - 1) > 0.05:
         notes.append(f"the scope runs at {format_rate(rate_hz)}, the nearest that it has to {format_rate(asked_hz)}")
     if rate_hz < _ALIASING_HZ:
-        notes.append(
-            f"at {format_rate(rate_hz)} the regulator's ripple aliases, unless a filter stands before the scope"
-        )
+        notes.append(f"at {format_rate(rate_hz)} the regulator's ripple aliases, unless it is filtered out first")
     instrument: dict[str, str | float] = {"kind": "picoscope", "model": model, "serial": serial, "driver": driver}
-    instrument |= {"range_v": settings.range_v, "bits": bits, "input": "ac" if settings.ac_input else "dc"}
-    instrument |= {"amps_per_volt": settings.amps_per_volt} if settings.amps_per_volt else {}
-    trace = Trace(
-        name,
-        "picoscope",
-        rate_hz,
-        not_read,
-        unit="A" if settings.amps_per_volt else "V",
-        channel=settings.channel,
-        channels=(settings.channel,),
-        warnings=tuple(notes),
-        origin=f"PicoScope {model} {serial}",
-    )
-    return LiveSource((trace,), (instrument,), acquire, lambda: _close(scope))
-
-
-def _settings(name: str, argument: str, options: ReadOptions) -> _ScopeSettings:
-    given = parse_settings(name, argument, ("range", "bits", "serial", "amps_per_volt", "input"))
-    channel = (options.channel or "A").upper()
-    if channel not in _CHANNELS:
-        raise InputError(name, f"has no channel {options.channel!r}", "Give --channel a letter, from A")
-    gain = positive(name, "amps_per_volt", given["amps_per_volt"]) if "amps_per_volt" in given else None
-    usual_v = next((each for each in _RANGES_V if each * (gain or _AMPS_PER_VOLT) >= _PEAK_A), _RANGES_V[-1])
-    range_v = positive(name, "range", given["range"]) if "range" in given else usual_v
-    if range_v not in _RANGES_V:
-        ranges = ", ".join(f"{each:g}" for each in _RANGES_V)
-        raise InputError(name, f"has no range of {range_v:g} V", f"Choose from {ranges}")
-    for key, choices in (("bits", tuple(map(str, _BITS))), ("input", ("dc", "ac"))):
-        if given.get(key, choices[0]) not in choices:
-            raise InputError(name, f"{given[key]!r} does not suit {key}", f"Choose from {', '.join(choices)}")
-    bits = int(given["bits"]) if "bits" in given else None
-    return _ScopeSettings(channel, range_v, bits, given.get("serial"), gain, given.get("input") == "ac")
+    instrument |= {"range_v": settings.range_v, "bits": bits, "input": settings.input}
+    instrument |= {"amps_per_volt": settings.gain} if settings.gain else {}
+    unit, channel, origin = "A" if settings.gain else "V", settings.channel, f"PicoScope {model} {serial}"
+    trace = Trace(name, "picoscope", rate_hz, not_read, unit, channel, (channel,), origin=origin).noting(*notes)
+    return LiveSource((trace,), (instrument,), acquire, close)
 
 
 def _open_scope(name: str, sdk: Any, settings: _ScopeSettings) -> tuple[Any, int]:
@@ -182,18 +158,9 @@ def _close(scope: Any) -> None:
     scope.handle.value = 0
 
 
-@contextmanager
-def _faults(name: str, sdk: Any, cause: str, mend: str) -> Iterator[None]:
-    try:
-        yield
-    except sdk.PicoSDKException as error:
-        raise InputError(name, f"the scope {cause} ({error})", mend) from error
-
-
-def _conversion_table(settings: _ScopeSettings, bits: int, full_count: int) -> Floats:
+def _conversion_table(full_scale: float, bits: int, full_count: int) -> Floats:
     """The value of every 16-bit code, with an infinity at each end of the range."""
     counts = np.arange(1 << 16, dtype=np.uint16).view(np.int16).astype(np.float64)
-    full_scale = settings.range_v * (settings.amps_per_volt or 1)
     values = np.where(np.abs(counts) >= full_count, np.copysign(np.inf, counts), counts / full_count * full_scale)
     # Half precision keeps apart every level of a 10-bit converter, in half the space.
     is_coarse = bits <= 10 and 1e-3 < full_scale < 6e4

@@ -7,15 +7,15 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from powersig import __version__
-from powersig.capture.source import LiveSource, connect, utc_text
-from powersig.dsp.half import all_finite
+from powersig.capture import LiveSource, connect, utc_text
+from powersig.dsp.numerics import all_finite
 from powersig.errors import InputError
 from powersig.formats import write_table
 from powersig.formats.binary.psrec import SUFFIX, RecordingWriter
@@ -27,74 +27,60 @@ _STDERR = 2
 _NEW_FILE = f"Name a new file that ends in {SUFFIX}; `powersig convert` makes other formats"
 
 
-@dataclass
-class RecordingTally:
-    """What was written. `lost_s` is the time within its `gaps`, and `error` what ended it early."""
-
-    started: str = ""
-    samples: int = 0
-    seconds: float = 0.0
-    gaps: int = 0
-    lost_s: float = 0.0
-    overrange_samples: int = 0
-    invalid_samples: int = 0
-    size_bytes: int = 0
-    error: InputError | None = None
-
-    def warnings(self) -> list[str]:
-        found = [f"the samples break off {self.gaps} times, and {self.lost_s:.3g} s are lost"] if self.gaps else []
-        found += [f"{self.overrange_samples:,} samples were over range"] if self.overrange_samples else []
-        found += [f"{self.invalid_samples:,} readings failed"] if self.invalid_samples else []
-        return found + ([f"the recording ended early: {self.error.cause}"] if self.error else [])
-
-
-class _DeviceFile:
-    """One device's recording, which appears with its first block."""
+class DeviceFile:
+    """One device's recording, which appears with its first block, and the counts that `Recorded` gives of it."""
 
     def __init__(self, path: Path, trace: Trace, notes: Mapping[str, Any]) -> None:
         self._path, self._trace, self._notes = path, trace, notes
         self._writer: RecordingWriter | None = None
-        self._segment = 0
-        self.tally = RecordingTally()
+        self.started, self.seconds, self.lost_s, self._segment = "", 0.0, 0.0, 0
+        self.samples = self.gaps = self.overrange_samples = self.invalid_samples = self.size_bytes = 0
+        self.error: InputError | None = None  # what ended it early
+
+    def warnings(self) -> list[str]:
+        found = [f"the samples break off {self.gaps} times, and {self.lost_s:.3g} s are lost"] if self.gaps else []
+        found += [f"{self.overrange_samples:,} samples were over range"] if self.overrange_samples else []
+        return found + ([f"{self.invalid_samples:,} readings failed"] if self.invalid_samples else [])
 
     def append(self, block: Block, began: float) -> None:
-        tally = self.tally
         if self._writer is None:
-            tally.started = utc_text(began + self._trace.offset_s)
-            trace = replace(self._trace, started=tally.started, offset_s=0.0)
-            self._writer = RecordingWriter(self._path, trace, {**self._notes, "started": tally.started})
+            self.started = utc_text(began + self._trace.offset_s)
+            trace = replace(self._trace, started=self.started, offset_s=0.0)
+            self._writer = RecordingWriter(self._path, trace, {**self._notes, "started": self.started})
         try:
             self._writer.append(block)
         except OSError as error:
             mend = "Free some space; the samples up to here can be read"
             raise InputError(self._path, f"cannot be written ({error.strerror})", mend) from error
         if block.segment != self._segment:
-            self._segment, tally.gaps = block.segment, tally.gaps + 1
-            tally.lost_s += max(block.start_s - tally.seconds, 0)
+            self._segment, self.gaps = block.segment, self.gaps + 1
+            self.lost_s += max(block.start_s - self.seconds, 0)
         if not all_finite(block.samples):
-            tally.overrange_samples += int(np.isinf(block.samples).sum())
-            tally.invalid_samples += int(np.isnan(block.samples).sum())
-        tally.samples, tally.seconds = tally.samples + len(block.samples), self._trace.end_of(block)
+            self.overrange_samples += int(np.isinf(block.samples).sum())
+            self.invalid_samples += int(np.isnan(block.samples).sum())
+        self.samples, self.seconds = self.samples + len(block.samples), self._trace.end_of(block)
 
     def close(self) -> None:
         if self._writer is not None:
-            self._writer.close({"samples": self.tally.samples, "warnings": self.tally.warnings()})
-            self.tally.size_bytes = self._writer.size_bytes
+            early = [f"the recording ended early: {self.error.cause}"] if self.error else []
+            self._writer.close({"samples": self.samples, "warnings": self.warnings() + early})
+            self.size_bytes = self._writer.size_bytes
 
 
 def record_source(
-    source: LiveSource, paths: Sequence[Path], notes: Mapping[str, Any], goes_on: Callable[[RecordingTally], bool]
-) -> list[RecordingTally]:
+    source: LiveSource, paths: Sequence[Path], notes: Mapping[str, Any], goes_on: Callable[[DeviceFile], bool]
+) -> list[DeviceFile]:
     """Write each device to its path until the source ends or `goes_on`, which is asked after each block, says no.
 
     Once there are samples, a failing source, a full disk and Ctrl-C all leave sound files with all that came before.
     """
-    files = [
-        _DeviceFile(
-            path, _among(trace, source.traces), {"powersig_version": __version__, **notes, "instrument": instrument}
-        )
-        for path, trace, instrument in zip(paths, source.traces, source.instruments, strict=True)
-    ]
+    files = []
+    for path, trace, instrument in zip(paths, source.traces, source.instruments, strict=True):
+        # So that an audit of this one's file alone does not pass for one of the node.
+        if others := tuple(each.device for each in source.traces if each is not trace):
+            detail = f"holds {trace.device} alone; {', '.join(others)} went into files beside it"
+            trace = trace.noting(Note("left-out", detail, devices=others))
+        files.append(DeviceFile(path, trace, {"powersig_version": __version__, **notes, "instrument": instrument}))
     began: float | None = None
     with ExitStack() as stack:
         for file in files:
@@ -103,29 +89,22 @@ def record_source(
             for place, item in stack.enter_context(closing(source.stream())):
                 began = began or source.began(place, item)
                 if isinstance(item, InputError):
-                    files[place].tally.error = item
+                    files[place].error = item
                     continue
                 files[place].append(item, began)
-                if not goes_on(files[place].tally):
+                if not goes_on(files[place]):
                     break
         except InputError as error:
-            if not any(file.tally.samples for file in files):
+            if not any(file.samples for file in files):
                 raise
             for file in files:
-                file.tally.error = file.tally.error or error
-    if not any(file.tally.samples for file in files):
+                file.error = file.error or error
+    if not any(file.samples for file in files):
         raise InputError(source.traces[0].source, "gave no samples", "Check the source and --seconds")
-    return [file.tally for file in files]
+    return files
 
 
-def _among(trace: Trace, traces: Sequence[Trace]) -> Trace:
-    """Note the other devices, so that an audit of this one's file alone does not pass for one of the node."""
-    others = tuple(each.device for each in traces if each is not trace)
-    detail = f"holds {trace.device} alone; {', '.join(others)} went into files beside it"
-    return trace.noting(Note("left-out", detail, devices=others)) if others else trace
-
-
-class RecordedCommand:
+class _RecordedCommand:
     """A user's command. It starts when first asked after, so that its start is recorded. An empty one never ends."""
 
     def __init__(self, words: Sequence[str]) -> None:
@@ -143,10 +122,6 @@ class RecordedCommand:
                 raise InputError(self.words[0], f"cannot be started ({error.strerror})", "Check the command") from error
         return self._process is None or self._process.poll() is None
 
-    def wait(self, stop: threading.Event) -> None:
-        while self._process and self._process.poll() is None and not stop.wait(_POLL_S):
-            pass
-
     def close(self) -> None:
         if self._process is not None:
             self._process.terminate()  # this does nothing to one that has ended
@@ -154,13 +129,6 @@ class RecordedCommand:
                 self._process.wait(_GRACE_S)
             self._process.kill()
             self.exit_code = self._process.wait()
-
-    def failure(self, stop: threading.Event, mend: str) -> InputError | None:
-        """Say why it did not run to a good end, once it is closed."""
-        if not self.words or not (self.exit_code or stop.is_set()):
-            return None
-        cause = "was stopped" if stop.is_set() else f"failed with exit code {self.exit_code}"
-        return InputError(shlex.join(self.words), cause, mend)
 
 
 @dataclass(frozen=True)
@@ -202,54 +170,41 @@ def record_node(
     progress: Progress | None,
 ) -> Recorded:
     """The first device goes to `out`, say a.psrec. Any others go to a.1.psrec and so on, and a.node.csv lists all."""
-    first, command = Path(out), RecordedCommand(words)
+    first, command = Path(out), _RecordedCommand(words)
     if first.suffix != SUFFIX:
         raise InputError(out, "has another suffix", _NEW_FILE)
-    _refuse_existing([first])
 
-    def goes_on(tally: RecordingTally) -> bool:
+    def goes_on(file: DeviceFile) -> bool:
         if progress and options.end_s:
-            progress("Recording", int(tally.seconds), int(options.end_s))
+            progress("Recording", int(file.seconds), int(options.end_s))
         return command.is_running() and not stop.is_set()
 
     with closing(connect(text, options, every=True)) as source, closing(command):
         paths = [first, *(first.with_suffix(f".{place}{SUFFIX}") for place in range(1, len(source.traces)))]
         devices = {trace.device: path for trace, path in zip(source.traces, paths, strict=True)}
         node = first.with_suffix(".node.csv") if len(paths) > 1 else None
+        for path in filter(os.path.lexists, [*paths, node] if node else paths):
+            raise InputError(path, "exists, and a recording is never overwritten", _NEW_FILE)
         if node:
-            _refuse_existing([*paths, node])
             # Before the samples, so that a crash leaves the list too.
             write_table(node, ["path", "device"], [[path.name, device] for device, path in devices.items()])
         try:
-            tallies = record_source(source, paths, {"tags": tags, "command": command.words}, goes_on)
+            files = record_source(source, paths, {"tags": tags, "command": command.words}, goes_on)
         finally:
             if node and not any(path.exists() for path in paths):
                 node.unlink()
-        if not all(tally.error for tally in tallies):
-            command.wait(stop)
-    faults = dict.fromkeys(tally.error for tally in tallies if tally.error)
-    failure = command.failure(stop, f"{out} is kept, and is in no manifest")
+        while words and not all(file.error for file in files) and command.is_running() and not stop.is_set():
+            stop.wait(_POLL_S)
+    errors = tuple(dict.fromkeys(file.error for file in files if file.error))
+    if not errors and words and (command.exit_code or stop.is_set()):
+        cause = "was stopped" if stop.is_set() else f"failed with exit code {command.exit_code}"
+        errors = (InputError(shlex.join(words), cause, f"{out} is kept, and is in no manifest"),)
     warnings = [
         f"{trace.device}: {warning}" if node else warning
-        for trace, tally in zip(source.traces, tallies, strict=True)
-        for warning in (*trace.warnings, *replace(tally, error=None).warnings())
+        for trace, file in zip(source.traces, files, strict=True)
+        for warning in (*trace.warnings, *file.warnings())
     ]
-    return Recorded(
-        path=os.fspath(out),
-        source=text,
-        sensor=source.traces[0].sensor,
-        evidence=source.traces[0].evidence,
-        rate_hz=source.traces[0].rate_hz,
-        **{name: value for name, value in vars(tallies[0]).items() if name != "error"},
-        exit_code=command.exit_code,
-        manifest=None,
-        warnings=tuple(warnings),
-        errors=tuple(faults) or ((failure,) if failure else ()),
-        devices={device: os.fspath(path) for device, path in devices.items() if node},
-        node=os.fspath(node) if node else None,
-    )
-
-
-def _refuse_existing(paths: Sequence[Path]) -> None:
-    for path in filter(os.path.lexists, paths):
-        raise InputError(path, "exists, and a recording is never overwritten", _NEW_FILE)
+    known: dict[str, Any] = vars(source.traces[0]) | vars(files[0]) | {"path": os.fspath(out), "manifest": None}
+    known |= {"exit_code": command.exit_code, "warnings": tuple(warnings), "errors": errors}
+    known |= {"node": node and os.fspath(node), "devices": {name: os.fspath(p) for name, p in devices.items() if node}}
+    return Recorded(**{each.name: known[each.name] for each in fields(Recorded)})

@@ -5,27 +5,17 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from powersig.capture.source import Acquisition, LiveSource, not_read, parse_settings, positive
+from powersig.capture import Acquisition, LiveSource, not_read, parse_settings, positive
 from powersig.errors import InputError
 from powersig.formats import open_trace, open_traces
 from powersig.trace import Block, ReadOptions, Trace
 
 _BLOCK_S = 0.1
-_DUE = attrgetter("due_s")
-
-
-class _DueBlock(NamedTuple):
-    """A short block of the device at a `place`, which is whole at `due_s` after the first sample of any device."""
-
-    due_s: float
-    place: int
-    block: Block
 
 
 def connect(name: str, argument: str, options: ReadOptions, every: bool) -> LiveSource:
@@ -35,56 +25,39 @@ def connect(name: str, argument: str, options: ReadOptions, every: bool) -> Live
     settings = parse_settings(name, tail[0] if tail else "", ("speed", "loops"))
     if not path:
         raise InputError(name, "names no recording", "Write replay:FILE")
-    speed, loops = (
-        positive(name, key, settings.get(key, default), endless=True)
-        for key, default in (("speed", "1"), ("loops", "inf"))
-    )
+    speed = positive(name, "speed", settings.get("speed", "1"), endless=True)
+    loops = positive(name, "loops", settings.get("loops", "inf"), endless=True)
     if loops < math.inf and loops % 1:
         raise InputError(name, f"{loops:g} is not a number of loops", "Give a whole number")
     whole = replace(options, start_s=None, end_s=None)
     played = open_traces(path, whole) if every else [open_trace(path, whole)]
     earliest_s = min(each.offset_s for each in played)
     played = [replace(each, offset_s=each.offset_s - earliest_s) for each in played]
-    traces = tuple(
-        replace(
-            each,
-            source=name,
-            format="replay",
-            read=not_read,
-            end_s=math.inf,
-            origin=f"replay of {each.origin or Path(path).name}",
-        )
-        for each in played
-    )
+    live: dict[str, Any] = {"source": name, "format": "replay", "read": not_read, "end_s": math.inf}
+    traces = tuple(replace(each, origin=f"replay of {each.origin or Path(path).name}", **live) for each in played)
 
     def acquire() -> Acquisition:
-        began = time.monotonic()
-        for due_s, place, block in _looped(played, loops):
-            time.sleep(max(began + due_s / speed - time.monotonic(), 0))
-            yield place, block
+        """All devices start each pass together, and in a new segment, because the end does not lead to the start."""
+        began, due_s, segments = time.monotonic(), 0.0, [0] * len(played)
+        for _ in itertools.count() if loops == math.inf else range(int(loops)):
+            streams = [_pieces(each, place, due_s, segments[place]) for place, each in enumerate(played)]
+            for due_s, place, block in heapq.merge(*streams):
+                time.sleep(max(began + due_s / speed - time.monotonic(), 0))
+                segments[place] = block.segment + 1
+                yield place, block
+            if not any(segments):
+                raise InputError(played[0].source, "has no samples to replay", "Name another recording")
 
     instrument = {"kind": "replay", "file": Path(path).name}
     return LiveSource(traces, (instrument,) * len(traces), acquire, speed=speed, is_played=True)
 
 
-def _looped(played: Sequence[Trace], loops: float) -> Iterator[_DueBlock]:
-    """All devices start each pass together, and in a new segment, because the end does not lead to the start."""
-    shift_s, segments = 0.0, [0] * len(played)
-    for _ in itertools.count() if loops == math.inf else range(int(loops)):
-        piece = None
-        for piece in heapq.merge(*(_pieces(each, n, shift_s, segments[n]) for n, each in enumerate(played)), key=_DUE):
-            segments[piece.place] = piece.block.segment + 1
-            yield piece
-        if piece is None:
-            raise InputError(played[0].source, "has no samples to replay", "Name another recording")
-        shift_s = piece.due_s
-
-
-def _pieces(played: Trace, place: int, shift_s: float, first_segment: int) -> Iterator[_DueBlock]:
+def _pieces(played: Trace, place: int, shift_s: float, first_segment: int) -> Iterator[tuple[float, int, Block]]:
+    """Short blocks, each after the time at which it is whole, counted from any device's first sample, and its place."""
     length = max(round(played.rate_hz * _BLOCK_S), 1)
     for block in played.blocks():
         for first in range(0, len(block.samples), length):
             times_s = None if block.times_s is None else block.times_s[first : first + length] + shift_s
             start_s = shift_s + block.start_s + first / played.rate_hz if times_s is None else float(times_s[0])
             short = Block(block.samples[first : first + length], start_s, first_segment + block.segment, times_s)
-            yield _DueBlock(played.offset_s + played.end_of(short), place, short)
+            yield played.offset_s + played.end_of(short), place, short

@@ -18,9 +18,8 @@ import pytest
 
 import powersig
 from powersig import ReadOptions, record
-from powersig.capture import open_devices
+from powersig.capture import in_background, open_devices
 from powersig.capture.picoscope import timed_blocks
-from powersig.capture.source import in_background
 from powersig.formats.binary.psrec import read_notes
 from powersig.trace import Block, Note
 from tests.audits import RATE_HZ, samples, save
@@ -108,18 +107,18 @@ def test_a_backlog_is_no_loss():
 
 
 def test_a_consumer_that_falls_too_far_behind_sees_a_gap(monkeypatch):
-    monkeypatch.setattr("powersig.capture.source.MAX_BACKLOG_BYTES", 5000)
+    monkeypatch.setattr("powersig.capture.MAX_BACKLOG_BYTES", 5000)
     state = SimpleNamespace(is_full=False, taken=0)
 
     def acquire():
-        yield from (Block(np.zeros(100), number) for number in range(50))
+        yield from ((0, Block(np.zeros(100), number)) for number in range(50))
         state.is_full = True
         while state.taken < 4:
             time.sleep(0.01)
-        yield Block(np.zeros(100), 50)
+        yield 0, Block(np.zeros(100), 50)
 
     seen = []
-    for block in in_background("test", acquire, lambda: None):
+    for _, block in in_background("test", acquire(), lambda: None):
         while not state.is_full:
             time.sleep(0.01)
         seen.append(block)
