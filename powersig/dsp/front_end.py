@@ -219,6 +219,10 @@ class ProbeConditioner:
             samples = high_pass(samples, self.rate_hz)
             scale *= _standardise(samples)[1]
             slow = self._slow_spectrum(samples)
+        excerpts = None
+        if self._front_end.excerpt_s and raw.excerpts is not None:
+            excerpts = widen(raw.excerpts)
+            excerpts /= scale  # in place, as they can be far larger than the samples
         problem = raw.problem or (hum.problem(scale) if hum else None) or health.check_hum(slow)
         is_noise = health.is_gaussian(samples) and health.has_no_rhythm(envelope(samples, max(raw.rate_hz, 1000)))
         return replace(
@@ -226,7 +230,7 @@ class ProbeConditioner:
             samples=samples,
             problem=problem,
             notes=raw.notes + note + ((HUM_NOTES[hum.grid_hz],) if hum and not problem else ()),
-            excerpts=widen(raw.excerpts) / scale if self._front_end.excerpt_s and raw.excerpts is not None else None,
+            excerpts=excerpts,
             noise_only=is_noise,
             coloured=is_noise and health.is_coloured(samples, raw.rate_hz),
         )

@@ -135,8 +135,8 @@ def _compiled_decimate() -> Any:
     signature = (bits, floats, floats, numba.intp, floats, floats)
     try:
         loop: Any = numba.njit(_decimate, cache=True, **options)
-        # Before it reads its cache, numba imports all of its compiler and scipy.linalg, which takes as long as the rest
-        # of `classify`. This loop needs only the runtime. These names are private, so pyproject.toml caps the version.
+        # Before it reads its cache, numba imports all of its compiler and scipy.linalg, which slows `classify` by 40%.
+        # This loop needs only the runtime. These names are private, so pyproject.toml caps numba's version.
         rtsys.initialize(loop.targetctx)
         loop._cache.load_overload = loop._cache._load_overload
         return loop.compile(signature)  # the bare entry point: numba would import numpy.ma to look at the arguments

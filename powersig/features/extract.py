@@ -85,7 +85,7 @@ class Extractor:
         whole = shared or windowing.feature_set
         self._trace, self._set = trace, without_structure(whole) if windowing.defer else whole
         self._defers = self._set is not whole
-        self._cutter = SlidingWindows(
+        self._windows = SlidingWindows(
             trace,
             windowing.front_end or self._set.front_end,
             window_s=self._set.window_s,
@@ -93,7 +93,7 @@ class Extractor:
             cover_end=windowing.cover_end,
             probe_conditioner=DigestingConditioner if shared else ProbeConditioner,
         )
-        self.wants_samples = self._cutter.refusal is None  # or the sensor or its rate rule out every window
+        self.wants_samples = self._windows.refusal is None  # not if the sensor or its rate rule out every window
         self._repairs, self._count = Counter[str](), 0
 
     @property
@@ -106,14 +106,14 @@ class Extractor:
         return tuple(warnings)
 
     def push(self, block: Block) -> Iterator[WindowFeatures]:
-        return self._computed(self._cutter.push(block))
+        return self._computed(self._windows.push(block))
 
     def finish(self) -> Iterator[WindowFeatures]:
-        return self._computed(self._cutter.finish())
+        return self._computed(self._windows.finish())
 
     def __iter__(self) -> Iterator[WindowFeatures]:
         """Read the whole trace."""
-        return self._computed(iter(self._cutter))
+        return self._computed(iter(self._windows))
 
     def _computed(self, windows: Iterator[Window]) -> Iterator[WindowFeatures]:
         length = self._set.window_s * self._set.front_end.rate_hz

@@ -88,7 +88,7 @@ def test_features_come_back_on_both_paths(sensor):
     power = (high_pass(clean, 200_000) if sensor == "clamp" else clean).var()
     trace = as_trace(with_hum(clean, 0.4, "buzz", 60.05, 0.005, rate_hz=200_000, power=power), 200_000)
     expected, (found,) = extract(as_trace(clean, 200_000), SURVEY)[0], extract(trace, SURVEY)
-    (rolled,) = iter(Extractor(trace, Windowing(SURVEY, hop_s=1, needed=())))
+    (rolled,) = Extractor(trace, Windowing(SURVEY, hop_s=1, needed=()))
     assert replace(found, features={}) == replace(rolled, features={}) == replace(expected, features={})
     for name in ("env_cv", "env_p10_over_p50", "env_frac_0p5_2hz", "wav_frac_34_100hz", "wav_frac_1_10khz"):
         assert rolled.features[name] == found.features[name] == pytest.approx(expected.features[name], rel=0.05)

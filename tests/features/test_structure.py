@@ -7,7 +7,6 @@ from scipy.signal import butter, lfilter
 import powersig
 from powersig.dsp.front_end import Window
 from powersig.features.extract import Extractor, Windowing, extract
-from powersig.features.feature_set import features_of
 from powersig.features.registry import get_feature_set
 from powersig.features.structure import STRUCTURE_NAMES, structure_features, with_structure, without_structure
 from powersig.features.survey import SURVEY
@@ -88,10 +87,7 @@ def test_gain_sign_and_offset_change_nothing():
 
 def test_a_stream_gets_the_numbers_of_a_file():
     trace = powersig.simulate("full").trace
-    (whole,), (streamed,) = (
-        extract(trace, BOTH),
-        iter(Extractor(trace, Windowing(BOTH, hop_s=1, needed=features_of(BOTH.columns)))),
-    )
+    (whole,), (streamed,) = extract(trace, BOTH), Extractor(trace, Windowing(BOTH, hop_s=1, needed=()))
     close = [streamed.features[name] == pytest.approx(whole.features[name], 0.05, 0.02) for name in STRUCTURE_NAMES]
     assert np.mean(close) > 0.97  # 1
 

@@ -14,7 +14,6 @@ from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.corpus.study import FetchedFolder
 from powersig.detection.model import inputs_of
 from powersig.features.extract import Extractor, Windowing, extract
-from powersig.features.feature_set import features_of
 from powersig.features.registry import get_feature_set, in_version
 from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 from tests.signals import read_rows, work, write_rows
@@ -44,9 +43,7 @@ def tagged(path, tag):
 def test_each_version_follows_its_definition_on_both_paths(feature_set):
     expected = textbook_survey(samples()[:1_000_000], feature_set.version)
     assert extract(trace(), feature_set)[0].features == pytest.approx(expected, rel=1e-8)
-    rolled = next(
-        iter(Extractor(trace(), Windowing(feature_set, hop_s=1, needed=features_of(feature_set.columns))))
-    ).features
+    rolled = next(iter(Extractor(trace(), Windowing(feature_set, hop_s=1, needed=())))).features
     assert rolled["env_spec_flatness"] == pytest.approx(expected["env_spec_flatness"], rel=1e-4)
 
 
