@@ -9,7 +9,7 @@ import numpy as np
 from episodes import gpu_on, job
 from joblib import Memory
 
-from powersig.features.extract import WindowFeatures, stream_features
+from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.features.survey import SURVEY
 from powersig.simulation.catalog import Gpu
 from powersig.simulation.hardware.supply import render
@@ -81,4 +81,6 @@ def serving(
 def windows_of(
     load: Load | None, seconds: float, seed: int, day: int, hidden: str = "", share: float = 0, slice_s: float = 0
 ) -> tuple[WindowFeatures, ...]:
-    return tuple(stream_features(serving(load, seconds, seed, day, hidden, share, slice_s), SURVEY, hop_s=1))
+    return tuple(
+        Extractor(serving(load, seconds, seed, day, hidden, share, slice_s), Windowing(SURVEY, hop_s=1, needed=()))
+    )

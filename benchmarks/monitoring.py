@@ -15,7 +15,7 @@ import numpy as np
 from timing import best_times
 
 import powersig
-from powersig.features.extract import extract, stream_features
+from powersig.features.extract import Extractor, Windowing
 from powersig.features.survey import SURVEY
 from powersig.trace import Block
 
@@ -61,8 +61,8 @@ def main() -> None:
         for name, seconds in best_times(tasks, rounds=3).items():
             print(f"{name}: {streams[name][1] / seconds:.0f} times real time")
     tasks = {
-        "shared": lambda: list(stream_features(honest, SURVEY, hop_s=1)),
-        "apart": lambda: extract(honest, SURVEY, hop_s=1),
+        "shared": lambda: list(Extractor(honest, Windowing(SURVEY, hop_s=1, needed=()))),
+        "apart": lambda: tuple(Extractor(honest, Windowing(SURVEY, hop_s=1))),
     }
     times = best_times(tasks, rounds=3)
     print(f"Sharing work between windows makes the features {times['apart'] / times['shared']:.1f} times as fast")

@@ -36,7 +36,7 @@ def in_blocks(samples, rate_hz, size, **fields):
 def features(samples, rate_hz, name, *, block=1 << 18, window_s=None, **fields):
     """The features of the first window."""
     feature_set = get_feature_set(name).with_window(window_s)
-    return extract(in_blocks(samples, rate_hz, block, **fields), feature_set).windows[0].features
+    return extract(in_blocks(samples, rate_hz, block, **fields), feature_set)[0].features
 
 
 def read_rows(path):

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from powersig.corpus.sources import Inputs
     from powersig.detection.model import Classification
     from powersig.detection.model_file import ModelChoice
+    from powersig.dsp.inspection import Inspection
     from powersig.features.feature_set import FeatureSet
-    from powersig.features.inspection import Inspection
     from powersig.features.phases import Phases
 
 # Twice the features' window, so that it holds three steps of a large model that accumulates gradients.
@@ -111,8 +111,7 @@ def inspect(
     >>> powersig.inspect(powersig.trace_from_array([310, 305, 320], rate_hz=1)).problems
     ('too-short',)
     """
-    from powersig.dsp.health import add_up
-    from powersig.features.inspection import describe
+    from powersig.dsp.inspection import add_up, describe
 
     trace = _open_recording(recording, options, out=plot)
     totals = add_up(trace)

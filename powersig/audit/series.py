@@ -15,8 +15,7 @@ import xxhash
 
 from powersig.audit.spans import Interval
 from powersig.dsp.front_end import FrontEnd, MeterConditioner
-from powersig.dsp.half import widen
-from powersig.dsp.spectrum import frames
+from powersig.dsp.numerics import frames, widen
 from powersig.trace import Block, Floats, Trace
 
 _IN_MEMORY_BYTES = 1 << 16

@@ -67,7 +67,7 @@ def main() -> None:
     # The work is spread over processes. Threads within one only spin on matrices this small.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and a model's arrays make many objects and no garbage. Searching them, also at exit, would be wasted time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(250_000)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

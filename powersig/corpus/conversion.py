@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from powersig.dsp.copies import resampled, trimmed
-from powersig.dsp.health import Totals, add_up
-from powersig.dsp.windows import Checkup
+from powersig.dsp.inspection import Checkup, Totals, add_up, checkup_of
 from powersig.errors import InputError
-from powersig.features.inspection import checkup_of
 from powersig.features.survey import SURVEY
 from powersig.formats import write_trace
 from powersig.trace import Evidence, Note, Trace, format_rate

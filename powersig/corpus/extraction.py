@@ -22,8 +22,8 @@ from powersig.corpus.records import (
     record,
 )
 from powersig.corpus.sources import EMBEDDED_TABLES, InputSource, column_name, open_sources
+from powersig.dsp.front_end import check_hop
 from powersig.dsp.health import Problem
-from powersig.dsp.windows import check_hop
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet

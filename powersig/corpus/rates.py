@@ -25,8 +25,7 @@ from powersig.corpus.extraction import compute_entries, warnings_of, write_featu
 from powersig.corpus.records import TAG_COLUMNS, Entry, Recording, open_each, open_entry, tags_from_name
 from powersig.corpus.sources import InputSource, open_sources
 from powersig.dsp.copies import decimated, is_own_rate
-from powersig.dsp.front_end import FrontEnd, Window
-from powersig.dsp.windows import check_hop, sliding_windows
+from powersig.dsp.front_end import FrontEnd, SlidingWindows, Window, check_hop
 from powersig.errors import InputError
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
@@ -170,10 +169,10 @@ def extract_at_rates(entry: Entry, trace: Trace, *, sets: SetsAtRates, hop_s: fl
     if suits_probe_sets(trace, trace.rate_hz):
         # A long window is checked in equal parts, which keeps memory small.
         part_s = window_s / math.ceil(window_s / SUB20K.window_s)
-        streams.append(sliding_windows(original, SUB20K.front_end, window_s=part_s, cover_end=hop_s is not None))
+        streams.append(SlidingWindows(original, SUB20K.front_end, window_s=part_s, cover_end=hop_s is not None))
     else:
         slow = FrontEnd("meter", original.rate_hz)
-        streams.append(sliding_windows(replace(original, sensor="meter"), slow, window_s=window_s))
+        streams.append(SlidingWindows(replace(original, sensor="meter"), slow, window_s=window_s))
     found: list[list[WindowFeatures]] = [[] for _ in sets]
     faults, notes = [], Counter[str]()
     # Taking windows in the order of time keeps the copies abreast, and so what waits between them small.

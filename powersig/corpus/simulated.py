@@ -101,7 +101,7 @@ class Take:
 
     def recording(self, feature_set: FeatureSet) -> Recording:
         """Its features, without writing its samples anywhere."""
-        return Recording(self.name, self.tags, extract(self.trace(), feature_set).windows, "simulated")
+        return Recording(self.name, self.tags, extract(self.trace(), feature_set), "simulated")
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 raise InputError(f"recording {number}", "is an array, which has no sample rate", "Set `rate_hz`")
             else:
                 trace = trace_from_array(item, rate_hz=self.rate_hz, source=f"recording {number}")
-            windows = extract(trace, feature_set, cover_end=True).windows
+            windows = extract(trace, feature_set, cover_end=True)
             healthy = [list(window.features.values()) for window in windows if window.problem is None]
             if not healthy:
                 raise InputError(trace.source, f"has no usable window ({windows[0].problem})", "Leave it out")

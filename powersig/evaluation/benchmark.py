@@ -186,7 +186,7 @@ def _ask(case: BenchmarkCase, contestants: Mapping[str, Contestant]) -> Iterator
             continue
         model, feature_set = contestant
         if not (recording := next((own for each, own in computed if each == feature_set), None)):
-            recording = Recording(trace.source, Tags(), extract(trace, feature_set, cover_end=True).windows)
+            recording = Recording(trace.source, Tags(), extract(trace, feature_set, cover_end=True))
             computed.append((feature_set, recording))
         yield name, _ask_model(model, recording, case.tags.family)
 

@@ -331,7 +331,7 @@ def _replay(listed: ListedTimeline, model: Model, feature_set: FeatureSet, gpu: 
     """Render a timeline through a coil, for a window at least, and classify it."""
     name, label = listed.name, listed.label
     trace, replay = render_timeline(events := read_events(listed.path), feature_set.window_s, gpu)
-    said = classify_recording(model, Recording(name, Tags(), extract(trace, feature_set, cover_end=True).windows))
+    said = classify_recording(model, Recording(name, Tags(), extract(trace, feature_set, cover_end=True)))
     outcome = INCONCLUSIVE if said.label == INCONCLUSIVE else "right" if said.label == label else "wrong"
     return Replayed(
         name=name,

@@ -10,11 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
-from powersig.dsp.half import all_finite, widen
-from powersig.dsp.spectrum import FRAME_S, Spectrum, frames, mean_periodogram
-from powersig.dsp.windows import sliding_windows
+from powersig.dsp.front_end import SlidingWindows, relative_envelope
+from powersig.dsp.numerics import FRAME_S, Spectrum, all_finite, frames, mean_periodogram, widen
 from powersig.features.phases import Phases
-from powersig.features.statistics import relative_envelope
 from powersig.features.survey import SUB20K
 from powersig.report.figures import BLUE, GREY, ORANGE, literal, new_figure
 from powersig.trace import Floats, Trace, format_rate
@@ -191,7 +189,7 @@ def plot_close_look(trace: Trace, start_s: float, end_s: float) -> Figure | None
     window_s, points = part.end_s - part.start_s, _SPECTROGRAM_POINTS
     if window_s * SUB20K.front_end.rate_hz < 2 * points:
         return None
-    window = next(sliding_windows(part, SUB20K.front_end, window_s=window_s))
+    window = next(iter(SlidingWindows(part, SUB20K.front_end, window_s=window_s)))
     if window.samples is None or len(window.samples) < 2 * points:
         return None
     figure, envelope = new_figure(10, 5.2), relative_envelope(window)

@@ -32,7 +32,7 @@ def base():
 @pytest.fixture(scope="module")
 def rows():
     """Near copies of one honest window. A `tell` moves the features that only a gate can learn."""
-    (window,) = extract(powersig.simulate("prefill").trace, WAVEFORM_SET).windows
+    (window,) = extract(powersig.simulate("prefill").trace, WAVEFORM_SET)
     rng = np.random.default_rng(0)
 
     def make(count, label, tell=0.0):

@@ -11,7 +11,7 @@ from scipy import signal, stats
 
 import powersig
 from powersig import InputError
-from powersig.dsp.spectrum import welch
+from powersig.dsp.numerics import welch
 from powersig.simulation.catalog import PAPER_FAMILIES, load_catalog
 from powersig.simulation.hardware.supply import (
     RATE_HZ,

@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 
 from powersig.audit.verdict import Change, Finding
 from powersig.detection.scorers import Integers
-from powersig.dsp.half import widen
-from powersig.dsp.spectrum import overlapping
+from powersig.dsp.numerics import overlapping, widen
 from powersig.trace import Block, Floats, Trace
 
 _FRAMES_PER_S = 30

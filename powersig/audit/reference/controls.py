@@ -59,7 +59,7 @@ def _simulated(device: str, set_name: str, window_s: float) -> tuple[KnownTraini
         gpu, job = catalog.gpu(name), Job(workload, "qwen4b", catalog.model("qwen4b"))
         rate_hz = max(chosen.front_end.rate_hz, 10)
         trace = render(job.scheduler(gpu), gpu, seconds=2 * window_s, instrument="meter", rate_hz=rate_hz)
-        windows = extract(trace, chosen).windows
+        windows = extract(trace, chosen)
         values = np.array([[each.features[feature] for feature in chosen.names] for each in windows if each.features])
         rows = column_values(signature_columns(chosen), chosen.names, values)
         found.append(

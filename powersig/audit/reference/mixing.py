@@ -21,8 +21,7 @@ from powersig.audit.reference.observation import FineSeries, Observation
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet, column_values, features_of
 from powersig.features.meter import MeterFeatures
-from powersig.features.statistics import describe_envelope, envelope_names
-from powersig.features.survey import LOW_BANDS, SURVEY
+from powersig.features.survey import LOW_BANDS, SURVEY, describe_envelope, envelope_names
 from powersig.trace import Evidence, Floats, combine_evidence
 
 # In windows' lengths. The first is the control, and the last is long enough for any sum.

@@ -16,8 +16,7 @@ from powersig.corpus.extraction import suitable_jobs, table_recordings
 from powersig.corpus.records import Entry, Recording, as_meter, open_devices, open_entry, record
 from powersig.corpus.sources import InputSource
 from powersig.dsp.front_end import MeterConditioner
-from powersig.dsp.half import widen
-from powersig.dsp.spectrum import FRAME_S, envelope, frames
+from powersig.dsp.numerics import FRAME_S, envelope, frames, widen
 from powersig.errors import InputError
 from powersig.features.extract import Windowing
 from powersig.features.feature_set import FeatureSet

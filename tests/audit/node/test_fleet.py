@@ -16,9 +16,9 @@ from powersig.formats import write_trace
 from powersig.interop import plain
 from powersig.parallel import run_each
 from powersig.report import fleet as fleet_run
+from tests.api.test_cluster import start, tasks_run
 from tests.node_logs import BEGAN, as_meter, declaration, readings, steady_gpus, steady_reference, write_log
 from tests.signals import write_rows
-from tests.api.test_cluster import start, tasks_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 WORST_FIRST = ["n17", "n3", "n11", "n8", "n14", "n5"]

@@ -11,7 +11,8 @@ from powersig import InputError, enroll, load_reference, verify
 from powersig.audit.reference.contents import reference_bytes
 from powersig.audit.reference.enrolment import screen
 from powersig.corpus.records import Recording, Tags
-from powersig.features.extract import stream_features
+from powersig.features.extract import Extractor, Windowing
+from powersig.features.feature_set import features_of
 from powersig.features.survey import SURVEY
 from powersig.formats.document import DocumentKind
 from tests.audits import MEASURED, as_trace, joined, kinds, samples, save
@@ -107,7 +108,14 @@ def test_poison_stops_enrolment_and_acceptance_is_in_every_report(run, tmp_path)
 def test_a_few_doubtful_windows_are_left_out_and_stop_nothing():
     model = powersig.load_model(powersig.corpus.sources.SHIPPED_MODEL)
     honest, odd = (
-        next(stream_features(as_trace(samples(work, 8, 80)), model.extended(SURVEY), hop_s=1))
+        next(
+            iter(
+                Extractor(
+                    as_trace(samples(work, 8, 80)),
+                    Windowing(model.extended(SURVEY), hop_s=1, needed=features_of(model.extended(SURVEY).columns)),
+                )
+            )
+        )
         for work in ("serving", "full")
     )
     windows = [replace(odd if n == 50 else honest, start_s=n, end_s=n + 5) for n in range(200)]
