@@ -1,6 +1,7 @@
-"""Properties of any node, drawn from a seed: how its readings are laid out changes nothing, and leaving some out does."""
+"""Properties of any node, drawn from a seed: its layout changes nothing, and leaving readings out does."""
 
 from datetime import timedelta
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ def honest(rng):
 def laid_out(folder, gpus, rng):
     """Cut at random into files that may overlap, each in rows or columns, and shuffled."""
     cuts, logs = [0, *sorted(rng.choice(np.arange(10, SECONDS, 10), rng.integers(5), replace=False)), SECONDS], []
-    for number, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
+    for number, (start, stop) in enumerate(pairwise(cuts)):
         first = int(max(start - rng.choice([0, 0, 7]), 0))
         parts, in_columns = [each[first:stop] for each in gpus], rng.random() < 0.5 and not np.isnan(gpus).any()
         logs.append(write_log(folder / f"{number}.csv", parts, BEGAN + timedelta(seconds=first), in_columns=in_columns))
@@ -31,8 +32,8 @@ def laid_out(folder, gpus, rng):
 
 
 def outline(result):
-    hours = [each.gpu_hours for device in result.devices for each in device.usage.values()]
-    return result.verdict, [(each.device, each.verdict) for each in result.devices], pytest.approx(hours, abs=1 / 3600)
+    hours = [round(each.gpu_hours * 3600) for device in result.devices for each in device.usage.values()]
+    return result.verdict, [(each.device, each.verdict) for each in result.devices], hours
 
 
 @pytest.mark.parametrize("seed", range(25))
