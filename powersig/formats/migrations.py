@@ -42,7 +42,7 @@ def migrate_reference(body: Json) -> Json:
         name, rows, origins = workload["name"], iter(pattern["examples"]), list(_origins(workload, pattern, body))
         starts = (each["pattern"] for each in signature.get("warm_ups", ()) if name not in workloads)
         warm_up = [row for each in starts if each["name"] == name for row in each["examples"]]
-        merged = workloads.setdefault(name, {"label": "", **workload, "outcomes": [], "origins": []})
+        merged = workloads.setdefault(name, {"label": "", **workload, "outliers": 0, "outcomes": [], "origins": []})
         if sum(len(each["starts_s"]) for each in origins) != len(pattern["examples"]):
             raise ValueError("its parts do not fit together")
         for number, origin in enumerate(origins):
@@ -57,7 +57,7 @@ def migrate_reference(body: Json) -> Json:
             counts = {
                 "windows": windows,
                 "training_like": round(like * windows),
-                "strays": workload["strays"] * (not number),
+                "outliers": workload["strays"] * (not number),
             }
             merged["origins"].append(
                 origin | counts | {"run": recording, "mixtures": mixtures * (is_own or not lockstep)}

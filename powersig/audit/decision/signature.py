@@ -287,7 +287,7 @@ class Matcher:
     def _workloads(self, rows: Floats, matches: Mask, nearest: Integers) -> tuple[Integers, NDArray[np.object_]]:
         """The likeliest workload among the patterns that each row matches, and any other label among them."""
         candidates = (self._holds.T @ matches) > 0
-        found = self._namer.likeliest(rows, candidates, nearest) if len(candidates) > 1 else nearest
+        found = self._naive_bayes.likeliest(rows, candidates, nearest) if len(candidates) > 1 else nearest
         labels, rivals = np.array(self.labels or [""] * len(candidates), object), np.full(len(rows), "", object)
         for label in dict.fromkeys(self.labels):
             rivals[candidates[labels == label].any(axis=0) & (labels[found] != label)] = label
@@ -303,7 +303,7 @@ class Matcher:
         )
 
     @cached_property
-    def _namer(self) -> NaiveBayes:
+    def _naive_bayes(self) -> NaiveBayes:
         working = np.concatenate([each.members for each in self.signature.patterns])
         return NaiveBayes(self.signature.examples.rows[working], self.signature.examples.workload[working])
 

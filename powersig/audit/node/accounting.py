@@ -103,7 +103,7 @@ class Accountant:
         return said if said == "training" or self._criteria.allows_unenrolled else UNEXPLAINED, "", False
 
     def _smoothed(self, doubts: dict[str, list[Interval]]) -> list[_Run]:
-        """Give honest strays back to their workload, and drop runs whose time their neighbours' windows cover."""
+        """Give honest outliers back to their workload, and drop runs whose time their neighbours' windows cover."""
         beside = zip([None, *self._runs], self._runs, [*self._runs[1:], None], strict=False)
         runs, hop_s = [part for each in beside for part in self._forgiven(*each, doubts)], self._hop_s
         kept: list[_Run] = []
@@ -133,7 +133,7 @@ class Accountant:
     def _forgiven(
         self, before: _Run | None, run: _Run, after: _Run | None, doubts: dict[str, list[Interval]]
     ) -> list[_Run]:
-        """Strays go to the work beside them. Between two workloads, each gets as many as are nearest to it."""
+        """Outliers go to the work beside them. Between two workloads, each gets as many as are nearest to it."""
         is_slight = run.nearest and run.log_distances < math.log(_SLIGHT) * run.count
         if not (is_slight and run.label == UNEXPLAINED and run.count < self._criteria.rules.doubt.threshold):
             return [run]

@@ -222,7 +222,7 @@ def _doubted(span: Span) -> Span:
 
 
 def _unforgiven(span: Span) -> Span:
-    """Within an alarm, a slight mismatch is no longer taken for a stray."""
+    """Within an alarm, a slight mismatch is no longer taken for an outlier."""
     if span.rival != UNEXPLAINED or not span.workload:
         return span
     return span._replace(label=UNEXPLAINED, workload="", rival=span.label)

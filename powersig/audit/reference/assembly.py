@@ -151,7 +151,7 @@ def _without_outliers(
     odd, kept = outliers(sample, fit_patterns(sample, rules)[0], rules), []
     for number, part in enumerate(parts):
         own = odd[sample.examples.recording == number]
-        origin = replace(part.origin, strays=part.origin.strays + int(own.sum()))
+        origin = replace(part.origin, outliers=part.origin.outliers + int(own.sum()))
         kept.append(replace(part.part(~own), origin=origin))
     return kept
 
@@ -196,7 +196,7 @@ def _sharpened(
 
 def _summary(parts: Sequence[Contribution], draft: Reference) -> Enrolled:
     origins, label = tuple(each.origin for each in parts), parts[0].label
-    windows, strays, suspect = np.sum([(each.windows, each.strays, each.training_like) for each in origins], 0).tolist()
+    windows, odd, suspect = np.sum([(each.windows, each.outliers, each.training_like) for each in origins], 0).tolist()
     step_s, excerpt = next((each.excerpt for each in parts if each.excerpt[1]), (0.0, ()))
     return Enrolled(
         name=parts[0].name,
@@ -204,7 +204,7 @@ def _summary(parts: Sequence[Contribution], draft: Reference) -> Enrolled:
         recordings=len(parts),
         days=len({day for each in origins for day in ([each.day] if each.day else each.dates)}),
         windows=windows,
-        strays=strays,
+        outliers=odd,
         may_look_like_training="training" in ([label] if label else draft.labels)
         or suspect >= _TRAINING_LIKE * windows,
         excerpt_step_s=step_s,
@@ -244,9 +244,9 @@ def weaknesses(reference: Reference) -> Iterator[str]:
             f"drift is unmeasured for {_named(undated)}, and honest work on another day may not be cleared. Enrol "
             "three days or more. A manifest's `day` column names those of logs that have no dates"
         )
-    if strays := [each for each in workloads if each.strays]:
+    if odd := [each for each in workloads if each.outliers]:
         yield (
-            f"windows of {_named(strays)} are unlike all other recordings, {sum(e.strays for e in strays)} in all. "
+            f"windows of {_named(odd)} are unlike all other recordings, {sum(e.outliers for e in odd)} in all. "
             "They were left out, so the same behaviour will not be cleared; if it is honest, record more of it"
         )
 

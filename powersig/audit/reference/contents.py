@@ -65,7 +65,7 @@ class Origin:
     """What is kept of a recording beside its examples, so that a reference can grow without it.
 
     `workload`, `day` and `load` are the manifest's. GPUs that were in lockstep share the number of their `run`. Of its
-    `windows`, the classifier took `training_like` for training, and `strays` were left out. `training` says what its
+    `windows`, the classifier took `training_like` for training, and `outliers` were left out. `training` says what its
     `mixtures` hold, and `evidence` what that rests on. `dates` are those of its own stamps.
     """
 
@@ -76,7 +76,7 @@ class Origin:
     run: int
     windows: int
     training_like: int = 0
-    strays: int = 0
+    outliers: int = 0
     mixtures: tuple[Mixture, ...] = ()
     training: str = ""
     evidence: Evidence = "simulated"
@@ -89,7 +89,7 @@ class Enrolled:
 
     Attributes
     ----------
-    strays
+    outliers
         Windows that no other recording came near, which were left out.
     held_out_mismatches, held_out_violations
         With each run held out in turn: the share of its windows that were not cleared, and how many of its runs
@@ -109,7 +109,7 @@ class Enrolled:
     recordings: int
     days: int
     windows: int
-    strays: int
+    outliers: int
     held_out_mismatches: float = 0.0
     held_out_violations: int = 0
     passes_for_training: float = 0.0
