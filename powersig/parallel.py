@@ -2,6 +2,9 @@
 
 import logging
 import operator
+import os
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
@@ -18,7 +21,7 @@ Calls: TypeAlias = Sequence[tuple[Any, ...]]
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with what is being done, the steps done and the steps in all."""
 
-_CONNECT_S, _WORKERS_S = 10, 60
+_CONNECT_S, _WORKERS_S, _PARENT_S = 10, 60, 0.2
 _DISTRIBUTION = "gpu-powersig"
 # Not joblib's own setting, which would also send each tree of a scikit-learn forest to the cluster.
 _CLUSTER: ContextVar[Callable[..., Iterable[Any]] | None] = ContextVar("cluster", default=None)
@@ -92,8 +95,21 @@ def _results(function: Callable[..., T], calls: Calls, jobs: int | None) -> Iter
         return run_remotely(function, calls)
     from joblib import Parallel, delayed
 
-    results: Iterable[T] = Parallel(jobs or -1, return_as="generator")(delayed(function)(*call) for call in calls)
+    pool = Parallel(jobs or -1, return_as="generator", initializer=_end_with, initargs=(os.getpid(),))
+    results: Iterable[T] = pool(delayed(function)(*call) for call in calls)
     return results
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot stop its workers, so each looks whether it has been handed to another."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_S)
+        os._exit(1)
+
+    if os.name == "posix":  # Windows hands no orphan on
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def _surviving(function: Callable[..., T], calls: Calls, jobs: int | None) -> Iterator[T | None]:

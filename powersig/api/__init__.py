@@ -24,7 +24,7 @@ recording : path or Trace
 corpora : path, DataFrame or list
     Manifests, feature tables or folders of stores. Default: the embedded H200 measurements.
 model : file or Model
-    A detector's model. Default: the shipped H200 model.
+    A detector's model. Default: `shipped`, the installed H200 model.
 feature_set : str or FeatureSet
     Features: survey, survey+structure, sub20k, phases, paper, meter, meter10, meter1k, or yours as file.py:name.
     Beside a model, it is needed only if that was trained on your own.
@@ -101,5 +101,11 @@ def check_range(option: str, value: float | None, low: float, high: float = math
         raise InputError(option, f"{value} is out of range", f"Give {span}")
 
 
-def is_same_file(first: PathName, second: PathName) -> bool:
-    return os.path.realpath(first) == os.path.realpath(second)
+def check_output(out: PathName | None, *inputs: PathName | None, kind: str = "") -> None:
+    """Refuse, before the work, a file to write that is one of the `inputs` or that the write itself would refuse."""
+    from powersig.formats.files import check_target
+
+    if out is not None:
+        if os.path.realpath(out) in (os.path.realpath(each) for each in inputs if each is not None):
+            raise InputError(out, "is the input", "Write to another file")
+        check_target(out, kind)

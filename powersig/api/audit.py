@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from powersig.api import PathName, check_range, documented, is_same_file
+from powersig.api import PathName, check_output, check_range, documented
 from powersig.errors import InputError
 from powersig.parallel import Progress
 from powersig.trace import DeviceStream, ReadOptions, Trace, interleave
@@ -92,7 +92,7 @@ def enroll(
     from powersig.audit.decision.rules import hop_of
     from powersig.audit.declaration import parse_declaration
     from powersig.audit.opening import features_to_enrol, suitable_model
-    from powersig.audit.reference.contents import REFERENCE_FILE, save_reference
+    from powersig.audit.reference.contents import save_reference
     from powersig.audit.reference.enrolment import Enroller
     from powersig.audit.reference.observation import Observation, observe
     from powersig.corpus.sources import open_sources, protect_inputs
@@ -102,7 +102,9 @@ def enroll(
 
     check_range("--false-alarm-rate", false_alarm_rate, 1e-9, 0.25)
     check_range("--false-alarms-per-day", false_alarms_per_day, 1e-9, 0.25)
-    parent = _parent(extend, (retire,) if isinstance(retire, str) else tuple(dict.fromkeys(retire)), out)
+    # Earlier reports need the reference that is extended.
+    check_output(out, extend if isinstance(extend, str | os.PathLike) else None, kind="reference")
+    parent = _parent(extend, (retire,) if isinstance(retire, str) else tuple(dict.fromkeys(retire)))
     if declared is None:
         if parent is None:
             raise InputError("--declared", "is missing", "Say what the recordings hold, as --declared inference")
@@ -120,7 +122,6 @@ def enroll(
         raise InputError("--training", "names a feature table, which holds no samples", "Name recordings")
     if out is not None:
         protect_inputs(out, [*sources, *examples])
-        REFERENCE_FILE.check_target(out)
     screen, chosen = suitable_model(model, given) if parent and given else features_to_enrol(sources, model, given)
     needed = (*features_of(chosen.columns), *(screen.detector.features if screen else ()))
     windowing = Windowing(chosen, hop_of(chosen), needed=needed)
@@ -135,7 +136,7 @@ def enroll(
     return Enrolment(reference, (*warnings, *(f"{each.source}: {w}" for each in recordings for w in each.warnings)))
 
 
-def _parent(extend: ReferenceChoice, retired: tuple[str, ...], out: PathName | None) -> Parent | None:
+def _parent(extend: ReferenceChoice, retired: tuple[str, ...]) -> Parent | None:
     from powersig.audit.reference.contents import Reference, load_reference
     from powersig.audit.reference.enrolment import Parent
     from powersig.audit.signing.bindings import hash_of
@@ -144,11 +145,7 @@ def _parent(extend: ReferenceChoice, retired: tuple[str, ...], out: PathName | N
         if retired:
             raise InputError("--retire", "takes a workload out of a reference, and none is named", "Add --extend FILE")
         return None
-    if isinstance(extend, Reference):
-        return Parent(extend, hash_of(extend), retired)
-    if out is not None and is_same_file(out, extend):
-        raise InputError(out, "is the reference to extend, which earlier reports need", "Write to another file")
-    return Parent(load_reference(extend), hash_of(extend), retired)
+    return Parent(extend if isinstance(extend, Reference) else load_reference(extend), hash_of(extend), retired)
 
 
 @documented()
@@ -224,7 +221,7 @@ def fleet(
         Each one node's log, manifest or folder of logs; or a table with the columns node and path.
         A table may give a node its own `declared`, `reference` and `timezone`.
     report : folder
-        Write the summary and each node's report here.
+        Write the summary and each node's report here. Run it again to resume.
 
     Examples
     --------
@@ -415,7 +412,7 @@ def check(
     declared: Declared | None = None,
     feature_set: str | FeatureSet | None = None,
 ) -> Check:
-    """Check that a report or a log is what the holder of a key signed, and that its verdict follows.
+    """Check that a report, a fleet or a log is what the holder of a key signed, and that its verdict follows.
 
     Whatever else is given is held against the hashes that were signed. With all recordings of a report, and its model
     and reference if it had its own, the verdict is computed again. A recording that is missing raises `InputError`.
@@ -423,7 +420,7 @@ def check(
     Parameters
     ----------
     path : path
-        A report's folder, or a monitor's log.
+        A report's or a fleet's folder, or a monitor's log.
     public_key : file
         The signer's .pub file, obtained separately.
     recording : path or list

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from powersig.api import Names, PathName, documented
+from powersig.api import Names, PathName, check_output, documented
 from powersig.errors import InputError
 from powersig.interop import import_extra
 from powersig.parallel import Progress
@@ -143,6 +143,8 @@ def run_workload(
     from powersig.workloads.job import RealJob
 
     require_positive({"--seconds": seconds, "--turns": turns})
+    check_output(log)
+    check_output(timeline)
     disguise = NO_DISGUISE if evasion is None else parse_disguise(evasion)
     job = RealJob(workload, hf_model, from_config, (), batch, sequence, optimizer, checkpoint, memory_gb, device, seed)
     job = checked_job(replace(job, warmup_s=warmup_s), disguise)

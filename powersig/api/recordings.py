@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from powersig.api import PathName, documented, is_same_file
+from powersig.api import PathName, check_output, documented
 from powersig.errors import InputError
 from powersig.interop import frame_of
 from powersig.parallel import Progress
@@ -129,8 +129,7 @@ def _open_recording(recording: Trace | PathName, options: ReadOptions | None, *,
     """Open a file, unless it is the one about to be written. A trace is taken as it is."""
     from powersig.formats import open_trace
 
-    if out is not None and is_same_file(out, recording.source if isinstance(recording, Trace) else recording):
-        raise InputError(out, "is the input", "Write to another file")
+    check_output(out, recording.source if isinstance(recording, Trace) else recording)
     return recording if isinstance(recording, Trace) else open_trace(recording, options or ReadOptions())
 
 

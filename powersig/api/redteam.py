@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from powersig import __version__
-from powersig.api import PathName, check_range, documented
+from powersig.api import PathName, check_output, check_range, documented
 from powersig.errors import InputError
 from powersig.parallel import Progress, check_jobs
 from powersig.trace import ReadOptions
@@ -239,7 +239,7 @@ def harden(
     >>> powersig.harden(["disguises", "world"], guards=["sweep"], out="model.json").handicap  # doctest: +SKIP
     """
     from powersig.corpus.dataset import load_corpus
-    from powersig.detection.model_file import MODEL_FILE, open_model, save_model
+    from powersig.detection.model_file import open_model, save_model
     from powersig.evaluation.training import WAVEFORM_SET
     from powersig.redteam.hardening import add_gate
 
@@ -249,8 +249,7 @@ def harden(
     if not guards:
         raise InputError("--guard", "is missing", "Name a corpus of honest work, as `powersig simulate sweep` makes")
     check_range("--seed", seed, 0, 2**32 - 1)
-    if out is not None:
-        MODEL_FILE.check_target(out)
+    check_output(out, kind="model")
     load = partial(load_corpus, evasions=True, window_s=chosen.window_s, outputs=[out], jobs=jobs, progress=progress)
     lesson, *guarding = found = [load(each, WAVEFORM_SET) for each in (corpora, *guards)]
     datasets = [replace(each.dataset, name=each.names[0]) for each in guarding]

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from powersig.api import Names, PathName, check_range, documented
+from powersig.api import Names, PathName, check_output, check_range, documented
 from powersig.errors import InputError
 from powersig.interop import is_reference, load_reference
 from powersig.parallel import Progress, check_jobs
@@ -62,6 +62,7 @@ def extract_features(
     from powersig.features.feature_set import features_of
     from powersig.features.registry import get_feature_set
 
+    check_output(out)
     chosen = None if feature_set is None else get_feature_set(feature_set)
     sources = open_sources(inputs, options or ReadOptions(), feature_set=chosen)
     if out is not None:
@@ -121,7 +122,7 @@ def train(
     """
     from powersig.corpus.dataset import load_corpus
     from powersig.corpus.sources import EMBEDDED_HARDWARE
-    from powersig.detection.model_file import MODEL_FILE, save_model
+    from powersig.detection.model_file import save_model
     from powersig.evaluation.protocol import Protocol
     from powersig.evaluation.training import WAVEFORM_SET, fit_model, with_waveform_part
     from powersig.features.registry import base_name
@@ -136,8 +137,7 @@ def train(
         raise InputError("--waveforms", f"goes with the survey features, not with {chosen.name}", "Add --set survey")
     if harden and dataset.genuine.all():
         raise InputError(dataset.name, "holds no evasion to harden on", "Add some, or leave out --harden")
-    if out is not None:
-        MODEL_FILE.check_target(out)
+    check_output(out, kind="model")
     known = EMBEDDED_HARDWARE if corpora is None else {}
     hardware = {"device": device or known.get("device"), "probe": probe or known.get("probe")}
     protocol = Protocol(folds, shuffles, seed, jobs, progress)
@@ -302,7 +302,7 @@ def benchmark(
     Parameters
     ----------
     detectors : path, Model, callable, list or dict
-        Model files, or file.py:name of functions that take a trace.
+        Model files, `shipped`, or file.py:name of functions that take a trace.
         A function gives the probability of training, or None to abstain. A dict gives the detectors names.
     timelines : folder
         Real kernel timelines, with index.csv.

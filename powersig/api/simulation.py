@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from powersig.api import Names, PathName, check_range, documented, is_same_file
+from powersig.api import Names, PathName, check_output, check_range, documented
 from powersig.errors import InputError
 from powersig.parallel import Progress
 from powersig.trace import Evidence, Sensor, Trace
@@ -128,8 +128,7 @@ def simulate(
 
     known, name = load_catalog(catalog), os.fspath(workload)
     board = known.gpu(gpu)
-    if out is not None and name not in WORKLOADS and is_same_file(out, name):
-        raise InputError(out, "is the timeline itself", "Write to another file")
+    check_output(out, catalog, None if name in WORKLOADS else name)
     options = {"family": family, "model": model, "evasion": evasion, "batch": batch, "sequence": sequence}
     traffic = {"request_rate_hz": request_rate_hz, "prompt_tokens": prompt_tokens, "answer_tokens": answer_tokens}
     work = plan_work(name, {**options, **traffic, "pause_s": pause_s}, known, board, seconds)
@@ -363,6 +362,7 @@ def check_simulator(
     --------
     >>> powersig.check_simulator(plot="simulator.png").simulated_to_measured.macro_f1  # doctest: +SKIP
     """
+    check_output(plot, catalog)
     check_range("--seed", seed, 0)
     result = _study(corpora, catalog, gpu, plot, jobs, progress).check(seed)
     if plot is not None:
@@ -403,8 +403,7 @@ def fit_simulator(
     >>> powersig.fit_simulator(out="fitted.toml").distance_after  # doctest: +SKIP
     """
     check_range("--rounds", rounds, 1)
-    if out is not None and catalog is not None and is_same_file(out, catalog):
-        raise InputError(out, "is the catalog itself", "Write to another file, and copy the constants over")
+    check_output(out, catalog)
     return _study(corpora, catalog, gpu, out, jobs, progress).fit(rounds, out, hold_out=hold_out)
 
 

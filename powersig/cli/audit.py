@@ -184,12 +184,12 @@ def fleet(line: CommandLine) -> None:
     counts = ", ".join(f"{count} {verdict}" for verdict, count in result.counts.items() if count)
     say(f"{result.verdict.upper()}{f' ({result.evidence} input)' if result.evidence else ''}. Nodes: {counts}.")
     for names in result.copies:
-        say(f"These nodes have the very same readings, which can be true of one at most: {', '.join(names)}.")
+        say(f"These nodes share readings, which can be those of one at most, so none is cleared: {', '.join(names)}.")
     say()
     rows = ([each.node, each.verdict, len(each.devices) or "", each.summary] for each in result.nodes)
     print_table(["node", "verdict", "GPUs", "what"], rows, right=[2])
     if report := line["report"]:
-        say("", f"Wrote {report}/fleet.html, fleet.json and each node's {'signed ' if line['key'] else ''}report")
+        say("", f"Wrote {report}/fleet.html, fleet.json and each node's report" + (", signed" if line["key"] else ""))
 
 
 @command(powersig.monitor)

@@ -51,7 +51,7 @@ def load_model(path: str | os.PathLike[str] | None = None) -> Model:
     Parameters
     ----------
     path : str or path-like, optional
-        A file that `train` or `save_model` wrote. By default it is the shipped model, which is read only once.
+        A file that `train` or `save_model` wrote. By default, or as "shipped", it is the installed model.
 
     Returns
     -------
@@ -62,7 +62,12 @@ def load_model(path: str | os.PathLike[str] | None = None) -> Model:
     >>> load_model().needs.feature_set
     'survey'
     """
-    return _shipped() if path is None else _read(path, is_own=False)
+    return _shipped() if path is None or is_shipped(path) else _read(path, is_own=False)
+
+
+def is_shipped(model: ModelChoice) -> bool:
+    """Whether it is the word for the installed model. A file of that name is ./shipped."""
+    return isinstance(model, str) and model == "shipped"
 
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from powersig.errors import InputError
-from powersig.formats.files import MAX_METADATA_BYTES, atomic_write, damaged, excerpt, first_bytes
+from powersig.formats.files import MAX_METADATA_BYTES, atomic_write, damaged, excerpt
 
 MAX_BYTES = 64 << 20
 _T = TypeVar("_T")
@@ -73,15 +73,8 @@ class DocumentKind:
             raise InputError(f"the {self.noun}", cause, "Use fewer trees or workloads")
         return data
 
-    def check_target(self, path: str | os.PathLike[str]) -> None:
-        """Refuse to replace a file of any other kind, such as a log, a key or a recording."""
-        head = first_bytes(path)
-        if head and self.format.encode() not in head:
-            raise InputError(path, f"exists, and is not a powersig {self.noun}", "Write to another file, or remove it")
-
     def save(self, path: str | os.PathLike[str], data: bytes) -> None:
-        self.check_target(path)
-        with atomic_write(path) as stream:
+        with atomic_write(path, self.noun) as stream:
             stream.write(data)
 
     @contextmanager

@@ -1,11 +1,13 @@
-"""Handle files safely: limits on what is read, one kind of error, writes that are whole, and locks."""
+"""Handle files safely: limits on what is read, one kind of error, writes that are whole and lose no evidence, locks."""
 
 import gzip
 import os
+import re
+import shutil
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,6 +30,17 @@ MAX_PIECE_BYTES = 1 << 30
 # Logs shrink 5 to 40 times and deflate can reach 1,032, so the ratio parts recordings from bombs at any size.
 MAX_EXPANSION = 250
 FREE_EXPANSION_BYTES = 64 << 20
+
+ENVELOPE_SUFFIX = ".dsse.json"
+TEMPORARY = ".powersig-*.tmp"
+# What no other kind of output may replace, and how its content shows it. The first mark in a file decides.
+_PRECIOUS = {
+    "private key": rb"PRIVATE KEY-----",
+    "public key": rb"PUBLIC KEY-----",
+    "report's signature": rb'"payloadType"\s*:',
+    **{kind: rb'"format"\s*:\s*"powersig-%b"' % kind.encode() for kind in ("model", "reference", "log", "report")},
+    "fleet's summary": rb'"format"\s*:\s*"powersig-fleet"',
+}
 
 
 def max_unpacked_bytes(packed_bytes: int) -> int:
@@ -92,28 +105,110 @@ def first_bytes(path: str | os.PathLike[str], count: int = 100) -> bytes | None:
     return None
 
 
-@contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Open a temporary file beside `path`, and move it there when the block ends without an error."""
-    target = Path(os.path.realpath(path))
-    temporary = target.parent / f".powersig-{os.urandom(6).hex()}.tmp"
-    try:
+def check_target(path: str | os.PathLike[str], kind: str = "") -> None:
+    """Refuse a write that would lose a key or evidence. Every write asks, and a command may ask before its work.
+
+    What is precious gives way only to its own `kind`, and what is signed to nothing.
+    """
+    target, mend = Path(os.path.realpath(path)), "Write to another file"
+    with _writing(path):
         if target.exists() and not target.is_file():
             raise InputError(path, "is a folder or a device", "Name a file to write")
-        if b"PRIVATE KEY-----" in (first_bytes(target) or b""):
-            raise InputError(path, "is a private key", "Write to another file")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("xb") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        if target.suffix in (".html", ".json") and os.path.lexists(target.with_suffix(ENVELOPE_SUFFIX)):
+            raise InputError(Path(path).parent, f"holds a signed report, with {target.name}", "Name another folder")
+    found = _precious_kind(target)
+    if kind in ("model", "reference") and found != kind and first_bytes(target):
+        raise InputError(path, f"exists, and is not a powersig {kind}", f"{mend}, or remove it")
+    if found not in ("", kind):
+        raise InputError(path, f"is a {found}, and would be lost", mend)
+
+
+def _precious_kind(path: Path) -> str:
+    head = first_bytes(path, 4096) or b""
+    if head and path.suffix == ".psrec":
+        return "recording"
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):  # another program may have sorted its keys
+        head = first_bytes(path, MAX_METADATA_BYTES) or b""
+    places = {kind: mark.start() for kind, pattern in _PRECIOUS.items() if (mark := re.search(pattern, head))}
+    return min(places, key=places.__getitem__, default="")
+
+
+@contextmanager
+def _writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         cause = f"cannot be written ({error.strerror or error})"
         raise InputError(path, cause, "Check the folder, its permissions and its free space") from error
+
+
+def _temporary_in(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / TEMPORARY.replace("*", os.urandom(6).hex())
+
+
+@contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
+    with path.open("xb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str], kind: str = "") -> Iterator[BinaryIO]:
+    """Open a temporary file beside `path`, and move it there when the block ends without an error."""
+    check_target(path, kind)
+    with _writing(path):
+        target = Path(os.path.realpath(path))
+        temporary = _temporary_in(target.parent)
+        try:
+            with _synced(temporary) as stream:
+                yield stream
+            check_target(path, kind)  # the block may have taken hours
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def write_files(folder: Path, files: Mapping[str, bytes], kind: str = "", *, locks: bool = False) -> None:
+    """Write files that belong together. None appears until all are on the disk, and a new folder appears in one step.
+
+    With `locks`, of two writers at once the second sees all that the first wrote.
+    """
+    with _writing(folder):
+        target = Path(os.path.realpath(folder))
+        staged = _temporary_in(target if target.is_dir() else target.parent)
+        try:
+            staged.mkdir()
+            for name, content in files.items():
+                with _synced(staged / name) as stream:
+                    stream.write(content)
+            with suppress(OSError):  # another writer was first
+                if not target.exists():
+                    staged.rename(target)
+                    return
+            with locked_folder(folder, wait=True) if locks else nullcontext():
+                remove_files(folder, files, kind)  # so that not even a kill leaves old and new side by side
+                _move_all(staged, folder, list(files))
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+
+def remove_files(folder: Path, names: Collection[str], kind: str = "") -> None:
+    """Remove files that an output of this `kind` could replace, or else none."""
+    for name in names:
+        check_target(folder / name, kind)
+    with _writing(folder):
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _move_all(source: Path, folder: Path, names: Collection[str]) -> None:
+    with ExitStack() as undo:
+        for name in names:
+            undo.callback((source / name).replace(folder / name).unlink)
+        undo.pop_all()
 
 
 @contextmanager

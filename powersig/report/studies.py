@@ -15,8 +15,9 @@ from powersig.evaluation.reproduction import RateStudy
 from powersig.evaluation.scoring import Evaluation
 from powersig.features.survey import SURVEY
 from powersig.formats import write_table
+from powersig.formats.files import write_files
 from powersig.interop import plain
-from powersig.report import as_json, write_files
+from powersig.report import as_json
 from powersig.report.figures import BLUE, GREY, ORANGE, literal, new_figure, save_figure
 from powersig.trace import LABELS, Floats, format_rate
 

@@ -29,10 +29,14 @@ _OF_MANIFESTS = ("device", *(each.name for each in fields(ReadOptions)))
 
 @dataclass(frozen=True)
 class FleetNode:
-    """One audit of a fleet. Paths are absolute, as a worker has its own folder. A term that is None is the fleet's."""
+    """One audit of a fleet. Paths are absolute, as a worker has its own folder. A term that is None is the fleet's.
+
+    Its report names files from `folder`.
+    """
 
     name: str
     paths: tuple[Path, ...]
+    folder: Path
     declared: Declared | None = None
     reference: ReferenceChoice = None
     timezone: str | None = None
@@ -49,17 +53,24 @@ def list_nodes(inputs: Iterable[str | os.PathLike[str]]) -> tuple[list[FleetNode
     nodes, warnings, single = list[FleetNode](), list[str](), list[Path]()
     for path in map(Path, inputs):
         if table := _list_in(path):
-            warnings += [f"{path}: {warning}" for warning in (*table.warnings, *_unread_columns(table))]
+            warnings += [f"{path.name}: {warning}" for warning in (*table.warnings, *_unread_columns(table))]
             nodes += _listed(table)
         else:
             single.append(path)
     stems = Counter(map(_stem, single))
-    nodes += [FleetNode(_stem(each) if stems[_stem(each)] == 1 else str(each), (each.absolute(),)) for each in single]
+    folder = common_folder(each.absolute() for each in single)
+    for each in single:
+        told_apart = each.relative_to(folder) if each.is_absolute() else each
+        nodes.append(FleetNode(_stem(each) if stems[_stem(each)] == 1 else str(told_apart), (each.absolute(),), folder))
     if not nodes:
         raise InputError("nodes", "is empty", "Name each node's log, manifest or folder, or a list of nodes")
     if repeated := [name for name, count in Counter(node.name for node in nodes).items() if count > 1]:
         raise InputError(listing(repeated, 5), "is given more than once", "Name each node once")
     return nodes, warnings
+
+
+def common_folder(paths: Iterable[Path]) -> Path:
+    return Path(os.path.commonpath([each.parent for each in paths] or [Path()]))
 
 
 def _stem(path: Path) -> str:
@@ -100,11 +111,13 @@ def _listed(table: Table) -> Iterator[FleetNode]:
         if torn := [column for column, values in said.items() if len(values) > 1]:
             raise InputError(table.source, f"gives {name} more than one `{torn[0]}`", "Give each node one")
         declared, reference, timezone = (min(said[column], default=None) for column in _TERMS)
-        node = FleetNode(name, tuple(_beside(folder, row["path"]) for row in own if row["path"]), timezone=timezone)
-        yield replace(
-            node,
+        yield FleetNode(
+            name,
+            tuple(_beside(folder, row["path"]) for row in own if row["path"]),
+            folder,
             declared=_beside(folder, declared) if declared and Path(declared).suffix else declared,
             reference=_beside(folder, reference) if reference else None,
+            timezone=timezone,
         )
 
 
@@ -196,10 +209,11 @@ def not_audited(name: str, error: InputError) -> NodeVerdict:
 def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = ()) -> Fleet:
     """Violations go by the undeclared time. Other nodes go by how little of them was seen, and then by name."""
     places = {name: place for place, name in enumerate(in_order(node.node for node in nodes))}
-    owners, alike = [node.node for node in nodes for _ in node.sketches], defaultdict[str, set[str]](set)
-    for one, other in sharing([sketch for node in nodes for sketch in node.sketches]):
-        alike[owners[one]] |= {owners[one], owners[other]}
-    copies = tuple(tuple(in_order(names)) for names in alike.values() if len(names) > 1)
+    owners, groups = [node.node for node in nodes for _ in node.sketches], dict[str, frozenset[str]]()
+    for pair in sharing([sketch for node in nodes for sketch in node.sketches]):
+        joined = frozenset(name for number in pair for name in groups.get(owners[number], [owners[number]]))
+        groups |= dict.fromkeys(joined, joined)
+    copies = tuple(tuple(in_order(names)) for names in dict.fromkeys(groups.values()) if len(names) > 1)
     copied = {name for names in copies for name in names}
     nodes = [_as_copy(node) if node.node in copied else node for node in nodes]
     ordered = sorted(nodes, key=lambda node: (-severity(node.verdict), -_gravity(node), places[node.node]))
@@ -218,9 +232,14 @@ def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = ()) -> Fle
 
 def _as_copy(node: NodeVerdict) -> NodeVerdict:
     """Nothing shows which of two is the original. The node's own report could not know of the other."""
-    summary = "its readings repeat another node's" if node.verdict == "consistent" else node.summary
+    summary = "it shares readings with another node"
+    summary = summary if node.verdict == "consistent" else f"{node.summary}, and {summary}"
     kinds = tuple(dict.fromkeys((*node.kinds, "replay")))
-    return replace(node, verdict=worst([node.verdict, "inconclusive"]), kinds=kinds, summary=summary)
+    hours = sum(each.gpu_hours for each in node.usage.values())
+    usage = {label: replace(each, low=0.0, high=hours) for label, each in node.usage.items()}  # all of it is in doubt
+    devices = {name: worst([verdict, "inconclusive"]) for name, verdict in node.devices.items()}
+    verdict = worst([node.verdict, "inconclusive"])
+    return replace(node, verdict=verdict, devices=devices, kinds=kinds, summary=summary, usage=usage)
 
 
 def _gravity(node: NodeVerdict) -> float:

@@ -14,7 +14,7 @@ from powersig.audit.signing.keys import sha256
 from powersig.corpus.cache import recording_files
 from powersig.corpus.sources import SHIPPED_MODEL, InputSource
 from powersig.detection.model import Model
-from powersig.detection.model_file import ModelChoice, model_bytes
+from powersig.detection.model_file import ModelChoice, is_shipped, model_bytes
 from powersig.formats.document import canonical
 from powersig.formats.files import reading
 from powersig.trace import Trace
@@ -31,10 +31,14 @@ class Bindings:
 
 def bind(criteria: Criteria, model: ModelChoice, reference: ReferenceChoice) -> Bindings:
     return Bindings(
-        hash_of(SHIPPED_MODEL if model is None else model) if criteria.model else None,
+        hash_model(model) if criteria.model else None,
         hash_of(reference) if reference else None,
         hash_declaration(criteria.declaration),
     )
+
+
+def hash_model(model: ModelChoice) -> str:
+    return hash_of(SHIPPED_MODEL if model is None or is_shipped(model) else model)
 
 
 def hash_declaration(declaration: Declaration) -> str:

@@ -1,4 +1,4 @@
-"""Is a report or a log what the holder of a key signed, and does it follow from the recording?"""
+"""Is a report, a fleet or a log what the holder of a key signed, and does it follow from the recording?"""
 
 import json
 import os
@@ -16,7 +16,7 @@ from powersig.audit.monitor.history import History, Run, matching
 from powersig.audit.monitor.log import conclude_log, read_history
 from powersig.audit.node.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
-from powersig.audit.signing.bindings import hash_declaration, hash_inputs, hash_of
+from powersig.audit.signing.bindings import hash_declaration, hash_inputs, hash_model, hash_of
 from powersig.audit.signing.keys import BrokenEvidenceError, sha256, unseal
 from powersig.audit.verdict import Verdict, Verification
 from powersig.corpus.records import Entry, open_devices
@@ -24,13 +24,16 @@ from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL, Input, InputS
 from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
-from powersig.formats.files import first_bytes, listing, reading
+from powersig.formats.files import ENVELOPE_SUFFIX, first_bytes, listing, reading
 from powersig.formats.migrations import EARLIER_RELEASES, end_as_read_before
 from powersig.interop import plain
 from powersig.trace import ReadOptions, Trace
 
 PREDICATE_TYPE = "urn:powersig:verification:v1"
 PAGE, DOCUMENT, ENVELOPE = "report.html", "report.json", "report.dsse.json"
+FLEET_TYPE = "urn:powersig:fleet:v1"
+FLEET_FILES = ("fleet.html", "fleet.json", "fleet.dsse.json")
+REPORT_FILES = (PAGE, DOCUMENT, ENVELOPE)
 _FETCH_IT = "Copy it from where the evidence was made. Nothing suggests that anything was changed"
 
 
@@ -43,7 +46,7 @@ class Check:
     """
 
     status: Literal["valid", "cut-short", "invalid"]
-    kind: Literal["report", "log"]
+    kind: Literal["report", "fleet", "log"]
     verdict: Verdict | None
     passed: tuple[str, ...]
     problem: str | None
@@ -63,33 +66,51 @@ class Checker:
     passed: list[str] = field(default_factory=list)
 
     def check(self, path: Path) -> Check:
-        path = path.parent if path.name in (PAGE, DOCUMENT, ENVELOPE) else path
+        is_fleet = path.name in FLEET_FILES or any(os.path.lexists(path / name) for name in FLEET_FILES)
+        path = path.parent if path.name in (*REPORT_FILES, *FLEET_FILES) else path
         for each in self.recordings:
             if isinstance(each, str | os.PathLike) and not Path(each).exists():
                 raise InputError(each, "is missing: it does not exist", "Check the name and the folder")
+        kind: Literal["report", "fleet", "log"] = "fleet" if is_fleet else "report" if path.is_dir() else "log"
         try:
-            return self._report(path) if path.is_dir() else self._log(path)
+            return {"fleet": self._fleet, "report": self._report, "log": self._log}[kind](path)
         except BrokenEvidenceError as error:
-            return Check("invalid", "report" if path.is_dir() else "log", None, tuple(self.passed), str(error), ())
+            return Check("invalid", kind, None, tuple(self.passed), str(error), ())
 
-    def _report(self, folder: Path) -> Check:
-        def content(name: str) -> bytes:
-            if not (folder / name).is_file():
-                raise BrokenEvidenceError(f"{name} is missing" + ", so the report is not signed" * (name == ENVELOPE))
-            with reading(folder / name):
-                return (folder / name).read_bytes()
-
-        if not any((folder / name).exists() for name in (PAGE, DOCUMENT, ENVELOPE)):
-            raise InputError(folder, "holds no report", "Name the folder that `powersig verify --report` wrote")
-        statement = unseal(content(ENVELOPE), self.key)
-        if statement.get("predicateType") != PREDICATE_TYPE:
+    def _signed(self, folder: Path, names: tuple[str, str, str], predicate_type: str) -> Any:
+        """Hold a page and its JSON against the envelope beside them, and give the JSON."""
+        *subjects, envelope = names
+        statement = unseal(_content(folder, envelope), self.key)
+        if statement.get("predicateType") != predicate_type:
+            if statement.get("predicateType") in (PREDICATE_TYPE, FLEET_TYPE):
+                raise BrokenEvidenceError(f"{envelope} is the signature of something else")
             raise InputError(folder, f"is signed as {statement.get('predicateType')!r}", "Upgrade powersig")
         self.passed.append("the signature is this key's")
         signed = {each["name"]: each["digest"]["sha256"] for each in statement["subject"]}
-        files = {name: content(name) for name in (PAGE, DOCUMENT)}
-        for name, data in files.items():
+        files = [_content(folder, name) for name in subjects]
+        for name, data in zip(subjects, files, strict=True):
             self._same(name, sha256(data), signed.get(name))
-        document = json.loads(files[DOCUMENT])
+        return json.loads(files[1])
+
+    def _fleet(self, folder: Path) -> Check:
+        if self.recordings:
+            raise InputError("--recording", "is of one node", f"Check that node's folder in {folder / 'nodes'}")
+        document, unchecked = self._signed(folder, FLEET_FILES, FLEET_TYPE), list[str]()
+        for place, hashes in document["reports"].items():
+            node = replace(self, passed=[])
+            try:
+                for name, digest in hashes.items():
+                    node._same(name, sha256(_content(folder / place, name)), digest)
+                unchecked += node._report(folder / place).unchecked
+            except BrokenEvidenceError as error:
+                raise BrokenEvidenceError(f"in {place}, {error}") from error
+        self.passed.append(f"each node's report, {len(document['reports'])} in all, is the one that was signed")
+        return Check("valid", "fleet", document["verdict"], tuple(self.passed), None, tuple(dict.fromkeys(unchecked)))
+
+    def _report(self, folder: Path) -> Check:
+        if not any((folder / name).exists() for name in REPORT_FILES):
+            raise InputError(folder, "holds no report", "Name the folder that `powersig verify --report` wrote")
+        document = self._signed(folder, REPORT_FILES, PREDICATE_TYPE)
         self._bindings(document["inputs"], document["powersig_version"])
         changed = self._recompute(document) if self.recordings else None
         given = {"recording": self.recordings, "model": self.model or self.recordings, "reference": self.reference}
@@ -103,9 +124,10 @@ class Checker:
             self.passed.append(line)
 
     def _bindings(self, bound: dict[str, Any], version: str) -> None:
-        for name, stored in (("model", self.model), ("reference", self.reference)):
-            if stored is not None:
-                self._same(f"the {name}", hash_of(stored), bound[name])
+        if self.model is not None:
+            self._same("the model", hash_model(self.model), bound["model"])
+        if self.reference is not None:
+            self._same("the reference", hash_of(self.reference), bound["reference"])
         if self.declared is not None:
             declaration = parse_declaration(self.declared)
             if version in EARLIER_RELEASES and hash_declaration(declaration) != bound["declaration"]:
@@ -206,6 +228,14 @@ class Checker:
             self.passed.append(f"{name} holds the samples that were watched, up to {reached_s:,.0f} s")
             unmatched = {content: runs for content, runs in unmatched.items() if content not in own}
         return [f"recording {runs[0].started['source']} of {runs[0].started['time']}" for runs in unmatched.values()]
+
+
+def _content(folder: Path, name: str) -> bytes:
+    if not (folder / name).is_file():
+        is_envelope = name.endswith(ENVELOPE_SUFFIX)
+        raise BrokenEvidenceError(f"{name} is missing" + ", so the report is not signed" * is_envelope)
+    with reading(folder / name):
+        return (folder / name).read_bytes()
 
 
 def _is_watched_by(name: str, recording: Input, runs: Sequence[Run]) -> bool:

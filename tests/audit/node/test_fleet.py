@@ -16,9 +16,9 @@ from powersig.formats import write_trace
 from powersig.interop import plain
 from powersig.parallel import run_each
 from powersig.report import fleet as fleet_run
+from tests.api.test_cluster import start, tasks_run
 from tests.node_logs import BEGAN, as_meter, declaration, readings, steady_gpus, steady_reference, write_log
 from tests.signals import write_rows
-from tests.test_cluster import start, tasks_run
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 WORST_FIRST = ["n17", "n3", "n11", "n8", "n14", "n5"]
@@ -63,8 +63,9 @@ def test_a_dask_scheduler_gives_twenty_nodes_the_verdicts_of_a_local_run(run, si
     assert (checked.status, checked.verdict, checked.unchecked) == ("valid", "violation", ())
 
 
-def test_a_node_gets_what_verify_gives_it_and_the_hours_add_up(site, tmp_path):
-    logs = [site / "n3.csv", site / "n5.csv"]
+def test_a_node_gets_what_verify_gives_it_and_the_hours_add_up(site, tmp_path, monkeypatch):
+    monkeypatch.chdir(site)
+    logs = ["n3.csv", "n5.csv"]
     found = fleet(logs, report=tmp_path)
     alone = [powersig.verify(each, declared="inference", reference=steady_reference()) for each in logs]
     for node, result in zip(found.nodes, alone, strict=True):
@@ -139,7 +140,7 @@ def test_a_log_that_is_handed_in_for_two_nodes_clears_neither_fleet_nor_overwrit
     found = fleet([*logs, site / "n1.csv"], report=tmp_path / "out")
     assert (found.verdict, found.copies, found.counts["consistent"]) == ("inconclusive", (("A-B", "a b"),), 1)
     assert len({each.report.lower() for each in found.nodes}) == 3
-    assert "A-B and a b have some of the very same readings" in (tmp_path / "out/fleet.html").read_text()
+    assert "A-B and a b share readings" in (tmp_path / "out/fleet.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,7 @@ def test_a_list_that_cannot_be_used_is_refused_with_its_cause(tmp_path, table, c
 def test_faults_of_the_whole_run_are_refused_before_any_node_is_read(site, keys, tmp_path, monkeypatch):
     log, key = site / "n0.csv", keys[0].private_key
     fleet(log, report=tmp_path / "signed", key=key)
-    monkeypatch.setattr(fleet_run, "run_each", None)
+    monkeypatch.setattr(fleet_run, "audit", lambda *_, **__: pytest.fail("a node was examined"))
     for nodes, more, cause in [
         ([], {}, "is empty"),
         ([log, log], {}, "more than once"),

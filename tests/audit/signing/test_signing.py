@@ -38,10 +38,16 @@ SAME = {
     "URL-safe": respelt(url_safe),
     "unpadded": respelt(lambda text: url_safe(text).rstrip("=")),
     "no key id": changed(signatures=[{"sig": OURS["sig"]}]),
+    "another key id": changed(signatures=[OURS | {"keyid": THEIRS["keyid"]}]),
+    "a key id that is no text": changed(signatures=[OURS | {"keyid": None}]),
+    "an unknown field": changed(note={"by": "an archive"}),
+    "an unknown field in the signature": changed(signatures=[OURS | {"cert": "", "extension": {"kind": 1}}]),
+    "beside signatures of unknown forms": changed(signatures=[{"keyid": "x"}, {"sig": "!"}, 7, OURS]),
     "countersigned": changed(signatures=[THEIRS, OURS]),
 }
 BROKEN = {
     "another key": changed(signatures=[THEIRS]),
+    "another key under our id": changed(signatures=[THEIRS | {"keyid": OURS["keyid"]}]),
     "unsigned": changed(signatures=[]),
     "another type": changed(payloadType="text/plain"),
     "another payload": changed(payload=json.loads(seal(KEY, {}, "urn:test", 0))["payload"]),
