@@ -19,7 +19,7 @@ from powersig.capture.recorder import record_source
 from powersig.corpus.records import THROUGHPUT_COLUMN, Tags
 from powersig.corpus.sources import manifest_rows, write_manifest
 from powersig.errors import InputError
-from powersig.formats.files import locked_folder
+from powersig.formats.files import check_target, locked_folder
 from powersig.formats.text.table import read_settings
 from powersig.interop import import_extra
 from powersig.parallel import Progress
@@ -236,6 +236,7 @@ def _capture(
     if stop.is_set():
         raise StoppedError
     ended = worker.end(plan.timeout_s)
+    check_target(path, "recording")
     partial.replace(path)
     warnings += [f"{path}: {warning}" for warning in said]
     return {"day": started[:10], **{key: "" if own is None else str(own) for key, own in ended.items()}}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from powersig.audit.verdict import Verdict
 from powersig.errors import InputError
-from powersig.formats.files import atomic_write
+from powersig.formats.files import atomic_write, remove_files
 from powersig.interop import frame_of, plain
 from powersig.parallel import Progress, run_all
 from powersig.redteam.hardening import Hardener, Hardening
@@ -137,7 +137,7 @@ class Attacker:
             best, recipe = search.confirm(target, self.confirm), folder / f"recipe-{target}.json"
             points, verdicts = search.points(target), [each[target].verdict for each in honest]
             if best is None:
-                recipe.unlink(missing_ok=True)  # of a search with other settings
+                remove_files(folder, [recipe.name])  # of a search with other settings
             else:
                 about = {"against": target, "family": site.job.family, "evidence": "simulated", **asdict(points[best])}
                 with atomic_write(recipe) as stream:

@@ -21,7 +21,7 @@ from powersig.audit.terms import Terms
 from powersig.audit.verdict import Finding, Verification
 from powersig.errors import InputError
 from powersig.formats.document import canonical
-from powersig.formats.files import lock, reading
+from powersig.formats.files import check_target, lock, reading
 
 FORMAT = "powersig-log"
 VERSION = 1
@@ -99,6 +99,7 @@ class LogWriter:
     def __init__(self, path: str | os.PathLike[str], key: Ed25519PrivateKey | None) -> None:
         self._path, self._key, self.state = path, key, LogState()
         self.history = History()
+        check_target(path, "log")
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             Path(path).touch()
