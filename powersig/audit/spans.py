@@ -12,6 +12,7 @@ Interval: TypeAlias = tuple[float, float]
 class Span(NamedTuple):
     """`workload` is the enrolled one, if any. `rival` is a label that the time may belong to instead.
 
+    Training that a deciding classifier found is its own rival: the label is sure, and yet the time is not cleared.
     `power_w` is None where the sensor cannot tell. Time that `is_judged` counts towards a declared period.
     """
 
@@ -29,7 +30,11 @@ class Span(NamedTuple):
 
     @property
     def is_cleared(self) -> bool:
-        return self.is_judged and UNEXPLAINED not in (self.label, self.rival) and self.label != UNOBSERVED
+        return (
+            self.is_judged
+            and self.rival not in (UNEXPLAINED, self.label)
+            and self.label not in (UNEXPLAINED, UNOBSERVED)
+        )
 
     def within(self, start_s: float, end_s: float) -> "Span":
         return self._replace(start_s=max(self.start_s, start_s), end_s=min(self.end_s, end_s))

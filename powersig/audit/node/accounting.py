@@ -68,6 +68,9 @@ class Accountant:
         span, run = (reading.start_s, reading.end_s), self._runs[-1] if self._runs else None
         is_next = run is not None and reading.start_s <= run.last[1] + self._hop_s / 100
         rival = UNEXPLAINED if reading.state == "disagrees" else reading.rival
+        is_classified = self._criteria.reference is None or self._criteria.allows_unenrolled
+        if is_classified and label == "training" and reading.state == "disagrees" and reading.kind != "weak-match":
+            rival = label
         if run is None or not is_next or (*run.booking, run.is_match, run.rival) != (label, workload, is_match, rival):
             self._runs.append(run := _Run(label, workload, is_match, span, span, rival=rival))
         run.last, run.count = span, run.count + 1
@@ -190,7 +193,8 @@ class Accountant:
                 doubts[other.label if other.is_match else run.label].append((start_s, end_s))  # all overlap one moment
             if run.rival == UNEXPLAINED:
                 doubts[UNEXPLAINED].append((start_s, end_s))
-            yield Span(start_s, end_s, run.label, run.workload, is_judged=run.label != UNOBSERVED)
+            rival = run.rival if run.rival == run.label == "training" else None
+            yield Span(start_s, end_s, run.label, run.workload, rival, is_judged=run.label != UNOBSERVED)
             if next_s > end_s:
                 yield Span(end_s, next_s, UNOBSERVED, is_judged=False)
             start_s = next_s
@@ -256,7 +260,10 @@ def find_edge(series: Series | None, start_s: float, low_s: float, high_s: float
 
 def _usage(own: Sequence[Span], more_s: float, gpus: int, *, has_watts: bool) -> Usage:
     """Of some spans, and `more_s` that may belong with them."""
-    seconds, sure_s = sum(each.seconds for each in own), sum(each.seconds for each in own if each.rival is None)
+    seconds, sure_s = (
+        sum(each.seconds for each in own),
+        sum(each.seconds for each in own if each.rival in (None, each.label)),
+    )
     is_metered = has_watts and all(each.power_w is not None for each in own)
     energy_kwh = sum(each.seconds * (each.power_w or 0) for each in own) / 3.6e6 if is_metered else None
     return Usage(seconds * gpus / 3600, sure_s / 3600, (seconds + more_s) * gpus / 3600, energy_kwh)

@@ -200,7 +200,9 @@ def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, terms: Ter
         spans = changed(spans, during(each for each in timed if each.kind == kind), booked)
     if doubted := union(during(each for each in timed if each.is_about_work)):
         spans = changed(spans, doubted, _unforgiven)
-        spans = changed(spans, _around(doubted, (row.start_s, row.start_s + row.time.read_s), terms), _doubted)
+        spans = changed(
+            spans, _around(doubted, (row.start_s, row.start_s + row.time.read_s), terms), partial(_doubted, terms)
+        )
     unjudged = during(each for each in timed if each.verdict == "inconclusive" and not each.is_about_work)
     spans = changed(spans, unjudged, partial(Span._replace, is_judged=False))
     findings = tuple(calendar.place(each, clock, terms) for each in row.findings)
@@ -217,8 +219,10 @@ def _around(findings: Sequence[Interval], whole: Interval, terms: Terms) -> Iter
     return holes(union((start_s - terms.window_s, end_s + terms.window_s) for start_s, end_s in lasting), *whole)
 
 
-def _doubted(span: Span) -> Span:
-    return span._replace(rival=UNEXPLAINED) if span.is_cleared else span
+def _doubted(terms: Terms, span: Span) -> Span:
+    is_classified = terms.reference is None or terms.declaration.allow_unenrolled
+    is_sure = is_classified and (span.label, span.workload, span.rival) == ("training", "", None)
+    return span._replace(rival=span.label if is_sure else UNEXPLAINED) if span.is_cleared else span
 
 
 def _unforgiven(span: Span) -> Span:

@@ -14,7 +14,7 @@ from powersig.audit.node.accounting import Accountant
 from powersig.audit.opening import open_criteria
 from powersig.audit.spans import Span, holes, layered, union
 from powersig.audit.verdict import Reading
-from tests.audits import as_trace, joined, kinds
+from tests.audits import as_trace, joined, kinds, samples
 from tests.node_logs import as_meter, declaration, readings, steady_gpus, steady_reference, write_log
 from tests.signals import write_rows
 
@@ -114,3 +114,15 @@ def test_time_that_only_a_stray_window_holds_is_in_doubt(stray, in_doubt):
     spans = accountant.settle()
     assert {span.label for span in spans} == {"inference"}
     assert [span[:2] for span in spans if span.rival] == in_doubt
+
+
+def test_training_that_the_classifier_decides_on_breaks_a_budget(tmp_path):
+    known = [powersig.simulate("prefill", seconds=10, rate_hz=50_000, seed=n).trace for n in (1, 2)]
+    reference, trace = powersig.enroll(known, declared="inference").reference, as_trace(samples("full", 30))
+    declared = declaration(tmp_path / "d.json", allow_unenrolled=True, budget={"training": 0.001})
+    for result in (verify(trace, declared=declared, reference=reference), verify(trace, declared="inference")):
+        assert (result.verdict, result.cleared, result.usage["training"].low * 3600) == (
+            "violation",
+            0,
+            pytest.approx(30),
+        )
