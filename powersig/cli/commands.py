@@ -123,7 +123,8 @@ def command(
             _for_typer(each, *known.get(name, ("", "")), panel_of.get(name)) for name, each in parameters.items()
         ]
         run.__signature__, run.__annotations__ = inspect.Signature(declared), {}  # type: ignore[attr-defined]
-        run.__doc__ = docs[0].partition("\n")[0] + "\n\n" + own.partition("Parameters\n---")[0]
+        paragraphs = [docs[0].partition("\n")[0], *own.partition("Parameters\n---")[0].split("\n\n")]
+        run.__doc__ = "\n\n".join(each if "Example" in each else " ".join(each.split()) for each in paragraphs)
         return run
 
     return build
