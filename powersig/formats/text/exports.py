@@ -1,20 +1,46 @@
-"""Put the logs that are no plain table into columns, or refuse them. The rest of the reader then sees only tables."""
+"""Put the logs that are no plain table into columns, or refuse them. The rest of the reader then sees only tables.
 
+Each layout is one entry of `EXPORTS`. An entry hands labels on, and leaves it to the reader to say whose they are.
+"""
+
+import csv
+import json
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import TypeAlias
 
 import msgspec
 
 from powersig.errors import InputError
-from powersig.formats.document import checked, load_json
-from powersig.formats.files import MAX_METADATA_BYTES
-from powersig.formats.text.structure import deep_lines, top_lines
+from powersig.formats.channels import KEY_NAMES, Channel, is_device, is_power
+from powersig.formats.document import checked
+from powersig.formats.facts import simplify
+from powersig.formats.files import MAX_METADATA_BYTES, damaged, excerpt, first_bytes
+from powersig.formats.text.structure import TOP_LINES, deep_lines, top_lines
+from powersig.trace import Note
+
+Remarks: TypeAlias = list[str | Note]
+_START_BYTES = 1 << 16
+_FEWEST_LINES = 24
+_SERIES_HEADER = "series\tvalue\ttime\n"
+_SAVE_AS_CSV = "Save the time, GPU and watts as CSV"
 
 # Prometheus's text format: a series with its labels, a value, and perhaps a time.
 _SCRAPED = re.compile(rb'^(\w*\{\w+="[^\t\n]*"}|\w+) +([\w.+-]+)(?: +([\d.]+))? *$', re.MULTILINE)
+# promtool prints `name{labels} =>` and then `value @[time]`, on that line or on those below.
+_PROMTOOL = re.compile(r"(?:([\w:]*)(\{.*})? => ?)?(?:(\S+) @\[(\d+\.?\d*)])?")
+# InfluxDB's line protocol: `measurement,tag=value field=number time`. A backslash escapes, and text is quoted.
+_POINT = re.compile(
+    r'^([^\s,=#]+)((?:,(?:[^\s\\]|\\.)+)?) ([\w.-]+=(?:[^\s"]|"(?:[^"\\\n]|\\.)*")+) (\d{10}(?:\d{3}){0,3})$',
+    re.MULTILINE,
+)
+_TAG = re.compile(r'([\w.-]+)=("(?:[^"\\]|\\.)*"|(?:[^,\\]|\\.)*)')
+_XML_ITEM = re.compile(r'<gpu id="([^"]*)"|<(\w+)>([^<\n]*)')
 # `ts` stamps every line that a monitor prints, its two header lines too.
 _STAMPED_HEADER = re.compile(rb"^(?:\w{3} +)?[\[\d][\d :./TZ+\]-]{7,40} (?:(#? ?(?=I[Dd]x? ))|#)", re.MULTILINE)
 # A loop prints the date, and then calls rocm-smi.
@@ -23,7 +49,81 @@ _JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _NAMED_VALUE = re.compile(r"\s*([A-Za-z][^:,;\t|=]*?)\s*:\s+\S")
 # A log that was pasted from a page has no-break spaces, and `date` puts one before AM. Those that group thousands stay.
 _NO_BREAK = re.compile(r"[\u00a0\u202f](?:(?<!\d.)|(?!\d{3}(?!\d)))")
-_START_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Export:
+    """A layout, which the first lines of a file `shows`. With no way to `rewrite` it, it is refused by its `name`.
+
+    One that `is_whole` is the answer to a query, which never grows and is put in order before it is read.
+    """
+
+    name: str
+    shows: Callable[[bytes], object]
+    rewrite: Callable[[Path, Iterator[bytes], Remarks], Iterator[bytes]] | None = None
+    is_whole: bool = False
+
+
+def _find_export(start: bytes) -> Export | None:
+    """Find the first layout that a file's first bytes show. None for a plain table."""
+    start = start[:_START_BYTES]
+    return next((each for each in EXPORTS if each.shows(start)), None)
+
+
+def is_answer(path: Path) -> bool:
+    """Say whether a text file is the answer to a query, so that there is no use in following it."""
+    export = _find_export(first_bytes(path, _START_BYTES) or b"")
+    return bool(export and export.is_whole)
+
+
+def as_columns(path: Path, top: bytes, chunks: Iterator[bytes], remarks: Remarks) -> Iterator[bytes]:
+    """Give a file's first lines and the rest again, rewritten as a table if the first show that they need it."""
+    top = _plainly_spaced(top)
+    chunks = chain([top], map(_plainly_spaced, chunks))
+    if (export := _find_export(top)) is None:
+        return chunks
+    if export.rewrite is None:
+        raise InputError(path, f"is {export.name}", _SAVE_AS_CSV)
+    chunks, top = export.rewrite(path, chunks, remarks), b""
+    # Many lines may have made few rows, and the columns are inferred from the first chunk.
+    while top.count(b"\n") < _FEWEST_LINES and (chunk := next(chunks, None)) is not None:
+        top += chunk
+    if top == _SERIES_HEADER.encode():
+        said = "".join(f"; {each.detail if isinstance(each, Note) else each}" for each in remarks[:3])
+        raise InputError(path, f"is {export.name} with no readings of power{said}", "Check the query")
+    return chain([top], chunks)
+
+
+def _plainly_spaced(lines: bytes) -> bytes:
+    return lines if lines.isascii() else _NO_BREAK.sub(" ", lines.decode(errors="replace")).encode()
+
+
+def _series_name(metric: str, labels: dict[str, str]) -> str:
+    """Spell a series as Prometheus does."""
+    return metric + "{" + ",".join(f'{key}="{" ".join(value.split())[:80]}"' for key, value in labels.items()) + "}"
+
+
+def _tags(text: str) -> dict[str, str]:
+    return {key: re.sub(r"\\(.)", r"\1", value.strip('"')) for key, value in _TAG.findall(text)}
+
+
+def _batches(chunks: Iterator[bytes]) -> Iterator[str]:
+    """Join chunks into as much text as is put in order at once."""
+    content = bytearray()
+    for chunk in chunks:
+        if len(content) + len(chunk) > MAX_METADATA_BYTES:
+            yield content.decode()
+            content.clear()
+        content += chunk
+    yield content.decode()
+
+
+def _whole_answer(path: Path, chunks: Iterator[bytes]) -> str:
+    text, *more = islice(_batches(chunks), 2)
+    if more:
+        mend = "Query a shorter range, and give each answer as a file"
+        raise InputError(path, f"is more than {MAX_METADATA_BYTES >> 20} MB of a query's results", mend)
+    return text
 
 
 class _QueriedSeries(msgspec.Struct):
@@ -31,41 +131,168 @@ class _QueriedSeries(msgspec.Struct):
     values: list[tuple[float, str]]
 
 
-def as_columns(path: Path, top: bytes, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Give a file's first lines and the rest again, rewritten as a table if the first show that they need it."""
-    top = _plainly_spaced(top)
-    start, chunks = top[:_START_BYTES], chain([top], map(_plainly_spaced, chunks))
-    if _JSON.match(top) and re.search(rb'"resultType":\s*"matrix"', top):
-        return _query_result(path, chunks)
-    # One line of JSON may be no more than the heading of a table.
-    if _JSON.match(start) and len(re.findall(rb'(?m)^ *(?:[][{}]|"[^"\n]*":)', start)) > start.count(b"\n") / 2:
-        raise InputError(path, "is JSON, and no range of Prometheus series", "Save the time, GPU and watts as CSV")
-    if series := next((match for match in _SCRAPED.finditer(start) if b"{" in match[1]), None):
-        # The names take the place of the opening comment, so that the lines keep their numbers.
-        top = b"series\tvalue" + b"\ttime" * bool(series[3]) + b"\n" + re.sub(rb"\A#.*\n", b"", next(chunks))
-        return map(partial(_SCRAPED.sub, rb"\1\t\2\t\3"), chain([top], chunks))
-    if len(_STAMPED_HEADER.findall(start)) > 1:
-        return map(partial(_STAMPED_HEADER.sub, _unstamped), chunks)
-    if b"\nGPU[" in start and len(_LONE_STAMP.findall(start)) > 1:
-        return _carried(chunks)
-    lines, mend = deep_lines(top_lines(top)), "Save the time and the watts as two columns"
-    if any(re.search(r"\bRAM \d+/\d+MB", line) for line in lines):
-        raise InputError(path, "is a log of tegrastats, which powersig does not read", mend)
-    names = [re.sub(r"\d", "", match[1]) for match in map(_NAMED_VALUE.match, lines) if match]
-    if len(names) > 0.7 * len(lines) and 2 < len(set(names)) < len(names):
-        raise InputError(path, "is no table, but blocks of named values, as ipmitool and nvidia-smi -q print", mend)
-    return chunks
+class _QueryResult(msgspec.Struct):
+    result: list[_QueriedSeries] = []
 
 
-def _plainly_spaced(lines: bytes) -> bytes:
-    return lines if lines.isascii() else _NO_BREAK.sub(" ", lines.decode(errors="replace")).encode()
+class _Answer(msgspec.Struct, rename="camel"):
+    data: _QueryResult | None = None
+    error: str = ""
+    warnings: list[str] | None = None
+    infos: list[str] | None = None
+    is_partial: bool = False  # VictoriaMetrics
 
 
-def _unstamped(start: re.Match[bytes]) -> bytes:
-    return (b"#time" if start[1] is None else b"#id").ljust(len(start[0]))
+def _is_range_query(start: bytes) -> object:
+    return _JSON.match(start) and re.search(rb'"resultType":\s*"matrix"|"errorType":|"metric":[^]]*"values":', start)
 
 
-def _carried(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _range_query(path: Path, chunks: Iterator[bytes], remarks: Remarks) -> Iterator[bytes]:
+    """Read the answers of `query_range`, or their bare series, one after another or in a list."""
+    found: list[_QueriedSeries] = []
+    for item in _json_items(path, _whole_answer(path, chunks)):
+        is_series = isinstance(item, dict) and "metric" in item
+        answer = checked(path, {"data": {"result": [item]}} if is_series else item, _Answer)
+        found += answer.data.result if answer.data else []
+        failures = [answer.error, "isPartial" * answer.is_partial]
+        remarks += map(_warning, filter(None, [*(answer.warnings or ()), *failures]))
+        remarks += (f"Prometheus says: {excerpt(text, 200)}" for text in answer.infos or ())
+    remarks[:] = dict.fromkeys(remarks)
+    return _merged(path, found, remarks)
+
+
+def _json_items(path: Path, text: str) -> Iterator[object]:
+    decoder, filled, end = json.JSONDecoder(), re.compile(r"\S"), 0
+    while start := filled.search(text, end):
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise damaged(path, "is not valid JSON, and may be cut short") from error
+        yield from value if isinstance(value, list) else [value]
+
+
+def _warning(text: str) -> str | Note:
+    """The query engine marks its own advice. Any other warning is of a store that failed or held data back."""
+    if text.startswith("PromQL") and not re.search("partial|truncat|incomplete", text):
+        return f"Prometheus says: {excerpt(text, 200)}"
+    return Note("lost-samples", f"the query's answer may be partial: {excerpt(text, 200)}")
+
+
+def _promtool(path: Path, chunks: Iterator[bytes], remarks: Remarks) -> Iterator[bytes]:
+    found, strays = list[_QueriedSeries](), list[str]()
+    for line in filter(None, map(str.strip, _whole_answer(path, chunks).split("\n"))):
+        match = _PROMTOOL.fullmatch(line)
+        if match and match[1] is not None:
+            found.append(_QueriedSeries({"__name__": match[1], **_tags(match[2] or "")}, []))
+        if not (match and found):
+            strays.append(line)
+        elif match[3]:
+            found[-1].values.append((float(match[4]), match[3]))
+    remarks += map(_warning, strays[:1])
+    return _merged(path, found, remarks)
+
+
+def _owner(labels: dict[str, str]) -> tuple[tuple[str, str], ...]:
+    """Give the labels that stay while a GPU goes from pod to pod. With no GPU, any label may tell series apart."""
+    names = "|".join([*(each.pattern for each in KEY_NAMES.values()), "name|cluster|.*(node|host|partition).*"])
+    has_gpu = any(map(is_device, labels))
+    return tuple(sorted(pair for pair in labels.items() if not has_gpu or re.fullmatch(names, simplify(pair[0]))))
+
+
+def _merged(path: Path, found: Iterable[_QueriedSeries], remarks: Remarks) -> Iterator[bytes]:
+    """Put the pages and the pods of each GPU in order of time, with each moment once."""
+    owners = defaultdict[object, dict[float, tuple[str, str, bool]]](dict)
+    for series in sorted((each for each in found if each.values), key=lambda each: each.values[0][0]):
+        name, points = _series_name("", series.metric), owners[_owner(series.metric)]
+        for time_s, value in series.values:
+            other, known, is_stale = points.get(time_s, (name, value, False))
+            if known != value and not is_stale:
+                cause = f"has two readings of one series at {time_s:.15g}: {excerpt(other)} and {excerpt(name)}"
+                raise InputError(path, cause, "Export the series with their Hostname or UUID")
+            if known != value and (remark := "some series overlap; the later one is read there") not in remarks:
+                remarks.append(remark)
+            # A query repeats the last value of a series that has ended for up to five minutes.
+            points[time_s] = name, value, value == series.values[-1][1] and time_s > series.values[0][0]
+    ordered = (pair for points in owners.values() for pair in sorted(points.items()))
+    lines = chain([_SERIES_HEADER], (f"{name}\t{value}\t{time_s}\n" for time_s, (name, value, _) in ordered))
+    return iter(lambda: "".join(islice(lines, 2 * TOP_LINES)).encode(errors="replace"), b"")
+
+
+def _labelled_scrape(start: bytes) -> re.Match[bytes] | None:
+    return next((match for match in _SCRAPED.finditer(start) if b"{" in match[1]), None)
+
+
+def _scraped(_: Path, chunks: Iterator[bytes], __: Remarks) -> Iterator[bytes]:
+    series = _labelled_scrape(top := next(chunks))
+    # The names take the place of the opening comment, so that the lines keep their numbers.
+    top = b"series\tvalue" + b"\ttime" * bool(series and series[3]) + b"\n" + re.sub(rb"\A#.*\n", b"", top)
+    return map(partial(_SCRAPED.sub, rb"\1\t\2\t\3"), chain([top], chunks))
+
+
+def _influxql(_: Path, chunks: Iterator[bytes], remarks: Remarks) -> Iterator[bytes]:
+    """Give each tag a column, and merge the series by time. The tags are a cell of CSV, or a line above each series."""
+    tags, keys, is_csv = dict[str, str](), list[str](), (top := next(chunks)).startswith(b"name,")
+    for text in _batches(chain([top], chunks)):
+        rows, (*lines, last) = [], text.split("\n")
+        remarks += ["the last line has no line end, so the file may be cut short"] * bool(last)
+        for line in filter(None, [*lines, last]):
+            cells = next(csv.reader([line[:_START_BYTES]])) if is_csv else line.split()
+            if line.startswith("tags: ") or (is_csv and cells[2:]):
+                tags, cells = (_tags(cells[1]), cells[2:]) if is_csv else (_tags(line), [])
+            if cells and cells[0] != "name:" and cells[0].strip("-"):
+                rows.append((cells, tags))
+        keys = keys or next((list(own) for _, own in rows if own), [])
+        # Headers come first. Stamps with an offset cannot be ordered as text, and keep their places.
+        rows.sort(key=lambda row: (row[0][0] != "time", "".join(re.findall(r"^[\d:.T-]+(?=Z$)|^\d+$", row[0][0]))))
+        labelled = (
+            [cells[0], *(key if cells[0] == "time" else own.get(key, "") for key in keys), *cells[1:]]
+            for cells, own in rows
+        )
+        yield "".join("\t".join(cells) + "\n" for cells in labelled).encode()
+
+
+def _line_protocol(_: Path, chunks: Iterator[bytes], __: Remarks) -> Iterator[bytes]:
+    """Make a series of each field that is power, since an agent writes all that it measures into one file."""
+
+    def rows(point: re.Match[str]) -> str:
+        labels = {"gpu" if key == "index" else key: value for key, value in _tags(point[2]).items()}
+        fields = {point[1] if key in ("value", "gauge") else key: value for key, value in _tags(point[3]).items()}
+        powers = (pair for pair in fields.items() if is_power(Channel(pair[0])))
+        return "\n".join(f"{_series_name(key, labels)}\t{value.rstrip('iu')}\t{point[4]}" for key, value in powers)
+
+    yield _SERIES_HEADER.encode()
+    for chunk in chunks:
+        yield re.sub(r"(?m)^(#.*)?\n", "", _POINT.sub(rows, chunk.decode())).encode()
+
+
+def _smi_xml(_: Path, chunks: Iterator[bytes], remarks: Remarks) -> Iterator[bytes]:
+    """Read each GPU's own power, and not its module's or memory's. A loop's output is no one document for a parser."""
+    stamp, section, labels, buses = "", "", dict[str, str](), dict[str, int]()
+    yield _SERIES_HEADER.encode()
+    for chunk in chunks:
+        if not chunk.endswith((b"\n", b"</nvidia_smi_log>")):
+            remarks.append(Note("cut-short", "the last line is cut short and is not read"))
+            return
+        rows = []
+        for bus, tag, text in _XML_ITEM.findall(chunk.decode()):
+            if bus:
+                labels = {"gpu": str(buses.setdefault(bus, len(buses))), "uuid": bus}
+            elif tag in ("uuid", "minor_number") and text != "N/A":
+                labels["uuid" if tag == "uuid" else "gpu"] = text
+            elif tag.endswith("power_draw") and section in ("power_readings", "gpu_power_readings"):
+                rows.append(f"{_series_name(tag, labels)}\t{text.removesuffix(' W')}\t{stamp}\n")
+            stamp, section = text if tag == "timestamp" else stamp, tag if tag.endswith("readings") else section
+        yield "".join(rows).encode()
+
+
+def _unstamped(_: Path, chunks: Iterator[bytes], __: Remarks) -> Iterator[bytes]:
+    def heading(start: re.Match[bytes]) -> bytes:
+        return (b"#time" if start[1] is None else b"#id").ljust(len(start[0]))
+
+    return map(partial(_STAMPED_HEADER.sub, heading), chunks)
+
+
+def _carried(_: Path, chunks: Iterator[bytes], __: Remarks) -> Iterator[bytes]:
     """Put the last stamp before each of rocm-smi's rows."""
     stamp = b""
     for chunk in chunks:
@@ -78,15 +305,27 @@ def _carried(chunks: Iterator[bytes]) -> Iterator[bytes]:
         yield b"\n".join(lines)
 
 
-def _query_result(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Read the answer of Prometheus's `query_range`."""
-    content = bytearray()
-    for chunk in chunks:
-        content += chunk
-        if len(content) > MAX_METADATA_BYTES:
-            raise InputError(path, f"is more than {MAX_METADATA_BYTES >> 20} MB of JSON", "Query a shorter range")
-    data, lines = checked(path, load_json(path, bytes(content)).get("data"), dict[str, object]), ["series\tvalue\ttime"]
-    for series in checked(path, data.get("result"), list[_QueriedSeries]):
-        name = "{" + ",".join(f'{key}="{" ".join(value.split())[:80]}"' for key, value in series.metric.items()) + "}"
-        lines += [f"{name}\t{value}\t{time_s}" for time_s, value in series.values]
-    yield "".join(f"{line}\n" for line in lines).encode(errors="replace")
+def _is_json(start: bytes) -> object:
+    """One line of JSON may be no more than the heading of a table."""
+    return _JSON.match(start) and len(re.findall(rb'(?m)^ *(?:[][{}]|"[^"\n]*":)', start)) > start.count(b"\n") / 2
+
+
+def _has_named_values(start: bytes) -> bool:
+    lines = deep_lines(top_lines(start.decode(errors="replace").encode()))
+    names = [re.sub(r"\d", "", match[1]) for match in map(_NAMED_VALUE.match, lines) if match]
+    return len(names) > 0.7 * len(lines) and 2 < len(set(names)) < len(names)
+
+
+EXPORTS = (
+    Export("an answer of Prometheus", _is_range_query, _range_query, is_whole=True),
+    Export("JSON, and no range of Prometheus series", _is_json),
+    Export("promtool's text", re.compile(rb"=>\s+\S+ @\[\d").search, _promtool, is_whole=True),
+    Export("Prometheus's text format", _labelled_scrape, _scraped),
+    Export("InfluxQL", re.compile(rb"name,tags,time,|name: .*\ntags: .*\ntime ").match, _influxql, is_whole=True),
+    Export("line protocol", lambda start: _POINT.search(start.decode(errors="replace")), _line_protocol),
+    Export("nvidia-smi's XML", lambda start: b"<nvidia_smi_log>" in start, _smi_xml),
+    Export("a monitor stamped by ts", lambda start: _STAMPED_HEADER.findall(start)[1:], _unstamped),
+    Export("rocm-smi after date", lambda start: b"\nGPU[" in start and _LONE_STAMP.findall(start)[1:], _carried),
+    Export("a log of tegrastats, which powersig does not read", re.compile(rb"\bRAM \d+/\d+MB").search),
+    Export("no table, but blocks of named values, as ipmitool and nvidia-smi -q print", _has_named_values),
+)

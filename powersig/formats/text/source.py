@@ -33,7 +33,7 @@ class NotTextError(InputError):
 
 def text_chunks(path: Path, remarks: list[str | Note], *, by_line: bool = True) -> Generator[bytes]:
     """Read any text file, gzipped or not, as `whole_lines`. `remarks` grows while it is read."""
-    return whole_lines(path, _unpacked(path, remarks), remarks, by_line=by_line)
+    return whole_lines(path, unpacked(path, remarks), remarks, by_line=by_line)
 
 
 def whole_lines(
@@ -97,7 +97,8 @@ def _encoding(piece: bytes) -> str:
     return codecs.lookup(best.encoding).name
 
 
-def _unpacked(path: Path, remarks: list[str | Note]) -> Iterator[bytes]:
+def unpacked(path: Path, remarks: list[str | Note]) -> Iterator[bytes]:
+    """Read the bytes of a file, gzipped or not."""
     with path.open("rb") as stream:
         if not stream.peek(2).startswith(GZIP_SIGNATURE):
             yield from iter(lambda: stream.read(PIECE_BYTES), b"")
