@@ -76,6 +76,7 @@ NODES = {
     "promtool": promtool(*CHURN),
     "promtool's JSON": json.dumps(CHURN),
     "InfluxQL's CSV": influxql("name,tags,time,power_draw\n", 'nvidia_smi,"{tags}",{ns},{w}\n'),
+    "InfluxQL from a spreadsheet": influxql("Time;power_draw;Tags\n", "{ns};{w};{tags}\n"),
     "InfluxQL's columns": influxql("\nname: smi\ntags: {tags}\ntime  power_draw\n----  ----\n", "{ns} {w}\n")[1:],
     "line protocol": "".join(
         f"cpu,host=n1 usage_idle=9 {T0 + n}000\nnvidia_smi,host=n1,index={gpu},name=NVIDIA\\ H100,pstate=P{n % 3} "

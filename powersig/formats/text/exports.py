@@ -3,7 +3,6 @@
 Each layout is one entry of `EXPORTS`. An entry hands labels on, and leaves it to the reader to say whose they are.
 """
 
-import csv
 import json
 import re
 from collections import defaultdict
@@ -21,6 +20,7 @@ from powersig.formats.channels import KEY_NAMES, Channel, is_device, is_power
 from powersig.formats.document import checked
 from powersig.formats.facts import simplify
 from powersig.formats.files import MAX_METADATA_BYTES, damaged, excerpt, first_bytes
+from powersig.formats.text.cells import SEPARATORS, split_line
 from powersig.formats.text.structure import TOP_LINES, deep_lines, top_lines
 from powersig.trace import Note
 
@@ -144,7 +144,8 @@ class _Answer(msgspec.Struct, rename="camel"):
 
 
 def _is_range_query(start: bytes) -> object:
-    return _JSON.match(start) and re.search(rb'"resultType":\s*"matrix"|"errorType":|"metric":[^]]*"values":', start)
+    signs = rb'"resultType":\s*"matrix"|"errorType":|"metric":\s*\{[^]]{0,4000}"values":'
+    return _JSON.match(start) and re.search(signs, start)
 
 
 def _range_query(path: Path, chunks: Iterator[bytes], remarks: Remarks) -> Iterator[bytes]:
@@ -229,26 +230,53 @@ def _scraped(_: Path, chunks: Iterator[bytes], __: Remarks) -> Iterator[bytes]:
     return map(partial(_SCRAPED.sub, rb"\1\t\2\t\3"), chain([top], chunks))
 
 
-def _influxql(_: Path, chunks: Iterator[bytes], remarks: Remarks) -> Iterator[bytes]:
-    """Give each tag a column, and merge the series by time. The tags are a cell of CSV, or a line above each series."""
-    tags, keys, is_csv = dict[str, str](), list[str](), (top := next(chunks)).startswith(b"name,")
-    for text in _batches(chain([top], chunks)):
-        rows, (*lines, last) = [], text.split("\n")
-        remarks += ["the last line has no line end, so the file may be cut short"] * bool(last)
-        for line in filter(None, [*lines, last]):
-            cells = next(csv.reader([line[:_START_BYTES]])) if is_csv else line.split()
-            if line.startswith("tags: ") or (is_csv and cells[2:]):
-                tags, cells = (_tags(cells[1]), cells[2:]) if is_csv else (_tags(line), [])
-            if cells and cells[0] != "name:" and cells[0].strip("-"):
-                rows.append((cells, tags))
-        keys = keys or next((list(own) for _, own in rows if own), [])
-        # Headers come first. Stamps with an offset cannot be ordered as text, and keep their places.
-        rows.sort(key=lambda row: (row[0][0] != "time", "".join(re.findall(r"^[\d:.T-]+(?=Z$)|^\d+$", row[0][0]))))
-        labelled = (
-            [cells[0], *(key if cells[0] == "time" else own.get(key, "") for key in keys), *cells[1:]]
-            for cells, own in rows
-        )
-        yield "".join("\t".join(cells) + "\n" for cells in labelled).encode()
+def _tagged_header(start: bytes) -> tuple[int, str, list[str]] | None:
+    """Find a header with the cells `tags` and `time`, above a row that has tags: its place, separator and names."""
+    for line in re.finditer(rb"(?im)^.{0,999}tags.{0,9999}(?=\n.*=)", start) if b"=" in start else ():
+        for separator in SEPARATORS:
+            names = split_line(line[0].decode(errors="replace"), separator)
+            if {"tags", "time"} <= {*map(str.lower, names)}:
+                return line.start(), separator, names
+    return None
+
+
+def _tags_in_cells(path: Path, chunks: Iterator[bytes], _: Remarks) -> Iterator[bytes]:
+    """Give each tag of InfluxQL's CSV a column, and merge its series by time."""
+    if not (header := _tagged_header(top := next(chunks))):
+        raise InputError(path, "is an answer of InfluxQL with no rows", "Check the query")
+    (place, separator, names), keys = header, list[str]()
+    tags, time = map([name.lower() for name in names].index, ("tags", "time"))
+
+    def moment(row: list[str]) -> str:
+        """Stamps with an offset cannot be ordered as text, and keep their places."""
+        return "".join(re.findall(r"^[\d:.T-]+(?=Z$)|^\d+$", "".join(row[time : time + 1])))
+
+    for text in _batches(chain([top[place:]], chunks)):
+        *lines, last = text.split("\n")
+        rows = [*sorted((split_line(line, separator) for line in lines), key=moment), split_line(last, separator)]
+        keys = keys or list(_tags(next((row[tags] for row in rows if "=" in "".join(row[tags : tags + 1])), "")))
+        for row in rows:
+            if row[tags:] and any(row):
+                own = _tags(row[tags])
+                row[tags : tags + 1] = keys if row == names else [own.get(key, "") for key in keys]
+        yield "\n".join(map("\t".join, rows)).encode()
+
+
+def _tags_above(path: Path, chunks: Iterator[bytes], remarks: Remarks) -> Iterator[bytes]:
+    """InfluxQL's client prints the name and the tags above each series, and parts the cells by spaces."""
+
+    def as_cells() -> Iterator[bytes]:
+        tags = b""
+        for chunk in chunks:
+            lines = []
+            for line in chunk.splitlines(keepends=True):
+                if line.startswith(b"tags: "):
+                    tags = line.removeprefix(b"tags: ").strip()
+                elif line.strip() and not line.startswith((b"name: ", b"--")):
+                    lines.append((b"tags" if line.startswith(b"time ") else tags) + re.sub(rb"^| +", b"\t", line))
+            yield b"".join(lines)
+
+    return _tags_in_cells(path, as_cells(), remarks)
 
 
 def _line_protocol(_: Path, chunks: Iterator[bytes], __: Remarks) -> Iterator[bytes]:
@@ -321,7 +349,8 @@ EXPORTS = (
     Export("JSON, and no range of Prometheus series", _is_json),
     Export("promtool's text", re.compile(rb"=>\s+\S+ @\[\d").search, _promtool, is_whole=True),
     Export("Prometheus's text format", _labelled_scrape, _scraped),
-    Export("InfluxQL", re.compile(rb"name,tags,time,|name: .*\ntags: .*\ntime ").match, _influxql, is_whole=True),
+    Export("InfluxQL's CSV", _tagged_header, _tags_in_cells, is_whole=True),
+    Export("InfluxQL's columns", re.compile(rb"\s*name: .*\ntags: .*\ntime ").match, _tags_above, is_whole=True),
     Export("line protocol", lambda start: _POINT.search(start.decode(errors="replace")), _line_protocol),
     Export("nvidia-smi's XML", lambda start: b"<nvidia_smi_log>" in start, _smi_xml),
     Export("a monitor stamped by ts", lambda start: _STAMPED_HEADER.findall(start)[1:], _unstamped),
