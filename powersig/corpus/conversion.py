@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from powersig.dsp.windows import Checkup
 from powersig.errors import InputError
 from powersig.features.inspection import checkup_of
 from powersig.features.survey import SURVEY
-from powersig.formats import write_trace
+from powersig.formats.channels import left_out
+from powersig.formats.own import check_suffix, write_traces
 from powersig.trace import Evidence, Note, Trace, format_rate
 
 _AUDIO_RATE_HZ = 48_000.0
@@ -21,7 +23,10 @@ _SLOWEST_AUDIO_HZ = 1000.0
 
 @dataclass(frozen=True)
 class Conversion:
-    """What was written. `origin`, `started`, `device` and `notes` are stored in the copy."""
+    """What was written. `origin`, `started`, `device` and `notes` are stored in the copy.
+
+    Of several `devices`, `samples` and `segments` count all, and the other fields are those of the first.
+    """
 
     source: str
     out: str
@@ -37,24 +42,38 @@ class Conversion:
     started: str | None = None
     device: str = ""
     notes: tuple[Note, ...] = ()
+    devices: tuple[str, ...] = ()
 
 
-def write_copy(trace: Trace, out: str | os.PathLike[str], to_rate_hz: float | None, *, is_audio: bool) -> Conversion:
+def write_copy(
+    traces: Sequence[Trace], out: str | os.PathLike[str], to_rate_hz: float | None, *, is_audio: bool
+) -> Conversion:
     """Without a rate, a probe gets that of the survey features or of audio, and anything slower keeps its own."""
-    totals = add_up(trace)
-    rate_hz = _choose_rate(trace, totals, to_rate_hz, is_audio=is_audio)
-    copy = trimmed(replace(trace, origin=trace.origin or Path(trace.source).name), totals)
-    if rate_hz is not None:
-        checkup = checkup_of(trace, totals) if trace.sensor == "probe" else Checkup(())
-        copy = resampled(copy, totals, rate_hz, checkup, is_marked=not is_audio)
-    written = write_trace(copy, out)
-    found: dict[str, Any] = vars(written) | {
-        "source": trace.source,
-        "source_rate_hz": trace.rate_hz,
-        "segments": len(written.segments),
+    first = traces[0]
+    if check_suffix(out) != ".npz" and not any(each.sensor == "meter" or "GPU" in each.device for each in traces):
+        # An oscilloscope's other channels are seldom GPUs.
+        traces = [first.noting(*left_out([each.device for each in traces[1:]]))]
+    written = write_traces([_copy_of(trace, to_rate_hz, is_audio=is_audio) for trace in traces], out)
+    found: dict[str, Any] = vars(written[0]) | {
+        "source": first.source,
+        "source_rate_hz": first.rate_hz,
+        "samples": sum(each.samples for each in written),
+        "segments": sum(len(each.segments) for each in written),
+        "warnings": tuple(dict.fromkeys(warning for each in written for warning in each.warnings)),
+        "devices": tuple(each.device for each in written),
     }
     found |= {"out": os.fspath(out), "size_bytes": Path(out).stat().st_size}
     return Conversion(**{field.name: found[field.name] for field in fields(Conversion)})
+
+
+def _copy_of(trace: Trace, to_rate_hz: float | None, *, is_audio: bool) -> Trace:
+    totals = add_up(trace)
+    rate_hz = _choose_rate(trace, totals, to_rate_hz, is_audio=is_audio)
+    copy = trimmed(replace(trace, origin=trace.origin or Path(trace.source).name), totals)
+    if rate_hz is None:
+        return copy
+    checkup = checkup_of(trace, totals) if trace.sensor == "probe" else Checkup(())
+    return resampled(copy, totals, rate_hz, checkup, is_marked=not is_audio)
 
 
 def _choose_rate(trace: Trace, totals: Totals, wanted_hz: float | None, *, is_audio: bool) -> float | None:

@@ -15,7 +15,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
@@ -26,7 +26,7 @@ from powersig.errors import InputError
 from powersig.formats.channels import Channel, choose_channels
 from powersig.formats.document import checked, load_json
 from powersig.formats.facts import count_warnings, parse_unit, settle_rate
-from powersig.formats.files import atomic_write, csv_target, damaged, max_unpacked_bytes
+from powersig.formats.files import atomic_write, csv_target, damaged, listing, max_unpacked_bytes
 from powersig.formats.migrations import migrate_description
 from powersig.formats.streams import Reader, Spool, as_floats, even_blocks
 from powersig.trace import Block, Coupling, Evidence, Note, ReadOptions, Sensor, Trace
@@ -134,6 +134,15 @@ class Description(About):
             yield Block(block.samples, float(times_s[0]), block.segment, times_s)
 
 
+@dataclass(frozen=True)
+class DeviceList:
+    """Describes an archive of several traces. Each lies in the folder of its number, and began at its offset."""
+
+    offsets_s: Annotated[list[Annotated[float, msgspec.Meta(ge=0, le=1e15)]], msgspec.Meta(min_length=1)]
+    format: Literal["powersig-devices"] = "powersig-devices"
+    version: Literal[1] = 1
+
+
 def find_description(path: Path, lines: Sequence[str]) -> Description | None:
     """Read the description from the lines above the samples. None if powersig did not write the file."""
     encoded = "".join(match[1] for line in lines if (match := _LINE.match(line)))
@@ -150,16 +159,27 @@ def write_trace(trace: Trace, path: str | os.PathLike[str]) -> Description:
 
     Times count from the first sample written. The origin is the trace's own, or else the name of its source.
     """
-    writer = _WRITERS[check_suffix(path)]
+    return write_traces([trace], path)[0]
+
+
+def write_traces(traces: Sequence[Trace], path: str | os.PathLike[str]) -> list[Description]:
+    """Write the devices of one source as `write_trace` does. Only .npz holds more than one."""
+    if (suffix := check_suffix(path)) != ".npz" and traces[1:]:
+        cause = f"can hold only one of the {len(traces)} devices: {listing(trace.device for trace in traces)}"
+        raise InputError(path, cause, "Write .npz, which keeps them all, or choose one with --channel")
     try:
-        description, samples, times = _record(trace)
+        records = [_record(trace) for trace in traces]
     except OverflowError as error:
-        raise InputError(trace.source, "has dates past the year 9999", "Check its time stamps") from error
+        raise InputError(traces[0].source, "has dates past the year 9999", "Check its time stamps") from error
     except OSError as error:
         cause = f"cannot be written, as a temporary file failed ({error.strerror or error})"
         raise InputError(path, cause, "Free some space, or set TMPDIR to a folder that has it") from error
-    writer(Path(path), description, samples, times)
-    return description
+    if records[1:]:
+        starts_s = [trace.offset_s + float(next(trace.blocks()).start_s) for trace in traces]
+        _write_archive(Path(path), records, DeviceList([each - min(starts_s) for each in starts_s]))
+    else:
+        _WRITERS[suffix](Path(path), *records[0])
+    return [description for description, _, _ in records]
 
 
 def check_suffix(path: str | os.PathLike[str]) -> str:
@@ -220,8 +240,18 @@ def _write_npy(path: Path, description: Description, samples: Spool, times: Spoo
 
 
 def _write_npz(path: Path, description: Description, samples: Spool, times: Spool | None) -> None:
-    rate = Spool([np.array([description.rate_hz])])
-    members = {"samples": samples, "rate_hz": rate} | ({"time_s": times} if times else {})
+    _write_archive(path, [(description, samples, times)], None)
+
+
+def _write_archive(
+    path: Path, records: Sequence[tuple[Description, Spool, Spool | None]], devices: DeviceList | None
+) -> None:
+    texts, members = {DESCRIPTION_MEMBER: msgspec.json.encode(devices)}, dict[str, Spool]()
+    for number, (description, samples, times) in enumerate(records):
+        folder, rate = f"{number}/" if devices else "", Spool([np.array([description.rate_hz])])
+        texts[folder + DESCRIPTION_MEMBER] = description.to_json()
+        members |= {f"{folder}samples": samples, f"{folder}rate_hz": rate}
+        members |= {f"{folder}time_s": times} if times else {}
     size = sum(spool.length * spool.dtype.itemsize + 128 for spool in members.values())
     with atomic_write(path) as stream:
         for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
@@ -229,8 +259,9 @@ def _write_npz(path: Path, description: Description, samples: Spool, times: Spoo
             stream.truncate()
             # Members carry no date, so the same trace always gives the same bytes.
             with zipfile.ZipFile(stream, "w", method, compresslevel=1) as archive:
-                with archive.open(DESCRIPTION_MEMBER, "w") as member:
-                    member.write(description.to_json())
+                for name, text in texts.items():
+                    with archive.open(name, "w") as member:
+                        member.write(text)
                 for name, spool in members.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         member.writelines(_npy_bytes(spool))

@@ -6,6 +6,7 @@ import powersig
 from powersig.errors import InputError
 from powersig.trace import Block, ReadOptions, Trace
 from tests.formats.helpers import read
+from tests.node_logs import steady_gpus, steady_reference, write_log
 
 RATE_HZ = 800_000
 
@@ -90,3 +91,25 @@ def test_refusals(tmp_path, out, rate_hz, cause):
     with pytest.raises(InputError, match=cause):
         powersig.convert(tmp_path / "a.csv", tmp_path / out, to_rate_hz=rate_hz)
     assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
+
+
+def test_a_copy_of_a_node_keeps_every_gpu_or_is_refused(tmp_path):
+    gpus = steady_gpus(3, 900)
+    gpus[1][300:700] += 200
+    gpus[2][:100] = gpus[2][500:505] = np.nan
+    log, copy = write_log(tmp_path / "node.csv", gpus), tmp_path / "node.npz"
+    assert powersig.convert(log, copy).devices == ("GPU 0", "GPU 1", "GPU 2")
+    ours, theirs = (
+        [(t.device, t.started, t.offset_s, t.notes, *t.samples(), *t.times_s()) for t in powersig.open_traces(path)]
+        for path in (copy, log)
+    )
+    assert ours == theirs
+    result = powersig.verify(copy, declared="inference", reference=steady_reference())
+    assert [each.device for each in result.devices if each.verdict == "violation"] == ["GPU 1"]
+    for channel, device in ((None, "GPU 0"), ("1", "GPU 1"), ("gpu2", "GPU 2")):
+        trace = powersig.open_trace(copy, powersig.ReadOptions(channel=channel))
+        assert (trace.device, [len(note.devices) for note in trace.notes]) == (device, [2])
+    for name in ("copy.csv", "copy.npy"):
+        with pytest.raises(powersig.InputError, match="--channel"):
+            powersig.convert(log, tmp_path / name)
+        assert powersig.convert(log, tmp_path / name, options=powersig.ReadOptions(channel="1")).device == "GPU 1"

@@ -79,7 +79,7 @@ def test_every_device_is_opened_or_noted(tmp_path, name):
     assert [next(each.blocks()).samples.tolist() for each in traces] == [each.tolist() for each in WATTS.values()]
     assert len({each.device for each in traces}) == 3 and not any(each.notes or each.offset_s for each in traces)
     assert {each.started for each in traces} == {None if name == "a.wav" else "2026-03-01T12:00:00+00:00"}
-    for number, channel in ((0, None), (1, traces[1].channel)):
+    for number, channel in ((0, traces[0].channel), (1, traces[1].channel)):
         convert(path, tmp_path / "one.npz", options=ReadOptions(channel=channel))
         copy = open_trace(tmp_path / "one.npz", ReadOptions(channel=traces[number].device))
         others = tuple(each.device for each in traces if each is not traces[number])

@@ -25,11 +25,11 @@ from powersig.errors import InputError
 from powersig.formats import files, own
 from powersig.formats.binary import reads
 from powersig.formats.binary.arrays import Array, Stored, stored_arrays, traces_from_arrays
-from powersig.formats.channels import Channel, choose_channels
+from powersig.formats.channels import Channel, choose_channels, left_out
 from powersig.formats.document import checked, load_json
 from powersig.formats.facts import count_warnings
 from powersig.formats.files import check_expansion, damaged, excerpt, first_bytes, library_reading, reading
-from powersig.trace import Note, ReadOptions, Trace
+from powersig.trace import Note, ReadOptions, Trace, device_name
 
 _MAX_HEADER_BYTES = 16_384
 
@@ -108,7 +108,7 @@ def _channels(name: str, whole: Stored, shape: tuple[int, ...], column_major: bo
 def read_npz(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
     """Open an archive of arrays, streamed member by member. Pickled members are passed over, never loaded."""
     arrays: list[Array] = []
-    pairs, content = [], None
+    pairs = []
     with library_reading(path, "zip"), zipfile.ZipFile(path) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         if not 0 < len(members) <= files.MAX_ARRAYS:
@@ -127,16 +127,35 @@ def read_npz(path: Path, options: ReadOptions, alone: bool) -> list[Trace]:
                 raise damaged(path, f"has an array, {excerpt(name)}, that is not as long as it says")
             whole = replace(whole, opener=partial(_opened, path, member.filename))
             arrays += _channels(name, whole, shape, column_major)
-        if own.DESCRIPTION_MEMBER in archive.namelist():
-            with archive.open(own.DESCRIPTION_MEMBER) as stream:
-                content = stream.read(files.MAX_METADATA_BYTES + 1)
-    if content is None:
+        is_own = own.DESCRIPTION_MEMBER in archive.namelist()
+    if not is_own:
         return traces_from_arrays(path, "npz", arrays, options, alone, pairs)
-    description, named = own.Description.parse(path, content), {array.name: array for array in arrays}
-    if not (samples := named.get("samples")):
+    named = {array.name: array for array in arrays}
+    if "offsets_s" not in (document := _description(path, "")):
+        return [_restored(path, named, "", options)]
+    traces = [
+        replace(_restored(path, named, f"{number}/", replace(options, channel=None)), offset_s=offset_s)
+        for number, offset_s in enumerate(checked(path, document, own.DeviceList).offsets_s)
+    ]
+    if options.channel is None and not alone:
+        return traces
+    devices, wanted = [trace.device for trace in traces], options.channel or traces[0].device
+    spelled = {trace.channel: trace.device for trace in traces}.get(wanted, device_name(wanted))
+    chosen = traces[choose_channels(path, [Channel(name) for name in devices], spelled)[0][0]]
+    return [chosen.noting(*left_out([name for name in devices if name != chosen.device]))]
+
+
+def _description(path: Path, folder: str) -> dict[str, Any]:
+    with _opened(path, folder + own.DESCRIPTION_MEMBER) as stream:
+        return load_json(path, stream.read(files.MAX_METADATA_BYTES + 1))
+
+
+def _restored(path: Path, named: dict[str, Array], folder: str, options: ReadOptions) -> Trace:
+    description = own.Description.parse(path, _description(path, folder))
+    if not (samples := named.get(f"{folder}samples")):
         raise damaged(path, "has lost its samples")
-    times = named["time_s"].read if "time_s" in named else None
-    return [description.restore(path, "npz", options, samples.read, times, samples.length)]
+    times = named.get(f"{folder}time_s")
+    return description.restore(path, "npz", options, samples.read, times.read if times else None, samples.length)
 
 
 @contextmanager
