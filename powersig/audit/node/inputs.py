@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from powersig.audit.decision.criteria import Criteria
+from powersig.audit.declaration import seconds_of
 from powersig.audit.node.conclusion import conclude
 from powersig.audit.node.examine import Examination, drain, examine_recording, examine_trace, left_out, table_findings
 from powersig.audit.node.lockstep import Peers
@@ -23,6 +24,7 @@ from powersig.corpus.sources import InputSource
 from powersig.detection.model import part_for_sources
 from powersig.errors import InputError
 from powersig.formats import Table
+from powersig.formats.daylight import Placing, is_twofold, place_files
 from powersig.formats.streams import gap_s
 from powersig.parallel import Progress, run_all
 from powersig.trace import Block, Note, Trace, combine_evidence
@@ -39,6 +41,7 @@ class _Dated:
 
     start_s: float | None
     devices: frozenset[str]
+    is_twofold: bool = False
 
 
 def for_sources(criteria: Criteria, sources: Sequence[InputSource]) -> Criteria:
@@ -91,15 +94,24 @@ def _examine_entries(
             met = [group for group in groups if group[0] & own_devices]
             joined = own_devices.union(*(names for names, _ in met)), [*(n for _, own in met for n in own), number]
             groups = [*(group for group in groups if group not in met), joined]
-    starts_s = {n: found.start_s or 0 for n, found in enumerate(first) if isinstance(found, _Dated)}
-    chains = [
-        ([entries[n] for n in sorted(own, key=lambda n: (starts_s[n], n))], folder, criteria) for _, own in groups
-    ]
+    dated = {n: (entries[n], found) for n, found in enumerate(first) if isinstance(found, _Dated)}
+    chains = [(_in_order([dated[n] for n in sorted(own)], folder, criteria), folder, criteria) for _, own in groups]
     later = run_all(_examine_chain, chains, task="Verifying in order of time", jobs=jobs, progress=progress)
     alone = (
         _numbered(o, n, k) for n, found in enumerate(first) if isinstance(found, list) for k, o in enumerate(found)
     )
     return [*(outcome for found in later for outcome in found), *alone]
+
+
+def _in_order(files: list[tuple[Entry, _Dated]], folder: Path, criteria: Criteria) -> list[tuple[Entry, Placing]]:
+    """Order a node's files by time. Those that lie within autumn's repeated hour take their place from the others."""
+    placings = [Placing()] * len(files)
+    if criteria.sensor == "meter" and (doubts_s := [dated.start_s or 0 for _, dated in files if dated.is_twofold]):
+        opened = ((open_devices(entry, folder), entry.options.timezone) for entry, _ in files)
+        word = criteria.declaration.recording_start
+        placings = place_files(opened, doubts_s, [seconds_of(word)] if word else [])
+    starts_s = [(dated.start_s or 0) + placing.later_s for (_, dated), placing in zip(files, placings, strict=True)]
+    return [(files[n][0], placings[n]) for n in sorted(range(len(files)), key=starts_s.__getitem__)]
 
 
 def _numbered(outcome: Outcome, entry: int, trace: int) -> Outcome:
@@ -114,7 +126,7 @@ def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, w
         clocks = [clock for trace in traces if (clock := Clock.of(trace.started))]
         if waits and len(clocks) == len(traces):
             start_s = min(each.origin_s for each in clocks) + traces[0].start_s
-            return _Dated(start_s, frozenset(trace.device for trace in traces))
+            return _Dated(start_s, frozenset(trace.device for trace in traces), is_twofold(traces[0]))
         if criteria.sensor == "probe":
             return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
         if waits and entry.device and len(traces) == 1:
@@ -124,10 +136,11 @@ def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, w
         return [error]
 
 
-def _examine_chain(entries: list[Entry], folder: Path, criteria: Criteria) -> list[Outcome]:
-    by_source = {entry.source: entry for entry in reversed(entries)}
+def _examine_chain(files: list[tuple[Entry, Placing]], folder: Path, criteria: Criteria) -> list[Outcome]:
+    by_source = {entry.source: entry for entry, _ in reversed(files)}
     try:
-        rows = examine_joined((trace for entry in entries for trace in open_devices(entry, folder)), criteria)
+        traces = (placing.of(trace) for entry, placing in files for trace in open_devices(entry, folder))
+        rows = examine_joined(traces, criteria)
     except InputError as error:
         return [error]
     return [_as_listed(row, by_source[row.source], folder, "") for row in rows]
@@ -266,7 +279,8 @@ class _Chain:
         last = self.last
         has_stepped = any(note.kind == "clock-stepped" for note in last.trace.notes)
         most_s = min(_STEP_BACK_S + _DAYLIGHT_SAVING_S * has_stepped, (last.end_s - last.shift_s) / 4)
-        return last.trace.sensor == "meter" and overlap_s <= most_s
+        is_the_hour = has_stepped and abs(overlap_s - _DAYLIGHT_SAVING_S) <= _STEP_BACK_S
+        return last.trace.sensor == "meter" and (overlap_s <= most_s or is_the_hour)
 
     def _repeats(self, trace: Trace, shift_s: float) -> bool:
         """Whether a file holds the chain's own readings, as far as both go."""
