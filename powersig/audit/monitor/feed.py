@@ -4,21 +4,38 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
+from powersig.audit.monitor.history import Resumption
 from powersig.errors import InputError
-from powersig.trace import Block, DeviceStream, Note, Trace
+from powersig.formats import open_traces
+from powersig.formats.daylight import dated_on
+from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace
 
 Item = tuple[Trace, Block | Note]
+Opener = Callable[[threading.Event, Sequence[Path]], DeviceStream]
+"""Streams a source until the event is set, after the rotated files of its log."""
 _TICK_S = 0.1
 _BACKLOG_BLOCKS = 16
 _JOINED_SAMPLES = 1 << 18
 # A monitor that keeps up still has a block or two of each device on the way, and was at the file's end just now.
 _ON_THE_WAY, _JUST_NOW_S = 2, 2.0
+
+
+def resumed_stream(
+    open_source: Opener, path: str | None, options: ReadOptions, resumption: Resumption, halt: threading.Event
+) -> DeviceStream:
+    """Open a source as the sequel of the log's last run. `path` is None for one that cannot be read again."""
+    stream = open_source(halt, resumption.rotated)
+    if path is None or options.timezone is None:
+        return stream
+    first = resumption.rotated[0] if resumption.rotated else Path(path)
+    return dated_on(stream, options.timezone, lambda: open_traces(first, options), resumption.after_s)
 
 
 class _Halt(threading.Event):
