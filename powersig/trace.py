@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args, runtime_checkable
 from zoneinfo import ZoneInfo
 
 from powersig.errors import InputError
@@ -65,6 +65,10 @@ class ReadOptions:
         The type of a file of bare samples, as NumPy spells it: int16, float32, >i2.
     timezone : str
         The IANA zone of time stamps that name none, as Europe/Berlin.
+    gpus : int
+        How many GPUs take turns in the rows of a text log that has no index.
+    scale, offset : float
+        Calibrate a sensor: reading * scale + offset is watts, or a probe's amperes.
 
     Examples
     --------
@@ -80,8 +84,17 @@ class ReadOptions:
     coupling: Coupling = "auto"
     dtype: str | None = None
     timezone: str | None = None
+    gpus: int | None = None
+    scale: float | None = None
+    offset: float | None = None
 
     def __post_init__(self) -> None:
+        if self.gpus is not None and self.gpus not in range(1, 1025):
+            raise InputError("--gpus", f"{self.gpus} is not a number of GPUs", "Give a whole number from 1 to 1024")
+        if self.scale is not None and not 0 < abs(self.scale) < math.inf:
+            raise InputError("--scale", f"{self.scale:g} is not a scale", "Give the watts for each count")
+        if self.offset is not None and not math.isfinite(self.offset):
+            raise InputError("--offset", f"{self.offset:g} is not an offset", "Give the watts at a reading of 0")
         if self.rate_hz is not None and not RATES_HZ[0] <= self.rate_hz <= RATES_HZ[1]:
             mend = "Give samples per second, from 1e-6 to 1e13"
             raise InputError("--rate", f"{self.rate_hz:g} is not a sample rate", mend)
@@ -140,6 +153,36 @@ class Note:
     devices: tuple[str, ...] = ()
 
 
+class Identity(NamedTuple):
+    """Whose readings a series holds, as far as its source says. `uuid` may be a PCI address, and outranks the index."""
+
+    host: str = ""
+    gpu: str = ""
+    uuid: str = ""
+
+    @property
+    def hardware(self) -> Identity:
+        """What stays the same when GPUs are numbered anew. A PCI address holds only within its host."""
+        return Identity(self.host * (":" in self.uuid), "", self.uuid.casefold()) if self.uuid else self
+
+
+def name_devices(identities: Sequence[Identity]) -> dict[Identity, str]:
+    """Name the devices of a log, or of an audit's logs, given in the order of their appearance.
+
+    A GPU keeps the first index that it had, with its host if there are several. One that takes over another's index
+    has its UUID added.
+    """
+    firsts: dict[Identity, Identity] = {}
+    for each in sorted(identities, key=lambda each: each.gpu == each.uuid):
+        firsts.setdefault(each.hardware, each)
+    has_hosts = len({each.host for each in firsts.values()} - {""}) > 1
+    names, holders = dict[Identity, str](), dict[str, str]()
+    for hardware, (host, gpu, uuid) in firsts.items():
+        name = f"{host} {gpu}".strip() if has_hosts else gpu
+        names[hardware] = f"{name} ({uuid})" if uuid and holders.setdefault(name, uuid) != uuid else name
+    return {each: names[each.hardware] for each in identities}
+
+
 @dataclass(frozen=True)
 class Trace:
     """One channel of a recording. It holds no samples: `blocks` streams them, as often as it is called.
@@ -155,6 +198,8 @@ class Trace:
     device, offset_s : str, float
         The GPU or probe, such as ``GPU 3``, where the source names it, and how long after the source's first sample
         its own first came.
+    identity : Identity or None
+        The host, index and UUID from which `device` was made. `channel` says what was measured.
     warnings, notes : tuple
         Warnings are for people, and notes are those that limit a verdict.
 
@@ -182,6 +227,7 @@ class Trace:
     notes: tuple[Note, ...] = ()
     device: str = ""
     offset_s: float = 0.0
+    identity: Identity | None = None
 
     def noting(self, *remarks: str | Note) -> Trace:
         """The same trace with more warnings and notes. A note's detail is a warning too."""

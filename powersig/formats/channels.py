@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from powersig.errors import InputError
 from powersig.formats.facts import Unit, simplify, split_name
 from powersig.formats.files import MAX_LANES, excerpt, listing
-from powersig.trace import Floats, Note, ReadOptions, infer_sensor
+from powersig.trace import Floats, Identity, Note, ReadOptions, infer_sensor, name_devices
 
 _TIME = re.compile(
     r"(elapsed|rel|relative|unix|epoch|utc|local|wall|sample|date|host|abs|absolute)?"
@@ -31,26 +31,42 @@ _POWER = re.compile(r"power|pwr|watt|leistung|puissance|poten[czt]|vermogen")
 _CURRENT = re.compile(r"current|strom|courant|corriente|corrente|stroom")
 _SETTING = re.compile(
     r"limit|lim$|(?<![a-z])(max|min|cap|tdp)(?![a-z])|(pwr|power)(cap|max|min)|management|mode(?!l)|state|throttl|viol|reason|percent|pct|factor"
+    r"|capacity|budget|allocated|requested|available|threshold|setpoint|headroom|(?<![a-z])rat(ed|ing)|(max|min)(imum|consumed)"
 )
+# A superchip's module holds its CPU and memory too.
+_MODULE = re.compile(r"module|superchip|grace")
+_TOTAL = re.compile(r"total|(?<![a-z])(sum|tot|all)(?![a-z])", re.IGNORECASE)
+# The words that say what was measured. What is left of a name without them says whose it is.
+_QUANTITY = re.compile(
+    r"power|pwr|watts?|draw|usage|consum(ed|ption)|average|avg|current|instant|input|socket|package|pkg|graphics|gfx"
+    r"|board|asic|chip|core|soc|edge|ppt|t[bg]p|gpu|amd|rocm|smi|hwmon|nvml|dcgm"
+)
+_RAW = re.compile(r"(?<![a-z])(adc|counts?|lsbs?|codes?|hall|analog)(?![a-z])|adc|rawcount")
 _GPU = re.compile(r"(?<![a-z])(?:gpu|card|nvidia|cuda)[\s_.:=#\[-]*(\d{1,3})(?=pow|pwr|[^\da-z]|$)", re.IGNORECASE)
 # Prometheus writes NAME{key="value"}, and Grafana may leave out the name or the quotes.
 _LABEL = re.compile(r'(\w+)[=:]\s*"?([^",}]*)')
-HOST_WORDS = ("hostname", "host", "nodename", "node", "server", "machine", "ip", "ipaddress", "address", "instance")
-# The simplified names of the columns that say whose a row is, by their role.
+HOST_WORDS = ("hostname", "host", "nodename", "node", "server", "machine", "worker", "ip", "address", "instance")
+# The simplified names of the columns and labels that say whose a row is, by their role.
 KEY_NAMES = {
-    "host": re.compile("|".join(HOST_WORDS)),
+    "host": re.compile(
+        r"(k8s|kubernetes|slurm|compute|exported|gpu(?!instance))?(host|node|server|machine|worker|instance|computer|vm)"
+        r"(name|id|ip|no|num|number|idx|index|rank)?|(ip)?addr(ess)?|ip|fqdn|system(name|id)"
+    ),
     "slice": re.compile(r"gpuiid|gpuinstance(id)?|mig(id|index|device|instance)?"),
     "series": re.compile(r"series(name)?|metric(name)?|labels|legend"),
+    "uuid": re.compile(r"(gpu|device)?(uuid|uniqueid|(pcie?)?(bus(id)?|bdf)|pcie?addr(ess)?)"),
     "gpu": re.compile(
         r"(gpu|device|dev|card|entity|accelerator)(id|idx|index|num|number|no|nr)?|index|idx|minornumber|(local)?rank"
-        r"|(gpu)?(uuid|serial|busid)|pcibusid|channel|sensor"
+        r"|(gpu)?serial|channel|sensor|rail"
     ),
 }
+HARDWARE_ID = re.compile(r"GPU-[\da-f-]{8,}|[\da-f]{4,8}:[\da-f]{2}:[\da-f]{2}\.\d", re.IGNORECASE)
+_INDEX_LABELS = ("gpu", "gpuid", "gpuindex", "gpuidx", "minornumber", "card", "deviceindex", "index")
 _SCRAPED_FROM = ("cluster", "job", "instance")
 _METRIC = re.compile(
     r"temp|tmptr|util|usage|memory|clock|clk|(?<![a-z])fan|pcie?|energy|_active|occupancy|totec|gract|smact|gputl|mcutl|^(sm|mem|fb)$"
 )
-_WAVEFORM = re.compile(r"value|signal|data|sample|trace|wave|ampl|volt|probe|^(ch|kanal|canal|voie|[a-z]\d?$)")
+_WAVEFORM = re.compile(r"value|signal|data|sample|trace|wave|ampl|volt|probe|adc|hall|^(ch|kanal|canal|voie|[a-z]\d?$)")
 
 GPU_NUMBERS = set(range(MAX_LANES))
 IMPOSSIBLE = "no possible power, so counted as invalid"
@@ -59,29 +75,31 @@ _MOST_MILLIWATTS = 2e9
 # No server draws this, and 65,535 is the least of the codes. A rack gets there, but in no single leap this large.
 # With no unit the numbers may be one GPU's milliwatts, which leap further.
 _SERVER_W, _MOST_LEAP, _MOST_BARE_LEAP = 50_000, 20, 100
+# No GPU draws more, and a converter of 12 bits rests at 2,048.
+_GPU_W = 1500
 
 
 @dataclass(frozen=True)
 class Channel:
     """A column or array that could be the recording. `is_blank` marks one that starts with no readings.
 
-    `place` is its host and its GPU, where they come from elsewhere than its name.
+    `place` says whose it is, where its name does not. `is_sum` marks one whose readings add up those beside it.
     """
 
     name: str
     unit: Unit = Unit()  # noqa: RUF009
     is_blank: bool = False
-    place: tuple[str, str] | None = None
+    place: Identity | None = None
+    is_sum: bool = False
 
     @cached_property
-    def owner(self) -> tuple[str, str]:
-        """The host and the GPU, each empty if unknown."""
+    def owner(self) -> Identity:
         return self.place or locate(self.name)
 
     @property
     def order(self) -> tuple[str, float]:
         """Sorts by host, node2 before node10, and then by the GPU's index."""
-        host, index = self.owner[0], self.owner[1].removeprefix("GPU ")
+        host, index = self.owner.host, self.owner.gpu.removeprefix("GPU ")
         return re.sub(r"\d+", lambda digits: digits[0].zfill(9), host), int(index) if index.isdecimal() else math.inf
 
 
@@ -89,10 +107,11 @@ class _Rank(IntEnum):
     INSTANT_POWER = 0
     POWER = 1
     AVERAGE_POWER = 2
-    CURRENT = 3
-    WAVEFORM = 4
-    UNKNOWN = 5
-    UNRELATED = 6
+    MODULE_POWER = 3
+    CURRENT = 4
+    WAVEFORM = 5
+    UNKNOWN = 6
+    UNRELATED = 7
 
 
 def is_time(name: str) -> bool:
@@ -107,7 +126,7 @@ def is_counter(name: str) -> bool:
 
 def is_device(name: str) -> bool:
     """Say whether a name could be that of a column that tells which GPU a row is from."""
-    return bool(KEY_NAMES["gpu"].fullmatch(simplify(name)))
+    return any(KEY_NAMES[role].fullmatch(simplify(name)) for role in ("gpu", "uuid"))
 
 
 def unit_in_name(name: str) -> Unit | None:
@@ -127,22 +146,21 @@ def without_labels(name: str) -> str:
     return stem.strip() or dict(_LABEL.findall(labels)).get("__name__", "") if brace and _LABEL.search(labels) else name
 
 
-def locate(name: str) -> tuple[str, str]:
-    """Find the host and the GPU, as `GPU 3`, in a name. Each is empty if the name does not tell."""
-    labels = {key.casefold(): value.strip() for key, value in _LABEL.findall(name.partition("{")[2])}
+def locate(name: str) -> Identity:
+    """Find the host, the GPU, as `GPU 3`, and its UUID in a name. Each is empty if the name does not tell."""
+    labels = {simplify(key): value.strip() for key, value in _LABEL.findall(name.partition("{")[2])}
     indices = _GPU.findall(f"{labels.get('device', '')} {name.partition('{')[0]}")
-    gpu = labels.get("gpu") or labels.get("minor_number") or "".join(indices[-1:]) or labels.get("uuid", "")
-    hosts = (*map(labels.get, HOST_WORDS), *(value for key, value in labels.items() if re.search("node|host", key)))
-    return next(filter(None, hosts), ""), gpu_label(gpu)
+    uuids = (labels.get("uuid"), *(value for key, value in labels.items() if KEY_NAMES["uuid"].fullmatch(key)))
+    named = (value for key, value in labels.items() if KEY_NAMES["host"].fullmatch(key) or re.search("node|host", key))
+    uuid = next(filter(None, uuids), "")
+    gpu = next(filter(None, (*map(labels.get, _INDEX_LABELS), *indices[-1:])), uuid)
+    return Identity(next(filter(None, (*map(labels.get, HOST_WORDS), *named)), ""), gpu_label(gpu), uuid)
 
 
-def uuid_in(name: str) -> str:
-    """Find the UUID among a series' labels. It tells GPUs of one index apart where their hosts are not named.
-
-    Without one, the place that they were scraped from does.
-    """
+def scraped_from(name: str) -> str:
+    """Find the place that a series with no UUID was scraped from. It tells apart GPUs of one host name and index."""
     labels = {key.casefold(): value for key, value in _LABEL.findall(name)}
-    return labels.get("uuid") or " ".join(labels[key] for key in _SCRAPED_FROM if key in labels)
+    return "" if "uuid" in labels else " ".join(labels[key] for key in _SCRAPED_FROM if key in labels)
 
 
 def gpu_label(name: str) -> str:
@@ -194,15 +212,34 @@ def choose_channels(
 
 def best_channels(channels: Sequence[Channel]) -> list[int]:
     """Find the channels that tie for best, each GPU's among its own, in the order of their devices."""
-    tier = min(map(_tier, channels))
-    top = [index for index, channel in enumerate(channels) if _tier(channel) == tier]
-    # The best of each owner is written last.
-    ranked = sorted((channels[index] for index in top), key=lambda each: (each.is_blank, _rank(each)), reverse=True)
-    leaders = {channel.owner: channel for channel in ranked}
-    best = [index for index in top if _rank(channels[index]) == _rank(leaders[channels[index].owner])]
-    # Power that starts blank may be that of a device which joins later.
-    best = [n for n in best if is_power(channels[n]) or channels[n].is_blank == leaders[channels[n].owner].is_blank]
-    return sorted(best, key=lambda index: channels[index].order)
+    tier, owned = min(map(_tier, channels)), defaultdict(list)
+    for index, channel in enumerate(channels):
+        if _tier(channel) == tier:
+            owned[channel.owner.hardware].append(index)
+    best = []
+    for own in owned.values():
+        leader = min((channels[n] for n in own), key=lambda each: (each.is_blank, _rank(each)))
+        tied = [n for n in own if _rank(channels[n]) == _rank(leader)]
+        # Power that starts blank may be that of a device which joins later.
+        tied = [n for n in tied if is_power(channels[n]) or channels[n].is_blank == leader.is_blank]
+        best += _one_quantity({n: channels[n] for n in tied}) if is_power(leader) else tied
+    return sorted(sorted(best), key=lambda index: channels[index].order)
+
+
+def _one_quantity(tied: dict[int, Channel]) -> list[int]:
+    """Of one owner's powers, keep the total of its rails, and of several metrics of one thing the first."""
+    totals = {n: each for n, each in tied.items() if each.is_sum or is_total(without_labels(each.name))}
+    firsts, kept = dict[str, str](), []
+    for index, channel in sorted((totals or tied).items(), key=lambda item: item[1].is_blank):
+        metric = simplify(split_name(without_labels(channel.name))[0])
+        is_labelled = bool(channel.owner.gpu) and not _GPU.search(without_labels(channel.name))
+        if firsts.setdefault("" if is_labelled else _QUANTITY.sub("", metric), metric) == metric:
+            kept.append(index)
+    return kept
+
+
+def is_total(name: str) -> bool:
+    return bool(_TOTAL.search(name))
 
 
 def rivals(channels: Sequence[Channel], index: int) -> list[int]:
@@ -216,14 +253,17 @@ def device_names(channels: Sequence[Channel]) -> list[str]:
 
     Where those do not tell the best channels apart, their own names do.
     """
-    best = [channels[index] for index in best_channels(channels)]
-    owners, spellings = Counter(channel.owner for channel in best), Counter(channel.name for channel in best)
-    has_hosts, names = len({host for host, _ in owners}) > 1, []
+    best = [channels[index] for index in sorted(best_channels(channels))]
+    known = name_devices([channel.owner for channel in best])
+    known = name_devices([channel.owner for channel in (*best, *channels)]) | known
+    owners, spellings = Counter(known[channel.owner] for channel in best), Counter(channel.name for channel in best)
+    has_hosts, names = len({channel.owner.host for channel in best}) > 1, []
     for number, channel in enumerate(channels, 1):
-        host, name = channel.owner
-        if owners[channel.owner] > 1 or (len(best) > 1 and not any(channel.owner)):
+        name = known[channel.owner]
+        if owners[name] > 1 or (len(best) > 1 and not name):
             name = channel.name if spellings[channel.name] < 2 else f"{channel.name} ({number})"
-        names.append(f"{host} {name}".strip() if has_hosts else name)
+            name = f"{channel.owner.host} {name}".strip() if has_hosts else name
+        names.append(name)
     return names
 
 
@@ -239,8 +279,8 @@ def _tier(channel: Channel) -> tuple[bool, bool, bool, int]:
     """Put power and current first, even if blank, and of those a numbered GPU's, any GPU's, and last another part's."""
     rank, name = _rank(channel), without_labels(channel.name).casefold()
     is_gpu, is_other = re.search(r"gpu|graphics|dcgm|power.draw", name), re.search(r"cpu|(?<![a-z])d?ram", name)
-    part = 1 if is_gpu else 3 if is_other else 2
-    return rank > _Rank.CURRENT, rank >= _Rank.UNKNOWN, rank == _Rank.UNRELATED, 0 if channel.owner[1] else part
+    part = 3 if rank == _Rank.MODULE_POWER else 1 if is_gpu else 3 if is_other else 2
+    return rank > _Rank.CURRENT, rank >= _Rank.UNKNOWN, rank == _Rank.UNRELATED, 0 if channel.owner.gpu else part
 
 
 @lru_cache(maxsize=8192)
@@ -251,6 +291,8 @@ def _rank(channel: Channel) -> _Rank:
     if symbol == "W" or (_POWER.search(name) and symbol not in ("%", "J", "s")):
         if _SETTING.search(name) or "memory" in name:
             return _Rank.UNRELATED
+        if _MODULE.search(without_labels(channel.name).casefold().partition("/l:")[0]):
+            return _Rank.MODULE_POWER
         if "inst" in name:
             return _Rank.INSTANT_POWER
         return _Rank.AVERAGE_POWER if re.search("average|avg", name) else _Rank.POWER
@@ -273,11 +315,24 @@ def is_metered(channel: Channel, options: ReadOptions, stated_hz: float | None, 
     span_s = float(times_s[-1]) - float(times_s[0]) if len(times_s) else 0.0
     rate_hz = stated_hz or options.rate_hz or (len(times_s) / span_s if span_s > 0 else 0.0)
     is_meter = (options.sensor or infer_sensor(rate_hz, channel.unit.symbol)) == "meter"
-    return is_meter and (is_power(channel) or bool(channel.owner[1] and not channel.unit.symbol))
+    is_raw = options.offset is not None or is_counted(channel)
+    return is_meter and not is_raw and (is_power(channel) or bool(channel.owner.gpu and not channel.unit.symbol))
+
+
+def is_counted(channel: Channel, first: Floats | None = None) -> bool:
+    """Say whether a meter's readings with no unit are a converter's counts, by their name or the `first` of them."""
+    name = without_labels(channel.name).casefold()
+    if channel.unit.symbol or _RAW.search(name):
+        return not channel.unit.symbol
+    if is_power(channel) or first is None or not len(first := first[np.isfinite(first)]):
+        return False
+    # Whole watts may go by no name too, but not by that of an instrument's input.
+    is_input = re.search(r"raw|volt|^(a|ai|ain|sensor)_?\d*$", name) or _CURRENT.search(name)
+    return bool((is_input or np.median(first) > _GPU_W) and not channel.owner.gpu and (first % 1 == 0).all())
 
 
 class Sieve:
-    """Marks as invalid what cannot be one meter's readings, given its `first` ones."""
+    """Marks as invalid what cannot be one meter's readings, given its `first` ones. A failed poll often gives 0."""
 
     def __init__(self, channel: Channel, first: Floats) -> None:
         is_watts = channel.unit.symbol == "W"
@@ -290,11 +345,11 @@ class Sieve:
 
     def sift(self, samples: Floats) -> tuple[Floats, list[int]]:
         """Give the next samples with the impossible ones invalid, and the places of those."""
-        if self._low <= float(samples.min()) <= float(samples.max()) < _SERVER_W and samples[-1] > 0:
+        if self._low < float(samples.min()) <= float(samples.max()) < _SERVER_W and samples[-1] > 0:
             self._last = float(samples[-1])
             return samples, []
         wide = samples.astype(np.float64)
-        is_wrong = ((wide < self._low) | (wide >= self._high)) & np.isfinite(wide)
+        is_wrong = ((wide <= self._low) | (wide >= self._high)) & np.isfinite(wide)
         rows = np.flatnonzero((wide > 0) & (wide < self._high) & (self._low == 0))
         levels = np.concatenate([[self._last], wide[rows]])
         leaps = np.flatnonzero(levels[1:] > np.maximum(self._leap * levels[:-1], _SERVER_W))

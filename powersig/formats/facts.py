@@ -10,7 +10,7 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from powersig.errors import InputError
-from powersig.trace import RATES_HZ, Note, ReadOptions, Trace, format_rate
+from powersig.trace import RATES_HZ, Block, Note, ReadOptions, Trace, format_rate, infer_sensor
 
 # A bare "frequency" is as likely to be that of the signal.
 _RATE = re.compile(r"(sampl(e|ing))?rate|sampl(e|ing)freq(uency)?|fs|sr|srate|sfreq|abtastrate")
@@ -158,7 +158,11 @@ def settle_rate(
 
 
 def with_options(trace: Trace, options: ReadOptions) -> Trace:
-    """Apply what the user said of the sensor, its coupling, the time zone and the stretch to read."""
+    """Apply what the user said of the sensor, its calibration and coupling, the time zone and the stretch to read."""
+    if (options.scale, options.offset) != (None, None):
+        read, sensor = trace.read, options.sensor or infer_sensor(trace.rate_hz, "W")
+        trace = replace(trace, read=lambda start_s: (calibrated(block, options) for block in read(start_s)))
+        trace = replace(trace, sensor=sensor, unit="W" if sensor == "meter" else "A")
     if trace.started and options.timezone and not (local := datetime.fromisoformat(trace.started)).tzinfo:
         trace = replace(trace, started=local.replace(tzinfo=ZoneInfo(options.timezone)).isoformat())
     return replace(
@@ -168,6 +172,13 @@ def with_options(trace: Trace, options: ReadOptions) -> Trace:
         start_s=options.start_s or 0.0,
         end_s=trace.end_s if options.end_s is None else options.end_s,
     )
+
+
+def calibrated(block: Block, options: ReadOptions) -> Block:
+    """Apply the user's scale and offset, if there are any."""
+    if (options.scale, options.offset) == (None, None):
+        return block
+    return replace(block, samples=block.samples.astype("f8") * (options.scale or 1) + (options.offset or 0))
 
 
 def count_warnings(*, stated: int | None, found: int) -> tuple[Note, ...]:

@@ -86,6 +86,8 @@ def _open(path: str | os.PathLike[str], options: ReadOptions, *, alone: bool) ->
 
     with reading(file := Path(path)):
         found = _recognise(file, options)[1](file, options, alone)
+    if (options.gpus or 1) > 1 and not found[0].device:
+        raise InputError(path, "is no text log whose rows can be dealt out to GPUs", "Leave out --gpus")
     return [with_options(replace(each, source=os.fspath(path), read=partial(read, each)), options) for each in found]
 
 

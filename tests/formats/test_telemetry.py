@@ -108,8 +108,9 @@ def test_a_gpu_that_appears_late_is_still_kept_apart(text):
     assert len(got.samples) == 3000 and got.warns("2 GPUs")
 
 
-def test_bare_readings_that_take_turns_are_suspected(text):
-    assert text(log("", "{w} W", gpus=4), rate_hz=1).warns("4 levels")
+def test_bare_readings_that_take_turns_are_refused(text):
+    with pytest.raises(InputError, match="--gpus 4"):
+        text(log("", "{w} W", gpus=4), rate_hz=1)
     assert text(log("", "{w} W"), rate_hz=1).trace.warnings == ()
 
 

@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
@@ -21,7 +21,7 @@ from powersig.formats.channels import Channel, choose_channels, gpu_label, is_co
 from powersig.formats.facts import Facts, Unit, simplify
 from powersig.formats.files import MAX_LANES, excerpt, listing
 from powersig.formats.streams import Doubles, epoch_scale
-from powersig.formats.text.cells import StampClock, is_date, parse_number
+from powersig.formats.text.cells import StampClock, is_date, kind_of, parse_number
 from powersig.formats.text.structure import Grid, TextHeader
 from powersig.trace import Note, ReadOptions
 
@@ -37,32 +37,46 @@ class RowKey:
     label: str = ""
     quantity: str = ""
     uuid: str = ""
+    scraped_from: str = ""
     # Every MIG slice repeats its GPU's reading, so it is no series of its own.
     slice: str = field(default="", compare=False)
 
 
-def find_period(times_s: Doubles, watts: Doubles, *, is_polled: bool) -> int:
+def find_period(times_s: Doubles, watts: Doubles, *, is_polled: bool, digit_s: float) -> int:
     """Count the GPUs of a log with no index column, from its bursts of rows. 0 if it has none.
 
     One poll prints a row for each GPU within milliseconds. Rounded stamps repeat too, and a sensor may send its samples
     in packets. So unless the stamps are a poller's, each reading must also be nearer to the last poll's than to its
-    neighbour.
+    neighbour. `digit_s` is what the stamps' last digit stands for.
     """
     steps_s = np.diff(times_s)
     if len(steps_s) < 3 or not np.isfinite(steps_s).all():
         return 0
-    is_long = steps_s > max(np.quantile(steps_s, 0.96, method="higher") / 2, 0)
+    is_long = steps_s > max((longest_s := np.quantile(steps_s, 0.96, method="higher")) / 2, 0)
+    # A slow query splits a poll in two, and still a pause comes after each poll.
+    is_pause = steps_s > max(10 * np.median(steps_s), longest_s / 20)
+    counts = range(2, min(16, len(times_s) // 4) + 1)
+    if period := next((n for n in counts if is_pause[n - 1 :: n].mean() > 0.6 and is_pause.mean() < 2.2 / n), 0):
+        is_long = np.arange(len(steps_s)) % period == period - 1
     firsts = np.flatnonzero([True, *is_long])
-    sizes = np.diff(firsts, append=len(times_s))
+    sizes, is_clear = np.diff(firsts, append=len(times_s)), bool(period)
     period = int(np.bincount(sizes[:-1], minlength=1).argmax())
     if not 2 <= period <= min(16, len(times_s) // 2) or np.mean(sizes[:-1] == period) < 0.7 or sizes[-1] > 2 * period:
         return 0
     polls = watts[firsts[sizes == period, None] + np.arange(period)]
     between, within = np.quantile(steps_s[is_long], 0.1), np.quantile(steps_s[~is_long], 0.9)
-    is_rounding = (times_s % 1 == 0).all() or (within == 0 and round(between, 6) in (0.1, 0.01, 0.001))
-    is_clear = between > (2 if (sizes[:-1] == period).all() else 10) * within
+    is_rounding = between < 1.5 * digit_s or digit_s == 1
+    is_clear |= between > (2 if (sizes[:-1] == period).all() else 10) * within
     is_levelled = len(polls) > 3 and 3 * np.abs(np.diff(polls, axis=0)).mean() < np.abs(np.diff(polls)).mean()
     return period * bool(is_clear and (is_levelled or (is_polled and not is_rounding)))
+
+
+def in_bursts(times_s: Doubles, digit_s: float) -> bool:
+    """Say whether most rows follow another at once, and not because their stamps lack digits."""
+    if len(times_s) < 24:
+        return False
+    short_s, long_s = np.quantile(np.diff(times_s), [0.4, 0.92], method="higher")
+    return bool(long_s > max(20 * short_s, 5 * digit_s, 0.015))
 
 
 def in_turns(cells: Sequence[str]) -> bool:
@@ -73,13 +87,21 @@ def in_turns(cells: Sequence[str]) -> bool:
     return sum(followers.values()) >= 0.7 * (len(cells) - 1) > 0
 
 
-def alternation(watts: Doubles) -> int:
-    """Find the period with which bare readings jump among levels, as those of several GPUs would. 0 if they do not."""
-    if len(watts) < 32 or not np.isfinite(watts).all():
+def alternation(watts: Doubles, *, is_paced: bool) -> int:
+    """Find the period with which bare readings jump among levels, as those of several GPUs would. 0 if they do not.
+
+    Readings that are `is_paced`, each with a stamp of its own at even steps, may be of one GPU's periodic work. That
+    drifts against the polls, so then the place in the period has to explain nearly all of their variance.
+    """
+    is_valid = np.isfinite(watts)
+    rows, valid = np.flatnonzero(is_valid), watts[is_valid]
+    if len(valid) < 24 or not np.abs(np.diff(valid)).mean() > abs(valid.mean()) / 20:
         return 0
-    changes = [float(np.abs(watts[lag:] - watts[:-lag]).mean()) for lag in range(1, 9)]
-    lags = (lag for lag, change in enumerate(changes, 1) if change < changes[0] / 3)
-    return next(lags, 0) if changes[0] > watts.mean() / 20 else 0
+    for period in range(2, 3 if is_paced else min(16, len(valid) // 8) + 1):
+        levels = np.bincount(rows % period, valid) / np.maximum(np.bincount(rows % period), 1)
+        if levels[rows % period].var() > (0.8 if is_paced else 0.2 + 6 * period / len(valid)) * valid.var():
+            return period
+    return 0
 
 
 @dataclass(frozen=True)
@@ -155,8 +177,9 @@ class Layout:
     """What to take from each row, as the columns' names and the first rows suggest. Without `every`, one signal.
 
     `columns` holds indices with units, and `wanted` the user's name for some rows. `keys` gives the role of each column
-    that says whose a row is: `host`, `gpu`, `series` (a name that may hold both, and the quantity), `slice` (of a GPU
-    under MIG) or `alias` (another name of the GPU, which the user gave). With a `period`, that many GPUs take turns.
+    that says whose a row is: `host`, `gpu`, `uuid` (or bus), `series` (a name that may hold those, and the quantity),
+    `slice` (of a GPU under MIG) or `alias` (another name of the GPU, which the user gave). With a `period`, that many
+    GPUs take turns.
     """
 
     def __init__(self, path: Path, grid: Grid, header: TextHeader, facts: Facts, options: ReadOptions, every: bool):
@@ -174,6 +197,8 @@ class Layout:
         name, self.wanted = options.channel, None
         if name is not None and naming.find_channel(channels, name) is None:
             name, _, self.wanted = name.rpartition(" of ")
+            if "series" in self.keys.values() and naming.find_channel(channels, name) is None:
+                name, self.wanted = "", options.channel
         others = [column.name for column in columns if column.name and column not in values]
         chosen = choose_channels(path, channels, name or None, others=others)[0]
         first = next((index for index in chosen if not channels[index].is_blank), chosen[0])
@@ -197,19 +222,26 @@ class Layout:
             is_abreast = self._times_beside(groups[index][0]) == self._times_beside(groups[first][0])
             is_read = index == first or (every and not name and is_abreast)
             self._add_signal(channels[index], groups[index], is_read=is_read)
-        self.time = self.time if self._clocks or not self.keys else None
+        self.time = self.time if self._clocks or not (self.keys or self.period) else None
+
+    @property
+    def names_gpus(self) -> bool:
+        """Whether the rows say which GPU they are from."""
+        return not {"gpu", "series"}.isdisjoint(self.keys.values())
 
     def identify(self, cells: Sequence[str]) -> RowKey:
         """Read a row's cells in the key columns."""
         found = dict(zip(self.keys.values(), cells, strict=True))
         series = found.get("series", "").rstrip(":")
-        host, gpu = locate(series)
+        host, gpu, uuid = locate(series)
         label = found.get("gpu", "")
+        uuid = found.get("uuid") or (label if naming.HARDWARE_ID.fullmatch(label) else uuid)
         label = label if re.match("card|nvidia", label) else gpu_label(label)
         part = found.get("slice") or "".join(re.findall(r'GPU_I_ID[=:] ?"?(\d+)', series))
         # With no GPU, any label may be what tells two supplies apart.
         quantity = naming.without_labels(series) if label or gpu else series
-        return RowKey(found.get("host") or host, label or gpu, quantity, naming.uuid_in(series), part)
+        uuid = "" if kind_of(uuid) == "-" else uuid
+        return RowKey(found.get("host") or host, label or gpu, quantity, uuid, naming.scraped_from(series), part)
 
     def _check_axis(self) -> None:
         """Neither a frequency nor a time unit that is not understood may be taken for seconds."""
@@ -237,15 +269,21 @@ class Layout:
             role = "" if column in self._clocks or is_reading else self._role(column)
             if role and (column.kind == "T" or role == "slice" or self._holds_indices(column, wanted)):
                 found[role].append(column)
+        # With no index the UUID names the GPU. One that is the same for several, as if blanked out, says nothing.
+        found["gpu"] = found["gpu"] or found["uuid"]
+        most = max((len({*column.cells}) for column in found["gpu"]), default=0)
+        found["uuid"] = [each for each in found["uuid"] if len({*each.cells}) >= most and each not in found["gpu"]]
         if not found["gpu"] and not found["series"]:
             is_log = any(column.kind == "S" or (column.unit and column.unit.symbol == "W") for column in self._all)
-            spare = [column for column in self._all if column not in [*found["host"], *found["slice"], *self._clocks]]
+            # Workers that take turns are processes, each on its GPU.
+            taken = [*(each for each in found["host"] if "worker" not in each.name), *found["slice"], *self._clocks]
+            spare = [column for column in self._all if column not in taken]
             found["gpu"] = [column for column in spare if self._takes_turns(column, is_log=is_log)][:1]
         hosts = [column.cells for column in found["host"]]
 
         def merit(column: _Column) -> tuple[int, bool]:
-            """Of an index and a UUID, the index is read unless it tells fewer GPUs apart. A name beats an address."""
-            is_plain = gpu_label(column.cells[0]).startswith("GPU ") or simplify(column.name) in naming.HOST_WORDS[:-1]
+            """The column that tells most apart is read. Then an index or a name beats a serial or an address."""
+            is_plain = gpu_label(column.cells[0]).startswith("GPU") or simplify(column.name) in naming.HOST_WORDS[:-3]
             return len({*zip(column.cells, *hosts, strict=True)}), is_plain
 
         roles = {column: "alias" * (wanted in column.cells) for columns in found.values() for column in columns}
@@ -258,6 +296,8 @@ class Layout:
             return "" if role == "series" else role
         if role or re.fullmatch(r"GPU \d+", gpu_label(column.cells[0])):
             return role or "gpu"
+        if naming.HARDWARE_ID.fullmatch(column.cells[0]):
+            return "uuid"
         # Where the numbers have no name of their own, the row says what they are.
         bare = [other for other in self._numbers if not other.unit and (other.name or other is self._numbers[-1])]
         is_needed = any(simplify(other.name) in ("", "value") for other in bare)
@@ -271,7 +311,8 @@ class Layout:
         is_shared = any(2 * len({*clock.cells}) <= count for clock in clocks)
         # `GPU` and `device` also name a rail, whose watts at idle are few and small too.
         is_bare = name in ("gpu", "device", "dev", "card") and not is_shared
-        most = math.inf if re.search("serial|channel|sensor", name) else max(16 if is_bare else 64, len(counts))
+        most = math.inf if re.search("serial|channel|sensor|(host|node|er|machine)id", name) else 16 if is_bare else 64
+        most = max(most, len(counts))
         # A short log's GPU numbers have not yet repeated.
         is_few = len(counts) <= count / 2 or (count < 32 and (is_smi or not is_counter(column.name)))
         changes = sum(a != b for a, b in pairwise(column.cells))
@@ -279,7 +320,9 @@ class Layout:
         starts_again = not (changes and clocks and is_bare) or any((np.diff(c.series) < 0).any() for c in clocks)
         in_runs = changes < 2 * len(counts) and starts_again and name != simplify(wanted)
         is_named = not is_bare and bool(re.fullmatch("(gpu|device|entity).+", name))
-        is_ordered = is_shared or is_polled or in_turns(column.cells) or in_runs or is_named or is_smi
+        # GPUs that are lost early take turns only at first.
+        is_cyclic = in_turns(column.cells) or ("0" in counts and in_turns(column.cells[: 2 * len(counts) + 1]))
+        is_ordered = is_shared or is_polled or is_cyclic or in_runs or is_named or is_smi
         return column.kind == "N" and is_few and is_ordered and all(n % 1 == 0 <= n < most for n in column.numbers)
 
     def _takes_turns(self, column: _Column, *, is_log: bool) -> bool:
@@ -311,18 +354,30 @@ class Layout:
 
     def _grouped(self, values: Sequence[_Column]) -> tuple[list[list[_Column]], list[Channel]]:
         """Make a channel of the columns of one GPU and quantity. Prometheus gives one for each MIG slice and pod."""
-        groups, channels = defaultdict(list), []
+        groups, channels = defaultdict(list), list[Channel]()
         for column in values:
             place, stem = locate(column.name), naming.without_labels(column.name)
-            identity = (place, stem, naming.uuid_in(column.name), stem != column.name or tuple(column.cells))
-            groups[identity if place[1] else column].append(column)
-        for column, *others in groups.values():
+            identity = (place.hardware, stem, naming.scraped_from(column.name), stem != column.name or (*column.cells,))
+            groups[identity if place.gpu else column].append(column)
+        for group in groups.values():
+            # A GPU that was numbered anew goes by the column that begins first.
+            group.sort(key=lambda each: [not cell for cell in each.cells])
+            column, *others = group
             name = column.name or (f"column {column.index + 1}" if len(values) > 1 else "")
             # With no names, a column that never changes is a limit or an index, not the reading.
             is_fixed = not column.name and len(set(column.numbers)) == 1
             is_blank = is_fixed or not any(each.numbers for each in (column, *others))
             channels.append(Channel(name, column.unit or self._facts.unit or Unit(), is_blank))
-        return list(groups.values()), channels
+        columns = list(groups.values())
+        powers = [n for n, each in enumerate(channels) if naming.is_power(each) and not any(each.owner)]
+        if len(powers) > 2:
+            watts = np.array([columns[n][0].series for n in powers])
+            for n, own in zip(powers, watts, strict=True):
+                is_sum = np.allclose(2 * own, watts.sum(axis=0), rtol=0.01) and (watts < 0.99 * own).sum() >= 2 * len(
+                    own
+                )
+                channels[n] = replace(channels[n], is_sum=bool(is_sum and np.ptp(own)))
+        return columns, channels
 
     def _find_time(self, signal: _Column) -> TimeColumn | None:
         dates, zone = [c for c in self._clocks if all(map(is_date, c.cells[:3]))], self._options.timezone
@@ -357,12 +412,23 @@ class Layout:
 
     def _find_turns(self, signal: _Column) -> None:
         """Look for GPUs that nothing but their order in each poll tells apart."""
-        is_alike = {"gpu", "series"}.isdisjoint(self.keys.values()) and all(len({*c.cells}) == 1 for c in self._roles)
-        if is_alike and (time := self.time) and (time.epoch or not time.scale):
-            times_s = self._all[time.index].series * (time.scale or 1)
-            if period := find_period(times_s, signal.series, is_polled=not time.scale):
-                self.keys, self.period = {}, period
-                self.warnings.append(f"rows come in bursts of {period}, so they are read as that many GPUs in turn")
+        if self.names_gpus or locate(signal.name).gpu:
+            return
+        time, gpus = self.time, self._options.gpus
+        if gpus or not time or any(len({*column.cells}) > 1 for column in self._roles):
+            self.period = 0 if gpus == 1 else gpus or 0
+            return
+        clock = self._all[time.index]
+        fractions = [found for cell in clock.cells for found in re.findall(r"(?:^|:)\d+[.,](\d+)(?![\d.])", cell)]
+        digit_s = (time.scale or 1) / 10 ** min(max(map(len, fractions), default=0), 12)
+        times_s = clock.series * (time.scale or 1)
+        if time.epoch or not time.scale:
+            self.period = find_period(times_s, signal.series, is_polled=not time.scale, digit_s=digit_s)
+        if self.period:
+            self.warnings.append(f"rows come in bursts of {self.period}, so they are read as that many GPUs in turn")
+        elif naming.is_power(Channel(signal.name, signal.unit or Unit())) and in_bursts(times_s, digit_s):
+            cause = "has rows that come in bursts, as of several GPUs with no index column"
+            raise InputError(self._path, cause, "Add index to the query, or give --gpus N; for one GPU, --gpus 1")
 
     def _times_beside(self, column: _Column) -> list[str]:
         return next((clock.cells for clock in reversed(self._clocks) if clock.index < column.index), [])

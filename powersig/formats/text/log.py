@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial, reduce
-from itertools import chain
+from itertools import chain, tee, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 from powersig.errors import InputError
 from powersig.formats import channels as naming
 from powersig.formats.channels import Channel, Sieve, best_channels, choose_channels, gpu_label, is_power, locate
-from powersig.formats.facts import count_warnings, gather_facts, settle_rate, simplify, with_options
+from powersig.formats.facts import calibrated, count_warnings, gather_facts, settle_rate, simplify, with_options
 from powersig.formats.files import MAX_DEVICES, MAX_HEADER_BYTES, listing
+from powersig.formats.held import Hold, may_be_held, meter_timebase
 from powersig.formats.own import find_description
 from powersig.formats.streams import GAP_STEPS, Collector, Doubles, Segmenter, Timebase
 from powersig.formats.text.cells import StampClock, iso_date
@@ -30,7 +31,7 @@ from powersig.formats.text.layout import Layout, RowKey, Signal, alternation
 from powersig.formats.text.rows import FaultTally, RowParser, Rows
 from powersig.formats.text.source import text_chunks, whole_lines
 from powersig.formats.text.structure import SAMPLE_ROWS, TOP_LINES, Grid, TextHeader, top_lines
-from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace, infer_sensor
+from powersig.trace import Block, DeviceStream, Identity, Note, ReadOptions, Trace, infer_sensor
 
 # While a log is followed, its layout and each device's rate are worked out from this many rows. Fast stamps are coarse.
 _FIRST_ROWS, _FIRST_FAST_ROWS, _FAST_HZ = 24, 5000, 1000
@@ -39,6 +40,8 @@ _NO_VALUE = 9.8e37
 # The MIG slices of a GPU report the same reading within this time.
 _REPEAT_S = 0.05
 _UNNUMBERED, _ADD_INDEX = "holds several GPUs with no index column", "Add index to the query of nvidia-smi"
+# Polls that a slow query splits are back in step within half as many as these.
+_RECENT_POLLS = 60
 
 Chunks = Callable[[list[str | Note]], Generator[bytes]]
 
@@ -48,14 +51,17 @@ class LogSeries:
 
     def __init__(self, key: RowKey, signal: Signal, collector: Collector, first_s: float, *, is_wanted: bool) -> None:
         self.key, self.signal, self.collector, self.is_wanted = key, signal, collector, is_wanted
-        column, (host, gpu) = signal.channel, locate(signal.channel.name)
+        column, (host, gpu, uuid) = signal.channel, locate(signal.channel.name)
         unit = column.unit if column.unit.symbol else naming.unit_in_name(key.quantity) or column.unit
         name = key.quantity if key.quantity and not is_power(column) else f"{key.quantity} {column.name}".strip()
-        self.channel = Channel(name, unit, place=(key.host or host, gpu_label(key.label) or gpu))
+        self.channel = Channel(
+            name, unit, place=Identity(key.host or host, gpu_label(key.label) or gpu, key.uuid or uuid)
+        )
         self.first_s, self.last_s = first_s, -math.inf
         self.count = self.valid = self._blanks = 0
         self.impossible = FaultTally(naming.IMPOSSIBLE)
         self.sieve: Sieve | None = None
+        self.hold: Hold | None = None
 
     def own_rows(self, key: RowKey, times_s: Doubles, values: Doubles) -> NDArray[np.bool_] | slice:
         """Leave out what another slice repeats, and the rows that are blank for being another series'."""
@@ -105,7 +111,9 @@ class TextLog:
         self._parser = RowParser(path, grid, header, layout)
         self._body = chain([top.split(b"\n", grid.first_line)[-1]], chunks)
         self._series: dict[tuple[RowKey, int], LogSeries] = {}
-        self._rows, self._polled_s = 0, np.empty(0)
+        self._keys: dict[tuple[str, ...], RowKey] = {}
+        self._labels: dict[Identity, str] = {}
+        self._rows, self._polled_s, self._is_astray = 0, np.empty(0), False
 
     def read(self) -> Iterator[list[_Batch]]:
         """Yield, for each stretch of lines, the samples of each series that may be chosen."""
@@ -115,21 +123,33 @@ class TextLog:
 
     def chosen(self) -> list[LogSeries]:
         """Choose among the series so far."""
-        wanted = [series for series in self._series.values() if series.is_wanted]
-        if wanted and "series" in self._layout.keys.values():
-            wanted = [wanted[index] for index in best_channels([series.channel for series in wanted])]
+        wanted = self._devices([series for series in self._series.values() if series.is_wanted])
         # dcgmi lists MIG slices beside their GPU, with its reading.
         wanted = [series for series in wanted if not series.key.label.startswith(("GPU-I ", "GPU-CI "))] or wanted
         wanted.sort(key=lambda series: series.channel.order)
         return wanted if self._every else sorted(wanted, key=lambda series: not series.valid)[:1]
 
-    def apart(self) -> list[str]:
-        """Name the devices that were wanted but not read, because their columns have other times than the first."""
-        is_open = self._options.channel is None and not self._layout.keys
-        return [name for series, name in self._names().items() if is_open and not series.is_wanted]
+    def _devices(self, found: list[LogSeries]) -> list[LogSeries]:
+        """Keep one series of each device. A total of GPUs is no device, and one of rails stands for them."""
+        if totals := [series for series in found if naming.is_total(series.key.label)]:
+            found = [series for series in found if series.channel.owner.gpu.startswith("GPU")] or totals
+        if found and "series" in self._layout.keys.values():
+            return [found[index] for index in best_channels([series.channel for series in found])]
+        return found
 
-    def check(self) -> None:
-        """Refuse a log that, now that all of it is read, has too little of what is wanted."""
+    def apart(self) -> list[ReadOptions]:
+        """Give the options for each device that is not read, as its column has other times than the first."""
+        signals, is_open = self._layout.signals, self._every and self._options.channel is None and not self._layout.keys
+        named = zip(signals, naming.device_names([signal.channel for signal in signals]), strict=True)
+        return [replace(self._options, channel=name) for signal, name in named if is_open and not signal.places.stop]
+
+    def start_s(self, series: LogSeries) -> float:
+        """The time of a series' first sample, on a clock that the file's other time columns share."""
+        started = self._started(series.first_s)
+        return datetime.fromisoformat(started).timestamp() if started else series.first_s
+
+    def check(self, *, is_whole: bool = True) -> None:
+        """Refuse a log that has too little of what is wanted."""
         path, skipped, spoiled, chosen = self._path, self._parser.skipped, self._parser.spoiled, self.chosen()
         if not self._series:
             raise InputError(path, "holds no samples", "Check that the recording was saved")
@@ -141,19 +161,26 @@ class TextLog:
             choose_channels(path, [series.channel for series in chosen], None)
         if self._layout.period and skipped.count:
             raise InputError(path, f"{_UNNUMBERED}, and damaged lines hide which row is whose", _ADD_INDEX)
+        if self._is_astray and is_whole:
+            raise self._lost_turns()
         # One GPU's unreadable cells do not count against the others.
         is_sound = any(2 * series.valid > series.count for series in chosen)
-        if skipped.count + spoiled.count * (not is_sound) > max(self._rows / 2, 10):
+        if skipped.count - self._parser.messages + spoiled.count * (not is_sound) > max(self._rows / 2, 10):
             first = (spoiled if spoiled.count > skipped.count else skipped).first
             raise InputError(path, f"has many lines that cannot be read, from {first}", "Check that part of the file")
 
     def describe(self, series: LogSeries) -> tuple[Trace, Timebase]:
         """Make the trace of what a series has collected so far."""
         path, layout, options, own = self._path, self._layout, self._options, self._own
+        self._check_levels(series)
         timebase = self._timebase(series)
         names, unit, channel = self._names(), series.channel.unit.symbol, series.signal.channel.name
-        several = tuple(dict.fromkeys(names.values())) if len({key for key, _ in self._series}) > 1 else ()
-        if several:
+        channel = series.key.quantity or channel if channel == "value" else channel
+        channel = naming.without_labels(channel) if series.key.quantity else channel
+        several = (
+            tuple(filter(None, dict.fromkeys(names.values()))) if len({key for key, _ in self._series}) > 1 else ()
+        )
+        if several and names[series]:
             title = names[series].replace(gpu_label(series.key.label), series.key.label)
             channel = f"{channel} of {title}" if channel else title
         channels = (*several, *filter(None, layout.channels)) if several else layout.channels
@@ -161,6 +188,8 @@ class TextLog:
         trace = Trace(str(path), "text", timebase.rate_hz, timebase.read, unit, channel, channels, offset_s=offset_s)
         started = self._started(series.first_s)
         trace = replace(trace, sensor=infer_sensor(trace.rate_hz, unit), started=started, device=names[series])
+        if [each.channel.owner for each in self.chosen()].count(series.channel.owner) == 1:
+            trace = replace(trace, identity=series.channel.owner)
         if own:
             # What powersig knew when it wrote the file is restored. If rows were added or removed, the stamps rule.
             times = timebase.times if layout.time else None
@@ -168,11 +197,20 @@ class TextLog:
             if timebase.samples.length == own.samples:
                 return known, timebase
             trace = replace(known, rate_hz=trace.rate_hz, read=trace.read)
-        is_bare = is_power(series.channel) and not (layout.keys or layout.period or own)
-        if is_bare and (period := alternation(timebase.samples.take(0, 2000))):
-            remark = f"readings take turns among {period} levels; if those are GPUs, add index to the query"
-            trace = trace.noting(remark)
+        elif trace.sensor == "meter" and naming.is_counted(series.channel, timebase.samples.take(0, SAMPLE_ROWS)):
+            trace = replace(trace, unit="counts")
         return trace.noting(*timebase.warnings), timebase
+
+    def _check_levels(self, series: LogSeries) -> None:
+        """Refuse the readings of several GPUs that nothing tells apart."""
+        layout, rows = self._layout, series.collector
+        if self._options.gpus or self._own or layout.names_gpus or series.channel.owner.gpu or not series.sieve:
+            return
+        steps_s = np.diff(rows.times.take(0, 2000))
+        is_paced = bool(len(steps_s) and np.quantile(steps_s, 0.25) > steps_s.mean() / 2)
+        if period := alternation(rows.samples.take(0, 2000), is_paced=is_paced):
+            cause = f"has readings that take turns among {period} levels, as of several GPUs with no index column"
+            raise InputError(self._path, cause, f"{_ADD_INDEX}, or give --gpus {period}; for one GPU, --gpus 1")
 
     def remarks(self, series: LogSeries, *, is_whole: bool, is_all: bool = False) -> list[str | Note]:
         """List what the lines so far have shown that bears on a series. With `is_all`, no device is left out."""
@@ -183,9 +221,8 @@ class TextLog:
         every = list(self._series.values())
         # Another quantity of a device that is read leaves no device out.
         others = {names[each]: None for each in sorted(every, key=lambda each: each.channel.order)}
-        best = {names[every[index]] for index in best_channels([each.channel for each in every])}
-        is_keyed = "series" in self._layout.keys.values()
-        absent = [name for name in others if name not in map(names.get, chosen) and (name in best or not is_keyed)]
+        devices = {names[each] for each in self._devices(every)} - {names[each] for each in chosen}
+        absent = [name for name in others if name in devices]
         remarks += [*series.impossible.warnings(), *series.collector.notes]
         remarks += () if is_all else naming.left_out(absent, opened=len(chosen))
         stated = (self._own.samples if self._own else self._facts.samples) if is_whole else None
@@ -200,7 +237,10 @@ class TextLog:
         if series.last_s == series.first_s and series is not longest and self._layout.time:
             # A GPU that was polled only once has the pace of the others.
             stated_hz = self._timebase(longest).rate_hz
-        return Timebase(series.collector, stated_hz=stated_hz, given_hz=self._options.rate_hz)
+        if self._own:
+            return Timebase(series.collector, stated_hz=stated_hz, given_hz=self._options.rate_hz)
+        timebase, series.hold = meter_timebase(series.collector, series.channel.unit.symbol, self._options, stated_hz)
+        return timebase
 
     def _started(self, first_s: float) -> str | None:
         time, stated = self._layout.time, StampClock(self._options.timezone)
@@ -211,20 +251,38 @@ class TextLog:
         stated_s = stated.seconds(self._facts.started)
         return None if stated_s is None else stated.date_of(stated_s + first_s)
 
+    def _identified(self, rows: Rows) -> list[RowKey]:
+        """Say whose each of the rows' keys is. A GPU with a UUID keeps the index that it had first."""
+        firsts = {
+            code: (rows.codes == code).argmax() for code, cells in enumerate(rows.keys) if cells not in self._keys
+        }
+        for code in sorted(firsts, key=lambda code: (rows.times_s[firsts[code]], firsts[code])):
+            key = self._layout.identify(rows.keys[code])
+            if key.uuid:
+                key = replace(key, label=self._labels.setdefault(Identity(key.host, "", key.uuid).hardware, key.label))
+            elif "uuid" in self._layout.keys.values():
+                # A GPU that fails has an error in place of its UUID.
+                alike = (each for cells, each in reversed(self._keys.items()) if replace(each, uuid="") == key)
+                key = next(alike, key)
+            self._keys[rows.keys[code]] = key
+        return [self._keys[cells] for cells in rows.keys]
+
     def _parted(self, rows: Rows) -> Iterator[_Batch]:
-        layout, period = self._layout, self._layout.period
+        layout, period, keys, codes = self._layout, self._layout.period, self._identified(rows), rows.codes
         if period:
             self._check_turns(rows, period)
-        keys = [RowKey(label=f"GPU {number}") for number in range(period)] or list(map(layout.identify, rows.keys))
+            keys = [replace(key, label=f"GPU {number}") for key in keys for number in range(period)]
+            codes = codes.astype(np.int64) * period + (self._rows + np.arange(len(codes))) % period
         # Cells that are spelled differently may give the same key.
         firsts: dict[tuple[RowKey, str], int] = {}
         merged = np.array([firsts.setdefault((key, key.slice), code) for code, key in enumerate(keys)], np.int64)
-        codes = merged[rows.codes] if len(firsts) < len(keys) else rows.codes
-        codes = (self._rows + np.arange(len(codes))) % period if period else codes
+        codes = merged[codes] if len(firsts) < len(keys) else codes
+        # Prometheus gives a GPU a series for each pod and index, in the order of their labels.
+        is_shuffled = len(firsts) < len(keys) and "series" in layout.keys.values()
         ordered: list[NDArray[Any]] = [rows.times_s, rows.samples, rows.lines]
         ends = [0, len(codes)]
-        if len(firsts) > 1:
-            order = np.argsort(codes.astype(np.min_scalar_type(len(keys))), kind="stable")
+        if len(firsts) > 1 or is_shuffled:
+            order = np.lexsort([*[rows.times_s] * is_shuffled, codes.astype(np.min_scalar_type(len(keys)))])
             ordered = [part.take(order, axis=0) for part in ordered]
             ends = [0, *np.bincount(codes, minlength=len(keys)).cumsum().tolist()]
         for (key, _), code in firsts.items():
@@ -250,13 +308,20 @@ class TextLog:
         return values
 
     def _check_turns(self, rows: Rows, period: int) -> None:
-        """One lost row gives each later one to the wrong GPU. The long step then no longer comes between polls."""
+        """One lost row gives each later one to the wrong GPU. The long step then comes a row early, and stays so."""
         times_s = np.concatenate([self._polled_s, rows.times_s])
         steps_s = np.diff(times_s[: len(times_s) - (len(times_s) - 1) % period]).reshape(-1, period)
-        is_off = steps_s[:, -1] < steps_s.max(axis=1)
-        if (is_off[2:] & is_off[1:-1] & is_off[:-2]).any():
-            raise InputError(self._path, f"{_UNNUMBERED}, and polls that lack rows hide which is whose", _ADD_INDEX)
-        self._polled_s = times_s[max(len(steps_s) - 2, 0) * period :]
+        is_off = 4 * steps_s[:, -1] < steps_s.max(axis=1)
+        is_early = is_off & (steps_s.argmax(axis=1) == period - 2)
+        offs = np.cumsum(np.append(np.zeros(_RECENT_POLLS), is_off))
+        is_lasting = 2 * (offs[_RECENT_POLLS:] - offs[:-_RECENT_POLLS]) > _RECENT_POLLS
+        if (is_early[2:] & is_early[1:-1] & is_early[:-2]).any() or is_lasting.any():
+            raise self._lost_turns()
+        self._is_astray = bool(is_off[-4:].sum() > 2)
+        self._polled_s = times_s[max(len(steps_s) - _RECENT_POLLS, 0) * period :]
+
+    def _lost_turns(self) -> InputError:
+        return InputError(self._path, f"{_UNNUMBERED}, and polls that lack rows hide which is whose", _ADD_INDEX)
 
     def _new(self, key: RowKey, number: int, cells: tuple[str, ...], first_s: float) -> LogSeries:
         if len(self._series) == MAX_DEVICES:
@@ -264,7 +329,9 @@ class TextLog:
         layout, signal = self._layout, self._layout.signals[number]
         aliases = [cell for cell, role in zip(cells, layout.keys.values(), strict=True) if role in ("alias", "series")]
         labels = (key.label, gpu_label(key.label))
-        spellings = {*map(simplify, (*aliases, *labels, key.host, key.quantity, *(key.host + each for each in labels)))}
+        titles = [host + label + uuid for host in ("", key.host) for label in labels for uuid in ("", key.uuid)]
+        titles += [key.host, key.uuid, key.quantity, naming.without_labels(key.quantity), *aliases]
+        spellings = {*map(simplify, (*titles, *(f"{key.quantity} of {title}" for title in titles)))}
         time, wanted = layout.time, layout.wanted
         is_wanted = wanted is None or not spellings.isdisjoint(map(simplify, (wanted, gpu_label(wanted))))
         collector = Collector(self._path, is_timed=bool(time), is_clock=bool(time and (time.epoch or not time.scale)))
@@ -300,14 +367,18 @@ def read_text(path: Path, options: ReadOptions, alone: bool, chunks: Chunks | No
     """
     parse = partial(_parsed, path, chunks or partial(text_chunks, path), alone)
     first = parse(options)
-    logs = [first, *(parse(replace(options, channel=name)) for name in ([] if alone else first.apart()))]
+    logs = [first, *map(parse, first.apart())]
     found = sorted(((log, each) for log in logs for each in log.chosen()), key=lambda pair: pair[1].channel.order)
-    traces = [log.describe(s)[0].noting(*log.remarks(s, is_whole=True, is_all=len(logs) > 1)) for log, s in found]
-    if not logs[1:]:
-        return traces
-    starts_s = [datetime.fromisoformat(trace.started).timestamp() for trace in traces if trace.started]
-    starts_s = starts_s if len(starts_s) == len(traces) else [each.first_s for _, each in found]
-    return [replace(each, offset_s=start_s - min(starts_s)) for each, start_s in zip(traces, starts_s, strict=True)]
+    return [_described(log, series, logs, is_whole=True)[0] for log, series in found]
+
+
+def _described(log: TextLog, series: LogSeries, logs: list[TextLog], *, is_whole: bool) -> tuple[Trace, Timebase]:
+    """Describe a series of one of the `logs` of a file, which has one for each of its time columns."""
+    trace, timebase = log.describe(series)
+    if logs[1:]:
+        first_s = min(each.start_s(other) for each in logs for other in each.chosen())
+        trace = replace(trace, offset_s=log.start_s(series) - first_s)
+    return trace.noting(*log.remarks(series, is_whole=is_whole, is_all=len(logs) > 1)), timebase
 
 
 def _parsed(path: Path, source: Chunks, alone: bool, options: ReadOptions) -> TextLog:
@@ -326,6 +397,7 @@ class _Followed:
 
     trace: Trace
     segmenter: Segmenter
+    options: ReadOptions
     told: set[tuple[str, float | None, tuple[str, ...]]]
     is_past: bool = False
 
@@ -338,7 +410,7 @@ class _Followed:
         for block in blocks:
             self.is_past = self.trace.is_past(block)
             if part := self.trace.within(block):
-                yield self.trace, part
+                yield self.trace, calibrated(part, self.options)
 
 
 def follow_text(path: Path, pieces: Iterator[bytes], options: ReadOptions, stop: threading.Event) -> DeviceStream:
@@ -346,26 +418,38 @@ def follow_text(path: Path, pieces: Iterator[bytes], options: ReadOptions, stop:
     remarks: list[str | Note] = []
     # At a stop, a line that is still being written is neither a sample nor a cut.
     chunks = (chunk for chunk in whole_lines(path, pieces, remarks) if chunk.endswith(b"\n") or not stop.is_set())
-    log = TextLog(path, chunks, options, remarks, every=True, first_lines=_FIRST_ROWS)
+    start = partial(TextLog, path, remarks=remarks, every=True, first_lines=_FIRST_ROWS)
+    copies = list(tee(chunks))
+    logs = [start(copies.pop(), options)]
+    apart = logs[0].apart()
+    logs += map(start, tee(copies.pop(), len(apart)), apart)
     followed: dict[LogSeries, _Followed] = {}
-    for batches in chain(log.read(), [None]):
-        is_end = batches is None
-        for series, times_s, samples, lines in batches or ():
+    for stretch in chain(zip_longest(*(log.read() for log in logs), fillvalue=list[_Batch]()), [None]):
+        is_end, is_whole = stretch is None, stretch is None and not stop.is_set()
+        for series, times_s, samples, lines in chain.from_iterable(stretch or ()):
             if device := followed.get(series):
-                yield from device.send(device.segmenter.feed(series.collector.elapsed(times_s, lines), samples))
+                rows = series.collector.elapsed(times_s, lines), samples
+                rows = series.hold.thin(*rows) if series.hold else rows
+                yield from device.send(device.segmenter.feed(*rows) if len(rows[1]) else ())
             else:
                 series.collector.add(times_s, samples, lines)
-        if is_end or (not followed and any(series.count >= _FIRST_ROWS for series in log.chosen())):
-            log.check()
-        for series in log.chosen():
-            found = log.remarks(series, is_whole=is_end and not stop.is_set())
-            is_fast = series.collector.is_timed and series.count > _FAST_HZ * (series.last_s - series.first_s)
-            if series not in followed and (is_end or series.count >= (_FIRST_FAST_ROWS if is_fast else _FIRST_ROWS)):
-                trace, timebase = log.describe(series)
-                trace = with_options(trace.noting(*found), options)
-                followed[series] = _Followed(trace, segmenter := timebase.segmenter(), set())
-                yield from followed[series].send(timebase.replay(segmenter))
+        chosen = [(log, series) for log in logs for series in log.chosen()]
+        for log in logs:
+            if is_end or (not followed and any(series.count >= _FIRST_ROWS for series in log.chosen())):
+                log.check(is_whole=is_end)
+        for log, series in chosen:
+            if series not in followed and (is_end or _is_settled(series)):
+                trace, timebase = _described(log, series, logs, is_whole=is_whole)
+                followed[series] = _Followed(with_options(trace, options), timebase.segmenter(), options, set())
+                yield from followed[series].send(timebase.replay(followed[series].segmenter))
             if device := followed.get(series):
+                found = log.remarks(series, is_whole=is_whole, is_all=len(logs) > 1)
                 yield from device.send(device.segmenter.feed() if is_end else (), found)
-        if followed and all(series in followed and followed[series].is_past for series in log.chosen()):
+        if followed and all(series in followed and followed[series].is_past for _, series in chosen):
             return
+
+
+def _is_settled(series: LogSeries) -> bool:
+    """Say whether a series that is followed has enough rows to show its rate."""
+    is_fast = series.collector.is_timed and series.count > _FAST_HZ * (series.last_s - series.first_s)
+    return series.count >= (_FIRST_FAST_ROWS if is_fast else _FIRST_ROWS) and not may_be_held(series.collector)

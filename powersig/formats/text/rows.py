@@ -41,6 +41,8 @@ _SMALLEST_BULK_BYTES = 10_000
 _SPACE = ord(" ")
 # A comment or a line with no digit, which may be blank or a header.
 _WORDY_LINE = re.compile(rb"\n(#.*|[^\d\n]*+)(?=\n)")
+# What a logger prints in place of the row of a GPU that is lost.
+_MESSAGE = re.compile(r"error|unable to|failed|is lost|no devices|timed out|fallen off", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class RowParser:
         self.path, self.grid, self.header, self.layout = path, grid, header, layout
         self.clock = StampClock(layout.time.zone if layout.time else None)
         self.skipped = FaultTally("not a row of samples, so not read")
+        self.messages = 0
         self.spoiled = FaultTally("no readable value, so counted as invalid")
         self._joined = FaultTally("a break among samples that have no times; they are read as continuous")
         self._break: tuple[int, str] | None = None
@@ -220,6 +223,7 @@ class RowParser:
         # A message that was stamped like a row must not pass for one more GPU.
         if time_s is None or not is_row or (not is_whole and _picked(cells, layout.keys) not in self._keys):
             self.skipped.add(number, line)
+            self.messages += bool(_MESSAGE.search(line))
             return None
         self.spoiled.add(number, line)
         return time_s, *(sample if is_whole else None for sample in samples)
