@@ -14,7 +14,7 @@ from powersig.trace import ReadOptions, infer_sensor
 # The least time and the fewest rows for which a reading has to last. A query's stamps are exactly even. A poller's
 # are not, and pollers commonly ask somewhat faster than a sensor updates.
 _LEAST_QUERIED, _LEAST_POLLED = (0.9, 1.9), (2.5, 4.5)
-# With fewer runs than this, all have to be equally long.
+# Fewer runs than this are alike by chance, unless each lasts for a whole number of readings.
 _MANY_RUNS = 20
 
 
@@ -22,7 +22,7 @@ def may_be_held(rows: Collector) -> bool:
     """Say whether the first rows of a log that still grows are a query's, and change too seldom to tell yet."""
     if rows.count >= 400 or not rows.is_timed or not 0 < rows.longest_s < 1.0001 * rows.shortest_s:
         return False
-    changes = np.count_nonzero(np.diff(rows.samples.take(0, rows.count)))
+    changes = int(np.count_nonzero(np.diff(rows.samples.take(0, rows.count))))
     return changes <= (_MANY_RUNS if 2 * changes <= rows.count < 150 else 3)
 
 
@@ -46,10 +46,11 @@ def _find_hold(rows: Collector) -> "Hold | None":
         return None
     times_s, values = rows.times.take(0, BLOCK_SAMPLES), rows.samples.take(0, BLOCK_SAMPLES)
     changes = np.flatnonzero((values[1:] < values[:-1]) | (values[1:] > values[:-1])) + 1
-    if not 3 <= len(changes) <= 0.55 * len(values) or times_s[-1] <= 0:
+    if not 2 <= len(changes) <= 0.55 * len(values) or times_s[-1] <= 0:
         return None
     # Neither a square wave nor the last digit of an idle GPU is a series of readings.
-    is_rounding = (values[changes] % 1 == 0).all() and np.abs(values[changes] - values[changes - 1]).max() <= 1
+    is_slight = len(changes) == 2 or np.abs(values[changes] - values[changes - 1]).max() <= 1
+    is_rounding = is_slight and (values[changes] % 1 == 0).all()
     if is_rounding or len({*values[changes].tolist()}) < min(len(changes), 5):
         return None
     steps_s, runs_s = np.diff(times_s), np.diff(times_s[changes])
@@ -60,7 +61,9 @@ def _find_hold(rows: Collector) -> "Hold | None":
         is_regular = shortest_s >= max(0.45 * hold_s, least_rows * step_s)
     else:
         ends_s = max(times_s[changes[0]], times_s[-1] - times_s[changes[-1]])
-        is_regular = np.ptp(runs_s) <= 0.1 * hold_s and ends_s <= 1.1 * hold_s
+        counts = np.maximum(np.round(runs_s / hold_s), 1)
+        is_exact = np.abs(runs_s - counts * hold_s).max() <= 0.1 * hold_s
+        is_regular = is_exact and (np.sum(counts == 1) > 3 or (counts.max() == 1 and ends_s <= 1.1 * hold_s))
     return Hold(hold_s) if is_regular and hold_s >= max(least_s, least_rows * step_s) else None
 
 

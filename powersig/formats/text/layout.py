@@ -66,7 +66,7 @@ def find_period(times_s: Doubles, watts: Doubles, *, is_polled: bool, digit_s: f
     polls = watts[firsts[sizes == period, None] + np.arange(period)]
     between, within = np.quantile(steps_s[is_long], 0.1), np.quantile(steps_s[~is_long], 0.9)
     is_rounding = between < 1.5 * digit_s or digit_s == 1
-    is_clear |= between > (2 if (sizes[:-1] == period).all() else 10) * within
+    is_clear |= bool(between > (2 if (sizes[:-1] == period).all() else 10) * within)
     is_levelled = len(polls) > 3 and 3 * np.abs(np.diff(polls, axis=0)).mean() < np.abs(np.diff(polls)).mean()
     return period * bool(is_clear and (is_levelled or (is_polled and not is_rounding)))
 

@@ -13,7 +13,7 @@ from powersig.formats.text import rows
 from powersig.formats.text.log import follow_text
 from tests.audit.node.test_identity import audited
 from tests.audits import kinds
-from tests.node_logs import BEGAN, declaration, readings, steady_gpus, steady_reference, write_log
+from tests.node_logs import BEGAN, declaration, readings, real_run, steady_gpus, steady_reference, write_log
 
 UNIX = int(BEGAN.timestamp())
 UUIDS = [f"GPU-{n}a1b2c3d-1111-2222-3333-444455556666" for n in (7, 2, 5)]
@@ -264,3 +264,13 @@ def test_a_real_node_with_no_index_is_never_one_series(data, tmp_path, name):
     assert [each.samples().tolist() for each in traces] == [watts[gpus == gpu].tolist() for gpu in np.unique(gpus)]
     with pytest.raises(InputError, match="--gpus"):
         open_traces(save(tmp_path / "n.csv", "time_s,power_w", zip(times_s, watts, strict=True)))
+
+
+@pytest.mark.parametrize("job", ["resnet50_pytorch", "mask_rcnn_tensorflow", "transformer_xl_tensorflow"])
+@pytest.mark.parametrize("digits", [0, 2])
+def test_a_real_run_that_is_held_is_read_once(data, tmp_path, job, digits):
+    for capture in range(1, 6):
+        watts = real_run(data, f"{job}_inference", capture).round(digits)
+        held = np.concatenate([np.full(100, 30.0), watts[::15].repeat(15)])
+        assert open_trace(write_log(tmp_path / "n.csv", [held])).rate_hz == pytest.approx(1 / 15, rel=0.15)
+        assert open_trace(write_log(tmp_path / "n.csv", [watts])).rate_hz == 1
