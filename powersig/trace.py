@@ -34,7 +34,7 @@ else:
 Sensor = Literal["probe", "meter"]
 Coupling = Literal["auto", "ac", "dc"]
 Evidence = Literal["measured", "simulated", "mixed"]
-NoteKind = Literal["cut-short", "lost-samples", "left-out", "trimmed", "clock-stepped"]
+NoteKind = Literal["cut-short", "lost-samples", "left-out", "trimmed", "repeated-hour", "clock-stepped"]
 
 LABELS = ("training", "inference", "non-ai")
 INCONCLUSIVE = "inconclusive"
@@ -139,6 +139,7 @@ class Note:
         ``lost-samples``: samples are missing, and no gap shows where.
         ``left-out``: the source also holds the `devices`, which were not opened.
         ``trimmed``: this was made from a stretch of a longer recording.
+        ``repeated-hour``: it begins in the hour that daylight saving repeats, and its dates may be an hour off.
         ``clock-stepped``: the stamps ran backwards at `start_s`. Time goes on from there, so later dates are off.
 
     Examples

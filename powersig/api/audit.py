@@ -325,18 +325,22 @@ def monitor(
         )
 
 
-def _open_stream(source: PathName | Trace, options: ReadOptions, follow: bool, halt: threading.Event) -> DeviceStream:
+def _open_stream(
+    source: PathName | Trace, options: ReadOptions, follow: bool, halt: threading.Event, rotated: Sequence[Path]
+) -> DeviceStream:
     from powersig.capture import is_live, open_devices
     from powersig.corpus.records import as_asked
     from powersig.formats import open_traces
     from powersig.formats.opening import STANDARD_INPUT, follow_devices
+    from powersig.formats.rotation import open_rotated
 
     if isinstance(source, Trace):
         return interleave([as_asked(source, options)])
     if is_live(name := os.fspath(source)):
         return open_devices(name, options)
-    is_followed = follow or name == STANDARD_INPUT
-    return follow_devices(name, options, halt) if is_followed else interleave(open_traces(name, options))
+    if follow or name == STANDARD_INPUT:
+        return follow_devices(name, options, halt, rotated)
+    return interleave(open_rotated([*rotated, Path(name)], options) if rotated else open_traces(name, options))
 
 
 @documented()

@@ -170,14 +170,14 @@ def find_phases(
 def convert(
     recording: Trace | PathName, out: PathName, *, to_rate_hz: float | None = None, options: ReadOptions | None = None
 ) -> Conversion:
-    """Write a compact, decimated copy of one channel that keeps its rate, unit, date, gaps, notes and origin.
+    """Write a compact, decimated copy that keeps each device's name, rate, unit, date, gaps, notes and origin.
 
     Filtering would hide clipping and a stuck sensor, so the copy marks such samples as over range or invalid.
 
     Parameters
     ----------
     out : file
-        The copy: .npz, .npy, .csv, .csv.gz, or .wav to listen to.
+        The copy: .npz, .npy, .csv, .csv.gz, or .wav to listen to. Only .npz holds several GPUs.
     to_rate_hz : float
         Rate of the copy. Default: at most 200 kS/s for a probe, and 48 kS/s for WAV.
 
@@ -187,7 +187,9 @@ def convert(
     50000
     """
     from powersig.corpus.conversion import write_copy
-    from powersig.formats import check_suffix
+    from powersig.formats import check_suffix, open_traces
 
     is_audio = check_suffix(out) == ".wav"
-    return write_copy(_open_recording(recording, options, out=out), out, to_rate_hz, is_audio=is_audio)
+    check_output(out, recording.source if isinstance(recording, Trace) else recording)
+    traces = [recording] if isinstance(recording, Trace) else open_traces(recording, options or ReadOptions())
+    return write_copy(traces, out, to_rate_hz, is_audio=is_audio)

@@ -100,4 +100,5 @@ def convert(line: CommandLine) -> None:
     """Example: powersig convert capture.mat --out capture.npz"""
     made = line.call(powersig.convert)
     line.conclude(made, [f"{made.source}: {warning}" for warning in made.warnings])
-    say(f"Wrote {made.samples:,} samples at {format_rate(made.rate_hz)} to {made.out} ({made.size_bytes:,} bytes)")
+    what = f"{made.samples:,} samples" + f" of {len(made.devices)} devices" * (len(made.devices) > 1)
+    say(f"Wrote {what} at {format_rate(made.rate_hz)} to {made.out} ({made.size_bytes:,} bytes)")

@@ -102,7 +102,7 @@ class Extractor:
         trace = self._trace
         warnings = [*trace.warnings, *(f"{n} of {self._count} windows: {what}" for what, n in self._repairs.items())]
         if self._set.front_end.sensor == trace.sensor == "meter" and trace.unit not in ("W", ""):
-            warnings.append(f"the readings are in {trace.unit}, and the meter features take them for watts")
+            warnings.append(f"the readings are in {trace.unit}, and the meter features need watts; give --scale")
         return tuple(warnings)
 
     def push(self, block: Block) -> Iterator[WindowFeatures]:

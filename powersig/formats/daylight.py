@@ -124,7 +124,8 @@ def place_files(
         origin_s = _moment(traces[0]).timestamp()
         from_s, to_s = min(doubts_s) - _MOST_REPEAT_S - origin_s, max(doubts_s) + 2 * _MOST_REPEAT_S - origin_s
         near = replace(traces[0], start_s=max(from_s, 0), end_s=max(to_s, 0))
-        devices, times_s = frozenset(each.device for each in traces), near.times_s().astype(np.float64) + origin_s
+        devices = frozenset(str(each.identity.hardware if each.identity else each.device) for each in traces)
+        times_s = near.times_s().astype(np.float64) + origin_s
         readings = _Readings(devices, times_s, near.samples().astype(np.float64), is_sure=True)
         if is_twofold(near):
             waiting.append((near.source, number, readings, _repeat_s(near, zone)))

@@ -1,13 +1,12 @@
 """From a source to the traces of its devices: a finished file, one that is still being written, or a pipe."""
 
 import os
-import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import repeat, takewhile
+from itertools import chain, repeat, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -17,15 +16,17 @@ from powersig.formats.binary import HEAD_BYTES, FormatReader, binary_format, bin
 from powersig.formats.binary.npy import read_capture, record_of
 from powersig.formats.binary.psrec import open_recording
 from powersig.formats.binary.waveforms import read_raw, sample_type
+from powersig.formats.daylight import open_dated
 from powersig.formats.facts import with_options
 from powersig.formats.files import first_bytes, reading
 from powersig.formats.own import MARK
+from powersig.formats.rotation import growing_pieces, joined_pieces
 from powersig.formats.streams import as_floats
+from powersig.formats.text.exports import is_answer
 from powersig.formats.text.source import GZIP_SIGNATURE, PIECE_BYTES, NotTextError
 from powersig.trace import Block, DeviceStream, ReadOptions, Trace, infer_sensor, interleave
 
 STANDARD_INPUT = "-"
-_POLL_S = 0.05
 
 
 def open_trace(path: str | os.PathLike[str], options: ReadOptions = ReadOptions()) -> Trace:  # noqa: B008
@@ -85,7 +86,8 @@ def _open(path: str | os.PathLike[str], options: ReadOptions, *, alone: bool) ->
             yield from trace.read(start_s)
 
     with reading(file := Path(path)):
-        found = _recognise(file, options)[1](file, options, alone)
+        reader = _recognise(file, options)[1]
+        found = open_dated(lambda given: reader(file, given, alone), options)
     if (options.gpus or 1) > 1 and not found[0].device:
         raise InputError(path, "is no text log whose rows can be dealt out to GPUs", "Leave out --gpus")
     return [with_options(replace(each, source=os.fspath(path), read=partial(read, each)), options) for each in found]
@@ -113,18 +115,20 @@ def _recognise(path: Path, options: ReadOptions) -> tuple[str, FormatReader]:
     return "text", read_text
 
 
-def follow_devices(source: str, options: ReadOptions, stop: threading.Event) -> DeviceStream:
+def follow_devices(
+    source: str, options: ReadOptions, stop: threading.Event, rotated: Sequence[Path] = ()
+) -> DeviceStream:
     """Stream every device of a file, a pipe or `-`, or those that `options` names. A file is followed until `stop`.
 
-    A format that is only ever written whole, such as .npy, is read to its end.
+    A format that is only ever written whole, such as .npy, is read to its end. A text's `rotated` files come first.
     """
     path, kind = Path("standard input" if source == STANDARD_INPUT else source), "raw" if options.dtype else "text"
     with reading(path):
-        if source != STANDARD_INPUT and not path.is_fifo() and (path.is_dir() or path.stat().st_size):
+        if source != STANDARD_INPUT and not (rotated or path.is_fifo()) and (path.is_dir() or path.stat().st_size):
             kind, head = _recognise(path, options)[0], first_bytes(source) or b""
-            if kind == "text" and (head.startswith(GZIP_SIGNATURE) or MARK.encode() in head):
+            if kind == "text" and (head.startswith(GZIP_SIGNATURE) or MARK.encode() in head or is_answer(path)):
                 kind = "whole"
-    pieces = _pieces(source, path, stop)
+    pieces = chain(joined_pieces(rotated), _pieces(source, path, stop, is_text=kind == "text"))
     if kind in ("psrec", "raw"):
         trace = open_recording(path, options, stop) if kind == "psrec" else _raw(path, pieces, options)
         trace = with_options(trace, options)
@@ -145,19 +149,14 @@ def follow_devices(source: str, options: ReadOptions, stop: threading.Event) -> 
                 raise
 
 
-def _pieces(source: str, path: Path, stop: threading.Event) -> Iterator[bytes]:
+def _pieces(source: str, path: Path, stop: threading.Event, *, is_text: bool) -> Iterator[bytes]:
     is_input = source == STANDARD_INPUT
+    if not is_input and path.is_file():
+        yield from growing_pieces(path, stop, PIECE_BYTES, is_text=is_text)
+        return
     with reading(path), open(sys.stdin.fileno() if is_input else source, "rb", 0, closefd=not is_input) as stream:
-        is_growing = not is_input and stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
-        while not stop.is_set():
-            if piece := stream.read(PIECE_BYTES):
-                yield piece
-            elif not is_growing:
-                return
-            elif not os.path.samestat(now := path.stat(), os.fstat(stream.fileno())) or now.st_size < stream.tell():
-                raise InputError(path, "was replaced or cut while it was followed", "Start the monitor again")
-            else:
-                stop.wait(_POLL_S)
+        while not stop.is_set() and (piece := stream.read(PIECE_BYTES)):
+            yield piece
 
 
 def _raw(path: Path, pieces: Iterator[bytes], options: ReadOptions) -> Trace:

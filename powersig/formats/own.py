@@ -29,7 +29,7 @@ from powersig.formats.facts import count_warnings, parse_unit, settle_rate
 from powersig.formats.files import atomic_write, csv_target, damaged, listing, max_unpacked_bytes
 from powersig.formats.migrations import migrate_description
 from powersig.formats.streams import Reader, Spool, as_floats, even_blocks
-from powersig.trace import Block, Coupling, Evidence, Note, ReadOptions, Sensor, Trace
+from powersig.trace import Block, Coupling, Evidence, Identity, Note, ReadOptions, Sensor, Trace
 
 FORMAT = "powersig-trace"
 VERSION = 2
@@ -60,6 +60,7 @@ class About:
     notes: tuple[Note, ...]
     started: str | None = None
     device: str = ""
+    identity: Identity | None = None
 
     @classmethod
     def of(cls, trace: Trace, **more: Any) -> Self:

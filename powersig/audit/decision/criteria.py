@@ -59,8 +59,10 @@ class Attention:
         self._seen_until_s = reading.end_s
 
 
-def quantity_of(channel: str) -> str:
+def quantity_of(channel: str, unit: str) -> str:
     """After the A100, NVIDIA's `power.draw` is a mean over a second, as is DCGM's power. Empty if it is not named."""
+    if unit == "counts":
+        return unit
     if "instant" in channel.lower():
         return "instant"
     return "averaged" if re.search(r"power[._ ]draw|power_usage|average", channel, re.IGNORECASE) else ""
@@ -83,6 +85,8 @@ class RateCheck:
 
     def doubt(self, window: WindowFeatures, match: Match, other_quantity: str) -> str | None:
         """Why a window's distance decides nothing, if it does not."""
+        if other_quantity == "counts":
+            return "raw counts cannot be held against watts; give --scale and --offset"
         # An average hides what was enrolled, so its match clears nothing either.
         if other_quantity and (match.distance > 1 or other_quantity == "averaged"):
             detail = f"these readings are {other_quantity} and the enrolled ones were not; log the same column"
@@ -120,9 +124,11 @@ class Criteria:
     reference: Reference | None
     other_quantity: str = ""
 
-    def for_channel(self, channel: str) -> "Criteria":
+    def for_channel(self, channel: str, unit: str) -> "Criteria":
         """The same for a meter's column, which may hold another quantity than was enrolled."""
-        quantity, enrolled = quantity_of(channel), self.reference.quantities if self.reference else ()
+        quantity, enrolled = quantity_of(channel, unit), self.reference.quantities if self.reference else ()
+        if (quantity == "counts") != ("counts" in enrolled):
+            return replace(self, other_quantity="counts")
         is_other = quantity and enrolled and not {quantity, ""} & set(enrolled)
         return replace(self, other_quantity=quantity) if is_other else self
 

@@ -6,18 +6,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from powersig.audit.node.timeline import Clock
 from powersig.audit.signing.keys import BrokenEvidenceError, sha256
 from powersig.audit.spans import Span
 from powersig.audit.terms import Terms
 from powersig.audit.verdict import Course, Finding, RowVerdict, TimeAccount, Verdict, worst
 from powersig.errors import InputError
 from powersig.formats import open_traces
+from powersig.formats.daylight import is_twofold
 from powersig.formats.files import first_bytes
+from powersig.formats.rotation import open_rotated, rotated_copies
 from powersig.trace import Block, Evidence, Floats, ReadOptions, Trace
 
 # A later run that takes up the same samples goes on where these left off.
@@ -69,9 +74,16 @@ def matching(marks: Sequence[Mark], traces: Sequence[Trace], *, dated: bool = Tr
     """The marks whose samples some traces begin with, at the same times and, if `dated`, on the same date."""
     found: list[Mark] = []
     for trace in traces:
-        own = [each for each in marks if each.device == trace.device and (not dated or each.started == trace.started)]
+        own = [each for each in marks if each.device == trace.device and (not dated or _has_date(trace, each))]
         found += _matching(sorted(own, key=lambda each: each.samples), trace)
     return found
+
+
+def _has_date(trace: Trace, mark: Mark) -> bool:
+    """The run may have known which of autumn's two hours a file is of."""
+    ours, theirs = Clock.of(trace.started), Clock.of(mark.started)
+    is_second = bool(is_twofold(trace) and ours and theirs and theirs.origin_s - ours.origin_s in (1800, 3600, 7200))
+    return mark.started == trace.started or is_second
 
 
 def _matching(marks: list[Mark], trace: Trace) -> Iterator[Mark]:
@@ -201,6 +213,7 @@ class Resumption:
 
     `earlier` are the runs under the same terms. `unwatched_since` is the time of the log's last record, unless the
     source still holds all that the last run watched. `carried` is what was found in the samples that are skipped.
+    The source goes on from its `rotated` files, and begins no earlier than `after_s`, in seconds since 1970.
     """
 
     marks: Mapping[str, Mark] = field(default_factory=dict)
@@ -208,6 +221,8 @@ class Resumption:
     earlier: tuple[Run, ...] = ()
     unwatched_since: str | None = None
     carried: tuple[Finding, ...] = ()
+    rotated: tuple[Path, ...] = ()
+    after_s: float | None = None
 
     def level_of(self, device: str) -> float:
         """Where the slow sum stood. It starts afresh only if the same samples are judged again."""
@@ -231,12 +246,23 @@ def resume(history: History, last_time: str, path: str | None, options: ReadOpti
         head = last.started["head"]
         is_same = bool(head) and last.started["source"] == path and head_of(path, head["bytes"]) == head
         return Resumption(earlier=earlier, unwatched_since=None if is_same else last_time)
-    found: list[Mark] = []
-    with suppress(InputError):  # the run itself reports what is wrong with the file
-        found = matching(last.marks, open_traces(path, last.options or options))
-    if len(found) < len(last.marks):
-        return Resumption(earlier=earlier, unwatched_since=last_time)
+    dated = [(clock.origin_s, mark.end_s) for mark in last.marks if (clock := Clock.of(mark.started))]
+    if (rotated := _files_before(Path(path), last.marks, last.options or options)) is None:
+        return Resumption(earlier=earlier, unwatched_since=last_time, after_s=max(map(sum, dated), default=None))
+    same = Resumption(earlier=earlier, rotated=rotated, after_s=min(dated)[0] if dated else None)
     if last.options != options or last not in earlier:
-        return Resumption(earlier=earlier)
-    marks = {mark.device: mark for mark in found}
-    return Resumption(marks, last.started["number"], earlier, carried=tuple(history.leading_to(last)))
+        return same
+    marks = {mark.device: mark for mark in last.marks}
+    return replace(same, marks=marks, run=last.started["number"], carried=tuple(history.leading_to(last)))
+
+
+def _files_before(path: Path, marks: Sequence[Mark], options: ReadOptions) -> tuple[Path, ...] | None:
+    """The rotated files, if any, which together with a log hold the samples of its marks. None if they are gone."""
+    # A file system's clock is coarse.
+    copies = rotated_copies(path, datetime.fromisoformat(marks[0].content).timestamp() - 2)
+    for first in range(len(copies), -1, -1):
+        with suppress(InputError):  # the run itself reports what is wrong with the file
+            traces = open_rotated([*copies[first:], path], options) if copies[first:] else open_traces(path, options)
+            if len(matching(marks, traces)) == len(marks):
+                return tuple(copies[first:])
+    return None

@@ -6,11 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from powersig import __version__
 from powersig.audit.decision.criteria import Criteria
-from powersig.audit.monitor.feed import Feed
+from powersig.audit.monitor.feed import Feed, Opener, resumed_stream
 from powersig.audit.monitor.history import Mark, Resumption, RunningHash, head_of, resume, rows_of, twin_of
 from powersig.audit.monitor.log import LogWriter, now
 from powersig.audit.monitor.metrics import Metrics
@@ -34,7 +35,7 @@ from powersig.audit.verdict import (
 from powersig.corpus.records import with_stretch
 from powersig.errors import InputError
 from powersig.interop import plain
-from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace
+from powersig.trace import Block, Note, ReadOptions, Trace
 
 Event = Mapping[str, Any]
 _CHECKPOINT_S = 30.0
@@ -161,10 +162,11 @@ class Watch:
         self._windows, self._at_s, self._silent_s, self._checked = 0, 0.0, 0.0, time.monotonic()
         self._began, self._budget_finding = now(), False
 
-    def run(self, open_source: Callable[[threading.Event], DeviceStream], inputs: Any, *, is_file: bool) -> Monitoring:
+    def run(self, open_source: Opener, inputs: Any, *, is_file: bool) -> Monitoring:
         """Watch until the source ends, `stop` is set or Ctrl-C is pressed. `inputs` are the bindings."""
-        self._begin(inputs, self._source if is_file else None)
-        feed = Feed(open_source, self._stop, self._waited, is_file=is_file)
+        self._begin(inputs, path := self._source if is_file else None)
+        resumed = partial(resumed_stream, open_source, path, self._options, self._resumption)
+        feed = Feed(resumed, self._stop, self._waited, is_file=is_file)
         try:
             for trace, item in feed:
                 self._take(trace, item)

@@ -45,6 +45,7 @@ _WEIGHTS: dict[NoteKind, Verdict] = {
     "lost-samples": "inconclusive",
     "left-out": "consistent",
     "trimmed": "consistent",
+    "repeated-hour": "consistent",
     "clock-stepped": "consistent",
 }
 
@@ -64,7 +65,7 @@ class Examination:
         self, trace: Trace, criteria: Criteria, *, live: bool = False, level: float = 0.0, peers: Peers | None = None
     ) -> None:
         self.trace = trace = as_meter(trace) if criteria.sensor == "meter" else trace
-        self._criteria, self._live = criteria.for_channel(trace.channel), live
+        self._criteria, self._live = criteria.for_channel(trace.channel, trace.unit), live
         self.extractor, self._series = Extractor(trace, criteria.windowing), Series(trace)
         self.judge, self._accountant = (
             Judge(criteria, trace.source, level, trace.unit),

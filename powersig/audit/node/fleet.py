@@ -24,7 +24,7 @@ from powersig.trace import Evidence, ReadOptions, combine_evidence
 
 _TERMS = ("declared", "reference", "timezone")
 _COLUMNS = ("node", "path", *_TERMS)
-_OF_MANIFESTS = ("device", *(each.name for each in fields(ReadOptions)))
+_OF_MANIFESTS = {"device", *(each.name for each in fields(ReadOptions))} - {"gpus"}  # any inventory counts those
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from powersig.formats import Table
 from powersig.formats.daylight import Placing, is_twofold, place_files
 from powersig.formats.streams import gap_s
 from powersig.parallel import Progress, run_all
-from powersig.trace import Block, Note, Trace, combine_evidence
+from powersig.trace import Block, Identity, Note, Trace, combine_evidence, name_devices
 
 Outcome = RowVerdict | InputError
 # A clock that is set back between two files makes them overlap by some seconds. The end of daylight saving within
@@ -42,6 +42,7 @@ class _Dated:
     start_s: float | None
     devices: frozenset[str]
     is_twofold: bool = False
+    identities: tuple[Identity, ...] = ()
 
 
 def for_sources(criteria: Criteria, sources: Sequence[InputSource]) -> Criteria:
@@ -95,7 +96,11 @@ def _examine_entries(
             joined = own_devices.union(*(names for names, _ in met)), [*(n for _, own in met for n in own), number]
             groups = [*(group for group in groups if group not in met), joined]
     dated = {n: (entries[n], found) for n, found in enumerate(first) if isinstance(found, _Dated)}
-    chains = [(_in_order([dated[n] for n in sorted(own)], folder, criteria), folder, criteria) for _, own in groups]
+    in_order = sorted(dated.values(), key=lambda pair: (pair[1].start_s or 0, pair[0].source))
+    names = name_devices([each for _, found in in_order for each in found.identities])
+    chains = [
+        (_in_order([dated[n] for n in sorted(own)], folder, criteria), folder, criteria, names) for _, own in groups
+    ]
     later = run_all(_examine_chain, chains, task="Verifying in order of time", jobs=jobs, progress=progress)
     alone = (
         _numbered(o, n, k) for n, found in enumerate(first) if isinstance(found, list) for k, o in enumerate(found)
@@ -124,22 +129,31 @@ def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, w
     try:
         traces = open_devices(entry, folder)
         clocks = [clock for trace in traces if (clock := Clock.of(trace.started))]
+        identities = tuple(trace.identity for trace in traces if trace.identity and not entry.device)
         if waits and len(clocks) == len(traces):
             start_s = min(each.origin_s for each in clocks) + traces[0].start_s
-            return _Dated(start_s, frozenset(trace.device for trace in traces), is_twofold(traces[0]))
+            return _Dated(start_s, frozenset(trace.device for trace in traces), is_twofold(traces[0]), identities)
         if criteria.sensor == "probe":
             return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
-        if waits and entry.device and len(traces) == 1:
-            return _Dated(None, frozenset())
+        if waits and ((entry.device and len(traces) == 1) or any(each.host or each.uuid for each in identities)):
+            return _Dated(None, frozenset(), identities=identities)
         return [_as_listed(row, entry, folder, scope) for row in examine_joined(traces, criteria)]
     except InputError as error:
         return [error]
 
 
-def _examine_chain(files: list[tuple[Entry, Placing]], folder: Path, criteria: Criteria) -> list[Outcome]:
+def _examine_chain(
+    files: list[tuple[Entry, Placing]], folder: Path, criteria: Criteria, names: dict[Identity, str]
+) -> list[Outcome]:
+    def named(entry: Entry) -> Iterator[Trace]:
+        """One file alone cannot tell that another is of a second host, or has the GPUs numbered otherwise."""
+        for trace in open_devices(entry, folder):
+            name = names.get(trace.identity) if trace.identity and not entry.device else None
+            yield replace(trace, device=name or trace.device)
+
     by_source = {entry.source: entry for entry, _ in reversed(files)}
     try:
-        traces = (placing.of(trace) for entry, placing in files for trace in open_devices(entry, folder))
+        traces = (placing.of(trace) for entry, placing in files for trace in named(entry))
         rows = examine_joined(traces, criteria)
     except InputError as error:
         return [error]

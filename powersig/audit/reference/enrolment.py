@@ -142,7 +142,7 @@ class Enroller:
             false_alarms_per_day=self.false_alarms_per_day
             or (earlier.false_alarms_per_day if earlier else FALSE_ALARMS_PER_DAY),
             site_training=self._site_training(),
-            quantities=tuple(sorted({quantity_of(each.channel) for each in observed})),
+            quantities=tuple(sorted({quantity_of(each.channel, each.unit) for each in observed})),
         )
         draft = parent.extended(draft) if parent else draft
         mixer = Mixer(self.feature_set, self.training) if can_mix(self.feature_set, self.training) else None

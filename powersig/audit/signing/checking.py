@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +27,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.formats.files import ENVELOPE_SUFFIX, first_bytes, listing, reading
 from powersig.formats.migrations import EARLIER_RELEASES, end_as_read_before
+from powersig.formats.rotation import open_rotated
 from powersig.interop import plain
 from powersig.trace import ReadOptions, Trace
 
@@ -219,9 +221,16 @@ class Checker:
                 "--recording", "cannot be held against a log with no hash of samples", "Run `powersig verify`"
             )
         unmatched = dict(by_content)
-        for each in self.recordings:
-            name = each.source if isinstance(each, Trace) else os.fspath(each)
-            own = {content: runs for content, runs in by_content.items() if _is_watched_by(name, each, runs)}
+        names = [each.source if isinstance(each, Trace) else os.fspath(each) for each in self.recordings]
+        held = [
+            {content for content, runs in by_content.items() if _is_watched_by(name, each, runs)}
+            for name, each in zip(names, self.recordings, strict=True)
+        ]
+        spare = [Path(name) for name, contents in zip(names, held, strict=True) if not contents]
+        rotated = {content: _rotated_among(spare, by_content[content]) for content in set(by_content).difference(*held)}
+        for name, contents in zip(names, held, strict=True):
+            contents |= {content for content, paths in rotated.items() if Path(name) in paths}
+            own = {content: by_content[content] for content in contents}
             if not own:
                 raise BrokenEvidenceError(f"{name} does not hold the samples that were watched")
             reached_s = max(mark.end_s for runs in own.values() for mark in runs[-1].marks)
@@ -236,6 +245,17 @@ def _content(folder: Path, name: str) -> bytes:
         raise BrokenEvidenceError(f"{name} is missing" + ", so the report is not signed" * is_envelope)
     with reading(folder / name):
         return (folder / name).read_bytes()
+
+
+def _rotated_among(paths: Sequence[Path], runs: Sequence[Run]) -> Sequence[Path]:
+    """The files that hold a rotated log's samples only together: in the order given, or that of their last writes."""
+    marks, options = [mark for run in runs for mark in run.marks], runs[0].options or ReadOptions()
+    for order in (paths, sorted(paths, key=lambda each: each.exists() and each.stat().st_mtime_ns)):
+        for count in range(2, len(paths) + 1):
+            with suppress(InputError):
+                if len(matching(marks, open_rotated(order[:count], options))) == len(marks):
+                    return order[:count]
+    return ()
 
 
 def _is_watched_by(name: str, recording: Input, runs: Sequence[Run]) -> bool:

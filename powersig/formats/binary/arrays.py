@@ -17,7 +17,8 @@ from powersig.formats import channels as naming
 from powersig.formats.channels import IMPOSSIBLE, Sieve, is_metered
 from powersig.formats.facts import Facts, Unit, count_warnings, gather_facts, settle_rate
 from powersig.formats.files import MAX_LANES, damaged, excerpt
-from powersig.formats.streams import BLOCK_SAMPLES, Collector, Reader, Timebase, as_floats, epoch_scale, even_blocks
+from powersig.formats.held import meter_timebase
+from powersig.formats.streams import BLOCK_SAMPLES, Collector, Reader, as_floats, epoch_scale, even_blocks
 from powersig.trace import Floats, Note, ReadOptions, Trace, infer_sensor
 
 Pairs = Sequence[tuple[str, str]]
@@ -133,7 +134,8 @@ def traces_from_arrays(
         trace = _timed(path, signals[index], channels[index], facts[index], axes, options).noting(*remarks)
         # Only oscilloscopes name their interval so, and PicoScope stores no unit that would show it.
         sensor = "probe" if kind == "wav" or "Tinterval" in dict(shared) else infer_sensor(trace.rate_hz, trace.unit)
-        trace = replace(trace, format=kind, sensor=sensor)
+        is_raw = sensor == "meter" and naming.is_counted(channels[index], as_floats(signals[index].head()))
+        trace = replace(trace, format=kind, sensor=sensor, unit="counts" if is_raw else trace.unit)
         found.append(replace(trace, channel=titles[index], channels=titles, device=devices[index]))
     # A channel that has no date began with the first of those that have.
     first_s = min((trace.offset_s for trace in found if trace.started), default=min(each.offset_s for each in found))
@@ -171,7 +173,7 @@ def _timed(
         start_s = float(stamps[0]) * scale
         collector = Collector(path, is_clock=_DATED_S[0] <= start_s < _DATED_S[1], place="sample")
         _collect(collector, axis, stamps[0], scale, samples(0))
-        timebase = Timebase(collector, stated_hz=stated.rate_hz, given_hz=options.rate_hz)
+        timebase, _ = meter_timebase(collector, unit.symbol, options, stated.rate_hz)
         rate_hz, read, remarks = timebase.rate_hz, timebase.read, (*timebase.warnings, *collector.notes)
         remarks += tuple(f"sample {place + 1:,} is the first that is {IMPOSSIBLE}" for place in wrong)
         remarks += ("the first column rises steadily, so it is read as time in seconds",) * (axis.lane is not None)

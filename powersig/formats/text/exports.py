@@ -135,7 +135,7 @@ class _QueryResult(msgspec.Struct):
     result: list[_QueriedSeries] = []
 
 
-class _Answer(msgspec.Struct, rename="camel"):
+class _QueryAnswer(msgspec.Struct, rename="camel"):
     data: _QueryResult | None = None
     error: str = ""
     warnings: list[str] | None = None
@@ -153,7 +153,7 @@ def _range_query(path: Path, chunks: Iterator[bytes], remarks: Remarks) -> Itera
     found: list[_QueriedSeries] = []
     for item in _json_items(path, _whole_answer(path, chunks)):
         is_series = isinstance(item, dict) and "metric" in item
-        answer = checked(path, {"data": {"result": [item]}} if is_series else item, _Answer)
+        answer = checked(path, {"data": {"result": [item]}} if is_series else item, _QueryAnswer)
         found += answer.data.result if answer.data else []
         failures = [answer.error, "isPartial" * answer.is_partial]
         remarks += map(_warning, filter(None, [*(answer.warnings or ()), *failures]))

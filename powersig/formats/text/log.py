@@ -98,7 +98,7 @@ class TextLog:
         for chunk in chunks:
             if len(top := top + chunk) > MAX_HEADER_BYTES or top.count(b"\n") >= first_lines:
                 break
-        chunks = as_columns(path, top, chunks)
+        chunks = as_columns(path, top, chunks, remarks)
         lines = top_lines(top := next(chunks))
         grid = Grid(path, lines)
         header = TextHeader(path, lines, grid)
@@ -175,6 +175,7 @@ class TextLog:
         self._check_levels(series)
         timebase = self._timebase(series)
         names, unit, channel = self._names(), series.channel.unit.symbol, series.signal.channel.name
+        channel = naming.without_labels(series.key.quantity) or channel if channel == "value" else channel
         channel = series.key.quantity or channel if channel == "value" else channel
         channel = naming.without_labels(channel) if series.key.quantity else channel
         several = (
