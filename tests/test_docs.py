@@ -141,7 +141,7 @@ def test_every_command_that_is_shown_has_real_options():
     for words in (shlex.split(line.partition(" -- ")[0]) for line in shown if " --" in line):
         command = known.get(tuple(words[:2])) or known[words[0],]
         options = {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
-        assert {word for word in words if word.startswith("--")} <= options, words
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= options, words
         checked += 1
     assert checked > 70
 

@@ -55,3 +55,12 @@ def test_missed_polls_are_neither_cleared_nor_accused(data, tmp_path, missed, ev
     result = powersig.verify(tmp_path / "log.csv", declared="inference", reference=meter_runs.enrolled(runs))
     assert result.verdict == "inconclusive"
     assert result.usage["training"].high * 3600 >= 0.9 * (rows[-1, 0] - len(rows))
+
+
+def test_no_real_node_or_run_is_taken_for_a_replay(data):
+    runs = [run for own in meter_runs.read_runs(data / "meter-runs").values() for run in own[5:8]]
+    reference = powersig.enroll([meter_runs.meter(run) for run in runs[::3]], declared="inference").reference
+    later = [meter_runs.meter(run) for number, run in enumerate(runs) if number % 3]
+    for each in (*later, *sorted(data.glob("site-trials/logs/*"))):
+        found = powersig.verify(each, declared="inference", reference=reference).findings
+        assert "replay" not in {finding.kind for finding in found}, each
