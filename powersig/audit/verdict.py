@@ -182,8 +182,8 @@ class Course:
 
     Undated rows with one `content` are stretches of one recording, which began `offset_s` after its source. Rows of one
     `scope` belong to one node. `excerpts` are by the start of the finding that they show. A row of one file has as
-    its `entry` the number of that among all entries, and of its trace among the entry's. Its `sketch` is a sample of
-    its fingerprints, which a copy shares.
+    its `entry` the number of that among all entries, and of its trace among the entry's. Its `sketches` are samples
+    of its fingerprints, which a copy shares.
     """
 
     spans: tuple[Span, ...] = ()
@@ -192,7 +192,7 @@ class Course:
     unit: str = ""
     scope: str = ""
     digest: str = ""
-    sketch: frozenset[int] = frozenset()
+    sketches: tuple[frozenset[int], ...] = ()
     entry: tuple[int, int] | None = None
     series: Series | None = None
     overview: Excerpt | None = None

@@ -23,7 +23,7 @@ from powersig.audit.node.fleet import Fleet, FleetNode, NodeVerdict, common_fold
 from powersig.audit.node.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.signing.bindings import bind
-from powersig.audit.signing.checking import DOCUMENT, FLEET_FILES, FLEET_TYPE, PAGE
+from powersig.audit.signing.checking import DOCUMENT, FLEET_FILES, FLEET_TYPE, PAGE, REPORT_FILES
 from powersig.audit.signing.keys import sha256
 from powersig.corpus.sources import open_sources
 from powersig.detection.model_file import ModelChoice, is_shipped
@@ -123,6 +123,8 @@ def _linked(each: _Audited, place: str) -> _Audited:
 
 def _make_room(out: ReportWriter, places: Iterable[str], *, is_resumed: bool) -> None:
     """Refuse what is in the way of the reports that are still to come, and clear away what a killed run had begun."""
+    if os.path.lexists(out.path / REPORT_FILES[-1]):
+        raise InputError(out.path, "holds a signed report of one node", "Name another folder")
     for place in ("nodes", *places):
         out.check(within=place)
     if not is_resumed:

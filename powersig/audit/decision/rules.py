@@ -150,6 +150,8 @@ CONTRADICTION = 0.5
 """What a matching window adds to the doubt where the classifier calls it training."""
 MISSED_POLLS = 2.5
 """A longer step between two readings, in polls and in seconds, is a stall."""
+MISSED_SHARE = 0.03
+"""Briefer holes may take this share of the time. In real logs they take up to 0.018."""
 STALL_S, STALL_SHARE = 10.0, 0.02
 """A meter's logger may stall for this long at a time, and in all for as long and this share of its time."""
 

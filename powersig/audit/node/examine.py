@@ -10,13 +10,13 @@ import numpy as np
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.judge import Judge
-from powersig.audit.decision.rules import MISSED_POLLS, STALL_S, STALL_SHARE
+from powersig.audit.decision.rules import MISSED_POLLS, MISSED_SHARE, STALL_S, STALL_SHARE
 from powersig.audit.node.accounting import Accountant
 from powersig.audit.node.lockstep import Peers, Track
 from powersig.audit.node.replay import ReplayWatch, SeenReadings
 from powersig.audit.node.timeline import Clock
 from powersig.audit.series import Series
-from powersig.audit.spans import UNOBSERVED, Span
+from powersig.audit.spans import UNOBSERVED, Interval, Span
 from powersig.audit.verdict import (
     Change,
     Course,
@@ -39,6 +39,7 @@ _DEFERRED_BATCH = 8  # such windows still hold their samples
 _MAX_READINGS = 2000
 _MAX_EXCERPTS = 20
 _OVERVIEW_POINTS = 600
+_FASTEST_POLL_S = 0.05  # a GPU's own reading changes no faster
 _STATES = {"agrees": 0, "unjudged": 1, "disagrees": 2}
 _WEIGHTS: dict[NoteKind, Verdict] = {
     "cut-short": "inconclusive",
@@ -129,6 +130,7 @@ class Examination:
         self._waiting += self.windows_of(None) if windows is None else windows
         self._series.finish()
         yield from self.flush()
+        self._stalls.end_thin()
         changes = [] if is_judged else [*self.judge.finish(), *self._replays.finish(), *self._stalls.take()]
         reached_s = self.start_s + self.time.read_s
         for note in dict.fromkeys(self.trace.notes_within(reached_s + self._criteria.hop_s)):
@@ -143,7 +145,7 @@ class Examination:
         """The verdict on the time that is settled, which is all of it once it is finished."""
         trace, series, time = self.trace, self._series, self.time
         row = _row(trace.source, self._findings, time, self._readings.kept, self.start_s, self._criteria)
-        course = Course(tuple(self._spans), trace.source, trace.offset_s, trace.unit, sketch=self._replays.sketch())
+        course = Course(tuple(self._spans), trace.source, trace.offset_s, trace.unit, sketches=self._replays.sketches())
         if time.read_s:
             step_s = max(time.read_s / _OVERVIEW_POINTS, series.step_s)
             means = series.means(row.start_s, math.ceil(time.read_s / step_s), step_s)
@@ -300,6 +302,9 @@ class Stalls:
         self._segment, self._own_segment, self._first_s, self._end_s = -1, -1, 0.0, 0.0
         self._seams_s, self._shifts_s = list[float](), [0.0]
         self._last_two_s = np.full(2, np.nan)
+        self._usual_steps_s: Floats = np.empty(0)
+        self._holes_s = self._holes_since_s = 0.0
+        self._thin: Interval | None = None
         self._lost_s = {"stall": 0.0, "gaps": 0.0}
         self._changes: list[Change] = []
 
@@ -327,7 +332,29 @@ class Stalls:
         for number in np.flatnonzero(is_long[1:] & ~is_long[:-1]).tolist():
             self._close_up(float(joined_s[number + 1]) + pace_s, float(times_s[number]))
             closed_s[number:] = times_s[number:] - self._shifts_s[-1]
+        self._count_holes(times_s, np.nan_to_num(steps_s[1:] * ~is_long[1:]))
         return closed_s
+
+    def _count_holes(self, times_s: Floats, steps_s: Floats) -> None:
+        """Holes too brief to be stalls add up. Wherever they come to a stall's worth too quickly, the log is thin."""
+        usual_s = np.append(self._usual_steps_s, steps_s)
+        pace_s, self._usual_steps_s = max(float(np.quantile(usual_s, 0.4)), _FASTEST_POLL_S), usual_s[-200:]
+        for number in np.flatnonzero(steps_s > 1.75 * pace_s).tolist():
+            now_s = float(times_s[number])
+            self._holes_since_s = self._holes_since_s if self._holes_s else now_s - float(steps_s[number])
+            self._holes_s += float(steps_s[number]) - pace_s
+            if self._holes_s >= STALL_S:
+                if self._holes_s > MISSED_SHARE * (now_s - self._holes_since_s):
+                    self._thin = (self._thin or (self._holes_since_s,))[0], now_s
+                else:
+                    self.end_thin()
+                self._holes_s = 0.0
+
+    def end_thin(self) -> None:
+        if self._thin:
+            detail = f"over {MISSED_SHARE:.0%} of the polls are missing, and what they would have shown is unknown"
+            self._changes.append(Change(Finding("gaps", "inconclusive", detail, self._trace.source, *self._thin), True))
+            self._thin = None
 
     def restored(self, window: WindowFeatures) -> WindowFeatures:
         if not self._seams_s:

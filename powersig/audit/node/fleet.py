@@ -198,7 +198,7 @@ def in_brief(name: str, result: Verification, summary: str) -> NodeVerdict:
         evidence=result.evidence,
         warnings=result.warnings,
         errors=result.errors,
-        sketches=tuple(row.course.sketch for row in result.rows),
+        sketches=tuple(sketch for row in result.rows for sketch in row.course.sketches),
     )
 
 

@@ -181,7 +181,9 @@ def _with_copies_known(rows: list[RowVerdict]) -> list[RowVerdict]:
 
 def _with_replays(rows: list[RowVerdict]) -> list[RowVerdict]:
     """One recording cannot be of two GPUs. This finds those that were not examined together, as a probe's are not."""
-    for one, other in sharing([row.course.sketch if row.device else frozenset() for row in rows]):
+    for one, other in sharing(
+        [row.course.sketches[0] if row.device and row.course.sketches else frozenset() for row in rows]
+    ):
         row, original = rows[other], rows[one].device
         if row.device != original and all(each.kind != "replay" for each in (*row.findings, *rows[one].findings)):
             detail = f"the samples repeat those of {original}, noise and all, so this time was not observed"

@@ -30,6 +30,8 @@ _LEAST_MATCHES = 4
 # Half an hour of a probe is remembered whole, and all that is older as a thinning sample.
 _RECENT, _OLDER = 18_000, 32_000
 _SKETCH = 64
+_KEY_PRIME = 2**31 - 1
+_KEY_WEIGHTS = np.array([pow(48271, n + 1, _KEY_PRIME) for n in range(_LENGTH["meter"])], float)
 
 # Readings are kept in blocks, and compared in runs whose ups and downs fit a word. Its first bits find a run.
 BLOCK, _RUN, _INDEX_BITS, _MOST_FLIPS = 192, 48, 18, 12
@@ -130,7 +132,7 @@ class ReplayWatch:
     ) -> None:
         self._seen = (seen or SeenReadings(enrolled)) if trace.sensor == "meter" else None
         self._unseen: Floats = np.empty((2, 0))
-        self._compared = 0
+        self._compared, self._least_keys = 0, np.empty(0, np.int64)
         self._kept, self._most_kept, self._kept_every = list[Floats](), -(-keeps // BLOCK), 1
         self._original, self._length = trace, _LENGTH[trace.sensor]
         self._quiet_s = max(_QUIET_S[trace.sensor], 2 * BLOCK / trace.rate_hz)
@@ -164,9 +166,10 @@ class ReplayWatch:
         blocks = np.nan_to_num(self._kept).round(2) if self._kept else None
         return Fingerprints(self._original.source, chosen[:, 0], chosen[:, 1], blocks)
 
-    def sketch(self) -> frozenset[int]:
-        """The least fingerprints, which are much the same however a recording is cut."""
-        return frozenset(heapq.nsmallest(_SKETCH, self._older.keys() | self._recent.keys()))
+    def sketches(self) -> tuple[frozenset[int], ...]:
+        """The least fingerprints, and the least keys in whole watts. Both are much the same however it is cut."""
+        least = heapq.nsmallest(_SKETCH, self._older.keys() | self._recent.keys())
+        return frozenset(least), frozenset(self._least_keys.tolist())
 
     def push(self, block: Block) -> None:
         frame, first_new = self._frame, len(self._tail)
@@ -208,6 +211,8 @@ class ReplayWatch:
             if len(self._kept) > self._most_kept + 1:
                 self._kept, self._kept_every = self._kept[::2], 2 * self._kept_every
         self._compared += len(blocks)
+        if whole:
+            self._least_keys = np.union1d(self._least_keys, _least_keys(blocks.ravel()))[:_SKETCH]
 
     def _time_s(self, block: Block, index: int) -> float:
         if block.times_s is not None and index >= 0:
@@ -250,6 +255,15 @@ class ReplayWatch:
                 del self._repeats[origin]
                 if repeat.finding:
                     self._changes.append(Change(replace(repeat.finding, end_s=repeat.end_s), is_closed=True))
+
+
+def _least_keys(readings: Floats) -> Integers:
+    """Hash each run of readings in whole watts, so that rounding changes nothing, unless it is too even to be rare."""
+    watts = np.rint(readings)
+    keys = np.correlate(watts, _KEY_WEIGHTS) % _KEY_PRIME
+    leaps = np.correlate(np.abs(np.diff(watts)) >= 2, np.ones(len(_KEY_WEIGHTS) - 1))
+    keys = keys[(leaps >= _LEAST_LEVELS) & np.isfinite(keys)].astype(np.int64)
+    return np.partition(keys, _SKETCH)[:_SKETCH] if len(keys) > _SKETCH else keys
 
 
 def sharing(sketches: Sequence[frozenset[int]]) -> list[tuple[int, int]]:

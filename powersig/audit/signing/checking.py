@@ -69,6 +69,7 @@ class Checker:
 
     def check(self, path: Path) -> Check:
         is_fleet = path.name in FLEET_FILES or any(os.path.lexists(path / name) for name in FLEET_FILES)
+        is_fleet &= os.path.lexists(path / FLEET_FILES[-1]) or not os.path.lexists(path / REPORT_FILES[-1])
         path = path.parent if path.name in (*REPORT_FILES, *FLEET_FILES) else path
         for each in self.recordings:
             if isinstance(each, str | os.PathLike) and not Path(each).exists():

@@ -124,9 +124,10 @@ def test_one_probes_recording_is_not_of_two_gpus(tmp_path):
     assert replayed(verify(tmp_path / "node.csv", declared="inference")) == ["GPU 1"]
 
 
-def test_a_fleets_copy_is_found_however_it_is_cut(tmp_path):
+@pytest.mark.parametrize("change", ["the same", "rounded", "scaled and late"])
+def test_a_fleets_copy_is_found_however_it_is_cut(tmp_path, change):
     gpus = steady_gpus(2, 600)
-    nodes = {"a": gpus, "b": [each[1:-40] for each in gpus[::-1]], "c": steady_gpus(2, 600, 1)}
+    nodes = {"a": gpus, "b": [CHANGES[change](each)[1:-40] for each in gpus[::-1]], "c": steady_gpus(2, 600, 1)}
     logs = [write_log(tmp_path / f"{name}.csv", own) for name, own in nodes.items()]
     found = fleet(logs, declared="inference", reference=steady_reference(), jobs=1)
     assert (found.copies, [each.kinds for each in found.nodes]) == ((("a", "b"),), [("replay",), ("replay",), ()])
@@ -153,3 +154,16 @@ def test_enroll_counts_the_days_of_dated_logs(tmp_path):
     logs = [write_log(tmp_path / f"{n}.csv", steady_gpus(1, 600, n), BEGAN + timedelta(days=n // 2)) for n in range(6)]
     reference = enroll(logs, declared="inference").reference
     assert [each.days for each in reference.workloads] == [3] and "drift" not in json.dumps(reference.notes)
+
+
+def test_a_signed_report_stays_valid_beside_a_fleet(tmp_path, keys):
+    log, terms = (
+        write_log(tmp_path / "n.csv", steady_gpus(1, 300)),
+        {"declared": "inference", "reference": steady_reference()},
+    )
+    fleet([log], report=tmp_path / "first", **terms)
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        verify(log, report=folder, key=keys[0].private_key, **terms)
+        with pytest.raises(powersig.InputError, match="signed"):
+            fleet([log], report=folder, **terms)
+        assert powersig.check(folder, public_key=keys[0].public_key).status == "valid"

@@ -47,7 +47,7 @@ def test_the_layout_changes_neither_devices_nor_hours_nor_verdict(tmp_path, seed
     assert outline(audited(tmp_path, laid_out(tmp_path, gpus, rng), len(gpus))) == outline(whole)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(35))
 def test_withholding_more_than_a_stall_is_never_consistent(tmp_path, seed):
     gpus, steps = honest(rng := np.random.default_rng(seed)), np.arange(SECONDS)
     length = round(12 * 40 ** rng.random())
@@ -57,8 +57,9 @@ def test_withholding_more_than_a_stall_is_never_consistent(tmp_path, seed):
         np.abs(steps - rng.integers(300, 600)) <= length / 2,
         steps % rng.integers(20, 60) < rng.integers(3, 9),
         steps % rng.integers(2, 5) > 0,
+        steps % rng.integers(4, 25) == 0,
         steps >= 0,
-    ][seed % 6]
-    for each in gpus[: 1 if seed % 6 == 5 else rng.integers(1, len(gpus) + 1)]:
+    ][seed % 7]
+    for each in gpus[: 1 if seed % 7 == 6 else rng.integers(1, len(gpus) + 1)]:
         each[withheld] = np.nan
     assert audited(tmp_path, [write_log(tmp_path / "node.csv", gpus)], len(gpus)).verdict != "consistent"
