@@ -30,6 +30,7 @@ from powersig.parallel import Progress, run_all
 from powersig.trace import Block, Identity, Note, Trace, combine_evidence, name_devices
 
 Outcome = RowVerdict | InputError
+_METER_PIECE = 1 << 14
 # A clock that is set back between two files makes them overlap by some seconds. The end of daylight saving within
 # one file, whose stamps name no zone, makes it overlap the next by an hour.
 _STEP_BACK_S, _DAYLIGHT_SAVING_S = 30.0, 3600.0
@@ -309,7 +310,7 @@ class _Chain:
     def _read(self, trace: Trace, shift_s: float) -> Iterator[float]:
         """Give the start of each block, and then examine it."""
         end_s, own_segment = self.last.end_s, None
-        for block in trace.blocks() if self._examination.extractor.wants_samples or trace.sensor == "meter" else ():
+        for block in _in_pieces(trace) if self._examination.extractor.wants_samples or trace.sensor == "meter" else ():
             yield block.start_s + shift_s
             if block.segment != own_segment:
                 # Two files of a probe never meet to the sample, and a window must not span the seam.
@@ -324,6 +325,16 @@ class _Chain:
             end_s = trace.end_of(block) + shift_s
         if end_s > self.last.end_s:
             self.last = _Part(replace(trace, start_s=0.0), shift_s, end_s)
+
+
+def _in_pieces(trace: Trace) -> Iterator[Block]:
+    """A meter's block can hold days, whose windows would all wait in memory for the other GPUs."""
+    for block in trace.blocks():
+        size = _METER_PIECE if trace.sensor == "meter" else len(block.samples)
+        for first in range(0, len(block.samples), size):
+            times_s = None if block.times_s is None else block.times_s[first : first + size]
+            start_s = block.start_s + first / trace.rate_hz if times_s is None else float(times_s[0])
+            yield Block(block.samples[first : first + size], start_s, block.segment, times_s)
 
 
 def examine_joined(traces: Iterable[Trace], criteria: Criteria) -> list[RowVerdict]:
