@@ -52,14 +52,35 @@ KEY_NAMES = {
         r"(k8s|kubernetes|slurm|compute|exported|gpu(?!instance))?(host|node|server|machine|worker|instance|computer|vm)"
         r"(name|id|ip|no|num|number|idx|index|rank)?|(ip)?addr(ess)?|ip|fqdn|system(name|id)"
     ),
+    "site": re.compile(r"(site|rack|chassis|cabinet|cluster|datacent(er|re)|region|location)(name|id|no|num|number)?"),
+    "rail": re.compile(r"(power)?rail(name|id)?"),
     "slice": re.compile(r"gpuiid|gpuinstance(id)?|mig(id|index|device|instance)?"),
     "series": re.compile(r"series(name)?|metric(name)?|labels|legend"),
-    "uuid": re.compile(r"(gpu|device)?(uuid|uniqueid|(pcie?)?(bus(id)?|bdf)|pcie?addr(ess)?)"),
+    "uuid": re.compile(
+        r"(gpu|device|board|card|asic|product)?"
+        r"([ug]uid|uniqueid|serial(no|nr|num|number|id)?|sn|(pcie?)?(bus(id)?|bdf)|pcie?addr(ess)?)"
+    ),
     "gpu": re.compile(
         r"(gpu|device|dev|card|entity|accelerator)(id|idx|index|num|number|no|nr)?|index|idx|minornumber|(local)?rank"
-        r"|(gpu)?serial|channel|sensor|rail"
+        r"|channel|sensor"
     ),
 }
+# Any other name is a host's by its words. The vague ones count only at its end.
+_HOST = re.compile(r"(?<!\bg)host|(?<!\b[ai])node(?!s)|\b(server|machine|computer|fqdn)")
+_VAGUE_HOST = re.compile(
+    r"\b(source|src|origin|system|agent|blade|vm|worker|instance|ip|addr(ess)?)( ?(name|id))?$"
+)
+# What a host runs, or how it fares, changes under one GPU. The node of a job is a host all the same.
+_NO_HOST = re.compile(
+    r"\b(pod|job|pid|proc(ess)?|container|task|run|user)(id|name)?\b(?!.*(node|host))|^(n|num|number)\b|\b(numa|mig|per"
+    r"|phase|p?state|status|health|event|message|msg|errors?|mode|model|type|kind|version|count|load|cpu|mem|ram|bus"
+    r"|time|uptime|thread|step|port|power|watts?|energy|temp|temperature|util|usage|memory|clocks?|throttle)\b"
+)
+# The supplies of one board, and the parts of a server that are no GPU.
+_RAIL = re.compile(
+    r"rail|\b(\d+ (v|pin)|vdd\w*|vcc\w*|\w*vdd|\w*hpwr|pcie?|peg|pex|slot(?! \d)|aux|eps|atx|ext|cable|connector|riser"
+    r"|core|soc|mem|hbm|[dsv]?ram|cpu|fans?|psu)\b"
+)
 HARDWARE_ID = re.compile(r"GPU-[\da-f-]{8,}|[\da-f]{4,8}:[\da-f]{2}:[\da-f]{2}\.\d", re.IGNORECASE)
 _INDEX_LABELS = ("gpu", "gpuid", "gpuindex", "gpuidx", "minornumber", "card", "deviceindex", "index")
 _SCRAPED_FROM = ("cluster", "job", "instance")
@@ -124,9 +145,46 @@ def is_counter(name: str) -> bool:
     return bool(_COUNTER.fullmatch(simplify(name)))
 
 
+def words_in(name: str) -> list[str]:
+    """Split a name into its words and numbers, however they are joined."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+@lru_cache(maxsize=1024)
+def key_role(name: str, *, is_text: bool = True) -> str:
+    """Give the role in `KEY_NAMES` of a column or label, if it has one. Numbers may be readings, as `system` is."""
+    if role := next((role for role, names in KEY_NAMES.items() if names.fullmatch(simplify(name))), ""):
+        return role
+    phrase = " ".join(words := words_in(name))
+    if _NO_HOST.search(phrase) or not (is_text or re.search(r"(host|node|server|machine|rack|site|\bid)$", phrase)):
+        return ""
+    if _HOST.search(phrase) or _VAGUE_HOST.search(phrase):
+        return "host"
+    return "site" * any(map(KEY_NAMES["site"].fullmatch, words))
+
+
+def is_vague_host(name: str) -> bool:
+    """Say whether a host's column could as well be one of processes or sensors."""
+    return "worker" in name or not (KEY_NAMES["host"].fullmatch(simplify(name)) or _HOST.search(name.casefold()))
+
+
+def hardware_id(cell: str) -> str:
+    """Give a UUID, bus or serial number, or nothing for what a board that has none reports."""
+    return "" if re.fullmatch(r"[0x]*|n/?a|none|null|unknown|\[.*]", cell, re.IGNORECASE) else cell
+
+
+def rail_owner(device: str) -> Identity | None:
+    """Say whose rail a device is, as far as its name tells. None if it is no rail."""
+    phrase = " ".join(words_in(device))
+    if not _RAIL.search(phrase) or re.search(r"(^| )GPU \d+( \(.*\))?$", device):
+        return None
+    host = re.search(r"^.+(?= GPU \d)|(node|host|server)[\W_]?\d+", device)
+    return Identity(host[0] if host else "", locate(device).gpu)
+
+
 def is_device(name: str) -> bool:
     """Say whether a name could be that of a column that tells which GPU a row is from."""
-    return any(KEY_NAMES[role].fullmatch(simplify(name)) for role in ("gpu", "uuid"))
+    return any(KEY_NAMES[role].fullmatch(simplify(name)) for role in ("gpu", "uuid", "rail"))
 
 
 def unit_in_name(name: str) -> Unit | None:
@@ -148,13 +206,21 @@ def without_labels(name: str) -> str:
 
 def locate(name: str) -> Identity:
     """Find the host, the GPU, as `GPU 3`, and its UUID in a name. Each is empty if the name does not tell."""
-    labels = {simplify(key): value.strip() for key, value in _LABEL.findall(name.partition("{")[2])}
+    pairs = [(key, value.strip()) for key, value in _LABEL.findall(name.partition("{")[2])]
+    labels = {simplify(key): value for key, value in pairs}
     indices = _GPU.findall(f"{labels.get('device', '')} {name.partition('{')[0]}")
-    uuids = (labels.get("uuid"), *(value for key, value in labels.items() if KEY_NAMES["uuid"].fullmatch(key)))
-    named = (value for key, value in labels.items() if KEY_NAMES["host"].fullmatch(key) or re.search("node|host", key))
-    uuid = next(filter(None, uuids), "")
+    uuids = (value for key, value in sorted(pairs, key=lambda pair: -id_merit(pair[0])) if key_role(key) == "uuid")
+    named = (value for key, value in sorted(pairs, key=lambda pair: is_vague_host(pair[0])) if key_role(key) == "host")
+    sites = (value for key, value in sorted(pairs) if key_role(key) == "site" and key not in _SCRAPED_FROM)
+    host = " ".join([*sites, next(filter(None, (*map(labels.get, HOST_WORDS), *named)), "")]).strip()
+    uuid = next(filter(hardware_id, uuids), "")
     gpu = next(filter(None, (*map(labels.get, _INDEX_LABELS), *indices[-1:])), uuid)
-    return Identity(next(filter(None, (*map(labels.get, HOST_WORDS), *named)), ""), gpu_label(gpu), uuid)
+    return Identity(host, gpu_label(gpu), uuid)
+
+
+def id_merit(name: str) -> int:
+    """A UUID is one GPU's, a serial number may be that of a board of two, and a bus stays when its GPU is swapped."""
+    return 2 if "uuid" in name.casefold() else 0 if re.search("bus|bdf|addr", name.casefold()) else 1
 
 
 def scraped_from(name: str) -> str:

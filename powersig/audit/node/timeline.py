@@ -14,6 +14,7 @@ from powersig.audit.declaration import IDLE, Declaration, seconds_of
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span, changed, clipped, holes, layered, union
 from powersig.audit.terms import Terms
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount, severity, worst
+from powersig.formats.channels import rail_owner
 from powersig.trace import Trace
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -316,10 +317,16 @@ def _during(node: Node, finding: Finding, interval: Interval) -> Finding:
 
 
 def _missing(node: Node, terms: Terms) -> list[str]:
-    """Declared GPUs that are in no input. Devices with other names, such as UUIDs or columns, stand in for as many."""
-    declared, found = terms.declaration.gpus or (), {each.name.casefold() for each in node.devices}
+    """Declared GPUs that are in no input. Devices with other names, such as UUIDs or columns, stand in for as many.
+
+    Rails count as the GPU that they name. Those that name none are one GPU's, and may be those of any other device.
+    """
     if terms.declaration.whole_server:
         return []
+    declared = terms.declaration.gpus or ()
+    rails = {each.name: rail_owner(each.name) for each in node.devices if each.name not in declared}
+    names = (f"{rail.host} {rail.gpu}" if (rail := rails.get(each.name)) else each.name for each in node.devices)
+    found = {name.strip().casefold() for name in names if name != " "} or {""}
     absent = [name for name in declared if name.casefold() not in found]
     stand_ins = [name for name in found - set(map(str.casefold, declared)) if not name.startswith("gpu ")]
     return absent[len(stand_ins) :] if all(name.startswith("GPU ") for name in absent) else absent

@@ -18,7 +18,7 @@ import numpy as np
 from powersig.errors import InputError
 from powersig.formats import channels as naming
 from powersig.formats.channels import Channel, choose_channels, gpu_label, is_counter, is_time, locate, unit_in_name
-from powersig.formats.facts import Facts, Unit, simplify
+from powersig.formats.facts import Facts, Unit, simplify, split_name
 from powersig.formats.files import MAX_LANES, excerpt, listing
 from powersig.formats.streams import Doubles, epoch_scale
 from powersig.formats.text.cells import StampClock, is_date, kind_of, parse_number
@@ -69,6 +69,17 @@ def find_period(times_s: Doubles, watts: Doubles, *, is_polled: bool, digit_s: f
     is_clear |= bool(between > (2 if (sizes[:-1] == period).all() else 10) * within)
     is_levelled = len(polls) > 3 and 3 * np.abs(np.diff(polls, axis=0)).mean() < np.abs(np.diff(polls)).mean()
     return period * bool(is_clear and (is_levelled or (is_polled and not is_rounding)))
+
+
+def misses_polls(times_s: Doubles) -> bool:
+    """Say whether the pauses may be polls that one GPU missed: rows are too far apart for one poll, or keep a beat."""
+    if not len(steps_s := np.diff(times_s)) or not (usual_s := np.quantile(steps_s, 0.25)) > 0.009:
+        return False
+    beats = steps_s / np.median(steps_s[steps_s < 1.5 * usual_s])
+    pauses = beats[beats > 1.5]
+    return bool(
+        usual_s > 0.24 or np.mean((pauses < 12) & (abs(pauses - pauses.round()) < 0.3) if len(pauses) else 0) > 0.8
+    )
 
 
 def in_bursts(times_s: Doubles, digit_s: float) -> bool:
@@ -149,6 +160,16 @@ class _Column:
         self.rises = min(self.steps, default=0) >= 0 and sum(step > 0 for step in self.steps) > len(self.steps) / 12
 
     @cached_property
+    def words(self) -> list[str]:
+        """The words of its name, without its unit or the number that pandas gives a name which is repeated."""
+        return naming.words_in(split_name(self.name if locate(self.name).gpu else re.sub(r"\.\d+$", "", self.name))[0])
+
+    @cached_property
+    def marks(self) -> list[str]:
+        """The words that may say whose it is."""
+        return [word for word in self.words if not is_time(word) and word not in ("gpu", "card", "nvidia", "cuda")]
+
+    @cached_property
     def series(self) -> Doubles:
         """A number or a stamp's seconds for each row, or NaN."""
         if self.kind == "S":
@@ -177,9 +198,9 @@ class Layout:
     """What to take from each row, as the columns' names and the first rows suggest. Without `every`, one signal.
 
     `columns` holds indices with units, and `wanted` the user's name for some rows. `keys` gives the role of each column
-    that says whose a row is: `host`, `gpu`, `uuid` (or bus), `series` (a name that may hold those, and the quantity),
-    `slice` (of a GPU under MIG) or `alias` (another name of the GPU, which the user gave). With a `period`, that many
-    GPUs take turns.
+    that says whose a row is: `site` (or rack), `host`, `gpu`, `uuid` (or bus or serial), `rail`, `series` (a name that
+    may hold those, and the quantity), `slice` (of a GPU under MIG) or `alias` (another name of the GPU, which the user
+    gave). With a `period`, that many GPUs take turns.
     """
 
     def __init__(self, path: Path, grid: Grid, header: TextHeader, facts: Facts, options: ReadOptions, every: bool):
@@ -204,13 +225,15 @@ class Layout:
         first = next((index for index in chosen if not channels[index].is_blank), chosen[0])
         self.channels = tuple(channel.name for channel in channels)
         self.warnings += naming.averaging_warnings(channels[first])
+        self._peers = [groups[index][0] for index in sorted(naming.best_channels(channels))]
+        self._dates = [clock for clock in self._clocks if all(map(is_date, clock.cells[:3]))]
         self.time = self._find_time(groups[first][0])
         if len(chosen) == 1:
             self._find_turns(groups[first][0])
         if self.wanted is not None and not (self.keys or self.period):
             choose_channels(path, channels, options.channel)
         devices = sorted({first, *naming.rivals(channels, first)})
-        if "gpu" in self.keys.values() or self.period:
+        if {"gpu", "rail"} & {*self.keys.values()} or self.period:
             # The row names the GPU, so a column that is as likely is only another quantity of it.
             if len(chosen) > 1:
                 self.warnings.append(f"has several likely channels; reading {excerpt(channels[first].name)}")
@@ -218,16 +241,14 @@ class Layout:
             self.warnings += naming.left_out([f"column {number}" for number in twins])
             devices = [first]
         for index in devices:
-            # Of blocks side by side, only those with the same times are read together.
-            is_abreast = self._times_beside(groups[index][0]) == self._times_beside(groups[first][0])
-            is_read = index == first or (every and not name and is_abreast)
+            is_read = index == first or (every and not name and self._is_abreast(groups[index][0], groups[first][0]))
             self._add_signal(channels[index], groups[index], is_read=is_read)
         self.time = self.time if self._clocks or not (self.keys or self.period) else None
 
     @property
     def names_gpus(self) -> bool:
         """Whether the rows say which GPU they are from."""
-        return not {"gpu", "series"}.isdisjoint(self.keys.values())
+        return not {"gpu", "rail", "series"}.isdisjoint(self.keys.values())
 
     def identify(self, cells: Sequence[str]) -> RowKey:
         """Read a row's cells in the key columns."""
@@ -240,8 +261,13 @@ class Layout:
         part = found.get("slice") or "".join(re.findall(r'GPU_I_ID[=:] ?"?(\d+)', series))
         # With no GPU, any label may be what tells two supplies apart.
         quantity = naming.without_labels(series) if label or gpu else series
-        uuid = "" if kind_of(uuid) == "-" else uuid
-        return RowKey(found.get("host") or host, label or gpu, quantity, uuid, naming.scraped_from(series), part)
+        uuid, label = "" if kind_of(uuid) == "-" else naming.hardware_id(uuid), label or gpu
+        if rail := found.get("rail"):
+            is_plain = naming.rail_owner(rail) or naming.is_total(rail) or locate(rail).gpu
+            label, uuid = f"{label} {rail if is_plain else f'rail {rail}'}".strip(), ""
+        sites = (cell for role, cell in zip(self.keys.values(), cells, strict=True) if role == "site")
+        host = " ".join([*sites, found.get("host") or host]).strip()
+        return RowKey(host, label, quantity, uuid, naming.scraped_from(series), part)
 
     def _check_axis(self) -> None:
         """Neither a frequency nor a time unit that is not understood may be taken for seconds."""
@@ -259,7 +285,16 @@ class Layout:
     def _is_clock(self, column: _Column) -> bool:
         # The unit outranks the name, which PicoScope sometimes gets wrong.
         is_marked = bool(column.unit and column.index == 0) or (is_time(column.name) and len(self._all) > 1)
-        return column.kind == "S" or (column.kind == "N" and column.may_be_time and is_marked)
+        is_number = column.kind == "N" and column.may_be_time
+        return column.kind == "S" or (is_number and (is_marked or self._is_anothers_time(column)))
+
+    def _is_anothers_time(self, column: _Column) -> bool:
+        """Recognise `t1` beside `gpu1_w`, and `a_time` beside `a_power`. A busy time or a temperature is neither."""
+        if not (column.rises and any(map(is_time, column.words))):
+            return False
+        is_numbered = all(map(str.isdecimal, column.marks)) and min(column.steps) > 0
+        others = (other for other in self._all if not any(map(is_time, other.words)))
+        return is_numbered or (column.is_dated and any({*column.marks} <= {*other.marks} for other in others))
 
     def _find_roles(self, wanted: str) -> dict[_Column, str]:
         """Find the columns that say whose a row is, each with its role, or with none if it is spare."""
@@ -267,33 +302,48 @@ class Layout:
         for column in self._all:
             is_reading = self._numbers == [column] or (column.kind == "N" and (column.unit or "%" in column.name))
             role = "" if column in self._clocks or is_reading else self._role(column)
-            if role and (column.kind == "T" or role == "slice" or self._holds_indices(column, wanted)):
+            # A rail may go by its voltage, as in `12V`.
+            is_voltage = column.unit == Unit("V") and column.cells[0].endswith("V") and len({*column.cells}) < 9
+            if is_voltage and naming.key_role(column.name) == "rail":
+                found["rail"].append(column)
+            elif role and (column.kind == "T" or role == "slice" or self._holds_indices(column, wanted)):
                 found[role].append(column)
         # With no index the UUID names the GPU. One that is the same for several, as if blanked out, says nothing.
         found["gpu"] = found["gpu"] or found["uuid"]
-        most = max((len({*column.cells}) for column in found["gpu"]), default=0)
-        found["uuid"] = [each for each in found["uuid"] if len({*each.cells}) >= most and each not in found["gpu"]]
+        hosts = [column.cells for column in (*found["site"], *found["host"])]
+
+        def told_apart(column: _Column) -> int:
+            return len({*zip(column.cells, *hosts, strict=True)})
+
+        most = max(map(told_apart, found["gpu"]), default=0)
+        uuids = [each for each in found["uuid"] if told_apart(each) >= most and each not in found["gpu"]]
+        uuids.sort(
+            key=lambda each: (told_apart(each), naming.id_merit(each.name) * bool(naming.hardware_id(each.cells[0]))),
+            reverse=True,
+        )
         if not found["gpu"] and not found["series"]:
             is_log = any(column.kind == "S" or (column.unit and column.unit.symbol == "W") for column in self._all)
             # Workers that take turns are processes, each on its GPU.
-            taken = [*(each for each in found["host"] if "worker" not in each.name), *found["slice"], *self._clocks]
+            taken = [each for each in found["host"] if not naming.is_vague_host(each.name)]
+            taken += [*found["site"], *found["rail"], *found["slice"], *self._clocks]
             spare = [column for column in self._all if column not in taken]
             found["gpu"] = [column for column in spare if self._takes_turns(column, is_log=is_log)][:1]
-        hosts = [column.cells for column in found["host"]]
 
-        def merit(column: _Column) -> tuple[int, bool]:
+        def merit(column: _Column) -> tuple[int, bool, bool]:
             """The column that tells most apart is read. Then an index or a name beats a serial or an address."""
             is_plain = gpu_label(column.cells[0]).startswith("GPU") or simplify(column.name) in naming.HOST_WORDS[:-3]
-            return len({*zip(column.cells, *hosts, strict=True)}), is_plain
+            return told_apart(column), is_plain, not naming.is_vague_host(column.name)
 
         roles = {column: "alias" * (wanted in column.cells) for columns in found.values() for column in columns}
+        roles |= dict.fromkeys(found["site"], "site")
+        found["uuid"] = uuids[:1]
         return roles | {max(candidates, key=merit): role for role, candidates in found.items() if candidates}
 
     def _role(self, column: _Column) -> str:
-        name = simplify(column.name)
-        role = next((role for role, names in naming.KEY_NAMES.items() if names.fullmatch(name)), "")
+        name, role = simplify(column.name), naming.key_role(column.name, is_text=column.kind == "T")
         if column.kind != "T":
-            return "" if role == "series" else role
+            # A serial number may also be that of the row.
+            return "" if role == "series" or (role == "uuid" and column.counts_rows and column.numbers[0] < 2) else role
         if role or re.fullmatch(r"GPU \d+", gpu_label(column.cells[0])):
             return role or "gpu"
         if naming.HARDWARE_ID.fullmatch(column.cells[0]):
@@ -311,7 +361,10 @@ class Layout:
         is_shared = any(2 * len({*clock.cells}) <= count for clock in clocks)
         # `GPU` and `device` also name a rail, whose watts at idle are few and small too.
         is_bare = name in ("gpu", "device", "dev", "card") and not is_shared
-        most = math.inf if re.search("serial|channel|sensor|(host|node|er|machine)id", name) else 16 if is_bare else 64
+        is_id = naming.key_role(column.name) in ("uuid", "site") or re.search(
+            "channel|sensor|(host|node|er|machine|system|source)id", name
+        )
+        most = math.inf if is_id else 16 if is_bare else 64
         most = max(most, len(counts))
         # A short log's GPU numbers have not yet repeated.
         is_few = len(counts) <= count / 2 or (count < 32 and (is_smi or not is_counter(column.name)))
@@ -332,7 +385,9 @@ class Layout:
             return True
         is_cyclic = is_log and 2 * len({*column.cells}) <= len(column.cells) and in_turns(column.cells)
         if column.kind == "T":
-            return is_cyclic and not column.cells[0][1:].isdigit()
+            return bool(locate(column.cells[0]).gpu and naming.key_role(column.name)) or (
+                is_cyclic and not column.cells[0][1:].isdigit()
+            )
         is_small = all(cell.isdigit() and len(cell) < 3 for cell in column.cells)
         return is_cyclic and not column.name and is_small and any(c.kind == "N" for c in self._all[column.index + 1 :])
 
@@ -379,21 +434,60 @@ class Layout:
                 channels[n] = replace(channels[n], is_sum=bool(is_sum and np.ptp(own)))
         return columns, channels
 
+    def _named_for(self, signal: _Column, clocks: list[_Column]) -> list[_Column]:
+        """Keep the clocks that may be a column's, by the GPU or other words in their names, or else by their order."""
+        alike = {(*(word for word in clock.words if not word.isdecimal()),) for clock in clocks}
+        known = {word for column in (signal, *self._peers) for word in column.marks}
+        # Clocks may count from 1 where GPUs count from 0.
+        is_matched = all(locate(c.name).gpu or {*filter(str.isdecimal, c.marks)} <= known for c in clocks)
+        marks = {c: [word for word in c.marks if is_matched and (word in known or word.isdecimal())] for c in clocks}
+        if not any(marks.values()):
+            is_paired = signal in self._peers and len(clocks) == len(self._peers) and len(alike) == 1 and any(alike)
+            return [clocks[self._peers.index(signal)]] if is_paired else clocks
+        gpu = locate(signal.name).gpu
+        free = [
+            c
+            for c in clocks
+            if Counter(marks[c]) <= Counter(signal.marks) and (not gpu or locate(c.name).gpu in ("", gpu))
+        ]
+        if not free and clocks[1:] and gpu:
+            cause = f"has time columns for other GPUs, and none for {excerpt(signal.name)!r}"
+            raise InputError(self._path, cause, "Name the GPU in its time column, as in time_gpu0")
+        most = max((len(marks[clock]) for clock in free), default=0)
+        own = [clock for clock in free if len(marks[clock]) == most]
+        # A GPU's running time does not displace the dates that all share.
+        return (own if any(c.is_dated for c in own) or not any(c.is_dated for c in free) else free) or clocks
+
+    def _clock_of(self, signal: _Column) -> tuple[_Column | None, _Column | None]:
+        """Find the columns of a signal's time and, if that is apart, of its date."""
+        usable = self._named_for(signal, [clock for clock in self._clocks if clock not in self._dates])
+        if not usable:
+            return None, None
+        # Blocks side by side each have their own time. Of several for one block, the one that changes most is finest.
+        near = [column for column in usable if column.index < signal.index] or usable
+        if self._peers[0].index < usable[0].index and self._peers[-1].index < usable[-1].index and self._peers[1:]:
+            near = [column for column in reversed(usable) if column.index > signal.index] or usable
+        clock = max(reversed(near), key=lambda c: (c.kind == "S" or c.rises, len({*c.cells}), c.is_dated))
+        clock, dates = near[-1] if near[-1].name == clock.name else clock, self._named_for(signal, self._dates)
+        return clock, min(dates, key=lambda date: abs(date.index - clock.index), default=None)
+
+    def _is_abreast(self, signal: _Column, first: _Column) -> bool:
+        """Say whether two columns have the same times. The clocks of two meters may part after the first rows."""
+        own, other = self._clock_of(signal), self._clock_of(first)
+        is_meter = locate(signal.name).gpu or naming.is_power(Channel(signal.name, signal.unit or Unit()))
+        is_alike = [each and each.cells for each in own] == [each and each.cells for each in other]
+        return own == other or (is_alike and bool(self.keys or not is_meter))
+
     def _find_time(self, signal: _Column) -> TimeColumn | None:
-        dates, zone = [c for c in self._clocks if all(map(is_date, c.cells[:3]))], self._options.timezone
-        if not (usable := [column for column in self._clocks if column not in dates]):
+        (clock, date), zone = self._clock_of(signal), self._options.timezone
+        if not clock:
             # Row numbers still show where rows are missing.
             rate_hz = self._facts.rate_hz or self._options.rate_hz
             return TimeColumn(self._counters[0].index, 1 / rate_hz) if self._counters and rate_hz else None
-        # Blocks side by side each have their own time. Of several for one block, the one that changes most is finest.
-        before = [column for column in usable if column.index < signal.index] or usable
-        clock = max(reversed(before), key=lambda c: (c.kind == "S" or c.rises, len({*c.cells}), c.is_dated))
-        if before[-1].name == clock.name:
-            clock = before[-1]
         if clock.kind == "S":
-            has_date = not dates or StampClock().seconds(f"{dates[0].cells[0]} {clock.cells[0]}") is None
+            is_apart = date and StampClock().seconds(f"{date.cells[0]} {clock.cells[0]}") is not None
             zone = "UTC" if "utc" in clock.name.casefold() else zone
-            return TimeColumn(clock.index, None, None if has_date else dates[0].index, zone=zone)
+            return TimeColumn(clock.index, None, date.index if date and is_apart else None, zone=zone)
         first, unit = clock.numbers[0] if clock.numbers else 0.0, clock.unit or self._facts.time_unit
         if scale := unit.scale if unit else epoch_scale(first):
             epoch = datetime(1970, 1, 1) if epoch_scale(first * scale) == 1 else None
@@ -422,16 +516,16 @@ class Layout:
         fractions = [found for cell in clock.cells for found in re.findall(r"(?:^|:)\d+[.,](\d+)(?![\d.])", cell)]
         digit_s = (time.scale or 1) / 10 ** min(max(map(len, fractions), default=0), 12)
         times_s = clock.series * (time.scale or 1)
+        may_be_one = misses_polls(times_s)
         if time.epoch or not time.scale:
-            self.period = find_period(times_s, signal.series, is_polled=not time.scale, digit_s=digit_s)
-        if self.period:
+            self.period = find_period(times_s, signal.series, is_polled=not (time.scale or may_be_one), digit_s=digit_s)
+        is_power = naming.is_power(Channel(signal.name, signal.unit or Unit()))
+        # Levels that come round so slowly could as well be the steps of one GPU's work.
+        if self.period and not (may_be_one and np.quantile(np.diff(times_s), 0.25) > 0.45):
             self.warnings.append(f"rows come in bursts of {self.period}, so they are read as that many GPUs in turn")
-        elif naming.is_power(Channel(signal.name, signal.unit or Unit())) and in_bursts(times_s, digit_s):
+        elif self.period or (is_power and not may_be_one and in_bursts(times_s, digit_s)):
             cause = "has rows that come in bursts, as of several GPUs with no index column"
             raise InputError(self._path, cause, "Add index to the query, or give --gpus N; for one GPU, --gpus 1")
-
-    def _times_beside(self, column: _Column) -> list[str]:
-        return next((clock.cells for clock in reversed(self._clocks) if clock.index < column.index), [])
 
     def _add_signal(self, channel: Channel, group: Sequence[_Column], *, is_read: bool) -> None:
         places = slice(len(self.columns), len(self.columns) + len(group)) if is_read else slice(0, 0)

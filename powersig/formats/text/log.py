@@ -112,7 +112,8 @@ class TextLog:
         self._body = chain([top.split(b"\n", grid.first_line)[-1]], chunks)
         self._series: dict[tuple[RowKey, int], LogSeries] = {}
         self._keys: dict[tuple[str, ...], RowKey] = {}
-        self._labels: dict[Identity, str] = {}
+        self._labels: dict[Identity, tuple[str, float]] = {}
+        self._twins: set[tuple[Identity, str]] = set()
         self._rows, self._polled_s, self._is_astray = 0, np.empty(0), False
 
     def read(self) -> Iterator[list[_Batch]]:
@@ -260,7 +261,12 @@ class TextLog:
         for code in sorted(firsts, key=lambda code: (rows.times_s[firsts[code]], firsts[code])):
             key = self._layout.identify(rows.keys[code])
             if key.uuid:
-                key = replace(key, label=self._labels.setdefault(Identity(key.host, "", key.uuid).hardware, key.label))
+                hardware, time_s = Identity(key.host, "", key.uuid).hardware, float(rows.times_s[firsts[code]])
+                label, first_s = self._labels.setdefault(hardware, (key.label, time_s))
+                # Two indices in one poll are two GPUs, whose serial number is that of their board or server.
+                if label != key.label and self._layout.time and abs(time_s - first_s) < _REPEAT_S:
+                    self._twins.add((hardware, key.label))
+                key = replace(key, uuid="") if (hardware, key.label) in self._twins else replace(key, label=label)
             elif "uuid" in self._layout.keys.values():
                 # A GPU that fails has an error in place of its UUID.
                 alike = (each for cells, each in reversed(self._keys.items()) if replace(each, uuid="") == key)
