@@ -67,9 +67,7 @@ KEY_NAMES = {
 }
 # Any other name is a host's by its words. The vague ones count only at its end.
 _HOST = re.compile(r"(?<!\bg)host|(?<!\b[ai])node(?!s)|\b(server|machine|computer|fqdn)")
-_VAGUE_HOST = re.compile(
-    r"\b(source|src|origin|system|agent|blade|vm|worker|instance|ip|addr(ess)?)( ?(name|id))?$"
-)
+_VAGUE_HOST = re.compile(r"\b(source|src|origin|system|agent|blade|vm|worker|instance|ip|addr(ess)?)( ?(name|id))?$")
 # What a host runs, or how it fares, changes under one GPU. The node of a job is a host all the same.
 _NO_HOST = re.compile(
     r"\b(pod|job|pid|proc(ess)?|container|task|run|user)(id|name)?\b(?!.*(node|host))|^(n|num|number)\b|\b(numa|mig|per"

@@ -450,7 +450,7 @@ class Layout:
             for c in clocks
             if Counter(marks[c]) <= Counter(signal.marks) and (not gpu or locate(c.name).gpu in ("", gpu))
         ]
-        if not free and clocks[1:] and gpu:
+        if gpu and not free and (clocks[1:] or locate(clocks[0].name).gpu):
             cause = f"has time columns for other GPUs, and none for {excerpt(signal.name)!r}"
             raise InputError(self._path, cause, "Name the GPU in its time column, as in time_gpu0")
         most = max((len(marks[clock]) for clock in free), default=0)

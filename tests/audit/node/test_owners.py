@@ -61,9 +61,10 @@ def test_clocks_that_part_late_are_kept_apart(tmp_path):
     assert [round(each.times_s()[-1]) for each in open_traces(log)] == [5999, 6499]
 
 
-def test_a_gpu_with_no_clock_among_others_is_refused(tmp_path):
+@pytest.mark.parametrize("second", ["time_gpu1", "uptime"])
+def test_a_gpu_with_no_clock_among_others_is_refused(tmp_path, second):
     log = save(
-        tmp_path / "n.csv", "time_gpu0,time_gpu1,gpu0_w,gpu2_w", ((UNIX + n, UNIX + n, 300, 310) for n in range(60))
+        tmp_path / "n.csv", f"time_gpu0,{second},gpu0_w,gpu2_w", ((UNIX + n, UNIX + n, 300, 310) for n in range(60))
     )
     with pytest.raises(InputError, match="gpu2_w"):
         open_traces(log)
