@@ -16,7 +16,7 @@ from typing import TypeAlias
 import msgspec
 
 from powersig.errors import InputError
-from powersig.formats.channels import KEY_NAMES, Channel, is_device, is_power
+from powersig.formats.channels import Channel, is_device, is_power, key_role
 from powersig.formats.document import checked
 from powersig.formats.facts import simplify
 from powersig.formats.files import MAX_METADATA_BYTES, damaged, excerpt, first_bytes
@@ -195,9 +195,9 @@ def _promtool(path: Path, chunks: Iterator[bytes], remarks: Remarks) -> Iterator
 
 def _owner(labels: dict[str, str]) -> tuple[tuple[str, str], ...]:
     """Give the labels that stay while a GPU goes from pod to pod. With no GPU, any label may tell series apart."""
-    names = "|".join([*(each.pattern for each in KEY_NAMES.values()), "name|cluster|.*(node|host|partition).*"])
+    lasting = {key for key in labels if key_role(key) or re.fullmatch("name|.*partition.*", simplify(key))}
     has_gpu = any(map(is_device, labels))
-    return tuple(sorted(pair for pair in labels.items() if not has_gpu or re.fullmatch(names, simplify(pair[0]))))
+    return tuple(sorted(pair for pair in labels.items() if not has_gpu or pair[0] in lasting))
 
 
 def _merged(path: Path, found: Iterable[_QueriedSeries], remarks: Remarks) -> Iterator[bytes]:
