@@ -34,7 +34,7 @@ else:
 Sensor = Literal["probe", "meter"]
 Coupling = Literal["auto", "ac", "dc"]
 Evidence = Literal["measured", "simulated", "mixed"]
-NoteKind = Literal["cut-short", "lost-samples", "left-out", "trimmed", "repeated-hour", "clock-stepped"]
+NoteKind = Literal["cut-short", "lost-samples", "left-out", "trimmed", "repeated-hour", "clock-stepped", "unknown-zone"]
 
 LABELS = ("training", "inference", "non-ai")
 INCONCLUSIVE = "inconclusive"
@@ -141,6 +141,7 @@ class Note:
         ``trimmed``: this was made from a stretch of a longer recording.
         ``repeated-hour``: it begins in the hour that daylight saving repeats, and its dates may be an hour off.
         ``clock-stepped``: the stamps ran backwards at `start_s`. Time goes on from there, so later dates are off.
+        ``unknown-zone``: the stamps have an abbreviation such as CST, which does not tell their zone.
 
     Examples
     --------
@@ -196,6 +197,9 @@ class Trace:
         What a file that powersig wrote was made from. Empty for any other.
     started : str or None
         The first sample's time in ISO 8601, where the source tells it. It has no offset if its zone is unknown.
+    stamped : tuple of str
+        Where the stamps do not settle `started`, each time that they can mean, less the year or date that they lack,
+        and after a space any zone: ``-01-07T08:00:00 Europe/Berlin``.
     device, offset_s : str, float
         The GPU or probe, such as ``GPU 3``, where the source names it, and how long after the source's first sample
         its own first came.
@@ -229,6 +233,7 @@ class Trace:
     device: str = ""
     offset_s: float = 0.0
     identity: Identity | None = None
+    stamped: tuple[str, ...] = ()
 
     def noting(self, *remarks: str | Note) -> Trace:
         """The same trace with more warnings and notes. A note's detail is a warning too."""

@@ -28,7 +28,7 @@ _UNJUDGED = (
 KINDS: dict[str, tuple[Verdict, ...]] = {
     **dict.fromkeys(_ACCUSING, ("violation",)),
     **dict.fromkeys(_UNJUDGED, ("inconclusive",)),
-    **dict.fromkeys(DOUBTS, ("inconclusive", "consistent")),
+    **dict.fromkeys((*DOUBTS, "unknown-zone"), ("inconclusive", "consistent")),
     "training-evidence": ("violation", "consistent"),
     "over-budget": ("violation", "inconclusive"),
 }
@@ -183,7 +183,7 @@ class Course:
     Undated rows with one `content` are stretches of one recording, which began `offset_s` after its source. Rows of one
     `scope` belong to one node. `excerpts` are by the start of the finding that they show. A row of one file has as
     its `entry` the number of that among all entries, and of its trace among the entry's. Its `sketch` is a sample of
-    its fingerprints, which a copy shares.
+    its fingerprints, which a copy shares. `stamped` is its trace's.
     """
 
     spans: tuple[Span, ...] = ()
@@ -197,6 +197,7 @@ class Course:
     series: Series | None = None
     overview: Excerpt | None = None
     excerpts: Mapping[float, Excerpt] = field(default_factory=dict)
+    stamped: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

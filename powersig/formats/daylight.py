@@ -5,7 +5,7 @@ its neighbours can. A trace that is still in doubt has a `repeated-hour` note.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -110,12 +110,16 @@ class _Readings:
 
 
 def place_files(
-    files: Iterable[tuple[list[Trace], str | None]], doubts_s: Sequence[float], starts_s: Sequence[float]
+    files: Iterable[tuple[list[Trace], str | None]],
+    doubts_s: Sequence[float],
+    starts_s: Sequence[float],
+    period_s: Sequence[float],
 ) -> list[Placing]:
     """Give each twofold file the hour in which it contradicts no other and lies nearest to one.
 
     `files` holds each one's devices and zone, `doubts_s` the dates of the twofold ones, and `starts_s` any moment at
     which a file is known to begin. Of two files with the same stamps, the one whose name comes first is the earlier.
+    Files that stay in doubt are laid so as to leave the least time out, between them and of any `period_s`.
     """
     known = [_Readings(frozenset(), np.array([start_s]), np.zeros(1), is_sure=True) for start_s in starts_s]
     placings, waiting = list[Placing](), list[tuple[str, int, _Readings, float]]()
@@ -136,6 +140,27 @@ def place_files(
         twins = [other for other, _, theirs, _ in waiting if own.is_twin(theirs)]
         for later_s in [repeat_s * (min(twins) < name)] if twins else [0.0, repeat_s]:
             hours[number, later_s] = replace(own, times_s=own.times_s + later_s)
+    best, least = _spread(hours, known, period_s)
+    firsts_s = {n: hours[n, 0.0].times_s[0] for n, each in best.items() if (n, 0.0) in hours and not each.is_sure}
+    free = {number for number, later_s in hours if later_s and number in firsts_s}
+    # Any of them may be the first of all, and then those with earlier stamps are of the second hour.
+    for start_s in [*sorted({each // _SEAM_S * _SEAM_S for each in firsts_s.values()})[1:], math.inf] if free else ():
+        if least == (False, 0):
+            break
+        left = {
+            (n, later_s): hour
+            for (n, later_s), hour in hours.items()
+            if later_s or n not in free or firsts_s[n] >= start_s
+        }
+        best, least = min((best, least), _spread(left, known, period_s), key=lambda pair: pair[1])
+    return [best.get(number, each) for number, each in enumerate(placings)]
+
+
+def _spread(
+    hours: Mapping[tuple[int, float], _Readings], given: Sequence[_Readings], period_s: Sequence[float]
+) -> tuple[dict[int, Placing], tuple[bool, int]]:
+    """Choose one of each file's `hours`. Also say whether any is contradicted, and how much time is left out."""
+    known, placings, is_contradicted = list(given), dict[int, Placing](), False
     misfits = {choice: _misfit(hour, known) for choice, hour in hours.items()}
     # The file that fits best goes first, so that what is known spreads from one file to the next.
     while misfits:
@@ -144,10 +169,12 @@ def place_files(
         fit = _misfit(hours[best], sure)
         others = [_misfit(hours[each], sure) for each in misfits if each[0] == number and each != best]
         is_sure = any(fit < other and (fit == (False, _SEAM_S) or other[0]) for other in others)
-        placings[number] = Placing(later_s, is_sure)
+        placings[number], is_contradicted = Placing(later_s, is_sure), is_contradicted or misfits[best][0]
         known.append(replace(hours[best], is_sure=is_sure))
         misfits = {each: _misfit(hours[each], known[-1:], *old) for each, old in misfits.items() if each[0] != number}
-    return placings
+    extents = np.array(sorted([*((each.times_s[0], each.times_s[-1]) for each in known), *((s, s) for s in period_s)]))
+    holes_s = extents[1:, 0] - np.maximum.accumulate(extents[:-1, 1])
+    return placings, (is_contradicted, round(holes_s[holes_s > _SEAM_S].sum() / _SEAM_S))
 
 
 def _misfit(

@@ -29,6 +29,9 @@ _CONTRADICTED = "the classifier sees training, which it did not in the enrolled 
 _METER_ADVICE = "A meter's log can only be checked against a reference: see `powersig enroll`"
 # Real logs stall for up to a third of a window. Dropping every second reading halves the rate.
 _SAME_RATIO = 1.7
+# A step of 1 s over an exporter that reads every 1.25 s repeats one reading in five.
+_HELD_RATIO = 0.85
+_HELD = "these readings change far less often than the enrolled ones, as held ones do; have the sensor read more often"
 # The mean of a meter's window does not depend on the rate. This is far beyond what separates runs of one workload.
 _OTHER_LEVEL = 0.1
 # A probe's features move by a fraction of the far limit between 38 and 200 kS/s.
@@ -82,6 +85,10 @@ class RateCheck:
         columns, self._levels_w = [each.name for each in reference.signature.columns], np.empty(0)
         if "meter_mean_w" in columns:
             self._levels_w = np.sinh(reference.signature.examples.rows[:, columns.index("meter_mean_w")])
+        # Of a fast meter's excerpts, which are averaged, nothing shows how often the readings changed.
+        excerpts = [each.excerpt for each in reference.workloads if each.excerpt_step_s * own_hz < 1.5]
+        shares = [float(np.mean(np.diff(each) != 0)) for each in excerpts if len(each) > 1]
+        self._least_changes, self._own_hz = _HELD_RATIO * min(shares, default=0.0) * self._is_meter, own_hz
 
     def doubt(self, window: WindowFeatures, match: Match, other_quantity: str) -> str | None:
         """Why a window's distance decides nothing, if it does not."""
@@ -91,6 +98,10 @@ class RateCheck:
         if other_quantity and (match.distance > 1 or other_quantity == "averaged"):
             detail = f"these readings are {other_quantity} and the enrolled ones were not; log the same column"
             return None if match.excused > 1 and self._is_other_work(window, match) else detail
+        # A logger's stall repeats readings too, and shows in the rate.
+        is_held = window.changing < self._least_changes * min(window.raw_rate_hz / self._own_hz, 1)
+        if is_held and match.excused > 1 and not self._is_other_work(window, match):
+            return _HELD
         rate_hz = min(window.raw_rate_hz, self._top_hz)
         is_slower = 0 < rate_hz * _SAME_RATIO < min(self._low_hz, self._top_hz)
         if not is_slower and rate_hz <= self._high_hz * _SAME_RATIO:

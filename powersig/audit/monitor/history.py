@@ -53,6 +53,7 @@ class Mark:
     end_s: float
     time: TimeAccount
     level: float = 0.0
+    stamped: tuple[str, ...] = ()
 
 
 class RunningHash:
@@ -194,7 +195,7 @@ def rows_of(runs: Sequence[Run]) -> Iterator[RowVerdict]:
         for mark in run.marks:
             ends = (replace(f, end_s=max(mark.end_s, f.start_s or 0)) if f in run.opened else f for f in run.findings)
             findings = tuple(each for each in ends if each.device == mark.device)
-            course = Course(tuple(run.spans[mark.device]), mark.content, mark.offset_s, mark.unit)
+            course = Course(tuple(run.spans[mark.device]), mark.content, mark.offset_s, mark.unit, stamped=mark.stamped)
             verdict = worst(each.verdict for each in findings)
             row = RowVerdict(run.started["source"], verdict, findings, mark.time, evidence=mark.evidence, course=course)
             yield replace(row, start_s=mark.start_s, started=mark.started, device=mark.device)

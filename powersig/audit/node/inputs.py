@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,12 +38,16 @@ _STEP_BACK_S, _DAYLIGHT_SAVING_S = 30.0, 3600.0
 
 @dataclass(frozen=True)
 class _Dated:
-    """An entry that has to wait for the other files of its node. One that has no date begins with them."""
+    """An entry that has to wait for the other files of its node. One that has no date begins with them.
+
+    One that holds a single poll has no `rate_hz`, and takes theirs.
+    """
 
     start_s: float | None
     devices: frozenset[str]
     is_twofold: bool = False
     identities: tuple[Identity, ...] = ()
+    rate_hz: float | None = None
 
 
 def for_sources(criteria: Criteria, sources: Sequence[InputSource]) -> Criteria:
@@ -96,6 +101,13 @@ def _examine_entries(
             joined = own_devices.union(*(names for names, _ in met)), [*(n for _, own in met for n in own), number]
             groups = [*(group for group in groups if group not in met), joined]
     dated = {n: (entries[n], found) for n, found in enumerate(first) if isinstance(found, _Dated)}
+    paced = [found for _, found in dated.values() if found.rate_hz]
+    for number, (entry, found) in dated.items():
+        if paced and found.start_s is not None and not found.rate_hz:
+            distances = [
+                (each.devices.isdisjoint(found.devices), abs((each.start_s or 0) - found.start_s)) for each in paced
+            ]
+            dated[number] = _at_rate(entry, paced[distances.index(min(distances))].rate_hz), found
     in_order = sorted(dated.values(), key=lambda pair: (pair[1].start_s or 0, pair[0].source))
     names = name_devices([each for _, found in in_order for each in found.identities])
     chains = [
@@ -114,7 +126,9 @@ def _in_order(files: list[tuple[Entry, _Dated]], folder: Path, criteria: Criteri
     if criteria.sensor == "meter" and (doubts_s := [dated.start_s or 0 for _, dated in files if dated.is_twofold]):
         opened = ((open_devices(entry, folder), entry.options.timezone) for entry, _ in files)
         word = criteria.declaration.recording_start
-        placings = place_files(opened, doubts_s, [seconds_of(word)] if word else [])
+        placings = place_files(
+            opened, doubts_s, [seconds_of(word)] if word else [], criteria.declaration.period_s or ()
+        )
     starts_s = [(dated.start_s or 0) + placing.later_s for (_, dated), placing in zip(files, placings, strict=True)]
     return [(files[n][0], placings[n]) for n in sorted(range(len(files)), key=starts_s.__getitem__)]
 
@@ -125,14 +139,32 @@ def _numbered(outcome: Outcome, entry: int, trace: int) -> Outcome:
     return replace(outcome, course=replace(outcome.course, entry=(entry, trace)))
 
 
-def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, waits: bool) -> list[Outcome] | _Dated:
+def _at_rate(entry: Entry, rate_hz: float | None) -> Entry:
+    return replace(entry, options=replace(entry.options, rate_hz=rate_hz))
+
+
+def _opened(entry: Entry, folder: Path, *, waits: bool) -> tuple[list[Trace], float | None]:
+    """An entry's devices and their rate. A single dated poll has none, and can be read only among other files."""
     try:
         traces = open_devices(entry, folder)
+    except InputError:
+        with suppress(InputError):
+            polls = open_devices(_at_rate(entry, 1.0), folder) if waits else []
+            if polls and all(each.started and len(replace(each, end_s=2.0).samples()) == 1 for each in polls):
+                return polls, None
+        raise
+    return traces, traces[0].rate_hz
+
+
+def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, waits: bool) -> list[Outcome] | _Dated:
+    try:
+        traces, rate_hz = _opened(entry, folder, waits=waits)
         clocks = [clock for trace in traces if (clock := Clock.of(trace.started))]
         identities = tuple(trace.identity for trace in traces if trace.identity and not entry.device)
         if waits and len(clocks) == len(traces):
             start_s = min(each.origin_s for each in clocks) + traces[0].start_s
-            return _Dated(start_s, frozenset(trace.device for trace in traces), is_twofold(traces[0]), identities)
+            devices = frozenset(trace.device for trace in traces)
+            return _Dated(start_s, devices, is_twofold(traces[0]), identities, rate_hz)
         if criteria.sensor == "probe":
             return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
         if waits and ((entry.device and len(traces) == 1) or any(each.host or each.uuid for each in identities)):

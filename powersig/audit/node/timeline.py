@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import product
+from zoneinfo import ZoneInfo
 
 from powersig.audit.decision.rules import STALL_S
 from powersig.audit.declaration import IDLE, Declaration, seconds_of
@@ -45,6 +47,22 @@ class Clock:
         return None
 
     @classmethod
+    def readings(cls, stamped: Iterable[str], *near_s: float) -> Iterator["Clock"]:
+        """The clocks that a trace's `stamped` can mean. A year or date that it lacks is taken from near some times."""
+        for text, time_s, days in product(stamped, near_s, (-1, 0, 1)):
+            wall, _, zone = text.partition(" ")
+            with suppress(OverflowError, ValueError):  # few years have a 29 February
+                lacking = (_EPOCH + timedelta(days, time_s)).isoformat()[: 10 - wall.index("T")]
+                moment = datetime.fromisoformat(lacking + wall).replace(tzinfo=ZoneInfo(zone) if zone else UTC)
+                yield from (cls(moment.replace(fold=fold).timestamp(), bool(zone)) for fold in (0, 1))
+
+    def may_begin_at(self, time_s: float) -> bool:
+        """Whether this clock's zero is that time in a zone that it can be in. One that was never set fits any."""
+        shift_s = time_s - self.origin_s
+        is_near = abs(shift_s) <= _FARTHEST_ZONE_S * (not self.is_zoned) + _SAME_START_S
+        return self.origin_s < _FIRST_GPU_S or (is_near and abs(math.remainder(shift_s, _ZONE_STEP_S)) <= _SAME_START_S)
+
+    @classmethod
     def origin_of(cls, trace: Trace) -> float:
         """A trace's time zero, on an axis that the other GPUs of its node share."""
         clock = cls.of(trace.started)
@@ -75,27 +93,32 @@ class Calendar:
             min((each.origin_s for each in clocks if not each.is_zoned or each.origin_s < _FIRST_GPU_S), default=None),
         )
 
-    def clock(self, started: str | None, offset_s: float | None) -> Clock | None:
+    def clock(self, started: str | None, offset_s: float | None, stamped: Sequence[str] = ()) -> Clock | None:
         """A recording's clock. One with no date that may have begun at `recording_start` gives its `offset_s`.
 
-        A recording's own dates stand. To those, `recording_start` can only add their zone.
+        A recording's own dates stand. `recording_start` can only add their zone, and what `stamped` leaves open.
         """
         own, word = Clock.of(started), self.declaration.recording_start
         if word is None or (own and own.is_zoned and own.origin_s > _FIRST_GPU_S):
             return own
         if own:
             earliest_s = self.earliest_s or own.origin_s
-            shift_s = seconds_of(word) - earliest_s
-            is_zone = abs(shift_s) <= _FARTHEST_ZONE_S + _SAME_START_S
-            is_zone &= abs(math.remainder(shift_s, _ZONE_STEP_S)) <= _SAME_START_S
-            return Clock(own.origin_s + shift_s) if is_zone or earliest_s < _FIRST_GPU_S else own
-        return None if offset_s is None else Clock(seconds_of(word) + offset_s)
+            fits = Clock(earliest_s, is_zoned=False).may_begin_at(seconds_of(word))
+            return Clock(own.origin_s + (seconds_of(word) - earliest_s)) if fits else own
+        if offset_s is None:
+            return None
+        readings = list(Clock.readings(stamped, said_s := seconds_of(word) + offset_s))
+        if not readings or any(each.may_begin_at(said_s) for each in readings):
+            return Clock(said_s)
+        return min(readings, key=lambda each: abs(each.origin_s - said_s))
 
     def place(self, finding: Finding, clock: Clock | None, terms: Terms) -> Finding:
         """Date a finding. What happened wholly outside the declared period says nothing about the claim.
 
         The first and last windows of a finding about work reach beyond that work, by up to their length.
         """
+        if finding.kind == "unknown-zone":
+            return replace(finding, verdict="inconclusive" if self.declaration.period_s else "consistent")
         if clock is None:
             return finding
         dated = replace(finding, start=clock.date(finding.start_s), end=clock.date(finding.end_s))
@@ -158,7 +181,10 @@ def lay_out(rows: Sequence[RowVerdict], terms: Terms) -> Node:
     calendar = Calendar.of(declaration, (row.started for row in rows))
     # The auditor's word on when the recording began can date only one recording of each device.
     contents = Counter(device for device, _ in {(row.device, row.course.content) for row in rows})
-    clocks = [calendar.clock(row.started, row.course.offset_s if contents[row.device] == 1 else None) for row in rows]
+    clocks = [
+        calendar.clock(row.started, row.course.offset_s if contents[row.device] == 1 else None, row.course.stamped)
+        for row in rows
+    ]
     placed = [_placed(row, calendar, clock, terms) for row, clock in zip(rows, clocks, strict=True)]
     starts_s = [clock.origin_s + row.start_s for row, clock in zip(rows, clocks, strict=True) if clock]
     period, is_zoned = declaration.period_s, all(clock.is_zoned for clock in clocks if clock)
@@ -340,13 +366,33 @@ def _expected(node: Node) -> defaultdict[str, list[Interval]]:
     return expected
 
 
+def _is_outside(row: RowVerdict, period: Interval) -> bool:
+    """Whether no reading of a row's incomplete stamps reaches the period."""
+    for clock in Clock.readings(row.course.stamped, *period):
+        start_s, slack_s = clock.origin_s + row.start_s, _FARTHEST_ZONE_S * (not clock.is_zoned)
+        if period[0] - slack_s - row.time.read_s < start_s < period[1] + slack_s or clock.origin_s < _FIRST_GPU_S:
+            return False
+    return True
+
+
 def _remarks(node: Node, terms: Terms) -> Iterator[Finding]:
     declaration = terms.declaration
     if declaration.period_s and any(each.undated_s for each in node.devices):
         detail = "the input does not say when it began, so only its length was held against the declared period"
         yield Finding("undated", "consistent", detail)
-    word, clocks = declaration.recording_start, [Clock.of(row.started) for row in node.rows if row.error is None]
-    if word and node.clock and all(clocks):
+    word, read = (
+        declaration.recording_start,
+        [pair for pair in zip(node.rows, node.dated, strict=True) if not pair[0].error],
+    )
+    undated = (row for row, is_dated in read if row.course.stamped and not is_dated)
+    if (period := declaration.period_s) and (stray := next((row for row in undated if _is_outside(row, period)), None)):
+        detail = f"however its stamps are read, {stray.source} lies outside the declared period"
+        yield Finding("misdated", "inconclusive", detail)
+    if (
+        word
+        and node.clock
+        and all(is_dated and (Clock.of(row.started) or row.course.stamped) for row, is_dated in read)
+    ):
         extents = [extent_of(row) for row in node.rows if row.error is None]
         first_s, said_s = min(extents)[0], seconds_of(word) - node.clock.origin_s
         first_s, last_s = min(first_s, *(row.offset_s for row in node.rows)), max(end_s for _, end_s in extents)

@@ -28,6 +28,7 @@ _SPACED_CELL = re.compile(
     | \[[^\]]{0,40}\]
     | (?:GPU|GPU-I|GPU-CI|Switch|CPU)\ \d+(?!\S)
     | \d{1,4}[-/.]\d\d?[-/.]\d{1,4}\ +\d\d?:\d\d\S*(?:\ [AP]M)?
+      (?:\ (?:[+-](?:0\d:?|1\d:)\d\d|(?:[A-Z]{2,3}T|UTC|MSK|MES?Z)(?:[+-][\d:]+)?)(?!\S))*
     | \S*\d\ (?:[mk]?[WVA]|[mun]?s|%|°C|MiB|MHz)(?!\S)
     | \S+
     """,
@@ -47,11 +48,30 @@ _GROUPED = re.compile(r"([1-9][0-9]{0,2}([.,' ])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2
 _EITHER = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
 
+_ZONE = (
+    r"\s*(?:\(?(?!jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun|info|warn|gpu)"
+    r"(?P<name>z|utc|[a-z]{2,3}t|(?-i:[A-Z]{2,5}))(?![a-z])\)?\s*)?"
+    r"(?P<offset>[+-](?:[01][0-9](?::?[0-9]{2})?|[0-9](?::[0-9]{2})?(?![0-9])))?"
+)
 _CLOCK = re.compile(
     r"(?<![0-9:])(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])(?::(?P<second>[0-6][0-9]))?(?:[.,:](?P<fraction>[0-9]+))?"
-    r"(?![0-9:])\s*(?P<half>[ap]\.?m\.?)?\s*(?P<utc>z|utc|gmt)?(?P<offset>[+-][01][0-9](?::?[0-9]{2})?)?",
+    r"(?![0-9:])\s*(?P<half>[ap]\.?m\.?(?![a-z]))?" + _ZONE,
     re.IGNORECASE,
 )
+# The time of day in 20260301080000, 20260301T080000.250Z or 2026-03-01_08-00-00. It has the groups of `_CLOCK`.
+_COMPACT = re.compile(
+    r"(?:(?<=(?<![0-9.,+-])(?:19|20)[0-9]{6})[T_ -]?|(?<=[0-9]{4}-[0-9]{2}-[0-9]{2})[T_ -])"
+    r"(?P<hour>[01][0-9]|2[0-3])-?(?P<minute>[0-5][0-9])-?(?P<second>[0-5][0-9])"
+    r"(?:(?:[.,_]|(?=[0-9]{3}(?![0-9])))(?P<fraction>[0-9]+))?(?![0-9:])(?P<half>)" + _ZONE,
+    re.IGNORECASE,
+)
+# By hours east of UTC. CST, CDT, IST, AST and their like each stand for several zones in wide use.
+_ZONE_NAMES = {
+    -10: "HST", -9: "AKST", -8: "PST AKDT", -7: "MST PDT", -6: "MDT", -5: "EST", -4: "EDT", -3.5: "NST", -3: "BRT ART",
+    -2.5: "NDT", 0: "Z UT UTC GMT WET", 1: "CET MET MEZ WEST BST WAT", 2: "CEST MEST MESZ EET SAST CAT",
+    3: "EEST MSK EAT", 5: "PKT", 7: "WIB ICT", 8: "HKT SGT AWST WITA", 9: "JST KST WIT", 9.5: "ACST", 10: "AEST",
+    10.5: "ACDT", 11: "AEDT", 12: "NZST", 13: "NZDT",
+}  # fmt: skip
 # dateutil finds a date in nearly anything, so it sees only what has the shape of one.
 _DATE = re.compile(
     r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?( +[a-z]{3,4})?|[12]\d{3}[01]\d[0-3]\d|\d\d?[-/]\d\d?"
@@ -169,6 +189,8 @@ def kind_of(cell: str) -> str:
     """Classify a cell: N for a number, - for a missing one, S for a date or a time of day, T for other text."""
     if _MISSING.fullmatch(cell):
         return "-"
+    if len(cell) > 13 and _COMPACT.search(cell) and StampClock().seconds(cell) is not None:
+        return "S"
     if parse_number(cell, ".,") is not None:
         return "N"
     return "S" if (":" in cell and StampClock().seconds(cell) is not None) or is_date(cell) else "T"
@@ -182,15 +204,28 @@ def iso_date(wall: datetime, zone: str | None, later_s: float) -> str | None:
     return None
 
 
+@lru_cache(maxsize=256)
+def _east_s(name: str | None, offset: str | None, zone: str | None) -> int | None:
+    """Say how far ahead of UTC a stamp says that it is. An abbreviation that `zone` uses has that zone's meaning."""
+    if offset:
+        hours, minutes = offset[1:].split(":") if ":" in offset else (offset[1:3], offset[3:])
+        return int(offset[0] + "1") * (int(hours) * 3600 + int(minutes or 0) * 60)
+    seasons = [datetime(2025, month, 1, tzinfo=ZoneInfo(zone)) for month in (1, 7)] if zone else []
+    known = {each: hours * 3600 for hours, names in _ZONE_NAMES.items() for each in names.split()}
+    known |= {str(each.tzname()): (each.utcoffset() or timedelta()).total_seconds() for each in seasons}
+    return round(known[name.upper()]) if name and name.upper() in known else None
+
+
 class StampClock:
     """Turns the stamps of one file, in their order, into seconds from the midnight before the first.
 
     `zone` is that of stamps which name none. With it, the seconds run on truly through a change of daylight saving.
+    Without it, `unknown_zone` is any abbreviation in the stamps that has no one meaning.
     """
 
     def __init__(self, zone: str | None = None) -> None:
         self._zone, self._has_offset = zone, False
-        self._date = ""
+        self._date = self.unknown_zone = ""
         # The first and the latest date, for each order of day and month that is still possible.
         self._firsts: dict[int, datetime] = {}
         self._latest: tuple[datetime, ...] = ()
@@ -208,13 +243,25 @@ class StampClock:
             return None
         return iso_date(wall, "UTC" if self._has_offset else self._zone, time_s - (self._first_s or 0))
 
+    def partly_dated(self, time_s: float) -> tuple[str, ...]:
+        """Give each reading of one of this clock's seconds, as in `Trace.stamped`."""
+        zone = "UTC" if self._has_offset else self._zone or ""
+        if not self._firsts:
+            # With no zone a time of day fits nearly any moment, and one that starts from zero is a stopwatch's.
+            is_telling = zone and abs(self._first_s or 0) >= 60
+            return (f"{datetime.min + timedelta(seconds=time_s % _DAY_S):T%H:%M:%S} {zone}",) if is_telling else ()
+        days = sorted(day for day in set(self._firsts.values()) if 1900 < day.year < 3000)
+        return tuple(
+            f"{(day + timedelta(seconds=time_s)).isoformat()[4 * (day.year == _NO_YEAR) :]} {zone}" for day in days
+        )
+
     def seconds(self, cell: str) -> float | None:
         """Read one stamp. None if it is not one."""
-        match = _CLOCK.search(cell) if len(cell) < 80 else None
+        match = (_CLOCK.search(cell) or _COMPACT.search(cell)) if len(cell) < 80 else None
         if match is None:
             return None
         date = f"{cell[: match.start()]} {cell[match.end() :]}".strip("[] ")
-        hour, minute, second, fraction, half, utc, offset = match.groups()
+        hour, minute, second, fraction, half, name, offset = match.groups()
         if date != self._date and not self._move_to(date):
             return None
         period_s = _DAY_S
@@ -225,12 +272,14 @@ class StampClock:
             hour, minute, second, period_s = "0", hour, minute, 3600
         hours = int(hour) % 12 + 12 * (half[0] in "pP") if half else int(hour)
         whole_s = hours * 3600 + int(minute) * 60 + int(second or 0)
-        if offset:
-            whole_s -= int(offset[0] + "1") * (int(offset[1:3]) * 3600 + int(offset[3:].lstrip(":") or 0) * 60)
+        if (east_s := _east_s(name, offset, self._zone)) is not None:
+            whole_s -= east_s
+        elif name and not self._zone:
+            self.unknown_zone = name
         if not date and self._start_s + whole_s < self._last_s - 0.75 * period_s:
             self._start_s += period_s
         if self._first_s is None:
-            self._first_s, self._has_offset = whole_s, bool(utc or offset)
+            self._first_s, self._has_offset = whole_s, east_s is not None
         whole_s += self._start_s
         if self._zone and not self._has_offset and (first := self._first_wall()):
             whole_s -= self._saving_s(first, whole_s - self._first_s, ZoneInfo(self._zone))
@@ -243,7 +292,7 @@ class StampClock:
         The digits of minutes and seconds are added up, and only a stamp that begins an hour is parsed.
         """
         (count, width), state = cells.shape, dict(vars(self))
-        match = _CLOCK.search(cells[0].tobytes().decode("latin-1"))
+        match = _CLOCK.search(first := cells[0].tobytes().decode("latin-1")) or _COMPACT.search(first)
         if match is None or match["second"] is None or len(match["fraction"] or "") > 12:
             return np.full(count, np.nan)
         bases = {match.start(field) + place: (6, 10)[place] for field in ("minute", "second") for place in (0, 1)}

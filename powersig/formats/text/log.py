@@ -189,6 +189,8 @@ class TextLog:
         trace = Trace(str(path), "text", timebase.rate_hz, timebase.read, unit, channel, channels, offset_s=offset_s)
         started = self._started(series.first_s)
         trace = replace(trace, sensor=infer_sensor(trace.rate_hz, unit), started=started, device=names[series])
+        if not started:
+            trace = replace(trace, stamped=self._parser.clock.partly_dated(series.first_s))
         if [each.channel.owner for each in self.chosen()].count(series.channel.owner) == 1:
             trace = replace(trace, identity=series.channel.owner)
         if own:
@@ -219,6 +221,8 @@ class TextLog:
         remarks = [*self._layout.warnings, *self._remarks, *parser.remarks()]
         if parser.clock.is_ambiguous:
             remarks.append("the dates could have the day or the month first, so the log is undated; write 2026-03-17")
+        if name := parser.clock.unknown_zone:
+            remarks.append(Note("unknown-zone", f"the stamps are in {name}, which names no one zone; give --timezone"))
         every = list(self._series.values())
         # Another quantity of a device that is read leaves no device out.
         others = {names[each]: None for each in sorted(every, key=lambda each: each.channel.order)}

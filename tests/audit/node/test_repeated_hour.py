@@ -50,6 +50,12 @@ def test_hourly_files_are_ordered_by_name_and_that_is_said(tmp_path):
     assert (result.verdict, {each.kind for each in result.findings}) == ("consistent", {"repeated-hour"})
 
 
+@pytest.mark.parametrize("minutes", [range(15, 106, 15), range(30, 91, 15), (20, 35, 60, 70, 85, 100)])
+def test_short_files_within_the_two_hours_leave_no_false_gap(tmp_path, minutes):
+    result = verify(cut(tmp_path, *minutes)[::-1], **terms(tmp_path, minutes[0], minutes[-1]), jobs=1)
+    assert (result.verdict, {each.kind for each in result.findings}) == ("consistent", {"repeated-hour"})
+
+
 def test_a_copy_is_not_the_second_hour(tmp_path):
     (first,) = cut(tmp_path, 0, 60)
     result = verify([first, shutil.copy(first, tmp_path / "copy.csv")], **terms(tmp_path, 0, 120), jobs=1)
