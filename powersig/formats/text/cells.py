@@ -27,7 +27,8 @@ _SPACED_CELL = re.compile(
       "[^"]*"
     | \[[^\]]{0,40}\]
     | (?:GPU|GPU-I|GPU-CI|Switch|CPU)\ \d+(?!\S)
-    | \d{1,4}[-/.]\d\d?[-/.]\d{1,4}\ +\d\d?:\d\d\S*(?:\ [AP]M)?
+    | (?i:(?:date\ +)?time(?:stamp)?\ +(?:tz|(?:time_?)?zone))(?!\S)
+    | (?:\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(?:\ +|T)\d\d?:\d\d\S*(?:\ [AP]M)?|\d\d?:\d\d:\d\d\S*)
       (?:\ (?:[+-](?:0\d:?|1\d:)\d\d|(?:[A-Z]{2,3}T|UTC|MSK|MES?Z)(?:[+-][\d:]+)?)(?!\S))*
     | \S*\d\ (?:[mk]?[WVA]|[mun]?s|%|°C|MiB|MHz)(?!\S)
     | \S+
@@ -49,9 +50,9 @@ _EITHER = re.compile(r"[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
 
 _ZONE = (
-    r"\s*(?:\(?(?!jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun|info|warn|gpu)"
+    r"(?:\Z|\s*(?:\(?(?!jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun|info|warn|gpu)"
     r"(?P<name>z|utc|[a-z]{2,3}t|(?-i:[A-Z]{2,5}))(?![a-z])\)?\s*)?"
-    r"(?P<offset>[+-](?:[01][0-9](?::?[0-9]{2})?|[0-9](?::[0-9]{2})?(?![0-9])))?"
+    r"(?P<offset>[+-](?:[01][0-9](?::?[0-9]{2})?|[0-9](?::[0-9]{2})?(?![0-9])))?)"
 )
 _CLOCK = re.compile(
     r"(?<![0-9:])(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])(?::(?P<second>[0-6][0-9]))?(?:[.,:](?P<fraction>[0-9]+))?"
@@ -272,7 +273,7 @@ class StampClock:
             hour, minute, second, period_s = "0", hour, minute, 3600
         hours = int(hour) % 12 + 12 * (half[0] in "pP") if half else int(hour)
         whole_s = hours * 3600 + int(minute) * 60 + int(second or 0)
-        if (east_s := _east_s(name, offset, self._zone)) is not None:
+        if (east_s := _east_s(name, offset, self._zone) if name or offset else None) is not None:
             whole_s -= east_s
         elif name and not self._zone:
             self.unknown_zone = name

@@ -52,8 +52,12 @@ def test_stamps_give_their_moment(tmp_path, form, hours, zone, count):
     assert (trace.started, trace.times_s()[-1], trace.notes) == (BEGAN.isoformat(), count - 1, ())
 
 
-def test_a_zone_between_spaces_belongs_to_its_stamp(tmp_path):
-    assert open_trace(stamped(tmp_path, "%Y-%m-%d %H:%M:%S CET", 1, mark=" ")).started == BEGAN.isoformat()
+@pytest.mark.parametrize(("header", "joint"), [("timestamp", " "), ("date time tz", " "), ("time zone", "T")])
+def test_a_zone_between_spaces_belongs_to_its_stamp(tmp_path, header, joint):
+    path = stamped(tmp_path, f"%Y-%m-%d{joint}%H:%M:%S CET", 1, mark=" ")
+    path.write_text(path.read_text().replace("timestamp", header))
+    trace = open_trace(path)
+    assert (trace.started, trace.channel) == (BEGAN.isoformat(), "power_w")
 
 
 @pytest.mark.parametrize("name", ["CST", "IST", "XYZ"])
