@@ -27,7 +27,8 @@ class WindowFeatures:
     """The features of one window, empty if there are none. With a `problem`, they are not fit to be judged.
 
     `raw_rate_hz` is how fast its samples came, or 0 where that is not known. Noise that is `coloured` is no idle GPU's.
-    `deferred` computes any features that were put off, and holds the window's samples meanwhile.
+    `deferred` computes any features that were put off, and holds the window's samples meanwhile. `changing` is the
+    share of a meter's readings that differ from the one before.
     """
 
     start_s: float
@@ -38,6 +39,7 @@ class WindowFeatures:
     raw_rate_hz: float = field(default=0.0, compare=False)
     coloured: bool = False
     deferred: Callable[[], Mapping[str, float]] | None = field(default=None, compare=False, repr=False)
+    changing: float = field(default=1.0, compare=False)
 
     def completed(self) -> "WindowFeatures":
         """The same with all its features."""
@@ -130,16 +132,19 @@ class Extractor:
         if first.samples is None:
             yield from (WindowFeatures(window.start_s, window.end_s, {}, window.problem) for window in windows)
             return
+        shares = [1.0] * len(windows)
         if isinstance(chosen.compute, MeterFeatures) and chosen.compute.names == chosen.names:
             with np.errstate(all="ignore"):
-                rows = chosen.compute.of_rows(np.array([window.samples for window in windows]), first.rate_hz).tolist()
+                readings = np.array([window.samples for window in windows])
+                rows = chosen.compute.of_rows(readings, first.rate_hz).tolist()
+                shares = (np.diff(readings) != 0).mean(axis=1).tolist()
         else:
             rows = [_values(window, chosen) for window in windows]
-        for window, row in zip(windows, rows, strict=True):
+        for window, row, changing in zip(windows, rows, shares, strict=True):
             features = dict(zip(chosen.names, row, strict=True))
             about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
             deferred = cache(partial(structure_features, window)) if self._defers and not window.problem else None
-            yield _checked(WindowFeatures(window.start_s, window.end_s, features, *about, deferred))
+            yield _checked(WindowFeatures(window.start_s, window.end_s, features, *about, deferred, changing))
 
 
 def extract(trace: Trace, feature_set: FeatureSet, *, cover_end: bool = False) -> tuple[WindowFeatures, ...]:

@@ -97,7 +97,7 @@ class DeviceWatch:
         about = (trace.device, trace.channel, trace.unit, trace.evidence, trace.started, trace.offset_s, self._content)
         hashed = (self._hash.samples, self._hash.sha256)
         start_s, level = examination.start_s, examination.judge.level_at(position_s)
-        return Mark(*about, *hashed, start_s, position_s, self.end_s, examination.time, level)
+        return Mark(*about, *hashed, start_s, position_s, self.end_s, examination.time, level, trace.stamped)
 
     def row(self) -> RowVerdict:
         row = self.examination.row()
@@ -234,7 +234,7 @@ class Watch:
         if self._calendar.earliest_s is None:
             self._calendar = Calendar.of(self._criteria.declaration, [trace.started])
         earlier, is_alone = self._resumption.marks.get(trace.device), not self._resumption.earlier
-        clock = self._calendar.clock(trace.started, trace.offset_s if earlier or is_alone else None)
+        clock = self._calendar.clock(trace.started, trace.offset_s if earlier or is_alone else None, trace.stamped)
         hashed = self._outlets.log is not None
         trace = with_stretch(replace(trace, source=self._source), self._options.start_s, self._options.end_s)
         level = self._resumption.level_of(trace.device)

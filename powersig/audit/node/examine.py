@@ -48,6 +48,7 @@ _WEIGHTS: dict[NoteKind, Verdict] = {
     "trimmed": "consistent",
     "repeated-hour": "consistent",
     "clock-stepped": "consistent",
+    "unknown-zone": "consistent",
 }
 
 Step = tuple[Reading | None, list[Change]]
@@ -145,7 +146,14 @@ class Examination:
         """The verdict on the time that is settled, which is all of it once it is finished."""
         trace, series, time = self.trace, self._series, self.time
         row = _row(trace.source, self._findings, time, self._readings.kept, self.start_s, self._criteria)
-        course = Course(tuple(self._spans), trace.source, trace.offset_s, trace.unit, sketches=self._replays.sketches())
+        course = Course(
+            tuple(self._spans),
+            trace.source,
+            trace.offset_s,
+            trace.unit,
+            sketches=self._replays.sketches(),
+            stamped=trace.stamped,
+        )
         if time.read_s:
             step_s = max(time.read_s / _OVERVIEW_POINTS, series.step_s)
             means = series.means(row.start_s, math.ceil(time.read_s / step_s), step_s)
