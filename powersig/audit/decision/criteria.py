@@ -31,6 +31,7 @@ _METER_ADVICE = "A meter's log can only be checked against a reference: see `pow
 _SAME_RATIO = 1.7
 # A step of 1 s over an exporter that reads every 1.25 s repeats one reading in five.
 _HELD_RATIO = 0.85
+_FAST_HELD_RATIO = 0.4  # a GPU updates about as fast as such a meter polls, so real readings often repeat
 _HELD = "these readings change far less often than the enrolled ones, as held ones do; have the sensor read more often"
 # The mean of a meter's window does not depend on the rate. This is far beyond what separates runs of one workload.
 _OTHER_LEVEL = 0.1
@@ -88,7 +89,8 @@ class RateCheck:
         # Of a fast meter's excerpts, which are averaged, nothing shows how often the readings changed.
         excerpts = [each.excerpt for each in reference.workloads if each.excerpt_step_s * own_hz < 1.5]
         shares = [float(np.mean(np.diff(each) != 0)) for each in excerpts if len(each) > 1]
-        self._least_changes, self._own_hz = _HELD_RATIO * min(shares, default=0.0) * self._is_meter, own_hz
+        ratio = _HELD_RATIO if own_hz <= 1 else _FAST_HELD_RATIO
+        self._least_changes, self._own_hz = ratio * min(shares, default=0.0) * self._is_meter, own_hz
 
     def doubt(self, window: WindowFeatures, match: Match, other_quantity: str) -> str | None:
         """Why a window's distance decides nothing, if it does not."""
