@@ -13,7 +13,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from powersig.audit.node.timeline import Clock
+from powersig.audit.node.calendar import Clock
 from powersig.audit.reference.contents import Enrolled, Reference
 from powersig.audit.spans import UNOBSERVED, Interval
 from powersig.audit.verdict import DeviceVerdict, Excerpt, Reading, RowVerdict, Verification, severity

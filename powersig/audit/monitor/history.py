@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from powersig.audit.node.timeline import Clock
+from powersig.audit.node.calendar import Clock
 from powersig.audit.signing.keys import BrokenEvidenceError, sha256
 from powersig.audit.spans import Span
 from powersig.audit.terms import Terms

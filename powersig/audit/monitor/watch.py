@@ -15,10 +15,10 @@ from powersig.audit.monitor.feed import Feed, Opener, resumed_stream
 from powersig.audit.monitor.history import Mark, Resumption, RunningHash, head_of, resume, rows_of, twin_of
 from powersig.audit.monitor.log import LogWriter, now
 from powersig.audit.monitor.metrics import Metrics
+from powersig.audit.node.calendar import Calendar, Clock
 from powersig.audit.node.conclusion import conclude
 from powersig.audit.node.examine import Examination, Step
 from powersig.audit.node.lockstep import Peers
-from powersig.audit.node.timeline import Calendar, Clock
 from powersig.audit.spans import Span
 from powersig.audit.terms import terms_of
 from powersig.audit.verdict import (

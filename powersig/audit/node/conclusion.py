@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from powersig.audit.node.accounting import budget_findings, cleared_share, usage_by_label, usage_by_workload
+from powersig.audit.node.coverage import WHOLE_FEED, cover, judged_s
 from powersig.audit.node.lockstep import Track, find_lockstep
-from powersig.audit.node.timeline import WHOLE_FEED, Device, Node, cover, extent_of, in_order, judged_s, lay_out
+from powersig.audit.node.timeline import Device, Node, extent_of, in_order, lay_out
 from powersig.audit.sensitivity import sensitivity_of
 from powersig.audit.terms import Terms
 from powersig.audit.verdict import (

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from powersig.audit.node.calendar import Clock
 from powersig.audit.node.lockstep import Peers, Track
 from powersig.audit.node.replay import Fingerprints, ReplayWatch
-from powersig.audit.node.timeline import Clock
 from powersig.audit.series import Series
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.extraction import suitable_jobs, table_recordings
