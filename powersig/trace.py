@@ -127,6 +127,18 @@ class Block:
     segment: int = 0
     times_s: Floats | None = None
 
+    def times(self, rate_hz: float) -> Floats:
+        """Each sample's time in seconds: its own, or else its place at the rate."""
+        import numpy as np
+
+        return self.start_s + np.arange(len(self.samples)) / rate_hz if self.times_s is None else self.times_s
+
+    def part(self, first: int, stop: int, rate_hz: float) -> Block:
+        """The samples from one number up to another."""
+        times_s = None if self.times_s is None else self.times_s[first:stop]
+        start_s = self.start_s + first / rate_hz if times_s is None else float(times_s[0])
+        return Block(self.samples[first:stop], start_s, self.segment, times_s)
+
 
 @dataclass(frozen=True)
 class Note:
@@ -264,22 +276,14 @@ class Trace:
         """The time of each of `samples`, from the source's first."""
         import numpy as np
 
-        times_s = [
-            each.start_s + np.arange(len(each.samples)) / self.rate_hz if each.times_s is None else each.times_s
-            for each in self.blocks()
-        ]
-        return np.concatenate(times_s or [np.empty(0)])
+        return np.concatenate([each.times(self.rate_hz) for each in self.blocks()] or [np.empty(0)])
 
     def within(self, block: Block) -> Block | None:
         """The part of a block that lies in [start_s, end_s)."""
         first, stop = self._index(block, self.start_s), self._index(block, self.end_s)
         if stop - first == len(block.samples):
             return block
-        if first >= stop:
-            return None
-        times_s = None if block.times_s is None else block.times_s[first:stop]
-        start_s = block.start_s + first / self.rate_hz if times_s is None else float(times_s[0])
-        return Block(block.samples[first:stop], start_s, block.segment, times_s)
+        return block.part(first, stop, self.rate_hz) if first < stop else None
 
     def is_past(self, block: Block) -> bool:
         """Whether a block reaches `end_s`."""

@@ -305,9 +305,7 @@ class MeterConditioner:
         if self._origin_s is None:
             # Half a step early, so that jitter in the polling does not move readings between bins.
             self._origin_s = block.start_s - 0.5 / max(self._raw_rate_hz, self.rate_hz)
-        times_s = block.times_s
-        if times_s is None:
-            times_s = block.start_s + np.arange(len(block.samples)) / self._raw_rate_hz
+        times_s = block.times(self._raw_rate_hz)
         bins = np.maximum(((times_s - self._origin_s) * self.rate_hz).astype(np.int64) - self._open_bin, 0)
         valid = np.isfinite(block.samples)
         sums, counts = np.bincount(bins, np.where(valid, block.samples, 0)), np.bincount(bins, valid)

@@ -207,8 +207,7 @@ def _record(trace: Trace) -> tuple[Description, Spool, Spool | None]:
             samples = Spool(samples(), block.samples.dtype)
         samples.append(block.samples)
         if times is not None:
-            even_s = block.start_s + np.arange(len(block.samples)) / trace.rate_hz
-            times.append((even_s if block.times_s is None else block.times_s) - first.start_s)
+            times.append(block.times(trace.rate_hz) - first.start_s)
     # The copy's clock starts at its own first sample.
     shift_s, origin = float(first.start_s), trace.origin or Path(trace.source).name
     notes = tuple(replace(each, start_s=each.start_s and max(each.start_s - shift_s, 0.0)) for each in trace.notes)

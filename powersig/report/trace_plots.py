@@ -80,9 +80,7 @@ def overview_of(trace: Trace, span_s: tuple[float, float], longest_segment: int)
     for _, blocks in groupby(trace.blocks(), key=lambda block: block.segment):
         unframed = unframed_s = waiting = np.empty(0, np.float32)
         for number, block in enumerate(blocks):
-            times_s = block.times_s
-            if times_s is None:
-                times_s = block.start_s + np.arange(len(block.samples)) / trace.rate_hz
+            times_s = block.times(trace.rate_hz)
             if number == 0 and end_s is not None and len(gaps_s) < 200:
                 gaps_s.append((end_s, block.start_s))
             end_s = float(times_s[-1])

@@ -72,10 +72,9 @@ class Examination:
         self._attention, self._stalls = criteria.attention(), Stalls(trace, criteria.feature_set.window_s)
         self._track = Track(trace.device, self._series, Clock.origin_of(trace))
         self._peers = peers if criteria.sensor == "meter" and trace.device else None
-        if self._peers:
-            self._peers.tracks.append(self._track)
         enrolled = criteria.reference.fingerprints if criteria.reference else ()
         if self._peers:
+            self._peers.tracks.append(self._track)
             self._peers.seen = self._peers.seen or SeenReadings(enrolled)
         self._replays = ReplayWatch(trace, enrolled, self._peers.seen if self._peers else None)
         self._waiting: list[WindowFeatures] = []

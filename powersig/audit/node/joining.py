@@ -117,7 +117,7 @@ class _Chain:
                 own_segment = block.segment
             times_s = block.times_s
             if times_s is None and trace.sensor == "meter" and trace.rate_hz != self.first.rate_hz:
-                times_s = block.start_s + np.arange(len(block.samples)) / trace.rate_hz
+                times_s = block.times(trace.rate_hz)
             later_s = None if times_s is None else times_s + shift_s
             drain(self._examination.push(Block(block.samples, block.start_s + shift_s, self._segment, later_s)))
             end_s = trace.end_of(block) + shift_s
@@ -129,10 +129,7 @@ def _in_pieces(trace: Trace) -> Iterator[Block]:
     """A meter's block can hold days, whose windows would all wait in memory for the other GPUs."""
     for block in trace.blocks():
         size = _METER_PIECE if trace.sensor == "meter" else len(block.samples)
-        for first in range(0, len(block.samples), size):
-            times_s = None if block.times_s is None else block.times_s[first : first + size]
-            start_s = block.start_s + first / trace.rate_hz if times_s is None else float(times_s[0])
-            yield Block(block.samples[first : first + size], start_s, block.segment, times_s)
+        yield from (block.part(n, n + size, trace.rate_hz) for n in range(0, len(block.samples), size))
 
 
 def examine_joined(traces: Iterable[Trace], criteria: Criteria) -> list[RowVerdict]:

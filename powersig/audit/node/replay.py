@@ -36,7 +36,7 @@ _KEY_WEIGHTS = np.array([pow(48271, n + 1, _KEY_PRIME) for n in range(_LENGTH["m
 # Readings are kept in blocks, and compared in runs whose ups and downs fit a word. Its first bits find a run.
 BLOCK, _RUN, _INDEX_BITS, _MOST_FLIPS = 192, 48, 18, 12
 _RECENT_BLOCKS, _OLDER_BLOCKS, _AT_ONCE = 256, 1024, 32
-# Of second differences, which no ramp has. Rounding to whole watts gives 0.71 W, and real GPUs of one job over 2 W.
+# Of second differences, which no ramp has. Rounding to whole watts gives 0.71 W.
 _COPY_ERROR_W, _ABOVE_ERROR = 0.9, 1.5
 Owner: TypeAlias = "ReplayWatch | str"
 
@@ -65,9 +65,7 @@ class SeenReadings:
             blocks = np.array([block for _, block in known])
             self._store(np.arange(self._first), blocks, _words(blocks))
 
-    def compare(
-        self, blocks: Floats, position: int, owner: "ReplayWatch"
-    ) -> list[tuple[int, "ReplayWatch | str", int]]:
+    def compare(self, blocks: Floats, position: int, owner: "ReplayWatch") -> list[tuple[int, Owner, int]]:
         """Remember some blocks. For each run that is a copy, give its block, whose it was, and how far back it lies."""
         words = _words(blocks)
         ours = np.flatnonzero(np.tile(np.arange(BLOCK) < BLOCK - _RUN, len(blocks)))
@@ -184,14 +182,10 @@ class ReplayWatch:
             for start, key in _hashes(overlapping(samples, self._length)[starts], starts) if len(starts) else ():
                 self._see(key, self._position + start, self._time_s(block, start - first_new))
         if self._seen:
-            self._compare(np.hstack([self._unseen, [self._times_s(block), block.samples]]))
+            self._compare(np.hstack([self._unseen, [block.times(self._original.rate_hz), block.samples]]))
         done = max(count - 2, 0) * frame
         self._tail, self._position = samples[done:].copy(), self._position + done
         self._close(before_s=self._time_s(block, done - first_new) - self._quiet_s)
-
-    def _times_s(self, block: Block) -> Floats:
-        even_s = block.start_s + np.arange(len(block.samples)) / self._original.rate_hz
-        return even_s if block.times_s is None else block.times_s
 
     def _compare(self, stamped: Floats) -> None:
         """Take times and readings. A block that holds a copy counts as one throughout."""
