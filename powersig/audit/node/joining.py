@@ -39,6 +39,7 @@ class _Chain:
 
     def __init__(self, trace: Trace, criteria: Criteria, peers: Peers) -> None:
         self.first, self._examination = replace(trace, read=lambda _: ()), Examination(trace, criteria, peers=peers)
+        self._criteria = criteria
         self._origin_s, self._segment, self._stepped_s = Clock.origin_of(trace), -1, 0.0
         self.last = _Part(trace, 0.0, -math.inf)
         self._sources, self._warnings, self._evidences = [trace.source], list[str](), [trace.evidence]
@@ -54,6 +55,8 @@ class _Chain:
     def is_like(self, trace: Trace) -> bool:
         first, tolerance = self.first, 0.2 if trace.sensor == "meter" else 1e-6
         is_same = (trace.device, trace.sensor, trace.unit) == (first.device, first.sensor, first.unit)
+        # An examination holds all its readings against the reference as one quantity.
+        is_same &= len({self._criteria.for_channel(e.channel, e.unit).other_quantity for e in (trace, first)}) == 1
         return (
             is_same and bool(Clock.of(trace.started)) and math.isclose(trace.rate_hz, first.rate_hz, rel_tol=tolerance)
         )

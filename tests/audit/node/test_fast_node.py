@@ -58,7 +58,7 @@ def test_training_too_brief_for_an_alarm_is_not_cleared(tmp_path, references, pa
     assert result.verdict != "consistent"
 
 
-@pytest.mark.parametrize("stall_s, kind", [(2, None), (5, "stall"), (12, "gaps")])
+@pytest.mark.parametrize("stall_s, kind", [(2, None), (3, "stall"), (5, "stall"), (12, "gaps")])
 def test_a_stall_costs_only_its_own_seconds(tmp_path, references, stall_s, kind):
     values = gpu(40, ("serve", 120))
     values[60 : 60 + 10 * stall_s] = np.nan  # what comes before it is too short for a window

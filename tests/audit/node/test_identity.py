@@ -167,3 +167,19 @@ def test_a_signed_report_stays_valid_beside_a_fleet(tmp_path, keys):
         with pytest.raises(powersig.InputError, match="signed"):
             fleet([log], report=folder, **terms)
         assert powersig.check(folder, public_key=keys[0].public_key).status == "valid"
+
+
+def test_each_file_of_a_gpu_is_judged_by_its_own_column(tmp_path):
+    def log(name, watts, column, later_s=0):
+        path = write_log(tmp_path / name, [watts], BEGAN + timedelta(seconds=later_s))
+        path.write_text(path.read_text().replace("power.draw", column))
+        return path
+
+    known = [log(f"{n}.csv", readings(300, 900, n), "power.draw.instant") for n in range(4)]
+    reference, smooth = (
+        enroll(known, declared="inference").reference,
+        np.convolve(readings(300, 903, 9), np.ones(4) / 4, "valid"),
+    )
+    logs = [log("a.csv", readings(300, 900, 8), "power.draw.instant"), log("b.csv", smooth, "power.draw", 900)]
+    result = verify(logs, declared="inference", reference=reference)
+    assert (result.verdict, len(result.devices), "other-rate" in kinds(result)) == ("inconclusive", 1, True)
