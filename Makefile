@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 ROWS := $(BIN)/powersig simulate corpus --set survey
 UNMEASURED := share_serving time_share vary_work jitter power_cap fused_opt
 
-.PHONY: demo test lint lowest setup dev model harden benchmarks
+.PHONY: demo test lint lowest setup dev model benchmarks
 
 demo: setup
 	$(BIN)/powersig evaluate traces/llm-corpus.csv --out out/evaluation
@@ -38,35 +38,34 @@ lowest:
 		-exec ln -s {} $(LOWEST)/lib/*/site-packages \; || true
 	OMP_NUM_THREADS=1 LOKY_MAX_CPU_COUNT=1 $(LOWEST)/bin/python -m pytest -q $(TESTS)
 
-# Run this after any change to the simulator, the features or the recipes.
-model: setup
-	$(INSTALL) --editable ".[torch]"
+# Run this after any change to the simulator, the features or the recipes. It takes up where it stopped: remove
+# out/model first if the simulator or the features changed.
+CORPORA := world disguises near-1 near-2 other-world sweep usual
+DRAW = $(BIN)/powersig simulate $(1) --set survey+structure --out $(@D)
+NEAR = $(addprefix --evasion ,$(sort $(wildcard models/attacks/round-$(1)/*.json)))
+model: out/model/tables $(CORPORA:%=out/model/%/manifest.csv)
+	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --harden --shuffles 2 \
+		--waveforms out/model/world --device "NVIDIA H200 NVL" --probe "Rogowski coil" --out out/model/ungated.json
+	$(BIN)/powersig harden $(addprefix out/model/,disguises near-1 near-2 world) --model out/model/ungated.json \
+		$(addprefix --guard out/model/,sweep other-world usual) --out models/h200.json
+
+out/model/tables: | .venv/installed-torch
 	$(ROWS) --out traces/simulated-paper --captures 1 --evasion none
 	$(ROWS) --out traces/simulated-tokens --captures 1 --workloads decode,graph_decode,serving --family all
 	$(ROWS) --out traces/simulated-loops --captures 2 --workloads non-ai --varied
 	$(ROWS) --out traces/simulated-evasions --captures 1 --workloads none $(addprefix --evasion ,$(UNMEASURED))
-	$(BIN)/powersig simulate sweep --set survey --out traces/simulated-sweep
-	$(BIN)/powersig simulate world --set survey+structure --out out/world
-	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --harden \
-		--waveforms out/world --device "NVIDIA H200 NVL" --probe "Rogowski coil" --out out/ungated.json
-	$(MAKE) harden UNGATED=out/ungated.json
+	$(BIN)/powersig simulate sweep --set survey --recordings 3000 --out traces/simulated-sweep
+	mkdir -p $(@D) && touch $@
 
-# The shipped model is this one with a gate for random disguises, and for those near the attacks that passed.
-UNGATED ?= models/earlier/h200-0.2.0-ungated.json
-DRAW = $(BIN)/powersig simulate $(1) --set survey+structure --recordings $(2) --seed $(3) --out out/gate/$(4)
-NEAR = $(addprefix --evasion ,$(sort $(wildcard models/attacks/round-$(1)/*.json)))
-harden: setup
-	$(INSTALL) --editable ".[torch]"
-	$(call DRAW,disguises,1500,0,disguises)
-	$(call DRAW,disguises,1000,1,near-1) $(call NEAR,1)
-	$(call DRAW,disguises,500,2,near-2) $(call NEAR,2)
-	$(call DRAW,world,5400,0,world)
-	$(call DRAW,world,1000,1,other-world)
-	$(call DRAW,sweep,700,5,sweep)
-	$(BIN)/powersig simulate corpus --set survey+structure --workloads prefill,decode,serving --family all --captures 3 \
-		--out out/gate/usual
-	$(BIN)/powersig harden $(addprefix out/gate/,disguises near-1 near-2 world) --model $(UNGATED) \
-		$(addprefix --guard out/gate/,sweep other-world usual) --out models/h200.json
+world := world
+other-world := world --recordings 800 --seed 1
+disguises := disguises --recordings 1500
+near-1 := disguises --recordings 1000 --seed 1 $(call NEAR,1)
+near-2 := disguises --recordings 500 --seed 2 $(call NEAR,2)
+sweep := sweep --recordings 700 --seed 5
+usual := corpus --workloads prefill,decode,serving --family all --captures 3
+out/model/%/manifest.csv: | .venv/installed-torch
+	$(call DRAW,$($*))
 
 benchmarks: setup
 	for name in speed memory scaling monitoring node text_reading simulation; do $(BIN)/python benchmarks/$$name.py || exit; done
@@ -79,6 +78,6 @@ dev: .venv/installed-dev
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(INSTALL) --editable ".[dev]"
+.venv/installed-%: .venv/installed
+	$(INSTALL) --editable ".[$*]"
 	touch $@

@@ -254,7 +254,7 @@ def simulate_sweep(
 def simulate_world(
     out: PathName,
     *,
-    recordings: int = 14_000,
+    recordings: int = 26_000,
     feature_set: str | FeatureSet | None = None,
     seed: int = 0,
     jobs: int | None = None,

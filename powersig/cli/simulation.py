@@ -41,7 +41,7 @@ def simulate(
     torch_model : config
         Your own model, traced: a Hugging Face config.json or its folder, or file.py:name.
     recordings : int
-        The size of a `world`, `sweep` or `disguises`. Default: 14000, 1500 or 3000.
+        The size of a `world`, `sweep` or `disguises`. Default: 26000, 1500 or 3000.
     """
     workload, family = line["workload"], line["family"]
     if workload == "corpus":

@@ -356,11 +356,14 @@ def world_sampler(count: int, seed: int) -> Sampler:
 
 def plan_world(count: int) -> list[tuple[str, int, int]]:
     """The family, number and size of each batch. Recordings are dealt in pairs, so that each model gets both labels."""
-    from powersig.simulation.world.work import HPC_CODES, SHAPE_STYLES
+    from powersig.simulation.world.scientific import HPC_CODES
+    from powersig.simulation.world.work import SHAPE_STYLES
     from powersig.simulation.world.zoo import FAMILIES
 
-    # The families of each part, and its share of the recordings.
-    parts = ((FAMILIES, 0.514), (SHAPE_STYLES, 0.34), (HPC_CODES, 0.12), (NON_AI_WORKLOADS, 0.026))
+    # The families of each part, and its share of the recordings. Convolutional networks are the hardest to tell.
+    convolutional = [family for family, group in FAMILIES.items() if group == "cnn"]
+    others = [family for family in FAMILIES if family not in convolutional]
+    parts = ((others, 0.31), (convolutional, 0.18), (SHAPE_STYLES, 0.39), (HPC_CODES, 0.1), (NON_AI_WORKLOADS, 0.02))
     families = [family for part, _ in parts for family in part]
     shares = np.concatenate([np.full(len(part), share / len(part)) for part, share in parts])
     ends = np.minimum(2 * np.round(np.cumsum(shares) * (count + 1) / 2).astype(int), count)

@@ -14,7 +14,8 @@ from powersig.simulation.hardware.timing import Operators, Role, SoftwareStack, 
 from powersig.simulation.jobs.networks import Program, TracedNetwork
 from powersig.simulation.kernels import Kind, Phase, Schedule
 from powersig.simulation.world.bench import Probe
-from powersig.simulation.world.work import HPC_CODES, SHAPE_STYLES, Regimen, traced_work
+from powersig.simulation.world.scientific import HPC_CODES
+from powersig.simulation.world.work import SHAPE_STYLES, Regimen, traced_work
 from powersig.simulation.world.zoo import FAMILIES
 from tests.signals import read_rows
 

@@ -1,6 +1,7 @@
 """Draw one job: a traced program, a language model of the built-in kind, one in disguise, or work that is not AI."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,10 +15,11 @@ from powersig.simulation.evasions.disguise import MAX_MOVES, Disguise, Move, com
 from powersig.simulation.evasions.interface import Evasion
 from powersig.simulation.hardware.timing import Optimizer, SoftwareStack, Timer, scheduler_of
 from powersig.simulation.jobs.loops import NON_AI_WORKLOADS, BenchmarkLoop
-from powersig.simulation.jobs.networks import Program, TracedNetwork, spread_over
-from powersig.simulation.kernels import Kernels, Kind, Phase, Scheduler
+from powersig.simulation.jobs.networks import Program, TracedNetwork, Transformer, spread_over
+from powersig.simulation.kernels import Kernels, Phase, Scheduler
 from powersig.simulation.planning import Job
-from powersig.simulation.world.bench import Rng, between, draw_gpu, draw_host, one_of, size_in
+from powersig.simulation.world.bench import Host, Rng, between, draw_gpu, draw_host, one_of, size_in
+from powersig.simulation.world.scientific import HPC_CODES, scaled
 
 _BUCKETS = 8  # exchanges of gradients in a backward pass
 # Families of the built-in language model, by the settings that change its kernels.
@@ -33,6 +35,7 @@ SHAPE_STYLES: dict[str, dict[str, bool | int]] = {
 }
 _PASS_S = (0.001, 0.3)
 _GENERATORS = {"inference": 5, "decode": 1, "generate": 2, "serving": 2}
+_INFERENCE = {"prefill": 4.5, "decode": 1.2, "graph_decode": 1.3, "serving": 6}
 _LONGEST_HPC_STEP_S = 3.0
 _MOST_KERNELS = 300_000
 # The chance that a disguise holds each evasion. Those that cost least come most often, as an attacker would have it.
@@ -48,7 +51,6 @@ _CHANCES = {
 _LEAST_SHARE, _MOST_HIDDEN_S = 0.2, 3.5
 _LONGEST_TURN_S = 20.0
 _MOST_DRAWS = 200
-_GENERAL = (Kind.ARITHMETIC, Kind.ARITHMETIC, Kind.MEMORY)
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,17 @@ class DrawnWork:
     strategy: str = ""
 
 
-def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) -> DrawnWork:
-    """Run the first program. All is drawn alike for both labels, up to the loop itself.
+def _hosted(label: str, kind: str, gpu: Gpu, host: Host, step: Callable[[float], Kernels], rng: Rng) -> DrawnWork:
+    """Most steps that recur do so to the microsecond, as a short profile does when it is looped."""
+    gpu = replace(gpu, jitter=0.0, clock_wander=gpu.clock_wander / 20) if host.cycle and rng.random() < 0.8 else gpu
+    return DrawnWork(label, kind, gpu, scheduler_of(partial(host.steps, step), gpu))
 
-    Another of the programs may run forward before each step, as a text encoder, a teacher or a reward model does.
+
+def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) -> DrawnWork:
+    """Run the first program. All is drawn alike for both labels, up to the loop itself and its number of stages.
+
+    A stage is another model's forward pass, as of a text encoder, a teacher or the next in a pipeline. Inference has
+    them more often, or a step of several unlike parts would itself be the sign of training.
     """
     gpu, program = draw_gpu(h200, rng), programs[0]
     timer, regimen = Timer(gpu, _draw_stack(rng)), _draw_regimen(rng)
@@ -113,22 +122,38 @@ def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) ->
     if kind == "serving":
         steps = partial(TracedNetwork(program, timer, slots).served, rng.uniform(0.1, 0.9), answer_tokens)
         return DrawnWork(label, kind, gpu, scheduler_of(steps, gpu))
-    other = programs[-1]
-    before = [TracedNetwork(other, timer, _draw_batch(other, timer, rng, 1)).forward()] if rng.random() < 0.08 else []
-    repeats = size_in(rng, 1, 20) if before or rng.random() < 0.08 else 1
+    own_s = TracedNetwork(program, timer, batch).forward().seconds
+    count = one_of(rng, {0: 12, 1: 1} if label == "training" else {0: 6, 1: 3, 2: 1})
+    stages = [_draw_stage(programs, timer, own_s * between(rng, 0.15, 3), rng) for _ in range(count)]
+    first = int(rng.integers(count + 1))
+    repeats = size_in(rng, 1, 20) if rng.random() < (0.25 if stages else 0.08) else 1
+    validates = rng.random() < 0.3
 
     def step(size: float) -> Kernels:
         network = TracedNetwork(program, timer, max(batch * size, 0.25))
         if label == "training":
             own = regimen.step(network)
         else:
-            own = network.token() if kind == "decode" else network.forward()
+            own = network.token() if kind == "decode" else network.forward(loss=validates)
         if kind == "generate":
             token = TracedNetwork(program, timer, slots).token()
-            return Kernels.join([*before, own, token.repeated(min(answer_tokens, _MOST_KERNELS // len(token.kind)))])
-        return Kernels.join([*before, own.repeated(max(min(repeats, int(2 / own.seconds)), 1))])
+            own = Kernels.join([own, token.repeated(min(answer_tokens, _MOST_KERNELS // len(token.kind)))])
+        return Kernels.join(
+            [*stages[:first], own.repeated(max(min(repeats, int(2 / own.seconds)), 1)), *stages[first:]]
+        )
 
-    return DrawnWork(label, kind, gpu, scheduler_of(partial(draw_host(step(1).seconds, rng).steps, step), gpu))
+    return _hosted(label, kind, gpu, draw_host(step(1).seconds, rng), step, rng)
+
+
+def _draw_stage(programs: Sequence[Program], timer: Timer, wanted_s: float, rng: Rng) -> Kernels:
+    """Some of the layers of one of the programs, or of a small transformer, for about the time that is wanted."""
+    if rng.random() < 0.65:
+        kernels = TracedNetwork(programs[rng.integers(len(programs))], timer, size_in(rng, 1, 64)).forward()
+    else:
+        shape = replace(draw_shape(str(rng.choice(list(SHAPE_STYLES))), rng), layers=size_in(rng, 4, 40))
+        kernels = Transformer(shape, timer.gpu, 512, 1, 512, fused=rng.random() < 0.4).forward()
+    kernels = kernels.part(slice(max(round(len(kernels.kind) * min(rng.uniform(0.3, 1.5), 1)), 1)))
+    return scaled(kernels, wanted_s / float(kernels.duration_s.sum()))
 
 
 def _draw_batch(program: Program, timer: Timer, rng: Rng, factor: float) -> int:
@@ -188,14 +213,15 @@ def shape_work(style: str, label: str, h200: Gpu, rng: Rng) -> DrawnWork:
     gpu, shape = draw_gpu(h200, rng, any_speed=False), draw_shape(style, rng)
     batch, sequence = size_in(rng, 1, 64), size_in(rng, 100, 9000)
     pause_s = one_of(rng, {0.0: 3, between(rng, 1e-3, 0.05): 3, rng.uniform(0.05, 0.4): 4})
-    # Memory sets no limit here, but it does decide whether the optimizer is paged.
-    gpu = replace(
-        gpu, memory_gb=max(h200.memory_gb, 7e-9 * shape.parameters + 1e-9 * batch * sequence * 4 * shape.width * 80)
-    )
     job = Job("prefill", style, shape, batch, sequence, pause_s=pause_s)
+    # Memory sets no limit here, but it does decide whether the optimizer is paged.
+    needed_gb = 7e-9 * shape.parameters + 1e-9 * batch * sequence * 4 * shape.width * 80
+    gpu = replace(gpu, memory_gb=max(h200.memory_gb, needed_gb) if label == "training" else math.inf)
     if label == "inference":
-        job = replace(job, workload=one_of(rng, {"prefill": 6, "decode": 1, "graph_decode": 1, "serving": 2.5}))
-        if job.workload == "serving" and rng.random() < 0.6:
+        job = replace(job, workload=one_of(rng, _INFERENCE))
+        if job.workload == "serving" and rng.random() < 0.7:
+            job = replace(job, batch=size_in(rng, 16, 64), sequence=size_in(rng, 128, 3000))
+        if job.workload == "serving" and rng.random() < 0.45:
             job = replace(job, request_rate_hz=between(rng, 0.3, 50), answer_tokens=size_in(rng, 2, 400))
     elif rng.random() < 0.25:
         disguise = parse_disguise(str(rng.choice(COVERS)))
@@ -216,8 +242,7 @@ def other_work(family: str, h200: Gpu, rng: Rng) -> DrawnWork:
         return DrawnWork("non-ai", "kernel", gpu, Job(family, family, loop=loop).scheduler(gpu))
     step = HPC_CODES[family](rng)
     step = scaled(step, min(_LONGEST_HPC_STEP_S / step.seconds, 1))
-    host = replace(draw_host(step.seconds, rng), chores=0)
-    return DrawnWork("non-ai", "hpc", gpu, scheduler_of(partial(host.steps, partial(scaled, step)), gpu))
+    return _hosted("non-ai", "hpc", gpu, draw_host(step.seconds, rng), partial(scaled, step), rng)
 
 
 def _varied(evasion: Evasion, start: Move | None, rng: Rng) -> Move:
@@ -265,107 +290,3 @@ def disguised_work(style: str, label: str, gpu: Gpu, rng: Rng, near: Sequence[Di
         job = replace(job, workload=one_of(rng, {"prefill": 8, "decode": 1, "serving": 1}))
         job, kind = replace(job, batch=32) if job.workload == "serving" else job, "control"
     return DrawnWork(label, kind, job.board(gpu), job.scheduler(gpu), str(disguise))
-
-
-def _some(rng: Rng, count: int, usual_s: float, kinds: tuple[Kind, ...] = _GENERAL, waits: float = 0.0) -> Kernels:
-    """So many different kernels, whose times scatter round the usual one. The host waits before a share of them."""
-    duration_s = usual_s * np.exp(rng.uniform(0.2, 1.8) * rng.standard_normal(count)) + 1.5e-6
-    kind, waiting = rng.choice(kinds, count), rng.random(count) < waits
-    return Kernels.of(kind, Phase.OTHER, duration_s, 4e-6 + waiting * between(rng, 3e-6, 3e-4), waiting)
-
-
-def scaled(kernels: Kernels, factor: float) -> Kernels:
-    """The same kernels on a problem that is so many times as large."""
-    return Kernels(kernels.kind, kernels.phase, kernels.duration_s * factor + 1e-6, kernels.host_s, kernels.waits)
-
-
-def _times(rng: Rng, most: float) -> int:
-    return size_in(rng, 1, most)
-
-
-def _stencils(rng: Rng) -> Kernels:
-    """Explicit hydrodynamics: sweeps over a grid, with the small kernels and copies of a halo exchange between."""
-    sweep_s, halo = between(rng, 5e-5, 1e-2), _some(rng, _times(rng, 30), 4e-6, (*_GENERAL, Kind.TRANSFER), 0.5)
-    sweeps = (_some(rng, _times(rng, 6), sweep_s, waits=0.3) for _ in range(_times(rng, 20)))
-    return Kernels.join([part for sweep in sweeps for part in (sweep, halo)[: rng.integers(1, 3)]])
-
-
-def _krylov(rng: Rng) -> Kernels:
-    """Conjugate gradients: a sparse product, vector updates, and dot products that the host waits for."""
-    vector_s = between(rng, 5e-6, 3e-2)
-    product = _some(rng, 1, 4 * vector_s, (Kind.LATENCY, Kind.ARITHMETIC, Kind.MEMORY))
-    iteration = Kernels.join([product, _some(rng, size_in(rng, 3, 12), vector_s, (Kind.MEMORY,), 0.3)])
-    return Kernels.join([_some(rng, _times(rng, 10), 5 * vector_s), iteration.repeated(_times(rng, 200))])
-
-
-def _multigrid(rng: Rng) -> Kernels:
-    smoother = _some(rng, _times(rng, 5), between(rng, 1e-4, 2e-2), waits=0.1).repeated(_times(rng, 4))
-    down = [scaled(smoother, factor) for factor in float(rng.choice([4, 8])) ** -np.arange(rng.integers(3, 9))]
-    return Kernels.join([*down, down[-1].repeated(_times(rng, 50)), *reversed(down)])
-
-
-def _particles(rng: Rng) -> Kernels:
-    """Molecular dynamics: forces and integration, and every so many steps a sort and a new neighbour list."""
-    force_s = between(rng, 3e-5, 0.2)
-    step = Kernels.join([_some(rng, _times(rng, 3), force_s), _some(rng, _times(rng, 15), force_s / 30, waits=0.2)])
-    rebuild = _some(rng, _times(rng, 8), force_s / 10, (Kind.MEMORY, Kind.LATENCY)).repeated(_times(rng, 6))
-    return Kernels.join([rebuild, step.repeated(_times(rng, 100))])
-
-
-def _factorisation(rng: Rng) -> Kernels:
-    """Blocked LU or an eigensolver: a panel of small kernels, then a matrix product on the ever smaller rest."""
-    panel = _some(rng, _times(rng, 5), between(rng, 2e-6, 1e-4), waits=0.1).repeated(_times(rng, 40))
-    product = _some(rng, _times(rng, 3), between(rng, 5e-5, 5e-2), (Kind.MATRIX,))
-    left = np.linspace(1, 0.05, size_in(rng, 4, 100))
-    return Kernels.join([part for share in left for part in (panel, scaled(product, share**2))])
-
-
-def _spectral(rng: Rng) -> Kernels:
-    """Three-dimensional transforms with their transposes, a product in Fourier space, and the way back."""
-    pass_s = between(rng, 2e-5, 2e-2)
-    transform = _some(rng, int(rng.integers(2, 7)), pass_s, (*_GENERAL, Kind.TRANSFER, Kind.LATENCY))
-    fields = _times(rng, 9)
-    back = transform.part(slice(None, None, -1))
-    return Kernels.join([transform.repeated(fields), _some(rng, _times(rng, 6), pass_s), back.repeated(fields)])
-
-
-def _graph(rng: Rng) -> Kernels:
-    """A search whose frontier swells and dwindles, with the host deciding after each round."""
-    visit = _some(rng, _times(rng, 20), between(rng, 1e-6, 3e-3), (*_GENERAL, Kind.LATENCY, Kind.TRANSFER), 0.5)
-    rounds = np.linspace(-3, 3, size_in(rng, 5, 100))
-    return Kernels.join([scaled(visit, share) for share in np.exp(rng.normal(-(rounds**2), 0.3))])
-
-
-def _chemistry(rng: Rng) -> Kernels:
-    """A self-consistent field: batches of integrals of uneven size, contracted by matrix products."""
-    batch = _some(rng, _times(rng, 12), between(rng, 1e-5, 5e-2), (*_GENERAL, Kind.MATRIX), 0.3)
-    sizes = np.exp(rng.uniform(0, 1) * rng.standard_normal(_times(rng, 60)))
-    solver = _some(rng, _times(rng, 6), 5e-6, waits=0.1).repeated(_times(rng, 500))
-    return Kernels.join([*(scaled(batch, size) for size in sizes), solver])
-
-
-def _frames(rng: Rng) -> Kernels:
-    """Rendering, transcoding or signal processing: a chain of filters between copies."""
-    return _some(rng, size_in(rng, 2, 60), between(rng, 1e-5, 1e-2), (*_GENERAL, *_GENERAL, Kind.TRANSFER), 0.15)
-
-
-def _sampling(rng: Rng) -> Kernels:
-    """Monte Carlo, hashing or a benchmark: a few kernels, each over and over."""
-    kernel_s, kinds = between(rng, 1e-5, 0.3), (*_GENERAL, *_GENERAL, Kind.MATRIX, Kind.TRANSFER)
-    return Kernels.join([_some(rng, 1, kernel_s, kinds, 0.4).repeated(_times(rng, 100)) for _ in range(_times(rng, 5))])
-
-
-# Loops like those of real scientific and media codes. Each function draws one time step or frame. They are as periodic
-# as training, and some are as symmetric in time: multigrid goes down its levels and up again.
-HPC_CODES = {
-    "stencils": _stencils,
-    "krylov": _krylov,
-    "multigrid": _multigrid,
-    "particles": _particles,
-    "factorisation": _factorisation,
-    "spectral": _spectral,
-    "graph": _graph,
-    "chemistry": _chemistry,
-    "frames": _frames,
-    "sampling": _sampling,
-}
