@@ -21,8 +21,9 @@ from powersig.features.extract import WindowFeatures, healthy_share
 from powersig.features.feature_set import Column, FeatureSet, column_values, features_of
 from powersig.features.registry import in_version, stored_feature_set
 from powersig.features.structure import with_structure, without_structure
-from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Floats, Sensor
+from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Floats, Sensor, combine_evidence
 
+WAVEFORM, TABLE, BOTH = "waveform", "table", "both"
 _BATCH_ROWS = 256
 _ROUNDING = 1e-12
 _METER_ADVICE = (
@@ -30,6 +31,11 @@ _METER_ADVICE = (
     "Record with a current probe instead; or check the log against earlier ones with `powersig enroll` and `verify`; "
     "or run `powersig train` on a manifest of logs and pass the result as --model"
 )
+_SPEAKERS: dict[tuple[str, ...], str] = {
+    (WAVEFORM, TABLE): "both parts of the model say so",
+    (WAVEFORM,): "the waveform part says so, and the table part cannot tell",
+    (TABLE,): "the table part says so from measured examples, and the waveform part has never seen the like",
+}
 _CONTRASTS = 12  # examples of each other label
 _FEWEST, _MOST = 2, 3
 _WORTH_SAYING = 0.15  # of the strongest trait's weight
@@ -40,17 +46,35 @@ class Predictions:
     """For each window: probabilities in the order of `LABELS`, novelty (above 1 is unfamiliar), the nearest workload.
 
     A window with impossible feature values has infinite novelty and NaN for probabilities. `doubts` holds None, or
-    a rule's reason not to stand by a window's label.
+    a reason not to stand by a window's label. `is_measured` marks those that lie near measured examples of it, in a
+    corpus that is partly simulated. `parts` names the parts of a model that gave each answer, if it has two.
     """
 
     probabilities: Floats
     novelty: Floats
     nearest: Texts
     doubts: NDArray[np.object_]
+    is_measured: Mask
+    parts: Texts
 
     @property
     def familiar(self) -> Mask:
         return np.asarray((self.novelty <= 1) & ~self.doubts.astype(bool))
+
+
+def _jointly(waveform: Predictions, table: Predictions, is_measured: Mask) -> Predictions:
+    """The waveform part answers unless the table part contradicts it, or alone has measured the window's like."""
+    first, second = waveform.probabilities.argmax(axis=1), table.probabilities.argmax(axis=1)
+    both, stands_in = waveform.familiar & table.familiar, (waveform.novelty > 1) & table.familiar & is_measured
+    stands_in &= np.isfinite(waveform.novelty)
+    own: dict[str, Any] = {name: values.copy() for name, values in vars(waveform).items()}
+    for n in np.flatnonzero(both & (first != second)):
+        detail = f"the waveform part says {LABELS[first[n]]}, and the table part {LABELS[second[n]]}"
+        own["doubts"][n] = Problem("ambiguous", detail)
+        own["probabilities"][n] = (waveform.probabilities[n] + table.probabilities[n]) / 2
+    for name, values in vars(table).items():
+        own[name] = np.where(stands_in[:, np.newaxis] if values.ndim > 1 else stands_in, values, own[name])
+    return Predictions(**own | {"parts": np.select([stands_in, both], [TABLE, BOTH], WAVEFORM)})
 
 
 def pool(predictions: Predictions, windows: Indices, healthy_share: float) -> tuple[Floats, bool]:
@@ -100,27 +124,26 @@ class Detector:
         rows, count = column_values(self.columns, features, values), len(values)
         probabilities, novelty = np.full((count, len(LABELS)), np.nan), np.full(count, np.inf)
         nearest, doubts = np.full(count, "", object), np.full(count, None, object)
+        is_measured = np.zeros(count, bool)
         noise = np.broadcast_to(np.asarray(noise_only, bool), count)
         possible = np.flatnonzero(np.isfinite(rows).all(axis=1))
         probabilities[possible] = 0
         for first in range(0, len(possible), _BATCH_ROWS):
             batch = possible[first : first + _BATCH_ROWS]
             own = _with_exact_ties(softmax(self.scorer.scores(rows[batch])))
-            novelty[batch], nearest[batch], forward_passes = self._neighbours(rows[batch], own)
+            novelty[batch], nearest[batch], forward_passes, measured = self._neighbours(rows[batch], own)
             given = (features, values[batch], rows[batch], noise[batch])
             windows = ScoredWindows(self.labels, *given, own, novelty[batch], forward_passes, doubts[batch])
             for rule in self.rules:
                 windows = rule.apply(windows)
             probabilities[batch[:, None], [LABELS.index(label) for label in self.labels]] = windows.probabilities
             doubts[batch] = windows.doubts
-        return Predictions(probabilities, novelty, nearest.astype(str), doubts)
+            is_measured[batch] = measured[windows.probabilities.argmax(axis=1), np.arange(len(batch))]
+        return Predictions(probabilities, novelty, nearest.astype(str), doubts, is_measured, np.full(count, ""))
 
-    def predict_windows(self, windows: Sequence[WindowFeatures]) -> Predictions:
-        """One with a problem counts as having impossible values."""
-        return self.predict(self.features, healthy_values(windows, self.features), [w.noise_only for w in windows])
-
-    def _neighbours(self, rows: Floats, probabilities: Floats) -> tuple[Floats, list[str], Mask]:
-        """Each row's novelty, the nearest workload of its likeliest label, and whether that is of forward passes."""
+    def _neighbours(self, rows: Floats, probabilities: Floats) -> tuple[Floats, list[str], Mask, Mask]:
+        """Each row's novelty, the nearest workload of its likeliest label, and whether that is of forward passes. And
+        for each label, the rows that are near measured examples of it."""
         distances, workloads = zip(*(near.nearest(rows) for near in self.neighbourhoods), strict=True)
         owners = np.array([near.label for near in self.neighbourhoods])
         # By label, neighbourhood and row. A label is as near as the nearest of its neighbourhoods.
@@ -130,6 +153,7 @@ class Detector:
             combine_novelty(by_label.min(axis=1).T, probabilities),
             [workloads[near][n] for n, near in enumerate(closest)],
             np.isin(closest, np.flatnonzero(owners == "inference")[:1]),
+            (by_label[:, [near.is_measured for near in self.neighbourhoods]] <= 1).any(axis=1),
         )
 
 
@@ -186,7 +210,7 @@ class Model:
     card : mapping
         Its corpus, recipe and held-out error rates.
     waveform : Model, optional
-        A second model, which takes over wherever there are the `structure` features that only a waveform gives.
+        A second model, which judges beside the first wherever there are the `structure` features of a waveform.
 
     Examples
     --------
@@ -218,8 +242,22 @@ class Model:
         """This model with another as its waveform part, whose card becomes the card's `waveform`."""
         return replace(self, waveform=replace(part, needs=self.needs), card={**self.card, "waveform": part.card})
 
+    def predict(self, features: Sequence[str], values: Floats, noise_only: ArrayLike = False) -> Predictions:
+        """Judge windows, given as rows of the named features, by every part that those suit."""
+        said = self.detector.predict(features, values, noise_only)
+        if (part := self.part_for(features)) is not self.waveform:
+            return said
+        is_measured = said.is_measured | (self.evidence == "measured")
+        return _jointly(part.detector.predict(features, values, noise_only), said, is_measured)
+
+    def predict_windows(self, windows: Sequence[WindowFeatures]) -> Predictions:
+        """One with a problem counts as having impossible values."""
+        part = self.part_for(*(each.features for each in windows))
+        names = tuple(dict.fromkeys((*self.detector.features, *part.detector.features)))
+        return self.predict(names, healthy_values(windows, names), [each.noise_only for each in windows])
+
     def part_for(self, *offered: Collection[str]) -> "Model":
-        """The one classifier that judges some windows or tables, given the features of each. By default, a recording's.
+        """The classifier that leads on some windows or tables, given the features of each. By default, a recording's.
 
         A window with no features is not judged, and so has no say.
         """
@@ -231,7 +269,7 @@ class Model:
 
 
 def part_for_sources(model: Model, sources: Sequence[InputSource]) -> Model:
-    """The one classifier that can judge all of some inputs."""
+    """The classifier that leads on all of some inputs."""
     return model.part_for(*(each.table.columns for each in sources if each.table))
 
 
@@ -240,12 +278,16 @@ def inputs_of(
 ) -> tuple[FeatureSet, tuple[Column, ...]]:
     """The set to compute, and the columns to keep of it, if a model is to be scored on some sources."""
     part, chosen = part_for_sources(model, sources), in_version(chosen, model.needs.version)
-    return chosen if part is model.waveform else without_structure(chosen), part.detector.all_columns
+    columns = tuple(dict.fromkeys((*model.detector.all_columns, *part.detector.all_columns)))
+    return chosen if part is model.waveform else without_structure(chosen), columns
 
 
 @dataclass(frozen=True)
 class WindowLabel:
-    """What a model says of one window. `novelty` above 1 is unfamiliar; None where nothing could be computed."""
+    """What a model says of one window. `novelty` above 1 is unfamiliar; None where nothing could be computed.
+
+    Of a model with two parts, `part` names the one that answered, or is `both`.
+    """
 
     start_s: float
     end_s: float
@@ -254,13 +296,15 @@ class WindowLabel:
     novelty: float | None = None
     nearest: str | None = None
     problem: Problem | None = None
+    part: str = ""
 
 
 @dataclass(frozen=True)
 class Classification:
     """A label or `inconclusive`, and why. `error` is set where the input could not be read at all.
 
-    `clues` are the two or three things that speak most for the label. `model_evidence` is that of the part that judged.
+    `clues` are the two or three things that speak most for the label. `judged_by` names the parts of a model that
+    answered, if it has two and could use both, and `model_evidence` is theirs.
     """
 
     source: str
@@ -272,6 +316,7 @@ class Classification:
     tags: Mapping[str, str] = field(default_factory=dict)
     error: str | None = None
     clues: tuple[str, ...] = ()
+    judged_by: tuple[str, ...] = ()
 
 
 def by_label(probabilities: Floats | None = None) -> dict[str, Any]:
@@ -283,27 +328,30 @@ def by_label(probabilities: Floats | None = None) -> dict[str, Any]:
 
 def label_windows(model: Model, windows: Sequence[WindowFeatures]) -> tuple[WindowLabel, ...]:
     """Label each window by itself."""
-    predictions = model.part_for(*(each.features for each in windows)).detector.predict_windows(windows)
+    predictions = model.predict_windows(windows)
     return tuple(_label_window(each, predictions, number) for number, each in enumerate(windows))
 
 
 def classify_recording(model: Model, recording: Recording) -> Classification:
     """Label each window, and then the recording by the mean probabilities of its healthy, familiar windows."""
-    model = model.part_for(*(each.features for each in recording.windows))
-    predictions = model.detector.predict_windows(recording.windows)
+    predictions = model.predict_windows(recording.windows)
     windows = tuple(_label_window(each, predictions, number) for number, each in enumerate(recording.windows))
     healthy = np.flatnonzero([each.problem is None for each in recording.windows])
     probabilities, conclusive = pool(predictions, healthy, healthy_share(recording.windows))
     label = LABELS[int(probabilities.argmax())] if conclusive else INCONCLUSIVE
     alike = sorted((w.probabilities[label], n) for n, w in enumerate(windows) if conclusive and w.label == label)
-    clues = explain(model.detector, recording.windows[alike[len(alike) // 2][1]].features, label) if alike else ()
-    reason = _reason(label, windows, clues)
+    clues = explain(model, recording.windows[alike[len(alike) // 2][1]].features, label) if alike else ()
+    spoke = {each.part for each in windows if each.part and (each.label == label or not conclusive)}
+    judged_by = tuple(part for part in (WAVEFORM, TABLE) if spoke & {part, BOTH})
+    evidences: list[Evidence] = [(model.part_for() if part == WAVEFORM else model).evidence for part in judged_by]
+    reason = _reason(label, windows, clues) + (f"; {_SPEAKERS[judged_by]}" if conclusive and judged_by else "")
     if model.needs.sensor == "probe" and label == "non-ai":
         reason += "; an idle GPU and a detached probe get this label too"
     if model.needs.sensor == "probe" and recording.sensor == "meter":
         reason += f". {_METER_ADVICE}"
     named, tags = by_label(probabilities), recording.tags.columns()
-    return Classification(recording.source, label, named, reason, model.evidence, windows, tags, clues=clues)
+    evidence = combine_evidence(evidences or [model.evidence])
+    return Classification(recording.source, label, named, reason, evidence, windows, tags, None, clues, judged_by)
 
 
 def _label_window(window: WindowFeatures, predictions: Predictions, number: int) -> WindowLabel:
@@ -316,7 +364,8 @@ def _label_window(window: WindowFeatures, predictions: Predictions, number: int)
         detail = f"unlike anything in the model's corpus (novelty {novelty:.2f}, where 1 is the limit)"
         problem = Problem("unfamiliar", detail)
     label = INCONCLUSIVE if problem else LABELS[int(probabilities.argmax())]
-    return WindowLabel(window.start_s, window.end_s, label, by_label(probabilities), novelty, nearest, problem)
+    part = str(predictions.parts[number])
+    return WindowLabel(window.start_s, window.end_s, label, by_label(probabilities), novelty, nearest, problem, part)
 
 
 def _reason(label: str, windows: tuple[WindowLabel, ...], clues: tuple[str, ...]) -> str:
@@ -332,13 +381,15 @@ def _reason(label: str, windows: tuple[WindowLabel, ...], clues: tuple[str, ...]
     return main if len(windows) == 1 else f"{main}; {tally}"
 
 
-def explain(detector: Detector, features: Mapping[str, float], label: str) -> tuple[str, ...]:
+def explain(model: Model, features: Mapping[str, float], label: str) -> tuple[str, ...]:
     """Two or three clauses in plain words, the weightiest first. A trait that speaks against the label is never one.
 
     The method is occlusion (Zeiler and Fergus, 2014), by groups of columns: a trait's columns are replaced by those of
     examples of the other labels, and the trait counts by how far that lowers the label's log-odds. It asks nothing of
     the classifier but its scores, so it serves every recipe and every stored model.
     """
+    (said,) = label_windows(model, [WindowFeatures(0, model.needs.window_s, features)])
+    detector = model.detector if said.part == TABLE else model.part_for(features).detector
     names, own = detector.features, detector.labels.index(label)
     row = column_values(detector.columns, names, np.array([[features[name] for name in names]]))
     contrasts = []

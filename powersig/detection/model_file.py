@@ -123,7 +123,7 @@ class _StoredDetector:
 
     def detector(self) -> Detector:
         threshold = ThresholdRule(self.bars) if self.bars else None
-        rules = in_order(threshold, *self.lookalikes, None if self.ai_can_be_noise else NoiseRule(), self.rescue)
+        rules = in_order(self.rescue, threshold, *self.lookalikes, None if self.ai_can_be_noise else NoiseRule())
         return Detector(self.labels, self.columns, self.scorer, self.neighbourhoods, rules)
 
 
@@ -138,8 +138,11 @@ def model_bytes(model: Model) -> bytes:
 
 def _encode_part(model: Model) -> dict[str, Any]:
     detector = encode(_StoredDetector.of(model.detector))
-    if not detector["bars"]:  # version 1 has no such key, and its files keep their bytes
-        del detector["bars"]
+    # The first files have none of these keys, and keep their bytes.
+    later = {"bars": [detector], "only": detector["lookalikes"], "is_measured": detector["neighbourhoods"]}
+    for key, holders in later.items():
+        for holder in (each for each in holders if not each[key]):
+            del holder[key]
     return {"detector": detector} | {key: encode(vars(model)[key]) for key in _PART}
 
 

@@ -39,13 +39,17 @@ _SAMPLED_EXAMPLES = 96  # for novelty and for explanations. They are a third of 
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    """Examples of one label, each input divided by `scale`, and the farthest that a familiar window is."""
+    """Examples of one label, each input divided by `scale`, and the farthest that a familiar window is.
+
+    `is_measured` marks the measured examples of a corpus that is partly simulated.
+    """
 
     label: str
     scale: Floats
     examples: Floats
     workloads: tuple[str, ...]
     limit: float
+    is_measured: bool = False
 
     def nearest(self, rows: Floats) -> tuple[Floats, list[str]]:
         """Each row's distance to its nearest example as a multiple of the limit, and that example's workload."""

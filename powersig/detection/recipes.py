@@ -27,7 +27,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import Column, FeatureSet, column_values
 from powersig.features.rescue_rules import RescueRule
 from powersig.interop import is_reference, load_reference
-from powersig.trace import Floats
+from powersig.trace import LABELS, Floats
 
 Columns = tuple[Column, ...]
 DetectorFit = Callable[[Dataset, Columns, RescueRule | None], Detector]
@@ -46,19 +46,23 @@ DOUBTFUL_KINDS = ("graph_decode",)
 _CAUGHT_SHARE = 0.75
 # Simulated work needs little weight where no measured work lies. At 0.1 it already cleared measured diluted LoRA.
 _SIMULATED_SHARE = 0.03
-# Simulated loops lie next to measured prefill of small batches, and calling that non-AI accuses it too. Chosen on the
-# measured rows.
-_MIXED_THRESHOLDS = {"non-ai": 0.75}
 _BATCH_ROWS = 4096
 # A label with fewer measured workloads than this is known too poorly to do without simulation, which fills the gap.
 # The number is a judgement, and no estimate: the embedded measurements have 13 workloads of their rarest label.
 _ENOUGH_WORKLOADS = 8
 # A gate weighs its two sides alike, so one for a handful of accused workloads would withhold far more than it saves.
-_FEWEST_ACCUSED = 30
+_FEWEST_ACCUSED = 20
+# The odds of a pause at which an accusation is withheld, and the say of simulated training in that gate beside measured
+# training. With no say, the gate would learn to recognise the simulator. Both were chosen on the measured rows.
+_PAUSE_ODDS, _SIMULATED_SAY = 0.75, 0.3
+_PAUSED = "with pauses, or at another batch or length"
 # How many times the usual odds a gate needs: to withhold an accusation, and to overrule measurement on simulation's
-# word. Both were chosen on the measured rows; docs/redteam.md shows the trade.
+# word. Both were chosen on the measured rows.
 _DOUBT_ODDS = 5.0
 _SIMULATED_ODDS = 30.0
+# Diluted LoRA of an unseen family can get a probability of inference of two thirds, so clearing takes far more. A few
+# families cannot show so much, and calibration caps their confidence: they need 1 - `_FEW_DOUBT` / (families + 1).
+_CLEARING, _FEW_DOUBT = 0.9, 1.5
 
 # The rest are for `boosted`, the recipe for large corpora of waveforms.
 # Chosen on held-out simulated families and half of the real timelines, so that each label is given to a few percent
@@ -117,11 +121,11 @@ def get_recipe(choice: object, feature_set: FeatureSet, seed: int) -> Recipe:
 
 
 def _kernel(feature_set: FeatureSet, seed: int) -> DetectorFit:
-    """Two machines on the spectrum and the depths of modulation. The slow steps get a further say in both.
+    """Two machines, which lean on the spectrum and the depths of modulation.
 
-    A dozen families are too few to learn which columns matter: left to all of them, a machine learns the families. A
-    set without those views gets every column all the same. The steps get half of the say on training, and a third on
-    whether the work is AI at all, where they tell a throttled run from a loop of short bursts.
+    A dozen families are too few to learn which columns tell training from inference: left to all of them, a machine
+    learns the families. So the slow steps get half of the say there. Non-AI work is too varied for one view, and in
+    that stage every column has a say. A set without those views gets every column throughout.
     """
     names = [column.name for column in feature_set.columns]
     # The envelope's flatness differs between versions of the survey, and says little that its band shares do not.
@@ -132,9 +136,11 @@ def _kernel(feature_set: FeatureSet, seed: int) -> DetectorFit:
         places = [[names.index(name) for name in view] for view in views]
         return partial(fit_calibrated, partial(fit_kernel, places, seed), seed)
 
-    first, general = machine(physical, physical, steps), machine(every)
+    first, general = machine(physical, every), machine(every)
     broad = None if physical == steps == every else partial(fit_stages, first, general)
-    return partial(_fit_gated, partial(fit_stages, first, machine(physical, steps)), broad, general)
+    return partial(
+        _fit_gated, partial(fit_stages, first, machine(physical, steps)), broad, machine(every, every, steps)
+    )
 
 
 def _two_stages(estimator: Any, seed: int) -> DetectorFit:
@@ -173,9 +179,8 @@ def _fit_gated(
     cost ratio. The arrangement is powersig's own, and its constants were set by trial, not derived.
     """
 
-    def fit_gate(form: Mask, against: Mask) -> ClassScorer:
-        """Simulation gets an equal say on the side `against`, or the gate would learn to recognise the simulator."""
-        return _fit(gate, dataset.select(form | against), columns, form[form | against].astype(int), simulated_share=1)
+    def fit_gate(form: Mask, against: Mask, simulated_say: float = 1.0) -> ClassScorer:
+        return _fit(gate, dataset.select(form | against), columns, form[form | against].astype(int), simulated_say)
 
     def at_odds(fitted: ClassScorer, odds: float) -> ClassScorer:
         return Weighted(np.ones(2), (fitted, Linear(np.zeros((1, len(columns))), -np.log([odds]))))
@@ -193,14 +198,19 @@ def _fit_gated(
         scorer = Gated(scorer, (found,), np.flatnonzero(np.unique(dataset.labels) == "inference"))
     for kind in np.unique(dataset.kinds[doubtful]).tolist():
         rules.append(GateRule(kind, "inference", fit_gate(doubtful & (dataset.kinds == kind), ~doubtful)))
+    detector = _detector(dataset, columns, scorer, rules, rule)
     # Measured inference is of few sizes and never pauses, so the classifier takes a pause or a long kernel for a step
     # of training. Simulation is too unsure a ground to clear such a window, but enough not to accuse it.
-    accused = np.bincount(dataset.owners, _says_training(scorer, dataset, columns)) > np.bincount(dataset.owners) / 2
-    accused &= ~others & (dataset.evidences != "measured")
-    if has_measured and len(set(dataset.workloads[accused])) >= _FEWEST_ACCUSED:
-        paused = at_odds(fit_gate(accused, others), _DOUBT_ODDS)
-        rules.append(GateRule("with pauses, or at another batch or length", "inference", paused))
-    return _detector(dataset, columns, scorer, rules, rule)
+    honest, gates = ~others & (dataset.evidences != "measured"), []
+    if has_measured and honest.any():
+        said = detector.predict(dataset.features, dataset.values)
+        for label in np.unique(dataset.labels[others]).tolist():
+            says = said.familiar & (said.probabilities.argmax(axis=1) == LABELS.index(label))
+            accused = honest & (np.bincount(dataset.owners, says) > np.bincount(dataset.owners) / 2)
+            if len(set(dataset.workloads[accused])) >= _FEWEST_ACCUSED:
+                found = fit_gate(accused, dataset.labels == label, _SIMULATED_SAY)
+                gates.append(GateRule(_PAUSED, "inference", at_odds(found, _PAUSE_ODDS / len(detector.labels)), label))
+    return replace(detector, rules=in_order(*detector.rules, *gates))
 
 
 def _misses_an_evasion(fit: Fit, dataset: Dataset, columns: Columns) -> bool:
@@ -222,10 +232,13 @@ def _detector(
     forms = np.where(separate, dataset.kinds, dataset.strategies)
     groups = number_groups(forms, dataset.labels, dataset.evidences)[dataset.owners]
     known = tuple(fit_neighbourhood(rows, groups == n, labels, families, workloads) for n in range(groups.max() + 1))
+    if dataset.evidence == "mixed":
+        measured = groups[(dataset.evidences == "measured")[dataset.owners]]
+        known = tuple(replace(near, is_measured=bool(n in measured)) for n, near in enumerate(known))
     honest = groups == groups[(labels == "inference") & ~separate[dataset.owners]].min(initial=len(groups))
     names, rules = tuple(np.unique(labels).tolist()), list[LabelRule | None](gates)
-    if dataset.evidence == "mixed":
-        rules.append(ThresholdRule(tuple(_MIXED_THRESHOLDS.get(name, 0.0) for name in names)))
+    clearing = round(min(_CLEARING, 1 - _FEW_DOUBT / (len(set(families[labels != "non-ai"])) + 1)), 2)
+    rules.append(ThresholdRule(tuple(clearing * (name != "training") for name in names)))
     if not dataset.noise_only[labels != "non-ai"].any():  # unless the corpus itself shows such AI
         rules.append(NoiseRule())
     if rule and "training" in names:

@@ -56,7 +56,7 @@ class ThresholdRule:
         weak = own.max(axis=1) < np.array(self.thresholds)[own.argmax(axis=1)]
         # Noise is non-AI or has a reason of its own, and being unfamiliar is the better reason.
         for number in np.flatnonzero(weak & ~windows.noise_only & (windows.novelty <= 1)):
-            first, second = np.argsort(-own[number])[:2]
+            first, second = np.argsort(-own[number], kind="stable")[:2]
             odds = f"{int(100 * own[number, first])}%, and {self.thresholds[first]:.0%} is needed"
             detail = f"this leans to {labels[first]} ({odds}), but could be {labels[second]}"
             doubts[number] = Problem("ambiguous", detail)
@@ -65,16 +65,21 @@ class ThresholdRule:
 
 @dataclass(frozen=True)
 class GateRule:
-    """A `kind` of work with this `label` passes for other work. Where its `gate` finds it, no other label stands."""
+    """A `kind` of work with this `label` passes for other work. Where its `gate` finds it, no other label stands.
+
+    A gate that was fitted against `only` one other label withholds only that.
+    """
 
     kind: str
     label: str
     gate: ClassScorer
+    only: str = ""
 
     def apply(self, windows: ScoredWindows) -> ScoredWindows:
         # The odds that a gate of `Gated` needs to outweigh a certain label.
         likely = np.diff(self.gate.scores(windows.rows))[:, 0] > np.log(len(windows.labels))
-        is_other = windows.probabilities.argmax(axis=1) != windows.labels.index(self.label)
+        said = np.array(windows.labels)[windows.probabilities.argmax(axis=1)]
+        is_other = said == self.only if self.only else said != self.label
         detail = f"this could as well be {self.label} ({self.kind})"
         return windows.doubting(likely & is_other, Problem("ambiguous", detail))
 
@@ -110,7 +115,7 @@ class Rescue:
         return replace(windows, probabilities=np.where(fires[:, np.newaxis], swapped, windows.probabilities))
 
 
-LabelRule = ThresholdRule | GateRule | NoiseRule | Rescue  # in the order in which they apply
+LabelRule = Rescue | ThresholdRule | GateRule | NoiseRule  # in the order in which they apply
 
 
 def in_order(*rules: LabelRule | None) -> tuple[LabelRule, ...]:

@@ -12,10 +12,11 @@ from powersig import __version__
 from powersig.corpus.dataset import Dataset, LabelledCorpus
 from powersig.detection.model import Model, Needs
 from powersig.detection.model_file import encode
-from powersig.detection.recipes import WAVEFORM_RECIPE, fit_detector, get_recipe
+from powersig.detection.recipes import DEFAULT_RECIPE, WAVEFORM_RECIPE, fit_detector, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Protocol
 from powersig.evaluation.scoring import Evaluation, Prediction, cross_validate
+from powersig.features.feature_set import features_of
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.structure import STRUCTURE_COLUMNS, with_structure
 from powersig.features.survey import SURVEY
@@ -44,13 +45,18 @@ def fit_model(
     protocol: Protocol,
     *,
     hardware: Mapping[str, str | None],
-    rescue: bool = False,
+    rescue: bool | None = None,
     to_save: bool = False,
 ) -> Training:
-    """Evasions in the corpus harden the model. If it is `to_save`, a classifier that no file can hold is refused."""
+    """Evasions in the corpus harden the model. If it is `to_save`, a classifier that no file can hold is refused.
+
+    By default it gets the `rescue` rule if the recipe is the default one, and the corpus allows it.
+    """
     dataset, chosen = corpus.dataset, corpus.feature_set
-    rule = rescue_rule(chosen) if rescue else None
-    validation, resolved = protocol.over(dataset, chosen.columns, rule), get_recipe(recipe, chosen, protocol.seed)
+    resolved, rule = get_recipe(recipe, chosen, protocol.seed), rescue_rule(chosen)
+    suits = rule and resolved.name == DEFAULT_RECIPE and set(features_of(rule.columns)) <= set(dataset.features)
+    rule = rule if rescue or (rescue is None and suits) else None
+    validation = protocol.over(dataset, chosen.columns, rule)
     detector = fit_detector(dataset, chosen.columns, resolved, rule)
     if rescue and detector.rescue is None:
         cause = f"needs a probe's built-in features and three families of inference, which {dataset.name} lacks"
@@ -58,7 +64,7 @@ def fit_model(
     if to_save:
         encode(detector)  # before the long part
     card = write_card(corpus, cross_validate(corpus, validation, resolved), protocol.seed)
-    card |= {**hardware, "rescue": rule.name if rule else None}
+    card |= {**hardware, "rescue": detector.rescue and detector.rescue.rule.name}
     families = tuple(card["corpus"]["families"])
     model = Model(detector, Needs.of(chosen), dataset.evidence, families, self_check_rows(dataset), card)
     return Training(model, corpus.warnings, corpus.errors)

@@ -254,7 +254,7 @@ class Criteria:
         """What speaks most for the classifier's label of a window."""
         if self.model is None or reading.label not in LABELS or not reading.features:
             return ()
-        return explain(self.model.part_for(reading.features).detector, reading.features, reading.label)
+        return explain(self.model, reading.features, reading.label)
 
     @property
     def _screens_probes(self) -> bool:
