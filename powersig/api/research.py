@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from powersig.corpus.extraction import FeatureRows
     from powersig.corpus.fetch import Fetch
     from powersig.corpus.sources import Inputs
+    from powersig.detection.model import Model
     from powersig.detection.model_file import ModelChoice
     from powersig.evaluation.benchmark import Benchmark, Contestant, Function
+    from powersig.evaluation.outcomes import ModelOutcomes
     from powersig.evaluation.reproduction import Parity, RateStudy, RecipeResult
     from powersig.evaluation.scoring import Evaluation
     from powersig.evaluation.training import Training
-    from powersig.features.feature_set import FeatureSet
+    from powersig.features.feature_set import FeatureChoice
     from powersig.redteam.scoring import Strategy
 
 # Each one's repository on the Hugging Face Hub, and its revision.
@@ -35,7 +37,7 @@ DATASETS = {"h200": ("simgar/h200-power-workload-traces-10MHz_5s", "bcd3f8dd7873
 def extract_features(
     inputs: Inputs,
     *,
-    feature_set: str | FeatureSet | None = None,
+    feature_set: FeatureChoice | None = None,
     out: PathName | None = None,
     window_s: float | None = None,
     hop_s: float | None = None,
@@ -43,7 +45,9 @@ def extract_features(
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> FeatureRows:
-    """Compute the features of each window, by default `sub20k` for probes and `meter` for meters.
+    """Compute the features of each window.
+
+    By default a meter gets `meter`. A probe gets `sub20k`, which `train` fits, and all that the shipped model reads.
 
     Parameters
     ----------
@@ -60,7 +64,7 @@ def extract_features(
     from powersig.corpus.extraction import choose_feature_set, extract_sources, feature_rows, write_feature_table
     from powersig.corpus.sources import open_sources, protect_inputs
     from powersig.features.feature_set import features_of
-    from powersig.features.registry import get_feature_set
+    from powersig.features.registry import DEFAULT_SETS, PROBE_TABLE_SET, get_feature_set
 
     check_output(out)
     chosen = None if feature_set is None else get_feature_set(feature_set)
@@ -68,8 +72,13 @@ def extract_features(
     if out is not None:
         protect_inputs(out, sources)
     chosen = choose_feature_set(sources, chosen, window_s)
-    needed = features_of(chosen.columns)
-    found = extract_sources(sources, chosen, needed=needed, hop_s=hop_s, jobs=jobs, progress=progress)
+    needed, cover_end = features_of(chosen.columns), False
+    if feature_set is None and chosen == DEFAULT_SETS["probe"] and not any(source.table for source in sources):
+        # A corpus is cut as `train` cuts it, and any other recording as `classify` does.
+        chosen, cover_end = PROBE_TABLE_SET, not any(each.tags.label for own in sources for each in own.entries)
+    found = extract_sources(
+        sources, chosen, needed=needed, hop_s=hop_s, cover_end=cover_end, jobs=jobs, progress=progress
+    )
     result = feature_rows(found, chosen)
     if out is not None and result.rows:
         write_feature_table(out, found.recordings, chosen)
@@ -82,7 +91,7 @@ def train(
     *,
     out: PathName | None = None,
     recipe: object = None,
-    feature_set: str | FeatureSet | None = None,
+    feature_set: FeatureChoice | None = None,
     harden: bool = False,
     rescue: bool = False,
     waveforms: Inputs | None = None,
@@ -99,7 +108,7 @@ def train(
 ) -> Training:
     """Fit a model to a labelled corpus. Its card holds its error rates on genuine work of held-out families.
 
-    The features are by default those of a feature table, `sub20k` for probes and `meter` for meters.
+    The features are by default a table's, with your own columns; `sub20k` for probes; and `meter` for meters.
 
     Parameters
     ----------
@@ -131,7 +140,7 @@ def train(
     load = partial(
         load_corpus, evasions=harden, outputs=[out], hop_s=hop_s, options=options, jobs=jobs, progress=progress
     )
-    corpus = load(corpora, feature_set, rescue=rescue, window_s=window_s)
+    corpus = load(corpora, feature_set, rescue=rescue, structure=waveforms is None, window_s=window_s)
     dataset, chosen = corpus.dataset, corpus.feature_set
     if waveforms is not None and base_name(chosen.name) != SURVEY.name:
         raise InputError("--waveforms", f"goes with the survey features, not with {chosen.name}", "Add --set survey")
@@ -156,7 +165,7 @@ def evaluate(
     model: ModelChoice = None,
     recipe: object = None,
     compare: object = None,
-    feature_set: str | FeatureSet | None = None,
+    feature_set: FeatureChoice | None = None,
     folds: int | None = None,
     shuffles: int | None = None,
     seed: int = 0,
@@ -193,15 +202,14 @@ def evaluate(
 
     loaded = None
     if model is not None:
-        fitting = {"recipe": recipe, "compare": compare, "folds": folds, "shuffles": shuffles, "window": window_s}
-        if given := [f"--{option}" for option, value in fitting.items() if value is not None]:
-            raise InputError(given[0], "has no meaning with --model, which is scored as it is", "Leave out one of them")
+        refuse_with_model(recipe=recipe, compare=compare, folds=folds, shuffles=shuffles, window=window_s)
         loaded, feature_set = open_model(model, feature_set)
         window_s = feature_set.window_s
     corpus = load_corpus(
         corpora,
         feature_set,
         purpose=None if loaded is None else partial(inputs_of, loaded),
+        structure=loaded is None,
         outputs=() if out is None else [Path(out, name) for name in ("predictions.csv", "folds.csv")],
         window_s=window_s,
         hop_s=hop_s,
@@ -223,13 +231,23 @@ def evaluate(
     return result
 
 
+def refuse_with_model(**fitting: object) -> None:
+    """Refuse any of these options that is set."""
+    for option in (
+        name.replace("_", "-") for name, value in fitting.items() if value is not None and value is not False
+    ):
+        raise InputError(
+            f"--{option}", "has no meaning with --model, which is scored as it is", "Leave out one of them"
+        )
+
+
 @documented()
 def evaluate_rates(
     corpora: Inputs | None,
     rates_hz: Iterable[float],
     *,
     recipe: object = None,
-    feature_set: str | FeatureSet | None = None,
+    feature_set: FeatureChoice | None = None,
     folds: int | None = None,
     shuffles: int | None = None,
     seed: int = 0,
@@ -293,7 +311,7 @@ def benchmark(
     *,
     timelines: PathName | None = None,
     recordings: int = 1000,
-    feature_set: str | FeatureSet | None = None,
+    feature_set: FeatureChoice | None = None,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> Benchmark:
@@ -330,9 +348,10 @@ def _detector_name(detector: object, number: int) -> str:
     return os.fspath(detector) if isinstance(detector, str | os.PathLike) else f"detector {number}"
 
 
-def _contestant(detector: ModelChoice | Function, feature_set: str | FeatureSet | None) -> Contestant:
+def _contestant(detector: ModelChoice | Function, feature_set: FeatureChoice | None) -> Contestant:
     from powersig.detection.model import Model
     from powersig.detection.model_file import open_model
+    from powersig.features.joined import OWN_COLUMNS, members
 
     given = detector
     if isinstance(detector, str) and is_reference(detector) and not Path(detector).exists():
@@ -345,6 +364,9 @@ def _contestant(detector: ModelChoice | Function, feature_set: str | FeatureSet 
     if model.needs.sensor != "probe":
         mend = "The benchmark is of probes: name a probe's"
         raise InputError(_detector_name(detector, 1), "is a model for meters", mend)
+    if OWN_COLUMNS in chosen.name.split("+"):
+        cause = f"learnt from a table's own columns ({', '.join(members(chosen)[-1].names[:5])})"
+        raise InputError(_detector_name(detector, 1), cause, "Compute them in a FeatureSet, and fit on that")
     return model, chosen
 
 
@@ -415,7 +437,11 @@ def fetch(
 
 @dataclass(frozen=True)
 class Reproduction:
-    """Each part is keyed by `paper` and `powersig`, and is empty where `unanswered` says why."""
+    """Each study is keyed by `paper` and `powersig`. A part is empty where `unanswered` says why.
+
+    `shipped` counts what the shipped model calls each recording. `model` is powersig's recipe, fitted on the whole
+    corpus and hardened on its evasions, and `model_card` holds its error rates.
+    """
 
     corpus: str
     evidence: Evidence
@@ -431,6 +457,9 @@ class Reproduction:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     errors: tuple[InputError, ...]
+    shipped: ModelOutcomes | None = None
+    model_card: Mapping[str, Any] | None = None
+    model: Model | None = field(default=None, repr=False, compare=False)
 
 
 @documented()
@@ -447,46 +476,45 @@ def reproduce(
 ) -> Reproduction:
     """Repeat the paper's classification, decimation study and evasion table, with its recipe and with powersig's.
 
+    On a probe's recordings it also scores the shipped model, and fits a new one.
+
     Parameters
     ----------
     corpus : path
         As `fetch` leaves it, or any other. Default: the embedded H200 measurements.
     out : folder
-        For the page and its JSON.
+        For the page, its JSON and model.json.
 
     Examples
     --------
     >>> powersig.reproduce("h200", out="reproduction").classification["paper"].macro_f1  # doctest: +SKIP
     """
     from powersig.corpus.rates import open_study
+    from powersig.detection.model_file import open_model, save_model
+    from powersig.evaluation.outcomes import count_outcomes
     from powersig.evaluation.protocol import Protocol
     from powersig.evaluation.reproduction import (
-        COMPARED_RECIPES,
         PUBLISHED,
+        compared_recipes,
         parity_with_embedded,
         score_study,
         unanswered,
     )
+    from powersig.evaluation.training import fit_model
     from powersig.redteam.scoring import DEFAULT_SHUFFLES, score_evasions
 
     if out is not None and Path(out).is_file():
         raise InputError(out, "is a file", "Name a folder for the report")
+    model_path = None if out is None else Path(out, "model.json")
+    check_output(model_path, kind="model")
     study = open_study(corpus, options or ReadOptions(), jobs, progress)
     shuffles = DEFAULT_SHUFFLES if shuffles is None else shuffles
-    fastest = dict(zip(COMPARED_RECIPES, next(iter(study.by_rate.values())), strict=True))
-    results, shuffled, notes = score_study(study, Protocol(folds, shuffles, seed, jobs, progress))
+    recipes, protocol = compared_recipes(seed), Protocol(folds, shuffles, seed, jobs, progress)
+    fastest = dict(zip(recipes, next(iter(study.by_rate.values())), strict=True))
+    results, shuffled, notes = score_study(study, protocol)
     dataset, evasions = fastest["powersig"].dataset, {}
     for name, own in () if dataset.genuine.all() else fastest.items():
-        scored = score_evasions(
-            own,
-            COMPARED_RECIPES[name],
-            folds=folds,
-            shuffles=shuffles,
-            seed=seed,
-            baseline=False,
-            jobs=jobs,
-            progress=progress,
-        )
+        scored = score_evasions(own, recipes[name], protocol, baseline=False)
         evasions[name], notes = scored.strategies, [*notes, *scored.notes]
     parity = parity_with_embedded(study)
     result = Reproduction(
@@ -505,6 +533,13 @@ def reproduce(
         warnings=tuple(dict.fromkeys(warning for each in fastest.values() for warning in each.warnings)),
         errors=fastest["paper"].errors,
     )
+    if study.sources:
+        shipped = count_outcomes(*open_model(None, None), study.sources, jobs=jobs, progress=progress)
+        model = fit_model(fastest["powersig"], None, protocol, hardware=study.hardware).model
+        errors = tuple({str(each): each for each in (*result.errors, *shipped.errors)}.values())
+        result = replace(result, shipped=shipped, model=model, model_card=model.card, errors=errors)
+        if model_path is not None:
+            save_model(model, model_path)
     if out is not None:
         from powersig.report.studies import save_reproduction
 

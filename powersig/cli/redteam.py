@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import powersig
 from powersig.cli.commands import CommandLine, command
 from powersig.cli.output import print_notes, print_table, say
+from powersig.cli.research import print_outcomes
 
 if TYPE_CHECKING:
     from powersig.redteam.attack import Frontier
@@ -28,6 +29,11 @@ _TARGETS = {"screening": "Without a reference", "reference": "With a reference"}
 def redteam(line: CommandLine) -> None:
     """Example: powersig redteam"""
     result = line.run(powersig.red_team)
+    if found := result.model:
+        say(f"{result.corpus} ({result.evidence}): a fixed model whose own evidence is {found.model_evidence}", "")
+        print_outcomes(found)
+        print_notes(result.notes)
+        return
     say(f"{result.corpus} ({result.evidence}): {result.recipe} on {result.feature_set} features")
     repeats = f", {result.shuffles} shuffles" if result.shuffles > 1 else ""
     say(f"{result.folds} folds by family{repeats}. In brackets: 95% bounds by family.", "")

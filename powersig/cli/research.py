@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from powersig.trace import LABELS, format_rate
 
 if TYPE_CHECKING:
     from powersig.corpus.fetch import Fetch
+    from powersig.evaluation.outcomes import ModelOutcomes
     from powersig.evaluation.reproduction import RateStudy
     from powersig.evaluation.scoring import Evaluation, RecipeComparison, Score
 
@@ -39,6 +41,23 @@ def print_labels(score: Mapping[str, Any]) -> None:
             [label, with_interval(recall, score["intervals"][label]), f"{score['false_alarms'][label]:.3f}", *counts]
         )
     print_table(["true label", "recall", "false alarms", *(f"as {label}" for label in LABELS)], rows, right=range(2, 6))
+
+
+def print_outcomes(found: ModelOutcomes) -> None:
+    """Print what a model called training and then honest work, and which families were new to it."""
+    for is_training, last in ((True, ("caught", "cleared")), (False, ("right", "wrong", "accused"))):
+        rows = []
+        for each in (each for each in found.outcomes if (each.label == "training") == is_training):
+            counts = (each.right, each.inconclusive, each.wrong, each.called_training)[: len(last) + 1]
+            seen = [each.family_seen, each.strategy_seen or ""][: 1 + is_training]
+            shares = (f"{count} ({count / each.recordings:.0%})" for count in counts)
+            rows.append([each.strategy or each.label, each.evidence, *seen, *shares])
+        if rows:
+            header = ["work", "evidence", "family seen", *["strategy seen"] * is_training, last[0], "inconclusive"]
+            print_table([*header, *last[1:]], rows, right=range(3 + is_training, 7))
+            say()
+    for what, families in (("had seen", found.seen_families), ("had not seen", found.unseen_families)):
+        say(*textwrap.wrap(f"Families that it {what}: {', '.join(families) or 'none'}", 100))
 
 
 @command(powersig.evaluate)
@@ -266,5 +285,11 @@ def reproduce(line: CommandLine, *, out: str = "reproduction") -> None:
     if parity := result.parity:
         worst = max(each.median for each in parity.differences.values())
         say(f"On {parity.captures} captures, the median survey features are within {worst:.2%} of the embedded rows")
+    if result.shipped:
+        say("", "The shipped model, as `classify` labels each recording", "")
+        print_outcomes(result.shipped)
+    if result.model_card:
+        say()
+        _print_card(result.model_card, f"Wrote {out}/model.json")
     print_notes(result.unanswered)
     say("", f"Wrote {out}/reproduction.html and reproduction.json")

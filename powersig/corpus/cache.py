@@ -24,6 +24,7 @@ from powersig.dsp.health import Problem
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
+from powersig.features.joined import members
 from powersig.formats.binary.npy import record_of
 from powersig.formats.files import atomic_write
 from powersig.formats.own import sidecar_of
@@ -118,7 +119,7 @@ def open_cache(sets: Iterable[FeatureSet], *settings: object) -> FeatureCache | 
     A researcher's own set is never cached: nothing tells when its code, or code that it calls, has been edited.
     """
     folder, described = cache_folder(), []
-    for each in sets:
+    for each in (part for joined in sets for part in members(joined)):
         function = getattr(each.compute, "func", each.compute)
         if folder is None or not getattr(function, "__module__", "").startswith("powersig."):
             return None

@@ -12,14 +12,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from powersig.corpus.columns import with_table_columns
 from powersig.corpus.extraction import choose_feature_set, extract_sources
 from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN, Recording
 from powersig.corpus.sources import EMBEDDED_TABLES, Inputs, InputSource, open_sources, protect_inputs
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures, healthy_share
-from powersig.features.feature_set import Column, FeatureSet, column_values, features_of
-from powersig.features.registry import FEATURE_SETS, get_feature_set
-from powersig.features.rescue_rules import rescue_rule, with_dips
+from powersig.features.feature_set import Column, FeatureChoice, FeatureSet, column_values, features_of
+from powersig.features.joined import join_sets, members, with_all_columns
+from powersig.features.registry import BUILT_IN_NAMES, get_feature_set, stored_feature_set
+from powersig.features.rescue_rules import DIPS_SUFFIX, rescue_rule, with_dips
 from powersig.features.structure import without_structure
 from powersig.parallel import Progress
 from powersig.trace import Evidence, Floats, ReadOptions, combine_evidence
@@ -32,6 +34,7 @@ Purpose: TypeAlias = Callable[[Sequence[InputSource], FeatureSet], tuple[Feature
 
 _TEXTS = ("sources", "labels", "families", "workloads", "kinds", "evidences", "strategies")
 _BY_RECORDING = (*_TEXTS, "throughputs", "healthy_shares")
+_TELLING_VALUES = 4  # two windows with this many fractional features do not agree in all of them by chance
 _PARTS = {"too-short": "ends or whole recordings shorter than a window", "gaps": "stretches shorter than a window"}
 
 
@@ -99,23 +102,25 @@ class Dataset:
 
 @dataclass(frozen=True)
 class LabelledCorpus:
-    """A corpus that is ready to fit or score, with the base names of its parts."""
+    """A corpus that is ready to fit or score, with the base names of its parts and the dataset's recordings."""
 
     dataset: Dataset
     feature_set: FeatureSet
     names: tuple[str, ...]
     warnings: tuple[str, ...]
     errors: tuple[InputError, ...]
+    recordings: Sequence[Recording] = ()
 
 
 def load_corpus(
     corpora: Inputs | None,
-    feature_set: str | FeatureSet | None,
+    feature_set: FeatureChoice | None,
     *,
     purpose: Purpose | None = None,
     evasions: bool = False,
     outputs: Sequence[str | os.PathLike[str] | None] = (),
     rescue: bool = False,
+    structure: bool = False,
     window_s: float | None = None,
     hop_s: float | None = None,
     options: ReadOptions | None = None,
@@ -124,18 +129,21 @@ def load_corpus(
 ) -> LabelledCorpus:
     """Read labelled corpora, by default the embedded measurements, for fitting or for another `purpose`.
 
-    With `rescue`, the dataset also gets the features of the best rescue rule that the corpus allows.
+    With `rescue`, the dataset also gets the features of the best rescue rule that the corpus allows. With
+    `structure`, those features of `survey+structure` are columns too, and not kept for a waveform part.
     """
     chosen = None if feature_set is None else get_feature_set(feature_set)
     given = EMBEDDED_TABLES if corpora is None else corpora
     sources = open_sources(given, options or ReadOptions(), feature_set=chosen, labelled=True)
-    if not sources:
-        raise InputError("corpora", "is empty", "Name a corpus, or pass None for the embedded measurements")
     for out in filter(None, outputs):
         protect_inputs(out, sources)
+    chosen, unused = with_table_columns(sources, chosen)
     chosen = choose_feature_set(sources, chosen, window_s)
-    if rescue and not any(source.table for source in sources) and chosen.name in FEATURE_SETS:
-        chosen = with_dips(without_structure(chosen))
+    chosen = with_all_columns(chosen) if structure else chosen
+    wants_dips = rescue and not any(source.table for source in sources) and DIPS_SUFFIX not in chosen.name
+    if wants_dips and stored_feature_set(chosen.name, chosen.names):
+        first, *others = members(chosen)
+        chosen = join_sets([with_dips(without_structure(first)), *others])
     columns = columns_with_rescue(chosen) if rescue else chosen.columns
     if purpose:
         chosen, columns = purpose(sources, chosen)
@@ -146,8 +154,9 @@ def load_corpus(
         raise found.errors[0]
     names = base_names(source.name for source in sources)
     name = ", ".join(names if corpora is None else (source.name for source in sources))
-    dataset, set_aside = build_dataset(name, found.recordings, columns, evasions=evasions)
-    return LabelledCorpus(dataset, chosen, names, (*found.warnings, *set_aside), found.errors)
+    dataset, set_aside, kept = _gather(name, found.recordings, columns, evasions)
+    refuse_copies(kept)
+    return LabelledCorpus(dataset, chosen, names, (*found.warnings, *set_aside, *unused), found.errors, kept)
 
 
 def columns_with_rescue(feature_set: FeatureSet) -> tuple[Column, ...]:
@@ -171,6 +180,12 @@ def build_dataset(
     name: str, recordings: Sequence[Recording], columns: tuple[Column, ...], *, evasions: bool = False
 ) -> tuple[Dataset, list[str]]:
     """Gather the healthy windows of the genuine recordings, or with `evasions` of all, and say what was set aside."""
+    return _gather(name, recordings, columns, evasions)[:2]
+
+
+def _gather(
+    name: str, recordings: Sequence[Recording], columns: tuple[Column, ...], evasions: bool
+) -> tuple[Dataset, list[str], list[Recording]]:
     joined = join_rows([each for each in recordings if evasions or not each.tags.is_evasion])
     features, windows = features_of(columns), [window for each in joined for window in each.windows]
     owners = np.array([number for number, each in enumerate(joined) for _ in each.windows], np.intp)
@@ -189,7 +204,7 @@ def build_dataset(
     ]
     if lost:
         notes.append(f"nothing usable is left of {_some(lost)}")
-    left_out = Counter(each.tags.strategy or "unnamed" for each in recordings if each.tags.is_evasion)
+    left_out = Counter(each.tags.evasion for each in recordings if each.tags.is_evasion)
     if left_out and not evasions:
         what = f"{left_out.total()} evasion recordings or rows ({', '.join(left_out)})"
         notes.append(f"{what} were left out: only genuine work is fitted and scored")
@@ -202,13 +217,12 @@ def build_dataset(
     noise_only = np.array([window.noise_only for window in windows])[usable]
     owners = (np.cumsum(is_kept) - 1)[owners[usable]]
     dataset = Dataset(name, features, values[usable], noise_only, owners, **by_recording, unusable=len(lost))
-    return dataset, notes + _copies(dataset)
+    return dataset, notes, kept
 
 
 def _describe(recording: Recording) -> tuple[object, ...]:
     """A recording's item in each array of `_BY_RECORDING`."""
-    source, tags = recording.source, recording.tags
-    strategy = (tags.strategy or "unnamed") if tags.is_evasion else ""
+    source, tags, strategy = recording.source, recording.tags, recording.tags.evasion
     if strategy and tags.label != "training":
         raise InputError(source, f"is an evasion labelled {tags.label}", "Label it training")
     workload = tags.workload or " ".join(filter(None, (tags.family, strategy or tags.kind or tags.label)))
@@ -242,13 +256,23 @@ def join_rows(recordings: list[Recording]) -> list[Recording]:
     return [replace(first, windows=tuple(windows)) for first, windows in parts]
 
 
-def _copies(dataset: Dataset) -> list[str]:
-    """Warn of a window that stands in two families, since it would be tested on after being learnt."""
-    seen: dict[bytes, str] = {}
-    for row, family in zip(dataset.values, dataset.families[dataset.owners].tolist(), strict=True):
-        if (first := seen.setdefault(row.tobytes(), family)) != family:
-            return [f"the families {first} and {family} share a window, which leaks between folds and inflates scores"]
-    return []
+def refuse_copies(recordings: Iterable[Recording]) -> None:
+    """Refuse a window that stands in two recordings. It would count twice, or be tested on after being learnt.
+
+    The built-in features decide where there are any, as a copy may have been given own columns afresh. A few whole
+    numbers can agree by chance, so those are a copy only under the same name.
+    """
+    seen: dict[tuple[bytes, str], Recording] = {}
+    for each in recordings:
+        for features in (window.features for window in each.windows if not window.problem):
+            built_in = [value for name, value in features.items() if name in BUILT_IN_NAMES]
+            row = np.array(built_in if len(built_in) >= _TELLING_VALUES else [*features.values()]).clip(-1e30, 1e30)
+            name = f"{each.tags.workload} {each.tags.capture}" if each.tags.capture else each.source
+            key = row.astype(np.float32).tobytes(), "" if np.count_nonzero(row % 1) >= _TELLING_VALUES else name
+            if (first := seen.setdefault(key, each)) is not each:
+                families = dict.fromkeys((first.tags.family, each.tags.family))
+                harm = f"leaks between the families {' and '.join(families)}" if len(families) > 1 else "counts twice"
+                raise InputError(each.source, f"is a duplicate of {first.source}, and so {harm}", "Give each only once")
 
 
 def _some(recordings: Iterable[Recording]) -> str:

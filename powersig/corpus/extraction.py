@@ -27,7 +27,16 @@ from powersig.dsp.health import Problem
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
-from powersig.features.registry import DEFAULT_SETS, FEATURE_SETS, base_name, differing_features, in_version
+from powersig.features.joined import OWN_COLUMNS, STRUCTURE, join_sets, members
+from powersig.features.registry import (
+    DEFAULT_SETS,
+    FEATURE_SETS,
+    PROBE_TABLE_SET,
+    base_name,
+    differing_features,
+    get_feature_set,
+    in_version,
+)
 from powersig.features.structure import STRUCTURE_NAMES, without_structure
 from powersig.features.survey import SURVEY
 from powersig.formats import Table, write_table
@@ -40,7 +49,7 @@ if TYPE_CHECKING:
 
 # Below this, starting worker processes takes longer than the work.
 _PARALLEL_BYTES = 32 << 20
-_WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "noise_only", "evidence", "feature_set", "window_s")
+WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "noise_only", "evidence", "feature_set", "window_s")
 
 
 @dataclass(frozen=True)
@@ -63,11 +72,15 @@ def choose_feature_set(sources: Sequence[InputSource], chosen: FeatureSet | None
     """Complete the user's choice: tables dictate set, version and window, else the first recording's sensor does."""
     if tables := [source.table for source in sources if source.table is not None]:
         window_s = tables[0].number(0, "window_s") if window_s is None else window_s
-        chosen = chosen or table_feature_set(tables[0])
+        if not (chosen := chosen or tables_feature_set(tables)):
+            mend = "Add `path` to make it a manifest, or name your own feature set with --set file.py:attribute"
+            raise InputError(tables[0].source, "has neither a `path` column nor features that powersig knows", mend)
         # The newest version that the tables name. Those of the original extractor name none.
-        tags = {row.get("feature_set", "") for table in tables for row in table.rows}
-        versions = [version for tag in tags if (version := _version(tag, chosen)) is not None]
-        chosen = in_version(chosen, max(versions, default=chosen.version))
+        tags, parts = {row.get("feature_set", "") for table in tables for row in table.rows}, []
+        for part in members(chosen):
+            versions = [version for tag in tags if (version := _version(tag, part)) is not None]
+            parts.append(in_version(part, max(versions, default=part.version)))
+        chosen = join_sets(parts)
     elif chosen is None:
         traces = open_each(entry for source in sources for entry in source.entries)
         chosen = DEFAULT_SETS[next((trace.sensor for trace in traces), "probe")]
@@ -167,24 +180,32 @@ def embedded_rows(tables: Sequence[Path] = EMBEDDED_TABLES) -> list[Recording]:
 
 
 def _tag(feature_set: FeatureSet) -> str:
-    return f"{feature_set.name} v{feature_set.version}"
+    return " + ".join(f"{part.name} v{part.version}" for part in members(feature_set))
 
 
 def _version(tag: str, feature_set: FeatureSet) -> int | None:
     """The version of a set that a row's tag names, if it names that set and powersig has that version."""
-    name, _, number = tag.rpartition(" v")
-    if base_name(feature_set.name) != base_name(name) or not re.fullmatch(r"-?\d{1,18}", number):
+    for name, _, number in (each.rpartition(" v") for each in tag.split(" + ")):
+        if base_name(feature_set.name) == base_name(name) and re.fullmatch(r"-?\d{1,18}", number):
+            return None if differing_features(feature_set, int(number)) is None else int(number)
+    return None
+
+
+def held_sets(table: Table) -> list[FeatureSet]:
+    """Powersig's sets of which a table holds most features, in the order of its columns."""
+    left, found = set(table.columns), []
+    while held := [each for each in FEATURE_SETS.values() if 2 * len(left.intersection(each.names)) > len(each.names)]:
+        found.append(max(held, key=lambda each: len(left.intersection(each.names))))
+        left -= set(found[-1].names)
+    return sorted(found, key=lambda each: next(n for n, name in enumerate(table.columns) if name in each.names))
+
+
+def tables_feature_set(tables: Sequence[Table]) -> FeatureSet | None:
+    """The built-in sets of the table that holds the fewest. The default table is fitted as its recordings would be."""
+    if not (held := [get_feature_set(sets) for sets in map(held_sets, tables) if sets]):
         return None
-    return None if differing_features(feature_set, int(number)) is None else int(number)
-
-
-def table_feature_set(table: Table) -> FeatureSet:
-    """Find which of powersig's sets a table holds."""
-    best = max(FEATURE_SETS.values(), key=lambda each: len(set(each.names) & set(table.columns)))
-    if not set(best.names) & set(table.columns):
-        mend = "Add `path` to make it a manifest, or name your own feature set with --set file.py:attribute"
-        raise InputError(table.source, "has neither a `path` column nor any feature that powersig knows", mend)
-    return best
+    fewest = min(held, key=lambda each: len(each.names))
+    return members(PROBE_TABLE_SET)[0] if fewest.name == PROBE_TABLE_SET.name else fewest
 
 
 def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[str]) -> list[Recording | InputError]:
@@ -195,26 +216,30 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
     if missing := [name for name in needed if column_name(name) not in table.columns]:
         feature_set = feature_set if set(missing) & set(STRUCTURE_NAMES) else without_structure(feature_set)
         mend = f"Make the table with `powersig features --set {feature_set.name}`, or use the set that it was made with"
+        if OWN_COLUMNS in feature_set.name.split("+"):
+            mend = "Give it the columns of the table that the model learnt from"
         return [InputError(table.source, f"lacks {feature_set.name} columns: {listing(missing, 5)}", mend)]
     # A table that does not say how long its windows are has the set's usual ones.
-    usual_s = FEATURE_SETS.get(base_name(feature_set.name), feature_set).window_s
+    usual_s = FEATURE_SETS.get(base_name(members(feature_set)[0].name), feature_set).window_s
+    versioned = [part for part in members(feature_set) if part.name not in (STRUCTURE.name, OWN_COLUMNS)]
     wanted = (_tag(feature_set), feature_set.window_s)
     warnings: dict[str, str] = {}
     for tag, window_s in dict.fromkeys(
         (row.get("feature_set") or wanted[0], table.number(index, "window_s") or usual_s)
         for index, row in enumerate(table.rows)
     ):
-        version = feature_set.version if tag == wanted[0] else _version(tag, feature_set)
-        if version is None or window_s != wanted[1]:
+        versions = {part.name: part.version if tag == wanted[0] else _version(tag, part) for part in versioned}
+        if None in versions.values() or window_s != wanted[1]:
             cause = f"holds {tag} over {window_s:g} s, not {wanted[0]} over {wanted[1]:g} s"
             return [InputError(table.source, cause, "Compute the table again with `powersig features`")]
-        if differing := [name for name in differing_features(feature_set, version) or () if name in needed]:
+        changed = (name for part in versioned for name in differing_features(part, versions[part.name] or 0) or ())
+        if differing := [name for name in changed if name in needed]:
             warnings[tag] = (
                 f"the rows of {tag} in {table.source} are used as {wanted[0]}, which computes "
                 f"{', '.join(differing)} a little differently; for exact answers, compute them again"
             )
     columns = {name: column_name(name) for name in feature_set.names if column_name(name) in table.columns}
-    taken = {*_WINDOW_COLUMNS, *columns.values()}
+    taken = {*WINDOW_COLUMNS, *columns.values(), *(name for each in held_sets(table) for name in each.names)}
     outcomes: list[Recording | InputError] = []
     for index, row in enumerate(table.rows):
         where = f"{table.source}, line {table.lines[index]}"
@@ -245,7 +270,7 @@ def feature_table(recordings: Sequence[Recording], feature_set: FeatureSet) -> t
     """The columns, and a row for each window with features. A corpus's column gets `corpus_` before a taken name."""
     tagged = dict.fromkeys(name for recording in recordings for name in recording.tags.columns())
     kept = [*(name for name in TAG_COLUMNS if name in tagged), *(name for name in tagged if name not in TAG_COLUMNS)]
-    header = [f"corpus_{name}" if name in (*_WINDOW_COLUMNS, *feature_set.names) else name for name in kept]
+    header = [f"corpus_{name}" if name in (*WINDOW_COLUMNS, *feature_set.names) else name for name in kept]
     rows: Iterator[list[object]] = (
         [
             *(recording.tags.columns().get(name, "") for name in kept),
@@ -258,7 +283,7 @@ def feature_table(recordings: Sequence[Recording], feature_set: FeatureSet) -> t
         for window in recording.windows
         if window.features
     )
-    return [*header, *_WINDOW_COLUMNS, *feature_set.names], rows
+    return [*header, *WINDOW_COLUMNS, *feature_set.names], rows
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
@@ -20,15 +20,24 @@ import msgspec
 import numpy as np
 
 from powersig.corpus.cache import decode_recording, encode_recording, open_cache
-from powersig.corpus.dataset import Dataset, LabelledCorpus, base_names, build_dataset, columns_with_rescue, load_corpus
+from powersig.corpus.dataset import (
+    Dataset,
+    LabelledCorpus,
+    base_names,
+    build_dataset,
+    columns_with_rescue,
+    load_corpus,
+    refuse_copies,
+)
 from powersig.corpus.extraction import compute_entries, warnings_of, write_feature_table
 from powersig.corpus.records import TAG_COLUMNS, Entry, Recording, open_each, open_entry, tags_from_name
-from powersig.corpus.sources import InputSource, open_sources
+from powersig.corpus.sources import EMBEDDED_HARDWARE, InputSource, open_sources
 from powersig.dsp.copies import decimated, is_own_rate
 from powersig.dsp.front_end import FrontEnd, SlidingWindows, Window, check_hop
 from powersig.errors import InputError
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
-from powersig.features.feature_set import FeatureSet
+from powersig.features.feature_set import FeatureChoice, FeatureSet
+from powersig.features.joined import with_all_columns
 from powersig.features.paper import PAPER, slow_features
 from powersig.features.registry import DEFAULT_SETS, get_feature_set
 from powersig.features.rescue_rules import with_dips
@@ -93,12 +102,12 @@ def in_common(sources: Sequence[InputSource], rates: Sequence[float]) -> CommonT
 def sets_for_rates(
     rates: Sequence[float],
     common: CommonTraits,
-    choice: str | FeatureSet | None,
+    choice: FeatureChoice | None,
     window_s: float | None,
     hop_s: float | None,
 ) -> dict[float, FeatureSet]:
     """The chosen set, by default the sensor's, at the rates that suit it, and `slow` features at the others."""
-    chosen = DEFAULT_SETS[common.first.sensor] if choice is None else get_feature_set(choice)
+    chosen = DEFAULT_SETS[common.first.sensor] if choice is None else with_all_columns(get_feature_set(choice))
     if choice is not None and not (chosen.front_end.sensor == "probe" and suits_probe_sets(common.first, rates[0])):
         cause = f"{chosen.name} would be used at none of these rates"
         raise InputError("--set", cause, "Leave it out: it names the probe features for 38 kS/s and more")
@@ -153,7 +162,9 @@ def _read_at_rates(
     errors = tuple(each for each in outcomes if isinstance(each, InputError))
     if len(errors) == len(outcomes):
         raise errors[0]
-    return [each for each in outcomes if not isinstance(each, InputError)], errors
+    read = [each for each in outcomes if not isinstance(each, InputError)]
+    refuse_copies(copies[0] for copies in read)
+    return read, errors
 
 
 def extract_at_rates(entry: Entry, trace: Trace, *, sets: SetsAtRates, hop_s: float | None = None) -> list[Recording]:
@@ -234,15 +245,15 @@ class FetchedFolder:
         """The label and the capture of each trace that is done."""
         marks = (each for each in self.path.glob("features/*/*.json") if each.stem.isdecimal())
         found = sorted((each.parent.name, int(each.stem)) for each in marks)
-        return [each for each in found if Path(self._entry(*each).source).is_file()]
+        return [each for each in found if Path(self.entry(*each).source).is_file()]
 
-    def _entry(self, label: str, capture: int) -> Entry:
+    def entry(self, label: str, capture: int) -> Entry:
         """The copy of a trace."""
         path = str(self.path / "traces" / label / f"{capture}.npy")
         return Entry(path, path, tags=replace(tags_from_name(label), capture=str(capture)))
 
     def keep(self, label: str, capture: int, original: Trace, rate_hz: float, sha256: str | None) -> None:
-        entry = self._entry(label, capture)
+        entry = self.entry(label, capture)
         recordings = extract_at_rates(entry, original, sets=study_sets(original.rate_hz))
         (copy,) = decimated(original, [min(rate_hz, original.rate_hz)])
         # The originals are float16 too, and it halves the disk that is needed.
@@ -263,7 +274,7 @@ class FetchedFolder:
             if body["format_version"] > _FETCHED_VERSION or not versions:
                 raise InputError(path, "was written by a powersig with other features", "Use that one, or fetch anew")
             features = msgspec.convert(body["features"], list[dict[str, Any]])
-            recordings = [decode_recording(each, self._entry(label, capture)) for each in features]
+            recordings = [decode_recording(each, self.entry(label, capture)) for each in features]
             return FetchedTrace(copy_rate_hz, rate_hz, recordings, versions[0])
         except (LookupError, TypeError, ValueError, msgspec.ValidationError) as error:
             raise InputError(path, "is damaged", "Delete it, and run `powersig fetch` again") from error
@@ -272,7 +283,7 @@ class FetchedFolder:
         """manifest.csv makes the folder a corpus, and paper.csv holds the paper's features at the full rate."""
         if not (done := self.done()):
             return
-        entries = [self._entry(*each) for each in done]
+        entries = [self.entry(*each) for each in done]
         rows = ({"path": Path(e.source).relative_to(self.path).as_posix(), **e.tags.columns()} for e in entries)
         write_table(self.path / "manifest.csv", ["path", *TAG_COLUMNS], rows)
         write_feature_table(self.path / "paper.csv", [self.read(*each).recordings[1] for each in done], PAPER)
@@ -287,11 +298,14 @@ class StudyCorpus:
     """`by_rate` holds the corpus for the paper's recipe and for powersig's, fastest first. A table has no rate.
 
     `survey` holds the features that can be compared with the embedded rows, and `notes` the limits of that.
+    `sources` are the probe's recordings, if it has any, and `hardware` what is known to have made them.
     """
 
     by_rate: dict[float | None, tuple[LabelledCorpus, LabelledCorpus]]
     survey: Sequence[Recording]
     notes: tuple[str, ...] = ()
+    sources: Sequence[InputSource] = ()
+    hardware: Mapping[str, str | None] = field(default_factory=lambda: dict.fromkeys(EMBEDDED_HARDWARE))
 
 
 def open_study(
@@ -303,6 +317,8 @@ def open_study(
         if len(rates := {each.rate_hz for each in kept}) > 1:
             raise InputError(corpus, "holds originals of several rates", "Fetch it anew")
         study = _assemble(os.fspath(corpus), study_sets(rates.pop()), [each.recordings for each in kept], ())
+        copies = InputSource(os.fspath(corpus), tuple(folder.entry(*each) for each in done))
+        study = replace(study, sources=[copies], hardware=EMBEDDED_HARDWARE)
         if earlier := sum(each.survey_version != SURVEY.version for each in kept):
             note = (
                 f"{earlier} of {len(kept)} traces were fetched with survey version 1, which leaves 0 Hz out of "
@@ -310,14 +326,18 @@ def open_study(
             )
             return replace(study, notes=(note,))
         return study
-    entries = () if corpus is None else open_sources(corpus, options, labelled=True)[0].entries
+    sources = [] if corpus is None else open_sources(corpus, options, labelled=True)
+    entries = [entry for source in sources for entry in source.entries]
     # The rate of the slowest recording, or 0 unless all are a probe's.
     rate_hz = min((t.rate_hz if suits_probe_sets(t, t.rate_hz) else 0 for t in open_each(entries)), default=0)
     if corpus is None or not rate_hz:
-        found = load_corpus(corpus, None, evasions=True, rescue=True, options=options, jobs=jobs, progress=progress)
+        found = load_corpus(
+            corpus, None, evasions=True, rescue=True, structure=True, options=options, jobs=jobs, progress=progress
+        )
         return StudyCorpus({None: (found, found)}, ())
     sets = study_sets(rate_hz)
-    return _assemble(os.fspath(corpus), sets, *_read_at_rates(entries, sets, None, jobs, progress))
+    study = _assemble(os.fspath(corpus), sets, *_read_at_rates(entries, sets, None, jobs, progress))
+    return replace(study, sources=sources)
 
 
 def _assemble(name: str, sets: SetsAtRates, read: list[list[Recording]], errors: tuple[InputError, ...]) -> StudyCorpus:

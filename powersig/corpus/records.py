@@ -41,6 +41,11 @@ class Tags:
             return self.kind.lower() == "evasion"
         return self.strategy.lower() not in ("", "none", "-", "n/a", "na")
 
+    @property
+    def evasion(self) -> str:
+        """The name of an evasion's strategy. It is empty for genuine work."""
+        return (self.strategy or "unnamed") if self.is_evasion else ""
+
     def columns(self) -> dict[str, str]:
         """The tags that are set, by column name."""
         return {**{name: getattr(self, name) for name in TAG_COLUMNS if getattr(self, name)}, **self.other}

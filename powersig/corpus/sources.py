@@ -25,7 +25,7 @@ from powersig.corpus.records import (
 )
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
-from powersig.features.registry import FEATURE_SETS
+from powersig.features.registry import BUILT_IN_NAMES
 from powersig.formats import Table, find_captures, read_table, write_table
 from powersig.formats.files import locked_folder
 from powersig.trace import LABELS, ReadOptions, Trace, device_name
@@ -47,7 +47,7 @@ EMBEDDED_HARDWARE: dict[str, str | None] = {"device": "NVIDIA H200 NVL", "probe"
 Input: TypeAlias = str | os.PathLike[str] | Trace
 Inputs: TypeAlias = Union[Input, "DataFrame", Iterable[Union[Input, "DataFrame"]]]
 FRAME_NAME = "DataFrame"
-_READING_COLUMNS = ("path", "rate_hz", "start_s", "end_s", "channel", "sensor", "coupling", "dtype", "timezone")
+READING_COLUMNS = ("path", "rate_hz", "start_s", "end_s", "channel", "sensor", "coupling", "dtype", "timezone")
 _REPOSITORY = "source_repo"
 _TIMELINE_SUFFIXES = ("", ".csv", ".csv.gz", ".json", ".json.gz", ".sqlite")
 
@@ -74,7 +74,7 @@ def open_sources(
     """Open each input. With `labelled`, each must be a corpus with labels and families, and an error is raised."""
     if not isinstance(options, ReadOptions):
         raise InputError("options", f"is a {type(options).__name__}", "Give powersig.ReadOptions(...)")
-    keys = {"path", "family", "feature_set", *(name for each in FEATURE_SETS.values() for name in each.names)}
+    keys = {"path", "family", "feature_set", *BUILT_IN_NAMES}
     keys |= {column_name(name) for name in feature_set.names} if feature_set else set()
     sources = []
     for item in each_input(inputs):
@@ -88,6 +88,8 @@ def open_sources(
                 raise
             source = InputSource(name, errors=(error,))
         sources.append(source)
+    if labelled and not sources:
+        raise InputError("corpora", "is empty", "Name a corpus, or pass None for the embedded measurements")
     return sources
 
 
@@ -181,7 +183,7 @@ def _manifest_entry(table: Table, index: int, options: ReadOptions) -> Entry:
     # A `gpu` column often holds the make, such as H200, so it counts only where it holds an index.
     gpu = device_name(row.get("gpu", ""))
     device = device_name(row.get("device", "")) or (gpu if gpu.startswith("GPU ") else "")
-    tags = parse_tags(row, without=(*_READING_COLUMNS, "evidence"))
+    tags = parse_tags(row, without=(*READING_COLUMNS, "evidence"))
     return Entry(str(path), str(path), options, tags, parse_evidence(row, where), device)
 
 

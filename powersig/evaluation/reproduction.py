@@ -9,7 +9,7 @@ import numpy as np
 from powersig.corpus.extraction import embedded_rows
 from powersig.corpus.rates import CommonTraits, RateCorpus, StudyCorpus, suits_probe_sets
 from powersig.corpus.sources import EMBEDDED_TABLES
-from powersig.detection.recipes import DEFAULT_RECIPE, get_recipe
+from powersig.detection.recipes import DEFAULT_RECIPE, get_recipe, plain_forests
 from powersig.dsp.copies import is_averaged
 from powersig.errors import InputError
 from powersig.evaluation.metrics import Interval
@@ -22,7 +22,6 @@ from powersig.trace import Evidence, format_rate
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-COMPARED_RECIPES = {"paper": "forest", "powersig": DEFAULT_RECIPE}
 PUBLISHED = {**PAPER, **PAPER_DECIMATION, "evasions": PAPER_EVASIONS}
 _PAPER_TRACES = 930
 _OWN_CHOICES = (
@@ -163,17 +162,22 @@ class RecipeResult:
     intervals: Mapping[str, Interval]
 
 
+def compared_recipes(seed: int) -> dict[str, object]:
+    return {"paper": plain_forests(seed), "powersig": DEFAULT_RECIPE}
+
+
 def score_study(study: StudyCorpus, protocol: Protocol) -> tuple[dict[str, tuple[RecipeResult, ...]], int, list[str]]:
     """The unhardened results of each recipe, fastest rate first; the number of shuffles; and the notes."""
-    results: dict[str, tuple[RecipeResult, ...]] = dict.fromkeys(COMPARED_RECIPES, ())
+    recipes = compared_recipes(protocol.seed)
+    results: dict[str, tuple[RecipeResult, ...]] = dict.fromkeys(recipes, ())
     notes = [_OWN_CHOICES, *study.notes]
     for rate_hz, corpora in study.by_rate.items():
-        for (name, recipe), own in zip(COMPARED_RECIPES.items(), corpora, strict=True):
+        for (name, recipe), own in zip(recipes.items(), corpora, strict=True):
             used, fitted = own.feature_set, get_recipe(recipe, own.feature_set, protocol.seed)
             validation = protocol.over(own.dataset.select(own.dataset.genuine), used.columns)
             score = score_trial(validation.run(fitted))
             figures = score.accuracy, score.macro_f1, score.recall, score.false_alarms, score.intervals
-            results[name] += (RecipeResult(recipe, used.name, rate_hz, *figures),)
+            results[name] += (RecipeResult(fitted.name, used.name, rate_hz, *figures),)
             notes += [*cautions(validation.dataset, fitted), *feature_notes(used)]
     return results, len(validation.plan), notes
 
@@ -223,6 +227,8 @@ def unanswered(study: StudyCorpus, parity: Parity | None) -> Iterator[str]:
         yield f"The paper scores {_PAPER_TRACES} genuine traces, and this corpus has {count}."
     if not corpus.feature_set.name.startswith("paper"):
         yield f"The paper's features need a probe's samples. Its forests run on the {corpus.feature_set.name} features."
+    if rate_hz is None:
+        yield "The shipped model is scored, and a new one saved, only on a probe's samples."
     if len(study.by_rate) == 1:
         yield "The decimation study needs a probe's samples at more than 38 kS/s."
     elif rate_hz and rate_hz < 0.99 * PAPER_FASTEST_HZ:

@@ -10,12 +10,12 @@ import numpy as np
 
 from powersig.corpus.dataset import Dataset, Indices, LabelledCorpus
 from powersig.corpus.extraction import embedded_rows
-from powersig.detection.model import Model
+from powersig.detection.model import Model, classify_recording
 from powersig.detection.recipes import BASELINE_RECIPE, DEFAULT_RECIPE, Recipe, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation import metrics
 from powersig.evaluation.metrics import Calibration, Interval, Roc, interval, roc_of, share_interval
-from powersig.evaluation.protocol import PAPER, Control, CrossValidation, Trial, fixed_trial
+from powersig.evaluation.protocol import PAPER, Control, CrossValidation, Trial
 from powersig.features.feature_set import FeatureSet
 from powersig.interop import frame_of
 from powersig.trace import LABELS, Evidence, Floats
@@ -166,8 +166,11 @@ def cross_validate(
 
 def score_model(corpus: LabelledCorpus, model: Model) -> Evaluation:
     """Score a model as it is, and apart on the families that it has and has not seen."""
+    said = [classify_recording(model, each) for each in corpus.recordings]
+    probabilities = np.array([[[each.probabilities[label] for label in LABELS] for each in said]], float)
+    trial = Trial(corpus.dataset, probabilities, np.array([[each.label in LABELS for each in said]]))
     model = model.part_for(corpus.dataset.features)
-    trial, known = fixed_trial(model.detector, corpus.dataset), np.isin(corpus.dataset.families, model.families)
+    known = np.isin(corpus.dataset.families, model.families)
     seen, unseen = (score_trial(trial.select(part)) if part.any() else None for part in (known, ~known))
     result = _evaluation(corpus, trial, str(model.card.get("recipe", "model")), None)
     notes = (_SEEN, *result.notes) if seen else result.notes

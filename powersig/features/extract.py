@@ -1,8 +1,8 @@
 """From a trace to its windows with their features. Every command comes this way, from a file or a live source."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import groupby, islice
@@ -14,6 +14,7 @@ from powersig.dsp.front_end import FrontEnd, ProbeConditioner, SlidingWindows, W
 from powersig.dsp.health import Problem
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
+from powersig.features.joined import members
 from powersig.features.meter import MeterFeatures
 from powersig.features.structure import structure_features, without_structure
 from powersig.features.survey import rolled
@@ -83,6 +84,11 @@ class Extractor:
     """Takes a trace's blocks as they come, and gives each window as soon as it is whole, in constant memory."""
 
     def __init__(self, trace: Trace, windowing: Windowing) -> None:
+        first, *others = members(windowing.feature_set)
+        if others:
+            windowing = replace(windowing, feature_set=first, needed=None, defer=False)
+        self._others = [Extractor(trace, replace(windowing, feature_set=part)) for part in others]
+        self._waiting = [deque[WindowFeatures]() for _ in (first, *others)]
         shared = None if windowing.needed is None else rolled(windowing.feature_set, windowing.needed)
         whole = shared or windowing.feature_set
         self._trace, self._set = trace, without_structure(whole) if windowing.defer else whole
@@ -108,14 +114,39 @@ class Extractor:
         return tuple(warnings)
 
     def push(self, block: Block) -> Iterator[WindowFeatures]:
-        return self._computed(self._windows.push(block))
+        return self._joined(self._computed(self._windows.push(block)), *(each.push(block) for each in self._others))
 
     def finish(self) -> Iterator[WindowFeatures]:
-        return self._computed(self._windows.finish())
+        last = self._computed(self._windows.finish()), *(each.finish() for each in self._others)
+        return self._joined(*last, is_last=True)
 
     def __iter__(self) -> Iterator[WindowFeatures]:
         """Read the whole trace."""
-        return self._computed(iter(self._windows))
+        if not self._others:
+            yield from self._computed(iter(self._windows))
+            return
+        for block in self._trace.blocks() if self.wants_samples else ():
+            yield from self.push(block)
+        yield from self.finish()
+
+    def _joined(self, *by_part: Iterable[WindowFeatures], is_last: bool = False) -> Iterator[WindowFeatures]:
+        """Give a window once every part of a joined set has it. Their filters hold samples back for different times."""
+        if not self._others:
+            yield from by_part[0]
+            return
+        for queue, windows in zip(self._waiting, by_part, strict=True):
+            queue.extend(windows)
+        rates_hz = [each._set.front_end.rate_hz for each in (self, *self._others)]
+        while (any if is_last else all)(self._waiting):
+            latest_s = min(queue[0].start_s for queue in self._waiting if queue) + 2 / min(rates_hz)
+            found = [queue.popleft() for queue in self._waiting if queue and queue[0].start_s <= latest_s]
+            problem = next((each.problem for each in found if each.problem), None)
+            if len(found) < len(rates_hz) or not all(each.features for each in found):
+                problem = problem or Problem("too-short", "not every one of the joined sets has this window")
+                yield WindowFeatures(found[0].start_s, found[0].end_s, {}, problem)
+            else:  # the widest band tells best whether there is only noise
+                features = {name: value for each in found for name, value in each.features.items()}
+                yield replace(found[rates_hz.index(max(rates_hz))], features=features, problem=problem)
 
     def _computed(self, windows: Iterator[Window]) -> Iterator[WindowFeatures]:
         length = self._set.window_s * self._set.front_end.rate_hz

@@ -101,6 +101,9 @@ class FeatureSet:
         return self if window_s is None else replace(self, window_s=window_s)
 
 
+FeatureChoice = str | FeatureSet | Sequence[str | FeatureSet]
+
+
 @dataclass(frozen=True)
 class Extended:
     """Computes a set's own features, and some more."""

@@ -9,7 +9,7 @@ from powersig.features.segmentation import find_dips
 from powersig.features.survey import LOW_BANDS, SUB_BANDS_HZ
 
 DIPS_SUFFIX = "+dips"
-_DIP_NAMES = ("dip_longest_ms", "dip_share_below_10khz")
+DIP_NAMES = ("dip_longest_ms", "dip_share_below_10khz")
 _LOOKED_AT = ("lora_dilute",)
 _GATE_SHARE = 0.5
 # Every measured language model has an envelope autocorrelation of 0.24 or more, and noise reaches about 0.1.
@@ -68,7 +68,7 @@ def _signs_rule(envelope: str, bands: tuple[str, ...]) -> RescueRule:
     return RescueRule("signs", signs, (below_10khz, rhythmic), _LOOKED_AT)
 
 
-_LONGEST_DIP, _LOW_SHARE = map(_plain, _DIP_NAMES)
+_LONGEST_DIP, _LOW_SHARE = map(_plain, DIP_NAMES)
 _BEST_FIRST = (
     RescueRule("dips", (RescueSign(_LONGEST_DIP, 1),), (RescueCondition((_LOW_SHARE,), _GATE_SHARE),), _LOOKED_AT),
     # Both sets' bands from 34 Hz up. Only the last lies above 10 kHz.
@@ -87,7 +87,7 @@ def with_dips(feature_set: FeatureSet) -> FeatureSet:
     """A probe's set with the two numbers that the dip test needs. Classifiers get the same columns as before."""
     if feature_set.front_end.sensor != "probe" or feature_set.name.endswith(DIPS_SUFFIX):
         return feature_set
-    names, compute = (*feature_set.names, *_DIP_NAMES), Extended(feature_set.compute, _dip_features)
+    names, compute = (*feature_set.names, *DIP_NAMES), Extended(feature_set.compute, _dip_features)
     return replace(feature_set, name=feature_set.name + DIPS_SUFFIX, names=names, compute=compute)
 
 
@@ -95,4 +95,4 @@ def _dip_features(window: Window) -> dict[str, float]:
     assert window.samples is not None
     longest_s = max((dip.duration_s for dip in find_dips(relative_envelope(window))), default=0.0)
     low_share = welch(window.samples, window.rate_hz, 4096).share(0, 10e3)
-    return dict(zip(_DIP_NAMES, (1e3 * longest_s, low_share), strict=True))
+    return dict(zip(DIP_NAMES, (1e3 * longest_s, low_share), strict=True))

@@ -22,7 +22,8 @@ from powersig.corpus.records import Recording, Tags
 from powersig.detection.recipes import BASELINE_RECIPE, Recipe, fit_detector, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.metrics import Interval, draw_families, share_interval
-from powersig.evaluation.protocol import PAPER_EVASIONS, plan_folds, predict_dataset
+from powersig.evaluation.outcomes import ModelOutcomes
+from powersig.evaluation.protocol import PAPER_EVASIONS, Protocol, plan_folds, predict_dataset
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import Column, FeatureSet
 from powersig.features.rescue_rules import RescueRule, rescue_rule
@@ -47,6 +48,8 @@ _SIGNATURE = (
     "The signature check enrols other captures of the same family's inference. If those were taken in a row, it says "
     "nothing of drift between days."
 )
+_FIXED = "These are fixed strategies. No rate or bound here covers an attacker who adapts."
+_ADD_EVASIONS = "Add recordings whose kind is `evasion` and that name a strategy, as `powersig simulate corpus` does"
 _ROTATIONS = 3
 Calls: TypeAlias = Mask | Floats  # by shuffle and recording: whether it was caught, or NaN if not tried
 
@@ -91,7 +94,10 @@ class Strategy:
 
 @dataclass(frozen=True)
 class RedTeaming:
-    """A `Strategy` for each evasion in the corpus. `rescue_rule` is `dips` on waveforms and `signs` on tables."""
+    """A `Strategy` for each evasion in the corpus. `rescue_rule` is `dips` on waveforms and `signs` on tables.
+
+    Where a model was scored as it is, nothing was fitted: there are no `strategies`, and `model` has its outcomes.
+    """
 
     evidence: Evidence
     strategies: Mapping[str, Strategy]
@@ -105,30 +111,37 @@ class RedTeaming:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     errors: tuple[InputError, ...]
+    model: ModelOutcomes | None = None
+
+    @classmethod
+    def of_model(cls, found: ModelOutcomes, feature_set: str) -> "RedTeaming":
+        if not any(each.strategy for each in found.outcomes):
+            raise InputError(found.corpus, "holds no evasion", _ADD_EVASIONS)
+        unfitted = "model", None, 0, 0, ()
+        return cls(
+            found.evidence, {}, found.corpus, feature_set, *unfitted, (_FIXED,), found.warnings, found.errors, found
+        )
 
     def to_frame(self) -> "DataFrame":
-        """A row for each strategy."""
+        """A row for each strategy, or for each of a model's outcomes."""
+        if self.model:
+            return frame_of(self.model.outcomes)
         return frame_of({"strategy": name} | plain(each) for name, each in self.strategies.items())
 
 
 def score_evasions(
     corpus: LabelledCorpus,
     recipe: object,
+    protocol: Protocol,
     *,
-    folds: int | None = None,
-    shuffles: int | None = None,
-    seed: int = 0,
     overlap: float = 1.0,
     baseline: bool = True,
     by_kind: bool = False,
-    jobs: int | None = None,
-    progress: Progress | None = None,
 ) -> RedTeaming:
     """Score each strategy of a corpus that was loaded with its evasions, or each kind of strategy."""
-    dataset, chosen = corpus.dataset, corpus.feature_set
+    dataset, chosen, seed = corpus.dataset, corpus.feature_set, protocol.seed
     if dataset.genuine.all():
-        mend = "Add recordings whose kind is `evasion` and that name a strategy, as `powersig simulate corpus` does"
-        raise InputError(dataset.name, "holds no evasion", mend)
+        raise InputError(dataset.name, "holds no evasion", _ADD_EVASIONS)
     for label in ("training", "inference"):
         if len(set(dataset.families[dataset.genuine & (dataset.labels == label)])) < 2:
             raise InputError(dataset.name, f"has undisguised {label} of fewer than two families", "Add some")
@@ -136,10 +149,13 @@ def score_evasions(
     if len(groups) > _MOST_STRATEGIES:
         cause = f"has {len(groups):,} strategies, and each needs detectors of its own"
         raise InputError(dataset.name, cause, "Hold out whole kinds, with --by-kind")
-    plan = plan_folds(dataset, folds=folds, shuffles=DEFAULT_SHUFFLES if shuffles is None else shuffles, seed=seed)
+    shuffles = DEFAULT_SHUFFLES if protocol.shuffles is None else protocol.shuffles
+    plan = plan_folds(dataset, folds=protocol.folds, shuffles=shuffles, seed=seed)
     resolved = get_recipe(recipe, chosen, seed)
     rule = None if chosen.columns == STRUCTURE_COLUMNS else rescue_rule(chosen)
-    run = partial(hold_out, dataset, chosen.columns, plan, groups=groups, jobs=jobs, progress=progress)
+    run = partial(
+        hold_out, dataset, chosen.columns, plan, groups=groups, jobs=protocol.jobs, progress=protocol.progress
+    )
     calls, has_baseline = run(resolved, rule), baseline and resolved.name != BASELINE_RECIPE
     untuned = run(get_recipe(BASELINE_RECIPE, chosen, seed), None) if has_baseline else {}
     signature = {"signature": violations(dataset, chosen, overlap)} if chosen.front_end.sensor == "probe" else {}
@@ -156,7 +172,7 @@ def score_evasions(
     notes += [_SIGNATURE] if any(each.signature is not None for each in strategies.values()) else []
     if signature and (untried := np.isnan(signature["signature"]).all(axis=0) & ~dataset.genuine).any():
         notes.append(f"{untried.sum():,} evasions had no signature check: their families have too little to enrol.")
-    notes.append("These are fixed strategies. No rate or bound here covers an attacker who adapts.")
+    notes.append(_FIXED)
     return RedTeaming(
         evidence=dataset.evidence,
         strategies=strategies,

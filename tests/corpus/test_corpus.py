@@ -84,7 +84,8 @@ def test_a_table_saved_by_a_spreadsheet_scores_the_same(tmp_path):
 def test_evidence_travels_from_corpus_to_model(tmp_path):
     simulated = write_rows(tmp_path / "t.csv", [row | {"evidence": "simulated"} for row in read_rows(SMALL)])
     assert powersig.evaluate(simulated, **QUICK).evidence == "simulated"
-    model = powersig.train([simulated, SMALL], folds=2, shuffles=1, jobs=1).model
+    measured = write_rows(tmp_path / "m.csv", read_rows(LLM)[::9])
+    model = powersig.train([simulated, measured], folds=2, shuffles=1, jobs=1).model
     assert model.card["evidence"] == powersig.classify(SMALL, model=model).evidence == "mixed"
 
 

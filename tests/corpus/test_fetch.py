@@ -153,6 +153,19 @@ def test_fetch_survives_kill_9_and_reproduce_runs_on_it(run, hub, tmp_path, smal
     assert any("chunked_opt, dilute, throttle" in each for each in found["unanswered"])
     assert "<img" in (tmp_path / "r/reproduction.html").read_text()
 
+    said, counted = Counter(), Counter()
+    for each in powersig.classify(out, jobs=1).results:
+        outcome = {each.tags["label"]: "right", "inconclusive": "inconclusive"}.get(each.label, "wrong")
+        said[each.tags.get("strategy") or each.tags["label"], outcome] += 1
+    for each in found["shipped"]["outcomes"]:
+        counted += {(each["strategy"] or each["label"], key): each[key] for key in ("right", "inconclusive", "wrong")}
+    assert counted == said and counted.total() == 12
+
+    model, fresh = tmp_path / "r/model.json", powersig.simulate("accum", family="yi9b", seed=99).trace
+    assert list(powersig.load_model(model).card["hardened_on"]) == ["lora_dilute"]
+    assert powersig.classify(fresh, model=model).results[0].label == "training"
+    assert powersig.verify(fresh, declared="inference", model=model).verdict == "violation"
+
 
 def test_kept_originals_are_a_corpus_with_the_same_features_as_the_copies(hub, tmp_path):
     fetch("h200", out=tmp_path / "c", endpoint=hub.url, keep_originals=True, **ONE)

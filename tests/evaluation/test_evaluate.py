@@ -75,18 +75,23 @@ def test_no_held_out_family_reaches_a_fit(monkeypatch):
     assert all(not seen & held and len(seen | held) == 33 for seen, held in pairs)
 
 
+def near_copies(rows):
+    """Exact copies are refused."""
+    return [row | {"wav_spec_centroid_hz": 1000.5 + number} for number, row in enumerate(rows)]
+
+
 def test_a_corpus_that_can_only_be_memorised_scores_chance(tmp_path):
     rng, rows = np.random.default_rng(0), read_rows(LLM)
     made = defaultdict(lambda: rows[rng.integers(len(rows))])
     tags = ("workload", "capture", "label", "family", "kind", "strategy")
-    table = write_rows(tmp_path / "t.csv", [made[row["workload"]] | {t: row[t] for t in tags} for row in rows])
+    table = write_rows(tmp_path / "t.csv", near_copies(made[r["workload"]] | {t: r[t] for t in tags} for r in rows))
     assert powersig.evaluate(table, shuffles=1, control=False).macro_f1 < 0.5
 
 
 def test_more_captures_of_the_same_workloads_do_not_narrow_the_interval(tmp_path):
     model = powersig.train(SMALL, recipe=GaussianNB(), shuffles=1, jobs=1).model
     once = powersig.evaluate(LLM, model=model)
-    tenfold = powersig.evaluate(write_rows(tmp_path / "t.csv", read_rows(LLM) * 10), model=model)
+    tenfold = powersig.evaluate(write_rows(tmp_path / "t.csv", near_copies(read_rows(LLM) * 10)), model=model)
     low, high = once.intervals["accuracy"]
     assert low < once.accuracy < high
     assert tenfold.intervals["accuracy"] == pytest.approx((low, high))
@@ -178,7 +183,8 @@ def test_evaluate_counts_what_classify_would_say(corpus, tmp_path):
 
 def test_one_window_in_two_families_is_a_leak(tmp_path):
     copy = write_rows(tmp_path / "t.csv", [row | {"family": row["family"] + "2"} for row in read_rows(SMALL)])
-    assert "leaks" in powersig.evaluate([SMALL, copy], **QUICK).warnings[0]
+    with pytest.raises(InputError, match="leaks"):
+        powersig.evaluate([SMALL, copy], **QUICK)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 import powersig
 from benchmarks.baseline import survey as textbook_survey
 from powersig import FeatureExtractor, InputError
-from powersig.corpus.extraction import table_feature_set
+from powersig.corpus.extraction import tables_feature_set
 from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.features.feature_set import column_values, features_of
 from powersig.features.paper import BAND_EDGES_HZ
@@ -55,7 +55,7 @@ def test_every_set_keeps_the_contract(name):
     others = [other for other in FEATURE_SETS if "+" not in other and other != name.partition("+")[0]]
     shared = {each for other in others for each in set(found) & set(FEATURE_SETS[other].names)}
     assert shared == (set() if probe else set(found).intersection(*(FEATURE_SETS[each].names for each in METERS)))
-    assert table_feature_set(Table("t", tuple(found), (), ())).name == name
+    assert tables_feature_set([Table("t", tuple(found), (), ())]).name == name
 
 
 def test_the_sets_have_the_published_features():

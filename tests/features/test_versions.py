@@ -78,14 +78,13 @@ def test_a_table_of_the_other_version_warns_only_if_it_matters(tmp_path):
 
 
 def with_families(folder, tag):
-    return write_rows(
-        folder / f"{tag[-1]}.csv", [{**r, "feature_set": tag} for r in read_rows(EMBEDDED_TABLES[0])[::9]]
-    )
+    rows = read_rows(EMBEDDED_TABLES[0])[int(tag[-1]) :: 9]
+    return write_rows(folder / f"{tag[-1]}.csv", [{**r, "feature_set": tag} for r in rows])
 
 
 def test_tables_choose_the_version_unless_a_model_does(tmp_path):
     old, new = with_families(tmp_path, "survey v1"), with_families(tmp_path, "survey v2")
-    corpora = ([EMBEDDED_TABLES[0]], [EMBEDDED_TABLES[0], old], [old, new])
+    corpora = ([EMBEDDED_TABLES[1]], [EMBEDDED_TABLES[1], old], [old, new])
     assert [load_corpus(each, "survey").feature_set.version for each in corpora] == [2, 1, 2]
     scoring = partial(inputs_of, powersig.load_model(MODEL))
     assert load_corpus(new, SURVEY_1, purpose=scoring).feature_set.version == 1
