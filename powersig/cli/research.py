@@ -58,6 +58,8 @@ def print_outcomes(found: ModelOutcomes) -> None:
             say()
     for what, families in (("had seen", found.seen_families), ("had not seen", found.unseen_families)):
         say(*textwrap.wrap(f"Families that it {what}: {', '.join(families) or 'none'}", 100))
+    if found.seen_families:
+        say("Only a family that it had not seen measured says how it generalises to hardware.")
 
 
 @command(powersig.evaluate)

@@ -99,7 +99,10 @@ def _check_values(name: str, tables: Sequence[Table]) -> str:
         return "they never vary"
     if all(value.is_integer() for value in values) and all(one < other for one, other in pairwise(values)):
         return "they count the rows"
-    groups = {"label or kind": [(t.label, t.kind, t.strategy) for t in tags], "family": [t.family for t in tags]}
+    groups: dict[str, list[object]] = {
+        "label or kind": [(each.label, each.kind, each.strategy) for each in tags],
+        "family": [each.family for each in tags],
+    }
     for what, keys in groups.items():
         if len(set(zip(keys, values, strict=True))) == len(set(keys)) <= len(keys) / 2:
             cause = f"the column {name} only repeats each row's {what}, so it would leak the answer"

@@ -169,8 +169,8 @@ def score_model(corpus: LabelledCorpus, model: Model) -> Evaluation:
     said = [classify_recording(model, each) for each in corpus.recordings]
     probabilities = np.array([[[each.probabilities[label] for label in LABELS] for each in said]], float)
     trial = Trial(corpus.dataset, probabilities, np.array([[each.label in LABELS for each in said]]))
+    known = np.isin(corpus.dataset.families, [f for part in (model, model.waveform) if part for f in part.families])
     model = model.part_for(corpus.dataset.features)
-    known = np.isin(corpus.dataset.families, model.families)
     seen, unseen = (score_trial(trial.select(part)) if part.any() else None for part in (known, ~known))
     result = _evaluation(corpus, trial, str(model.card.get("recipe", "model")), None)
     notes = (_SEEN, *result.notes) if seen else result.notes

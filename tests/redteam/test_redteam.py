@@ -58,7 +58,8 @@ def dataset(tmp_path_factory):
     rows = [{**row, "evidence": "measured"} for row in MEASURED if row["family"] in kept]
     rows += [{**row, "evidence": "simulated", "env_cv": float(row["env_cv"]) * 1.01} for row in rows[::3]]
     rows = [row for row in rows if row["strategy"] in ("", "dilute", "lora_dilute")]
-    rows += [{**row, "strategy": "jitter+dilute:decoys=2"} for row in rows if row["strategy"] == "dilute"][::2]
+    composed = {"strategy": "jitter+dilute:decoys=2", "wav_spec_centroid_hz": 1000}  # an exact copy is refused
+    rows += [row | composed for row in rows if row["strategy"] == "dilute"][::2]
     return load_corpus(write_rows(tmp_path_factory.mktemp("rows") / "t.csv", rows), None, evasions=True).dataset
 
 
