@@ -228,8 +228,8 @@ def unanswered(study: StudyCorpus, parity: Parity | None) -> Iterator[str]:
     if not corpus.feature_set.name.startswith("paper"):
         yield f"The paper's features need a probe's samples. Its forests run on the {corpus.feature_set.name} features."
     if rate_hz is None:
-        yield "The shipped model is scored, and a new one saved, only on a probe's samples."
-    if len(study.by_rate) == 1:
+        yield "The decimation study, the shipped model's score and a new model all need a probe's samples."
+    elif len(study.by_rate) == 1:
         yield "The decimation study needs a probe's samples at more than 38 kS/s."
     elif rate_hz and rate_hz < 0.99 * PAPER_FASTEST_HZ:
         yield f"The recordings have {format_rate(rate_hz)}, so the paper's higher rates and bands cannot be tried."
