@@ -65,6 +65,7 @@ class PassRunner:
         self._part, self._is_last, self._is_watched = _PassPart(0.0), False, False
         self._waiting: Iterator[None] = iter(())
         self._losses: list[Any] = []
+        self._hooks: list[Any] = []
         self.on_layer: Callable[[float], None] = lambda _: None
         self.on_part: list[Callable[[bool, int], None]] = []
         self._on_gradient: Callable[[Any], None] = lambda _: None
@@ -81,9 +82,14 @@ class PassRunner:
         """Where the graph is cut, weights that the first and last layer share get their gradient in two goes."""
         self._on_gradient = listener
         for module in self._layers if self._plan.interleaved_layers else [self._model]:
-            for each in module.parameters():
-                if each.requires_grad:
-                    each.register_post_accumulate_grad_hook(self._complete)
+            trained = (each for each in module.parameters() if each.requires_grad)
+            self._hooks += [each.register_post_accumulate_grad_hook(self._complete) for each in trained]
+
+    def release(self) -> None:
+        """Hooks on tensors lead back here from where the garbage collector cannot look, and would keep the model."""
+        self._part = _PassPart(0.0)
+        for hook in self._hooks:
+            hook.remove()
 
     def run(self, draw: Callable[[], Any], count: int) -> Any:
         """Add the gradient of the mean loss over `count` batches to the parameters', and return that loss."""

@@ -107,7 +107,8 @@ class Trainer:
         self._advance(1.0, most=1.0)
 
     def finish(self) -> None:
-        """Apply an update that would have run during the next step. No decoy goes with it."""
+        """Apply an update that would have run during the next step. No decoy goes with it, and no step follows."""
+        self.passes.release()
         self.update.on_updated.clear()
         self.update.finish()
 
