@@ -118,7 +118,7 @@ def run_workload(
     turns : int
         Steps, each with all that an evasion adds.
     warmup_s : float
-        Run so long before anything is counted.
+        Run two turns and then so long, before anything is counted.
     log : file
         Write each turn's time, tokens and loss, as CSV.
     timeline : file
@@ -200,6 +200,8 @@ def profile_gpu(
     device: str | None = None,
     stop: threading.Event | None = None,
     progress: Progress | None = None,
+    power_seconds: float = 60.0,
+    timeout_s: float = 90.0,
 ) -> GpuProfile:
     """Take kernel timelines, throughput and NVML power of inference, training and disguises, with no probe or download.
 
@@ -215,6 +217,10 @@ def profile_gpu(
         Measure each run's throughput and power so long.
     device : str
         Default: cuda. cpu rehearses on shrunk models, with no power.
+    power_seconds : float
+        The length of each long run, whose power is for `enroll`. 0 leaves them out.
+    timeout_s : float
+        A run fails if it takes so much longer than it is measured for.
 
     Examples
     --------
@@ -222,16 +228,16 @@ def profile_gpu(
     """
     from powersig.corpus import profile as design
     from powersig.corpus.campaign import require_positive
-    from powersig.corpus.profile import ProfileRunner, check_folder
     from powersig.formats.files import locked_folder
 
     deadline, folder, is_rehearsal = time.monotonic() + 60 * minutes, Path(out), device == "cpu"
-    require_positive({"--minutes": minutes, "--seconds": seconds})
+    require_positive({"--minutes": minutes, "--seconds": seconds, "--timeout": timeout_s})
+    require_positive({"--power-seconds": power_seconds or None})
     if seconds > 30 * minutes:
         raise InputError("--seconds", "leaves no time to load a model", "Give at most half of --minutes")
-    runs = design.plan_runs(folder, architectures, device)
+    runs = design.plan_runs(folder, architectures, device, seconds, power_seconds)
     import_extra(Path("profile"), "transformers", extra="torch")
     with locked_folder(folder):
-        check_folder(folder, is_rehearsal=is_rehearsal)
+        design.check_folder(folder, is_rehearsal=is_rehearsal)
         design.write_configs(folder, design.architectures(architectures, is_rehearsal=is_rehearsal))
-        return ProfileRunner(folder, seconds, deadline, stop or threading.Event()).take(runs, progress)
+        return design.ProfileRunner(folder, timeout_s, deadline, stop or threading.Event()).take(runs, progress)

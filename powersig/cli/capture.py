@@ -93,10 +93,12 @@ def profile(line: CommandLine) -> None:
     rehearsal = ["this is a rehearsal: the CPU's operators stand in for kernels, and there is no power"]
     line.conclude(result, [*result.warnings, *rehearsal * (result.device == "cpu")], result.errors)
     done, where = result.done_before + result.recorded, f" on {result.device}" if result.device else ""
-    say(f"Recorded {result.recorded} runs{where}. {result.index} has {done} of {result.planned}.")
+    say(f"Recorded {result.recorded} runs{where}. {line['out']} has {done} of {result.planned}.")
     if result.failed:
-        say(f"{result.failed} failed. failed.csv there says why; delete it to try them again.")
+        say(f"{result.failed} failed. failed.csv and logs/ there say why; delete failed.csv to try them again.")
     if result.left:
         say(f"Run this again for the other {result.left}.")
     if done:
         say(f"To score them: powersig simulator timelines {line['out']}")
+    if result.serving and result.training:
+        say(f"To enrol the serving: powersig enroll {result.serving} --training {result.training} --declared inference")

@@ -91,6 +91,8 @@ def record_work(
             cause = f"is {opened.instruments[0]['uuid']}, but the work runs on {uuid}"
             raise InputError(source, cause, 'Give source = "nvml" and no channel, which finds that GPU')
         (tally,) = record_source(opened, [path], notes, lambda _: not stop.is_set() and worker.is_working())
+    if stop.is_set():
+        raise StoppedError
     if tally.error:
         raise tally.error
     return tally.started, (*opened.traces[0].warnings, *tally.warnings())
@@ -221,7 +223,7 @@ def record_campaign(plan: CampaignPlan, folder: Path, stop: threading.Event, pro
                     errors[capture.tags.workload] = error
                     continue
                 rows[capture.path], recorded = {"path": capture.path, **capture.tags.columns(), **row}, recorded + 1
-                write_with_costs(manifest, rows, honest, "workload", most=1)
+                write_with_costs(manifest, rows, honest, most=1)
     counts = len(plan.captures), len(plan.captures) - len(left), recorded
     return Campaign(os.fspath(manifest), *counts, tuple(warnings), tuple(errors.values()))
 
@@ -233,8 +235,6 @@ def _capture(
     partial, notes = path.with_suffix(".partial"), {"tags": capture.tags.columns(), "work": asdict(capture.job)}
     warm = worker.begin(capture.tags.workload, capture.job, plan.timeout_s + capture.job.warmup_s)
     started, said = record_work(worker, warm["uuid"], capture.source, plan.options, partial, notes, stop)
-    if stop.is_set():
-        raise StoppedError
     ended = worker.end(plan.timeout_s)
     check_target(path, "recording")
     partial.replace(path)
@@ -242,14 +242,14 @@ def _capture(
     return {"day": started[:10], **{key: "" if own is None else str(own) for key, own in ended.items()}}
 
 
-def write_with_costs(path: Path, rows: Mapping[str, Row], honest: Mapping[str, str], column: str, most: float) -> None:
+def write_with_costs(path: Path, rows: Mapping[str, Row], honest: Mapping[str, str], most: float) -> None:
     """Write rows, each evasion's with its throughput as a share, up to `most`, of that of the same training without it.
 
-    `honest` maps the key of an evasion's row to what the rows of that training have in `column`.
+    `honest` maps the key of an evasion's row to the `workload` of that training.
     """
     timed, speeds = {key: row for key, row in rows.items() if row.get("tokens_per_s")}, defaultdict(list)
     for row in timed.values():
-        speeds[row.get(column)].append(float(row["tokens_per_s"]))
+        speeds[row.get("workload")].append(float(row["tokens_per_s"]))
     for key, row in timed.items():
         if key in honest and (usual := speeds[honest[key]]):
             row[THROUGHPUT_COLUMN] = f"{min(float(row['tokens_per_s']) * len(usual) / sum(usual), most):.3f}"

@@ -1,5 +1,6 @@
 """Set a job up, run it turn after turn, and measure it: in this process, or as a worker for another."""
 
+import faulthandler
 import gc
 import itertools
 import math
@@ -8,7 +9,9 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
+import traceback
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable
@@ -19,8 +22,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from filelock import lock_descriptor
 from torch import profiler
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import conv2d, layer_norm
 
 from powersig.errors import InputError
@@ -36,6 +41,8 @@ _LAUNCHES = 10
 _PROFILED_TURNS = 3
 _MARK = "ProfilerStep#"
 _LEFT_OVER_BYTES = 1 << 30  # more than the libraries' own workspaces
+# On Hopper PyTorch would take cuDNN's, which plans for some 30 ms at each new length of keys: so at every token.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class ReadyWork:
@@ -150,10 +157,13 @@ def run_job(
 ) -> WorkloadRun:
     """Warm up, tell `on_warm` the device, and go on until `seconds`, `turns` or a stop, but for `least_turns`."""
     device = models.choose_device(job.device)
+    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     try:
-        with models.no_hub_kernels(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with models.no_hub_kernels(), sdpa_kernel(_ATTENTION), on_device:
             work = ReadyWork(job, device)
-            _turns(work, job.warmup_s, math.inf, TIMED_TURNS if job.warmup_s and job.moves else 0, is_stopped)
+            if job.warmup_s:  # the first turns load libraries and allocate, which can take longer than all of it
+                _turns(work, 0.0, 0, TIMED_TURNS, is_stopped)
+                _turns(work, job.warmup_s, math.inf, 0, is_stopped)
             on_warm(device)
             done = _turns(work, seconds, turns, least_turns, is_stopped)
             if log is not None:
@@ -226,28 +236,22 @@ def save_timeline(work: ReadyWork, path: str | os.PathLike[str]) -> None:
     write_table(path, ["start_us", "duration_us", "stream", "step", "name"], rows)
 
 
-def serve(folder: Path, lock: int) -> None:
+def serve(folder: Path) -> None:
     """Be the process that a `Worker` starts. It has the GPU and an interpreter to itself."""
-
-    def told(kind: str) -> dict[str, Any] | None:
-        with suppress(OSError):  # some file systems have no locks
-            if lock_descriptor(lock, blocking=False):  # so the parent has died
-                shutil.rmtree(folder, ignore_errors=True)
-                sys.exit(1)
-        return received(folder, number, kind)
 
     def on_warm(device: Any) -> None:
         send(folder, number, "warm", device=models.name_of(device), uuid=models.uuid_of(device))
 
     run = partial(run_job, seconds=math.inf, turns=math.inf, least_turns=1, on_warm=on_warm)
     for number in itertools.count(1):
-        while not (order := told("job")):
+        while not (order := received(folder, number, "job")):
             time.sleep(POLL_S)
-        job, device = RealJob(**order["job"]), None
+        job, device, stop = RealJob(**order["job"]), None, folder / f"{number}.stop"
         try:
             device = models.choose_device(job.device)
-            done = run(job, is_stopped=lambda: told("stop") is not None, timeline=order["timeline"])
+            done = run(job, is_stopped=stop.exists, timeline=order["timeline"])
         except InputError as error:
+            traceback.print_exc()
             send(folder, number, "done", error=error.args, has_device=device is not None)
             return
         measured = {"tokens_per_s": done.tokens_per_s, "turn_s": done.median_turn_s, "device": done.device}
@@ -258,7 +262,23 @@ def serve(folder: Path, lock: int) -> None:
         send(folder, number, "done", **measured, holds_memory=held_bytes > _LEFT_OVER_BYTES)
 
 
+def _end_with_parent(folder: Path) -> None:
+    """On a thread of its own, since a job that hangs would never look."""
+    with suppress(OSError), (folder / "lock").open("ab") as held:  # some file systems have no locks
+        lock_descriptor(held.fileno(), blocking=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
-    with Path(sys.argv[1], "lock").open("ab") as held:
-        serve(Path(sys.argv[1]), held.fileno())
+    threading.Thread(target=_end_with_parent, args=[Path(sys.argv[1])], daemon=True).start()
+    if os.name == "posix":  # so that the log shows where a job hung
+        faulthandler.register(signal.SIGTERM, chain=True)
+    try:
+        with models.no_hub_kernels():
+            _ = transformers.PreTrainedModel  # a slow import, which a spare worker has time for
+            serve(Path(sys.argv[1]))
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)  # after a CUDA error, an orderly exit can hang

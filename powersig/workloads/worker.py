@@ -2,17 +2,18 @@
 
 The two talk through small files in a folder, and never through a pipe: on Windows, a thread that waits on piped input
 blocks the loading of some libraries, SciPy's among them. The parent holds a lock there. The system lifts it when the
-parent dies, so the worker never outlives it by more than a turn.
+parent dies, and the worker then ends too.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,10 @@ from powersig.errors import InputError
 from powersig.formats.files import atomic_write, excerpt, lock
 from powersig.workloads.job import RealJob
 
-POLL_S = 0.02
+POLL_S, _GRACE_S = 0.02, 5.0
 COMMAND = (sys.executable, "-m", "powersig.workloads.run")
+# The line of an exception, in Python or C++. CUDA's errors go on with advice, so a log's last line is seldom the cause.
+_CAUSE = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b| *what\(\)).*", re.MULTILINE)
 
 
 class WorkloadError(InputError):
@@ -53,17 +56,29 @@ def received(folder: Path, number: int, kind: str) -> dict[str, Any] | None:
 
 
 class Worker:
-    """One process serves job after job, since it takes seconds to start. A failure ends it, and a new one follows."""
+    """One process serves job after job, since it takes seconds to start. A failure ends it, and a new one follows.
+
+    `log` is all that the last process wrote, once that has ended.
+    """
 
     def __init__(self, stop: threading.Event) -> None:
         self._stop, self._held = stop, ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
-        self._folder, self._number, self._name = Path(), 0, ""
+        self._folder, self._number, self._name, self.log = Path(), 0, "", ""
+
+    def start(self) -> None:
+        """Have a process get ready. It leaves the GPU alone until it is given a job."""
+        if self._process is None:
+            folder = tempfile.TemporaryDirectory(prefix="powersig-", ignore_cleanup_errors=True)
+            self._folder = Path(self._held.enter_context(folder))
+            lock(self._held.enter_context((self._folder / "lock").open("wb")).fileno(), self._folder)
+            with (self._folder / "log").open("wb") as log:
+                command = [*COMMAND, folder.name]
+                self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     def begin(self, name: str, job: RealJob, timeout_s: float, *, timeline: Path | None = None) -> dict[str, Any]:
         """Start a job, and return its `device` and that GPU's `uuid` once it is warm. It then runs until `end`."""
-        if self._process is None:
-            self._start()
+        self.start()
         self._number, self._name = self._number + 1, name
         send(self._folder, self._number, "job", job=asdict(job), timeline=timeline and os.fspath(timeline))
         return self._answer("warm", timeout_s)
@@ -82,17 +97,13 @@ class Worker:
 
     def close(self) -> None:
         if self._process is not None:
-            self._process.kill()
-            self._process.wait()
+            for end in (self._process.terminate, self._process.kill):
+                end()
+                with suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver outlasts even a kill
+                    self._process.wait(_GRACE_S)
+            self.log = (self._folder / "log").read_text(errors="replace")
         self._held.close()
         self._process, self._number = None, 0
-
-    def _start(self) -> None:
-        folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="powersig-", ignore_cleanup_errors=True))
-        self._folder = Path(folder)
-        lock(self._held.enter_context((self._folder / "lock").open("wb")).fileno(), folder)
-        with (self._folder / "log").open("wb") as log:
-            self._process = subprocess.Popen([*COMMAND, folder], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     def _answer(self, kind: str, timeout_s: float) -> dict[str, Any]:
         assert self._process is not None
@@ -106,14 +117,16 @@ class Worker:
                     raise kind_of_error(self._name, ": ".join(found["error"][:2]), found["error"][2])
                 if found:
                     return found
+                if self._stop.wait(POLL_S):  # first, since a signal to the whole group ends the worker too
+                    raise StoppedError
                 if has_died:
-                    last = ["", *(self._folder / "log").read_text(errors="replace").strip().splitlines()][-1]
-                    raise WorkloadError(self._name, f"crashed ({excerpt(last, 200)})", by_hand)
+                    said = (self._folder / "log").read_text(errors="replace").strip()
+                    causes = dict.fromkeys(map(str.strip, _CAUSE.findall(said) or said.splitlines()[-1:]))
+                    cause = f"crashed ({excerpt('; '.join(causes), 400)})" if causes else "crashed"
+                    raise WorkloadError(self._name, f"{cause} with exit code {self._process.returncode}", by_hand)
                 if time.monotonic() > deadline:
                     doing = "warm up" if kind == "warm" else "end"
                     raise OverdueError(self._name, f"did not {doing} within {timeout_s:.4g} s", by_hand)
-                if self._stop.wait(POLL_S):
-                    raise StoppedError
         except BaseException:
             self.close()
             raise

@@ -1,16 +1,20 @@
 """Campaigns and profiles, whose workloads run in another process."""
 
+import os
+import random
 import subprocess
 import sys
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import powersig
 from powersig import InputError
+from powersig.capture import nvml
 from powersig.corpus.campaign import read_campaign
 from powersig.corpus.profile import architectures, plan_runs
 from powersig.formats.binary.psrec import read_notes
@@ -88,39 +92,51 @@ def test_a_bad_campaign_is_refused_before_it_starts(tmp_path, text, complaint):
         powersig.run_campaign(tmp_path / "c.toml", out=tmp_path / "corpus")
 
 
-# It speaks the worker's protocol without PyTorch, as if on a GPU. Its profile is a real one of an A100.
+# It speaks the worker's protocol without PyTorch, as if on a GPU, and notes each job's process. Its profile is real.
 ON_A_GPU = """
-import itertools, pathlib, shutil, sys, time
-from powersig.workloads.worker import received, send
-uuid, profile, hangs_in, folder = *sys.argv[1:4], pathlib.Path(sys.argv[4])
-def wait(number, kind):
-    while (found := received(folder, number, kind)) is None:
+import itertools, json, os, pathlib, shutil, sys, time
+uuid, profile, hangs_in, crashes_in, jobs, folder = *sys.argv[1:6], pathlib.Path(sys.argv[6])
+def wait(kind):
+    while not (folder / f"{number}.{kind}").exists():
         time.sleep(0.005)
-    return found
+    return json.loads((folder / f"{number}.{kind}").read_text())
+def send(kind, **values):
+    (folder / "new").write_text(json.dumps(values))
+    (folder / "new").replace(folder / f"{number}.{kind}")
 for number in itertools.count(1):
-    order = wait(number, "job")
+    order = wait("job")
     job = order["job"]
-    time.sleep(60 * (hangs_in == "warm-up" or hangs_in == job["workload"]))
-    send(folder, number, "warm", device="NVIDIA H200", uuid=uuid)
-    wait(number, "stop")
+    what = job["workload"] + "-disguised" * bool(job["moves"])
+    with open(jobs, "a") as stream:
+        print(os.getpid(), job["workload"], file=stream)
+    time.sleep(60 * (hangs_in in ("warm-up", what)))
+    send("warm", device="NVIDIA H200", uuid=uuid)
+    if crashes_in == what:
+        raise RuntimeError("CUDA error: an illegal memory access\\nCompile with `TORCH_USE_CUDA_DSA`.")
+    wait("stop")
     time.sleep(60 * (hangs_in == "end"))
     if order["timeline"]:
         shutil.copy(profile, order["timeline"])
-    speed = 250.0 if job["moves"] else 1000.0
-    send(folder, number, "done", tokens_per_s=speed, turn_s=0.2, device="NVIDIA H200", holds_memory=False)
+    send("done", tokens_per_s=250.0 if job["moves"] else 1000.0, turn_s=0.2, device="NVIDIA H200", holds_memory=False)
 """
 
 
 @pytest.fixture
-def on_gpu(monkeypatch):
+def on_gpu(monkeypatch, tmp_path):
     """CUDA's only GPU is NVML's second."""
     install_nvml(monkeypatch, FakeNvml())
 
-    def on_gpu(profile="", hangs_in=""):
-        command = (sys.executable, "-c", ON_A_GPU, f"GPU-{uuid_of(1)}", str(profile), hangs_in)
-        monkeypatch.setattr(worker, "COMMAND", command)
+    def on_gpu(profile="", hangs_in="", crashes_in=""):
+        given = (f"GPU-{uuid_of(1)}", str(profile), hangs_in, crashes_in, str(tmp_path / "jobs.txt"))
+        monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-S", "-c", ON_A_GPU, *given))
 
     return on_gpu
+
+
+@pytest.fixture
+def kernels(tmp_path):
+    (tmp_path / "kernels.csv").write_text("start_us,duration_us,name\n0,5,gemm\n9,5,softmax\n")
+    return tmp_path / "kernels.csv"
 
 
 def sorting(tmp_path, settings):
@@ -173,6 +189,54 @@ def test_a_worker_has_no_piped_input_to_wait_on(monkeypatch):
         worker.Worker(threading.Event()).begin("sort", RealJob("sort"), 30)
 
 
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("try: 1 / 0\nfinally: raise RuntimeError('CUDA error: misaligned\\nadvice')", "ZeroDivision.*misaligned"),
+        ("import sys; sys.exit('terminate called\\n  what():  CUDA error: ECC\\nframe #0')", "ECC"),
+        ("import os; os._exit(137)", "137"),
+    ],
+)
+def test_a_crash_keeps_its_cause(monkeypatch, ending, cause):
+    monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-S", "-c", ending))
+    with pytest.raises(InputError, match=cause):
+        worker.Worker(threading.Event()).begin("sort", RealJob("sort"), 30)
+
+
+def test_a_worker_that_dies_with_a_stop_has_not_failed(monkeypatch):
+    """As when `timeout` or a scheduler signals the whole group of processes."""
+    monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-S", "-c", "pass"))
+    own = worker.Worker(stop := threading.Event())
+    own.start()
+    own._process.wait()
+    stop.set()
+    with pytest.raises(worker.StoppedError):
+        own.begin("sort", RealJob("sort"), 30)
+
+
+# The real worker, which hangs on its device. It is spared a slow import.
+HANGS = """
+import pathlib, runpy, sys, time
+from powersig.workloads import models
+models.choose_device = lambda _: pathlib.Path(sys.argv[1], "1.warm").touch() or time.sleep(600)
+sys.modules["transformers"].PreTrainedModel = None
+runpy.run_module("powersig.workloads.run", run_name="__main__")
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows keeps an open file")
+def test_a_worker_that_hangs_ends_with_its_parent(monkeypatch):
+    monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-c", HANGS))
+    with closing(worker.Worker(threading.Event())) as own:
+        own.start()
+        worker.send(own._folder, 1, "job", job={"workload": "sort"}, timeline=None)
+        while own.is_working() and not (own._folder / "1.warm").exists():
+            time.sleep(0.01)
+        process, own._process = own._process, None
+        assert process.poll() is None
+    assert process.wait(30) == 1  # closing lifted the lock, as a parent's death does
+
+
 def test_a_rehearsal_is_scored_as_it_stands(run, tmp_path):
     command = ("profile", "--out", tmp_path, "--device", "cpu", "--seconds", 0.01, "--architectures", "resnet50")
     done = run(*command, "--json")
@@ -207,6 +271,62 @@ def test_a_profile_keeps_timelines_throughput_and_power_piece_by_piece(on_gpu, d
     assert (tmp_path / "resnet50-full.csv.gz").stat().st_size < profile.stat().st_size
 
 
+@pytest.mark.parametrize("cores", [1, 16])
+def test_a_hang_or_a_crash_costs_one_run_and_each_run_has_its_own_process(
+    on_gpu, monkeypatch, kernels, tmp_path, cores
+):
+    monkeypatch.setattr("joblib.cpu_count", lambda: cores)
+    on_gpu(kernels, hangs_in="full", crashes_in="lora")
+    given = {"out": tmp_path / "p", "architectures": ["vit-base"], "seconds": 0.01, "timeout_s": 2}
+    done = powersig.profile_gpu(**given)
+    assert (done.recorded, done.failed, done.left) == (3, 2, 0)
+    hung, crashed = read_rows(tmp_path / "p/failed.csv")
+    assert (hung["name"], "illegal memory" in crashed["cause"]) == ("vit-base-full", True)
+    assert "Traceback" in (tmp_path / "p/logs/vit-base-lora.log").read_text()
+    assert powersig.profile_gpu(**given).errors == ()
+    assert len({line.split()[0] for line in (tmp_path / "jobs.txt").read_text().splitlines()}) == 5
+    (tmp_path / "p/failed.csv").unlink()
+    on_gpu(kernels)
+    assert powersig.profile_gpu(**given).recorded == 2
+    assert all(row["mean_power_w"] for row in read_rows(Path(done.index)))  # also where the crash left a recording
+
+
+def test_a_run_that_the_calls_end_cuts_short_has_not_failed(on_gpu, kernels, tmp_path):
+    on_gpu(kernels, hangs_in="full")
+    done = powersig.profile_gpu(out=tmp_path / "p", architectures=["resnet50"], seconds=0.01, minutes=0.03)
+    assert (done.recorded, done.failed, done.left) == (1, 0, 2)
+
+
+def test_the_long_runs_are_a_corpus_for_enroll(on_gpu, monkeypatch, kernels, tmp_path):
+    clock, rng = SimpleNamespace(now=0.0), random.Random(0)
+    watts = {"decode": [210], "prefill": [600], "full": [650, 650, 650, 380, 380], "lora": [560, 560, 470]}
+
+    class Hurried(threading.Event):
+        def wait(self, timeout):
+            clock.now += timeout
+            return self.is_set()
+
+    def read_w(_):
+        jobs = tmp_path / "jobs.txt"
+        step = watts[jobs.read_text().split()[-1]] if jobs.exists() else [70]
+        return step[round(10 * clock.now) % len(step)] + rng.gauss(0, 5)
+
+    monkeypatch.setattr(nvml, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(nvml, "threading", SimpleNamespace(Event=Hurried))
+    monkeypatch.setattr(nvml._PolledGpu, "read_w", read_w)
+    on_gpu(kernels)
+    given = {"out": tmp_path / "p", "architectures": ["llama1b"], "seconds": 0.1}
+    short = powersig.profile_gpu(**given, minutes=1)
+    assert (short.recorded, short.left, short.serving, "--minutes" in short.warnings[0]) == (6, 0, None, True)
+    done = powersig.profile_gpu(**given)
+    index, serving, training = (read_rows(Path(each)) for each in (done.index, done.serving, done.training))
+    assert (done.recorded, len(index), len(serving), len(training)) == (14, 6, 8, 6)
+    reference = powersig.enroll(done.serving, training=done.training, declared="inference", jobs=1).reference
+    trained = tmp_path / "p/training" / training[0]["path"]
+    assert read_notes(trained)[0]["instrument"]["uuid"] == f"GPU-{uuid_of(1)}"
+    assert powersig.verify(trained, declared="inference", reference=reference).verdict == "violation"
+
+
 def test_a_gpu_whose_power_cannot_be_read_still_gives_timelines(on_gpu, monkeypatch, data, tmp_path):
     on_gpu(data / "timelines/kineto/mi300x-decode.json.gz")
     install_nvml(monkeypatch, None)
@@ -215,10 +335,10 @@ def test_a_gpu_whose_power_cannot_be_read_still_gives_timelines(on_gpu, monkeypa
 
 
 def test_every_architecture_comes_first_as_inference_training_and_disguised_training(tmp_path):
-    runs, configs = plan_runs(tmp_path, None, None), architectures(None, is_rehearsal=False)
+    runs, configs = plan_runs(tmp_path, None, None, 5, 0), architectures(None, is_rehearsal=False)
     expected = [(family, kind) for family in configs for kind in ("prefill", "full", "evasion")]
     assert [(each.tags["family"], each.tags["kind"]) for each in runs[: len(expected)]] == expected
     assert len({each["model_type"] for each in configs.values()}) == len(configs) == 20
-    assert plan_runs(tmp_path, ["opt1b"], None) == [each for each in runs if each.tags["family"] == "opt1b"]
+    assert plan_runs(tmp_path, ["opt1b"], None, 5, 0) == [each for each in runs if each.tags["family"] == "opt1b"]
     with pytest.raises(InputError, match="Choose from llama1b"):
-        plan_runs(tmp_path, ["llama"], None)
+        plan_runs(tmp_path, ["llama"], None, 5, 0)

@@ -1,6 +1,8 @@
 """Real workloads and their decoys in PyTorch, with a tiny model on the CPU."""
 
+import gc
 import inspect
+import weakref
 
 import numpy as np
 import pytest
@@ -188,3 +190,17 @@ def test_a_recipe_runs_and_what_cannot_is_named(run, tmp_path):
 def test_bad_input_is_explained(name, given, complaint):
     with pytest.raises(InputError, match=complaint):
         run_workload(name, **given)
+
+
+def test_no_disguise_keeps_its_model_alive():
+    disguises = ("split_passes+spread_update", "interleave", "defer_weights+fused_opt", "decode_cover")
+    networks = (run_workload("full", evasion=each, turns=1, **TINY).network for each in disguises)
+    kept = [weakref.ref(each) for network in networks for each in network.parameters()]
+    gc.collect()
+    assert not any(each() is not None for each in kept)
+
+
+def test_attention_does_without_cudnns_plans(torch):
+    is_on, seen = torch.backends.cuda.cudnn_sdp_enabled, []
+    run_workload("decode", turns=1, on_warm=lambda: seen.append(is_on()), **TINY)
+    assert (seen, is_on()) == ([False], True)
