@@ -101,4 +101,4 @@ def profile(line: CommandLine) -> None:
     if done:
         say(f"To score them: powersig simulator timelines {line['out']}")
     if result.serving and result.training:
-        say(f"To enrol the serving: powersig enroll {result.serving} --training {result.training} --declared inference")
+        say(f"To enrol: powersig enroll {result.serving} --training {result.training} --declared inference --out FILE")

@@ -257,8 +257,9 @@ class ProfileRunner:
             raise WorkloadError(name, f"its profile {error.cause}", error.mend) from error
         write_events(self.folder / f"{name}.csv.gz", events)
         self._warnings |= dict.fromkeys(f"{name}: {warning}" for warning in events.warnings)
-        turns = max(len(events.marked_steps) - 1, 1)
-        return {"kernels": len(events.names), "turns": turns, "profiled_turn_s": f"{events.end_s.max() / turns:.5g}"}
+        starts_s = events.start_s[list(events.marked_steps[:-1] or [0])]  # a turn may end with a pause
+        turn_s = np.diff(starts_s).mean() if len(starts_s) > 1 else events.end_s.max()
+        return {"kernels": len(events.names), "turns": len(starts_s), "profiled_turn_s": f"{turn_s:.5g}"}
 
     def _watch(self, worker: Worker, uuid: str | None, run: ProfileRun) -> Row:
         """A GPU whose power cannot be read still gives its timelines."""

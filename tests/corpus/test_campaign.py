@@ -135,7 +135,7 @@ def on_gpu(monkeypatch, tmp_path):
 
 @pytest.fixture
 def kernels(tmp_path):
-    (tmp_path / "kernels.csv").write_text("start_us,duration_us,name\n0,5,gemm\n9,5,softmax\n")
+    (tmp_path / "kernels.csv").write_text("start_us,duration_us,step,name\n0,5,0,gemm\n9,5,1,gemm\n")
     return tmp_path / "kernels.csv"
 
 
@@ -295,6 +295,7 @@ def test_a_run_that_the_calls_end_cuts_short_has_not_failed(on_gpu, kernels, tmp
     on_gpu(kernels, hangs_in="full")
     done = powersig.profile_gpu(out=tmp_path / "p", architectures=["resnet50"], seconds=0.01, minutes=0.03)
     assert (done.recorded, done.failed, done.left) == (1, 0, 2)
+    assert float(read_rows(Path(done.index))[0]["profiled_turn_s"]) == pytest.approx(9e-6)  # with its pause
 
 
 def test_the_long_runs_are_a_corpus_for_enroll(on_gpu, monkeypatch, kernels, tmp_path):
