@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+import traceback
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from powersig import __version__
-from powersig.cli.output import EXIT_BAD_INPUT, EXIT_INTERNAL_ERROR, print_error
+from powersig.cli.output import EXIT_BAD_INPUT, EXIT_INTERNAL_ERROR, escaped_stderr, print_error, printable
 from powersig.errors import PowersigError
 
 # Each module's panel in the help, and its commands.
@@ -25,16 +26,25 @@ _MODULES = {
 }
 
 
-class _PlainFlags(TyperCommand):
-    """typer shows `<bool>` after a flag, its own too, as if it took a value."""
+class _PlainCommand(TyperCommand):
+    """Keeps from the terminal what typer would show: Python's types, and stray arguments as they were typed."""
 
     def get_params(self, ctx: Any) -> Any:
         for each in (found := super().get_params(ctx)):
             each.metavar = "" if getattr(each, "is_flag", False) else each.metavar
+            if each.param_type_name == "argument":
+                vars(each)["display_type"] = lambda ctx: None
         return found
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            vars(error)["message"] = printable(getattr(error, "message", ""))
+            raise
 
-class _PlainGroup(TyperGroup, _PlainFlags):
+
+class _PlainGroup(TyperGroup, _PlainCommand):
     pass
 
 
@@ -54,11 +64,11 @@ def make_app(first_argument: str = "") -> typer.Typer:
     for name in [first_argument] if first_argument in homes else homes:
         found, panel = getattr(import_module(f"powersig.cli.{homes[name]}"), name), _MODULES[homes[name]][0]
         if callable(found):
-            app.command(name, cls=_PlainFlags, rich_help_panel=panel)(found)
+            app.command(name, cls=_PlainCommand, rich_help_panel=panel)(found)
         else:  # a group: its help, and its own commands
             app.add_typer(group := typer.Typer(help=found[0], **shared), name=name, rich_help_panel=panel)
             for word, each in found[1].items():
-                group.command(word, cls=_PlainFlags)(each)
+                group.command(word, cls=_PlainCommand)(each)
     return app
 
 
@@ -79,8 +89,7 @@ def main() -> None:
         sys.exit(EXIT_BAD_INPUT)
     except Exception as error:
         if os.environ.get("POWERSIG_DEBUG"):
-            import traceback
-
-            traceback.print_exc()
+            with escaped_stderr():
+                traceback.print_exc()
         print_error(f"internal error ({type(error).__name__}: {error}). Set POWERSIG_DEBUG=1 to see where.")
         sys.exit(EXIT_INTERNAL_ERROR)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import typer
 
 from powersig.api import parameter_docs
-from powersig.cli.output import finish, print_json, progress_display, stop_on_signals
+from powersig.cli.output import escaped_stderr, finish, print_json, progress_display, stop_on_signals
 from powersig.errors import InputError
 from powersig.parallel import cluster
 from powersig.trace import ReadOptions
@@ -68,6 +68,7 @@ class CommandLine:
                 arguments["stop"] = stack.enter_context(stop_on_signals(self.stop))
             if "progress" in taken and not self["quiet"]:
                 arguments["progress"] = stack.enter_context(progress_display())
+            stack.enter_context(escaped_stderr())
             return function(**arguments | more)
 
     def conclude(

@@ -3,14 +3,17 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 import textwrap
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from itertools import zip_longest
+from typing import Any, TextIO, cast
 
 import typer
 
@@ -22,11 +25,40 @@ EXIT_INTERNAL_ERROR = 4
 EXIT_CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 _MAX_WARNINGS = 20
 _LOG_EVERY_S = 5.0
+COLUMNS = 80
+# Fillers and variation selectors count as letters and marks, and show as nothing.
+_UNSEEN = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
 
 
 def printable(text: object) -> str:
-    """Escape control characters: names and cards come from strangers' files and must not drive the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+    """Escape what drives a terminal, reorders text or hides: names and cards come from strangers' files."""
+
+    def shown(found: re.Match[str]) -> str:
+        is_seen = found[0].isprintable() or unicodedata.category(found[0]) == "Zs"
+        return found[0] if is_seen and not _UNSEEN.match(found[0]) else ascii(found[0])[1:-1]
+
+    return re.sub("[^ -~]", shown, str(text))
+
+
+class _EscapingStream:
+    """Stands for a stream, so that the warnings and logs of libraries are `printable` too."""
+
+    def __init__(self, stream: Any) -> None:
+        self.flush, self.fileno, self._write = stream.flush, stream.fileno, stream.write
+        self.encoding, self.isatty = stream.encoding, lambda: False
+
+    def write(self, text: str) -> Any:
+        return self._write("\n".join(map(printable, text.split("\n"))))
+
+
+def escaped_stderr() -> Any:
+    """Within this block, nothing that Python writes to standard error can drive the terminal."""
+    return redirect_stderr(cast(TextIO, _EscapingStream(sys.stderr)))
+
+
+def width_of(text: str) -> int:
+    """The columns that a text takes, at most. A Chinese character takes two."""
+    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in text)
 
 
 def write_line(line: str) -> bool:
@@ -53,18 +85,30 @@ def print_json(result: Any) -> None:
     _print(json.dumps(plain(result), indent=2, allow_nan=False))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Iterable[int] = ()) -> None:
-    """Print aligned columns, those in `right` to the right. Nothing is wrapped or cut, so it can be piped."""
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[int] = (), below: Iterable[str] = ()
+) -> None:
+    """Print aligned columns, those in `right` to the right. No row is wrapped or cut, so it can be piped.
+
+    `below` has a text for each row, which follows it indented and wrapped.
+    """
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths, right = [max(map(len, column)) for column in zip(*lines, strict=True)], set(right)
-    for number, line in enumerate(lines):
-        cells = (cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(line))
-        _print(typer.style("  ".join(cells).rstrip(), bold=number == 0))
+    widths = [max(map(width_of, column)) for column in zip(*lines, strict=True)]
+    for line, text in zip_longest(lines, ("", *below), fillvalue=""):
+        pads = (" " * (width - width_of(cell)) for width, cell in zip(widths, line, strict=True))
+        row = "  ".join(pad + line[n] if n in right else line[n] + pad for n, pad in enumerate(pads)).rstrip()
+        _print("\n".join([typer.style(row, bold=line is lines[0]), *wrapped(text, COLUMNS, "  ")]))
+
+
+def wrapped(text: str, columns: int, indent: str = "") -> list[str]:
+    text = printable(text)
+    width = columns if width_of(text) == len(text) else columns // 2
+    return textwrap.wrap(text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def print_notes(notes: Iterable[str]) -> None:
     for note in notes:
-        say("", *textwrap.wrap(note, 100))
+        say("", *wrapped(note, min(shutil.get_terminal_size((100, 24)).columns, 100)))
 
 
 def print_error(error: object) -> None:
@@ -101,7 +145,7 @@ def progress_display() -> Iterator[Progress]:
 
     text, tasks = progress.TextColumn("{task.description}", markup=False), {}
     columns = text, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bars:
+    with progress.Progress(*columns, console=console.Console(file=sys.stderr), transient=True) as bars:
 
         def show(task: str, done: int, total: int) -> None:
             if task not in tasks:

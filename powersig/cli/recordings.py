@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import powersig
 from powersig.cli.commands import CommandLine, command
-from powersig.cli.output import print_notes, print_table, say
-from powersig.trace import LABELS, format_rate
+from powersig.cli.output import COLUMNS, print_notes, print_table, printable, say, width_of
+from powersig.trace import INCONCLUSIVE, LABELS, format_rate
 
 _MAX_ROWS = 24
+_SOURCE_COLUMNS = COLUMNS - len("  ".join(["", INCONCLUSIVE, *LABELS]))
 _MARKS = {"updates": "update", "passes": "forward pass", "dips": "dip"}
 _CAUTION = (
     "Phases are read from the rhythm of the current, by a method checked only on simulated traces. They are no "
@@ -22,9 +23,18 @@ def classify(line: CommandLine) -> None:
     line.conclude(found.results, found.warnings, found.errors)
     if read := [result for result in found.results if result.error is None]:
         shares = (["-" if p is None else f"{p:.2f}" for p in each.probabilities.values()] for each in read)
-        rows = ([each.source, each.label, *own, each.reason] for each, own in zip(read, shares, strict=True))
-        evidence = ", ".join(dict.fromkeys(each.model_evidence for each in read))
-        print_table(["source", "label", *LABELS, f"reason (model evidence: {evidence})"], rows, right=(2, 3, 4))
+        names = [_ending(each.source) for each in read]
+        rows = ([name, each.label, *own] for name, each, own in zip(names, read, shares, strict=True))
+        reasons = (f"{e.source}: " * name.startswith("...") + e.reason for name, e in zip(names, read, strict=True))
+        print_table(["source", "label", *LABELS], rows, right=(2, 3, 4), below=reasons)
+        say("", f"Model evidence: {', '.join(dict.fromkeys(each.model_evidence for each in read))}")
+
+
+def _ending(source: str) -> str:
+    """As much of a path as fits its column. The end is what tells files apart."""
+    name = printable(source)
+    cuts = (f"...{name[-count:]}" for count in range(_SOURCE_COLUMNS, 0, -1))
+    return next(each for each in (name, *cuts) if width_of(each) <= _SOURCE_COLUMNS)
 
 
 @command(powersig.inspect)

@@ -9,10 +9,12 @@ from functools import reduce
 
 import numpy as np
 import pytest
+from rich.cells import cell_len
 from typer.main import get_command
 
 import powersig
 from powersig.cli import make_app
+from powersig.cli.output import printable
 from powersig.corpus.sources import EMBEDDED_TABLES, SHIPPED_MODEL
 from tests.release import commands
 from tests.signals import read_rows, work, write_rows
@@ -67,9 +69,9 @@ def test_a_command_loads_no_other_subject(recording):
 
 
 @pytest.mark.parametrize("words", commands())
-def test_help_explains_every_option_and_no_flag_seems_to_take_a_value(run, words):
+def test_help_explains_every_option_and_shows_no_python_type(run, words):
     done = run(*words.split(), "--help")
-    assert (done.code, "<bool>" in done.out) == (0, False)
+    assert (done.code, re.findall(r"<[a-z][^>]*>|list\[", done.out)) == (0, [])
     command = reduce(lambda group, word: group.commands[word], words.split(), get_command(make_app(*words.split()[:1])))
     assert [each.name for each in command.params if not each.help] == []
 
@@ -224,9 +226,33 @@ def test_a_bug_exits_4(run, monkeypatch):
     assert "internal error (ZeroDivisionError" in done.err
 
 
-def test_a_name_in_a_file_cannot_drive_the_terminal(run, tmp_path):
-    done = run("classify", write_rows(tmp_path / "t.csv", [read_rows(LLM)[0] | {"source": "a\x1b[2Jb"}]))
-    assert "a\\x1b[2Jb" in done.out
+@pytest.mark.parametrize("name", ["a.npy", "folder/" * 20 + "a.npy", "电源" * 30 + "a.npy", "\u202e" * 30 + "a.npy"])
+def test_a_row_of_classify_fits_a_terminal_and_its_reason_follows(run, tmp_path, name):
+    path = write_rows(tmp_path / "t.csv", [read_rows(LLM)[0] | {"source": name, "env_cv": ""}])
+    lines, (result,) = run("classify", path).out.splitlines(), run("classify", path, "--json").json
+    assert max(map(cell_len, lines)) <= 80 and re.search("a.npy +inconclusive", lines[1])
+    below = f"{printable(name)}:" * (name != "a.npy") + result["reason"]
+    assert below.replace(" ", "") in "".join(lines[2:]).replace(" ", "")
+
+
+@pytest.mark.parametrize("unseen", ["\x1b", "\x9b", "\u202e", "\u2066", "\u200b", "\u2028", "\u3164", "\U000e0041"])
+def test_no_name_can_drive_the_terminal_reorder_text_or_hide(run, tmp_path, monkeypatch, unseen):
+    name = f"é{unseen}b"
+    table = write_rows(tmp_path / "t.csv", [read_rows(LLM)[0] | {"source": name}])
+    (log := tmp_path / f"{name}.csv").write_text(f"time_s,power_{name}_w\n0,300\n1,310\n2,305", "utf-8")
+    said = [run("classify", table).out, run("inspect", log).out, run("inspect", log).err]
+    said += [run("inspect", name).err, run("inspect", log, name).err, run("inspect", f"--{name}").err]
+    monkeypatch.setattr("powersig.cli.output._LOG_EVERY_S", 0)
+    monkeypatch.setenv("POWERSIG_DEBUG", "1")
+
+    def noisy(*_, progress, **__):
+        progress(name, 1, 2)
+        sys.stderr.write(name)
+        raise ValueError(name)
+
+    monkeypatch.setattr("powersig.corpus.extraction.extract_sources", noisy)
+    for text in (*said, run("classify", table).err):
+        assert unseen not in text and "é\\" in text
 
 
 def test_a_closed_pipe_is_quiet_and_no_verdict():
