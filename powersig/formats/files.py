@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import re
 import shutil
 import struct
 import zlib
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from powersig.errors import InputError, PowersigError
+from powersig.formats.kinds import gives_way, kind_of_file
 
 # A file past one of these sizes is refused. Each lies well above real use; docs/formats.md lists them.
 MAX_LINE_BYTES = 4 << 20
@@ -33,14 +33,8 @@ FREE_EXPANSION_BYTES = 64 << 20
 
 ENVELOPE_SUFFIX = ".dsse.json"
 TEMPORARY = ".powersig-*.tmp"
-# What no other kind of output may replace, and how its content shows it. The first mark in a file decides.
-_PRECIOUS = {
-    "private key": rb"PRIVATE KEY-----",
-    "public key": rb"PUBLIC KEY-----",
-    "report's signature": rb'"payloadType"\s*:',
-    **{kind: rb'"format"\s*:\s*"powersig-%b"' % kind.encode() for kind in ("model", "reference", "log", "report")},
-    "fleet's summary": rb'"format"\s*:\s*"powersig-fleet"',
-}
+UPDATE = "update"
+"""The kind of a write that may replace anything, since the writer has read the file or owns its folder."""
 
 
 def max_unpacked_bytes(packed_bytes: int) -> int:
@@ -106,35 +100,23 @@ def first_bytes(path: str | os.PathLike[str], count: int = 100) -> bytes | None:
 
 
 def check_target(path: str | os.PathLike[str], kind: str = "") -> None:
-    """Refuse a write that would lose a key or evidence. Every write asks, and a command may ask before its work.
+    """Refuse a write that would lose a file of another `kind`, or one that is signed. Every write asks.
 
-    What is precious gives way only to its own `kind`, and what is signed to nothing.
+    A command may ask before its work. Without a `kind`, whatever can be made again is then in nobody's way.
     """
-    target, mend = Path(os.path.realpath(path)), "Write to another file"
-    with _writing(path):
+    target = Path(os.path.realpath(path))
+    with writing(path):
         if target.exists() and not target.is_file():
             raise InputError(path, "is a folder or a device", "Name a file to write")
         if target.suffix in (".html", ".json") and os.path.lexists(target.with_suffix(ENVELOPE_SUFFIX)):
             raise InputError(Path(path).parent, f"holds a signed report, with {target.name}", "Name another folder")
-    found = _precious_kind(target)
-    if kind in ("model", "reference") and found != kind and first_bytes(target):
-        raise InputError(path, f"exists, and is not a powersig {kind}", f"{mend}, or remove it")
-    if found not in ("", kind):
-        raise InputError(path, f"is a {found}, and would be lost", mend)
-
-
-def _precious_kind(path: Path) -> str:
-    head = first_bytes(path, 4096) or b""
-    if head and path.suffix == ".psrec":
-        return "recording"
-    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):  # another program may have sorted its keys
-        head = first_bytes(path, MAX_METADATA_BYTES) or b""
-    places = {kind: mark.start() for kind, pattern in _PRECIOUS.items() if (mark := re.search(pattern, head))}
-    return min(places, key=places.__getitem__, default="")
+        if kind != UPDATE and (found := kind_of_file(target)) and not gives_way(found, kind):
+            raise InputError(path, f"is a {excerpt(found, 80)}, and would be lost", "Name another file, or remove it")
 
 
 @contextmanager
-def _writing(path: str | os.PathLike[str]) -> Iterator[None]:
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Report the failures of the file system as bad input."""
     try:
         yield
     except OSError as error:
@@ -157,15 +139,18 @@ def _synced(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], kind: str = "") -> Iterator[BinaryIO]:
-    """Open a temporary file beside `path`, and move it there when the block ends without an error."""
-    check_target(path, kind)
-    with _writing(path):
+    """Open a temporary file beside `path`, and move it there when the block ends without an error.
+
+    It replaces only a file of its `kind`, which by default is what its own content shows.
+    """
+    check_target(path, kind or UPDATE)
+    with writing(path):
         target = Path(os.path.realpath(path))
         temporary = _temporary_in(target.parent)
         try:
             with _synced(temporary) as stream:
                 yield stream
-            check_target(path, kind)  # the block may have taken hours
+            check_target(path, kind or kind_of_file(temporary))  # the block may have taken hours
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
@@ -176,7 +161,7 @@ def write_files(folder: Path, files: Mapping[str, bytes], kind: str = "", *, loc
 
     With `locks`, of two writers at once the second sees all that the first wrote.
     """
-    with _writing(folder):
+    with writing(folder):
         target = Path(os.path.realpath(folder))
         staged = _temporary_in(target if target.is_dir() else target.parent)
         try:
@@ -189,7 +174,9 @@ def write_files(folder: Path, files: Mapping[str, bytes], kind: str = "", *, loc
                     staged.rename(target)
                     return
             with locked_folder(folder, wait=True) if locks else nullcontext():
-                remove_files(folder, files, kind)  # so that not even a kill leaves old and new side by side
+                for name in files:
+                    check_target(folder / name, kind or kind_of_file(staged / name))
+                remove_files(folder, files, UPDATE)  # so that not even a kill leaves old and new side by side
                 _move_all(staged, folder, list(files))
         finally:
             shutil.rmtree(staged, ignore_errors=True)
@@ -199,7 +186,7 @@ def remove_files(folder: Path, names: Collection[str], kind: str = "") -> None:
     """Remove files that an output of this `kind` could replace, or else none."""
     for name in names:
         check_target(folder / name, kind)
-    with _writing(folder):
+    with writing(folder):
         for name in names:
             (folder / name).unlink(missing_ok=True)
 
@@ -212,9 +199,9 @@ def _move_all(source: Path, folder: Path, names: Collection[str]) -> None:
 
 
 @contextmanager
-def csv_target(path: str | os.PathLike[str], *, level: int) -> Iterator[Any]:
+def csv_target(path: str | os.PathLike[str], *, level: int, kind: str = "") -> Iterator[Any]:
     """As `atomic_write`, and gzipped if the name ends in .gz. No date is stored, so equal content gives equal bytes."""
-    with atomic_write(path) as stream:
+    with atomic_write(path, kind) as stream:
         is_packed = os.fspath(path).lower().endswith(".gz")
         with gzip.GzipFile("", "wb", level, stream, mtime=0) if is_packed else nullcontext(stream) as target:
             yield target

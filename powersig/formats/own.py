@@ -27,6 +27,7 @@ from powersig.formats.channels import Channel, choose_channels
 from powersig.formats.document import checked, load_json
 from powersig.formats.facts import count_warnings, parse_unit, settle_rate
 from powersig.formats.files import atomic_write, csv_target, damaged, listing, max_unpacked_bytes
+from powersig.formats.kinds import CONVERTED, SIMULATED
 from powersig.formats.migrations import migrate_description
 from powersig.formats.streams import Reader, Spool, as_floats, even_blocks
 from powersig.trace import Block, Coupling, Evidence, Identity, Note, ReadOptions, Sensor, Trace
@@ -109,6 +110,11 @@ class Description(About):
     uneven: bool
     scale: _Positive = 1.0
     head_crc32: int | None = None
+
+    @property
+    def kind(self) -> str:
+        """Only a file of this kind gives way to it, so a simulation never replaces a measurement."""
+        return CONVERTED if self.evidence == "measured" else SIMULATED
 
     def restore(
         self, path: Path, kind: str, options: ReadOptions, samples: Reader, times: Reader | None, length: int
@@ -232,7 +238,7 @@ def _write_npy(path: Path, description: Description, samples: Spool, times: Spoo
     if times and samples.length < 3:
         raise InputError(path, "cannot hold an uneven recording of under three samples", "Write .npz instead")
     head = b""
-    with atomic_write(sidecar_of(path)) as sidecar, atomic_write(path) as stream:
+    with atomic_write(sidecar_of(path), description.kind) as sidecar, atomic_write(path, description.kind) as stream:
         for data in _npy_bytes(*columns, ending=NEEDS_SIDECAR if description.notes else b"\n"):
             stream.write(data)
             head += data[: CHECKED_HEAD_BYTES - len(head)]
@@ -253,7 +259,7 @@ def _write_archive(
         members |= {f"{folder}samples": samples, f"{folder}rate_hz": rate}
         members |= {f"{folder}time_s": times} if times else {}
     size = sum(spool.length * spool.dtype.itemsize + 128 for spool in members.values())
-    with atomic_write(path) as stream:
+    with atomic_write(path, records[0][0].kind) as stream:
         for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
             stream.seek(0)
             stream.truncate()
@@ -284,7 +290,7 @@ def _write_wav(path: Path, description: Description, samples: Spool, times: Spoo
     chunks = struct.pack("<4sIHHIIHHH", b"fmt ", 18, FLOAT_TAG, 1, rate_hz, 4 * rate_hz, 4, 32, 0)
     chunks += struct.pack("<4sII", b"fact", 4, description.samples)
     chunks += struct.pack("<4sI", DESCRIPTION_CHUNK, len(text)) + text + struct.pack("<4sI", b"data", size)
-    with atomic_write(path) as stream:
+    with atomic_write(path, description.kind) as stream:
         stream.write(struct.pack("<4sI4s", b"RIFF", 4 + len(chunks) + size, b"WAVE") + chunks)
         for values in samples():
             stream.write((values.astype(np.float64) / scale).astype("<f4").tobytes())
@@ -299,7 +305,7 @@ def _write_csv(path: Path, description: Description, samples: Spool, times: Spoo
     position, digits = 0, max(12, round(math.log10(rate_hz)) + 3)
     # Nine digits restore a float32, and the shortest form that restores a float64 is repr's.
     row = "%r,%r\n" if samples.dtype == np.float64 else "%r,%.9g\n"
-    with csv_target(path, level=3) as target:
+    with csv_target(path, level=3, kind=description.kind) as target:
         # The first and last of these lines let other programs read the file too.
         target.write("\n".join([f"# sample rate: {rate_hz!r} Hz", *pieces, f"time_s,{name}\n"]).encode())
         for block in even_blocks(samples, rate_hz, description.segments, 0):

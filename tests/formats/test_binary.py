@@ -41,6 +41,7 @@ def test_every_format_keeps_the_contract(path, name):
 def test_every_registered_format_has_a_maker(path):
     found = set()
     for make in MAKERS.values():
+        path.unlink(missing_ok=True)
         make(path)
         found.add(open_trace(path).format)
     assert found == {*binary_formats(), "text"}

@@ -21,7 +21,7 @@ from powersig.audit.terms import Terms
 from powersig.audit.verdict import Finding, Verification
 from powersig.errors import InputError
 from powersig.formats.document import canonical
-from powersig.formats.files import check_target, lock, reading
+from powersig.formats.files import check_target, lock, reading, writing
 
 FORMAT = "powersig-log"
 VERSION = 1
@@ -100,12 +100,10 @@ class LogWriter:
         self._path, self._key, self.state = path, key, LogState()
         self.history = History()
         check_target(path, "log")
-        try:
+        with writing(path):
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             Path(path).touch()
             self._stream = Path(path).open("r+b")  # noqa: SIM115
-        except OSError as error:
-            raise InputError(path, f"cannot be written ({error.strerror})", "Name a file for the log") from error
         try:
             self._take_over()
         except BaseException:
@@ -121,8 +119,6 @@ class LogWriter:
                 self.history.add(record)
         except BrokenEvidenceError as error:
             raise InputError(self._path, f"cannot be continued: {error}", mend) from error
-        if self.state.torn and not self.state.records and not self.state.torn.startswith(b'{"'):
-            raise InputError(self._path, "is not a powersig log", "Name a new file")
         if self.history.runs and self.history.runs[-1].started.get("key_id") and not public:
             raise InputError(self._path, "is signed, and no key is given", mend)
 

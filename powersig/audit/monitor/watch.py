@@ -331,9 +331,8 @@ class Watch:
 
     def _check_budget(self) -> None:
         """A budget is broken for good once the settled time alone exceeds it, so say that at once."""
-        if self._terms.declaration.budget and not self._budget_finding and self._lanes:
-            rows = [*rows_of(self._resumption.earlier), *(lane.row() for lane in self._lanes.values())]
-            for finding in conclude(rows, (), self._terms).findings:
+        if self._terms.declaration.budget and not self._budget_finding and self._lanes and (result := self._conclude()):
+            for finding in result.findings:
                 if (finding.kind, finding.verdict) == ("over-budget", "violation"):
                     self._budget_finding = True
                     self._announce(Change(finding, is_closed=False))

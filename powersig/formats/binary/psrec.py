@@ -22,7 +22,7 @@ from msgspec import Struct
 from powersig.errors import InputError
 from powersig.formats.binary import reads
 from powersig.formats.document import checked, load_json
-from powersig.formats.files import atomic_write, damaged, reading
+from powersig.formats.files import atomic_write, damaged, reading, writing
 from powersig.formats.own import About
 from powersig.formats.streams import BLOCK_SAMPLES, gap_s
 from powersig.trace import Block, Note, ReadOptions, Trace
@@ -191,10 +191,8 @@ class RecordingWriter:
         head = MAGIC + _pack(OPENING, About.of(trace).to_json(**more or {}))
         with atomic_write(path) as stream:
             stream.write(head)
-        try:
+        with writing(path):
             self._stream = Path(path).open("ab", buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise InputError(path, f"cannot be written ({error.strerror})", "Check its permissions") from error
         self._rate_hz, self._synced = trace.rate_hz, time.monotonic()
         self.size_bytes, self._samples = len(head), 0
 

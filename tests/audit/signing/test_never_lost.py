@@ -1,6 +1,7 @@
 """No output replaces a key or evidence, and a report's files appear together."""
 
 import errno
+import gzip
 import inspect
 import json
 import os
@@ -9,17 +10,21 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import powersig
 from powersig import InputError
 from powersig.audit.node import inputs
 from powersig.audit.signing.checking import FLEET_FILES, REPORT_FILES
+from powersig.formats import write_table
 from powersig.formats.files import atomic_write, write_files
+from powersig.report.figures import new_figure, save_figure
 from tests.node_logs import steady_gpus, steady_reference, write_log
 
 STORED = Path(__file__).parents[2] / "stored"
 KEPT = ["key", "key.pub", "audit.log", "reference.json", "sorted.json", "model.json", "a.psrec"]
+KEPT += ["hot.csv", "hot.csv.gz", "raw.npy", "raw.npz", "declaration.toml", "declaration.json"]
 KEPT += [*(f"report/{name}" for name in REPORT_FILES), *(f"fleet/{name}" for name in FLEET_FILES)]
 # Each command whose output is a file that the user names, by its function, and a suffix that it accepts.
 TO_A_FILE = {
@@ -63,6 +68,12 @@ def archive(tmp_path_factory):
     (folder / "sorted.json").write_text(json.dumps(json.loads(reference.read_text()), sort_keys=True, indent=2))
     shutil.copy(STORED / "1/model.json", folder)
     shutil.copy(STORED / "1/recording.psrec", folder / "a.psrec")
+    shutil.copy(STORED / "1/declaration.toml", folder)
+    (folder / "declaration.json").write_text('{"labels": ["inference"]}')
+    (folder / "hot.csv.gz").write_bytes(gzip.compress((folder / "hot.csv").read_bytes()))
+    powersig.convert(log, folder / "raw.npy")
+    np.save(folder / "raw.npy", np.arange(9.0))  # beside a sidecar that is no longer its own
+    np.savez(folder / "raw.npz", current=np.arange(9.0), fs=1)
     terms = {"declared": "inference", "reference": reference, "key": key}
     powersig.verify(log, report=folder / "report", **terms)
     powersig.fleet(log, report=folder / "fleet", jobs=1, **terms)
@@ -85,7 +96,7 @@ def test_no_command_writes_over_evidence(run, archive, tmp_path, monkeypatch, fu
 def test_no_report_takes_the_place_of_evidence(run, archive, tmp_path, monkeypatch, function):
     monkeypatch.chdir(archive)
     page = "fleet.html" if function == "fleet" else "report.html"
-    for name in ("key", "key.pub", "audit.log", "reference.json", "model.json"):
+    for name in ("key", "key.pub", "audit.log", "reference.json", "model.json", "hot.csv"):
         (folder := tmp_path / name).mkdir()
         shutil.copy(name, folder / page)
         assert run(*TO_A_FOLDER[function].split(), folder).code == 2
@@ -123,6 +134,36 @@ def test_what_loses_no_evidence_is_replaced(archive, tmp_path):
         powersig.extract_features(archive / name, out=tmp_path / "features.csv", jobs=1)
 
 
+@pytest.mark.parametrize("suffix", [".csv", ".csv.gz", ".npz", ".npy", ".wav"])
+def test_an_output_replaces_its_own_kind_and_no_other(archive, tmp_path, suffix):
+    measured = powersig.trace_from_array(np.arange(500.0) % 7, rate_hz=48_000)
+    writers = [
+        lambda out: powersig.convert(measured, out),
+        lambda out: powersig.simulate("full", seconds=0.1, rate_hz=40_000, out=out),
+        lambda out: powersig.extract_features(archive / "n.csv", out=out, jobs=1),
+    ]
+    for number, write in enumerate(writers):
+        write(out := tmp_path / f"{number}{suffix}")
+        write(out)
+        before = contents(tmp_path)
+        for other in (each for each in writers if each is not write):
+            with pytest.raises(InputError, match="lost"):
+                other(out)
+        assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("suffix", [".png", ".svg", ".pdf"])
+def test_a_plot_replaces_a_plot(tmp_path, suffix):
+    for _ in range(2):
+        save_figure(new_figure(1, 1), tmp_path / f"a{suffix}")
+
+
+def test_a_result_in_a_folder_leaves_another_file_of_its_name(tmp_path):
+    write_table(path := tmp_path / "folds.csv", ["time_s", "power_w"], [[0, 300]])
+    with pytest.raises(InputError, match="lost"):
+        write_table(path, ["shuffle", "fold", "family"], [])
+
+
 @pytest.mark.parametrize("folder", ["", "new"])
 def test_of_two_runs_into_one_folder_only_one_signs(archive, tmp_path, monkeypatch, folder):
     both, audit, key = threading.Barrier(2, timeout=60), inputs.audit, archive / "key"
@@ -153,7 +194,7 @@ def test_a_full_disk_leaves_the_folder_as_it_was(archive, tmp_path, monkeypatch,
 
 
 def test_at_no_moment_do_old_and_new_files_lie_side_by_side(tmp_path, monkeypatch):
-    write_files(folder := tmp_path / "out", dict.fromkeys("abc", b"old"))
+    write_files(folder := tmp_path / "out", dict.fromkeys("abc", b"x\nold"))
     move, seen = Path.replace, []
 
     def watched(source, target):
@@ -162,8 +203,8 @@ def test_at_no_moment_do_old_and_new_files_lie_side_by_side(tmp_path, monkeypatc
         return moved
 
     monkeypatch.setattr(Path, "replace", watched)
-    write_files(folder, dict.fromkeys("abc", b"new"))
-    assert seen == [{b"new"}] * 3
+    write_files(folder, dict.fromkeys("abc", b"x\nnew"))
+    assert seen == [{b"x\nnew"}] * 3
 
 
 def test_shipped_names_the_installed_model(run, keys, tmp_path, monkeypatch):
