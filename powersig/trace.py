@@ -65,6 +65,7 @@ class ReadOptions:
         The type of a file of bare samples, as NumPy spells it: int16, float32, >i2.
     timezone : str
         The IANA zone of time stamps that name none, as Europe/Berlin.
+        A zone that the file gives for them goes first, unless this is empty text.
     gpus : int
         How many GPUs take turns in the rows of a text log that has no index.
     scale, offset : float
@@ -107,7 +108,7 @@ class ReadOptions:
         if self.coupling not in get_args(Coupling):
             raise InputError("--coupling", f"{self.coupling!r} is not a coupling", "Choose auto, ac or dc")
         try:
-            ZoneInfo(self.timezone) if self.timezone is not None else None
+            ZoneInfo(self.timezone or "UTC")
         except (LookupError, OSError, ValueError) as error:
             mend = "Give an IANA name, such as Europe/Berlin or UTC"
             raise InputError("--timezone", f"{self.timezone!r} is not a time zone", mend) from error
@@ -212,6 +213,8 @@ class Trace:
     stamped : tuple of str
         Where the stamps do not settle `started`, each time that they can mean, less the year or date that they lack,
         and after a space any zone: ``-01-07T08:00:00 Europe/Berlin``.
+    zone_said : str
+        The source's own word on the zone of stamps that name none, as in its header.
     device, offset_s : str, float
         The GPU or probe, such as ``GPU 3``, where the source names it, and how long after the source's first sample
         its own first came.
@@ -246,6 +249,7 @@ class Trace:
     offset_s: float = 0.0
     identity: Identity | None = None
     stamped: tuple[str, ...] = ()
+    zone_said: str = ""
 
     def noting(self, *remarks: str | Note) -> Trace:
         """The same trace with more warnings and notes. A note's detail is a warning too."""

@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from powersig.errors import InputError
 from powersig.formats.streams import Doubles, gap_s
+from powersig.formats.zones import settle_zone, tzinfo_of
 from powersig.trace import Block, DeviceStream, Note, ReadOptions, Trace
 
 # Files that follow each other meet within this time. No clock goes back by more than two hours.
@@ -28,9 +28,9 @@ def _moment(trace: Trace, time_s: float = 0.0) -> datetime:
 
 def _repeat_s(trace: Trace, zone: str | None, time_s: float = 0.0) -> float:
     """Say how much later the zone's clocks show a trace's time again. 0 if they never do."""
-    if not (zone and trace.started and "1970" < trace.started < "3000"):
+    if not ((zone := settle_zone(trace.zone_said, zone)) and trace.started and "1970" < trace.started < "3000"):
         return 0.0
-    local = _moment(trace, time_s).astimezone(ZoneInfo(zone))
+    local = _moment(trace, time_s).astimezone(tzinfo_of(zone))
     return local.replace(fold=1).timestamp() - local.timestamp()
 
 
@@ -57,15 +57,15 @@ class Placing:
 
 def open_dated(reader: Callable[[ReadOptions], list[Trace]], options: ReadOptions) -> list[Trace]:
     """Open a file, and if it begins in the repeated hour, again without the zone, to see what its stamps do."""
-    traces, zone = reader(options), options.timezone
-    first = min(traces, key=lambda each: each.offset_s)
+    first = min(traces := reader(options), key=lambda each: each.offset_s)
+    zone = settle_zone(first.zone_said, options.timezone)
     # Arrays get their zone only later.
     is_local = bool(first.started and zone and not datetime.fromisoformat(first.started).tzinfo)
     first = _zoned(first, zone, 0) if is_local else first
     if not _repeat_s(first, zone):
         return traces
     try:
-        plain = reader(replace(options, timezone=None))
+        plain = reader(replace(options, timezone=""))
     except InputError:  # the stamps go back, which only the zone explains
         return traces
     wall = min(plain, key=lambda each: each.offset_s)
@@ -75,13 +75,13 @@ def open_dated(reader: Callable[[ReadOptions], list[Trace]], options: ReadOption
     if _repeat_s(first, zone, max(last_s, 0)):
         return [trace if is_twofold(trace) else trace.noting(_FIRST) for trace in traces]
     # Stamps that leave the hour without ever going back are of the second.
-    return [_zoned(trace, zone, 1) for trace in plain]
+    return [replace(_zoned(trace, zone, 1), zone_said=first.zone_said) for trace in plain]
 
 
 def _zoned(trace: Trace, zone: str | None, fold: int) -> Trace:
     if not (trace.started and zone):
         return trace
-    local = datetime.fromisoformat(trace.started).replace(tzinfo=ZoneInfo(zone), fold=fold)
+    local = datetime.fromisoformat(trace.started).replace(tzinfo=tzinfo_of(zone), fold=fold)
     return replace(trace, started=local.astimezone(UTC).isoformat())
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
 from powersig.errors import InputError
+from powersig.formats.zones import settle_zone, tzinfo_of, zone_said
 from powersig.trace import RATES_HZ, Block, Note, ReadOptions, Trace, format_rate, infer_sensor
 
 # A bare "frequency" is as likely to be that of the signal.
@@ -109,15 +109,16 @@ class Facts:
     unit: Unit | None = None
     time_unit: Unit | None = None
     started: str = ""
+    zone: str = ""
 
 
 def gather_facts(pairs: Iterable[tuple[str, str]]) -> Facts:
     """Pick out the facts among a header's keys and values. The first statement of each counts."""
     rate_hz = samples = unit = time_unit = None
-    dates: dict[str, str] = {}
+    dates, zone = dict[str, str](), ""
     for name, value in pairs:
         stem, name_unit = split_name(name)
-        key = simplify(stem)
+        key, zone = simplify(stem), zone or zone_said(name or "?", [value.strip()])
         if _RATE.fullmatch(key):
             rate_hz = rate_hz or _quantity(value, "Hz", name_unit)
         elif _INTERVAL.fullmatch(key) and (interval_s := _quantity(value, "s", name_unit)):
@@ -130,7 +131,7 @@ def gather_facts(pairs: Iterable[tuple[str, str]]) -> Facts:
             time_unit = time_unit or parse_unit(value)
         elif _START.fullmatch(key) and re.search(r"\d[-/.:]\w", value):
             dates.setdefault("time" if ":" in value else "date", value)
-    return Facts(rate_hz, samples, unit, time_unit, " ".join(dates[part] for part in sorted(dates)))
+    return Facts(rate_hz, samples, unit, time_unit, " ".join(dates[part] for part in sorted(dates)), zone)
 
 
 def is_fact(name: str) -> bool:
@@ -163,8 +164,12 @@ def with_options(trace: Trace, options: ReadOptions) -> Trace:
         read, sensor = trace.read, options.sensor or infer_sensor(trace.rate_hz, "W")
         trace = replace(trace, read=lambda start_s: (calibrated(block, options) for block in read(start_s)))
         trace = replace(trace, sensor=sensor, unit="W" if sensor == "meter" else "A")
-    if trace.started and options.timezone and not (local := datetime.fromisoformat(trace.started)).tzinfo:
-        trace = replace(trace, started=local.replace(tzinfo=ZoneInfo(options.timezone)).isoformat())
+    if trace.started and not (local := datetime.fromisoformat(trace.started)).tzinfo:
+        if zone := settle_zone(trace.zone_said, options.timezone):
+            trace = replace(trace, started=local.replace(tzinfo=tzinfo_of(zone)).isoformat())
+        elif trace.zone_said and all(note.kind != "unknown-zone" for note in trace.notes):
+            detail = f"the file gives its zone as {trace.zone_said[:60]}, which names no one zone; give --timezone"
+            trace = trace.noting(Note("unknown-zone", detail))
     return replace(
         trace,
         sensor=options.sensor or trace.sensor,

@@ -32,7 +32,7 @@ def resumed_stream(
 ) -> DeviceStream:
     """Open a source as the sequel of the log's last run. `path` is None for one that cannot be read again."""
     stream = open_source(halt, resumption.rotated)
-    if path is None or options.timezone is None:
+    if path is None:
         return stream
     first = resumption.rotated[0] if resumption.rotated else Path(path)
     return dated_on(stream, options.timezone, lambda: open_traces(first, options), resumption.after_s)

@@ -182,7 +182,7 @@ def _timed(
         read, start_s = partial(even_blocks, samples, rate_hz, [(0, 0.0)]), signal.start_s
     zone, is_dated = None if axis and axis.is_local else UTC, _DATED_S[0] <= start_s < _DATED_S[1]
     started = datetime.fromtimestamp(start_s, UTC).replace(tzinfo=zone).isoformat() if is_dated else None
-    trace = Trace(str(path), "", rate_hz, read, unit.symbol, started=started, offset_s=start_s)
+    trace = Trace(str(path), "", rate_hz, read, unit.symbol, started=started, offset_s=start_s, zone_said=stated.zone)
     return trace.noting(*signal.notes, *count_warnings(stated=stated.samples, found=signal.length), *remarks)
 
 
