@@ -25,9 +25,9 @@ corpora : path, DataFrame or list
     Manifests, feature tables or folders of stores. Default: the embedded H200 measurements.
 model : file or Model
     A detector's model. Default: `shipped`, the installed H200 model.
-feature_set : str or FeatureSet
+feature_set : str, FeatureSet or list
     Features: survey, survey+structure, sub20k, phases, paper, meter, meter10, meter1k, or yours as file.py:name.
-    Beside a model, it is needed only if that was trained on your own.
+    Join several as a+b, or in a list. Beside a model, it is needed only if that was trained on your own.
 window_s : float
     Length of a window. Default: 5 s, or 60 s for meters.
 hop_s : float

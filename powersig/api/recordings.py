@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from powersig.detection.model import Classification
     from powersig.detection.model_file import ModelChoice
     from powersig.dsp.inspection import Inspection
-    from powersig.features.feature_set import FeatureSet
+    from powersig.features.feature_set import FeatureChoice
     from powersig.features.phases import Phases
 
 # Twice the features' window, so that it holds three steps of a large model that accumulates gradients.
@@ -52,7 +52,7 @@ def classify(
     inputs: Inputs,
     *,
     model: ModelChoice = None,
-    feature_set: str | FeatureSet | None = None,
+    feature_set: FeatureChoice | None = None,
     hop_s: float | None = None,
     options: ReadOptions | None = None,
     jobs: int | None = None,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from powersig import __version__
 from powersig.api import PathName, check_output, check_range, documented
+from powersig.api.research import refuse_with_model
 from powersig.errors import InputError
 from powersig.parallel import Progress, check_jobs
 from powersig.trace import ReadOptions
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from powersig.corpus.sources import Inputs
     from powersig.detection.model import Model
     from powersig.detection.model_file import ModelChoice
-    from powersig.features.feature_set import FeatureSet
+    from powersig.features.feature_set import FeatureChoice
     from powersig.redteam.attack import Attack
     from powersig.redteam.hardening import Guard
     from powersig.redteam.scoring import RedTeaming
@@ -30,8 +31,9 @@ if TYPE_CHECKING:
 def red_team(
     corpora: Inputs | None = None,
     *,
+    model: ModelChoice = None,
     recipe: object = None,
-    feature_set: str | FeatureSet | None = None,
+    feature_set: FeatureChoice | None = None,
     by_kind: bool = False,
     waveforms: bool = False,
     folds: int | None = None,
@@ -49,6 +51,8 @@ def red_team(
 
     Parameters
     ----------
+    model : file or Model
+        Score this model as it is, or `shipped`, and fit nothing.
     by_kind : bool
         Hold out whole kinds of strategy, such as cover.
     waveforms : bool
@@ -60,10 +64,23 @@ def red_team(
     ['chunked_opt', 'dilute', 'lora_dilute', 'throttle']
     """
     from powersig.corpus.dataset import load_corpus
+    from powersig.corpus.sources import EMBEDDED_TABLES, open_sources
+    from powersig.detection.model_file import open_model
     from powersig.detection.recipes import WAVEFORM_RECIPE
+    from powersig.evaluation.outcomes import count_outcomes
+    from powersig.evaluation.protocol import Protocol
     from powersig.evaluation.training import WAVEFORM_SET
-    from powersig.redteam.scoring import score_evasions
+    from powersig.redteam.scoring import RedTeaming, score_evasions
 
+    if model is not None:
+        refuse_with_model(
+            recipe=recipe, folds=folds, shuffles=shuffles, window=window_s, by_kind=by_kind, waveforms=waveforms
+        )
+        loaded, chosen = open_model(model, feature_set)
+        given = EMBEDDED_TABLES if corpora is None else corpora
+        sources = open_sources(given, options or ReadOptions(), feature_set=chosen, labelled=True)
+        found = count_outcomes(loaded, chosen, sources, hop_s=hop_s, jobs=jobs, progress=progress)
+        return RedTeaming.of_model(found, chosen.name)
     if waveforms:
         if feature_set is not None:
             raise InputError("--set", "does not go with --waveforms, which has its own features", "Leave it out")
@@ -73,6 +90,7 @@ def red_team(
         feature_set,
         evasions=True,
         rescue=not waveforms,
+        structure=True,
         window_s=window_s,
         hop_s=hop_s,
         options=options,
@@ -80,17 +98,8 @@ def red_team(
         progress=progress,
     )
     overlap = corpus.feature_set.window_s / hop_s if hop_s else 1.0
-    return score_evasions(
-        corpus,
-        recipe,
-        folds=folds,
-        shuffles=shuffles,
-        seed=seed,
-        overlap=overlap,
-        by_kind=by_kind,
-        jobs=jobs,
-        progress=progress,
-    )
+    protocol = Protocol(folds, shuffles, seed, jobs, progress)
+    return score_evasions(corpus, recipe, protocol, overlap=overlap, by_kind=by_kind)
 
 
 @documented()

@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from powersig import __version__
 from powersig.cli.output import EXIT_BAD_INPUT, EXIT_INTERNAL_ERROR, escaped_stderr, print_error, printable
-from powersig.errors import PowersigError
+from powersig.errors import InputError, PowersigError
 
 # Each module's panel in the help, and its commands.
 _MODULES = {
@@ -44,6 +44,17 @@ class _PlainCommand(TyperCommand):
             raise
 
 
+class _OnceOnly(_PlainCommand):
+    """An option that takes one value would keep the last of several, in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed: list[Any] = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
+        for each in typed:
+            if typed.count(each) > 1 and not (each.multiple or each.is_flag):
+                raise InputError(each.opts[0], f"is given {typed.count(each)} times, and takes one value", "Give one")
+        return super().parse_args(ctx, args)
+
+
 class _PlainGroup(TyperGroup, _PlainCommand):
     pass
 
@@ -64,11 +75,11 @@ def make_app(first_argument: str = "") -> typer.Typer:
     for name in [first_argument] if first_argument in homes else homes:
         found, panel = getattr(import_module(f"powersig.cli.{homes[name]}"), name), _MODULES[homes[name]][0]
         if callable(found):
-            app.command(name, cls=_PlainCommand, rich_help_panel=panel)(found)
+            app.command(name, cls=_OnceOnly, rich_help_panel=panel)(found)
         else:  # a group: its help, and its own commands
             app.add_typer(group := typer.Typer(help=found[0], **shared), name=name, rich_help_panel=panel)
             for word, each in found[1].items():
-                group.command(word, cls=_PlainCommand)(each)
+                group.command(word, cls=_OnceOnly)(each)
     return app
 
 

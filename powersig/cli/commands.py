@@ -145,7 +145,8 @@ def _flag(name: str) -> str:
 
 def _for_typer(parameter: inspect.Parameter, kind: str, about: str, panel: str | None) -> inspect.Parameter:
     name, hint, about = parameter.name, parameter.annotation, about.strip().partition("\n")[0]
-    is_required, is_list = parameter.default is parameter.empty, bool(re.search("Inputs|Sequence|Iterable", hint))
+    is_required, is_list = parameter.default is parameter.empty, bool(re.search("Inputs|Sequence|Iterable|Names", hint))
+    is_list |= name == "feature_set"
     default = ... if is_required else None if is_list else parameter.default
     if parameter.kind is not parameter.KEYWORD_ONLY and name not in ("out", *_READING):
         declared = typer.Argument(default, metavar=name.upper(), help=about)
@@ -170,7 +171,9 @@ def _converted(parameter: inspect.Parameter, value: Any) -> Any:
     if value is None or value == []:
         return None
     if parameter.annotation == "Names":
-        return split_list(value)
+        return split_list(",".join(value))
+    if parameter.name == "feature_set":
+        return "+".join(value)
     if parameter.annotation == "ReferenceChoice":
         if len(value) > 1:  # the second would otherwise replace the first in silence
             mend = "Give one. To add a workload to it, run `powersig enroll RECORDING --extend REFERENCE --out NEW`"

@@ -26,7 +26,7 @@ from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
 from powersig.features.joined import members
 from powersig.formats.binary.npy import record_of
-from powersig.formats.files import atomic_write
+from powersig.formats.files import UPDATE, atomic_write
 from powersig.formats.own import sidecar_of
 from powersig.trace import Note
 
@@ -109,7 +109,7 @@ class FeatureCache:
 
     def _write(self, kind: str, key: str, value: object) -> None:
         body = json.dumps(value).encode() + b"\n"
-        with suppress(InputError), atomic_write(self._path(kind, key)) as stream:
+        with suppress(InputError), atomic_write(self._path(kind, key), UPDATE) as stream:
             stream.write(_head(key, body) + b"\n" + body)
 
 

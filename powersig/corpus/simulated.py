@@ -176,6 +176,7 @@ class Sampler:
             if not (kept := [each for each in found if each.windows[0].features]):
                 cause = f"gives no {chosen.name} features ({found[0].windows[0].problem})"
                 raise InputError(found[0].source, cause, "Choose --seconds, --rate and --sensor to suit the set")
+            manifest.unlink(missing_ok=True)
             write_feature_table(manifest, kept, chosen)
             tags = [each.tags for each in kept]
             if lost := self.count - len(tags):

@@ -27,7 +27,7 @@ from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import BUILT_IN_NAMES
 from powersig.formats import Table, find_captures, read_table, write_table
-from powersig.formats.files import locked_folder
+from powersig.formats.files import UPDATE, locked_folder
 from powersig.trace import LABELS, ReadOptions, Trace, device_name
 
 if TYPE_CHECKING:
@@ -271,7 +271,7 @@ def manifest_rows(path: Path) -> list[dict[str, str]]:
 
 def write_manifest(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     """Write rows atomically, with every column that any of them has."""
-    write_table(path, list(dict.fromkeys(name for row in rows for name in row)), rows)
+    write_table(path, list(dict.fromkeys(name for row in rows for name in row)), rows, UPDATE)
 
 
 def checked_tags(given: Mapping[str, str], manifest: object) -> dict[str, str]:

@@ -19,6 +19,7 @@ from powersig.errors import InputError
 from powersig.features.clues import clues_of
 from powersig.features.extract import WindowFeatures, healthy_share
 from powersig.features.feature_set import Column, FeatureSet, column_values, features_of
+from powersig.features.joined import with_all_columns
 from powersig.features.registry import in_version, stored_feature_set
 from powersig.features.structure import with_structure, without_structure
 from powersig.trace import INCONCLUSIVE, LABELS, Evidence, Floats, Sensor, combine_evidence
@@ -180,7 +181,9 @@ class Needs:
 
     def resolve(self, given: FeatureSet | None, features: Collection[str], whose: str) -> FeatureSet:
         """The set to compute, in this version. A researcher's own has to be `given`: a file never names code."""
-        found = given or stored_feature_set(self.feature_set)
+        found = given or stored_feature_set(self.feature_set, features)
+        if found and found.name == self.feature_set:
+            found = with_all_columns(found)
         wanted = f"needs the features {self.feature_set!r}, version {self.version}"
         if found is None:
             raise InputError(whose, f"{wanted}, which are not built in", "Name them with --set file.py:attribute")

@@ -20,7 +20,7 @@ from powersig.detection.novelty import Neighbourhood
 from powersig.detection.rules import GateRule, NoiseRule, Rescue, ThresholdRule, in_order
 from powersig.detection.scorers import ClassScorer, Integers
 from powersig.errors import InputError
-from powersig.features.feature_set import Column, FeatureSet
+from powersig.features.feature_set import Column, FeatureChoice, FeatureSet
 from powersig.features.registry import get_feature_set
 from powersig.features.rescue_rules import DIPS_SUFFIX
 from powersig.features.structure import with_structure
@@ -89,7 +89,7 @@ def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     MODEL_FILE.save(path, model_bytes(model))
 
 
-def open_model(model: ModelChoice, feature_set: str | FeatureSet | None) -> tuple[Model, FeatureSet]:
+def open_model(model: ModelChoice, feature_set: FeatureChoice | None) -> tuple[Model, FeatureSet]:
     """Load a model, by default the shipped one, and find the features that it needs."""
     given = None if feature_set is None else get_feature_set(feature_set)
     if isinstance(model, Model):

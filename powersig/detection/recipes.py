@@ -102,6 +102,8 @@ def get_recipe(choice: object, feature_set: FeatureSet, seed: int) -> Recipe:
     """Resolve a recipe's name, a scikit-learn classifier, a function that returns one, or a reference to either."""
     choice = DEFAULT_RECIPE if choice is None else choice
     name = choice if isinstance(choice, str) else None
+    if isinstance(choice, Recipe):
+        return choice
     if name in RECIPES:
         return Recipe(name, RECIPES[name](feature_set, seed))
     if name is not None:
@@ -146,6 +148,12 @@ def _kernel(feature_set: FeatureSet, seed: int) -> DetectorFit:
 def _two_stages(estimator: Any, seed: int) -> DetectorFit:
     stage = partial(fit_calibrated, partial(fit_library, estimator), seed)
     return partial(_fit_plain, partial(fit_stages, stage, stage))
+
+
+def plain_forests(seed: int) -> Recipe:
+    """The `forest` recipe with its votes as they are. Calibration changes no label, and takes five more fits."""
+    stage = partial(fit_library, RandomForestClassifier(random_state=seed))
+    return Recipe("forest", partial(_fit_plain, partial(fit_stages, stage, stage)))
 
 
 def _xgboost(feature_set: FeatureSet, seed: int) -> DetectorFit:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from powersig.errors import InputError
-from powersig.formats.files import atomic_write, excerpt, lock
+from powersig.formats.files import UPDATE, atomic_write, excerpt, lock
 from powersig.workloads.job import RealJob
 
 POLL_S, _GRACE_S = 0.02, 5.0
@@ -46,7 +46,7 @@ class StoppedError(Exception):
 
 def send(folder: Path, number: int, kind: str, /, **values: object) -> None:
     """Messages about a job are `job` and `stop` from the parent, and `warm` and `done` from the worker."""
-    with atomic_write(folder / f"{number}.{kind}") as stream:
+    with atomic_write(folder / f"{number}.{kind}", UPDATE) as stream:
         stream.write(json.dumps(values).encode())
 
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from itertools import product
-from zoneinfo import ZoneInfo
 
 from powersig.audit.declaration import Declaration, seconds_of
 from powersig.audit.terms import Terms
 from powersig.audit.verdict import Finding
+from powersig.formats.zones import tzinfo_of
 from powersig.trace import Trace
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -42,7 +42,7 @@ class Clock:
             wall, _, zone = text.partition(" ")
             with suppress(OverflowError, ValueError):  # few years have a 29 February
                 lacking = (_EPOCH + timedelta(days, time_s)).isoformat()[: 10 - wall.index("T")]
-                moment = datetime.fromisoformat(lacking + wall).replace(tzinfo=ZoneInfo(zone) if zone else UTC)
+                moment = datetime.fromisoformat(lacking + wall).replace(tzinfo=tzinfo_of(zone) if zone else UTC)
                 yield from (cls(moment.replace(fold=fold).timestamp(), bool(zone)) for fold in (0, 1))
 
     def may_begin_at(self, time_s: float) -> bool:

@@ -6,15 +6,15 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
 
 from powersig.formats.facts import Unit, parse_unit
+from powersig.formats.zones import east_s, tzinfo_of
 
 SEPARATORS = ("\t", ";", "|", ",")
 SPACES = " "
@@ -66,13 +66,6 @@ _COMPACT = re.compile(
     r"(?:(?:[.,_]|(?=[0-9]{3}(?![0-9])))(?P<fraction>[0-9]+))?(?![0-9:])(?P<half>)" + _ZONE,
     re.IGNORECASE,
 )
-# By hours east of UTC. CST, CDT, IST, AST and their like each stand for several zones in wide use.
-_ZONE_NAMES = {
-    -10: "HST", -9: "AKST", -8: "PST AKDT", -7: "MST PDT", -6: "MDT", -5: "EST", -4: "EDT", -3.5: "NST", -3: "BRT ART",
-    -2.5: "NDT", 0: "Z UT UTC GMT WET", 1: "CET MET MEZ WEST BST WAT", 2: "CEST MEST MESZ EET SAST CAT",
-    3: "EEST MSK EAT", 5: "PKT", 7: "WIB ICT", 8: "HKT SGT AWST WITA", 9: "JST KST WIT", 9.5: "ACST", 10: "AEST",
-    10.5: "ACDT", 11: "AEDT", 12: "NZST", 13: "NZDT",
-}  # fmt: skip
 # dateutil finds a date in nearly anything, so it sees only what has the shape of one.
 _DATE = re.compile(
     r"\d{1,4}[-/.] ?\d\d?[-/.] ?\d{1,4}\.?( +[a-z]{3,4})?|[12]\d{3}[01]\d[0-3]\d|\d\d?[-/]\d\d?"
@@ -200,21 +193,9 @@ def kind_of(cell: str) -> str:
 def iso_date(wall: datetime, zone: str | None, later_s: float) -> str | None:
     """Write the moment `later_s` after a clock in `zone` showed `wall`: in UTC, or with no zone as it is."""
     with suppress(OverflowError):
-        moment = wall.replace(tzinfo=ZoneInfo(zone)).astimezone(UTC) if zone else wall
+        moment = wall.replace(tzinfo=tzinfo_of(zone)).astimezone(UTC) if zone else wall
         return (moment + timedelta(seconds=later_s)).isoformat()
     return None
-
-
-@lru_cache(maxsize=256)
-def _east_s(name: str | None, offset: str | None, zone: str | None) -> int | None:
-    """Say how far ahead of UTC a stamp says that it is. An abbreviation that `zone` uses has that zone's meaning."""
-    if offset:
-        hours, minutes = offset[1:].split(":") if ":" in offset else (offset[1:3], offset[3:])
-        return int(offset[0] + "1") * (int(hours) * 3600 + int(minutes or 0) * 60)
-    seasons = [datetime(2025, month, 1, tzinfo=ZoneInfo(zone)) for month in (1, 7)] if zone else []
-    known = {each: hours * 3600 for hours, names in _ZONE_NAMES.items() for each in names.split()}
-    known |= {str(each.tzname()): (each.utcoffset() or timedelta()).total_seconds() for each in seasons}
-    return round(known[name.upper()]) if name and name.upper() in known else None
 
 
 class StampClock:
@@ -226,7 +207,7 @@ class StampClock:
 
     def __init__(self, zone: str | None = None) -> None:
         self._zone, self._has_offset = zone, False
-        self._date = self.unknown_zone = ""
+        self._date = self._said = self.unknown_zone = ""
         # The first and the latest date, for each order of day and month that is still possible.
         self._firsts: dict[int, datetime] = {}
         self._latest: tuple[datetime, ...] = ()
@@ -257,7 +238,9 @@ class StampClock:
         )
 
     def seconds(self, cell: str) -> float | None:
-        """Read one stamp. None if it is not one."""
+        """Read one stamp, and after any `|` the cell that has its zone. None if it is not one."""
+        cell, _, said = cell.partition("|")
+        self._said = self._said if _MISSING.fullmatch(said := said.strip()) else said
         match = (_CLOCK.search(cell) or _COMPACT.search(cell)) if len(cell) < 80 else None
         if match is None:
             return None
@@ -273,17 +256,18 @@ class StampClock:
             hour, minute, second, period_s = "0", hour, minute, 3600
         hours = int(hour) % 12 + 12 * (half[0] in "pP") if half else int(hour)
         whole_s = hours * 3600 + int(minute) * 60 + int(second or 0)
-        if (east_s := _east_s(name, offset, self._zone) if name or offset else None) is not None:
-            whole_s -= east_s
-        elif name and not self._zone:
-            self.unknown_zone = name
+        said = offset or name or self._said
+        if (ahead_s := east_s(said, self._zone) if said else None) is not None:
+            whole_s -= ahead_s
+        elif said and (not self._zone or ("/" in said and self._zone not in said)):
+            self.unknown_zone = said
         if not date and self._start_s + whole_s < self._last_s - 0.75 * period_s:
             self._start_s += period_s
         if self._first_s is None:
-            self._first_s, self._has_offset = whole_s, east_s is not None
+            self._first_s, self._has_offset = whole_s, ahead_s is not None
         whole_s += self._start_s
         if self._zone and not self._has_offset and (first := self._first_wall()):
-            whole_s -= self._saving_s(first, whole_s - self._first_s, ZoneInfo(self._zone))
+            whole_s -= self._saving_s(first, whole_s - self._first_s, tzinfo_of(self._zone))
         self._last_s = whole_s + float(f"0.{fraction or 0}")
         return self._last_s
 
@@ -323,7 +307,7 @@ class StampClock:
         is_known = len(days) == 1 and 1970 <= min(days).year < 3000
         return min(days) + timedelta(seconds=self._first_s or 0) if is_known else None
 
-    def _saving_s(self, first: datetime, later_s: int, zone: ZoneInfo) -> int:
+    def _saving_s(self, first: datetime, later_s: int, zone: tzinfo) -> int:
         """Say how far the clocks were put forward since the first stamp. A repeated hour shows by its step back."""
         wall, then = first + timedelta(seconds=min(max(later_s, -1e9), 1e9)), zone.utcoffset(first) or timedelta()
         early_s, late_s = (

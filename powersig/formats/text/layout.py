@@ -23,6 +23,7 @@ from powersig.formats.files import MAX_LANES, excerpt, listing
 from powersig.formats.streams import Doubles, epoch_scale
 from powersig.formats.text.cells import StampClock, is_date, kind_of, parse_number
 from powersig.formats.text.structure import Grid, TextHeader
+from powersig.formats.zones import settle_zone, zone_among, zone_said
 from powersig.trace import Note, ReadOptions
 
 # A spreadsheet keeps dates as days since 1900. These are the years 2009 to 2064.
@@ -120,6 +121,7 @@ class TimeColumn:
     """Where the time is. `scale` is seconds per unit, or None for stamps, whose date may be in a column of its own.
 
     `epoch` is the date from which numbers count, if they are dates, and `zone` that of dates which name none.
+    A column at `zone_index` gives each stamp its own.
     """
 
     index: int
@@ -127,6 +129,7 @@ class TimeColumn:
     date_index: int | None = None
     epoch: datetime | None = None
     zone: str | None = None
+    zone_index: int | None = None
 
 
 @dataclass(frozen=True)
@@ -212,6 +215,8 @@ class Layout:
         self._roles = self._find_roles((options.channel or "?").rpartition(" of ")[2])
         self.keys, self.period = {column.index: role for column, role in self._roles.items() if role}, 0
         self.columns, self.signals, self.warnings = list[tuple[int, Unit]](), list[Signal](), list[str | Note]()
+        self._zones = {column: said for column in columns if (said := zone_said(column.name, column.cells))}
+        self._roles |= dict.fromkeys(self._zones.keys() - self._roles.keys(), "")
         values = self._find_values()
         groups, channels = self._grouped(values)
         # `--channel` names a column, some rows, or both: `power.draw of GPU 1`.
@@ -227,6 +232,7 @@ class Layout:
         self.warnings += naming.averaging_warnings(channels[first])
         self._peers = [groups[index][0] for index in sorted(naming.best_channels(channels))]
         self._dates = [clock for clock in self._clocks if all(map(is_date, clock.cells[:3]))]
+        self.zone_said = self._find_zone(groups[first][0], header) * (options.timezone != "")
         self.time = self._find_time(groups[first][0])
         if len(chosen) == 1:
             self._find_turns(groups[first][0])
@@ -478,16 +484,30 @@ class Layout:
         is_alike = [each and each.cells for each in own] == [each and each.cells for each in other]
         return own == other or (is_alike and bool(self.keys or not is_meter))
 
+    def _find_zone(self, signal: _Column, header: TextHeader) -> str:
+        """Give the file's word on the zone: in the name of the time, else in a column, else in the header."""
+        named = (f"{each.name} {each.unit.symbol if each.unit else ''}" for each in self._clock_of(signal) if each)
+        above = "\n".join(sorted(map(" ".join, header.known)))
+        remarks = re.findall(r"(?i)\btime(?:s|stamps?| ?zone)(?: are| is)?(?: in)? (\S+)", above)
+        if len({zone_among(cell) for column in self._zones for cell in column.cells if "/" in cell} - {""}) > 1:
+            raise InputError(self._path, "has rows of several time zones", "Write each stamp's offset, or log in UTC")
+        # The row of names reads as keys and values too.
+        stated = self._facts.zone * (self._facts.zone not in header.names)
+        return next(
+            filter(None, (*map(zone_among, named), *self._zones.values(), stated, *map(zone_among, remarks))), ""
+        )
+
     def _find_time(self, signal: _Column) -> TimeColumn | None:
-        (clock, date), zone = self._clock_of(signal), self._options.timezone
+        (clock, date), zone = self._clock_of(signal), settle_zone(self.zone_said, self._options.timezone)
         if not clock:
             # Row numbers still show where rows are missing.
             rate_hz = self._facts.rate_hz or self._options.rate_hz
             return TimeColumn(self._counters[0].index, 1 / rate_hz) if self._counters and rate_hz else None
         if clock.kind == "S":
             is_apart = date and StampClock().seconds(f"{date.cells[0]} {clock.cells[0]}") is not None
-            zone = "UTC" if "utc" in clock.name.casefold() else zone
-            return TimeColumn(clock.index, None, date.index if date and is_apart else None, zone=zone)
+            zones = [column for column, said in self._zones.items() if said == self.zone_said and said in column.cells]
+            own = min((column.index for column in zones), key=lambda index: abs(index - clock.index), default=None)
+            return TimeColumn(clock.index, None, date.index if date and is_apart else None, zone=zone, zone_index=own)
         first, unit = clock.numbers[0] if clock.numbers else 0.0, clock.unit or self._facts.time_unit
         if scale := unit.scale if unit else epoch_scale(first):
             epoch = datetime(1970, 1, 1) if epoch_scale(first * scale) == 1 else None

@@ -31,6 +31,7 @@ from powersig.formats.text.layout import Layout, RowKey, Signal, alternation
 from powersig.formats.text.rows import FaultTally, RowParser, Rows
 from powersig.formats.text.source import text_chunks, whole_lines
 from powersig.formats.text.structure import SAMPLE_ROWS, TOP_LINES, Grid, TextHeader, top_lines
+from powersig.formats.zones import settle_zone
 from powersig.trace import Block, DeviceStream, Identity, Note, ReadOptions, Trace, infer_sensor
 
 # While a log is followed, its layout and each device's rate are worked out from this many rows. Fast stamps are coarse.
@@ -190,6 +191,7 @@ class TextLog:
         trace = Trace(str(path), "text", timebase.rate_hz, timebase.read, unit, channel, channels, offset_s=offset_s)
         started = self._started(series.first_s)
         trace = replace(trace, sensor=infer_sensor(trace.rate_hz, unit), started=started, device=names[series])
+        trace = replace(trace, zone_said=layout.zone_said)
         if not started:
             trace = replace(trace, stamped=self._parser.clock.partly_dated(series.first_s))
         if [each.channel.owner for each in self.chosen()].count(series.channel.owner) == 1:
@@ -249,7 +251,7 @@ class TextLog:
         return timebase
 
     def _started(self, first_s: float) -> str | None:
-        time, stated = self._layout.time, StampClock(self._options.timezone)
+        time, stated = self._layout.time, StampClock(settle_zone(self._layout.zone_said, self._options.timezone))
         if time and time.scale is None:
             return self._parser.clock.date_of(first_s)
         if time and time.epoch and abs(first_s) < 1e10:

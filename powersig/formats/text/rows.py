@@ -231,6 +231,7 @@ class RowParser:
     def _time(self, time: TimeColumn, cells: Sequence[str]) -> float | None:
         cell = _cell(cells, time.index)
         if time.scale is None:
+            cell += "" if time.zone_index is None else f"|{_cell(cells, time.zone_index)}"
             return self.clock.seconds(cell if time.date_index is None else f"{_cell(cells, time.date_index)} {cell}")
         time_s = self.value(cell, Unit("s", time.scale))
         return time_s if time_s is not None and math.isfinite(time_s) else None
@@ -269,7 +270,7 @@ def parse_bulk(parser: RowParser, chunk: bytes, lines: NDArray[np.int64]) -> Row
     if separator == SPACES:
         chunk, separator = _tabbed(chunk, grid.rows[0], len(lines)), "\t"
     units = dict(layout.columns) | ({time.index: Unit("s", time.scale)} if time and time.scale else {})
-    texts = [*layout.keys, *((time.index, time.date_index) if time and not time.scale else ())]
+    texts = [*layout.keys, *((time.index, time.date_index, time.zone_index) if time and not time.scale else ())]
     names, mark = [str(index) for index in range(len(grid.kinds))], "," if grid.marks == "," else "."
     # Numbers are read as text only if they have a unit after them, or words among them.
     is_plain = all("".join(grid.rows[0][index : index + 1])[-1:].isdigit() for index in units)
@@ -313,6 +314,9 @@ def _rows(parser: RowParser, columns: dict[int, Any], units: dict[int, Unit], li
         return None
     times_s = numbers[time.index] if time and time.scale else np.zeros(len(lines))
     if time and not time.scale:
+        if time.zone_index is not None:
+            stamps, zones = columns[time.index], columns[time.zone_index]
+            columns[time.index] = _compute("binary_join_element_wise", stamps, zones, "|")
         times_s = _seconds(parser.clock, [columns[each] for each in (time.date_index, time.index) if each is not None])
     read = [numbers[index] for index, _ in layout.columns]
     samples = np.stack(read).T if read[1:] else np.require(read[0], np.float64, "W")[:, None]

@@ -100,14 +100,17 @@ def read_table(path: str | os.PathLike[str], *, key_columns: Collection[str]) ->
 
 
 def write_table(
-    path: str | os.PathLike[str], columns: Sequence[str], rows: Iterable[Mapping[str, object] | Sequence[object]]
+    path: str | os.PathLike[str],
+    columns: Sequence[str],
+    rows: Iterable[Mapping[str, object] | Sequence[object]],
+    kind: str = "",
 ) -> None:
     """Write CSV atomically, gzipped if the name ends in .gz. A row is a mapping, or a sequence in column order.
 
     Floats read back exactly and None is an empty cell. Text that a spreadsheet would run gets a leading apostrophe,
     which `read_table` removes.
     """
-    with csv_target(path, level=9) as target:
+    with csv_target(path, level=9, kind=kind) as target:
         text = codecs.getwriter("utf-8")(target, "backslashreplace")
         plain = csv.writer(text, lineterminator="\n")
         quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
