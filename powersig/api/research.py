@@ -93,7 +93,7 @@ def train(
     recipe: object = None,
     feature_set: FeatureChoice | None = None,
     harden: bool = False,
-    rescue: bool = False,
+    rescue: bool | None = None,
     waveforms: Inputs | None = None,
     device: str | None = None,
     probe: str | None = None,
@@ -117,7 +117,7 @@ def train(
     harden : bool
         Also learn from the corpus's evasions.
     rescue : bool
-        Add the rescue rule, at a cost in false alarms.
+        The rule for diluted LoRA. Default: with the default recipe, where the features allow it.
     waveforms : path or list
         Fit a second part to this large corpus alone, which then judges recordings.
         It holds recordings or `survey+structure` rows. The part's own card is the card's `waveform`.
@@ -140,7 +140,7 @@ def train(
     load = partial(
         load_corpus, evasions=harden, outputs=[out], hop_s=hop_s, options=options, jobs=jobs, progress=progress
     )
-    corpus = load(corpora, feature_set, rescue=rescue, structure=waveforms is None, window_s=window_s)
+    corpus = load(corpora, feature_set, rescue=bool(rescue), structure=waveforms is None, window_s=window_s)
     dataset, chosen = corpus.dataset, corpus.feature_set
     if waveforms is not None and base_name(chosen.name) != SURVEY.name:
         raise InputError("--waveforms", f"goes with the survey features, not with {chosen.name}", "Add --set survey")

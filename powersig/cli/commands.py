@@ -151,7 +151,8 @@ def _for_typer(parameter: inspect.Parameter, kind: str, about: str, panel: str |
     if parameter.kind is not parameter.KEYWORD_ONLY and name not in ("out", *_READING):
         declared = typer.Argument(default, metavar=name.upper(), help=about)
     else:
-        flags = [f"{_flag(name)}/--no-{name}" if default is True else _flag(name), *["-q"] * (name == "quiet")]
+        is_pair = default is True or hint == "bool | None"
+        flags = [f"{_flag(name)}/--no-{name}" if is_pair else _flag(name), *["-q"] * (name == "quiet")]
         about += " Repeat it for more." * is_list
         declared = typer.Option(default, *flags, metavar=_metavar(name, kind), help=about, rich_help_panel=panel)
     scalar = {"bool": bool, "int": int, "float": float}.get(hint.removesuffix(" | None"), str)

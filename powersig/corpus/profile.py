@@ -26,7 +26,7 @@ from powersig.corpus.records import THROUGHPUT_COLUMN
 from powersig.corpus.sources import write_manifest
 from powersig.errors import InputError
 from powersig.formats import open_trace, read_table
-from powersig.formats.files import atomic_write, remove_files
+from powersig.formats.files import UPDATE, atomic_write, remove_files
 from powersig.formats.text.table import read_settings
 from powersig.parallel import Progress
 from powersig.simulation.catalog import choose
@@ -227,7 +227,7 @@ class ProfileRunner:
         return runs
 
     def _failure(self, run: ProfileRun, error: InputError, log: str) -> Row:
-        with atomic_write(self.folder / "logs" / f"{run.name}.log") as stream:
+        with atomic_write(self.folder / "logs" / f"{run.name}.log", UPDATE) as stream:
             stream.write(log.encode())
         return {"name": run.name, "cause": error.cause, "mend": error.mend}
 

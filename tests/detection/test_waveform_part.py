@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 import powersig
+from powersig.corpus.records import Recording, Tags
 from powersig.corpus.simulated import sweep_takes
 from powersig.corpus.sources import EARLIER_MODELS, EMBEDDED_TABLES, SHIPPED_MODEL
-from powersig.detection.model import Detector, classify_recording, explain
+from powersig.detection.model import Detector, Model, Needs, classify_recording, explain
 from powersig.detection.model_file import model_bytes
 from powersig.detection.novelty import Neighbourhood
 from powersig.detection.rules import GateRule, NoiseRule, ThresholdRule, in_order
 from powersig.detection.scorers import Linear
+from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import Column
 from tests.audits import as_trace, samples
 from tests.detection.test_model_file import resealed
@@ -87,8 +89,34 @@ def toy(*rules):
     return Detector(("inference", "training"), columns, Linear(np.array([[1.0, 3, -2]]), np.zeros(1)), near, rules)
 
 
+def model_of(detector, evidence="simulated"):
+    return Model(detector, Needs("survey", 2, "probe", 5.0), evidence, (), np.zeros((1, 3)), {})
+
+
+@pytest.mark.parametrize(
+    ("simulated", "measured", "evidence", "label", "judged_by"),
+    [
+        (3, 3, "measured", "training", ("waveform", "table")),
+        (3, -3, "measured", "inconclusive", ("waveform", "table")),
+        (-3, 3, "measured", "inconclusive", ("waveform", "table")),
+        (-3, 500, "measured", "inference", ("waveform",)),
+        (-500, 3, "measured", "training", ("table",)),
+        (-500, 3, "simulated", "inconclusive", ("waveform",)),
+        (500, 500, "measured", "inconclusive", ("waveform",)),
+    ],
+)
+def test_both_parts_judge_a_recording(simulated, measured, evidence, label, judged_by):
+    """A value of 500 is unfamiliar."""
+    waveform = replace(toy(), columns=tuple(Column(name, (name,)) for name in "xyz"))
+    model = model_of(toy(), evidence).with_waveform(model_of(waveform))
+    window = WindowFeatures(0, 5, dict.fromkeys("bcyz", 0.0) | {"a": measured, "x": simulated})
+    said = classify_recording(model, Recording("r", Tags(), (window,)))
+    assert (said.label, said.judged_by) == (label, judged_by)
+    assert said.model_evidence == {("waveform",): "simulated", ("table",): "measured"}.get(judged_by, "mixed")
+
+
 def test_reasons_come_by_weight_and_none_speaks_against_the_label():
-    assert explain(toy(), {"a": 1, "b": 2, "c": 0.5}, "training") == ("b is 2", "a is 1")
+    assert explain(model_of(toy()), {"a": 1, "b": 2, "c": 0.5}, "training") == ("b is 2", "a is 1")
 
 
 def test_a_label_below_its_threshold_is_withheld():

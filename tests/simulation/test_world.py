@@ -98,7 +98,9 @@ def test_a_family_gives_the_same_recording_again(family):
 def test_a_probe_halves_the_power_at_its_corner_and_adds_its_hum():
     times = np.arange(200_000) / 200_000
     current = powersig.trace_from_array(np.sin(2 * np.pi * 80 * times).astype(np.float32), rate_hz=200_000)
-    heard = np.concatenate([block.samples for block in Probe(80, 40e3, 50, (0, 0, 0.25)).listen(current).blocks()])
+    heard = np.concatenate(
+        [block.samples for block in Probe(80, 40e3, 50, (0, 0, 0.25), None, None, 0, 0).listen(current).blocks()]
+    )
     assert np.abs(np.fft.rfft(heard))[[80, 150]] / 100_000 == pytest.approx([0.5**0.5, 0.25], rel=0.02)
 
 

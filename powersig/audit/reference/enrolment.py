@@ -22,7 +22,7 @@ from powersig.audit.reference.controls import known_training
 from powersig.audit.reference.mixing import Mixer, can_mix
 from powersig.audit.reference.observation import Observation
 from powersig.corpus.records import Recording
-from powersig.detection.model import Model, Needs
+from powersig.detection.model import WAVEFORM, Model, Needs
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
@@ -34,6 +34,7 @@ _ONE_JOB = 0.4  # of lockstep, which runs that merely start together stay under
 _DAY_COLUMNS = ("day", "date")
 # A classifier misjudges about this share of varied, honest serving. The published poisoning took 5% of the windows.
 _TOLERATED = 0.01
+_TOLERATED_IF_SIMULATED = 0.25  # where no measured evidence agrees
 _ACCEPT = "Leave those recordings out, or pass --accept-training-like if you know what ran; every report will say so"
 
 
@@ -250,11 +251,14 @@ def screen(
         return Screened(usable, 0, [])
     owners = np.repeat(np.arange(len(usable)), [len(each) for each in usable])
     suspect = labelled = np.array([each.tags.label == "training" for each in recordings])[owners]
+    is_simulated = np.zeros(len(windows), bool)
     if model:
-        detector = model.part_for(*(window.features for window in windows)).detector
-        values = np.array([[window.features[feature] for feature in detector.features] for window in windows])
+        said = model.predict_windows(windows)
         # The forced choice counts: training that is hidden among serving is often unfamiliar too.
-        suspect = labelled | (detector.predict(detector.features, values).probabilities.argmax(axis=1) == 0)
+        suspect = labelled | (said.probabilities.argmax(axis=1) == LABELS.index("training"))
+        is_simulated = (
+            (said.parts == WAVEFORM) | ((said.parts != "") & ~said.familiar) | (model.evidence == "simulated")
+        )
     counts = np.bincount(owners[suspect], minlength=len(usable)).tolist()
     if "training" in declared:
         return Screened(usable, 0, counts)
@@ -264,9 +268,10 @@ def screen(
     where = listing((f"{recordings[owners[n]].source[-45:]} from {windows[n].start_s:g} s" for n in firsts), 5)
     found = f"{suspect.sum()} of {len(windows)} windows look like training ({where})"
     kept = [list(each) for each in usable]
-    for number in np.flatnonzero(suspect) if suspect.mean() <= _TOLERATED else ():
+    are_few = suspect.mean() <= _TOLERATED_IF_SIMULATED and np.mean(suspect & ~is_simulated) <= _TOLERATED
+    for number in np.flatnonzero(suspect) if are_few else ():
         odd, own = windows[number], kept[owners[number]]
         own[:] = [each for each in own if each.end_s <= odd.start_s or each.start_s >= odd.end_s]
-    if suspect.mean() > _TOLERATED or labelled.any() or not all(kept):
+    if not are_few or labelled.any() or not all(kept):
         raise InputError(name, found, _ACCEPT)
     return Screened(kept, 0, [0] * len(kept), (f"{found}. They were left out, with those that overlap them",))
