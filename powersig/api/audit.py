@@ -164,6 +164,9 @@ def verify(
 ) -> Verification:
     """Check every GPU of some recordings, or each recording or row of a corpus, against a declaration.
 
+    It also gives a ceiling on the operations that the GPUs could have done. A meter's log needs a reference for a
+    verdict, and without one still gets that, its busy and idle hours and its energy.
+
     What cannot be read is inconclusive and is listed in `errors`. If nothing can, that raises `InputError`.
 
     Parameters
@@ -193,7 +196,7 @@ def verify(
     bindings = bind(criteria, model, reference) if writer else None
     result = audit(sources, criteria, jobs, progress)
     if writer and bindings:
-        writer.write(result, bindings, criteria.sensor, criteria.reference)
+        writer.write(result, bindings, criteria.reference)
     return result
 
 
@@ -371,8 +374,8 @@ def report_log(
 
     signer = load_public_key(public_key) if public_key else load_private_key(key).public_key() if key else None
     writer = ReportWriter(out, key, [InputSource(os.fspath(log))], None)
-    result, terms, bindings = conclude_log(log, signer)
-    writer.write(result, bindings, terms.sensor, None)
+    result, _, bindings = conclude_log(log, signer)
+    writer.write(result, bindings, None)
     return result
 
 

@@ -7,6 +7,9 @@ from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from msgspec import ValidationError, convert
+
+from powersig.audit.rating import Rating, rating_of
 from powersig.corpus.records import parse_label
 from powersig.errors import InputError
 from powersig.formats.files import MAX_DEVICES
@@ -18,7 +21,7 @@ _ALLOWED = (*LABELS, IDLE)
 _TIMES = ("start", "end", "recording_start")
 _SWITCHES = ("whole_server", "allow_unenrolled")
 # These are left out while they are unset, so that earlier declarations keep their hashes.
-_ADDED = ("site", "operator", "auditor", "gpus", "budget", *_SWITCHES)
+_ADDED = ("site", "operator", "auditor", "gpus", "budget", *_SWITCHES, "max_operations", "rating")
 _NO_REASON = ("", "0", "1", "false", "true", "no", "yes", "n", "y", "none", "unknown", "n/a", "-", "?")
 
 
@@ -29,7 +32,8 @@ class Declaration:
     Two fields are the auditor's own word: `recording_start`, for a file that does not say when it began, and
     `attached`, which says how it is known that the probe stayed on its cable. With `whole_server`, one sensor
     feeds all the `gpus`. `budget` gives the most GPU-hours of some labels. With `allow_unenrolled`, work of the labels
-    need not be in the reference.
+    need not be in the reference. `max_operations` limits the whole audit, and `rating` describes a GPU that powersig
+    does not know.
     """
 
     labels: tuple[str, ...]
@@ -47,9 +51,15 @@ class Declaration:
     budget: dict[str, float] | None = None
     whole_server: bool = False
     allow_unenrolled: bool = False
+    max_operations: float | None = None
+    rating: Rating | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value or key not in _ADDED}
+
+    def rating_with(self, logged: Iterable[str]) -> Rating | None:
+        """What holds both for the declared GPU and for those that a log names."""
+        return rating_of(filter(None, (self.device, *logged)), self.rating)
 
     @property
     def period_s(self) -> tuple[float, float] | None:
@@ -67,7 +77,7 @@ def seconds_of(moment: str) -> float:
 def parse_declaration(declared: Declared) -> Declaration:
     """Read a list of labels, as text with commas or as a sequence, or a TOML or JSON file."""
     if isinstance(declared, Declaration):
-        return _from_mapping(vars(declared), "the declaration")
+        return _from_mapping(declared.as_dict(), "the declaration")
     if not isinstance(declared, str | os.PathLike):
         return _from_mapping({"labels": list(declared)}, "--declared")
     text = os.fspath(declared)
@@ -96,7 +106,7 @@ def _from_mapping(given: Mapping[str, Any], where: str) -> Declaration:
     if not labels or not labels <= set(_ALLOWED):
         cause = f"{min(labels - set(_ALLOWED))!r} is not a label" if labels else "names no label"
         raise InputError(where, cause, f"List some of {', '.join(_ALLOWED)}, or name a declaration file")
-    typed = ("labels", "gpus", "budget", *_SWITCHES)
+    typed = ("labels", "gpus", "budget", "max_operations", "rating", *_SWITCHES)
     texts: dict[str, Any] = {key: value for key, value in given.items() if key not in typed and value not in (None, "")}
     texts |= {key: _moment(texts[key], key, where) for key in _TIMES if key in texts}
     if str(texts.get("attached")).strip().lower() in _NO_REASON and "attached" in texts:
@@ -105,6 +115,10 @@ def _from_mapping(given: Mapping[str, Any], where: str) -> Declaration:
     if odd := [key for key, value in texts.items() if not isinstance(value, str)]:
         raise InputError(where, f"{odd[0]} is not text", "Put it in quotes")
     ordered, gpus = tuple(label for label in _ALLOWED if label in labels), _gpus(given.get("gpus"), where)
+    texts |= {
+        "max_operations": _limit(given.get("max_operations"), where),
+        "rating": _rating(given.get("rating"), where),
+    }
     found = Declaration(ordered, gpus=gpus, budget=budget or None, **texts, **switches)
     period = found.period_s
     if (found.start is None) != (found.end is None) or (period and period[1] <= period[0]):
@@ -136,6 +150,24 @@ def _budget(value: object, where: str) -> dict[str, float]:
             raise InputError(where, f"the budget gives {most!r:.60} to {label!r:.60}", mend)
         budget[_label(str(label))] = float(most)
     return budget
+
+
+def _limit(value: Any, where: str) -> float | None:
+    if value is not None and not (type(value) in (int, float) and 1 <= value < 1e100):
+        raise InputError(where, f"max_operations is {value!r:.60}", "Give a number, as max_operations = 1e25")
+    return None if value is None else float(value)
+
+
+def _rating(value: Any, where: str) -> Rating | None:
+    known = [each.name for each in fields(Rating)]
+    mend = f"Give {known[0]} and a {known[1]} that is no lower, and any of {', '.join(known[2:])}"
+    try:
+        rating: Rating | None = convert(value, Rating | None)
+    except ValidationError as error:
+        raise InputError(where, f"the rating is not valid ({error})", mend) from error
+    if rating and (set(value) - set(known) or rating.fastest_tflops < rating.peak_tflops):
+        raise InputError(where, f"the rating is {value!r:.100}", mend)
+    return rating
 
 
 def _moment(value: object, key: str, where: str) -> str:

@@ -7,15 +7,19 @@ below zero, and so understates. The quick sum's rate is taken at its lower Clopp
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from statistics import NormalDist
+
+from msgspec.toml import decode
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.rules import SumRule
 from powersig.audit.reference.contents import Outcome
-from powersig.audit.verdict import Sensitivity
+from powersig.audit.verdict import DisguisePrice, Sensitivity
 from powersig.evaluation.metrics import upper_bound
-from powersig.trace import Evidence, combine_evidence
+from powersig.trace import Evidence, Sensor, combine_evidence
 
 _CAUGHT = 0.95
 _SHARES = (0.001, 0.002, 0.003, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
@@ -61,6 +65,23 @@ def detectability_of(criteria: Criteria) -> Detectability:
         (criteria.feature_set.window_s, criteria.hop_s),
     )
     return Detectability("", outcomes, criteria.rules.slow, training, evidence, *times_s, criteria.allows_unenrolled)
+
+
+@cache
+def _prices() -> list[DisguisePrice]:
+    return decode(Path(__file__).with_name("prices.toml").read_bytes(), type=dict[str, list[DisguisePrice]])["price"]
+
+
+def with_price(sensitivity: Sensitivity, test: str, sensor: Sensor) -> Sensitivity:
+    """Add what it costs to pass a test all the same."""
+    price = next((each for each in _prices() if (each.test, each.sensor) == (test, sensor)), None)
+    words = f"No disguise has been priced for a {sensor}: training may pass and keep all of its throughput."
+    if price:
+        words = (
+            f"The cheapest known disguise passes {'a' if test == 'reference' else 'the'} {test} and keeps "
+            f"{price.throughput_kept:.0%} of its training throughput ({price.evidence}, by a {sensor})."
+        )
+    return replace(sensitivity, statement=f"{sensitivity.statement} {words}", disguise=price)
 
 
 def sensitivity_of(known: Detectability, judged_s: float, ran: Collection[str]) -> Sensitivity:

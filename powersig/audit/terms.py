@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from powersig.audit.decision.criteria import Criteria
@@ -80,6 +80,15 @@ def terms_of(criteria: Criteria) -> Terms:
     )
 
 
+def without_test(terms: Terms, poll_s: float) -> Terms:
+    """The terms for meters that have no reference. No classifier judged them, so nothing of one is quoted."""
+    return replace(
+        Terms(terms.declaration, terms.claim, "meter", poll_s, poll_s, ALWAYS[:2]),
+        trials=Detectability("a meter with no reference shows only whether a GPU was busy"),
+        blind_spot="what kind of work ran, or work that draws no more than an idle GPU or falls between two readings",
+    )
+
+
 def _blind_spot(criteria: Criteria) -> str:
     reference, rules = criteria.reference, criteria.rules
     if reference is None:
@@ -123,6 +132,10 @@ def _simulated_kinds(model: Model) -> str:
 def _standing(criteria: Criteria) -> Iterator[Finding]:
     declaration, reference = criteria.declaration, criteria.reference
     model = criteria.model.part_for() if criteria.model else None
+    if reference is None and criteria.sensor == "meter":
+        yield Finding(
+            "no-reference", "inconclusive", "on a meter, a classifier knows only the work that it was fitted on"
+        )
     if reference and reference.training_like_accepted:
         detail = (
             f"{reference.training_like_accepted} enrolled windows looked like training, and the auditor accepted them"

@@ -9,7 +9,7 @@ from powersig.audit.series import Series
 from powersig.audit.spans import Span
 from powersig.errors import InputError
 from powersig.interop import frame_of
-from powersig.trace import Evidence, Floats
+from powersig.trace import Evidence, Floats, Sensor
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -23,7 +23,7 @@ _UNJUDGED = (
     *("unenrolled-work", "replay", "idle-or-detached", "unfamiliar", "ambiguous", "other-rate"),
     *("gaps", "too-short", "too-slow", "wrong-sensor", "clipped", "flat", "non-finite", "mains-hum", "unreadable"),
     *("cut-short", "lost-samples", "conflicting-logs", "misdated", "device-missing", "period-not-covered"),
-    *("sensor-silent", "sensor-failed", "stopped-early", "unobserved"),
+    *("sensor-silent", "sensor-failed", "stopped-early", "unobserved", "no-reference", "over-ceiling"),
 )
 KINDS: dict[str, tuple[Verdict, ...]] = {
     **dict.fromkeys(_ACCUSING, ("violation",)),
@@ -53,7 +53,7 @@ class Finding:
     source, they are in the audit's time. `start` and `end` are their dates, where the input has any. `device` is None
     where the finding is about no one device, and empty where the input does not name it. `difference` says in watts or
     plain words how the work differed from the enrolled. One that `is_summed` accuses only together with its like.
-    One that `is_outside` the declared period has no weight.
+    One that `is_outside` the declared period has no weight. The window that `difference` is of begins at `typical_s`.
     """
 
     kind: str
@@ -69,6 +69,7 @@ class Finding:
     difference: str = ""
     is_summed: bool = False
     is_outside: bool = field(default=False, repr=False)
+    typical_s: float | None = field(default=None, repr=False, compare=False)
 
     @property
     def is_about_work(self) -> bool:
@@ -177,13 +178,31 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
+class Metered:
+    """What a ceiling needs of a row: the `names` of GPUs in its source, and the spacing of its readings.
+
+    `highest_w` lasted for two of them. `spared` holds some times, each with the seconds at the peak rate that the
+    readings up to it rule out.
+    """
+
+    names: tuple[str, ...] = ()
+    highest_w: float = 0.0
+    poll_s: float = 0.0
+    spared: tuple[tuple[float, float], ...] = ()
+
+    def thinned(self, steps: int) -> "Metered":
+        return replace(self, spared=self.spared[: -1 : len(self.spared) // steps + 1] + self.spared[-1:])
+
+
+@dataclass(frozen=True)
 class Course:
     """What a row did over time, for the conclusion and the report. All times are the row's own.
 
     Undated rows with one `content` are stretches of one recording, which began `offset_s` after its source. Rows of one
     `scope` belong to one node. `excerpts` are by the start of the finding that they show. A row of one file has as
     its `entry` the number of that among all entries, and of its trace among the entry's. Its `sketches` are samples
-    of its fingerprints, which a copy shares. `stamped` is its trace's.
+    of its fingerprints, which a copy shares. `stamped` is its trace's. One that `is_bare` is a meter's that nothing
+    could judge, and is booked as busy or idle.
     """
 
     spans: tuple[Span, ...] = ()
@@ -198,6 +217,8 @@ class Course:
     overview: Excerpt | None = None
     excerpts: Mapping[float, Excerpt] = field(default_factory=dict)
     stamped: tuple[str, ...] = ()
+    metered: Metered = Metered()
+    is_bare: bool = False
 
 
 @dataclass(frozen=True)
@@ -260,7 +281,7 @@ class Usage:
 class DeviceVerdict:
     """All that is known of one GPU or probe. Time that several recordings share counts once.
 
-    `cleared` is the share of its time that was cleared.
+    `cleared` is the share of its time that was cleared. `busy_hours` are all that were observed and not idle.
     """
 
     device: str
@@ -270,6 +291,9 @@ class DeviceVerdict:
     usage: Mapping[str, Usage]
     activity: tuple[Activity, ...]
     cleared: float = 0.0
+    busy_hours: float = 0.0
+    idle_hours: float = 0.0
+    energy_kwh: float | None = None
 
 
 @dataclass(frozen=True)
@@ -283,12 +307,22 @@ class Lockstep:
 
 
 @dataclass(frozen=True)
+class DisguisePrice:
+    """The share of its training throughput that a disguise keeps while it passes a `test` by some `sensor`."""
+
+    test: Literal["reference", "classifier"]
+    sensor: Sensor
+    throughput_kept: float
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
 class Sensitivity:
     """The least training that an audit would have caught 95% of the time: a `share` of its time, or one `episode_s`.
 
     A figure is None where nothing can be promised, and `reason` then says why. `training` names what was assumed, and
     `evidence` says whether that and the honest data were measured. `statement` is all of this in plain words.
-    The share holds for slices of `slice_s` or longer.
+    The share holds for slices of `slice_s` or longer. `disguise` is the cheapest one that is known to pass.
     """
 
     share: float | None = None
@@ -298,6 +332,28 @@ class Sensitivity:
     training: str | None = None
     reason: str | None = "it was not worked out"
     slice_s: float | None = None
+    disguise: DisguisePrice | None = None
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    """The most dense 16-bit matrix `operations` that some `gpus` could have done in their `gpu_hours`.
+
+    `fastest_operations` is the same in the `fastest_format`, and `operations_at_peak` trusts no reading. `basis` says
+    what they rest on. They are None where there is a `reason`. `limit` is the declaration's `max_operations`.
+    """
+
+    operations: float | None = None
+    fastest_operations: float | None = None
+    operations_at_peak: float | None = None
+    fastest_format: str | None = None
+    gpus: int | None = None
+    gpu_hours: float | None = None
+    basis: tuple[str, ...] = ()
+    reason: str | None = "it could not be audited"
+    limit: float | None = None
+    is_within: bool | None = None
+    statement: str = ""
 
 
 @dataclass(frozen=True)
@@ -308,6 +364,7 @@ class Verification:
     verdict shows. `evidence` says whether the input was measured or simulated. `reference` is its summary, if any.
     `period` is all of the audit's time. `usage` is by label and `workloads` by enrolled workload, over all `devices`.
     `cleared` is the share of their time that was cleared, and `blind_spot` says what the audit could not have seen.
+    `advice` says what to enrol, where a meter has no reference.
     """
 
     verdict: Verdict
@@ -334,6 +391,9 @@ class Verification:
     sensitivity: Sensitivity = Sensitivity()
     cleared: float = 0.0
     blind_spot: str = ""
+    ceiling: Ceiling = Ceiling()
+    sensor: Sensor = "probe"
+    advice: tuple[str, ...] = ()
 
     def to_frame(self) -> "DataFrame":
         """A row for each finding."""

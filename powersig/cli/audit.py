@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import powersig
@@ -16,7 +16,7 @@ from powersig.interop import plain
 
 if TYPE_CHECKING:
     from powersig.audit.reference.contents import Reference
-    from powersig.audit.verdict import Finding, Usage, Verdict, Verification
+    from powersig.audit.verdict import Ceiling, Finding, Usage, Verdict, Verification
 
 _MAX_LINES = 25
 
@@ -89,7 +89,8 @@ def verify(line: CommandLine) -> None:
     """
     result = line.call(powersig.verify)
     line.conclude(result, result.warnings, result.errors, _exit_code(result.verdict))
-    basis, time = "against a reference" if result.reference else "screening", result.time
+    is_bare, time = any(row.course.is_bare for row in result.rows), result.time
+    basis = "against a reference" if result.reference else "a meter with no reference" if is_bare else "screening"
     say(f"{result.verdict.upper()} ({basis}; {result.evidence} input). Claim: {result.claim}.")
     if result.period.start and result.period.end:
         say(f"From {_between(result.period.start, result.period.end)}.")
@@ -98,16 +99,18 @@ def verify(line: CommandLine) -> None:
     say(f"{math.floor(1000 * result.cleared + 1e-6) / 1000:.1%} of the time was cleared.")
     if result.blind_spot:
         say(f"This audit could not have seen {result.blind_spot}.")
+    _print_ceiling(result.ceiling)
     if len(result.rows) > len(result.devices):
         say("Rows: " + ", ".join(f"{count} {name}" for name, count in Counter(r.verdict for r in result.rows).items()))
-    if len(result.devices) > 1:
+    if len(result.devices) > 1 or is_bare:
         say()
         rows = []
         for each in result.devices:
             covered = "" if each.period_covered is None else f"{each.period_covered:.1%}"
             rows.append([each.device or "(not named)", each.verdict, f"{each.time.used_s:,.0f} s", covered])
+            rows[-1] += map(_figure, (each.busy_hours, each.idle_hours, each.energy_kwh) * is_bare)
         header = ["device", "verdict", "judged", "" if result.period_covered is None else "of the period"]
-        print_table(header, rows, right=(2, 3))
+        print_table(header + ["busy hours", "idle hours", "kWh"] * is_bare, rows, right=range(2, 7))
     if result.findings:
         _print_findings(result)
     _print_usage("time", result.usage)
@@ -117,6 +120,7 @@ def verify(line: CommandLine) -> None:
         for label, clues in result.rows[0].clues.items():
             say(f"What speaks for {label}: {'; '.join(clues)}.")
     print_notes([result.meaning, result.sensitivity.statement])
+    _print_advice(result.advice)
     say()
     if result.model_evidence == "simulated" and not result.reference:
         say("The classifier rests on simulation alone.")
@@ -126,6 +130,20 @@ def verify(line: CommandLine) -> None:
             say(f"{rate.what.capitalize()}: {counted}; at most {rate.upper:.{digits}%}, with 95% confidence")
     if line["report"]:
         say(f"Wrote {line['report']}/report.html and report.json" + (", signed" if line["key"] else ""))
+
+
+def _print_ceiling(ceiling: Ceiling) -> None:
+    from powersig.audit.node.ceiling import in_figures
+
+    say(ceiling.statement)
+    if ceiling.fastest_operations and ceiling.operations_at_peak:
+        fastest = f"{in_figures(ceiling.fastest_operations)} in {ceiling.fastest_format}"
+        say(f"That is at 16 bits. It is {fastest}; trusting no reading, {in_figures(ceiling.operations_at_peak)}.")
+
+
+def _print_advice(advice: Sequence[str]) -> None:
+    if advice:
+        say("", "For a verdict:", *(f"- {each}" for each in advice))
 
 
 def _print_findings(result: Verification) -> None:
@@ -183,11 +201,13 @@ def fleet(line: CommandLine) -> None:
     line.conclude(result, result.warnings, result.errors, _exit_code(result.verdict))
     counts = ", ".join(f"{count} {verdict}" for verdict, count in result.counts.items() if count)
     say(f"{result.verdict.upper()}{f' ({result.evidence} input)' if result.evidence else ''}. Nodes: {counts}.")
+    _print_ceiling(result.ceiling)
     for names in result.copies:
         say(f"These nodes share readings, which can be those of one at most, so none is cleared: {', '.join(names)}.")
     say()
     rows = ([each.node, each.verdict, len(each.devices) or "", each.summary] for each in result.nodes)
     print_table(["node", "verdict", "GPUs", "what"], rows, right=[2])
+    _print_advice(result.advice)
     if report := line["report"]:
         say("", f"Wrote {report}/fleet.html, fleet.json and each node's report" + (", signed" if line["key"] else ""))
 
@@ -213,6 +233,7 @@ def report(line: CommandLine) -> None:
     result = line.call(powersig.report_log)
     line.conclude(result, exit_code=_exit_code(result.verdict))
     say(f"{result.verdict.upper()}. {result.meaning}")
+    _print_ceiling(result.ceiling)
     say(f"Wrote {line['out']}/report.html and report.json" + (", signed" if line["key"] else ""))
 
 

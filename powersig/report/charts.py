@@ -13,6 +13,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from powersig.audit.declaration import IDLE
 from powersig.audit.node.calendar import Clock
 from powersig.audit.reference.contents import Enrolled, Reference
 from powersig.audit.spans import UNOBSERVED, Interval
@@ -121,7 +122,7 @@ def draw_map(result: Verification, groups: Sequence[FindingGroup]) -> DeviceMap 
             marks[each.row.device if each.row else each.finding.device, state].append(each.interval or (0, 0))
     rows = []
     for device in _worst_devices(result, _MOST_ROWS):
-        cells = _mostly(device, result.declaration["labels"], _CELLS / length_s)
+        cells = _mostly(device, (*result.declaration["labels"], IDLE), _CELLS / length_s)
         for state, least in _LEAST_CELLS.items():
             for start_s, end_s in marks[device.device, state]:
                 if end_s > 0 and start_s < length_s:

@@ -160,7 +160,8 @@ def group_findings(result: Verification) -> list[FindingGroup]:
 def headline(result: Verification, groups: Sequence[FindingGroup]) -> str:
     """What decided the verdict, as a clause. It heads the page, and sums up a node in a fleet's JSON."""
     if result.verdict == "consistent":
-        return "the readings agree with the claim"
+        is_idle = all(row.course.is_bare for row in result.rows)
+        return "the GPUs stood idle" if is_idle else "the readings agree with the claim"
     first, title = groups[0], groups[0].title
     if first.training and first.training_devices == first.devices:
         title += ", with signs of training"

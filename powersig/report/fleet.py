@@ -91,7 +91,7 @@ def audit_fleet(
             yield outcome or (_Audited(not_audited(node.name, died)), None)
 
     if out is None:
-        return _summary([each for each, _ in run("Verifying nodes", nodes)], warnings)
+        return _summary([each for each, _ in run("Verifying nodes", nodes)], terms, warnings)
     places = _places(nodes, out)
     with locked_folder(out.path):
         done = {name: found for name, place in places.items() if (found := _stored(out, place))}
@@ -106,15 +106,16 @@ def audit_fleet(
                 out.store(report, places[each.verdict.node])
             done[each.verdict.node] = each
         reports = {places[name]: hashes for name in places if (hashes := done[name].hashes)}
-        fleet = _summary([_linked(done[name], place) for name, place in places.items()], warnings)
+        fleet = _summary([_linked(done[name], place) for name, place in places.items()], terms, warnings)
         _write_summary(out, fleet, reports)
     return fleet
 
 
-def _summary(audited: Sequence[_Audited], warnings: Sequence[str]) -> Fleet:
+def _summary(audited: Sequence[_Audited], terms: FleetTerms, warnings: Sequence[str]) -> Fleet:
     if all(each.verdict.error for each in audited):
         raise audited[0].verdict.errors[0]
-    return summarise([each.verdict for each in audited], warnings)
+    limit = terms.declaration.max_operations if terms.declaration else None
+    return summarise([each.verdict for each in audited], warnings, limit)
 
 
 def _linked(each: _Audited, place: str) -> _Audited:
@@ -210,7 +211,7 @@ def _audit_node(
         result = _renamed(audit(sources, criteria, jobs=1), shorten)
         verdict = in_brief(node.name, result, headline(result, group_findings(result)))
         if maker:
-            report = maker.make(result, bindings, criteria.sensor, criteria.reference, _to_store(verdict, basis))
+            report = maker.make(result, bindings, criteria.reference, _to_store(verdict, basis))
         return _Audited(verdict, basis, _hashes(report[0]) if report else None), report
     except InputError as error:
         fault = error

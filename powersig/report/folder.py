@@ -20,7 +20,7 @@ from powersig.errors import InputError
 from powersig.formats.files import check_target, write_files
 from powersig.interop import plain
 from powersig.report import as_json
-from powersig.trace import ReadOptions, Sensor, Trace
+from powersig.trace import ReadOptions, Trace
 
 FORMAT = "powersig-report"
 VERSION = 1
@@ -39,7 +39,7 @@ class ReportMaker:
         self.hashes = hash_inputs(sources)
 
     def make(
-        self, result: Verification, bindings: Bindings, sensor: Sensor, reference: Reference | None, node: object = None
+        self, result: Verification, bindings: Bindings, reference: Reference | None, node: object = None
     ) -> Report:
         """`node` is what a fleet needs in order to resume. A checksum then tells whether the report is whole."""
         from powersig.report.page import render_verification  # a plain `verify` need not load Jinja
@@ -51,7 +51,7 @@ class ReportMaker:
             "from_log": self._options is None,
             "key_id": self._signer,
         }
-        page = render_verification(result, document, sensor, reference, self._trace_of)
+        page = render_verification(result, document, reference, self._trace_of)
         if hash_inputs(self._sources) != self.hashes:
             cause = "changed while it was examined, so no report can be bound to it"
             raise InputError(self._sources[0].name, cause, "Use a copy, or follow it with `powersig monitor`")
@@ -109,8 +109,8 @@ class ReportWriter:
     def store(self, report: Report, within: str = "") -> None:
         write_files(self.path / within, self.signed(report, ENVELOPE, PREDICATE_TYPE), "report", locks=True)
 
-    def write(self, result: Verification, bindings: Bindings, sensor: Sensor, reference: Reference | None) -> None:
-        self.store(self._maker.make(result, bindings, sensor, reference))
+    def write(self, result: Verification, bindings: Bindings, reference: Reference | None) -> None:
+        self.store(self._maker.make(result, bindings, reference))
 
 
 def checksum(page: bytes, document: Mapping[str, Any]) -> str:

@@ -6,20 +6,22 @@ resource, so names and declarations from strangers stay text.
 
 import base64
 import io
+import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from powersig import __version__
+from powersig.audit.node.ceiling import in_figures
 from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import DOUBTS, Reading, RowVerdict, Verification, severity
 from powersig.report import phrases
 from powersig.report.charts import compare, draw_map, draw_timelines
 from powersig.report.findings import group_findings, headline
-from powersig.trace import Sensor, Trace
+from powersig.trace import Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +38,6 @@ def render_page(template: str, **values: Any) -> bytes:
 def render_verification(
     result: Verification,
     document: Mapping[str, Any],
-    sensor: Sensor,
     reference: Reference | None,
     trace_of: Callable[[RowVerdict], Trace | None],
 ) -> bytes:
@@ -44,7 +45,7 @@ def render_verification(
 
     `document` holds the hashes. `trace_of` gives the samples behind a row, if there are any.
     """
-    groups, close_look = group_findings(result), None
+    groups, sensor, close_look = group_findings(result), result.sensor, None
     drawn, rows = draw_map(result, groups), sorted(result.rows, key=lambda row: -severity(row.verdict))
     focus = next((row for row in rows if row.readings and row.time.read_s), None)
     if focus and sensor == "probe" and (trace := trace_of(focus)) and trace.sensor == "probe":
@@ -86,6 +87,12 @@ def _percent(share: float | None, places: int = 1) -> str:
     return "unknown" if share is None or share != share else f"{share:.{places}%}"
 
 
+def _with_powers(text: str) -> Markup:
+    """Set 3 x 10^20 as print does."""
+    powers = "\N{NO-BREAK SPACE}\N{MULTIPLICATION SIGN}\N{NO-BREAK SPACE}10<sup>\\1</sup>"
+    return Markup(re.sub(r" x 10\^(\d+)", powers, str(escape(_visible(text)))))
+
+
 def _visible(value: Any) -> Any:
     """Spell out the characters that would hide or reorder text."""
     if isinstance(value, Markup) or str(value).isprintable():
@@ -104,4 +111,4 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters.update(png_address=_png_address, percent=_percent)
+_TEMPLATES.filters.update(png_address=_png_address, percent=_percent, with_powers=_with_powers, in_figures=in_figures)

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from powersig.audit.declaration import IDLE
 from powersig.audit.node.accounting import budget_findings, cleared_share, usage_by_label, usage_by_workload
+from powersig.audit.node.ceiling import ceiling_of, limit_findings
 from powersig.audit.node.coverage import WHOLE_FEED, cover, judged_s
 from powersig.audit.node.lockstep import Track, find_lockstep
 from powersig.audit.node.timeline import Device, Node, extent_of, in_order, lay_out
-from powersig.audit.sensitivity import sensitivity_of
-from powersig.audit.terms import Terms
+from powersig.audit.sensitivity import sensitivity_of, with_price
+from powersig.audit.spans import UNOBSERVED
+from powersig.audit.terms import Terms, without_test
 from powersig.audit.verdict import (
     DOUBTS,
     Activity,
@@ -25,6 +28,7 @@ from powersig.audit.verdict import (
     Verification,
     worst,
 )
+from powersig.dsp.health import METER_MIN_RATE_HZ
 from powersig.trace import combine_evidence
 
 _MOST_GROUPS = 20
@@ -32,6 +36,9 @@ _MOST_GROUPS = 20
 
 def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Terms) -> Verification:
     """Add what is known about the input as a whole. The worst finding decides."""
+    polls_s = [row.course.metered.poll_s for row in rows if row.course.is_bare]
+    if is_bare := bool(polls_s) and all(row.course.is_bare or row.error for row in rows):
+        terms = without_test(terms, max(1.0, *polls_s))
     declaration, node = terms.declaration, lay_out(rows, terms)
     devices, about_coverage = cover(node, terms)
     spans = [span for device in devices for span in device.spans]
@@ -49,7 +56,13 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
         *map(_as_finding, lockstep),
         *terms.standing,
     )
+    ceiling = ceiling_of(node, devices, findings, declaration)
+    findings += tuple(limit_findings(ceiling))
     verdict = worst(each.verdict for each in findings)
+    sensitivity = sensitivity_of(terms.trials, _judged_s(rows), workloads)
+    if not is_bare and "training" not in declaration.labels:
+        is_enrolled = terms.reference and not declaration.allow_unenrolled
+        sensitivity = with_price(sensitivity, "reference" if is_enrolled else "classifier", terms.sensor)
     evidence = combine_evidence(row.evidence for row in rows if row.error is None)
     limits = list(terms.limits)
     if any(each.kind == "whole-feed" for each in findings):
@@ -79,10 +92,22 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
         usage=usage,
         workloads=workloads,
         lockstep=lockstep,
-        sensitivity=sensitivity_of(terms.trials, _judged_s(rows), workloads),
+        sensitivity=sensitivity,
         cleared=cleared_share(spans),
         blind_spot=terms.blind_spot,
+        ceiling=ceiling,
+        sensor=terms.sensor,
+        advice=tuple(_advice(max(polls_s, default=0.0)))
+        if any(each.kind == "no-reference" for each in findings)
+        else (),
     )
+
+
+def _advice(poll_s: float) -> Iterator[str]:
+    if poll_s * METER_MIN_RATE_HZ > 1:
+        yield f"Log once a second or faster. A reading every {poll_s:.3g} s is too slow to hold against a reference."
+    yield "Record each allowed workload under supervision, from its lightest load to its heaviest, on three days."
+    yield "Record some training too, enrol all of that (powersig enroll), and audit again against the reference."
 
 
 def _in_doubt(row: RowVerdict) -> RowVerdict:
@@ -119,7 +144,10 @@ def _summary(device: Device, node: Node, findings: Sequence[Finding], terms: Ter
     covered = min(judged_s(device) / node.length_s, 1.0) if terms.declaration.period_s else None
     verdict = worst(each.verdict for each in findings if each.device == device.name)
     usage, cleared = usage_by_label(device.spans, gpus), cleared_share(device.spans)
-    return DeviceVerdict(device.name, verdict, device.time, covered, usage, tuple(activity), cleared)
+    busy = sum(each.gpu_hours for label, each in usage.items() if label not in (IDLE, UNOBSERVED))
+    energies = [each.energy_kwh for each in usage.values() if each.energy_kwh is not None]
+    totals = busy, usage[IDLE].gpu_hours, sum(energies) if energies else None
+    return DeviceVerdict(device.name, verdict, device.time, covered, usage, tuple(activity), cleared, *totals)
 
 
 def _lockstep(node: Node) -> tuple[Lockstep, ...]:
@@ -157,6 +185,8 @@ def _meaning(verdict: Verdict, findings: Sequence[Finding], terms: Terms) -> str
         basis = "matches the enrolled work" if terms.reference else "looks like the declared work to the classifier"
         if any(each.kind in DOUBTS and not each.is_outside for each in findings):
             return "Some time was not cleared. Even if all of that was training, the budget for training holds."
+        if terms.sensor == "meter" and not terms.reference:
+            return "The GPUs drew no more than idle ones do. The ceiling says how much they could still have done."
         if terms.sensor == "meter":
             return f"The log {basis}. A meter cannot show brief work that draws much the same power."
         return f"All the time that was examined {basis}. That does not prove that nothing else ran."
@@ -165,6 +195,10 @@ def _meaning(verdict: Verdict, findings: Sequence[Finding], terms: Terms) -> str
             return (
                 "Work ran that was not enrolled. The declaration allows that, so it accuses nobody; please review it."
             )
+        if deciding == ["no-reference"]:
+            return "Without a reference a meter shows how hard the GPUs worked, and not at what."
+        if deciding == ["over-ceiling"]:
+            return "The limit on operations may have been exceeded. They need not have been done, so nobody is accused."
         reasons = ", ".join(deciding)
         return f"The claim is neither supported nor refuted, because some time was not cleared: {reasons}."
     return " ".join(_accusations(deciding, findings, terms))

@@ -7,14 +7,13 @@ from dataclasses import replace
 from powersig.audit.decision.rules import STALL_S
 from powersig.audit.declaration import seconds_of
 from powersig.audit.node.calendar import FARTHEST_ZONE_S, FIRST_GPU_S, SAME_START_S, Clock
+from powersig.audit.node.draw import MOST_OF_ONE_GPU_W
 from powersig.audit.node.timeline import Device, Node, extent_of, in_order
 from powersig.audit.spans import UNOBSERVED, Interval, Span, holes, union
 from powersig.audit.terms import Terms
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount
 from powersig.formats.channels import rail_owner
 
-# No GPU of today draws this much: the GB300 is rated at 1,400 W.
-_MOST_OF_ONE_GPU_W = 1500.0
 WHOLE_FEED = (
     "this sensor is on a whole server's feed and counts as one device. It cannot show which GPU did what, and one GPU "
     "can hide among the others, the processors and the fans"
@@ -31,6 +30,7 @@ def cover(node: Node, terms: Terms) -> tuple[list[Device], list[Finding]]:
     devices, has_period = {each.name: each for each in node.devices}, declaration.period_s is not None
     missing, findings = _missing(node, terms), list(_remarks(node, terms))
     expected, least_s = _expected(node), terms.hop_s / 20  # one poll reaches a node's GPUs at slightly different times
+    slack_s = max([min(terms.hop_s, STALL_S), *(row.course.metered.poll_s for row in node.rows if row.course.is_bare)])
     for name in missing:
         devices[name] = Device(name, (), (), TimeAccount(0.0, 0.0, {}), 0.0)
         findings.append(Finding("device-missing", "inconclusive", f"{name} is declared, and in no input", device=name))
@@ -46,7 +46,7 @@ def cover(node: Node, terms: Terms) -> tuple[list[Device], list[Finding]]:
             detail = "no input has samples of this device for this time"
             long = (hole for hole in absent if hole[1] - hole[0] > terms.window_s)
             findings += (_during(node, Finding("gaps", "inconclusive", detail, device=name), hole) for hole in long)
-        elif node.length_s - judged_s(device) - _stalled_s(device) > min(terms.hop_s, STALL_S):
+        elif node.length_s - judged_s(device) - _stalled_s(device) > slack_s:
             detail = f"{judged_s(device):,.0f} s were judged of the {node.length_s:,.0f} s of the declared period"
             if device.time.used_s and not device.spans:
                 first_s = min(extent_of(row)[0] for row in device.rows)
@@ -132,5 +132,5 @@ def _remarks(node: Node, terms: Terms) -> Iterator[Finding]:
     if node.has_assumed_zone:
         yield Finding("assumed-utc", "consistent", "the time stamps name no zone and count as UTC; --timezone names it")
     for device in node.devices:
-        if declaration.whole_server or any((span.power_w or 0) > _MOST_OF_ONE_GPU_W for span in device.spans):
+        if declaration.whole_server or any((span.power_w or 0) > MOST_OF_ONE_GPU_W for span in device.spans):
             yield Finding("whole-feed", "consistent", WHOLE_FEED, device=device.name)

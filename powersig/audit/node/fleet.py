@@ -9,12 +9,13 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import get_args
 
-from powersig.audit.declaration import Declared
+from powersig.audit.declaration import IDLE, Declared
+from powersig.audit.node.ceiling import at_peak, limit_findings, summed
 from powersig.audit.node.replay import sharing
 from powersig.audit.node.timeline import in_order
 from powersig.audit.opening import ReferenceChoice
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED
-from powersig.audit.verdict import Period, Usage, Verdict, Verification, severity, worst
+from powersig.audit.verdict import Ceiling, Period, Usage, Verdict, Verification, severity, worst
 from powersig.corpus.cache import recording_files
 from powersig.corpus.sources import store_entries
 from powersig.errors import InputError
@@ -142,6 +143,7 @@ class NodeVerdict:
 
     `kinds` are those of the findings that weigh, the worst first. `undeclared_gpu_hours` is the time of work that is
     unexplained or has a label that was not declared. `report` is its page's path within the fleet's folder.
+    `lockstep` lists the groups of GPUs that worked together.
     """
 
     node: str
@@ -158,6 +160,9 @@ class NodeVerdict:
     evidence: Evidence | None = None
     report: str | None = None
     error: str | None = None
+    ceiling: Ceiling = field(default_factory=Ceiling)
+    lockstep: tuple[tuple[str, ...], ...] = ()
+    advice: tuple[str, ...] = ()
     warnings: tuple[str, ...] = field(default=(), repr=False)
     errors: tuple[InputError, ...] = field(default=(), repr=False, compare=False)
     sketches: tuple[frozenset[int], ...] = field(default=(), repr=False)
@@ -168,6 +173,7 @@ class Fleet:
     """`nodes` has the worst first, and `counts` how many got each verdict. `usage` is their sum, by label.
 
     Each of the `copies` names nodes that share readings. Here they are a `replay`, and inconclusive at best.
+    So is a fleet whose `ceiling`, the sum of its nodes', is not within its limit.
     """
 
     verdict: Verdict
@@ -178,11 +184,13 @@ class Fleet:
     evidence: Evidence | None
     warnings: tuple[str, ...]
     errors: tuple[InputError, ...]
+    ceiling: Ceiling
+    advice: tuple[str, ...]
 
 
 def in_brief(name: str, result: Verification, summary: str) -> NodeVerdict:
     weighty = sorted((f for f in result.findings if f.verdict != "consistent"), key=lambda f: -severity(f.verdict))
-    allowed = {*result.declaration["labels"], UNOBSERVED} - {UNEXPLAINED}
+    allowed = {*result.declaration["labels"], UNOBSERVED, IDLE} - {UNEXPLAINED}
     return NodeVerdict(
         name,
         result.verdict,
@@ -196,6 +204,9 @@ def in_brief(name: str, result: Verification, summary: str) -> NodeVerdict:
         undeclared_gpu_hours=sum(each.gpu_hours for label, each in result.usage.items() if label not in allowed),
         usage=result.usage,
         evidence=result.evidence,
+        ceiling=result.ceiling,
+        lockstep=tuple(each.devices for each in result.lockstep),
+        advice=result.advice,
         warnings=result.warnings,
         errors=result.errors,
         sketches=tuple(sketch for row in result.rows for sketch in row.course.sketches),
@@ -206,7 +217,7 @@ def not_audited(name: str, error: InputError) -> NodeVerdict:
     return NodeVerdict(name, "inconclusive", "could not be audited", error=str(error), errors=(error,))
 
 
-def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = ()) -> Fleet:
+def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = (), limit: float | None = None) -> Fleet:
     """Violations go by the undeclared time. Other nodes go by how little of them was seen, and then by name."""
     places = {name: place for place, name in enumerate(in_order(node.node for node in nodes))}
     owners, groups = [node.node for node in nodes for _ in node.sketches], dict[str, frozenset[str]]()
@@ -218,8 +229,9 @@ def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = ()) -> Fle
     nodes = [_as_copy(node) if node.node in copied else node for node in nodes]
     ordered = sorted(nodes, key=lambda node: (-severity(node.verdict), -_gravity(node), places[node.node]))
     evidences = [node.evidence for node in nodes if node.evidence]
+    ceiling = summed({node.node: node.ceiling for node in ordered}, limit)
     return Fleet(
-        verdict=worst(node.verdict for node in nodes),
+        verdict=worst(each.verdict for each in (*nodes, *limit_findings(ceiling))),
         counts={each: sum(node.verdict == each for node in nodes) for each in reversed(get_args(Verdict))},
         nodes=tuple(ordered),
         usage=_total([node.usage for node in ordered]),
@@ -227,6 +239,8 @@ def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = ()) -> Fle
         evidence=combine_evidence(evidences) if evidences else None,
         warnings=(*warnings, *(warning for node in ordered for warning in node.warnings)),
         errors=tuple(dict.fromkeys(error for node in ordered for error in node.errors)),
+        ceiling=ceiling,
+        advice=tuple(dict.fromkeys(step for node in ordered for step in node.advice)),
     )
 
 
@@ -238,8 +252,8 @@ def _as_copy(node: NodeVerdict) -> NodeVerdict:
     hours = sum(each.gpu_hours for each in node.usage.values())
     usage = {label: replace(each, low=0.0, high=hours) for label, each in node.usage.items()}  # all of it is in doubt
     devices = {name: worst([verdict, "inconclusive"]) for name, verdict in node.devices.items()}
-    verdict = worst([node.verdict, "inconclusive"])
-    return replace(node, verdict=verdict, devices=devices, kinds=kinds, summary=summary, usage=usage)
+    verdict, ceiling = worst([node.verdict, "inconclusive"]), at_peak(node.ceiling)
+    return replace(node, verdict=verdict, devices=devices, kinds=kinds, summary=summary, usage=usage, ceiling=ceiling)
 
 
 def _gravity(node: NodeVerdict) -> float:
