@@ -77,7 +77,7 @@ def seconds_of(moment: str) -> float:
 def parse_declaration(declared: Declared) -> Declaration:
     """Read a list of labels, as text with commas or as a sequence, or a TOML or JSON file."""
     if isinstance(declared, Declaration):
-        return _from_mapping(declared.as_dict(), "the declaration")
+        return _from_mapping(asdict(declared), "the declaration")
     if not isinstance(declared, str | os.PathLike):
         return _from_mapping({"labels": list(declared)}, "--declared")
     text = os.fspath(declared)

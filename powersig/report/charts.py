@@ -7,7 +7,7 @@ grows with the length of the audit.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from itertools import groupby, pairwise
 
@@ -36,6 +36,7 @@ _MOST_COMPARISONS = 3
 _MOST_TIMELINES = 16
 _POINTS = 500
 _NARROW = 0.8  # curves that stay above this share of their peak would look flat on an axis from zero
+_OTHER_LOAD = 0.05
 _ALIKE = 0.2  # curves whose means and deviations are this near each other are drawn once
 
 
@@ -157,12 +158,14 @@ class SideBySide:
     """A finding's work, and the nearest enrolled `workload` where the reference holds a picture of it.
 
     Their `charts` share their axes. A meter's have `means`, and a probe's are each in percent of their own mean.
+    The one picture of a workload with several loads may be of another load than the finding quotes.
     """
 
     occurrence: Occurrence
     workload: str | None
     charts: list[Chart]
     means: list[str]
+    is_other_load: bool = False
 
 
 def compare(group: FindingGroup, reference: Reference | None, sensor: Sensor) -> list[SideBySide]:
@@ -180,11 +183,24 @@ def compare(group: FindingGroup, reference: Reference | None, sensor: Sensor) ->
             near = [reading for reading in each.row.readings if reading.nearest]
             nearest = min(near, key=lambda one: abs(one.start_s + one.end_s - 2 * middle_s)).nearest if near else None
             unit = _unit(each.row) if sensor == "meter" else None
-            comparisons.append(_side_by_side(each, excerpt, workloads.get(nearest or ""), unit))
+            pair = _side_by_side(each, excerpt, enrolled := workloads.get(nearest or ""), unit)
+            is_other = bool(unit and reference and enrolled and _is_other_load(reference, enrolled, values.mean()))
+            comparisons.append(replace(pair, is_other_load=is_other))
             drawn.append(look)
         if len(drawn) == _MOST_COMPARISONS:
             break
     return comparisons
+
+
+def _is_other_load(reference: Reference, enrolled: Enrolled, seen_w: float) -> bool:
+    """Whether a workload's picture is unlike the quarter of its windows that are nearest to a power."""
+    examples, columns = reference.signature.examples, [each.name for each in reference.signature.columns]
+    if "meter_mean_w" not in columns or not enrolled.excerpt:
+        return False
+    own = examples.rows[examples.workload == reference.workloads.index(enrolled), columns.index("meter_mean_w")]
+    levels_w = np.sinh(own)
+    like_w = levels_w[np.abs(levels_w - seen_w).argsort()[: len(levels_w) // 4 + 1]]
+    return bool(np.abs(like_w / np.mean(enrolled.excerpt) - 1).min(initial=math.inf) > _OTHER_LOAD)
 
 
 def _unit(row: RowVerdict) -> str:
@@ -199,7 +215,8 @@ def _side_by_side(each: Occurrence, excerpt: Excerpt, enrolled: Enrolled | None,
     sides = [(excerpt.step_s, np.array(excerpt.values))]
     if enrolled and len(enrolled.excerpt) > 1 and enrolled.excerpt_step_s > 0:
         sides.append((enrolled.excerpt_step_s, np.array(enrolled.excerpt)))
-    length_s = min(step_s * len(values) for step_s, values in sides)
+    lengths_s = [step_s * len(values) for step_s, values in sides]
+    length_s = lengths_s[0] if unit else min(lengths_s)  # a meter's finding quotes the watts of all that was observed
     sides = [(step_s, values[: max(round(length_s / step_s), 1)]) for step_s, values in sides]
     sides = [(step_s, values if unit else _relative(values)) for step_s, values in sides]
     both = np.concatenate([values for _, values in sides])

@@ -107,7 +107,7 @@ def test_training_in_the_last_second_is_not_passed(reference):
     [
         (lambda: as_trace(samples("prefill", 5)[:RATE_HZ]), "too-short"),
         (lambda: as_trace(np.clip(samples("prefill", 5), -1, 1)), "clipped"),
-        (lambda: powersig.trace_from_array(np.random.default_rng(0).random(600), rate_hz=1), "too-slow"),
+        (lambda: powersig.trace_from_array(np.random.default_rng(0).random(600), rate_hz=1, unit="A"), "too-slow"),
     ],
 )
 def test_what_cannot_be_judged_says_why(trace, kind):

@@ -45,7 +45,7 @@ def audit(folder, logs, seconds=None, began=BEGAN, **declared):
 
 def rendered(result, folder, **changes):
     document = json.loads((folder / "report.json").read_text())
-    return render_verification(replace(result, **changes), document, "meter", steady_reference(), lambda _: None)
+    return render_verification(replace(result, **changes), document, steady_reference(), lambda _: None)
 
 
 @pytest.fixture(scope="module")
@@ -343,7 +343,7 @@ def test_inputs_with_no_gpu_name_or_date_or_usable_sample_get_a_page_that_says_s
     rows = [row for row in MEASURED if row["label"] == "training"][:3] + MEASURED[:1]
     for given, said in [
         (write_rows(tmp_path / "t.csv", rows), r"signs of training were found \(\d of 4 recordings\).*no proof"),
-        (as_meter(readings(300, 600, 0)), r"do not suit this test.*Not named.*Dates\s?Unknown"),
+        (as_meter(readings(300, 600, 0)), r"kind of work is not known.*Not named.*Dates\s?Unknown"),
         (as_trace(np.zeros(300_000)), "signal was faulty.*have no dates, and last 6 s"),
         (as_trace(samples("idle", 5)[:20]), "too short"),
     ]:
@@ -364,3 +364,16 @@ def test_phrases():
     assert phrases.stretch("2026-12-31T23:00:00", "2027-01-01T01:00:00") == (
         "31 December 2026, 23:00 to 1 January 2027, 01:00"
     )
+
+
+def test_a_findings_watts_are_those_of_its_plot(tmp_path):
+    known = [as_meter(readings(level_w, 900, seed)) for seed, level_w in enumerate((150, 150, 300, 300), 2000)]
+    rows = "".join(f"{write_log(tmp_path / f'{n}.csv', [each.samples()])},serving\n" for n, each in enumerate(known))
+    (tmp_path / "manifest.csv").write_text(f"path,workload\n{rows}")
+    reference = powersig.enroll(tmp_path / "manifest.csv", declared="inference", jobs=1).reference
+    assert [each.name for each in reference.workloads] == ["serving"]
+    seen = as_meter(readings(0, 900, 7) + np.interp(np.arange(900), [0, 600, 900], [450, 700, 480]))
+    powersig.verify(seen, declared="inference", reference=reference, report=tmp_path / "report")
+    said = words(tmp_path / "report", "findings")
+    quoted, drawn = (int(re.search(rf"{before} (\d+) W on average", said)[1]) for before in ("draws", "what ran,"))
+    assert abs(quoted - drawn) <= 1 and "another load" in said

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import ROUND_CEILING, Context
 from math import inf
+from typing import Any
 
 from powersig.audit.declaration import Declaration
 from powersig.audit.node.draw import CHEAPEST, METER_ERROR, MOST_OF_ONE_GPU_W
@@ -30,9 +31,7 @@ def ceiling_of(node: Node, devices: Sequence[Device], findings: Sequence[Finding
     rating = declared.rating_with(names) if declared.device or declared.rating or all(logged) else None
     if rating is None:
         mend = "Give its `rating` in the declaration" if unknown(names) else "Name it as `device` in the declaration"
-        return _none(
-            f"the model of GPU is not known ({listing(unknown(names), 3) or 'none is named'}). {mend}", declared
-        )
+        return _none(f"{listing(unknown(names), 3) or 'the model of GPU'} is not known. {mend}", declared)
     if reason := _uncounted(node, rating, declared):
         return _none(reason, declared)
     each_feeds = len(declared.gpus or ()) if declared.whole_server else 1
@@ -125,12 +124,13 @@ def at_peak(ceiling: Ceiling) -> Ceiling:
 def summed(nodes: Mapping[str, Ceiling], limit: float | None) -> Ceiling:
     """A fleet has a ceiling only if each of its nodes has."""
     known = [each for each in nodes.values() if each.operations is not None]
-    sums = ("operations", "fastest_operations", "operations_at_peak", "gpus", "gpu_hours")
+    added = ("operations", "fastest_operations", "operations_at_peak", "gpus", "gpu_hours")
+    sums: dict[str, Any] = {name: sum(getattr(each, name) for each in known) for name in added}
     formats = {each.fastest_format for each in known}
-    ceiling = replace(
-        Ceiling(basis=tuple(dict.fromkeys(line for each in known for line in each.basis))),
+    ceiling = Ceiling(
+        basis=tuple(dict.fromkeys(line for each in known for line in each.basis)),
         fastest_format=formats.pop() if len(formats) == 1 else "the fastest number format of each",
-        **{name: sum(getattr(each, name) for each in known) for name in sums},
+        **sums,
     )
     if lacking := [name for name, each in nodes.items() if each.operations is None]:
         others = f". The other nodes come to {in_figures(ceiling.operations or 0)} operations" * bool(known)

@@ -10,8 +10,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.rules import MISSED_SHARE, STALL_S
-from powersig.audit.declaration import IDLE, Declaration
+from powersig.audit.declaration import IDLE
 from powersig.audit.series import Series
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span
 from powersig.audit.verdict import Finding, Metered, RowVerdict, TimeAccount, worst
@@ -35,12 +36,14 @@ _BOOKINGS = (IDLE, UNEXPLAINED, UNOBSERVED)
 class Draw:
     """Takes a meter's blocks as they come. Each step counts at the higher of the readings at its ends."""
 
-    def __init__(self, trace: Trace, declaration: Declaration) -> None:
+    def __init__(self, trace: Trace, criteria: Criteria) -> None:
+        declaration = criteria.declaration
         self._rate_hz, self._source, self._names = trace.rate_hz, trace.source, trace.hardware
         self._poll_s = max(1 / trace.rate_hz, _SENSOR_S)
         self._is_watts = trace.unit in ("W", "") and not (rail_owner(trace.device) or rail_owner(trace.channel))
         self._is_server = declaration.whole_server
         self._rating = declaration.rating_with(trace.hardware) if self._is_watts and not self._is_server else None
+        self._is_needed = bool(self._rating) or criteria.reference is None
         self._last: Floats = np.empty((2, 0))
         self._held, self._since_s, self._is_whole = math.nan, -math.inf, True
         self._lowest, self._highest, self._kept_w, self._lost_s = math.inf, 0.0, 0.0, 0.0
@@ -49,6 +52,8 @@ class Draw:
         self._holes: list[Interval] = []
 
     def push(self, block: Block) -> None:
+        if not self._is_needed:
+            return
         times_s = block.times(self._rate_hz)
         if not len(self._knots):
             self._knots = np.array([[times_s[0], 0.0]])

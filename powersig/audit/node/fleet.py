@@ -231,7 +231,7 @@ def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = (), limit:
     evidences = [node.evidence for node in nodes if node.evidence]
     ceiling = summed({node.node: node.ceiling for node in ordered}, limit)
     return Fleet(
-        verdict=worst(each.verdict for each in (*nodes, *limit_findings(ceiling))),
+        verdict=worst([*(node.verdict for node in nodes), *(each.verdict for each in limit_findings(ceiling))]),
         counts={each: sum(node.verdict == each for node in nodes) for each in reversed(get_args(Verdict))},
         nodes=tuple(ordered),
         usage=_total([node.usage for node in ordered]),

@@ -1,6 +1,7 @@
 """Is a report, a fleet or a log what the holder of a key signed, and does it follow from the recording?"""
 
 import json
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from powersig import __version__
 from powersig.audit.declaration import Declaration, Declared, parse_declaration
 from powersig.audit.monitor.history import History, Run, matching
 from powersig.audit.monitor.log import conclude_log, read_history
+from powersig.audit.node.ceiling import in_figures
 from powersig.audit.node.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.signing.bindings import hash_declaration, hash_inputs, hash_model, hash_of
@@ -139,11 +141,16 @@ class Checker:
 
     def _recompute(self, document: dict[str, Any]) -> str | None:
         again = self._again_from_log(document) if document.get("from_log") else self._again(document)
-        if _outline(plain(again)) == _outline(document):
+        signed = document.get("ceiling", {}).get("operations")
+        has_ceiling = signed is None or math.isclose(signed, again.ceiling.operations or 0, rel_tol=1e-3)
+        if has_ceiling and _outline(plain(again)) == _outline(document):
             self.passed.append("the recording gives the same verdict and findings again")
+            self.passed += [f"it gives the same ceiling again, {in_figures(signed)} operations"] if signed else []
             return None
         if document["powersig_version"] == __version__:
-            raise BrokenEvidenceError(f"computed again, the findings differ; the verdict is now {again.verdict}")
+            raise BrokenEvidenceError(
+                f"computed again, the findings differ, or the ceiling; the verdict is now {again.verdict}"
+            )
         # Rules get mended, so another release's findings can differ with no one at fault.
         return (
             f"powersig {document['powersig_version']} made this report. By the rules of {__version__} the recording's "
