@@ -220,6 +220,8 @@ class Trace:
         its own first came.
     identity : Identity or None
         The host, index and UUID from which `device` was made. `channel` says what was measured.
+    hardware : tuple of str
+        The models of GPU that the source names, such as ``NVIDIA H100 80GB HBM3``.
     warnings, notes : tuple
         Warnings are for people, and notes are those that limit a verdict.
 
@@ -250,6 +252,7 @@ class Trace:
     identity: Identity | None = None
     stamped: tuple[str, ...] = ()
     zone_said: str = ""
+    hardware: tuple[str, ...] = ()
 
     def noting(self, *remarks: str | Note) -> Trace:
         """The same trace with more warnings and notes. A note's detail is a warning too."""

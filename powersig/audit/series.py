@@ -42,6 +42,7 @@ class Series:
         self.step_s = self._frame * self._thinning / trace.rate_hz
         if self._is_meter:
             self.step_s = 0.1 if trace.rate_hz >= 7.5 else max(1.0, 0.25 / trace.rate_hz)
+        self.poll_s = 1 / trace.rate_hz if trace.rate_hz < 0.5 else self.step_s  # a slow reading fills several steps
         self._pieces: list[_Segment] = []
         self._segment: int | None = None
         self._bins: MeterConditioner | None = None

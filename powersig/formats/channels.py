@@ -80,6 +80,11 @@ _RAIL = re.compile(
     r"|core|soc|mem|hbm|[dsv]?ram|cpu|fans?|psu)\b"
 )
 HARDWARE_ID = re.compile(r"GPU-[\da-f-]{8,}|[\da-f]{4,8}:[\da-f]{2}:[\da-f]{2}\.\d", re.IGNORECASE)
+# As nvidia-smi, DCGM, Kubernetes and AMD's tools spell a model.
+_GPU_MODEL = re.compile(
+    r"\b(?:(?:NVIDIA|Tesla|AMD|Instinct|Radeon)(?:[ _-](?:GeForce|Instinct|Radeon|[RG]TX|RX|PRO))*[ _-]"
+    r"(?:[A-Z]{1,3}\d|(?<=[XO].)\d)|[AH]\d00-(?:SXM|PCI))(?:\w|[ -](?=[A-Z]|\d+GB)){0,40}"
+)
 _INDEX_LABELS = ("gpu", "gpuid", "gpuindex", "gpuidx", "minornumber", "card", "deviceindex", "index")
 _SCRAPED_FROM = ("cluster", "job", "instance")
 _METRIC = re.compile(
@@ -214,6 +219,11 @@ def locate(name: str) -> Identity:
     uuid = next(filter(hardware_id, uuids), "")
     gpu = next(filter(None, (*map(labels.get, _INDEX_LABELS), *indices[-1:])), uuid)
     return Identity(host, gpu_label(gpu), uuid)
+
+
+def gpu_models(texts: Iterable[str]) -> tuple[str, ...]:
+    """Find the models of GPU that some lines or cells name."""
+    return tuple(dict.fromkeys(_GPU_MODEL.findall("\n".join(texts))))
 
 
 def id_merit(name: str) -> int:

@@ -41,6 +41,7 @@ _WATTS = {
 }
 _MOST = 2
 _LEAST_SPREAD, _LEAST_EXAMPLES = 0.02, 30
+_BEYOND = 0.2  # watts that are this share from every enrolled window's stand out, however much those scatter
 _UNUSUAL = 3.0  # deviations of the enrolled windows from their mean
 
 
@@ -231,7 +232,8 @@ class Judge:
             detail += f", at up to {worst.distance:.3g} times the near limit of {worst.nearest}"
         detail += f"; for {count} of them, {cause}" if cause else ""
         difference = self._difference(stretch) if (stretch.typical.distance or 0) > 1 else ""
-        return Finding("weak-match", self._weight_of_doubt, detail, *where, difference=difference)
+        found = Finding("weak-match", self._weight_of_doubt, detail, *where)
+        return replace(found, difference=difference, typical_s=stretch.typical.start_s)
 
     def _difference(self, stretch: Stretch) -> str:
         assert self._criteria.reference is not None
@@ -247,6 +249,7 @@ class Judge:
             stretch.first.start_s,
             stretch.last.end_s,
             difference=difference,
+            typical_s=stretch.typical.start_s,
         )
 
     def _because(self, stretch: Stretch, label: str | None) -> str:
@@ -291,9 +294,9 @@ def describe_difference(reference: Reference, reading: Reading, unit: str = "W")
     known = known[np.linalg.norm((known - row) / spread, axis=1).argsort()[: max(len(known) // 4, _LEAST_EXAMPLES)]]
     scores = (row - known.mean(axis=0)) / np.hypot(known.std(axis=0), _LEAST_SPREAD)
     places = {column.name: place for place, column in enumerate(columns)}
-    clauses = []
+    clauses, is_beyond = [], np.abs(known - row).min(axis=0) > _BEYOND
     for name, words in _WATTS.items():
-        if name in places and abs(scores[places[name]]) > _UNUSUAL:
+        if name in places and (abs(scores[places[name]]) > _UNUSUAL or is_beyond[places[name]]):
             low, high = np.sinh(np.quantile(known[:, places[name]], [0.05, 0.95]))
             seen = words.format(f"{_number(float(np.sinh(row[places[name]])))} {unit}")
             clauses.append(f"{seen}, against {_range(low, high)} {unit}")

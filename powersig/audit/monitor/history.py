@@ -17,7 +17,7 @@ from powersig.audit.node.calendar import Clock
 from powersig.audit.signing.keys import BrokenEvidenceError, sha256
 from powersig.audit.spans import Span
 from powersig.audit.terms import Terms
-from powersig.audit.verdict import Course, Finding, RowVerdict, TimeAccount, Verdict, worst
+from powersig.audit.verdict import Course, Finding, Metered, RowVerdict, TimeAccount, Verdict, worst
 from powersig.errors import InputError
 from powersig.formats import open_traces
 from powersig.formats.daylight import is_twofold
@@ -54,6 +54,7 @@ class Mark:
     time: TimeAccount
     level: float = 0.0
     stamped: tuple[str, ...] = ()
+    metered: Metered = field(default_factory=Metered)
 
 
 class RunningHash:
@@ -196,7 +197,7 @@ def rows_of(runs: Sequence[Run]) -> Iterator[RowVerdict]:
             ends = (replace(f, end_s=max(mark.end_s, f.start_s or 0)) if f in run.opened else f for f in run.findings)
             findings = tuple(each for each in ends if each.device == mark.device)
             course = Course(tuple(run.spans[mark.device]), mark.content, mark.offset_s, mark.unit, stamped=mark.stamped)
-            verdict = worst(each.verdict for each in findings)
+            course, verdict = replace(course, metered=mark.metered), worst(each.verdict for each in findings)
             row = RowVerdict(run.started["source"], verdict, findings, mark.time, evidence=mark.evidence, course=course)
             yield replace(row, start_s=mark.start_s, started=mark.started, device=mark.device)
 

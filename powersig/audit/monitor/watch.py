@@ -22,6 +22,7 @@ from powersig.audit.node.lockstep import Peers
 from powersig.audit.spans import Span
 from powersig.audit.terms import terms_of
 from powersig.audit.verdict import (
+    Ceiling,
     Change,
     DeviceVerdict,
     Finding,
@@ -91,13 +92,14 @@ class DeviceWatch:
         open_s = (each.start_s for each in opened if each.device == self.trace.device and each.start_s is not None)
         return max(min([settled_s, self.examination.judge.undecided_s, *open_s]), start_s)
 
-    def mark(self, position_s: float) -> Mark:
+    def mark(self, position_s: float, *, is_finished: bool) -> Mark:
         assert self._hash is not None
         trace, examination = self.trace, self.examination
         about = (trace.device, trace.channel, trace.unit, trace.evidence, trace.started, trace.offset_s, self._content)
         hashed = (self._hash.samples, self._hash.sha256)
         start_s, level = examination.start_s, examination.judge.level_at(position_s)
-        return Mark(*about, *hashed, start_s, position_s, self.end_s, examination.time, level, trace.stamped)
+        mark = Mark(*about, *hashed, start_s, position_s, self.end_s, examination.time, level, trace.stamped)
+        return replace(mark, metered=examination.draw.metered().thinned(32 if is_finished else 1))
 
     def row(self) -> RowVerdict:
         row = self.examination.row()
@@ -109,7 +111,7 @@ class Monitoring:
     """How a run of the monitor ended. `findings` counts them by kind, and `error` says why its source failed.
 
     The `verdict` takes in the samples that were skipped as judged already, and `findings` does not.
-    `devices` and `usage` are as `verify` gives them, and take in the log's earlier runs under the same terms.
+    `devices`, `usage` and `ceiling` are as `verify` gives them, and take in earlier runs under the same terms.
     """
 
     verdict: Verdict
@@ -120,6 +122,7 @@ class Monitoring:
     error: InputError | None
     devices: tuple[DeviceVerdict, ...] = ()
     usage: Mapping[str, Usage] = field(default_factory=dict)
+    ceiling: Ceiling | None = None
 
 
 @dataclass(frozen=True)
@@ -276,7 +279,7 @@ class Watch:
         if carried := [each for each in self._resumption.carried if each.verdict != "consistent"]:
             self._verdict = worst((self._verdict, *(each.verdict for each in carried)))
             warnings += (f"earlier runs on these samples found {', '.join(sorted({each.kind for each in carried}))}",)
-        devices, usage = (result.devices, result.usage) if result else ((), {})
+        devices, usage, ceiling = (result.devices, result.usage, result.ceiling) if result else ((), {}, None)
         summaries = [plain(replace(each, activity=(), usage={})) for each in devices]
         kinds = dict(self._kinds)
         self._emit(
@@ -286,9 +289,10 @@ class Watch:
             warnings=warnings,
             devices=summaries,
             usage=plain(usage),
+            ceiling=plain(ceiling),
             **progress,
         )
-        return Monitoring(self._verdict, self._windows, self._time, kinds, warnings, failure, devices, usage)
+        return Monitoring(self._verdict, self._windows, self._time, kinds, warnings, failure, devices, usage, ceiling)
 
     def _conclude(self) -> Verification | None:
         rows = [*rows_of(self._resumption.earlier), *(lane.row() for lane in self._lanes.values())]
@@ -326,7 +330,9 @@ class Watch:
                 self._emit("spans", device=lane.trace.device, spans=plain(spans[first : first + _SPANS_IN_A_RECORD]))
         progress = {"windows": self._windows, "position_s": min(positions_s.values(), default=0.0), **plain(self._time)}
         if self._outlets.log and positions_s:
-            progress["marks"] = [plain(lane.mark(position_s)) for lane, position_s in positions_s.items()]
+            progress["marks"] = [
+                plain(lane.mark(position_s, is_finished=is_finished)) for lane, position_s in positions_s.items()
+            ]
         return progress
 
     def _check_budget(self) -> None:

@@ -9,6 +9,7 @@ from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.judge import Judge
 from powersig.audit.node.accounting import Accountant
 from powersig.audit.node.calendar import Clock
+from powersig.audit.node.draw import Draw
 from powersig.audit.node.lockstep import Peers, Track
 from powersig.audit.node.replay import ReplayWatch, SeenReadings
 from powersig.audit.node.stalls import Stalls
@@ -69,9 +70,10 @@ class Examination:
             Judge(criteria, trace.source, level, trace.unit),
             Accountant(criteria, self._series),
         )
+        self.draw = Draw(trace, criteria)
         self._attention, self._stalls = criteria.attention(), Stalls(trace, criteria.feature_set.window_s)
         self._track = Track(trace.device, self._series, Clock.origin_of(trace))
-        self._peers = peers if criteria.sensor == "meter" and trace.device else None
+        self._peers = peers if trace.sensor == "meter" and trace.device else None
         enrolled = criteria.reference.fingerprints if criteria.reference else ()
         if self._peers:
             self._peers.tracks.append(self._track)
@@ -94,10 +96,14 @@ class Examination:
     def push(self, block: Block, windows: Iterable[WindowFeatures] | None = None) -> Iterator[Step]:
         """Take a block. Examinations that share an `extractor` pass the `windows` that it gave."""
         self._reached_s = self.trace.end_of(block)
-        if not self.extractor.wants_samples:
+        if self.trace.sensor == "meter":
+            self.draw.push(block)
+        elif not self.extractor.wants_samples:
             return
         self._replays.push(block)
         self._series.push(block)
+        if not self.extractor.wants_samples:
+            return
         if self._peers and (self._live or len(self._waiting) >= _BATCH):
             yield from self.flush()
         for window in self.windows_of(block) if windows is None else windows:
@@ -128,7 +134,7 @@ class Examination:
         yield from self.flush()
         self._stalls.end_thin()
         changes = [] if is_judged else [*self.judge.finish(), *self._replays.finish(), *self._stalls.take()]
-        reached_s = self.start_s + self.time.read_s
+        reached_s = self.start_s + self.time.read_s if self.extractor.wants_samples else self._reached_s
         for note in dict.fromkeys(self.trace.notes_within(reached_s + self._criteria.hop_s)):
             changes.append(Change(finding_of(note, self.trace.source, reached_s), is_closed=True))
         yield None, self._kept(changes)
@@ -148,7 +154,11 @@ class Examination:
             trace.unit,
             sketches=self._replays.sketches(),
             stamped=trace.stamped,
+            metered=self.draw.metered(),
         )
+        if not (self._live or self.extractor.wants_samples or self._criteria.reference):
+            row = self.draw.without_reference(replace(row, device=trace.device, course=course), series)
+            course, time = row.course, row.time
         if time.read_s:
             step_s = max(time.read_s / _OVERVIEW_POINTS, series.step_s)
             means = series.means(row.start_s, math.ceil(time.read_s / step_s), step_s)
@@ -159,14 +169,17 @@ class Examination:
             row, evidence=trace.evidence, started=trace.started, warnings=said, device=trace.device, course=course
         )
 
-    def _excerpts(self, findings: Iterable[Finding]) -> dict[float, Excerpt]:
-        """The middle of each of the longest mismatches, by the finding's start."""
+    def _excerpts(self, findings: Sequence[Finding]) -> dict[float, Excerpt]:
+        """The middle of each of the longest mismatches, or the window whose watts it quotes, by the finding's start."""
         spans = [(each.start_s, each.end_s) for each in findings if each.is_about_work and each.end_s is not None]
+        quoted = {each.start_s: each.typical_s for each in findings if each.difference and self.trace.sensor == "meter"}
         found, half_s = {}, self._criteria.feature_set.window_s
         for start_s, end_s in sorted(spans, key=lambda span: (span[0] or 0) - span[1])[:_MAX_EXCERPTS]:
             middle_s = ((start_s or 0) + end_s) / 2
-            first_s = max(middle_s - half_s, start_s or 0)
-            found[start_s or 0] = Excerpt(first_s, *self._series.excerpt(first_s, min(middle_s + half_s, end_s)))
+            first_s, last_s = max(middle_s - half_s, start_s or 0), min(middle_s + half_s, end_s)
+            if (typical_s := quoted.get(start_s)) is not None:
+                first_s, last_s = typical_s, typical_s + half_s
+            found[start_s or 0] = Excerpt(first_s, *self._series.excerpt(first_s, last_s))
         return found
 
     def flush(self) -> Iterator[Step]:

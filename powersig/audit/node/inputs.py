@@ -116,7 +116,8 @@ def _examine_entries(
 def _in_order(files: list[tuple[Entry, _Dated]], folder: Path, criteria: Criteria) -> list[tuple[Entry, Placing]]:
     """Order a node's files by time. Those that lie within autumn's repeated hour take their place from the others."""
     placings = [Placing()] * len(files)
-    if criteria.sensor == "meter" and (doubts_s := [dated.start_s or 0 for _, dated in files if dated.is_twofold]):
+    may_be_meter = criteria.sensor == "meter" or criteria.reference is None
+    if may_be_meter and (doubts_s := [dated.start_s or 0 for _, dated in files if dated.is_twofold]):
         opened = ((open_devices(entry, folder), entry.options.timezone) for entry, _ in files)
         word = criteria.declaration.recording_start
         placings = place_files(
@@ -158,7 +159,7 @@ def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, w
             start_s = min(each.origin_s for each in clocks) + traces[0].start_s
             devices = frozenset(trace.device for trace in traces)
             return _Dated(start_s, devices, is_twofold(traces[0]), identities, rate_hz)
-        if criteria.sensor == "probe":
+        if criteria.sensor == traces[0].sensor == "probe":
             return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
         if waits and ((entry.device and len(traces) == 1) or any(each.host or each.uuid for each in identities)):
             return _Dated(None, frozenset(), identities=identities)

@@ -82,7 +82,7 @@ def find_lockstep(tracks: Sequence[Track]) -> dict[tuple[str, ...], tuple[list[I
     names = list(dict.fromkeys(track.device for track in tracks))
     if not 1 < len(names) <= MAX_DEVICES:
         return {}
-    step_s = max(0.1, *(track.series.step_s for track in tracks))
+    step_s = max(0.1, *(track.series.poll_s for track in tracks))
     length = max(round(_FRAME_S / step_s), _LEAST_FRAME_VALUES)
     found = defaultdict[tuple[str, ...], list[tuple[float, float]]](list)
     for start_s, correlations in _correlations(tracks, names, step_s, length):
@@ -121,7 +121,7 @@ def _correlations(
                         names.index(track.device),
                     )
                     values[row] = np.where(np.isnan(own), values[row], own)
-            each = _by_frame(values, length, round(_TREND_S / step_s))
+            each = _by_frame(values, length, round(_TREND_S / min(step_s, 1.0)))
             in_a_row = sliding_window_view(each, reach + 1, axis=0).min(axis=-1)
             yield first_s + reach * frame_s, sliding_window_view(in_a_row, reach + 1, axis=0).max(axis=-1)
 

@@ -115,6 +115,7 @@ class TextLog:
         self._keys: dict[tuple[str, ...], RowKey] = {}
         self._labels: dict[Identity, tuple[str, float]] = {}
         self._twins: set[tuple[Identity, str]] = set()
+        self._models = naming.gpu_models(lines[: grid.first_line + SAMPLE_ROWS])
         self._rows, self._polled_s, self._is_astray = 0, np.empty(0), False
 
     def read(self) -> Iterator[list[_Batch]]:
@@ -191,7 +192,8 @@ class TextLog:
         trace = Trace(str(path), "text", timebase.rate_hz, timebase.read, unit, channel, channels, offset_s=offset_s)
         started = self._started(series.first_s)
         trace = replace(trace, sensor=infer_sensor(trace.rate_hz, unit), started=started, device=names[series])
-        trace = replace(trace, zone_said=layout.zone_said)
+        own_keys = (cells for cells, key in self._keys.items() if key == series.key)
+        trace = replace(trace, zone_said=layout.zone_said, hardware=naming.gpu_models(chain(*own_keys)) or self._models)
         if not started:
             trace = replace(trace, stamped=self._parser.clock.partly_dated(series.first_s))
         if [each.channel.owner for each in self.chosen()].count(series.channel.owner) == 1:
