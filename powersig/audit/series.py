@@ -3,6 +3,7 @@
 It places the edges of a piece of work, counts energy, shows lockstep and is drawn in reports. It is kept on disk.
 """
 
+import math
 import tempfile
 import weakref
 from bisect import bisect_right
@@ -67,12 +68,22 @@ class Series:
 
     def means(self, start_s: float, count: int, step_s: float) -> Floats:
         """The mean over each of `count` steps from a time on. NaN where there is no value."""
+        parts = self._between(start_s, start_s + count * step_s)
+        if step_s == self.step_s:  # a value to each step
+            found = np.full(count, np.nan)
+            for first_s, values in parts:
+                first = math.floor((first_s - start_s) / step_s + 0.5)
+                values = values[max(-first, 0) : max(count - first, 0)]
+                found[max(first, 0) :][: len(values)] = values
+            return found
         sums, counts = np.zeros(count), np.zeros(count)
-        for first_s, values in self._between(start_s, start_s + count * step_s):
-            bins = ((first_s - start_s + (np.arange(len(values)) + 0.5) * self.step_s) / step_s).astype(np.intp)
-            kept = np.isfinite(values) & (bins >= 0) & (bins < count)
-            sums += np.bincount(bins[kept], values[kept], count)
-            counts += np.bincount(bins[kept], minlength=count)
+        for first_s, values in parts:
+            edges = np.ceil((start_s - first_s + np.arange(count + 1) * step_s) / self.step_s - 0.5)
+            edges = edges.clip(0, len(values)).astype(np.intp)
+            own, values = np.flatnonzero(edges[1:] > edges[:-1]), values[: edges[-1]]
+            valid = ~np.isnan(values)
+            sums[own] += np.add.reduceat(np.where(valid, values, 0), edges[own], dtype=np.float64)
+            counts[own] += np.add.reduceat(valid, edges[own], dtype=np.float64)
         return np.asarray(np.divide(sums, counts, out=np.full(count, np.nan), where=counts > 0))
 
     def stretches(self) -> list[Interval]:
@@ -88,14 +99,18 @@ class Series:
     def energy_j(self, start_s: float, end_s: float) -> float | None:
         if not self.is_watts:
             return None
-        mean_w = float(self.means(start_s, 1, max(end_s - start_s, self.step_s))[0])
-        return mean_w * (end_s - start_s) if np.isfinite(mean_w) else 0.0
+        total_w, count = 0.0, 0
+        for _, values in self._between(start_s, max(end_s, start_s + self.step_s)):
+            valid = values[~np.isnan(values)]
+            total_w, count = total_w + float(valid.sum(dtype=np.float64)), count + len(valid)
+        return total_w / max(count, 1) * (end_s - start_s)
 
     def _between(self, start_s: float, end_s: float) -> Iterator[tuple[float, Floats]]:
+        """The values whose middles lie between two times, in parts that each come with their start."""
         place = max(bisect_right(self._pieces, start_s, key=lambda piece: piece.start_s) - 1, 0)
         while place < len(self._pieces) and (piece := self._pieces[place]).start_s < end_s:
             place += 1
-            stop = min(int((end_s - piece.start_s) / self.step_s) + 1, piece.count)
+            stop = min(math.ceil((end_s - piece.start_s) / self.step_s - 0.5), piece.count)
             for first in range(max(round((start_s - piece.start_s) / self.step_s), 0), stop, _CHUNK):
                 self._file.seek(4 * (piece.first + first))
                 data = self._file.read(4 * min(_CHUNK, stop - first))
@@ -114,7 +129,9 @@ class Series:
 
     def _append(self, values: Floats) -> None:
         with np.errstate(over="ignore"):
-            data = values.astype(np.float32).tobytes()
+            narrow = values.astype(np.float32)
+        narrow[np.isinf(narrow)] = np.nan
+        data = narrow.tobytes()
         self._file.seek(0, 2)
         self._file.write(data)
         self._hash.update(data)

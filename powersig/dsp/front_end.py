@@ -6,7 +6,7 @@ Rogowski coil of the measured corpus. A meter's readings are averaged into an ev
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,6 +31,7 @@ _EXCERPT_PERIOD_S = 0.00243
 _HEALTH_EXCERPT, _MAX_EXCERPT = 128, 8192
 # Instruments round their rate and length, so a "5 s" capture often falls a little short.
 _SHORTFALL = 0.02
+_CACHED_READINGS = 1 << 16  # of the windows of a meter that are worked on together
 _HIGH_PASSED = "looks DC-coupled, so it was high-passed at 34 Hz (--coupling overrides this)"
 _OFFSET = "has a large offset and was not high-passed; if the probe is DC-coupled, pass --coupling dc"
 
@@ -95,6 +96,27 @@ class Window:
     raw_rate_hz: float = 0.0
     noise_only: bool = False
     coloured: bool = False
+
+
+@dataclass(frozen=True)
+class MeterRows:
+    """Many windows of a meter, one to a row of `samples`. Those with invalid or flat readings are also in `odd`."""
+
+    starts_s: Floats
+    ends_s: Floats
+    samples: Floats
+    rate_hz: float
+    raw_rates_hz: Floats
+    odd: Mapping[int, Window]
+
+    def __getitem__(self, number: int) -> Window:
+        span, raw_hz = (self.starts_s.item(number), self.ends_s.item(number)), self.raw_rates_hz.item(number)
+        return self.odd.get(number) or Window(*span, self.samples[number].copy(), self.rate_hz, raw_rate_hz=raw_hz)
+
+
+def one_by_one(parts: Iterable[Window | MeterRows]) -> Iterator[Window]:
+    for part in parts:
+        yield from (part[n] for n in range(len(part.samples))) if isinstance(part, MeterRows) else [part]
 
 
 def relative_envelope(window: Window) -> Floats:
@@ -307,37 +329,45 @@ class MeterConditioner:
             self._origin_s = block.start_s - 0.5 / max(self._raw_rate_hz, self.rate_hz)
         times_s = block.times(self._raw_rate_hz)
         bins = np.maximum(((times_s - self._origin_s) * self.rate_hz).astype(np.int64) - self._open_bin, 0)
-        valid = np.isfinite(block.samples)
-        sums, counts = np.bincount(bins, np.where(valid, block.samples, 0)), np.bincount(bins, valid)
+        valid, readings = np.isfinite(block.samples), np.bincount(bins)
+        if valid.all():
+            sums, counts = np.bincount(bins, block.samples), readings.astype(np.float64)
+        else:
+            sums, counts = np.bincount(bins, np.where(valid, block.samples, 0)), np.bincount(bins, valid)
         sums[0] += self._sum
         counts[0] += self._count
-        means = np.divide(sums, counts, out=np.full(len(sums), np.nan), where=counts > 0)
-        latest = np.maximum.accumulate(np.where(np.bincount(bins) > 0, np.arange(len(sums)), 0))
+        with np.errstate(invalid="ignore"):
+            means = sums / counts
+        if not readings[1:].all():
+            means = means[np.maximum.accumulate(np.where(readings > 0, np.arange(len(sums)), 0))]
         self._open_bin += len(sums) - 1
         self._sum, self._count = float(sums[-1]), float(counts[-1])
         if self._counts:
             self._counts.append(counts[:-1].astype(np.float64))
-        return np.asarray(means[latest][:-1])
+        return np.asarray(means[:-1])
 
     def finish(self) -> Floats:
         if self._counts:
             self._counts.append(np.array([self._count]))
         return np.array([self._sum / self._count if self._count else np.nan])
 
-    def windows(self, stream: Backlog, starts: range, length: int, origin_s: float) -> Iterator[Window]:
-        """As for a probe. A day has thousands, so they are checked together."""
+    def windows(self, stream: Backlog, starts: range, length: int, origin_s: float) -> Iterator[MeterRows]:
+        """As for a probe. A day has thousands, so they come together."""
         assert self._counts
         length = min(length, stream.end)
-        rows, counts = (
-            overlapping(each.take(starts[0], starts[-1] + length), length)[:: starts.step]
-            for each in (stream, self._counts)
-        )
-        # An invalid reading makes both comparisons false.
-        are_sound, rates_hz = rows.min(axis=1) < rows.max(axis=1), counts.mean(axis=1) * self.rate_hz
-        for first, row, is_sound, raw_hz in zip(starts, rows, are_sound.tolist(), rates_hz.tolist(), strict=True):
-            start_s = origin_s + first / self.rate_hz
-            window = Window(start_s, start_s + length / self.rate_hz, row.copy(), self.rate_hz, raw_rate_hz=raw_hz)
-            yield window if is_sound else _interpolated(window, row)
+        size = math.ceil(_CACHED_READINGS / length)
+        for part in (starts[first : first + size] for first in range(0, len(starts), size)):
+            readings, counts = (each.take(part[0], part[-1] + length) for each in (stream, self._counts))
+            rows = overlapping(readings, length)[:: part.step].copy()
+            rates_hz = overlapping(counts, length)[:: part.step].mean(axis=1) * self.rate_hz
+            starts_s, odd = origin_s + np.arange(part.start, part.stop, part.step) / self.rate_hz, dict[int, Window]()
+            found = MeterRows(starts_s, starts_s + length / self.rate_hz, rows, self.rate_hz, rates_hz, odd)
+            suspects = np.flatnonzero((rows[:, 0] == rows[:, -1]) | np.isnan(readings).any())
+            # An invalid reading makes the comparison false.
+            for number in suspects[~(np.ptp(rows[suspects], axis=1) > 0)].tolist():
+                odd[number] = window = _interpolated(found[number], rows[number])
+                rows[number] = np.nan if window.samples is None else window.samples
+            yield found
         self._counts.forget(starts[-1])
 
 
@@ -389,19 +419,29 @@ class SlidingWindows:
         yield from self.finish()
 
     def push(self, block: Block) -> Iterator[Window]:
+        return one_by_one(self.parts(block))
+
+    def finish(self) -> Iterator[Window]:
+        return one_by_one(self.parts(None))
+
+    def parts(self, block: Block | None) -> Iterator[Window | MeterRows]:
+        """The windows that a block completes, or with None those that are left. A meter's come many at a time."""
+        return self._begun(block) if block else self._ended()
+
+    def _begun(self, block: Block) -> Iterator[Window | MeterRows]:
         if self.refusal:
             return
         if self._segment != block.segment:
             if self._segment is not None:
                 self._has_gap = True
-                yield from self.finish()
+                yield from self._ended()
             given, is_probe = (self._trace, self._front_end), self._front_end.sensor == "probe"
             self._conditioner = self._probe_conditioner(*given) if is_probe else MeterConditioner(*given, Backlog())
             self._segment, self._origin_s = block.segment, block.start_s
             self._stream, self._next, self._covered = Backlog(), 0, 0
         yield from self._cut(self._conditioner.push(block))
 
-    def finish(self) -> Iterator[Window]:
+    def _ended(self) -> Iterator[Window | MeterRows]:
         """End the segment. Any stretch that is left over comes as a last window, with samples or with a problem."""
         if self._segment is None:
             problem = self.refusal or health.check_length(0, self._window_s, beside_gap=False)
@@ -419,7 +459,7 @@ class SlidingWindows:
             problem = health.check_length(end_s - start_s, self._window_s, beside_gap=self._has_gap)
             yield Window(start_s, end_s, problem=problem)
 
-    def _cut(self, samples: Floats) -> Iterator[Window]:
+    def _cut(self, samples: Floats) -> Iterator[Window | MeterRows]:
         """Yield the windows that some more samples complete."""
         stream, length = self._stream, self._length
         stream.forget(stream.end - length)

@@ -90,14 +90,16 @@ def percentiles(values: Floats, percents: tuple[float, ...]) -> list[PerRow]:
     """Linearly interpolated percentiles. `numpy.percentile` gives the same, but imports 10 ms of code to do so."""
     ordered, places = np.sort(values), np.array(percents) / 100 * (values.shape[-1] - 1)
     low, high = (ordered[..., at.astype(np.intp)].astype(np.float64) for at in (places, np.ceil(places)))
-    return list((low + (high - low) * (places % 1)).T.tolist())
+    found = (low + (high - low) * (places % 1)).T
+    return list(found if values.ndim > 1 else found.tolist())
 
 
 def autocorrelation(values: Floats) -> Floats:
     """The biased autocorrelation of each row minus its mean, over its value at lag 0. Zeros for a constant."""
     length = values.shape[-1]
     size = min(factor << ((2 * length - 1) // factor).bit_length() for factor in (1, 3, 5))
-    sums = np.fft.irfft(np.abs(np.fft.rfft(values - values.mean(axis=-1, keepdims=True), size)) ** 2, size)
+    lines = np.fft.rfft(values - values.mean(axis=-1, keepdims=True), size)
+    sums = np.fft.irfft(lines * lines.conj(), size)
     return np.asarray(sums[..., :length] / np.where(sums[..., :1] > 0, sums[..., :1], np.inf))
 
 

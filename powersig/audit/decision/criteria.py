@@ -5,18 +5,19 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
+from powersig.audit.decision.readings import Readings
 from powersig.audit.decision.rules import CONTRADICTION, Rules, hop_of, rules_of
 from powersig.audit.decision.scale import Mask
-from powersig.audit.decision.signature import Match, Matcher
+from powersig.audit.decision.signature import Match, Matcher, Matches
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Reading, Weights
 from powersig.detection.model import Model, WindowLabel, explain, label_windows
-from powersig.features.extract import WindowFeatures, Windowing
+from powersig.features.extract import WindowFeatures, Windowing, WindowTable
 from powersig.features.feature_set import FeatureSet, column_values
 from powersig.trace import LABELS, Floats, Sensor, format_rate
 
@@ -104,8 +105,7 @@ class RateCheck:
         is_held = window.changing < self._least_changes * min(window.raw_rate_hz / self._own_hz, 1)
         if is_held and match.excused > 1 and not self._is_other_work(window, match):
             return _HELD
-        rate_hz = min(window.raw_rate_hz, self._top_hz)
-        is_slower = 0 < rate_hz * _SAME_RATIO < min(self._low_hz, self._top_hz)
+        rate_hz, is_slower = min(window.raw_rate_hz, self._top_hz), self.is_slower(window.raw_rate_hz)
         if not is_slower and rate_hz <= self._high_hz * _SAME_RATIO:
             return None
         # A slower meter sees less than was enrolled, so even a match clears nothing.
@@ -119,6 +119,10 @@ class RateCheck:
             f"the samples came at {format_rate(window.raw_rate_hz)} and the reference {enrolled}, so the two cannot "
             "be compared; log at the enrolled rate, or enrol this one"
         )
+
+    def is_slower(self, rates_hz: Any) -> Any:
+        """Of one rate, or of each of an array."""
+        return (rates_hz > 0) & (rates_hz * _SAME_RATIO < min(self._low_hz, self._top_hz))
 
     def _is_other_work(self, window: WindowFeatures, match: Match) -> bool:
         if not self._is_meter:
@@ -191,10 +195,43 @@ class Criteria:
         return Attention(self.rules.hops, self.hop_s)
 
     def read(
-        self, windows: Sequence[WindowFeatures], attention: Attention | None = None, lockstep: Floats | None = None
-    ) -> list[Reading]:
+        self,
+        windows: Sequence[WindowFeatures] | WindowTable,
+        attention: Attention | None = None,
+        lockstep: Floats | None = None,
+    ) -> Readings:
         """Hold each window against the claim. Without `attention`, the classifier sees every one that holds work."""
-        matches = self._matches(windows, lockstep)
+        if self.reference is None:
+            return Readings.of(self._read_each(list(windows), [None] * len(windows), attention))
+        signature = self.reference.signature
+        table = windows if isinstance(windows, WindowTable) else WindowTable.of(windows, signature.features)
+        rows = column_values(signature.columns, table.names, table.values)
+        is_sound = np.isfinite(rows.sum(axis=1))  # else it is unhealthy, or has a value that is impossible
+        rows[~is_sound] = signature.examples.rows[0]
+        matches = self.matcher.match(rows, lockstep)
+        if self.model is not None:
+            sound = [match if is_match else None for match, is_match in zip(matches, is_sound, strict=True)]
+            return Readings.of(self._read_each(list(table), sound, attention))
+        return Readings(
+            lambda n: self._reading(table[n], None, matches[n] if is_sound[n] else None),
+            (table.starts_s, table.ends_s, matches.fields["distance"]),
+            self._repeats(table, matches, is_sound),
+        )
+
+    def _repeats(self, table: WindowTable, matches: Matches, is_sound: Mask) -> Mask:
+        """Which windows match, overlap the one before, and are like that in all that `_reading` asks of a match."""
+        fields = matches.fields
+        is_plain = is_sound & np.equal(table.given, None) & (fields["cause"] == "")
+        is_plain &= np.maximum(fields["distance"], fields["excused"]) <= 1
+        starts_s, repeats = table.starts_s, is_plain[1:] & is_plain[:-1]
+        repeats &= (starts_s[:-1] < starts_s[1:]) & (starts_s[1:] <= table.ends_s[:-1])
+        for each in (fields["workload"], fields["rival"], fields["is_idle"], self._rates.is_slower(table.raw_rates_hz)):
+            repeats &= each[1:] == each[:-1]
+        return np.append(False, repeats)[: len(table)]
+
+    def _read_each(
+        self, windows: Sequence[WindowFeatures], matches: Sequence[Match | None], attention: Attention | None
+    ) -> list[Reading]:
         if self.model is not None and attention is None:
             return self._classified(windows, matches)
         readings = [self._reading(window, None, match) for window, match in zip(windows, matches, strict=True)]
@@ -222,8 +259,9 @@ class Criteria:
             return False
         if len(sides) == 1 or self.reference is None:
             return len(sides) == 1 or before.label != after.label
-        rows = np.array([each.row for each in sides])
-        return before.is_idle != after.is_idle or self.matcher.scale.differ(rows, self.rules.fixed.near)
+        assert before.row is not None and after.row is not None and before.point is not None and after.point is not None
+        rows, points = (before.row, after.row), (before.point, after.point)
+        return before.is_idle != after.is_idle or self.matcher.scale.differ(rows, points, self.rules.fixed.near)
 
     def _classified(self, windows: Sequence[WindowFeatures], matches: Sequence[Match | None]) -> list[Reading]:
         assert self.model is not None
@@ -234,21 +272,6 @@ class Criteria:
             self._reading(window, next(labels) if _holds_work(window) else None, match)
             for window, match in zip(windows, matches, strict=True)
         ]
-
-    def _matches(self, windows: Sequence[WindowFeatures], lockstep: Floats | None) -> list[Match | None]:
-        """None for a window that is unhealthy, or has a value that is impossible."""
-        found: list[Match | None] = [None] * len(windows)
-        if self.reference is not None:
-            signature = self.reference.signature
-            names, healthy = signature.features, np.flatnonzero([window.problem is None for window in windows])
-            pick = itemgetter(*names)
-            values = np.array([pick(windows[n].features) for n in healthy.tolist()]).reshape(-1, len(names))
-            rows = column_values(signature.columns, names, values)
-            sound = healthy[is_sound := np.isfinite(rows).all(axis=1)]
-            matches = self.matcher.match(rows[is_sound], None if lockstep is None else lockstep[sound])
-            for number, match in zip(sound.tolist(), matches, strict=True):
-                found[number] = match
-        return found
 
     def clues(self, reading: Reading) -> tuple[str, ...]:
         """What speaks most for the classifier's label of a window."""
@@ -324,6 +347,7 @@ class Criteria:
             match.is_idle,
             match.rival,
             match.row,
+            match.point,
         )
 
 

@@ -15,6 +15,7 @@ from powersig.audit.decision.sums import AGREES, DISAGREES, Alarm, Coverage, Led
 from powersig.audit.declaration import IDLE
 from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Change, Finding, Reading, TimeAccount, Verdict
+from powersig.dsp.numerics import percentiles
 from powersig.trace import LABELS
 
 _WORK = (AGREES, DISAGREES)
@@ -59,7 +60,8 @@ class _Episode:
 class Judge:
     """Works in constant memory. Every finding is announced when it opens, and again in its final form.
 
-    `level` is where an earlier run left the slow sum, and `unit` is a meter's.
+    `level` is where an earlier run left the slow sum, and `unit` is a meter's. While it `is_calm`, as for most of a
+    day, windows that agree only make the sums leak.
     """
 
     def __init__(self, criteria: Criteria, source: str, level: float = 0.0, unit: str = "") -> None:
@@ -69,7 +71,7 @@ class Judge:
         self._announced: dict[str, Finding] = {}
         self._episode: _Episode | None = None
         self._slow_level, self._held = level, deque[tuple[Stretch, float]](maxlen=_MOST_HELD)
-        self._ledger, self._idle_s, self._judged, self._is_calm = Ledger(), 0.0, 0, True
+        self._ledger, self._idle_s, self._judged, self.is_calm = Ledger(), 0.0, 0, True
         self._last: Reading | None = None
 
     @property
@@ -90,14 +92,18 @@ class Judge:
         """The slow sum without what came from a moment on, which a run that is taken up there will find again."""
         return max(self._slow_level - sum(weight for each, weight in self._held if each.first.start_s >= moment_s), 0)
 
-    def push(self, reading: Reading) -> list[Change]:
+    def push(self, reading: Reading, count: int = 1) -> list[Change]:
+        """Take a reading or, while it `is_calm`, the last of `count` that agree and repeat the one before."""
         changes: list[Change] = []
-        self._judged += reading.state != "unjudged"
+        self._judged += count * (reading.state != "unjudged")
         if self._slow_level and reading.state == AGREES:
-            self._slow_level = max(self._slow_level - self._rules.slow.leak, 0.0)
-        if not (self._is_calm and reading.state == AGREES and reading.label != "training"):  # as for most of a day
+            self._slow_level = max(self._slow_level - count * self._rules.slow.leak, 0.0)
+        if self.is_calm and reading.state == AGREES and reading.label != "training":
+            for alarm in self._alarms.values():
+                alarm.leak(count)
+        else:
             changes += self._weigh(reading)
-        if pairs := self._ledger.push(reading):
+        if pairs := self._ledger.push(reading, count):
             changes += self._settled(pairs)
         self._last = reading
         return changes
@@ -130,7 +136,8 @@ class Judge:
             self._episode = _Episode(Stretch.of(reading), self._last, {k: copy(v) for k, v in self._alarms.items()})
         weights = {_QUICK: reading.weights.mismatch, _DOUBT: reading.weights.doubt, _ADVICE: self._advice(reading)}
         for name, alarm in self._alarms.items():
-            yield from self._close(name, alarm.push(reading, weights[name]))
+            if ended := alarm.push(reading, weights[name]):
+                yield from self._close(name, ended)
         quick, doubt = self._alarms[_QUICK], self._alarms[_DOUBT]
         if quick.raised and (doubted := doubt.give_way()):
             is_earlier = doubted.first.end_s <= quick.raised.first.start_s or _DOUBT in self._announced
@@ -144,7 +151,7 @@ class Judge:
             if alarm.raised and name not in self._announced and not (name == _DOUBT and quick.level):
                 self._announced[name] = replace(self._finding(name, alarm.raised), end_s=None)
                 yield Change(self._announced[name], is_closed=False)
-        self._is_calm = not (self._episode or any(each.level for each in self._alarms.values()))
+        self.is_calm = not (self._episode or any(each.raised for each in self._alarms.values()))
 
     def _advice(self, reading: Reading) -> bool:
         """What the classifier has to add to a reference. Where new work is allowed, it judges what mismatches."""
@@ -213,7 +220,7 @@ class Judge:
     def _finding(self, name: str, stretch: Stretch) -> Finding:
         criteria, where = self._criteria, (self._source, stretch.first.start_s, stretch.last.end_s)
         if criteria.reference is None or (name == _ADVICE and criteria.allows_unenrolled):
-            label = "training" if stretch.labels["training"] else stretch.labels.most_common(1)[0][0]
+            label = "training" if "training" in stretch.labels else max(stretch.labels, key=stretch.labels.__getitem__)
             detail = f"{_windows(stretch.labels[label])} classified as {label}, which was not declared"
             kind = "training-evidence" if label == "training" else "undeclared-work"
             return Finding(kind, "violation", detail + self._because(stretch, label), *where)
@@ -223,7 +230,7 @@ class Judge:
         worst = stretch.worst
         if name == _QUICK:
             reach = f"at up to {worst.distance:.3g} times the near limit of {worst.nearest}"
-            reach += f"; {LOCKSTEP}" * (2 * stretch.causes[LOCKSTEP] > stretch.count)
+            reach += f"; {LOCKSTEP}" * (2 * stretch.causes.get(LOCKSTEP, 0) > stretch.count)
             return self._mismatch(stretch, f"{_windows(stretch.count)} far from all enrolled work, {reach}")
         cause, count = max(stretch.causes.items(), key=lambda item: item[1] * (3 if item[0] else 1))
         detail = f"{_windows(stretch.count)} neither cleared nor accused"
@@ -294,7 +301,7 @@ def describe_difference(reference: Reference, reading: Reading, unit: str = "W")
     clauses = []
     for name, words in _WATTS.items():
         if name in places and abs(scores[places[name]]) > _UNUSUAL:
-            low, high = np.sinh(np.quantile(known[:, places[name]], [0.05, 0.95]))
+            low, high = np.sinh(percentiles(known[:, places[name]], (5, 95)))
             seen = words.format(f"{_number(float(np.sinh(row[places[name]])))} {unit}")
             clauses.append(f"{seen}, against {_range(low, high)} {unit}")
     for place in np.argsort(-np.abs(scores)):

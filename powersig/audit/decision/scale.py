@@ -101,9 +101,9 @@ class Scale:
     def coordinates(self, rows: Floats) -> Floats:
         return rows / self._units
 
-    def differ(self, rows: Floats, near: float) -> bool:
-        """Whether two rows show two states, and not the same one twice."""
-        return bool(np.linalg.norm(np.diff(self.coordinates(rows), axis=0)) > near)
+    def differ(self, rows: Sequence[Floats], points: Sequence[Floats], near: float) -> bool:
+        """Whether two rows, with their coordinates, show two states, and not the same one twice."""
+        return math.dist(points[0].tolist(), points[1].tolist()) > near
 
     def noise(self, points: Floats) -> float:
         """How many units of some work's look may be its sensor's own, and so differ on another GPU."""
@@ -176,9 +176,9 @@ class MeterScale(Scale):
         shape = [rows[:, self._places[name]] for name in ("skew", "kurtosis", "ac_peak")]
         return np.column_stack([np.log(level), *logs[:5], *shape, *logs[5:]]) / self._units
 
-    def differ(self, rows: Floats, near: float) -> bool:
-        mean, deviation = self.watts(rows, "mean", "std")
-        return bool(np.ptp(mean) > deviation.max()) or super().differ(rows, near)
+    def differ(self, rows: Sequence[Floats], points: Sequence[Floats], near: float) -> bool:
+        means, deviations = ([math.sinh(row[self._places[name]]) for row in rows] for name in ("mean_w", "std_w"))
+        return abs(means[0] - means[1]) > max(deviations) or super().differ(rows, points, near)
 
     def noise(self, points: Floats) -> float:
         swing = np.exp(np.median(points[:, self.names.index("swing_deviation")]) * _SWING_UNIT)

@@ -1,23 +1,23 @@
 """The signature of enrolled work, and how far a window lies from it. docs/decision.md gives the equations."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from powersig.audit.decision.neighbours import AVERAGED, NEAREST, in_cache, neighbours
 from powersig.audit.decision.rules import Rules
 from powersig.audit.decision.scale import LOCKSTEP_UNIT, HonestChange, Mask, MeterScale, Scale, scale_of
 from powersig.detection.scorers import Integers, squared_distances
+from powersig.dsp.numerics import percentiles
 from powersig.features.feature_set import Column, features_of
 from powersig.trace import Floats
 
 UNKNOWN_LOCKSTEP = -1.0
-# No single odd example vouches for a window, and the mean of a few follows a job through its phases.
-_NEAREST, _AVERAGED = 3, 8
 _MOST_FOR_CHANGES = 600
-_BATCH_ROWS = 512
 _JUST_BEYOND = 1.01
 _GROSS = 1.5  # times the highest enrolled power. In the real logs a cold GPU draws 1.35 times its steady power
 _WARM_UP = 1.08  # times a job's settled level
@@ -84,7 +84,7 @@ class Match(NamedTuple):
     and `paused` the least that one leaves which need not last. The window `is_strong` if its excess, unless excused,
     counts in the slow sum, and `is_plain` if that shows without a job's own scale.
     `cause` says what keeps it from being cleared, where that is known. `workload` is the
-    number of the likeliest, and `rival` the label of any other that it matches.
+    number of the likeliest, and `rival` the label of any other that it matches. `point` is its `row` on the scale.
     """
 
     distance: float
@@ -98,31 +98,34 @@ class Match(NamedTuple):
     rival: str
     is_idle: bool
     row: Floats
+    point: Floats
+
+
+class Matches:
+    """The `Match` of each of many rows, kept as an array for each of its `fields`."""
+
+    def __init__(self, *fields: NDArray[Any]) -> None:
+        self.fields, (*numbers, self._rows, self._points) = dict(zip(Match._fields, fields, strict=True)), fields
+        self._items = [each.item for each in numbers]
+
+    def __getitem__(self, number: int) -> Match:
+        """Its arrays are copies, as a view would keep all the rows in memory."""
+        arrays = self._rows[number].copy(), self._points[number].copy()
+        return Match._make([*[item(number) for item in self._items], *arrays])
+
+    def __iter__(self) -> Iterator[Match]:
+        return map(self.__getitem__, range(len(self._rows)))
 
 
 class Distances(NamedTuple):
     """For each row, in multiples of a limit: from the `near` one, from the `far` one, from the far ones that count
-    in the `slow` sum, and from the `plain` ones, without a job's own scale. `example` is the nearest."""
+    in the `slow` sum, and from the `plain` ones, without a job's own scale. `example` is the nearest's number."""
 
     near: Floats
     far: Floats
     slow: Floats
     plain: Floats
-    example: Integers
-
-
-def residuals(points: Floats, examples: Floats, squares: Floats) -> tuple[Floats, Integers]:
-    """Each point less the mean of its nearest examples by some squared distances, and the numbers of those."""
-    count = max(min(_AVERAGED, int(np.isfinite(squares).sum(axis=1).min())), 1)
-    nearest = np.argpartition(squares, count - 1, axis=1)[:, :count]
-    return points - examples[nearest].mean(axis=1), nearest
-
-
-def mean_nearest(squares: Floats) -> Floats:
-    """The mean distance to the nearest few examples that are not hidden behind an infinite one."""
-    count = min(_NEAREST, squares.shape[1])
-    nearest = np.sqrt(np.partition(squares, count - 1, axis=1)[:, :count])
-    return np.asarray(np.where(np.isfinite(nearest), nearest, nearest.min(axis=1, keepdims=True)).mean(axis=1))
+    example: Floats
 
 
 class NaiveBayes:
@@ -182,68 +185,90 @@ class Matcher:
         """The coordinates of the examples."""
         return self.scale.coordinates(self.signature.examples.rows)
 
-    def match(self, rows: Floats, lockstep: Floats | None = None, hidden: Mask | None = None) -> list[Match]:
+    def match(self, rows: Floats, lockstep: Floats | None = None, hidden: Mask | None = None) -> Matches:
         """What the signature makes of rows of its columns, without any examples that are `hidden`."""
-        lockstep = np.zeros(len(rows)) if lockstep is None else lockstep
-        batches = (slice(first, first + _BATCH_ROWS) for first in range(0, len(rows), _BATCH_ROWS))
-        return [each for part in batches for each in self._match(rows[part], lockstep[part], hidden)]
-
-    def _match(self, rows: Floats, lockstep: Floats, hidden: Mask | None) -> list[Match]:
         scale, points, count = self.scale, self.scale.coordinates(rows), len(rows)
-        by_pattern = [self._distances(each, points, lockstep, hidden) for each in self.signature.patterns]
-        near, far, slow, plain, example = (np.array(each) for each in zip(*by_pattern, strict=True))
+        lockstep = np.zeros(count) if lockstep is None else lockstep
+        near, far, slow, plain, example = self._by_pattern(points, lockstep, hidden)
         best = near.argmin(axis=0), np.arange(count)
         distance, excess, causes = near[best], far.min(axis=0), np.full(count, "", object)
-        workload, rivals = self._workloads(rows, near <= 1, self.signature.examples.workload[example[best]])
+        workload, rivals = self.signature.examples.workload[example[best].astype(int)], np.full(count, "", object)
+        if hidden is None:  # else naive Bayes would still know those examples, and a trial needs no names
+            workload, rivals = self._workloads(rows, near <= 1, workload)
         is_idle = scale.are_enrolled_idle(rows) if isinstance(scale, MeterScale) else np.zeros(count, bool)
         if isinstance(scale, MeterScale):  # steady and low is no work, whatever it lies near
             distance = np.maximum(distance, _JUST_BEYOND * scale.are_idle(rows))
         distance[is_idle] = excess[is_idle] = 0.5
         excused = np.array([excess, excess])
-        if len(odd := np.flatnonzero(distance > 1)):
-            found = self._explained(rows[odd], points[odd], lockstep[odd], hidden)
-            excused[:, odd], causes[odd] = np.minimum(excess[odd], found[0]), found[1]
+        odd = np.flatnonzero(distance > 1)
+        for own in (odd[part] for part in in_cache(len(odd), len(self._working) // 2 + 1)):
+            found = self._explained(rows[own], points[own], lockstep[own], hidden)
+            excused[:, own], causes[own] = np.minimum(excess[own], found[0]), found[1]
         if self.signature.lookalikes is not None:
-            squares = squared_distances(points, scale.coordinates(self.signature.lookalikes))
-            causes[(distance <= 1) & ~is_idle & (squares.min(axis=1) <= self.rules.fixed.near**2)] = LOOKALIKE
+            (squares,) = neighbours(points, scale.coordinates(self.signature.lookalikes), 1).squares
+            causes[(distance <= 1) & ~is_idle & (squares <= self.rules.fixed.near**2)] = LOOKALIKE
         if isinstance(scale, MeterScale):
             causes[scale.are_idle(rows) & ~is_idle] = UNENROLLED_IDLE
             is_gross = scale.watts(rows, "p50")[0] > _GROSS * scale.highest_w
             excess[is_gross] = excused[:, is_gross] = np.inf
-        fields = (
-            distance,
-            excess,
-            *excused,
-            *(each.min(axis=0) >= self.rules.strong for each in (slow, plain)),
-            causes,
-            workload,
-            rivals,
-            is_idle,
-        )
-        return list(map(Match, *(each.tolist() for each in fields), rows))
+        is_strong, is_plain = (each.min(axis=0) >= self.rules.strong for each in (slow, plain))
+        return Matches(distance, excess, *excused, is_strong, is_plain, causes, workload, rivals, is_idle, rows, points)
+
+    def _by_pattern(self, points: Floats, lockstep: Floats, hidden: Mask | None) -> Distances:
+        """By pattern and point. They are left infinite where a pattern neither matches nor can be the nearest.
+
+        No example is nearer than the box round its pattern. That spares most of the work with a broad reference.
+        """
+        patterns, limits = self.signature.patterns, self.rules.fixed
+        squares = np.zeros((len(patterns), len(points)))
+        for values, low, high in zip(np.ascontiguousarray(points.T), *self._boxes, strict=True):
+            squares += (values - np.minimum(np.maximum(values, low), high)) ** 2
+        if hidden is not None:
+            squares[[hidden[each.members].all() for each in patterns]] = np.inf
+        found, least = np.full((len(Distances._fields), *squares.shape), np.inf), np.sqrt(squares)
+        reached, reach = np.full(len(points), -1.0), np.maximum(least.min(axis=0), limits.near)
+        for _ in range(2):
+            is_due = (reached < least) & (least <= reach)
+            for number in np.flatnonzero(is_due.any(axis=1)).tolist():
+                own = np.flatnonzero(is_due[number])
+                found[:, number, own] = self._distances(patterns[number], points[own], lockstep[own], hidden)
+            reached, reach = reach, np.maximum(found[0].min(axis=0) * limits.near, found[1].min(axis=0) * limits.far)
+        return Distances(*found)
 
     def _distances(self, pattern: Pattern, points: Floats, lockstep: Floats, hidden: Mask | None) -> Distances:
         rules, known = self.rules, self.points[pattern.members]
-        unseen = 0.0 if hidden is None else np.where(hidden[pattern.members], np.inf, 0)
-        squares = squared_distances(points, known) + unseen
-        if lockstep.any():
-            squares += _more_lockstep(lockstep, self.signature.examples.lockstep[pattern.members].clip(0))
-        fixed, own, toward = mean_nearest(squares), np.zeros(len(points)), np.zeros(len(points))
+        unseen = None if hidden is None else np.where(hidden[pattern.members], np.inf, 0)
+        theirs = self.signature.examples.lockstep[pattern.members].clip(0)
+        # A coordinate that all examples share changes no order, and can be added afterwards.
+        is_shared = theirs.min() == theirs.max() or not lockstep.any()
+
+        def more(part: slice) -> Floats:
+            return _more_lockstep(lockstep[part], theirs) + (0 if unseen is None else unseen)
+
+        hide = None if unseen is None else lambda _: unseen
+        found = neighbours(
+            points, known, NEAREST if pattern.directions is None else AVERAGED, hide if is_shared else more
+        )
+        if is_shared:
+            found.squares[:] += _more_lockstep(lockstep, theirs[:1]).T
+        fixed, own, toward = found.distance(), np.zeros(len(points)), np.zeros(len(points))
         close = np.flatnonzero(fixed < rules.strong * rules.fixed.far)  # farther off, the finer scales add nothing
         # A cold GPU draws more, and less evenly. That does not last, but it comes again with every start.
-        is_warm = points[:, 0] > np.quantile(known[:, 0], 0.25) + self._warm_up
+        is_warm = points[:, 0] > percentiles(known[:, 0], (25,))[0] + self._warm_up
         if pattern.whitening is not None and pattern.typical is not None and len(close):
-            whitened, theirs = points[close] @ pattern.whitening, known @ pattern.whitening
-            differences, nearest = residuals(whitened, theirs, squared_distances(whitened, theirs) + unseen)
-            loosest = np.where(is_warm[close], _LOOSEST_WARM, _LOOSEST)
-            usual = np.median(pattern.typical[nearest], axis=1).clip(1, loosest)
-            own[close] = np.linalg.norm(differences, axis=1) / usual
+            whitened, examples = points[close] @ pattern.whitening, known @ pattern.whitening
+            nearest = neighbours(whitened, examples, AVERAGED, hide)
+            (usual,) = percentiles(nearest.of(pattern.typical).T, (50,))
+            usual = usual.clip(1, np.where(is_warm[close], _LOOSEST_WARM, _LOOSEST))
+            differences = whitened - nearest.of(examples).mean(axis=0)
+            own[close] = np.sqrt(np.vecdot(differences, differences)) / usual
         if pattern.directions is not None and len(close):
-            toward[close] = (residuals(points[close], known, squares[close])[0] @ pattern.directions.T).max(axis=1)
+            differences = points - found.of(known).mean(axis=0)
+            toward[close] = (pattern.directions @ differences[close].T).max(axis=0)
         near = np.max([fixed / rules.fixed.near, own / rules.own.near, toward / rules.toward.near], axis=0)
         plain = np.maximum(fixed / rules.fixed.far, toward / rules.toward.far)
         far = np.maximum(plain, own * pattern.is_repeated / rules.own.far)
-        return Distances(near, far, np.where(is_warm, plain, far), plain, pattern.members[squares.argmin(axis=1)])
+        return Distances(near, far, np.where(is_warm, plain, far), plain, pattern.members[found.numbers[0]] * 1.0)
 
     def _explained(
         self, rows: Floats, points: Floats, lockstep: Floats, hidden: Mask | None
@@ -254,35 +279,39 @@ class Matcher:
         if not len(chosen):
             return least, causes.tolist()
         known, theirs, limits = self._settled[chosen], self.signature.examples.lockstep[chosen], self.rules.fixed
-        more = _more_lockstep(lockstep, np.where(theirs == UNKNOWN_LOCKSTEP, np.inf, theirs))
-        alone = np.sqrt(squared_distances(points, self.points[chosen]).min(axis=1))
-        for change in self.scale.changes:
-            own = np.flatnonzero(change.applies(rows))
-            left = np.sqrt(self._after(change, points[own], known, more[own]).min(axis=1))
+        more = (
+            _more_lockstep(lockstep, np.where(theirs == UNKNOWN_LOCKSTEP, np.inf, theirs)) if lockstep.any() else None
+        )
+        alone = neighbours(points, self.points[chosen], 1).distance()
+        for change, bounds in self._changes:
+            if not len(own := np.flatnonzero(change.applies(rows))):
+                continue
+            squares = self._after(change, bounds, points[own], known)
+            if change.lasts and more is not None:  # else GPUs that start and stop together move together
+                squares += more[own]
+            left = np.sqrt(squares.min(axis=1))
             is_cause = (left <= limits.near) & (causes[own] == "") & (change.excuses or alone[own] > limits.near)
             causes[own[is_cause]] = f"{change.words} would explain it"
             for row in (0, 1)[: change.excuses + (not change.lasts)]:
                 # A change can explain much, so it has to explain it well.
                 least[row, own] = np.minimum(least[row, own], left / limits.near)
-        causes[(_more_lockstep(lockstep, theirs.clip(0)).mean(axis=1) > limits.near**2) & (alone <= limits.far)] = (
-            LOCKSTEP
-        )
+        together = np.flatnonzero((lockstep > 0) & (alone <= limits.far))
+        causes[together[_more_lockstep(lockstep[together], theirs.clip(0)).mean(axis=1) > limits.near**2]] = LOCKSTEP
         return least, causes.tolist()
 
-    def _after(self, change: HonestChange, points: Floats, known: Floats, more_lockstep: Floats) -> Floats:
-        """The squared distances that are left once a change has had its allowances."""
-        low, high = self.scale.bounds(change)
-        is_held = low == high
-        squares = squared_distances(points[:, is_held], known[:, is_held])
-        for n in np.flatnonzero(~is_held & (np.isfinite(low) | np.isfinite(high))):
-            moved = points[:, n, np.newaxis] - known[:, n]
-            squares += (moved - moved.clip(low[n], high[n])) ** 2
-        if change.lowers and isinstance(self.scale, MeterScale):
-            ours, theirs = (self.scale.mean_level(each) for each in (points, known))
-            rises = np.maximum(points[:, :1] - known[:, 0], ours[:, np.newaxis] - theirs)
-            squares[rises > self.scale.lowering(change.lowers)] = np.inf
-        # GPUs that start and stop together move together.
-        return squares if not change.lasts else squares + more_lockstep
+    def _after(self, change: HonestChange, bounds: Floats, points: Floats, known: Floats) -> Floats:
+        """The squared distances that are left once a change has had its allowances. Single precision is faster."""
+        low, high = bounds
+        ours, theirs = (np.ascontiguousarray((each - known[0]).T, np.float32) for each in (points, known))
+        squares = squared_distances(points[:, low == high], known[:, low == high]).astype(np.float32)
+        for n in np.flatnonzero((low < high) & (np.isfinite(low) | np.isfinite(high))):
+            moved = ours[n, :, np.newaxis] - theirs[n]
+            moved -= moved.clip(float(low[n]), float(high[n]))
+            squares += np.square(moved, out=moved)
+        if change.lowers and isinstance(scale := self.scale, MeterScale):
+            for one, other in ((ours[0], theirs[0]), (scale.mean_level(ours.T), scale.mean_level(theirs.T))):
+                np.putmask(squares, one[:, np.newaxis] > other + scale.lowering(change.lowers), np.inf)
+        return squares
 
     def _workloads(self, rows: Floats, matches: Mask, nearest: Integers) -> tuple[Integers, NDArray[np.object_]]:
         """The likeliest workload among the patterns that each row matches, and any other label among them."""
@@ -292,6 +321,16 @@ class Matcher:
         for label in dict.fromkeys(self.labels):
             rivals[candidates[labels == label].any(axis=0) & (labels[found] != label)] = label
         return found, rivals
+
+    @cached_property
+    def _boxes(self) -> Floats:
+        """The least and the greatest of the examples, by coordinate and pattern."""
+        owns = (self.points[each.members] for each in self.signature.patterns)
+        return np.array([(own.min(axis=0), own.max(axis=0)) for own in owns]).transpose(1, 2, 0)[..., np.newaxis]
+
+    @cached_property
+    def _changes(self) -> list[tuple[HonestChange, Floats]]:
+        return [(each, self.scale.bounds(each)) for each in self.scale.changes]
 
     @cached_property
     def _holds(self) -> Floats:

@@ -1,9 +1,10 @@
 """The judge's running totals: Page's cumulative sum (CUSUM), by which windows add up to an alarm, and that of time."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from powersig.audit.decision.rules import SumRule
 from powersig.audit.verdict import Reading
@@ -11,11 +12,12 @@ from powersig.audit.verdict import Reading
 AGREES, DISAGREES, GAPS = "agrees", "disagrees", "gaps"
 # Windows are cut on a grid of samples, so neighbours can miss each other by a few of them.
 _SLACK = 1e-3
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Stretch:
-    """Some windows in order of time, summed up in constant memory.
+    """Some windows in order of time, summed up in constant memory. None is ever changed.
 
     `labels` and `causes` count the classifier's labels and the readings' details. `examples` has, of each label, the
     window that is most like training.
@@ -25,14 +27,14 @@ class Stretch:
     last: Reading
     worst: Reading
     count: int
-    labels: Counter[str | None]
-    causes: Counter[str]
+    labels: Mapping[str | None, int]
+    causes: Mapping[str, int]
     examples: Mapping[str | None, Reading]
     picks: tuple[Reading, Reading]
 
     @classmethod
     def of(cls, reading: Reading) -> "Stretch":
-        counts = Counter([reading.label]), Counter([reading.detail])
+        counts = {reading.label: 1}, {reading.detail: 1}
         return cls(reading, reading, reading, 1, *counts, {reading.label: reading}, (reading, reading))
 
     @property
@@ -44,14 +46,23 @@ class Stretch:
         """This with an earlier one before it."""
         if earlier is None:
             return self
-        count, examples = earlier.count + self.count, dict(earlier.examples)
+        count, examples = earlier.count + self.count, earlier.examples
         for label, reading in self.examples.items():
-            examples[label] = max(examples.get(label, reading), reading, key=lambda each: each.training or 0)
+            if label not in examples or (reading.training or 0) > (examples[label].training or 0):
+                examples = {**examples, label: reading}
         has_doubled = count.bit_length() > earlier.count.bit_length()
         picks = (earlier.picks[1], self.last) if has_doubled else earlier.picks
-        worst = max(earlier.worst, self.worst, key=lambda each: each.score)
-        counts = earlier.labels + self.labels, earlier.causes + self.causes
+        worst = self.worst if self.worst.score > earlier.worst.score else earlier.worst
+        counts = _added(earlier.labels, self.labels), _added(earlier.causes, self.causes)
         return Stretch(earlier.first, self.last, worst, count, *counts, examples, picks)
+
+
+def _added(counts: Mapping[T, int], more: Mapping[T, int]) -> dict[T, int]:
+    """The sum of two `Counter`s takes ten times as long."""
+    total = dict(counts)
+    for key, count in more.items():
+        total[key] = total.get(key, 0) + count
+    return total
 
 
 class Alarm:
@@ -69,6 +80,12 @@ class Alarm:
         self._all: Stretch | None = None
         self._was_raised = False
 
+    def __copy__(self) -> "Alarm":
+        """Every odd window takes three, and the default is slow."""
+        made = Alarm.__new__(Alarm)
+        made.__dict__ = self.__dict__.copy()
+        return made
+
     @property
     def since_s(self) -> float:
         """The start of the first window that still counts."""
@@ -79,8 +96,7 @@ class Alarm:
         """Take a window, and give the alarm's stretch if that has just ended. An infinite weight raises it at once."""
         rule = self._rule
         if not weight:
-            self.level = max(self.level - rule.leak, 0.0)
-            return self.end() if self.level < 1e-9 else None
+            return self.leak(1)
         weight, own = rule.threshold if math.isinf(weight) else min(weight, rule.cap), Stretch.of(reading)
         self._pending, self.level, self._total = own.after(self._pending), self.level + weight, self._total + weight
         self._all = None if self._was_raised else own.after(self._all)
@@ -88,6 +104,11 @@ class Alarm:
             self.raised, self._pending = self._pending.after(self.raised), None
             self.level, self._was_raised = rule.threshold, True
         return None
+
+    def leak(self, count: int) -> Stretch | None:
+        """The same for so many windows of no weight."""
+        self.level -= count * self._rule.leak
+        return self.end() if self.level < 1e-9 else None
 
     def end(self) -> Stretch | None:
         """Start afresh, and give the stretch that was raised, if any."""
@@ -131,7 +152,10 @@ class Ledger:
         self._open: Coverage | None = None
         self._settled_s: float | None = None
 
-    def push(self, reading: Reading) -> Iterable[tuple[Coverage | None, Coverage | None]]:
+    def push(self, reading: Reading, count: int = 1) -> Iterable[tuple[Coverage | None, Coverage | None]]:
+        """Take a reading, or the last of `count` that agree and each overlap the one before, which agrees too."""
+        if count > 1:
+            self._reach[AGREES] = reading
         stretch, now_s, until_s = self._open, self._settled_s, reading.start_s
         changes: Iterable[tuple[Coverage | None, Coverage | None]] = ()
         if stretch and stretch.kind == AGREES and now_s is not None and now_s < until_s <= self._reach[AGREES].end_s:
@@ -151,9 +175,11 @@ class Ledger:
     def _settle(self, until_s: float, slack_s: float) -> Iterator[tuple[Coverage | None, Coverage | None]]:
         now_s = until_s if self._settled_s is None else self._settled_s
         while now_s < until_s:
-            covering = [kind for kind, reading in self._reach.items() if reading.end_s > now_s]
-            kind = min(covering, key=lambda each: (each != AGREES, each != DISAGREES), default=GAPS)
-            reading = self._reach[kind] if covering else None
+            for kind in (AGREES, DISAGREES, *self._reach):
+                if (reading := self._reach.get(kind)) and reading.end_s > now_s:
+                    break
+            else:
+                kind, reading = GAPS, None
             stop_s = reading.end_s if reading and reading.end_s < until_s - slack_s else until_s
             if self._open is None or (self._open.kind != kind and stop_s - now_s > slack_s):
                 detail = reading.detail if reading else "there are no samples for this time"

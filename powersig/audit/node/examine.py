@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.judge import Judge
+from powersig.audit.decision.readings import Worst
 from powersig.audit.node.accounting import Accountant
 from powersig.audit.node.calendar import Clock
 from powersig.audit.node.lockstep import Peers, Track
@@ -27,16 +28,14 @@ from powersig.audit.verdict import (
 )
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.records import Recording, as_meter
-from powersig.features.extract import Extractor, WindowFeatures
+from powersig.features.extract import Extractor, WindowTable
 from powersig.formats.files import listing
 from powersig.trace import LABELS, Block, Note, NoteKind, Trace
 
-_BATCH = 256
-_DEFERRED_BATCH = 8  # such windows still hold their samples
-_MAX_READINGS = 2000
+_BATCH = 3000
+_PROBE_BATCH = 8  # such windows can still hold their samples
 _MAX_EXCERPTS = 20
 _OVERVIEW_POINTS = 600
-_STATES = {"agrees": 0, "unjudged": 1, "disagrees": 2}
 _WEIGHTS: dict[NoteKind, Verdict] = {
     "cut-short": "inconclusive",
     "lost-samples": "inconclusive",
@@ -54,9 +53,9 @@ class Examination:
     """One pass over one device, in constant memory. `verify`, `monitor` and `attack` all push their samples into it.
 
     Each step is a window's reading with the findings that open or close at it. A `live` one answers after each block,
-    and keeps no readings. Otherwise windows wait until there are many, which is faster. `level` is where an earlier
-    run left the slow sum. A meter with `peers` joins them. Their blocks have to come abreast, so its windows wait for
-    its next block or a `flush`, by when the others have got as far.
+    and keeps no readings. Otherwise windows wait until there are many, and those that repeat the one before make one
+    step, which is faster. `level` is where an earlier run left the slow sum. A meter with `peers` joins them. Their
+    blocks have to come abreast, so its windows wait for its next block or a `flush`, by when the others are as far.
     """
 
     def __init__(
@@ -77,8 +76,9 @@ class Examination:
             self._peers.tracks.append(self._track)
             self._peers.seen = self._peers.seen or SeenReadings(enrolled)
         self._replays = ReplayWatch(trace, enrolled, self._peers.seen if self._peers else None)
-        self._waiting: list[WindowFeatures] = []
-        self._readings, self._findings, self._spans = _Worst(), list[Finding](), list[Span]()
+        self._waiting, self._waiting_count = list[WindowTable](), 0
+        self._batch = _BATCH if criteria.sensor == "meter" else _PROBE_BATCH
+        self._readings, self._findings, self._spans = Worst(), list[Finding](), list[Span]()
         self._start_s: float | None = None
         self._reached_s = trace.start_s
 
@@ -91,26 +91,26 @@ class Examination:
         """Where the first window began."""
         return self.trace.start_s if self._start_s is None else self._start_s
 
-    def push(self, block: Block, windows: Iterable[WindowFeatures] | None = None) -> Iterator[Step]:
+    def push(self, block: Block, windows: Iterable[WindowTable] | None = None) -> Iterator[Step]:
         """Take a block. Examinations that share an `extractor` pass the `windows` that it gave."""
         self._reached_s = self.trace.end_of(block)
         if not self.extractor.wants_samples:
             return
         self._replays.push(block)
         self._series.push(block)
-        if self._peers and (self._live or len(self._waiting) >= _BATCH):
+        if self._peers and (self._live or self._waiting_count >= self._batch):
             yield from self.flush()
-        for window in self.windows_of(block) if windows is None else windows:
-            self._waiting.append(window)
-            if not self._peers and len(self._waiting) >= (_DEFERRED_BATCH if window.deferred else _BATCH):
+        for table in self.windows_of(block) if windows is None else windows:
+            self._waiting.append(table)
+            self._waiting_count += len(table)
+            if not self._peers and self._waiting_count >= self._batch:
                 yield from self.flush()
         if self._live and not self._peers:
             yield from self.flush()
 
-    def windows_of(self, block: Block | None) -> Iterator[WindowFeatures]:
+    def windows_of(self, block: Block | None) -> Iterator[WindowTable]:
         """The windows that a block completes, or with None those that are left."""
-        found = self.extractor.push(self._stalls.bridged(block)) if block else self.extractor.finish()
-        return map(self._stalls.restored, found)
+        return map(self._stalls.restored, self.extractor.tables(block and self._stalls.bridged(block)))
 
     def note(self, *notes: Note) -> None:
         """Take notes that were not known when the trace was opened."""
@@ -121,7 +121,7 @@ class Examination:
         self._spans += (spans := self._accountant.settle(until_s))
         return spans
 
-    def finish(self, windows: Iterable[WindowFeatures] | None = None, *, is_judged: bool = False) -> Iterator[Step]:
+    def finish(self, windows: Iterable[WindowTable] | None = None, *, is_judged: bool = False) -> Iterator[Step]:
         """Judge what is left, and close whatever is still open. Of a trace that `is_judged`, only notes are left."""
         self._waiting += self.windows_of(None) if windows is None else windows
         self._series.finish()
@@ -140,7 +140,7 @@ class Examination:
     def row(self) -> RowVerdict:
         """The verdict on the time that is settled, which is all of it once it is finished."""
         trace, series, time = self.trace, self._series, self.time
-        row = _row(trace.source, self._findings, time, self._readings.kept, self.start_s, self._criteria)
+        row = _row(trace.source, self._findings, time, self._readings, self.start_s, self._criteria)
         course = Course(
             tuple(self._spans),
             trace.source,
@@ -171,16 +171,18 @@ class Examination:
 
     def flush(self) -> Iterator[Step]:
         """Judge the windows that wait."""
-        windows, self._waiting = self._waiting, []
-        lockstep = self._peers.lockstep(self._track, windows) if self._peers and windows else None
-        for reading in self._criteria.read(windows, self._attention, lockstep) if windows else ():
-            if self._start_s is None:
-                self._start_s = reading.start_s
-            self._accountant.push(reading)
-            if not self._live:
-                self._readings.add(reading)
-            changes = self.judge.push(reading) + self._replays.take() + self._stalls.take()
+        if not self._waiting:
+            return
+        windows, self._waiting, self._waiting_count = WindowTable.joined(self._waiting), [], 0
+        lockstep = self._peers.lockstep(self._track, windows.starts_s, windows.ends_s) if self._peers else None
+        readings = self._criteria.read(windows, self._attention, lockstep)
+        self._start_s = readings[0].start_s if self._start_s is None else self._start_s
+        for reading, count in readings.in_runs(lambda: self.judge.is_calm and not self._live):
+            self._accountant.push(reading, count)
+            changes = self.judge.push(reading, count) + self._replays.take() + self._stalls.take()
             yield reading, changes and self._kept(changes)
+        if not self._live:
+            self._readings.add(readings)
 
     def _kept(self, changes: list[Change]) -> list[Change]:
         named = [Change(replace(each.finding, device=self.trace.device), each.is_closed) for each in changes]
@@ -236,15 +238,15 @@ def drain(steps: Iterable[Step]) -> None:
 
 def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
     """The verdict on features that were computed before, such as the rows of a table. It cannot see a replay."""
-    judge, accountant, kept, changes = Judge(criteria, recording.source), Accountant(criteria, None), _Worst(), []
+    judge, accountant, kept, changes = Judge(criteria, recording.source), Accountant(criteria, None), Worst(), []
     windows = sorted(recording.windows, key=lambda window: window.start_s)
-    for reading in criteria.read(windows, criteria.attention()):
+    for reading in (readings := criteria.read(windows, criteria.attention())):
         accountant.push(reading)
-        kept.add(reading)
         changes += judge.push(reading)
+    kept.add(readings)
     findings = [change.finding for change in (*changes, *judge.finish()) if change.is_closed]
     findings += [finding_of(note, recording.source, windows[-1].end_s) for note in recording.notes]
-    row = _row(recording.source, findings, judge.time, kept.kept, windows[0].start_s, criteria)
+    row = _row(recording.source, findings, judge.time, kept, windows[0].start_s, criteria)
     course = Course(tuple(accountant.settle()), recording.source)
     tags, said = recording.tags.columns(), recording.warnings
     return replace(row, tags=tags, evidence=recording.evidence, warnings=said, course=course)
@@ -262,36 +264,13 @@ def table_findings(rows: list[Recording], criteria: Criteria) -> Iterator[Findin
     yield Finding("trimmed", "consistent", detail)
 
 
-class _Worst:
-    """Keeps the worst of each group of readings. The groups double whenever there are too many."""
-
-    def __init__(self) -> None:
-        self.kept: list[Reading] = []
-        self._size, self._count = 1, 0
-
-    def add(self, reading: Reading) -> None:
-        if self._count % self._size == 0 and len(self.kept) == _MAX_READINGS:
-            self.kept, self._size = list(map(_worse, self.kept[::2], self.kept[1::2])), 2 * self._size
-        if self._count % self._size == 0:
-            self.kept.append(reading)
-        else:
-            self.kept[-1] = _worse(self.kept[-1], reading)
-        self._count += 1
-
-
-def _worse(one: Reading, other: Reading) -> Reading:
-    return other if (_STATES[other.state], other.score) > (_STATES[one.state], one.score) else one
-
-
 def _row(
-    source: str, findings: list[Finding], time: TimeAccount, readings: list[Reading], start_s: float, criteria: Criteria
+    source: str, findings: list[Finding], time: TimeAccount, readings: Worst, start_s: float, criteria: Criteria
 ) -> RowVerdict:
     findings = sorted(findings, key=lambda finding: finding.start_s or 0)
     verdict = worst(each.verdict for each in findings)
     clues = {}
     for label in LABELS:
-        alike = (each for each in readings if each.label == label and each.features)
-        if ordered := sorted(alike, key=lambda each: each.training or 0):
+        if ordered := sorted(readings.labelled(label), key=lambda each: each.training or 0):
             clues[label] = criteria.clues(ordered[len(ordered) // 2])
-    bare = tuple(each.bare() for each in readings)
-    return RowVerdict(source, verdict, tuple(findings), time, bare, start_s=start_s, clues=clues)
+    return RowVerdict(source, verdict, tuple(findings), time, tuple(readings.bare()), start_s=start_s, clues=clues)

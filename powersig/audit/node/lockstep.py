@@ -17,13 +17,12 @@ from numpy.typing import NDArray
 from powersig.audit.node.replay import SeenReadings
 from powersig.audit.series import Series
 from powersig.audit.spans import Interval, union
-from powersig.features.extract import WindowFeatures
 from powersig.trace import Floats
 
 _LEAST_CORRELATION = 0.6
 _TREND_S = 10.0
 _FRAME_S, _LEAST_FRAME_VALUES = 30.0, 60
-_CHUNK_VALUES = 1 << 18
+_CHUNK_VALUES, _CACHED_VALUES = 1 << 16, 1 << 13  # of all devices together, and of each
 MAX_DEVICES = 128
 # GPUs with separate jobs reach this in a window, by chance and by sharing a clock.
 _CHANCE = 0.2
@@ -48,29 +47,33 @@ class Peers:
         self.tracks = list(tracks)
         self.seen: SeenReadings | None = None
 
-    def lockstep(self, own: Track, windows: Sequence[WindowFeatures]) -> Floats | None:
+    def lockstep(self, own: Track, starts_s: Floats, ends_s: Floats) -> Floats | None:
         """How much a GPU moves with the others in each window: the root sum of squares of its correlations with them.
 
         The correlation is of the changes from one reading to the next, and counts as far as it exceeds chance.
         """
-        first_s, last_s = own.shift_s + windows[0].start_s, own.shift_s + windows[-1].end_s
+        first_s, last_s = own.shift_s + starts_s[0], own.shift_s + ends_s[-1]
         others = [e for e in self.tracks if e.device != own.device and e.extent[0] < last_s and e.extent[1] > first_s]
         if not (own.device and others):
             return None
         if len(others) > _MOST_PEERS:  # several nodes in one log, whose GPUs are listed node by node
             others.sort(key=lambda each: abs(self.tracks.index(each) - self.tracks.index(own)))
         step_s = max(own.series.step_s, *(each.series.step_s for each in others))
-        ends = np.round((np.array([(w.start_s, w.end_s) for w in windows]) - windows[0].start_s) / step_s).astype(int)
-        found = np.zeros(len(windows))
+        ends = np.round((np.column_stack([starts_s, ends_s]) - starts_s[0]) / step_s).astype(int)
+        found, tracks = np.zeros(len(ends)), (own, *others[:_MOST_PEERS])
         # Time follows the windows, and never the gaps between them.
-        for part in np.split(np.arange(len(windows)), np.flatnonzero(ends[1:, 0] > ends[:-1, 1]) + 1):
+        is_first = (ends[1:, 0] > ends[:-1, 1]) | (np.diff(ends[:, 0] // _CACHED_VALUES) > 0)
+        for part in np.split(np.arange(len(ends)), np.flatnonzero(is_first) + 1):
             starts, stops = (ends[part] - ends[part[0], 0]).T
-            start_s, count = first_s + ends[part[0], 0] * step_s, max(stops.max(), 1)
-            tracks = (own, *others[:_MOST_PEERS])
+            start_s, count = first_s + ends[part[0], 0] * step_s, stops.max() + 2
             values = np.array([each.series.means(start_s - each.shift_s, count, step_s) for each in tracks])
-            steps = np.nan_to_num(np.diff(values, prepend=np.nan))
-            sums = np.pad([steps * steps[0], steps * steps], ((0, 0), (0, 0), (1, 0))).cumsum(axis=2)
-            products, squares = sums[:, :, stops] - sums[:, :, np.minimum(starts + 1, stops)]
+            steps = values[:, 1:] - values[:, :-1]
+            steps[np.isnan(steps)] = 0
+            # Each stretch between two edges of windows is summed once.
+            edges, places = np.unique(np.maximum([stops - 1, starts], starts), return_inverse=True)
+            sums = np.array([np.add.reduceat(steps * each, edges, axis=1) for each in (steps[0], steps)])
+            before = sums.cumsum(axis=2) - sums
+            products, squares = before[:, :, places[0]] - before[:, :, places[1]]
             correlations = products[1:] / (np.sqrt(np.abs(squares[1:] * squares[0])) + 1e-9)
             correlations[squares[1:] + squares[0] - 2 * products[1:] < _COPIED_W**2 * (stops - starts)] = 0
             found[part] = np.linalg.norm((correlations - _CHANCE).clip(0, 1), axis=0)
@@ -87,14 +90,18 @@ def find_lockstep(tracks: Sequence[Track]) -> dict[tuple[str, ...], tuple[list[I
     found = defaultdict[tuple[str, ...], list[tuple[float, float]]](list)
     for start_s, correlations in _correlations(tracks, names, step_s, length):
         links = correlations >= _LEAST_CORRELATION
+        alike = defaultdict[bytes, list[int]](list)
         for frame in np.flatnonzero(np.triu(links, 1).any(axis=(1, 2))).tolist():
-            for group in _groups(links[frame]):
-                pairs = correlations[frame][np.ix_(group, group)]
-                mean = float((pairs.sum() - pairs.trace()) / (pairs.size - len(group)))
-                found[tuple(names[n] for n in group)].append((start_s + frame * length * step_s, mean))
+            alike[links[frame].tobytes()].append(frame)
+        for frames in alike.values():
+            for group in _groups(links[frames[0]]):
+                pairs = correlations[np.ix_(frames, group, group)]
+                means = (pairs.sum(axis=(1, 2)) - pairs.trace(axis1=1, axis2=2)) / (len(group) ** 2 - len(group))
+                times_s = (start_s + frame * length * step_s for frame in frames)
+                found[tuple(names[n] for n in group)] += zip(times_s, means.tolist(), strict=True)
     return {
-        group: (union((at_s, at_s + 1.0001 * length * step_s) for at_s, _ in frames), np.mean(frames, axis=0)[1].item())
-        for group, frames in found.items()
+        group: (union((at_s, at_s + 1.0001 * length * step_s) for at_s, _ in own), np.mean(own, axis=0)[1].item())
+        for group, own in sorted(found.items(), key=lambda item: min(item[1]))
     }
 
 

@@ -6,19 +6,17 @@ offset. It does not survive added noise, so a meter's readings, which are few, a
 """
 
 import hashlib
-import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
 from powersig.audit.verdict import Change, Finding
 from powersig.detection.scorers import Integers
-from powersig.dsp.numerics import overlapping, widen
+from powersig.dsp.numerics import frames, overlapping, percentiles, widen
 from powersig.trace import Block, Floats, Trace
 
 _FRAMES_PER_S = 30
@@ -30,11 +28,13 @@ _LEAST_MATCHES = 4
 # Half an hour of a probe is remembered whole, and all that is older as a thinning sample.
 _RECENT, _OLDER = 18_000, 32_000
 _SKETCH = 64
+_NONE = np.empty((3, 0), np.int64)
 _KEY_PRIME = 2**31 - 1
 _KEY_WEIGHTS = np.array([pow(48271, n + 1, _KEY_PRIME) for n in range(_LENGTH["meter"])], float)
 
 # Readings are kept in blocks, and compared in runs whose ups and downs fit a word. Its first bits find a run.
 BLOCK, _RUN, _INDEX_BITS, _MOST_FLIPS = 192, 48, 18, 12
+_STARTS, _INDEX_MASK = BLOCK - _RUN, (1 << _INDEX_BITS) - 1
 _RECENT_BLOCKS, _OLDER_BLOCKS, _AT_ONCE = 256, 1024, 32
 # Of second differences, which no ramp has. Rounding to whole watts gives 0.71 W.
 _COPY_ERROR_W, _ABOVE_ERROR = 0.9, 1.5
@@ -58,8 +58,8 @@ class SeenReadings:
         known = [(each.source, block) for each in enrolled if each.blocks is not None for block in each.blocks]
         self._first, self._count, self._rng = len(known), 0, np.random.default_rng(0)
         size = self._first + _RECENT_BLOCKS + _OLDER_BLOCKS
-        self._blocks, self._words = np.zeros((size, BLOCK), np.float32), np.zeros((size, BLOCK), np.uint64)
-        self._index, self._positions = np.zeros(1 << _INDEX_BITS, np.intp), np.zeros(size, np.intp)
+        self._blocks, self._words = np.zeros((size, BLOCK), np.float32), np.zeros((size, _STARTS), np.int64)
+        self._index, self._positions = np.zeros(1 << _INDEX_BITS, np.int32), np.zeros(size, np.intp)
         self._owners: list[Owner] = [*(source for source, _ in known), *[""] * (size - self._first)]
         if known:
             blocks = np.array([block for _, block in known])
@@ -68,13 +68,12 @@ class SeenReadings:
     def compare(self, blocks: Floats, position: int, owner: "ReplayWatch") -> list[tuple[int, Owner, int]]:
         """Remember some blocks. For each run that is a copy, give its block, whose it was, and how far back it lies."""
         words = _words(blocks)
-        ours = np.flatnonzero(np.tile(np.arange(BLOCK) < BLOCK - _RUN, len(blocks)))
-        theirs = self._index[words.ravel()[ours] % len(self._index)]
-        is_like = np.bitwise_count(words.ravel()[ours] ^ self._words.ravel()[theirs]) <= _MOST_FLIPS
-        ours, theirs, found = ours[is_like], theirs[is_like], []
-        runs = (sliding_window_view(each.ravel(), _RUN + 1) for each in (blocks, self._blocks))
-        is_copy = _are_copies(*(each[starts] for each, starts in zip(runs, (ours, theirs), strict=True)))
-        for run in np.flatnonzero(is_copy)[np.unique(ours[is_copy] // (_RUN // 2), return_index=True)[1]].tolist():
+        theirs = self._index.take(words.ravel() & _INDEX_MASK)
+        ours = np.flatnonzero(np.bitwise_count(words.ravel() ^ self._words.take(theirs)) <= _MOST_FLIPS)
+        ours, theirs = (each + each // _STARTS * _RUN for each in (ours, theirs[ours]))  # from words to readings
+        found, runs = [], (overlapping(each.ravel(), _RUN + 1) for each in (blocks, self._blocks))
+        copies = _are_copies(*(each[starts] for each, starts in zip(runs, (ours, theirs), strict=True)))
+        for run in copies[np.diff(ours[copies] // (_RUN // 2), prepend=-1) > 0].tolist():
             slot, start = divmod(int(theirs[run]), BLOCK)
             lag = position + int(ours[run] - self._positions[slot]) - start
             found.append((int(ours[run]) // BLOCK, self._owners[slot], lag))
@@ -87,26 +86,35 @@ class SeenReadings:
                 self._owners[slot] = owner
         return found
 
-    def _store(self, slots: Integers, blocks: Floats, words: NDArray[np.uint64]) -> None:
-        self._blocks[slots], self._words[slots], starts = blocks, words, np.arange(0, BLOCK - _RUN, 2)
-        self._index[words[:, starts] % len(self._index)] = slots[:, np.newaxis] * BLOCK + starts
+    def _store(self, slots: Integers, blocks: Floats, words: Integers) -> None:
+        self._blocks[slots], self._words[slots] = blocks, words
+        self._index[words[:, ::2] & _INDEX_MASK] = slots[:, np.newaxis] * _STARTS + np.arange(0, _STARTS, 2)
 
 
-def _words(blocks: Floats) -> NDArray[np.uint64]:
-    """For each reading, a bit for each of the next steps: whether it rises."""
-    words = np.pad(np.diff(blocks) > 0, ((0, 0), (0, 1))).astype(np.uint64)
-    for width in (1, 2, 4, 8, 16, 32):
-        words[:, :-width] |= words[:, width:] << np.uint64(width)
-    return words % np.uint64(1 << _RUN)
+def _words(blocks: Floats) -> Integers:
+    """For each reading that can start a run, a bit for each of the next steps: whether it rises."""
+    rises = np.zeros((len(blocks), BLOCK + 8), bool)
+    rises[:, : BLOCK - 1] = blocks[:, 1:] > blocks[:, :-1]
+    packed = np.packbits(rises, axis=1, bitorder="little")
+    from_each_byte = np.ndarray((len(blocks), _STARTS // 8), "<i8", packed, strides=packed.strides)
+    return np.asarray(from_each_byte.repeat(8, axis=1) >> np.arange(_STARTS) % 8 & (1 << _RUN) - 1)
 
 
-def _are_copies(ours: Floats, theirs: Floats) -> NDArray[np.bool_]:
-    """Whether each run is the other but for a gain and a small error, and is far less regular than that error."""
-    x, y = np.diff(ours, 2), np.diff(theirs, 2)
-    with np.errstate(all="ignore"):  # a run with an invalid reading is no copy
-        error = (x - y * ((x * y).sum(axis=1) / (y * y).sum(axis=1))[:, np.newaxis]).std(axis=1)
-        is_varied = (np.diff(np.sort(theirs)) > 0).sum(axis=1) >= _LEAST_LEVELS
-        return np.asarray(is_varied & (error <= _COPY_ERROR_W) & (np.median(np.abs(x), axis=1) > _ABOVE_ERROR * error))
+@np.errstate(all="ignore")  # a run with an invalid reading is no copy
+def _are_copies(ours: Floats, theirs: Floats) -> Integers:
+    """The numbers of the runs that are the other but for a gain and a small error, and far less regular than that."""
+    x, y = (_bends(each.astype(np.float64, copy=False)) for each in (ours, theirs))
+    products, count = np.vecdot(x, y), x.shape[1]
+    gain, ones = products / np.vecdot(y, y), np.ones(count)
+    error = np.sqrt(np.abs((np.vecdot(x, x) - gain * products) / count - ((x @ ones - gain * (y @ ones)) / count) ** 2))
+    close = np.flatnonzero(error <= _COPY_ERROR_W)
+    is_varied = (np.diff(np.sort(theirs[close])) > 0).sum(axis=1) >= _LEAST_LEVELS
+    return close[is_varied & (percentiles(np.abs(x[close]), (50,))[0] > _ABOVE_ERROR * error[close])]
+
+
+def _bends(runs: Floats) -> Floats:
+    """The second differences. Those of one long row are found far faster."""
+    return np.append(np.diff(runs.ravel(), 2), (0, 0))[: runs.size].reshape(runs.shape)[:, :-2]
 
 
 @dataclass
@@ -135,13 +143,12 @@ class ReplayWatch:
         self._original, self._length = trace, _LENGTH[trace.sensor]
         self._quiet_s = max(_QUIET_S[trace.sensor], 2 * BLOCK / trace.rate_hz)
         self._frame = max(round(trace.rate_hz / _FRAMES_PER_S), 4)
-        self._enrolled = {
-            key: (each.source, position)
-            for each in enrolled
-            for key, position in zip(each.hashes.tolist(), each.positions.tolist(), strict=True)
-        }
-        self._recent: dict[int, int] = {}
-        self._older: dict[int, int] = {}
+        hashes, positions, numbers = np.hstack(
+            [_NONE, *([each.hashes, each.positions, np.full_like(each.hashes, n)] for n, each in enumerate(enrolled))]
+        )
+        # Both have a row of hashes in their order and one of positions. The first also numbers the recordings.
+        self._enrolled = np.array([hashes, positions, numbers])[:, hashes.argsort(kind="stable")]
+        self._sources, self._known = [each.source for each in enrolled], _NONE[:2]
         self._kept_below = 1 << 48
         self._tail: Floats = np.empty(0, np.float32)
         self._position = 0
@@ -160,27 +167,26 @@ class ReplayWatch:
 
     def fingerprints(self, most: int) -> Fingerprints:
         """An even sample of what was seen."""
-        chosen = np.array(heapq.nsmallest(most, (self._older | self._recent).items()), np.int64).reshape(-1, 2)
         blocks = np.nan_to_num(self._kept).round(2) if self._kept else None
-        return Fingerprints(self._original.source, chosen[:, 0], chosen[:, 1], blocks)
+        return Fingerprints(self._original.source, self._known[0, :most], self._known[1, :most], blocks)
 
     def sketches(self) -> tuple[frozenset[int], ...]:
         """The least fingerprints, and the least keys in whole watts. Both are much the same however it is cut."""
-        least = heapq.nsmallest(_SKETCH, self._older.keys() | self._recent.keys())
-        return frozenset(least), frozenset(self._least_keys.tolist())
+        return frozenset(self._known[0, :_SKETCH].tolist()), frozenset(self._least_keys.tolist())
 
     def push(self, block: Block) -> None:
         frame, first_new = self._frame, len(self._tail)
         samples = np.concatenate([self._tail, widen(block.samples)])
         count = (len(samples) - self._length) // frame
         if count >= 3:
-            rows = samples[: count * frame].reshape(count, frame)
-            places = rows.argmax(axis=1)
-            peaks = rows[np.arange(count), places]
+            rows = frames(samples[: count * frame], frame)
+            peaks = rows.max(axis=1) if frame > len(rows) else reduce(np.maximum, rows.T)  # short rows are slow
             chosen = np.flatnonzero((peaks[1:-1] >= peaks[:-2]) & (peaks[1:-1] >= peaks[2:])) + 1
-            starts = chosen * frame + places[chosen]
-            for start, key in _hashes(overlapping(samples, self._length)[starts], starts) if len(starts) else ():
-                self._see(key, self._position + start, self._time_s(block, start - first_new))
+            starts = chosen * frame + rows.take(chosen, axis=0).argmax(axis=1)
+            starts, hashes = _hashes(overlapping(samples, self._length)[starts], starts)
+            for position, origin, earlier in sorted(self._see(hashes, self._position + starts)):
+                time_s = self._time_s(block, position - self._position - first_new)
+                self._match(origin, position - earlier, time_s, time_s + self._length / self._original.rate_hz)
         if self._seen:
             self._compare(np.hstack([self._unseen, [block.times(self._original.rate_hz), block.samples]]))
         done = max(count - 2, 0) * frame
@@ -213,21 +219,24 @@ class ReplayWatch:
             return float(block.times_s[index])
         return max(block.start_s + index / self._original.rate_hz, 0.0)
 
-    def _see(self, key: int, position: int, time_s: float) -> None:
-        earlier, end_s = self._recent.pop(key, self._older.get(key)), time_s + self._length / self._original.rate_hz
-        if earlier is not None:
-            self._match("", position - earlier, time_s, end_s)
-        if key in self._enrolled:
-            source, enrolled_at = self._enrolled[key]
-            self._match(f"the enrolled recording {source}", position - enrolled_at, time_s, end_s)
-        self._recent[key] = position
-        if len(self._recent) > _RECENT:
-            entries = list(self._recent.items())
-            self._older |= {key: position for key, position in entries[: _RECENT // 8] if key < self._kept_below}
-            self._recent = dict(entries[_RECENT // 8 :])
-            while len(self._older) > _OLDER:
+    def _see(self, hashes: Integers, positions: Integers) -> Iterator[tuple[int, str, int]]:
+        """Remember some fingerprints. For each that is known, give its position, whose it was and where it was."""
+        new = np.array([hashes, positions]).take(hashes.argsort(kind="stable"), axis=1)
+        if self._enrolled.size:
+            theirs = self._enrolled.take(self._enrolled[0].searchsorted(new[0], "right") - 1, axis=1)
+            for _, position, _, earlier, number in np.vstack([new, theirs])[:, theirs[0] == new[0]].T.tolist():
+                yield position, f"the enrolled recording {self._sources[number]}", earlier
+        known = np.hstack([self._known, new])
+        known = known.take(known[0].argsort(kind="stable"), axis=1)  # which merges the two ordered runs
+        again = np.flatnonzero(known[0, 1:] == known[0, :-1])
+        yield from ((int(known[1, n + 1]), "", int(known[1, n])) for n in again)
+        known = np.delete(known, again, axis=1) if len(again) else known
+        if known.shape[1] > _RECENT + _OLDER:
+            is_recent = known[1] >= np.partition(known[1], -_RECENT)[-_RECENT]
+            while np.count_nonzero(is_older := ~is_recent & (known[0] < self._kept_below)) > _OLDER:
                 self._kept_below //= 2
-                self._older = {key: position for key, position in self._older.items() if key < self._kept_below}
+            known = known.compress(is_recent | is_older, axis=1)
+        self._known = known
 
     def _match(self, origin: str, lag: int, start_s: float, end_s: float) -> None:
         """`origin` is empty for the recording itself."""
@@ -253,10 +262,15 @@ class ReplayWatch:
 
 def _least_keys(readings: Floats) -> Integers:
     """Hash each run of readings in whole watts, so that rounding changes nothing, unless it is too even to be rare."""
-    watts = np.rint(readings)
-    keys = np.correlate(watts, _KEY_WEIGHTS) % _KEY_PRIME
-    leaps = np.correlate(np.abs(np.diff(watts)) >= 2, np.ones(len(_KEY_WEIGHTS) - 1))
-    keys = keys[(leaps >= _LEAST_LEVELS) & np.isfinite(keys)].astype(np.int64)
+    watts, length = np.rint(readings), len(_KEY_WEIGHTS)
+    # NumPy has a fast loop for short weights, and that for the remainder of a float is slow.
+    sums = sum(
+        np.correlate(watts[n : len(watts) - length + n + 8], _KEY_WEIGHTS[n : n + 8]) for n in range(0, length, 8)
+    )
+    leaps = np.append(0, np.abs(np.diff(watts)) >= 2).cumsum()
+    sums = np.asarray(sums)[(leaps[length - 1 :] - leaps[: 1 - length] >= _LEAST_LEVELS) & (np.abs(sums) < 2**62)]
+    keys = sums.astype(np.int64)
+    keys -= keys // _KEY_PRIME * _KEY_PRIME
     return np.partition(keys, _SKETCH)[:_SKETCH] if len(keys) > _SKETCH else keys
 
 
@@ -271,12 +285,15 @@ def sharing(sketches: Sequence[frozenset[int]]) -> list[tuple[int, int]]:
     return [pair for pair, count in pairs.items() if pair[0] != pair[1] and count >= least[pair]]
 
 
-def _hashes(runs: Floats, starts: Integers) -> Iterator[tuple[int, int]]:
-    """Hash the order of each run that is irregular enough not to recur by chance."""
-    orders = np.argsort(runs, axis=1, kind="stable")
-    rises, ordered = runs[:, 1:] > runs[:, :-1], np.take_along_axis(runs, orders, axis=1)
-    turns, levels = (rises[:, 1:] != rises[:, :-1]).sum(axis=1), (ordered[:, 1:] > ordered[:, :-1]).sum(axis=1) + 1
-    usable = (turns >= max(runs.shape[1] // 12, 6)) & (levels >= _LEAST_LEVELS)
-    data, length = orders[usable].astype(np.uint8).tobytes(), runs.shape[1]
-    digests = (hashlib.blake2b(data[n : n + length], digest_size=6).digest() for n in range(0, len(data), length))
-    return zip(starts[usable].tolist(), map(int.from_bytes, digests), strict=True)
+def _hashes(runs: Floats, starts: Integers) -> tuple[Integers, Integers]:
+    """The starts of the runs that are irregular enough not to recur by chance, and a hash of each one's order."""
+    length, rises = runs.shape[1], runs[:, 1:] > runs[:, :-1]
+    is_usable = (rises[:, 1:] != rises[:, :-1]).sum(axis=1, dtype=np.uint8) >= max(length // 12, 6)
+    # A stable `argsort` takes five times as long as sorting the samples' bits, with their numbers as the last seven.
+    bits = np.add(runs[is_usable], 0, dtype=np.float64).view(np.int64)
+    ordered = (bits ^ (bits >> 63 & 2**63 - 1)) & ~127 | np.arange(length)
+    ordered.sort()
+    is_varied = (ordered[:, 1:] > ordered[:, :-1] | 127).sum(axis=1, dtype=np.uint8) + 1 >= _LEAST_LEVELS
+    orders = (ordered.astype(np.uint8) & 127)[is_varied].view(f"V{length}").ravel().tolist()
+    digests = b"\0\0".join([b"", *[hashlib.blake2b(order, digest_size=6).digest() for order in orders]])
+    return starts[is_usable][is_varied], np.frombuffer(digests, ">i8").astype(np.int64)

@@ -1,18 +1,15 @@
 """Carry a meter's windows across the moments at which its logger stalled, so that a stall costs only its own time."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from dataclasses import replace
 
 import numpy as np
 
 from powersig.audit.decision.rules import MISSED_POLLS, MISSED_SHARE, STALL_S, STALL_SHARE
 from powersig.audit.spans import Interval
-from powersig.audit.verdict import (
-    Change,
-    Finding,
-    TimeAccount,
-)
-from powersig.features.extract import WindowFeatures
+from powersig.audit.verdict import Change, Finding, TimeAccount
+from powersig.dsp.numerics import percentiles
+from powersig.features.extract import WindowTable
 from powersig.trace import Block, Floats, Trace
 
 _FASTEST_POLL_S = 0.05  # a GPU's own reading changes no faster
@@ -56,13 +53,13 @@ class Stalls:
         for number in np.flatnonzero(is_long[1:] & ~is_long[:-1]).tolist():
             self._close_up(float(joined_s[number + 1]) + pace_s, float(times_s[number]))
             closed_s[number:] = times_s[number:] - self._shifts_s[-1]
-        self._count_holes(times_s, np.nan_to_num(steps_s[1:] * ~is_long[1:]))
+        self._count_holes(times_s, np.fmax(steps_s[1:] * ~is_long[1:], 0))
         return closed_s
 
     def _count_holes(self, times_s: Floats, steps_s: Floats) -> None:
         """Holes too brief to be stalls add up. Wherever they come to a stall's worth too quickly, the log is thin."""
         usual_s = np.append(self._usual_steps_s, steps_s)
-        pace_s, self._usual_steps_s = max(float(np.quantile(usual_s, 0.4)), _FASTEST_POLL_S), usual_s[-200:]
+        pace_s, self._usual_steps_s = max(percentiles(usual_s, (40,))[0], _FASTEST_POLL_S), usual_s[-200:]
         for number in np.flatnonzero(steps_s > 1.75 * pace_s).tolist():
             now_s = float(times_s[number])
             self._holes_since_s = self._holes_since_s if self._holes_s else now_s - float(steps_s[number])
@@ -80,12 +77,14 @@ class Stalls:
             self._changes.append(Change(Finding("gaps", "inconclusive", detail, self._trace.source, *self._thin), True))
             self._thin = None
 
-    def restored(self, window: WindowFeatures) -> WindowFeatures:
+    def restored(self, windows: WindowTable) -> WindowTable:
         if not self._seams_s:
-            return window
-        start_s = window.start_s + self._shifts_s[bisect_right(self._seams_s, window.start_s)]
+            return windows
+        first = bisect_left(self._seams_s, windows.starts_s[0])  # a long log has thousands before
+        seams_s, shifts_s = np.array(self._seams_s[first:]), np.array(self._shifts_s[first:])
+        starts_s = windows.starts_s + shifts_s[seams_s.searchsorted(windows.starts_s, "right")]
         return replace(
-            window, start_s=start_s, end_s=window.end_s + self._shifts_s[bisect_left(self._seams_s, window.end_s)]
+            windows, starts_s=starts_s, ends_s=windows.ends_s + shifts_s[seams_s.searchsorted(windows.ends_s)]
         )
 
     def take(self) -> list[Change]:

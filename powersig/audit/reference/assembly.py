@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.sparse.csgraph import minimum_spanning_tree
 
+from powersig.audit.decision.neighbours import NEAREST, neighbours
 from powersig.audit.decision.rules import Rules, rules_of
 from powersig.audit.decision.scale import Mask, scale_of
-from powersig.audit.decision.signature import Examples, Pattern, Signature, mean_nearest
+from powersig.audit.decision.signature import Examples, Pattern, Signature
 from powersig.audit.declaration import IDLE
 from powersig.audit.reference.contents import Enrolled, KnownTraining, Origin, Reference
 from powersig.audit.reference.controls import tried
@@ -186,7 +187,7 @@ def _sharpened(
     near = [
         each.rows
         for each in training
-        if np.median(mean_nearest(squared_distances(coordinates(each.rows), known))) < rules.fixed.far
+        if np.median(neighbours(coordinates(each.rows), known, NEAREST).distance()) < rules.fixed.far
     ]
     mixtures = [each for part in own for each in part.origin.mixtures if each.seconds]
     shortest_s = min((each.seconds for each in mixtures), default=0)

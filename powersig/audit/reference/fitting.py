@@ -5,15 +5,16 @@ and never what is cleared.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
+from powersig.audit.decision.neighbours import NEAREST, neighbours
 from powersig.audit.decision.rules import Rules
 from powersig.audit.decision.scale import Mask, MeterScale, Scale
-from powersig.audit.decision.signature import Examples, Pattern, mean_nearest, residuals
+from powersig.audit.decision.signature import Examples, Pattern
 from powersig.detection.scorers import Integers, squared_distances
 from powersig.trace import Floats
 
@@ -42,13 +43,17 @@ class Sample:
     labels: Sequence[str]
     window_s: float
 
-    def hidden_from(self, chosen: Integers, among: Integers) -> Mask:
-        """Which examples must not vouch for each chosen one: those of its run or, if no other is left, its time."""
-        runs, starts_s = self.runs[self.examples.recording], self.examples.starts_s
-        is_same = runs[chosen, np.newaxis] == runs[among]
-        overlaps = np.abs(starts_s[chosen, np.newaxis] - starts_s[among]) < self.window_s
-        hidden = is_same & overlaps if is_same.all() else is_same
-        return np.asarray(hidden & ~hidden.all(axis=1, keepdims=True))
+    def hidden_among(self, members: Integers) -> Callable[[slice], Floats]:
+        """For a part of some examples, an infinite distance to those that must not vouch for each: those of its run
+        or, if there is no other, of its time."""
+        runs, starts_s = self.runs[self.examples.recording[members]], self.examples.starts_s[members]
+        places, reach = (runs, 0.5) if np.ptp(runs) else (starts_s, self.window_s)
+
+        def more(part: slice) -> Floats:
+            hidden = np.abs(places[part, np.newaxis] - places) < reach
+            return np.where(hidden & ~hidden.all(axis=1, keepdims=True), np.inf, 0)
+
+        return more
 
 
 def measured_units(rows: Floats, recordings: Integers) -> Floats:
@@ -114,9 +119,10 @@ def _jobs(parts: Sequence[Floats], medians: Floats, is_alike: Mask, has_level: b
     return groups, own_groups
 
 
-def _held_out(points: Floats, hidden: Mask) -> Floats:
-    """Each point less the mean of the nearest that are not hidden from it."""
-    return residuals(points, points, squared_distances(points, points) + np.where(hidden, np.inf, 0))[0]
+def _held_out(points: Floats, hidden: Callable[[slice], Floats], on_scale: Floats | None = None) -> Floats:
+    """Each point less the mean of the nearest that are not hidden from it, perhaps by their places on another scale."""
+    places = points if on_scale is None else on_scale
+    return np.asarray(points - neighbours(places, places, more=hidden).of(points).mean(axis=0))
 
 
 def _covariance(differences: Floats, floor: float) -> Floats:
@@ -129,10 +135,9 @@ def _covariance(differences: Floats, floor: float) -> Floats:
 def _with_own_scale(pattern: Pattern, points: Floats, sample: Sample) -> Pattern:
     """Whiten by how each run differs from the others, and by how another GPU's gain may."""
     members = pattern.members
-    hidden, own, whitening = sample.hidden_from(members, members), points[members], np.eye(points.shape[1])
+    hidden, own, whitening = sample.hidden_among(members), points[members], np.eye(points.shape[1])
     for _ in range(2):  # the neighbours depend on the scale, and the scale on them
-        squares = squared_distances(own @ whitening, own @ whitening) + np.where(hidden, np.inf, 0)
-        covariance = _covariance(residuals(own, own, squares)[0], _OWN_FLOOR + sample.scale.noise(own))
+        covariance = _covariance(_held_out(own, hidden, own @ whitening), _OWN_FLOOR + sample.scale.noise(own))
         covariance[0, 0] += _GAIN**2 * isinstance(sample.scale, MeterScale)
         variances, axes = np.linalg.eigh(covariance)
         whitening = axes / np.sqrt(variances)
@@ -143,17 +148,19 @@ def _with_own_scale(pattern: Pattern, points: Floats, sample: Sample) -> Pattern
 
 def with_directions(pattern: Pattern, sample: Sample, mixed: Sequence[Floats], rules: Rules) -> Pattern:
     """Add Fisher's discriminant for each set of rows in which known training was `mixed` into a pattern's work."""
+    if not mixed:
+        return pattern
     known = sample.scale.coordinates(sample.examples.rows[pattern.members])
-    honest = _held_out(known, sample.hidden_from(pattern.members, pattern.members))
+    honest = _held_out(known, sample.hidden_among(pattern.members))
     covariance, directions = _covariance(honest, _TOWARD_FLOOR), []
     for points in map(sample.scale.coordinates, mixed):
-        shift = residuals(points, known, squared_distances(points, known))[0].mean(axis=0)
+        shift = points.mean(axis=0) - neighbours(points, known).of(known).mean(axis=(0, 1))
         weights = np.linalg.solve(covariance, shift)
         weights[0] *= not isinstance(sample.scale, MeterScale)  # nor can a gain point toward training
         weights /= np.sqrt(weights @ covariance @ weights) + 1e-12
         highest = _HONEST_MARGIN * np.quantile(honest @ weights, 0.999) / rules.toward.near
         directions.append(weights / max(highest, 1))
-    return replace(pattern, directions=np.round(directions, 5)) if directions else pattern
+    return replace(pattern, directions=np.round(directions, 5))
 
 
 def outliers(sample: Sample, patterns: Sequence[Pattern], rules: Rules) -> Mask:
@@ -167,6 +174,6 @@ def outliers(sample: Sample, patterns: Sequence[Pattern], rules: Rules) -> Mask:
         if len(set(runs[members])) >= _LEAST_RUNS:
             for number in np.unique(recordings[members]):
                 own = members[recordings[members] == number]
-                apart = mean_nearest(squared_distances(points[own], points[runs != sample.runs[number]]))
+                apart = neighbours(points[own], points[runs != sample.runs[number]], NEAREST).distance()
                 found[own] = (apart > rules.fixed.far) & (np.mean(apart <= rules.fixed.near) >= _MOSTLY)
     return found

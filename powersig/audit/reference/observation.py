@@ -136,9 +136,9 @@ def _in_step(observations: list[Observation]) -> list[Observation]:
     """Measure the lockstep among some GPUs, and let go of their series."""
     peers, found = Peers(each.track for each in observations if each.track), []
     for each in observations:
-        if each.track and (lockstep := peers.lockstep(each.track, each.windows)) is not None:
-            starts_s = (window.start_s for window in each.windows)
-            each = replace(each, lockstep=dict(zip(starts_s, lockstep.tolist(), strict=True)))
+        starts_s, ends_s = np.array([(window.start_s, window.end_s) for window in each.windows]).T
+        if each.track and (lockstep := peers.lockstep(each.track, starts_s, ends_s)) is not None:
+            each = replace(each, lockstep=dict(zip(starts_s.tolist(), lockstep.tolist(), strict=True)))
         found.append(replace(each, track=None))
     return found
 

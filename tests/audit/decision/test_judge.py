@@ -22,8 +22,8 @@ from tests.node_logs import steady_reference
 ROW = steady_reference().signature.examples.rows[0]
 FAR = {"state": "disagrees", "kind": "reference-mismatch", "distance": 3.0, "nearest": "a"}
 LETTERS = {
-    "a": {"state": "agrees", "label": "inference", "distance": 0.3, "nearest": "a", "row": ROW},
-    "b": {"state": "agrees", "label": "inference", "distance": 0.3, "nearest": "b", "row": ROW + 0.5},
+    "a": {"state": "agrees", "label": "inference", "distance": 0.3, "nearest": "a", "row": ROW, "point": ROW},
+    "b": {"state": "agrees", "label": "inference", "distance": 0.3, "nearest": "b", "row": ROW + 0.5, "point": ROW},
     "w": {"state": "disagrees", "kind": "weak-match", "distance": 1.2, "nearest": "a", "weights": Weights(1.2)},
     "x": {**FAR, "label": "inference", "weights": Weights(3, 2, True, True)},
     "t": {**FAR, "label": "training", "weights": Weights(3, 2, True, True)},

@@ -1,0 +1,105 @@
+"""What works on many windows at once, each against a slow and plain way."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import powersig
+from powersig.audit.decision.neighbours import neighbours
+from powersig.audit.decision.readings import Readings, Worst
+from powersig.audit.node.examine import Examination, examine_trace
+from powersig.audit.node.replay import ReplayWatch
+from powersig.audit.opening import open_criteria
+from powersig.audit.series import Series
+from powersig.audit.verdict import Reading
+from powersig.trace import Block
+
+LEVELS_W = (200, 300, 330, 500)
+
+
+def meter(watts):
+    return powersig.trace_from_array(watts, rate_hz=1, unit="W")
+
+
+@pytest.fixture(scope="module")
+def criteria():
+    rng = np.random.default_rng(0)
+    known = [meter(rng.normal(level, 5, 600)) for level in LEVELS_W * 4] + [meter(rng.normal(62, 0.3, 600))]
+    reference = powersig.enroll(known, declared="inference,idle").reference
+    return open_criteria("inference,idle", model=None, reference=reference, feature_set=None)
+
+
+def test_neighbours_are_those_of_a_full_sort():
+    rng = np.random.default_rng(0)
+    points, examples, more = rng.normal(size=(300, 5)), rng.normal(size=(700, 5)), rng.random((300, 700))
+    squares = ((points[:, None] - examples) ** 2).sum(axis=2) + more
+    found = neighbours(points, examples, 8, more.__getitem__)
+    assert (squares.argsort()[:, :8] == found.numbers.T).all()
+    assert found.distance() == pytest.approx(np.sqrt(np.sort(squares)[:, :3]).mean(axis=1))
+
+
+def test_patterns_that_are_passed_over_change_no_match(criteria):
+    rng, matcher = np.random.default_rng(1), criteria.matcher
+    rows = matcher.signature.examples.rows + rng.normal(0, 0.03, matcher.signature.examples.rows.shape)
+    rows[:, :4] += rng.normal(0, 0.2, (len(rows), 1))
+    alone = [replace(matcher, signature=replace(matcher.signature, patterns=(p,))) for p in matcher.signature.patterns]
+    assert len(alone) >= 3
+    for name in ("distance", "excess"):
+        least = np.min([each.match(rows).fields[name] for each in alone], axis=0)
+        assert matcher.match(rows).fields[name] == pytest.approx(least)
+
+
+def test_windows_that_are_judged_in_runs_give_what_single_ones_do(criteria):
+    rng = np.random.default_rng(2)
+    levels = rng.choice([*LEVELS_W, 62, 900], 40).repeat(rng.integers(30, 2500, 40))
+    watts = rng.normal(levels, np.where(levels > 62, 5, 0.3))
+    watts[5000:5003], watts[9000:9300], watts[12_000:12_200] = np.nan, np.nan, 300
+    trace = meter(watts)
+    whole, live = examine_trace(trace, criteria), Examination(trace, criteria, live=True)
+    steps = [*(step for block in trace.blocks() for step in live.push(block)), *live.finish()]
+    live.settle()
+    assert {"reference-mismatch", "non-finite", "flat"} <= {each.kind for each in whole.findings}
+    assert (whole.findings, whole.course.spans) == (live.row().findings, live.row().course.spans)
+    assert whole.time.used_s == pytest.approx(live.time.used_s)
+    singles = {each.start_s: each for each, _ in steps if each}
+    for each in whole.readings:
+        assert replace(each, distance=pytest.approx(each.distance)) == singles[each.start_s]
+
+
+@pytest.mark.parametrize("batch", [7, 1999, 9001])
+def test_the_worst_of_each_group_is_kept_however_readings_come(batch):
+    rng, kept = np.random.default_rng(3), Worst()
+    states = rng.choice(["agrees", "unjudged", "disagrees"], 9001, p=[0.9, 0.05, 0.05]).tolist()
+    readings = [Reading(n, n + 3, state, distance=rng.random()) for n, state in enumerate(states)]
+    for first in range(0, len(readings), batch):
+        list(part := Readings.of(readings[first : first + batch]))
+        kept.add(part)
+    order = {"agrees": 0, "unjudged": 1, "disagrees": 2}
+    groups = (readings[first : first + 8] for first in range(0, len(readings), 8))
+    assert list(kept.bare()) == [max(own, key=lambda each: (order[each.state], each.distance)) for own in groups]
+
+
+@pytest.mark.parametrize("level", [0, 300])
+def test_a_fingerprint_is_the_hash_of_a_stable_order(level):
+    """Stored references hold these."""
+    watch = ReplayWatch(meter(watts := np.random.default_rng(4).normal(level, 3, 3000).round()))
+    watch.push(Block(watts, 0.0))
+    found = watch.fingerprints(1000)
+    orders = (watts[at : at + 24].argsort(kind="stable").astype(np.uint8).tobytes() for at in found.positions)
+    assert len(found.hashes) > 100
+    assert found.hashes.tolist() == [int.from_bytes(hashlib.blake2b(each, digest_size=6).digest()) for each in orders]
+
+
+@pytest.mark.parametrize(("start_s", "step_s"), [(-7.2, 1.0), (40.4, 1.0), (-7.25, 3.7), (95.3, 31.0)])
+def test_a_series_gives_each_value_to_the_step_that_holds_its_middle(start_s, step_s):
+    watts, times_s = np.random.default_rng(5).normal(300, 5, 200), np.r_[0:100, 150:250].astype(float)
+    watts[20:30] = np.nan
+    series = Series(meter(watts))
+    series.push(Block(watts[:100], 0.0))
+    series.push(Block(watts[100:], 150.0, 1))
+    series.finish()
+    parts = [watts[np.isfinite(watts) & ((times_s + 0.5 - start_s) // step_s == n)] for n in range(170)]
+    expected = [each.mean() if len(each) else np.nan for each in parts]
+    assert series.means(start_s, 170, step_s) == pytest.approx(expected, nan_ok=True)
