@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,9 @@ BULK_BYTES = 500_000
 # A chunk with an irregular line in it is halved down to this size, so that its other lines stay fast.
 _SMALLEST_BULK_BYTES = 10_000
 _SPACE = ord(" ")
+_MOSTLY = 0.98  # if so many lines begin with a digit, the others are best looked at one by one
 # A comment or a line with no digit, which may be blank or a header.
-_WORDY_LINE = re.compile(rb"\n(#.*|[^\d\n]*+)(?=\n)")
+_WORDY_LINE = re.compile(rb"#.*|\D*")
 # What a logger prints in place of the row of a GPU that is lost.
 _MESSAGE = re.compile(r"error|unable to|failed|is lost|no devices|timed out|fallen off", re.IGNORECASE)
 
@@ -148,12 +150,20 @@ class RowParser:
 
     def _without_asides(self, chunk: bytes, numbers: NDArray[np.int64]) -> tuple[bytes, NDArray[np.int64]]:
         """Take out the lines that are passed over without a word. Empty if there are none, or any is in doubt."""
-        parts = _WORDY_LINE.split(b"\n" + chunk)
-        lines = {part.decode() for part in parts[1::2]}
-        if not lines or not all(is_comment(line) if self._may_break else self._is_aside(line) for line in lines):
+        text = np.frombuffer(chunk, np.uint8)
+        ends = np.flatnonzero(text == ord("\n"))
+        firsts = text[starts := np.append(0, ends[:-1] + 1)]
+        if (has_digit := _are_digits(firsts)).mean() < _MOSTLY:
+            has_digit = np.logical_or.reduceat(_are_digits(text), starts) & (firsts != ord("#"))
+        spans = {n: (starts.item(n), ends.item(n)) for n in np.flatnonzero(~has_digit).tolist()}
+        spans = {n: span for n, span in spans.items() if _WORDY_LINE.fullmatch(chunk, *span)}
+        lines = {chunk[start:end] for start, end in spans.values()}
+        if not lines or not all(map(is_comment if self._may_break else self._is_aside, map(bytes.decode, lines))):
             return b"", numbers
-        places = np.cumsum([part.count(b"\n") + 1 for part in parts[:-1:2]]) - 1
-        return b"".join(parts[::2])[1:], np.delete(numbers, places)
+        between = pairwise([(0, -1), *spans.values(), (len(chunk), 0)])
+        return b"".join([text.data[end + 1 : start] for (_, end), (start, _) in between]), np.delete(
+            numbers, list(spans)
+        )
 
     def _is_aside(self, line: str) -> bool:
         cells = without_padding(split_line(line, self.grid.separator))
@@ -242,6 +252,10 @@ class RowParser:
         if len(cells) < len(self.grid.kinds):
             return len(cells) >= self.grid.width or len(cells) - 1 not in dict(self.layout.columns)
         return all(kind_of(cell) in "T-" for cell in cells[len(self.grid.kinds) :]) and cells[-1][:1].isdigit() is False
+
+
+def _are_digits(text: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return text - np.uint8(ord("0")) < 10
 
 
 def _cell(cells: Sequence[str], index: int) -> str:

@@ -17,7 +17,7 @@ GZIP_SIGNATURE = b"\x1f\x8b"
 PIECE_BYTES = 1 << 20
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f\ue000-\uf8ff]")
 # Colours, the byte order mark at each join of files that were put together with cat, and the Ctrl-Z of DOS.
-_NOISE = re.compile("\x1b\\[[0-9;]{0,20}[mK]|\ufeff|\x1a+\\Z")
+_NOISE = re.compile("\x1b\\[[0-9;]{0,20}[mK]|\ufeff|\x1a+\\Z".encode())
 # Left to choose among all code pages, charset-normalizer takes the µ of "Zeit (µs)" for Chinese.
 # Latin-1 is among these because it fits any bytes.
 _NARROW = ["utf_8", "cp1252", "latin_1"]
@@ -43,26 +43,27 @@ def whole_lines(
 
     Without `by_line` they may also end in a comma, so that a line can have any length, as in JSON.
     """
-    rest, after_return, newlines = "", False, io.IncrementalNewlineDecoder(None, translate=True)
-    for text in _decoded(path, filter(None, pieces), remarks):
+    rest, after_return = b"", False
+    for text in _as_utf8(path, filter(None, pieces), remarks):
         # A CR ends its line at once, since the LF that may follow it in a growing file could be long in coming.
-        piece, after_return = newlines.decode(text.removeprefix("\n" * after_return), final=True), text.endswith("\r")
-        stop = "\n" if by_line or "\n" in piece else ","
+        piece, after_return = text.removeprefix(b"\n" * after_return), text.endswith(b"\r")
+        if b"\r" in piece:
+            piece = io.IncrementalNewlineDecoder(None, translate=True).decode(piece.decode(), final=True).encode()
+        stop = b"\n" if by_line or b"\n" in piece else b","
         if len(rest) + (piece.find(stop) + 1 or len(piece)) > MAX_LINE_BYTES + 1:
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")
         if end := piece.rfind(stop) + 1:
-            yield _without_noise(rest + piece[:end])
+            yield _without_noise(rest + memoryview(piece)[:end])
         rest = piece[end:] if end else rest + piece
     if last := _without_noise(rest):
         yield last
 
 
-def _without_noise(lines: str) -> bytes:
-    is_plain = lines.isascii() and "\x1b" not in lines and "\x1a" not in lines
-    return (lines if is_plain else _NOISE.sub("", lines)).encode()
+def _without_noise(lines: bytes) -> bytes:
+    return _NOISE.sub(b"", lines) if any(first in lines for first in b"\x1b\x1a\xef") else lines
 
 
-def _decoded(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) -> Iterator[str]:
+def _as_utf8(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) -> Iterator[bytes]:
     """The first piece that is not plain ASCII settles the encoding."""
     head, decoder = b"", None
     while len(head) < 4 and (piece := next(pieces, b"")):
@@ -70,7 +71,7 @@ def _decoded(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) -> 
     for piece in chain([head], pieces):
         if not decoder and (b"\0" in head[:4] or not piece.isascii()):
             decoder = codecs.getincrementaldecoder(encoding := _encoding(piece))("replace")
-        text = decoder.decode(piece) if decoder else piece.decode()
+        text = decoder.decode(piece) if decoder else piece[:4096].decode()
         if decoder and ("\ufffd" in text or (not encoding.startswith("utf") and _WORD.search(piece))):
             remark = f"is not all UTF-8, and is read as {encoding}, so some letters may be wrong; save it as UTF-8"
             remarks += [remark] * (remark not in remarks)
@@ -80,9 +81,9 @@ def _decoded(path: Path, pieces: Iterator[bytes], remarks: list[str | Note]) -> 
             if len(_NOT_TEXT.findall(start)) > len(start) / 50 or sum(map(str.isascii, start)) < len(start) / 20:
                 mend = "Export it as CSV, MAT or WAV, or unpack it; for bare samples give --dtype and --rate"
                 raise NotTextError(path, "is not in a format that powersig reads", mend)
-        yield text
+        yield text.encode() if decoder else piece
     if decoder:
-        yield decoder.decode(b"", final=True)
+        yield decoder.decode(b"", final=True).encode()
 
 
 def _encoding(piece: bytes) -> str:
