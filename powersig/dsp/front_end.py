@@ -333,7 +333,7 @@ class MeterConditioner:
         if valid.all():
             sums, counts = np.bincount(bins, block.samples), readings.astype(np.float64)
         else:
-            sums, counts = np.bincount(bins, np.where(valid, block.samples, 0)), np.bincount(bins, valid)
+            sums, counts = np.bincount(bins, np.where(valid, block.samples, 0)), np.bincount(bins, valid).astype(float)
         sums[0] += self._sum
         counts[0] += self._count
         with np.errstate(invalid="ignore"):

@@ -221,7 +221,7 @@ class Criteria:
     def _repeats(self, table: WindowTable, matches: Matches, is_sound: Mask) -> Mask:
         """Which windows match, overlap the one before, and are like that in all that `_reading` asks of a match."""
         fields = matches.fields
-        is_plain = is_sound & np.equal(table.given, None) & (fields["cause"] == "")
+        is_plain = is_sound & np.array([each is None for each in table.given], bool) & (fields["cause"] == "")
         is_plain &= np.maximum(fields["distance"], fields["excused"]) <= 1
         starts_s, repeats = table.starts_s, is_plain[1:] & is_plain[:-1]
         repeats &= (starts_s[:-1] < starts_s[1:]) & (starts_s[1:] <= table.ends_s[:-1])

@@ -86,4 +86,4 @@ class Worst:
 
 def _worst(summary: NDArray[Any], size: int) -> NDArray[Any]:
     ranks = np.append(summary["rank"], np.full(-len(summary) % size, -1)).reshape(-1, size)
-    return summary.take(ranks.argmax(axis=1) + size * np.arange(len(ranks)))
+    return np.asarray(summary.take(ranks.argmax(axis=1) + size * np.arange(len(ranks))))

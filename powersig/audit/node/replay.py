@@ -71,8 +71,8 @@ class SeenReadings:
         theirs = self._index.take(words.ravel() & _INDEX_MASK)
         ours = np.flatnonzero(np.bitwise_count(words.ravel() ^ self._words.take(theirs)) <= _MOST_FLIPS)
         ours, theirs = (each + each // _STARTS * _RUN for each in (ours, theirs[ours]))  # from words to readings
-        found, runs = [], (overlapping(each.ravel(), _RUN + 1) for each in (blocks, self._blocks))
-        copies = _are_copies(*(each[starts] for each, starts in zip(runs, (ours, theirs), strict=True)))
+        runs, found = [overlapping(each.ravel(), _RUN + 1) for each in (blocks, self._blocks)], []
+        copies = _are_copies(runs[0][ours], runs[1][theirs])
         for run in copies[np.diff(ours[copies] // (_RUN // 2), prepend=-1) > 0].tolist():
             slot, start = divmod(int(theirs[run]), BLOCK)
             lag = position + int(ours[run] - self._positions[slot]) - start
@@ -109,7 +109,7 @@ def _are_copies(ours: Floats, theirs: Floats) -> Integers:
     error = np.sqrt(np.abs((np.vecdot(x, x) - gain * products) / count - ((x @ ones - gain * (y @ ones)) / count) ** 2))
     close = np.flatnonzero(error <= _COPY_ERROR_W)
     is_varied = (np.diff(np.sort(theirs[close])) > 0).sum(axis=1) >= _LEAST_LEVELS
-    return close[is_varied & (percentiles(np.abs(x[close]), (50,))[0] > _ABOVE_ERROR * error[close])]
+    return np.asarray(close[is_varied & (percentiles(np.abs(x[close]), (50,))[0] > _ABOVE_ERROR * error[close])])
 
 
 def _bends(runs: Floats) -> Floats:
@@ -146,9 +146,10 @@ class ReplayWatch:
         hashes, positions, numbers = np.hstack(
             [_NONE, *([each.hashes, each.positions, np.full_like(each.hashes, n)] for n, each in enumerate(enrolled))]
         )
-        # Both have a row of hashes in their order and one of positions. The first also numbers the recordings.
+        # Each has a row of hashes in their order and one of positions. The first also numbers the recordings.
         self._enrolled = np.array([hashes, positions, numbers])[:, hashes.argsort(kind="stable")]
-        self._sources, self._known = [each.source for each in enrolled], _NONE[:2]
+        self._known = self._latest = _NONE[:2]  # apart, so that a small block has little to sort
+        self._sources = [each.source for each in enrolled]
         self._kept_below = 1 << 48
         self._tail: Floats = np.empty(0, np.float32)
         self._position = 0
@@ -163,16 +164,19 @@ class ReplayWatch:
         if (left := self._unseen.shape[1]) > _RUN:
             self._compare(np.pad(self._unseen, ((0, 0), (0, BLOCK - left)), constant_values=np.nan))
         self._close(before_s=np.inf)
+        self._seen = None  # which refers to this in turn, and would hold megabytes until the garbage is collected
         return self.take()
 
     def fingerprints(self, most: int) -> Fingerprints:
         """An even sample of what was seen."""
         blocks = np.nan_to_num(self._kept).round(2) if self._kept else None
-        return Fingerprints(self._original.source, self._known[0, :most], self._known[1, :most], blocks)
+        hashes, positions = _merged(self._known, self._latest)[0][:, :most]
+        return Fingerprints(self._original.source, hashes, positions, blocks)
 
     def sketches(self) -> tuple[frozenset[int], ...]:
         """The least fingerprints, and the least keys in whole watts. Both are much the same however it is cut."""
-        return frozenset(self._known[0, :_SKETCH].tolist()), frozenset(self._least_keys.tolist())
+        least = _merged(self._known[:, :_SKETCH], self._latest)[0][0, :_SKETCH]
+        return frozenset(least.tolist()), frozenset(self._least_keys.tolist())
 
     def push(self, block: Block) -> None:
         frame, first_new = self._frame, len(self._tail)
@@ -222,21 +226,19 @@ class ReplayWatch:
     def _see(self, hashes: Integers, positions: Integers) -> Iterator[tuple[int, str, int]]:
         """Remember some fingerprints. For each that is known, give its position, whose it was and where it was."""
         new = np.array([hashes, positions]).take(hashes.argsort(kind="stable"), axis=1)
-        if self._enrolled.size:
-            theirs = self._enrolled.take(self._enrolled[0].searchsorted(new[0], "right") - 1, axis=1)
-            for _, position, _, earlier, number in np.vstack([new, theirs])[:, theirs[0] == new[0]].T.tolist():
-                yield position, f"the enrolled recording {self._sources[number]}", earlier
-        known = np.hstack([self._known, new])
-        known = known.take(known[0].argsort(kind="stable"), axis=1)  # which merges the two ordered runs
-        again = np.flatnonzero(known[0, 1:] == known[0, :-1])
-        yield from ((int(known[1, n + 1]), "", int(known[1, n])) for n in again)
-        known = np.delete(known, again, axis=1) if len(again) else known
-        if known.shape[1] > _RECENT + _OLDER:
-            is_recent = known[1] >= np.partition(known[1], -_RECENT)[-_RECENT]
-            while np.count_nonzero(is_older := ~is_recent & (known[0] < self._kept_below)) > _OLDER:
-                self._kept_below //= 2
-            known = known.compress(is_recent | is_older, axis=1)
-        self._known = known
+        numbers, theirs = _look_up(self._enrolled, new[0])
+        for position, (_, earlier, number) in zip(new[1, numbers].tolist(), theirs.T.tolist(), strict=True):
+            yield position, f"the enrolled recording {self._sources[number]}", earlier
+        self._latest, pairs = _merged(_look_up(self._known, new[0])[1], self._latest, new)
+        yield from ((later, "", earlier) for earlier, later in pairs if later >= positions[0])
+        if self._latest.shape[1] > _RECENT // 8:
+            known, self._latest = _merged(self._known, self._latest)[0], _NONE[:2]
+            if known.shape[1] > _RECENT + _OLDER:
+                is_recent = known[1] >= np.partition(known[1], -_RECENT)[-_RECENT]
+                while np.count_nonzero(is_older := ~is_recent & (known[0] < self._kept_below)) > _OLDER:
+                    self._kept_below //= 2
+                known = known.compress(is_recent | is_older, axis=1)
+            self._known = known
 
     def _match(self, origin: str, lag: int, start_s: float, end_s: float) -> None:
         """`origin` is empty for the recording itself."""
@@ -258,6 +260,21 @@ class ReplayWatch:
                 del self._repeats[origin]
                 if repeat.finding:
                     self._changes.append(Change(replace(repeat.finding, end_s=repeat.end_s), is_closed=True))
+
+
+def _look_up(table: Integers, hashes: Integers) -> tuple[Integers, Integers]:
+    """The numbers of the hashes that are in a table's first row, and its columns for them."""
+    places = table[0].searchsorted(hashes, "right") - 1
+    numbers = np.flatnonzero(table[0, places] == hashes) if table.size else places[:0]
+    return numbers, table[:, places[numbers]]
+
+
+def _merged(*tables: Integers) -> tuple[Integers, list[list[int]]]:
+    """Tables of hashes and positions as one, with the last of each hash, and the pairs of positions that share one."""
+    both = np.hstack(tables)
+    both = both.take(both[0].argsort(kind="stable"), axis=1)  # which only has to merge ordered runs
+    again = np.flatnonzero(both[0, 1:] == both[0, :-1])
+    return np.delete(both, again, axis=1) if len(again) else both, both[1, again[:, np.newaxis] + (0, 1)].tolist()
 
 
 def _least_keys(readings: Floats) -> Integers:
