@@ -1,4 +1,4 @@
-"""The cost of the paper's dataset: one trace against Welch's method, many traces, and a second run from the cache.
+"""The cost of the paper's dataset: one trace against Welch's method, and a second run from the cache.
 
 Run: python benchmarks/scaling.py (needs 0.2 GB of temporary disk; Linux or macOS)
 """
@@ -13,9 +13,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from memory import run
 from scipy.signal import welch
-from timing import best_times
+from timing import best_times, process_cost
 from workload import RATE_HZ, write_trace
 
 import powersig
@@ -39,20 +38,14 @@ def main() -> None:
         for name, seconds in times.items():
             print(f"{name:21}{seconds:5.2f}{times['scipy.signal.welch'] / seconds:21.1f}{seconds * TRACES / 60:19.0f}")
 
-        command = ("features", "--set", "paper", "--jobs", 1, "--out", Path(folder, "table.csv"))
-        links = [Path(folder, f"{number}.npy") for number in range(100)]
-        for link in links:
-            link.hardlink_to(path)
-        none, few, many = (run(*command, *links[:count]) for count in (1, 11, 100))
-        per_file = (few.processor_s - none.processor_s) / 10, (many.processor_s - none.processor_s) / 99
-        print(f"\nAt 100 files against 11: {per_file[1] / per_file[0]:.2f} times the time per file, ", end="")
-        print(f"{many.peak_mb / few.peak_mb:.2f} times the peak memory of {few.peak_mb:.0f} MB")
-
+        command = ("features", "--set", "paper", "--jobs", 1, "--rate", RATE_HZ, "--out", Path(folder, "table.csv"))
+        for number in range(100):
+            Path(folder, f"{number}.npy").hardlink_to(path)
         # Each gets a stretch of its own, or the copies would be served from the cache in the first run too.
         Path(folder, "manifest.csv").write_text("path,end_s\n" + "".join(f"{n}.npy,{10 + n}\n" for n in range(100)))
         os.environ["POWERSIG_CACHE"] = str(Path(folder, "cache"))
         time.sleep(2.5)  # the cache distrusts the times of a file that has only just been written
-        first, second = (run(*command, Path(folder, "manifest.csv")).processor_s for _ in range(2))
+        first, second = (process_cost("-m", "powersig", *command, Path(folder, "manifest.csv"))[0] for _ in range(2))
         print(f"With the cache: {first:.1f} s, and then {second:.1f} s, which is {first / second:.0f} times as fast")
 
 
