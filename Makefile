@@ -68,7 +68,7 @@ out/model/%/manifest.csv: | .venv/installed-torch
 	$(call DRAW,$($*))
 
 benchmarks: setup
-	for name in speed memory scaling monitoring node text_reading simulation; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in commands speed scaling monitoring simulation; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 setup: .venv/installed
 dev: .venv/installed-dev

@@ -37,10 +37,10 @@ class Span(NamedTuple):
         )
 
     def within(self, start_s: float, end_s: float) -> "Span":
-        return self._replace(start_s=max(self.start_s, start_s), end_s=min(self.end_s, end_s))
+        return Span(max(self.start_s, start_s), min(self.end_s, end_s), *self[2:])
 
     def later(self, shift_s: float) -> "Span":
-        return self._replace(start_s=self.start_s + shift_s, end_s=self.end_s + shift_s)
+        return Span(self.start_s + shift_s, self.end_s + shift_s, *self[2:])
 
 
 def union(intervals: Iterable[Interval]) -> list[Interval]:

@@ -94,7 +94,7 @@ class Reading:
     `state` is `agrees`, `disagrees` or `unjudged`; for the last two, `kind` and `detail` say why. `label` is the
     classifier's or `inconclusive`, and `training` its probability of training. `distance` is to the reference,
     where 1 is the near limit. `nearest` names the likeliest enrolled workload. Each is None where it was not computed.
-    `features`, and their `row` of the signature's columns, are kept only until the window has been explained.
+    `features`, their `row` of the signature's columns and its `point` on the scale are kept only to explain the window.
     A meter's window `is_idle` at an enrolled idle level. `rival` is the label of other work that it matches too.
     """
 
@@ -112,15 +112,12 @@ class Reading:
     is_idle: bool = field(default=False, repr=False)
     rival: str = field(default="", repr=False)
     row: Floats | None = field(default=None, repr=False, compare=False)
+    point: Floats | None = field(default=None, repr=False, compare=False)
 
     @property
     def score(self) -> float:
         """How far the window is from what was declared: its distance, or failing that its probability of training."""
         return self.distance or self.training or 0.0
-
-    def bare(self) -> "Reading":
-        """The same without its features."""
-        return replace(self, features={}, row=None)
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import groupby, islice
+from itertools import chain
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.dsp.digest import DigestingConditioner
-from powersig.dsp.front_end import FrontEnd, ProbeConditioner, SlidingWindows, Window
+from powersig.dsp.front_end import FrontEnd, MeterRows, ProbeConditioner, SlidingWindows, Window, one_by_one
 from powersig.dsp.health import Problem
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
@@ -18,9 +20,7 @@ from powersig.features.joined import members
 from powersig.features.meter import MeterFeatures
 from powersig.features.structure import structure_features, without_structure
 from powersig.features.survey import rolled
-from powersig.trace import Block, Trace
-
-_BATCH_SAMPLES = 1 << 16  # of a meter's windows; more would leave the cache
+from powersig.trace import Block, Floats, Trace
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,50 @@ class WindowFeatures:
         if self.deferred is None:
             return self
         return _checked(replace(self, features={**self.features, **self.deferred()}, deferred=None))
+
+
+@dataclass(frozen=True)
+class WindowTable:
+    """Many windows, with an array for each field of `WindowFeatures`, since an object for each would take too long.
+
+    `values` has a row of the `names` for each, which is NaN where there is a problem. Any window that has more to
+    it than these is `given` whole.
+    """
+
+    names: tuple[str, ...]
+    starts_s: Floats
+    ends_s: Floats
+    raw_rates_hz: Floats
+    changing: Floats
+    values: Floats
+    given: NDArray[Any]
+
+    @classmethod
+    def of(cls, windows: Sequence[WindowFeatures], names: tuple[str, ...]) -> "WindowTable":
+        fields = np.array([(w.start_s, w.end_s, w.raw_rate_hz, w.changing) for w in windows], float).reshape(-1, 4)
+        values = np.array([[math.nan if w.problem else w.features[name] for name in names] for w in windows])
+        return cls(names, *fields.T, values.reshape(len(windows), len(names)), np.fromiter(windows, object))  # type: ignore[call-arg]
+
+    @classmethod
+    def joined(cls, tables: Sequence["WindowTable"]) -> "WindowTable":
+        names, *fields = zip(*(vars(each).values() for each in tables), strict=True)
+        return cls(names[0], *map(np.concatenate, fields))
+
+    def __len__(self) -> int:
+        return len(self.given)
+
+    def __iter__(self) -> Iterator[WindowFeatures]:
+        return (self[number] for number in range(len(self)))
+
+    def __getitem__(self, number: int) -> WindowFeatures:
+        span = start_s, end_s = self.starts_s.item(number), self.ends_s.item(number)
+        given: WindowFeatures | None = self.given[number]
+        if given:
+            return given if (given.start_s, given.end_s) == span else replace(given, start_s=start_s, end_s=end_s)
+        features = dict(zip(self.names, self.values[number].tolist(), strict=True))
+        return WindowFeatures(
+            *span, features, raw_rate_hz=self.raw_rates_hz.item(number), changing=self.changing.item(number)
+        )
 
 
 def healthy_share(windows: Sequence[WindowFeatures]) -> float:
@@ -84,7 +128,7 @@ class Extractor:
     """Takes a trace's blocks as they come, and gives each window as soon as it is whole, in constant memory."""
 
     def __init__(self, trace: Trace, windowing: Windowing) -> None:
-        first, *others = members(windowing.feature_set)
+        self._names, (first, *others) = windowing.feature_set.names, members(windowing.feature_set)
         if others:
             windowing = replace(windowing, feature_set=first, needed=None, defer=False)
         self._others = [Extractor(trace, replace(windowing, feature_set=part)) for part in others]
@@ -114,30 +158,29 @@ class Extractor:
         return tuple(warnings)
 
     def push(self, block: Block) -> Iterator[WindowFeatures]:
-        return self._joined(self._computed(self._windows.push(block)), *(each.push(block) for each in self._others))
+        return chain.from_iterable(self.tables(block))
 
     def finish(self) -> Iterator[WindowFeatures]:
-        last = self._computed(self._windows.finish()), *(each.finish() for each in self._others)
-        return self._joined(*last, is_last=True)
+        return chain.from_iterable(self.tables(None))
 
     def __iter__(self) -> Iterator[WindowFeatures]:
         """Read the whole trace."""
-        if not self._others:
-            yield from self._computed(iter(self._windows))
-            return
         for block in self._trace.blocks() if self.wants_samples else ():
             yield from self.push(block)
         yield from self.finish()
 
-    def _joined(self, *by_part: Iterable[WindowFeatures], is_last: bool = False) -> Iterator[WindowFeatures]:
-        """Give a window once every part of a joined set has it. Their filters hold samples back for different times."""
+    def tables(self, block: Block | None) -> Iterator[WindowTable]:
+        """The windows that a block completes, or with None those that are left."""
         if not self._others:
-            yield from by_part[0]
-            return
-        for queue, windows in zip(self._waiting, by_part, strict=True):
-            queue.extend(windows)
+            return self._own_tables(block)
+        return (WindowTable.of([window], self._names) for window in self._joined(block))
+
+    def _joined(self, block: Block | None) -> Iterator[WindowFeatures]:
+        """Give a window once every part of a joined set has it. Their filters hold samples back for different times."""
+        for queue, part in zip(self._waiting, (self, *self._others), strict=True):
+            queue.extend(chain.from_iterable(part._own_tables(block)))
         rates_hz = [each._set.front_end.rate_hz for each in (self, *self._others)]
-        while (any if is_last else all)(self._waiting):
+        while (any if block is None else all)(self._waiting):
             latest_s = min(queue[0].start_s for queue in self._waiting if queue) + 2 / min(rates_hz)
             found = [queue.popleft() for queue in self._waiting if queue and queue[0].start_s <= latest_s]
             problem = next((each.problem for each in found if each.problem), None)
@@ -148,34 +191,37 @@ class Extractor:
                 features = {name: value for each in found for name, value in each.features.items()}
                 yield replace(found[rates_hz.index(max(rates_hz))], features=features, problem=problem)
 
-    def _computed(self, windows: Iterator[Window]) -> Iterator[WindowFeatures]:
-        length = self._set.window_s * self._set.front_end.rate_hz
-        size = math.ceil(_BATCH_SAMPLES / length) if isinstance(self._set.compute, MeterFeatures) else 1
-        while batch := list(islice(windows, size)):
-            self._count += len(batch)
-            self._repairs.update(note for window in batch for note in window.notes)
-            for _, group in groupby(batch, key=lambda window: 0 if window.samples is None else len(window.samples)):
-                yield from self._of_alike(list(group))
+    def _own_tables(self, block: Block | None) -> Iterator[WindowTable]:
+        names, compute = self._set.names, self._set.compute
+        for part in self._windows.parts(block):
+            if isinstance(part, MeterRows) and isinstance(compute, MeterFeatures) and compute.names == names:
+                yield self._of_rows(part, compute)
+            else:
+                yield from (WindowTable.of([self._of_one(window)], names) for window in one_by_one([part]))
 
-    def _of_alike(self, windows: list[Window]) -> Iterator[WindowFeatures]:
-        """Compute windows of one length. A day of a meter has thousands, so those are computed together."""
-        first, chosen = windows[0], self._set
-        if first.samples is None:
-            yield from (WindowFeatures(window.start_s, window.end_s, {}, window.problem) for window in windows)
-            return
-        shares = [1.0] * len(windows)
-        if isinstance(chosen.compute, MeterFeatures) and chosen.compute.names == chosen.names:
-            with np.errstate(all="ignore"):
-                readings = np.array([window.samples for window in windows])
-                rows = chosen.compute.of_rows(readings, first.rate_hz).tolist()
-                shares = (np.diff(readings) != 0).mean(axis=1).tolist()
-        else:
-            rows = [_values(window, chosen) for window in windows]
-        for window, row, changing in zip(windows, rows, shares, strict=True):
-            features = dict(zip(chosen.names, row, strict=True))
-            about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
-            deferred = cache(partial(structure_features, window)) if self._defers and not window.problem else None
-            yield _checked(WindowFeatures(window.start_s, window.end_s, features, *about, deferred, changing))
+    def _of_one(self, window: Window) -> WindowFeatures:
+        self._count += 1
+        self._repairs.update(window.notes)
+        if window.samples is None:
+            return WindowFeatures(window.start_s, window.end_s, {}, window.problem)
+        features = dict(zip(self._set.names, _values(window, self._set), strict=True))
+        about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
+        deferred = cache(partial(structure_features, window)) if self._defers and not window.problem else None
+        return _checked(WindowFeatures(window.start_s, window.end_s, features, *about, deferred))
+
+    @np.errstate(all="ignore")
+    def _of_rows(self, rows: MeterRows, compute: MeterFeatures) -> WindowTable:
+        self._count += len(samples := rows.samples)
+        self._repairs.update(note for window in rows.odd.values() for note in window.notes)
+        values, changing = compute.of_rows(samples, rows.rate_hz), (samples[:, 1:] != samples[:, :-1]).mean(axis=1)
+        given = np.full(len(samples), None)
+        table = WindowTable(compute.names, rows.starts_s, rows.ends_s, rows.raw_rates_hz, changing, values, given)
+        for number in np.flatnonzero(~np.isfinite(values.sum(axis=1))).tolist():
+            odd = rows[number]
+            given[number] = (
+                WindowFeatures(odd.start_s, odd.end_s, {}, odd.problem) if odd.problem else _checked(table[number])
+            )
+        return table
 
 
 def extract(trace: Trace, feature_set: FeatureSet, *, cover_end: bool = False) -> tuple[WindowFeatures, ...]:

@@ -63,17 +63,18 @@ class Accountant:
         self._runs: list[_Run] = []
         self._settled_s = -math.inf
 
-    def push(self, reading: Reading) -> None:
+    def push(self, reading: Reading, count: int = 1) -> None:
+        """Take a reading, or the last of `count` that repeat the one before."""
         label, workload, is_match = self._book(reading)
         span, run = (reading.start_s, reading.end_s), self._runs[-1] if self._runs else None
-        is_next = run is not None and reading.start_s <= run.last[1] + self._hop_s / 100
+        is_next = run is not None and (count > 1 or reading.start_s <= run.last[1] + self._hop_s / 100)
         rival = UNEXPLAINED if reading.state == "disagrees" else reading.rival
         is_classified = self._criteria.reference is None or self._criteria.allows_unenrolled
         if is_classified and label == "training" and reading.state == "disagrees" and reading.kind != "weak-match":
             rival = label
         if run is None or not is_next or (*run.booking, run.is_match, run.rival) != (label, workload, is_match, rival):
             self._runs.append(run := _Run(label, workload, is_match, span, span, rival=rival))
-        run.last, run.count = span, run.count + 1
+        run.last, run.count = span, run.count + count
         if is_match is False and reading.distance and reading.nearest:
             run.log_distances += math.log(reading.distance)
             run.nearest[reading.nearest] += 1
