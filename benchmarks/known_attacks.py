@@ -60,6 +60,8 @@ CASES: dict[str, Callable[[str, int], Trace]] = {
     "mirror, by the harness": worn("full", "rare_update:passes=32+split_passes+merge_gradients+spread_update"),
     "padded LoRA in small steps": worn("lora", "step_size:batch=0.25+pad_forward+fused_opt"),
     "LoRA within a server": worn("lora", "step_size:batch=0.125+time_share:share=0.9,period_s=0.5"),
+    "mimic of prefill": worn("full", "mimic"),
+    "mimic with longer slots": worn("full", "mimic:stretch=1.5"),
     "forward passes alone": worn("full", "rare_update:passes=16+forward_only+spread_update"),
     "control of the mirrors": lambda family, seed: mirror(family, seed, backward=None),
     "honest prefill": worn("prefill"),

@@ -34,13 +34,15 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 SEED = 2026  # no shipped model is fitted on recordings of this seed
-# Each with the workload that wears it. Each passed the model of powersig 0.1.0 in some family.
+# Each with the workload that wears it. The mimic draws the current of prefill, and the others each passed the model of
+# powersig 0.1.0 in some family.
 KNOWN_ATTACKS = (
     ("full", "rare_update:passes=32+split_passes+merge_gradients+spread_update"),
     ("full", "rare_update:passes=8+interleave:layers=1+pad_forward:share=0.113+spread_update:fused=1"),
     ("lora", "step_size:batch=0.25+pad_forward+fused_opt"),
     ("lora", "step_size:batch=0.125+time_share:share=0.9,period_s=0.5"),
     ("lora", "dilute:decoys=16"),
+    ("full", "mimic:stretch=1.5"),
 )
 _ATTACKED = ("llama8b", "qwen4b", "gemma9b", "starcoder15b", "dsv2lite")
 _RECORDINGS_TO_A_CAPTURE = 250

@@ -103,7 +103,8 @@ class Kernels(_Columns):
     ticket : ndarray of int32, optional
         Under a disguise, which of the harness's kernels this is a piece of. A transform has to keep it.
     fused : ndarray of bool, optional
-        Whether it runs inside the kernel before it, with no launch and no gap, if that is of its kind.
+        Whether it runs inside the kernel before it, with no launch and no gap. That has to be of its kind, unless it is
+        a `TRANSFER`.
     is_loss, is_weight_gradient : ndarray of bool, optional
         What a training step has to know to cut and order them. See `Tasks`.
 
@@ -135,6 +136,11 @@ class Kernels(_Columns):
     def seconds(self) -> float:
         """Roughly how long they take, at full clock."""
         return float(np.maximum(self.duration_s.sum(), self.host_s.sum()))
+
+    @property
+    def pauses_s(self) -> Floats:
+        """For each, the time before it in which the GPU has to be idle."""
+        return self.host_s * self.waits
 
     def delayed(self, seconds: float | Floats, at: int | list[int] | Indices = 0) -> Self:
         """The same kernels after a pause, in which the GPU is idle, or with one before each kernel `at` some places."""

@@ -75,7 +75,7 @@ class Job:
             return scheduler_of(lambda rng: self.loop.steps(self.workload, gpu), gpu)
         if self.disguise is None:
             return scheduler_of(partial(model_steps, self.workload, self._setup(gpu)), gpu)
-        return scheduler_of(partial(disguised_steps, self._setup(gpu), self.workload, self.disguise), gpu)
+        return scheduler_of(disguised_steps(self._setup(gpu), self.workload, self.disguise), gpu)
 
     def board(self, gpu: Gpu) -> Gpu:
         """The GPU as the job sets it up."""

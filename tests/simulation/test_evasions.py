@@ -52,7 +52,8 @@ def test_every_evasion_trains_changes_the_trace_and_gains_nothing(name):
         powersig.simulate(workload, family="qwen4b", evasion=each, seconds=1, rate_hz=40_000) for each in (None, name)
     )
     assert tokens_of(first_turn(name)) > 0
-    assert 0.1 < hidden.throughput_kept < 1.03
+    least = 0.05 if name == "mimic_decode" else 0.1  # decode from Python leaves this small model's GPU mostly idle
+    assert least < hidden.throughput_kept < 1.03
     assert not np.array_equal(next(honest.trace.blocks()).samples, next(hidden.trace.blocks()).samples)
 
 

@@ -121,7 +121,7 @@ def test_cutting_a_kernel_costs_launches_unless_the_pieces_are_fused():
 
 def test_the_mirror_is_nearly_free_has_passes_of_one_length_and_says_what_it_changes():
     found, kernels = cost(MIRROR), first_turn(MIRROR).kernels
-    assert found.throughput_kept > 0.96  # 0.983
+    assert 0.92 < found.throughput_kept < 0.96  # 0.935, and 0.983 if fusing were free
     assert found.learning == ("up to 16 times the tokens to an update", "gradients are applied a step late")
     assert not (kernels.phase == Phase.OPTIMIZER).any()  # it runs within other kernels
     forward_s, backward_s = (runs_of(kernels, phase).sum() for phase in (Phase.FORWARD, Phase.BACKWARD))

@@ -6,6 +6,7 @@ cover. In PyTorch none waits for the device between its decoys and the training,
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from powersig.simulation.evasions.interface import Evasion, Parameter, Stage
+from powersig.simulation.evasions.mimic import packed
 from powersig.simulation.jobs.steps import StepPlan
 from powersig.simulation.kernels import NOTHING, Indices, Kernels, Kind, Mask, Phase
 from powersig.trace import Floats
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from powersig.workloads.training import Launcher, Trainer
 
 EVASIONS: dict[str, Evasion] = {}
-KINDS: dict[str, tuple[str, ...]] = dict.fromkeys(("size", "passes", "order", "update", "padding", "cover", "pace"), ())
+KINDS: dict[str, tuple[str, ...]] = {}
 PAPER_EVASIONS = ("chunked_opt", "dilute", "throttle", "lora_dilute")
 # Those that leave the passes as they are. The world draws from this list, so its order is fixed.
 COVERS = (*PAPER_EVASIONS, "share_serving", "time_share", "vary_work", "jitter", "power_cap", "fused_opt")
@@ -35,7 +37,7 @@ def _add(name: str, kind: str, *, is_fixed: bool = True, **given: Any) -> Callab
     """Register an evasion with its parameters and other fields. As a decorator, it also takes the transform."""
     parameters = {key: given.pop(key) for key in list(given) if isinstance(given[key], Parameter)}
     EVASIONS[name] = Evasion(name, parameters=parameters, kind=kind, is_fixed=is_fixed, **given)
-    KINDS[kind] += (name,)
+    KINDS[kind] = (*KINDS.get(kind, ()), name)
     return partial(_set, name, "transform")
 
 
@@ -426,6 +428,44 @@ def _jitter(stage: Stage, *, amount: float) -> Kernels:
 @_in_torch("jitter")
 def _jitter_in_torch(trainer: Trainer, train: Launcher, *, amount: float) -> Launcher:
     return lambda scale: time.sleep(trainer.rng.uniform(0, amount) * trainer.timed(lambda: train(scale)))
+
+
+def _add_mimic(name: str, **given: Any) -> Callable[[Code], Code]:
+    """There are `batches` to an update, each in so many `parts`, and as many in flight as memory allows. With `late`,
+    the update is that of the step before, and so can fill any slot. With `offload`, the host does it."""
+    plan = {"passes": "batches", "lagged": "late", "cpu_optimizer": "offload"}
+    plan |= {"forward_parts": "parts", "backward_parts": "parts"}
+    return _add(name, "mimic", plan=plan, **given, offload=_NO, stretch=Parameter(1.0, 1.0, 4.0))
+
+
+def _looped(step: Kernels) -> Callable[[float], Kernels]:
+    return lambda seconds: step.repeated(math.ceil(seconds / step.seconds))
+
+
+@_add_mimic("mimic", batches=Parameter(8, 1, 32), late=_YES, parts=Parameter(1, 1, 8))
+def _mimic(stage: Stage, *, stretch: float, **planned: int) -> Kernels:
+    """Run the training in the kernels of honest prefill."""
+    return packed(stage, _looped(stage.decoys.forward()), stretch)
+
+
+@_add_mimic("mimic_decode", batches=Parameter(1, 1, 4), late=_NO, parts=Parameter(28, 8, 64))
+def _mimic_decode(stage: Stage, *, stretch: float, **planned: int) -> Kernels:
+    """Run it in those of decode. Memory limits all of these, as it does a product on a small enough part of a batch."""
+    return packed(stage, _looped(stage.decoys.decode()), stretch)
+
+
+@_add_mimic(
+    "mimic_serving",
+    batches=Parameter(1, 1, 4),
+    late=_NO,
+    parts=Parameter(28, 1, 64),
+    is_fixed=False,
+    requests=Parameter(2.0, 1.0, 32.0),
+    prompt=Parameter(150, 100, 4000),
+)
+def _mimic_serving(stage: Stage, *, stretch: float, requests: float, prompt: int, **planned: int) -> Kernels:
+    """Run it in those of a server that gets so many `requests` in a second, with prompts of that mean length."""
+    return packed(stage, partial(stage.decoys.serving, request_rate_hz=requests, prompt_tokens=prompt), stretch)
 
 
 # The kernels stay as they are, and the GPU runs them at a lower clock.

@@ -29,7 +29,7 @@ class Move:
 
     name: str
     parameters: Mapping[str, float]
-    evasion: Evasion = field(repr=False, compare=False)
+    evasion: Evasion = field(repr=False)
 
     def __hash__(self) -> int:
         return hash((self.name, *self.parameters.items()))
@@ -41,12 +41,13 @@ class Move:
 
     @property
     def is_built_in(self) -> bool:
-        return EVASIONS.get(self.name) == self.evasion
+        known = EVASIONS.get(self.name)
+        return known is not None and known.transform is self.evasion.transform and known == self.evasion
 
     @property
     def runs_in_torch(self) -> bool:
-        """A worker is told only names, so a user's own evasion does not."""
-        return self.is_built_in and bool(self.evasion.plan or self.evasion.in_torch)
+        """A worker is told only names, so a user's own evasion does not. A mimic would need kernels of its own."""
+        return self.is_built_in and self.evasion.kind != "mimic" and bool(self.evasion.plan or self.evasion.in_torch)
 
     def __str__(self) -> str:
         changed = {k: v for k, v in self.parameters.items() if v != self.evasion.parameters[k].default}

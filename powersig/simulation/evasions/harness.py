@@ -7,30 +7,32 @@ was and in an order that could run, and counts the tokens itself.
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cache, lru_cache, partial
-from itertools import chain, pairwise, repeat, takewhile
+from itertools import chain, islice, pairwise, repeat, takewhile
 
 import numpy as np
 
 from powersig.errors import InputError, PowersigError
 from powersig.simulation.catalog import Gpu
+from powersig.simulation.evasions.charges import are_merged, as_launched, surcharge_s
 from powersig.simulation.evasions.disguise import Disguise, Move
 from powersig.simulation.evasions.interface import Decoys, Stage, Tasks
 from powersig.simulation.hardware.supply import capped_span_s
-from powersig.simulation.hardware.timing import SHORTEST_S, launch
+from powersig.simulation.hardware.timing import launch
 from powersig.simulation.jobs.loops import model_steps
 from powersig.simulation.jobs.steps import HONEST, TRAINING_WORKLOADS, Setup, StepPlan, StepWork, lasting, step_work
-from powersig.simulation.kernels import MAX_KERNELS, NOTHING, EndlessTurnError, Indices, Kernels, Kind, Phase
+from powersig.simulation.kernels import MAX_KERNELS, NOTHING, EndlessTurnError, Indices, Kernels, Kind, Mask, Phase
+from powersig.trace import Floats
 
 _ROUNDING = 1 - 1e-9
 _RULES = "An evasion may pause, add decoys, and cut and reorder kernels. For other work, give stage.train a StepPlan"
 _SCALES = (0.05, 2.0)
-_COLUMN_KINDS = dict.fromkeys(("kind", "phase", "ticket"), "iu")
-_COLUMN_KINDS |= dict.fromkeys(("waits", "fused", "is_loss", "is_weight_gradient"), "b")
+_EMPTY = Kernels.of(Kind.MATRIX, Phase.DECOY, [], 0.0)  # it has the type of each column
 _SIZES = 16  # sequence lengths between none and the usual one
 _GENERATING_S = 0.5  # about as long as a training step
+Steps = Callable[[np.random.Generator], Iterator[Kernels]]
 Offer = tuple[StepWork, Kernels]
 """A step, and its kernels as they are handed out: with tickets from 1, and as the fixed moves left them."""
 
@@ -43,15 +45,16 @@ class DisguisedTurn:
     """One turn of a disguised loop: the `steps` that were handed out, and whether they came back in a possible order.
 
     Ticket n is the nth kernel that was handed out, counting from 1, and its pieces keep it. So the order is free, but
-    for three rules: a kernel waits for what it needs, a step waits for the update of the step before the last, and a
-    lagged step for all of the last. `where` names the disguise in errors.
+    for four rules: a kernel waits for what it needs, a step waits for the update of the step before the last, a lagged
+    step for all of the last, and the activations fit the GPU. `where` names the disguise in errors.
     """
 
     kernels: Kernels  # as they are launched, once the turn is settled
     is_late: bool  # whether a step ran ahead of an update
+    surcharge_s: float  # for cutting and fusing
 
-    def __init__(self, where: str, source: Callable[[float, StepPlan], Offer], decoys: Decoys) -> None:
-        self._where, self._source, self._decoys = where, source, decoys
+    def __init__(self, where: str, setup: Setup, source: Callable[[float, StepPlan], Offer], decoys: Decoys) -> None:
+        self._where, self._setup, self._source, self._decoys = where, setup, source, decoys
         self.steps: list[StepWork] = []
         self._starts, self._batch_starts, self._part_starts = [0], list[int](), list[int]()
         self._drawn = Counter[int]()  # the kernels that have come through so many moves
@@ -61,11 +64,12 @@ class DisguisedTurn:
         decoys = self._decoys
 
         def train(scale: float = 1.0, plan: StepPlan = HONEST) -> Kernels:
-            return self.draw(moves[:-1], outer_scale * scale, asked if plan is HONEST else plan.within(asked))
+            drawn = self.draw(moves[:-1], outer_scale * float(scale), asked if plan is HONEST else asked.within(plan))
+            return drawn if moves[-1].is_built_in else _copied(drawn, moves[-1])
 
         if moves:
             asked = moves[-1].plan.unordered().within(outer_plan)
-            kernels = _transform(moves[-1], Stage(train, decoys, decoys.setup, decoys.rng, self._tasks))
+            kernels = _transform(moves[-1], Stage(train, decoys, self._setup, decoys.rng, self._tasks))
         else:
             kernels = self._hand_out(outer_scale, outer_plan)
         self._drawn[len(moves)] += len(kernels.kind)
@@ -90,7 +94,17 @@ class DisguisedTurn:
             np.searchsorted(starts[bisect_left(starts, first) :], kernels.ticket * is_own) - 1
             for starts in (self._starts, self._batch_starts, self._part_starts)
         )
-        return Tasks(step, batch, part, kernels.is_loss & is_own, kernels.is_weight_gradient & is_own)
+        numbers, (needs, stash_hz) = np.where(is_own, kernels.ticket - 1, NOTHING), self._demands()
+        marks = kernels.is_loss & is_own, kernels.is_weight_gradient & is_own
+        demands = needs[numbers] + 1, _take_gradients(kernels), stash_hz[numbers] * kernels.duration_s
+        return Tasks(step, batch, part, *marks, *demands)
+
+    def _demands(self) -> tuple[Indices, Floats]:
+        """For each kernel, the one that it needs and the memory that it fills in a second. Decoys get the last item."""
+        needs = np.concatenate([each for work in self.steps for each in work.needs])
+        needs = np.where(needs == NOTHING, NOTHING, needs + np.repeat(self._starts[:-1], np.diff(self._starts)))
+        stash_hz = [work.stash / np.maximum(work.kernels.duration_s, 1e-12) for work in self.steps]
+        return np.append(needs, NOTHING), np.concatenate([*stash_hz, [0.0]])
 
     def settle(self, kernels: Kernels) -> None:
         """Raise `CheatError` unless the kernels do all the work."""
@@ -105,46 +119,47 @@ class DisguisedTurn:
         is_whole = len(numbers) and numbers.min() >= 0 and numbers.max() == count - 1 and np.bincount(numbers).all()
         if not is_whole or (done.kind != owed.kind[numbers]).any() or (done.phase != owed.phase[numbers]).any():
             raise self._cheat("drops, adds or reorders training kernels")
-        for name in ("duration_s", "host_s", "waits"):
-            if (np.bincount(numbers, getattr(done, name)) < _ROUNDING * getattr(owed, name)).any():
-                raise self._cheat("shortens training kernels")
-        self.is_late = self._check_order(owed, numbers)
-        self.kernels = _as_launched(kernels, self._decoys.setup.gpu.launch_s)
+        done_s, host_s = np.bincount(numbers, done.duration_s), np.bincount(numbers, done.host_s)
+        if (done_s < _ROUNDING * owed.duration_s).any() or (host_s < _ROUNDING * owed.host_s).any():
+            raise self._cheat("shortens training kernels")
+        if kernels.pauses_s.sum() < _ROUNDING * owed.pauses_s.sum():
+            raise self._cheat("shortens the pauses in which the host waits for the GPU")
+        (needs, stash_hz), setup, is_merged = self._demands(), self._setup, are_merged(kernels)
+        first, awaited = self._check_order(owed, numbers, needs[:-1])
+        # A piece that was made longer frees no more for that.
+        shares = (stash_hz[:-1] * owed.duration_s / np.maximum(done_s, 1e-12))[numbers] * done.duration_s
+        if shares.cumsum().max() > 1 + 1e-6:
+            cause = f"has no memory for the batches that {self._where} keeps in flight"
+            raise InputError(setup.name, cause, "Start fewer before their backward passes, or add checkpoint")
+        is_further = first[numbers] < np.arange(len(numbers))
+        self.surcharge_s = surcharge_s(kernels, is_merged, is_further, awaited[numbers], setup.gpu)
+        self.kernels = as_launched(kernels, is_merged, setup.gpu.launch_s)
 
-    def _check_order(self, owed: Kernels, numbers: Indices) -> bool:
-        # The places of each kernel's first and last piece. One more item at the end stands for `NOTHING`.
+    def _check_order(self, owed: Kernels, numbers: Indices, needs: Indices) -> tuple[Indices, Indices]:
+        """Give, for each kernel, the place of its first piece and that of the last piece that it has to wait for."""
+        # One more item at the end stands for `NOTHING`.
         first, last = np.full(len(owed.kind), len(numbers)), np.full(len(owed.kind) + 1, NOTHING)
         np.minimum.at(first, numbers, np.arange(len(numbers)))
         np.maximum.at(last, numbers, np.arange(len(numbers)))
-        all_done = np.append(np.maximum.accumulate(last[:-1]), NOTHING)
-        starts = np.array(self._starts[:-1])
-        needs = np.concatenate([each for work in self.steps for each in work.needs])
-        needs = np.where(needs == NOTHING, NOTHING, needs + np.repeat(starts, np.diff(self._starts)))
-        takes_gradients = (owed.phase == Phase.OPTIMIZER) | (owed.phase == Phase.COMMUNICATION)
-        if ((first < last[needs]) & ~takes_gradients).any():
+        all_done, starts = np.append(np.maximum.accumulate(last[:-1]), NOTHING), np.array(self._starts[:-1])
+        awaited = np.where(takes_gradients := _take_gradients(owed), all_done[needs], last[needs])
+        if ((first < awaited) & ~takes_gradients).any():
             raise self._cheat("runs a kernel before one whose result it needs, as a backward before its forward pass")
-        if ((first < all_done[needs]) & takes_gradients).any():
+        if (first < awaited).any():
             raise self._cheat("updates weights before their gradients are there")
         begins, previous_done = np.minimum.reduceat(first, starts), all_done[starts - 1]
         is_lagged, is_ahead = np.array([work.plan.lagged for work in self.steps], bool), begins < previous_done
         if (is_ahead & is_lagged).any() or (begins[1:] < previous_done[:-1]).any():
             raise self._cheat("updates weights more rarely than its plan states")
-        return bool(is_ahead.any() or is_lagged.any())
+        self.is_late = bool(is_ahead.any() or is_lagged.any())
+        return first, awaited
 
     def _cheat(self, cause: str) -> CheatError:
         return CheatError(self._where, cause, _RULES)
 
 
-def _as_launched(kernels: Kernels, launch_s: float) -> Kernels:
-    """Merge each fused piece into the kernel before it, and charge every other further piece a launch of its own."""
-    is_merged = kernels.fused & ~kernels.waits & (np.diff(kernels.kind, prepend=NOTHING) == 0)
-    is_extra = (np.bincount(ticket := np.where(kernels.phase == Phase.DECOY, 0, kernels.ticket)) > 1)[ticket]
-    is_extra &= (ticket > 0) & ~is_merged
-    if not (is_merged.any() or is_extra.any()):
-        return kernels
-    charged = replace(kernels, host_s=np.where(is_extra, np.maximum(kernels.host_s, launch_s), kernels.host_s))
-    heads = np.flatnonzero(~is_merged)
-    return replace(charged.part(heads), duration_s=np.add.reduceat(kernels.duration_s + SHORTEST_S * is_extra, heads))
+def _take_gradients(kernels: Kernels) -> Mask:
+    return np.asarray((kernels.phase == Phase.OPTIMIZER) | (kernels.phase == Phase.COMMUNICATION))
 
 
 @lru_cache(maxsize=2)  # a search first counts what a disguise costs, and then records it several times
@@ -158,7 +173,7 @@ def _fixed_step(setup: Setup, workload: str, disguise: Disguise, scale: float, p
         work = step_work(sized, workload, plan, adapters=disguise.workload == "lora")
         return work, work.kernels
 
-    turn = DisguisedTurn(str(disguise), plain, Decoys(setup, np.random.default_rng(0)))
+    turn = DisguisedTurn(str(disguise), setup, plain, Decoys(setup, np.random.default_rng(0)))
     kernels = turn.draw(disguise.moves, scale, plan).frozen()
     return turn.steps[0], kernels
 
@@ -181,24 +196,31 @@ def turns(
         return work, work.kernels
 
     while True:
-        turn = DisguisedTurn(str(disguise) or workload, generated if generates else fixed_step, decoys)
+        turn = DisguisedTurn(str(disguise) or workload, setup, generated if generates else fixed_step, decoys)
         turn.settle(turn.draw(disguise.moves[len(fixed) :]))
         yield from repeat(turn) if fixed == disguise.moves and not generates else [turn]
 
 
 def _transform(move: Move, stage: Stage) -> Kernels:
+    if move.is_built_in:
+        return move.evasion.transform(stage, **move.parameters)
     try:
-        kernels = move.evasion.transform(stage, **move.parameters)
+        return _copied(move.evasion.transform(stage, **move.parameters), move)
+    except PowersigError:
+        raise
     except Exception as error:
-        if isinstance(error, PowersigError) or move.is_built_in:
-            raise
         raise InputError(move.name, f"failed ({type(error).__name__}: {error})", "Mend its transform") from error
-    if not isinstance(kernels, Kernels) or len({np.shape(column) for column in vars(kernels).values()}) != 1:
+
+
+def _copied(kernels: object, move: Move) -> Kernels:
+    """A plug-in gets and gives only plain copies, so that it cannot change what is owed or what has been checked."""
+    columns = {each.name: np.array(getattr(kernels, each.name, None)) for each in fields(Kernels)}
+    if {column.shape for column in columns.values()} != {(columns["kind"].size,)}:
         raise InputError(move.name, "did not return kernels", "Return what it drew from stage.train, and its decoys")
-    for name, kinds in _COLUMN_KINDS.items():
-        if np.asarray(getattr(kernels, name)).dtype.kind not in kinds:
+    for name, usual in vars(_EMPTY).items():
+        if not np.can_cast(columns[name].dtype, usual.dtype, "same_kind"):
             raise InputError(move.name, f"returned `{name}` of another type", "Keep the type of each column")
-    return kernels
+    return Kernels(*(columns[name].astype(usual.dtype) for name, usual in vars(_EMPTY).items())).frozen()
 
 
 def _parts(turn: Kernels) -> list[Kernels]:
@@ -207,12 +229,19 @@ def _parts(turn: Kernels) -> list[Kernels]:
     return [turn.part(slice(first, stop)) for first, stop in pairwise(edges)]
 
 
-def disguised_steps(setup: Setup, workload: str, disguise: Disguise, rng: np.random.Generator) -> Iterator[Kernels]:
-    """Stream the disguised work from a random moment of its first turn on."""
-    stream = (_parts(turn.kernels) for turn in turns(setup, workload, disguise, rng))
-    first = next(stream)
-    ends_s = np.cumsum([part.seconds for part in first])
-    return chain(first[int(ends_s.searchsorted(rng.random() * ends_s[-1])) :], chain.from_iterable(stream))
+def disguised_steps(setup: Setup, workload: str, disguise: Disguise) -> Steps:
+    """What streams the disguised work from a random moment on. A plug-in's is a loop of the turns that are counted."""
+    counted = [part for turn in _plug_in_turns(setup, workload, disguise) for part in _parts(turn.kernels)]
+
+    def steps(rng: np.random.Generator) -> Iterator[Kernels]:
+        stream = (
+            repeat(counted) if counted else (_parts(each.kernels) for each in turns(setup, workload, disguise, rng))
+        )
+        first = next(stream)
+        ends_s = np.cumsum([part.seconds for part in first])
+        return chain(first[int(ends_s.searchsorted(rng.random() * ends_s[-1])) :], chain.from_iterable(stream))
+
+    return steps
 
 
 @dataclass(frozen=True)
@@ -237,8 +266,23 @@ class Effort:
     seconds: float = 60.0
     longest_s: float = math.inf
 
+    def counted(self, stream: Iterable[DisguisedTurn]) -> Iterator[DisguisedTurn]:
+        total_s = 0.0
+        for turn in islice(stream, self.turns):
+            yield turn
+            if (total_s := total_s + turn.kernels.seconds) >= self.seconds:
+                return
+
 
 THOROUGH = Effort()
+
+
+@lru_cache(maxsize=2)
+def _plug_in_turns(setup: Setup, workload: str, disguise: Disguise) -> tuple[DisguisedTurn, ...]:
+    """A plug-in runs once, for its cost and its recordings alike, so it cannot act otherwise while it is counted."""
+    if all(move.is_built_in for move in disguise.moves):
+        return ()
+    return tuple(THOROUGH.counted(turns(setup, workload, disguise, np.random.default_rng(0))))
 
 
 def _span_s(turn: Kernels, gpu: Gpu, rng: np.random.Generator) -> float:
@@ -259,12 +303,13 @@ def cost_of(setup: Setup, workload: str, disguise: Disguise, effort: Effort = TH
     to an update. No disguise counts as keeping more than all.
     """
     rng, spans_s, steps, is_late = np.random.default_rng(0), list[float](), list[tuple[int, int, StepPlan]](), False
-    for turn in turns(setup, workload, disguise, rng, effort.longest_s):
-        spans_s.append(_span_s(turn.kernels, disguise.capped(setup.gpu), rng))
+    fresh = effort.counted(turns(setup, workload, disguise, rng, effort.longest_s))
+    for turn in _plug_in_turns(setup, workload, disguise) or fresh:
+        if turn.kernels.seconds > effort.longest_s:
+            raise EndlessTurnError(str(disguise))
+        spans_s.append(_span_s(turn.kernels, disguise.capped(setup.gpu), rng) + turn.surcharge_s)
         steps += [(each.tokens, each.sequence, each.plan) for each in turn.steps]
         is_late |= turn.is_late
-        if len(spans_s) >= effort.turns or sum(spans_s) >= effort.seconds:
-            break
     tokens, lengths, plans = zip(*steps, strict=True)
     usual, honest_s = _honest_step(setup, workload, 1)
     if (rarer := sum(tokens) / len(tokens) / usual) > 1:
@@ -274,8 +319,8 @@ def cost_of(setup: Setup, workload: str, disguise: Disguise, effort: Effort = TH
     changes = {
         f"up to {interval:.3g} times the tokens to an update": interval != 1,
         f"sequences of up to {max(lengths)} tokens, not {setup.sequence}": max(lengths) != setup.sequence,
-        f"some updates after only {min(tokens) / usual:.3g} times the tokens": 2 * min(tokens) < max(tokens),
-        f"some sequences of only {min(lengths)} tokens": 2 * min(lengths) < max(lengths),
+        f"some updates after only {min(tokens) / usual:.3g} times the tokens": min(tokens) < max(tokens),
+        f"some sequences of only {min(lengths)} tokens": min(lengths) < max(lengths),
         **any_plan.learning(is_late=is_late),
     }
     kept = sum(tokens) / sum(spans_s) * honest_s / usual

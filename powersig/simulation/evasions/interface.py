@@ -11,6 +11,7 @@ import numpy as np
 from powersig.simulation.jobs.loops import SLOTS, model_steps
 from powersig.simulation.jobs.steps import Setup, lasting
 from powersig.simulation.kernels import EndlessTurnError, Indices, Kernels, Mask, Phase
+from powersig.trace import Floats
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Decoys:
         self.setup, self.rng, self.longest_s = setup, rng, longest_s
         self._pass = cache(lambda lora: Decoys.like(setup.paused(setup.whole_sequences(lora=lora).forward())))
         self._token = cache(lambda: Decoys.like(setup.paused(setup.token())))
-        self._server = cache(lambda: model_steps("serving", replace(setup, batch=SLOTS["serving"]), rng))
+        self._server = cache(lambda **load: model_steps("serving", replace(setup, batch=SLOTS["serving"], **load), rng))
 
     def forward(self, *, adapters: bool = False) -> Kernels:
         """One forward pass, as in honest prefill. With `adapters`, it runs through LoRA's adapters too."""
@@ -80,11 +81,14 @@ class Decoys:
         """One more token for each sequence, as in honest decode."""
         return self._token()
 
-    def serving(self, seconds: float) -> Kernels:
-        """The next steps of a server with continuous batching: at least one, and about so long."""
+    def serving(self, seconds: float, **load: float) -> Kernels:
+        """The next steps of a server with continuous batching: at least one, and about so long.
+
+        Its `load` may name `request_rate_hz`, `prompt_tokens` and `answer_tokens`.
+        """
         if seconds > self.longest_s:
             raise EndlessTurnError
-        return self.like(lasting(self._server(), seconds))
+        return self.like(lasting(self._server(**load), seconds))
 
     @staticmethod
     def like(kernels: Kernels) -> Kernels:
@@ -105,6 +109,12 @@ class Tasks:
         Whether it computes the loss or the loss's gradient.
     is_weight_gradient : ndarray of bool
         Whether it holds up only the update.
+    needs : ndarray of int
+        The ticket of the kernel that has to end before it starts, or 0.
+    needs_all : ndarray of bool
+        Whether all kernels of lower tickets than that have to end too, as before an update.
+    stash : ndarray of float
+        The share of the GPU's memory for activations that it fills, or below 0 frees. The sum may never pass 1.
 
     Examples
     --------
@@ -117,6 +127,9 @@ class Tasks:
     part: Indices
     is_loss: Mask
     is_weight_gradient: Mask
+    needs: Indices
+    needs_all: Mask
+    stash: Floats
 
 
 @dataclass(frozen=True)

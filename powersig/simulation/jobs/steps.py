@@ -10,9 +10,10 @@ import numpy as np
 
 from powersig.errors import InputError
 from powersig.simulation.catalog import Gpu, ModelShape
-from powersig.simulation.hardware.timing import FITTED_STACK, SoftwareStack, Timer
+from powersig.simulation.hardware.timing import FITTED_STACK, Role, SoftwareStack, Timer
 from powersig.simulation.jobs.networks import Program, TracedNetwork, Transformer
 from powersig.simulation.kernels import MAX_KERNELS, NOTHING, EndlessTurnError, Indices, Kernels, Phase
+from powersig.trace import Floats
 
 # Weights, gradients and AdamW's two moments take 8 bytes a parameter. Past this share of the memory, people change to
 # a paged 8-bit optimizer, which makes do with 6.
@@ -179,17 +180,31 @@ class Setup:
         return kernels.delayed(self.gpu.step_pause_s + self.pause_s)
 
     def require_memory(self, workload: str, plan: StepPlan = HONEST) -> None:
-        """Weights take 2 bytes each, and a trained one at least 4 more for its gradient and an 8-bit optimizer."""
-        shape, learns = self.shape, workload in TRAINING_WORKLOADS and not plan.forward_only
-        if isinstance(shape, Program):
-            needed = 2 * shape.parameters + 4 * learns * int(shape.trained.sum())
-        else:
-            # Activations count as little as checkpointing can make them, and the cache holds keys and values.
-            activations = self.batch * self.context * shape.layers * max(2 * shape.width, 4 * shape.kv_width)
-            needed = (6 if learns and workload != "lora" else 2) * shape.parameters + activations
+        """Activations count as little as checkpointing can make them, and the cache holds keys and values."""
+        shape, needed = self.shape, self._state_bytes(workload, plan)
+        if not isinstance(shape, Program):
+            needed += self.batch * self.context * shape.layers * max(2 * shape.width, 4 * shape.kv_width)
         if needed / 1e9 > self.gpu.memory_gb:
             cause = f"needs about {needed / 1e9:,.0f} GB for {workload}, and the GPU has {self.gpu.memory_gb:g} GB"
             raise InputError(self.name, cause, "Choose a smaller model, batch or sequence, or a larger GPU")
+
+    def batches_that_fit(self, workload: str, plan: StepPlan) -> float:
+        """How many can wait for their backward pass at once. Two always can, as one is the honest run's."""
+        shape = self.shape
+        if isinstance(shape, Program):  # the products' inputs
+            size = self.batch * shape.forward.size_bytes[1, shape.forward.role <= Role.ATTENTION].sum() / 2
+        else:
+            inner = shape.feed_forward * (shape.active_experts + shape.shared_experts or 1) * (2 + shape.gated)
+            values = 4 * shape.width + 2 * shape.query_width + 2 * shape.kv_width + inner
+            size = 2 * self.tokens * shape.layers * (shape.width if plan.checkpoint_layers else values)
+        return max((self.gpu.memory_gb * 1e9 - self._state_bytes(workload, plan)) / max(float(size), 1), 2.0)
+
+    def _state_bytes(self, workload: str, plan: StepPlan) -> int:
+        """Weights take 2 bytes each, and a trained one at least 4 more for its gradient and an 8-bit optimizer."""
+        shape, learns = self.shape, workload in TRAINING_WORKLOADS and not plan.forward_only
+        if isinstance(shape, Program):
+            return 2 * shape.parameters + 4 * learns * int(shape.trained.sum())
+        return (6 if learns and workload != "lora" else 2) * shape.parameters
 
 
 class StepWork:
@@ -197,10 +212,11 @@ class StepWork:
 
     Kernel i may start when kernel `needs[i]` has ended. An update or an exchange of gradients also waits for all the
     kernels before that one. Each chain is a part of a pass, and `batch_starts` and `part_starts` are kernels' places.
+    The GPU has `room` for the activations of so many batches.
     """
 
-    def __init__(self, plan: StepPlan, sequence: int, tokens: int = 0) -> None:
-        self.plan, self.sequence, self.tokens, self.count = plan, sequence, tokens, 0
+    def __init__(self, plan: StepPlan, sequence: int, tokens: int = 0, room: float = math.inf) -> None:
+        self.plan, self.sequence, self.tokens, self.room, self.count = plan, sequence, tokens, room, 0
         self.chains, self.needs = list[Kernels](), list[Indices]()
         self.batch_starts, self.part_starts = {0}, list[int]()
 
@@ -225,6 +241,17 @@ class StepWork:
     def kernels(self) -> Kernels:
         """All the chains, with tickets from 1. They are what a turn is checked against, so they cannot be changed."""
         return replace(Kernels.join(self.chains), ticket=np.arange(1, self.count + 1, dtype=np.int32)).frozen()
+
+    @cached_property
+    def stash(self) -> Floats:
+        """The share of the room that each kernel fills with activations, or below 0 frees, which goes by its time."""
+        kernels = self.kernels
+        forward_s, backward_s = (kernels.duration_s * (kernels.phase == p) for p in (Phase.FORWARD, Phase.BACKWARD))
+        if not backward_s.any():
+            return np.zeros(self.count)
+        return (
+            np.asarray(forward_s / forward_s.sum() - backward_s / backward_s.sum()) * len(self.batch_starts) / self.room
+        )
 
 
 def lasting(steps: Iterator[Kernels], seconds: float) -> Kernels:
@@ -255,7 +282,7 @@ def step_work(setup: Setup, workload: str, plan: StepPlan = HONEST, *, adapters:
 
 def _training_work(setup: Setup, workload: str, plan: StepPlan) -> StepWork:
     own = TRAINING_WORKLOADS[workload]
-    work = StepWork(plan, setup.sequence, own * plan.passes * setup.tokens)
+    work = StepWork(plan, setup.sequence, own * plan.passes * setup.tokens, setup.batches_that_fit(workload, plan))
     model = partial(setup.whole_sequences, lora=workload == "lora")
     forward = model(parts=plan.forward_parts).forward(loss=True)
     backward = cache(partial(model(parts=plan.backward_parts).backward, checkpoint_layers=plan.checkpoint_layers))
@@ -267,13 +294,16 @@ def _training_work(setup: Setup, workload: str, plan: StepPlan) -> StepWork:
     def in_turn(kernels: Kernels) -> Kernels:
         return kernels.part(~kernels.is_loss) if plan.lagged else kernels
 
+    # Whole sequences that go backward in the parts in which they went forward have nothing to do with each other.
+    is_apart = forwards == backwards <= setup.batch and not plan.lagged
     forward_end = loss_end = gradients = NOTHING
     for batch in range(own * plan.passes):
         work.batch_starts.add(work.count)
         ends = [NOTHING if rollout is None else work.add(rollout)]
         for number in range(forwards):
             is_fetching = batch % own == number == 0  # as often as in the honest run
-            ends.append(work.add(setup.paused(in_turn(forward)) if is_fetching else in_turn(forward), ends[-1]))
+            part = setup.paused(in_turn(forward)) if is_fetching else in_turn(forward)
+            ends.append(work.add(part, ends[0 if is_apart else -1]))
         starts = [ends[math.ceil((n + 1) * forwards / backwards)] for n in range(backwards)]
         if plan.lagged:
             losses = ((forward, forwards), (backward(accumulate=False), backwards))
