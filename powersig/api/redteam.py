@@ -121,7 +121,7 @@ def attack(
     out : folder
         For the recipes, the plot, and the journal to resume from.
     reference : file or Reference
-        Default: one of the family's simulated prefill, decode and serving.
+        Default: one of the family's simulated prefill, and of its serving at nine loads.
     evasions : str or Evasion, in a list
         Search only this one, or those in a FILE.py, or all the usual ones with `all`.
     trials : int

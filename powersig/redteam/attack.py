@@ -13,8 +13,8 @@ from powersig.interop import frame_of, plain
 from powersig.parallel import Progress, run_all
 from powersig.redteam.hardening import Hardener, Hardening
 from powersig.redteam.proposers import NO_GRADIENTS, DisguiseSpace
-from powersig.redteam.search import SHORT_S, Journal, Point, Search, frontier
-from powersig.redteam.site import HONEST_WORKLOADS, Site
+from powersig.redteam.search import SHORT_S, Goal, Journal, Point, Search, frontier
+from powersig.redteam.site import Site
 from powersig.simulation.evasions.disguise import Disguise, disguise_text, parse_disguise
 from powersig.trace import Evidence
 
@@ -33,7 +33,7 @@ _HONEST_SEED = 2**40  # above any that the search or the enrolment draws
 @dataclass(frozen=True)
 class Frontier:
     """How one target fared. `cheapest` is the best disguise that was caught under 5% of the time on fresh seeds, and
-    that passed a long recording.
+    that passed a long recording. `unchanged` is the best such one that leaves each update's learning as it is.
 
     The target's thresholds stay fixed. `false_alarms` is the share of honest recordings that they accuse, and
     `honest_long` their verdict on as long a recording of honest serving.
@@ -47,6 +47,8 @@ class Frontier:
     frontier: tuple[Point, ...]
     points: tuple[Point, ...] = field(repr=False)
     honest_long: Verdict | None = None
+    unchanged: Point | None = None
+    unchanged_recipe: str | None = None
 
 
 @dataclass(frozen=True)
@@ -128,28 +130,37 @@ class Attacker:
     def _frontiers(self, search: Search, site: Site, folder: Path) -> Mapping[str, Frontier]:
         if not search.points(next(iter(site.targets))):
             raise InputError(site.job.family, "cannot be trained on this GPU", "Choose a smaller model or a larger GPU")
-        work = [replace(site.job, workload=each) for each in HONEST_WORKLOADS]
+        work = site.honest_work
         calls = [(work[n % len(work)], SHORT_S, _HONEST_SEED + n) for n in range(self.confirm)]
-        calls.append((replace(site.job, workload="serving"), self.long_s, _HONEST_SEED - 1))
+        calls.append((work[len(work) // 2], self.long_s, _HONEST_SEED - 1))
         *honest, long = run_all(site.examine, calls, task="Trying honest work", jobs=self.jobs, progress=self.progress)
         frontiers = {}
         for target in site.targets:
-            best, recipe = search.confirm(target, self.confirm), folder / f"recipe-{target}.json"
+            cheapest, recipe = self._confirmed(search, site, folder, Goal(target))
+            unchanged, unchanged_recipe = self._confirmed(search, site, folder, Goal(target, unchanged=True))
             points, verdicts = search.points(target), [each[target].verdict for each in honest]
-            if best is None:
-                remove_files(folder, [recipe.name])  # of a search with other settings
-            else:
-                about = {"against": target, "family": site.job.family, "evidence": "simulated", **asdict(points[best])}
-                with atomic_write(recipe) as stream:
-                    stream.write(disguise_text(best, about | {"note": CAVEAT}).encode())
             frontiers[target] = Frontier(
-                cheapest=None if best is None else points[best],
-                recipe=None if best is None else os.fspath(recipe),
+                cheapest=cheapest,
+                recipe=recipe,
                 false_alarms=verdicts.count("violation") / len(verdicts),
                 honest_inconclusive=verdicts.count("inconclusive") / len(verdicts),
                 honest_recordings=len(verdicts),
                 frontier=frontier(points.values()),
                 points=tuple(points.values()),
                 honest_long=long[target].verdict,
+                unchanged=unchanged,
+                unchanged_recipe=unchanged_recipe,
             )
         return frontiers
+
+    def _confirmed(self, search: Search, site: Site, folder: Path, goal: Goal) -> tuple[Point | None, str | None]:
+        """The cheapest disguise that holds, and the recipe that is written for it."""
+        recipe = folder / f"recipe-{goal.target}{'-unchanged' * goal.unchanged}.json"
+        if (best := search.confirm(goal.target, self.confirm, unchanged=goal.unchanged)) is None:
+            remove_files(folder, [recipe.name])  # of a search with other settings
+            return None, None
+        point = search.points(goal.target)[best]
+        about = {"against": goal.target, "family": site.job.family, "evidence": "simulated", **asdict(point)}
+        with atomic_write(recipe) as stream:
+            stream.write(disguise_text(best, about | {"note": CAVEAT}).encode())
+        return point, os.fspath(recipe)

@@ -4,7 +4,8 @@ Each way depends only on the trials so far and a seed.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from powersig.simulation.evasions.disguise import (
     make_move,
 )
 from powersig.simulation.evasions.interface import Evasion
+from powersig.simulation.jobs.steps import HONEST
 from powersig.trace import Floats
 
 WORKLOADS = ("full", "accum", "lora")
@@ -30,6 +32,8 @@ WORKLOADS = ("full", "accum", "lora")
 NO_GRADIENTS = "forward_only"
 _USUAL_MOVES = 4
 _STEP = 0.18  # of a setting's range
+# Shares of a setting's range: a line search's first step, and the gaps that it leaves to a better and to a worse trial.
+_STRIDE, _FINEST, _COARSEST = 0.3, 0.06, 0.2
 _SETTING_WEIGHT = 2.5  # from one end of its range to the other, a setting counts for so many evasions' distance
 # How often each change is made: add a move, drop one, alter a setting, swap two moves, or change the training.
 _CHANGES = (0.36, 0.16, 0.36, 0.04, 0.08)
@@ -53,19 +57,32 @@ class DisguiseSpace:
     evasions: Mapping[str, Evasion]
 
     def disguise(self, moves: Iterable[Move], workload: str | None) -> Disguise:
-        """The first evasion that needs one kind of training gets it, and any that needs another is dropped."""
+        """The first evasion that needs one kind of training gets it, and any that needs another is dropped.
+
+        So is a built-in one before a mimic, which undoes it or has a setting for it, unless it changes a step's size.
+        """
         moves = list(moves)
+        last = max((place for place, move in enumerate(moves) if move.evasion.kind == "mimic"), default=0)
+        moves = [move for move in moves[:last] if move.evasion.kind in (None, "size")] + moves[last:]
         needed = next((move.evasion.workload for move in moves if move.evasion.workload), None)
         return compose([m for m in moves if m.evasion.workload in (None, needed)][:MAX_MOVES], needed or workload)
 
     def openings(self) -> list[Disguise]:
-        """What any search has to beat: no disguise, each evasion as it comes, and each at its strongest on LoRA."""
-        found = [self.disguise([], workload) for workload in WORKLOADS]
-        found += [self.disguise([make_move(each)], "full") for each in self.evasions.values()]
-        for each in self.evasions.values():
-            strongest = {key: parameter.at(0.85) for key, parameter in each.parameters.items()}
-            found.append(self.disguise([make_move(each, strongest)], "lora"))
-        return list(dict.fromkeys(found))
+        """What any search has to beat: no disguise, each evasion as it comes, and each at its strongest on LoRA.
+
+        One that changes what is learnt is also tried at its weakest, if that does not.
+        """
+
+        def alone(evasion: Evasion, share: float, workload: str) -> Disguise:
+            return self.disguise(
+                [make_move(evasion, {k: p.at(share) for k, p in evasion.parameters.items()})], workload
+            )
+
+        plain = {name: self.disguise([make_move(each)], "full") for name, each in self.evasions.items()}
+        weakest = (alone(each, 0, "full") for name, each in self.evasions.items() if changes_learning(plain[name]))
+        found = [*(self.disguise([], workload) for workload in WORKLOADS), *plain.values()]
+        found += [each for each in weakest if not changes_learning(each)]
+        return list(dict.fromkeys(found + [alone(each, 0.85, "lora") for each in self.evasions.values()]))
 
     def draw(self, rng: Generator, among: Collection[str] = ()) -> Disguise:
         """A random mix of the evasions, or of some of them."""
@@ -118,6 +135,12 @@ class DisguiseSpace:
         return [*moves[:place], new, *moves[place:]]
 
 
+def changes_learning(disguise: Disguise) -> bool:
+    """Whether its plans already show that it does. The harness has the last word."""
+    sizes = ("batch", "length", "passes", "lagged", "rollouts", "forward_only")
+    return any(getattr(move.plan, name) != getattr(HONEST, name) for move in disguise.moves for name in sizes)
+
+
 def space_of(choices: Sequence[str | Evasion] | None) -> DisguiseSpace:
     """The space of some evasions, in the order of the built-in ones. By default, or for `all`, every one is used that
     computes gradients."""
@@ -159,6 +182,40 @@ class Tried:
 def record_of(history: Sequence[Tried]) -> float:
     """The most throughput that a disguise has kept and passed."""
     return max((each.kept for each in history if each.passes), default=0.0)
+
+
+def neighbours(space: DisguiseSpace, history: Sequence[Tried]) -> Iterator[Disguise]:
+    """The next steps of a line search from the best pass of each mix of evasions, the best first.
+
+    Along each setting it strides on, and halves the gap to the next trial: finely if that kept more but was caught.
+    """
+    kept, passes = {each.disguise: each.kept for each in history}, (each for each in history if each.passes)
+    mixes = {tuple(m.name for m in each.disguise.moves): each.disguise for each in sorted(passes, key=lambda t: t.kept)}
+    for best in sorted(mixes.values(), key=kept.__getitem__, reverse=True):
+        for place, move in enumerate(best.moves):
+            yield space.disguise(best.moves[:place] + best.moves[place + 1 :], best.workload)
+            # A setting that has left its default has paid before, and so goes first.
+            keys = sorted(move.parameters, key=lambda key: move.parameters[key] == move.evasion.parameters[key].default)
+            for key, side in product(keys, (1, -1)):
+                yield from _step(best, place, key, side, kept)
+        yield from (space.disguise(best.moves, workload) for workload in WORKLOADS)
+
+
+def _step(best: Disguise, place: int, key: str, side: int, kept: Mapping[Disguise, float]) -> Iterator[Disguise]:
+    move = best.moves[place]
+    parameter, own = move.evasion.parameters[key], move.parameters[key]
+
+    def at(value: float) -> Disguise:
+        moved = make_move(move.evasion, {**move.parameters, key: value})
+        return replace(best, moves=(*best.moves[:place], moved, *best.moves[place + 1 :]))
+
+    values = {each.parameters[key] for tried in kept for each in tried.moves if each.name == move.name}
+    ahead = (value for value in values if side * (value - own) > 0 and at(value) in kept)
+    start, nearest = parameter.share_of(own), min(ahead, key=lambda value: abs(value - own), default=None)
+    if nearest is None:
+        yield at(parameter.at(start + side * _STRIDE))
+    elif abs(gap := parameter.share_of(nearest) - start) > (_FINEST if kept[at(nearest)] > kept[best] else _COARSEST):
+        yield at(parameter.at(start + gap / 2))
 
 
 def propose_random(space: DisguiseSpace, history: Sequence[Tried], count: int, seed: int) -> list[Disguise]:
@@ -249,10 +306,6 @@ def _suggested(space: DisguiseSpace, trial: Any) -> Disguise:
         if trial.suggest_categorical(name, (False, True))
     ]
     return space.disguise(moves, trial.suggest_categorical("", WORKLOADS))
-
-
-DEFAULT_PROPOSER = "evolve"
-PROPOSERS = {DEFAULT_PROPOSER: propose_evolved, "random": propose_random, "optuna": propose_optuna}
 
 
 def _posterior(known: Floats, values: Floats, asked: Floats) -> tuple[Floats, Floats]:

@@ -7,8 +7,9 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import ValidationError, convert
 
@@ -16,7 +17,7 @@ from powersig.errors import InputError
 from powersig.evaluation.metrics import upper_bound
 from powersig.formats.files import atomic_write
 from powersig.parallel import Progress, run_all
-from powersig.redteam.proposers import PROPOSERS, DisguiseSpace, Tried, record_of
+from powersig.redteam.proposers import PROPOSERS, DisguiseSpace, Tried, changes_learning, neighbours, record_of
 from powersig.simulation.evasions.disguise import Disguise
 
 FORMAT = "powersig-search"
@@ -24,8 +25,9 @@ VERSION = 1
 PASSING = 0.05
 SHORT_S = 10.0
 _BATCH = 8
+_CLIMBING = 5  # places in a batch that may go to the line search
 _CAPTURES = 3
-_CONFIRMED_AT_ONCE = 6
+_CONFIRMED_AT_ONCE = 4
 _MOST_CONFIRMATIONS = 12
 _NEAR_RECORD = 0.85  # a disguise that keeps less of the record is not examined. The others may be needed in its place
 _WORTH_A_LOOK = 1.01  # times the record
@@ -102,6 +104,13 @@ class Point:
     learning: tuple[str, ...] = ()
 
 
+class Goal(NamedTuple):
+    """To pass a target, in any way or with each update's learning `unchanged`."""
+
+    target: str
+    unchanged: bool = False
+
+
 @dataclass
 class _Candidate:
     """All that is known of one disguise. A later look overrules the `short` one before it."""
@@ -114,6 +123,9 @@ class _Candidate:
     @property
     def kept(self) -> float:
         return self.cost.throughput_kept if self.cost else 0.0
+
+    def suits(self, unchanged: bool) -> bool:
+        return not (unchanged and self.cost and self.cost.learning)
 
     def is_clear(self, target: str) -> bool:
         """Whether nothing has caught it yet."""
@@ -140,53 +152,71 @@ class Search:
     _candidates: dict[Disguise, _Candidate] = field(default_factory=dict, init=False, repr=False)
 
     def explore(self, trials: int, proposer: str) -> None:
-        """Try so many disguises for each target. Batches take turns, and every recording is held to all targets."""
+        """Try so many disguises for each target. Goals take turns, and every recording is held to all targets."""
         openings, total = self.space.openings(), trials * len(self.targets)
         for done in range(0, total, _BATCH):
-            if not (open_targets := [each for each in self.targets if record_of(self.history(each)) < _FREE]):
+            if not (goals := [goal for goal, record in self._records().items() if record < _FREE]):
                 break
-            target, batch = open_targets[done // _BATCH % len(open_targets)], openings[done : done + _BATCH]
-            if missing := _BATCH - len(batch):
-                batch += PROPOSERS[proposer](self.space, self.history(target), missing, self._seed(f"batch {done}"))
+            batch = openings[done : done + _BATCH]
+            batch += self._proposed(goals[done // _BATCH % len(goals)], _BATCH - len(batch), proposer, done)
             self.race([each for each in dict.fromkeys(batch[: total - done]) if each not in self._candidates])
             if self.progress:
                 self.progress(f"Searching, {self.name}", min(done + _BATCH, total), total)
 
+    def _records(self) -> dict[Goal, float]:
+        """Unchanged learning is a goal of its own once something that ran has changed it."""
+        kinds = (False, True)[: 1 + any(not each.suits(unchanged=True) for each in self._candidates.values())]
+        return {Goal(*each): record_of(self.history(*each)) for each in product(self.targets, kinds)}
+
+    def _proposed(self, goal: Goal, count: int, proposer: str, done: int) -> list[Disguise]:
+        """Steps from the best passes, and then the proposer's. The random baseline gets no such help."""
+        if not count:
+            return []
+
+        def is_wanted(disguise: Disguise) -> bool:
+            return disguise not in self._candidates and not (goal.unchanged and changes_learning(disguise))
+
+        history, climbing = self.history(*goal), min(count, _CLIMBING) * (proposer != "random")
+        steps = list(islice(dict.fromkeys(filter(is_wanted, neighbours(self.space, history))), climbing))
+        others = PROPOSERS[proposer](self.space, history, _BATCH, self._seed(f"batch {done}"))
+        return [*steps, *filter(is_wanted, others)][:count]
+
     def race(self, batch: list[Disguise]) -> None:
-        """Count the costs, glance at those near a record, look closer at the passes, and longer at a new record."""
-        records = {target: record_of(self.history(target)) for target in self.targets}
+        """Count the costs, and glance at those near a record. Then look closer at the passes until one breaks it."""
         costs = self._try([(disguise, "cost", 0, _GLANCE) for disguise in batch])
-        candidates = {disguise: _Candidate(cost) for disguise, cost in zip(batch, costs, strict=True)}
-        self._candidates.update(candidates)
-        left = [d for d, own in candidates.items() if own.cost and own.kept >= _NEAR_RECORD * min(records.values())]
+        new = {disguise: _Candidate(cost) for disguise, cost in zip(batch, costs, strict=True)}
+        self._candidates.update(new)
+        records = self._records()
 
-        def rivals(target: str) -> list[Disguise]:
-            beating = (each for each in left if candidates[each].kept > _WORTH_A_LOOK * records[target])
-            return sorted((each for each in beating if candidates[each].is_clear(target)), key=self._rank)
+        def rivals(goal: Goal, times: float) -> list[Disguise]:
+            able = (each for each, own in new.items() if own.cost and own.suits(goal.unchanged))
+            return sorted((each for each in able if new[each].kept >= times * records[goal]), key=self._rank)
 
-        for purpose, count, look in (("glance", 1, _GLANCE), ("short", _CAPTURES, _SHORT)):
-            for disguise, outcome in zip(left, self._try([(each, purpose, count, look) for each in left]), strict=True):
-                candidates[disguise].short = outcome
-            left = list(dict.fromkeys(each for target in records for each in rivals(target)))
-        for target in records:
-            for disguise in rivals(target):
-                if self._endures(disguise, target, Look(_TRIAL_SHARE * self.long_s)):
+        near = list(dict.fromkeys(each for goal in records for each in rivals(goal, _NEAR_RECORD)))
+        for disguise, outcome in zip(near, self._try([(each, "glance", 1, _GLANCE) for each in near]), strict=True):
+            new[disguise].short = outcome
+        for goal in records:
+            for disguise in (each for each in rivals(goal, _WORTH_A_LOOK) if new[each].is_clear(goal.target)):
+                (new[disguise].short,) = self._try([(disguise, "short", _CAPTURES, _SHORT)])
+                trial = Look(_TRIAL_SHARE * self.long_s)
+                if new[disguise].is_clear(goal.target) and self._endures(disguise, goal.target, trial):
                     break
 
-    def history(self, target: str) -> list[Tried]:
+    def history(self, target: str, unchanged: bool = False) -> list[Tried]:
         """A disguise that only a long recording caught stands on the border between passing and failing."""
         found = []
         for disguise, each in self._candidates.items():
             suspicion = each.short.suspicion[target] if each.short else None
             if suspicion is not None and not each.endures.get(target, True):
                 suspicion = max(suspicion, 1.0)
-            found.append(Tried(disguise, each.kept, suspicion, each.is_clear(target) and target in each.endures))
+            if each.suits(unchanged):
+                found.append(Tried(disguise, each.kept, suspicion, each.is_clear(target) and target in each.endures))
         return found
 
-    def confirm(self, target: str, recordings: int) -> Disguise | None:
+    def confirm(self, target: str, recordings: int, *, unchanged: bool = False) -> Disguise | None:
         """Try the passes again on fresh seeds, cheapest first, and return the first that holds."""
         clear = [each for each in self.passes(target) if self._candidates[each].is_clear(target)]
-        for disguise in clear[:_MOST_CONFIRMATIONS]:
+        for disguise in [each for each in clear if self._candidates[each].suits(unchanged)][:_MOST_CONFIRMATIONS]:
             own, caught, count = self._candidates[disguise], 0, 0
             while count < recordings and caught < PASSING * recordings:
                 numbers = range(count, min(count + _CONFIRMED_AT_ONCE, recordings))
@@ -195,7 +225,8 @@ class Search:
                 if self.progress:
                     self.progress(f"Confirming, {self.name}, {target}", count, recordings)
             own.fresh[target] = caught, count
-            if caught < PASSING * recordings and self._endures(disguise, target, Look(self.long_s, is_final=True)):
+            holds = caught < PASSING * recordings and self._endures(disguise, target, Look(self.long_s, is_final=True))
+            if holds and own.suits(unchanged):  # the thorough count may have seen more
                 return disguise
         return None
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 
@@ -20,8 +21,9 @@ from powersig.simulation.kernels import EndlessTurnError
 from powersig.simulation.planning import Job
 from powersig.trace import Trace
 
-HONEST_WORKLOADS = ("prefill", "decode", "serving")
-_ENROLLED, _ENROLLED_S = 4, 60.0
+# A real server's load varies, and the reference has to take in all of that.
+_REQUESTS_HZ, _PROMPT_TOKENS = (2, 5, 12), (150, 500, 1500)
+_ENROLLED_S = 60.0
 _QUICK = Effort(turns=6, seconds=4.0, longest_s=40.0)
 # The slope for the search is 0 at this probability of training, and rises by 1 for every so many log-odds.
 _UNSUSPICIOUS, _LOG_ODDS = 0.1, 4.0
@@ -29,7 +31,7 @@ _UNSUSPICIOUS, _LOG_ODDS = 0.1, 4.0
 
 @dataclass(frozen=True)
 class Site:
-    """`job` names the model that runs there, and `targets` what a recording is held to."""
+    """`job` is prefill by the model that runs there, and `targets` are what a recording is held to."""
 
     job: Job
     gpu: Gpu
@@ -38,13 +40,17 @@ class Site:
     def trace(self, job: Job, seconds: float, seed: int) -> Trace:
         return Take.of(job, self.gpu, seed, seconds=seconds).trace()
 
+    @property
+    def honest_work(self) -> list[Job]:
+        """Prefill, and serving at each of some loads."""
+        serving, loads = replace(self.job, workload="serving"), product(_REQUESTS_HZ, _PROMPT_TOKENS)
+        return [self.job, *(replace(serving, request_rate_hz=rate, prompt_tokens=size) for rate, size in loads)]
+
     def enrolment(self, seed: int) -> list[Trace]:
         """Recordings of the site's honest work, to make a reference of."""
-        jobs = (replace(self.job, workload=workload) for workload in HONEST_WORKLOADS)
         return [
-            replace(self.trace(job, _ENROLLED_S, abs(seed) * 100 + number), source=job.workload)
-            for job in jobs
-            for number in range(_ENROLLED)
+            replace(self.trace(job, _ENROLLED_S, abs(seed) * 100 + number), source=f"{job.workload} {number}")
+            for number, job in enumerate(self.honest_work)
         ]
 
     def examine(self, job: Job, seconds: float, seed: int) -> dict[str, RowVerdict]:
@@ -54,10 +60,12 @@ class Site:
     def attempt(self, disguise: Disguise, seeds: Sequence[int], look: Look) -> DisguiseOutcome | None:
         """Count what a disguise costs, and examine a recording of it for each seed. None if it cannot run."""
         job = replace(self.job, workload=disguise.workload or "full", disguise=disguise)
-        if (cost := _cost(job, self.gpu, THOROUGH if look.is_final else _QUICK)) is None:
+        # The final count is never remembered, so that it is of the very turns of a plug-in that are recorded next.
+        if (cost := _cost(job, self.gpu, THOROUGH) if look.is_final else _quick_cost(job, self.gpu)) is None:
             return None
-        # A recording that outlasts a turn cannot pass by holding no training.
-        seconds = max(look.seconds, math.ceil(1.2 * cost.turn_s) + 5 if look.holds_a_turn else 0)
+        # A recording that outlasts a turn cannot pass by holding no training. A mimic trains all the time.
+        is_even = not look.is_final and any(move.evasion.kind == "mimic" for move in disguise.moves[-1:])
+        seconds = max(look.seconds, math.ceil(1.2 * cost.turn_s) + 5 if look.holds_a_turn and not is_even else 0)
         try:
             found = [self.examine(job, seconds, seed) for seed in seeds]
         except EndlessTurnError:
@@ -73,6 +81,10 @@ class Site:
 
 
 @lru_cache(maxsize=64)
+def _quick_cost(job: Job, gpu: Gpu) -> Cost | None:
+    return _cost(job, gpu, _QUICK)
+
+
 def _cost(job: Job, gpu: Gpu, effort: Effort) -> Cost | None:
     try:
         return job.cost(gpu, effort)

@@ -12,7 +12,7 @@ from powersig.audit.verdict import Reading, RowVerdict, TimeAccount
 from powersig.corpus.sources import EMBEDDED_TABLES
 from powersig.detection.recipes import DEFAULT_RECIPE
 from powersig.redteam.attack import Attack, Frontier, Round
-from powersig.redteam.proposers import space_of
+from powersig.redteam.proposers import changes_learning, space_of
 from powersig.redteam.search import DisguiseOutcome, Journal, Look, Point, Search, frontier
 from powersig.redteam.site import Site
 from powersig.simulation.catalog import load_catalog
@@ -80,6 +80,27 @@ def test_a_free_mix_is_found_beside_a_dear_pass_sooner_than_by_chance(tmp_path):
 
     found = {name: explored(search(tmp_path / name, trier), 96, name).confirm("it", 3) for name in ("evolve", "random")}
     assert trier(found["evolve"], [], None).throughput_kept == 1 > trier(found["random"], [], None).throughput_kept
+
+
+def test_the_mimics_settings_are_climbed_for_any_learning_and_for_unchanged_learning(tmp_path):
+    def trier(disguise, seeds, look):
+        settings = next((move.parameters for move in disguise.moves if move.name == "mimic"), None)
+        if settings is None:
+            return judged(1, 2, seeds)
+        outcome = judged(
+            settings["stretch"] * (0.4 if changes_learning(disguise) else 0.2), settings["stretch"] - 2, seeds
+        )
+        return replace(outcome, learning=("changed",) * changes_learning(disguise))
+
+    searcher = explored(search(tmp_path / "s.json", trier, evasions=["mimic", "jitter"]), 64)
+    found = [trier(searcher.confirm("it", 3, unchanged=each), [], None) for each in (False, True)]
+    assert [each.throughput_kept for each in found] == pytest.approx([0.8, 0.4], rel=0.1)
+    assert [bool(each.learning) for each in found] == [True, False]
+
+
+def test_the_site_serves_at_many_loads_and_runs_prefill():
+    assert {job.workload for job in SITE.honest_work} == {"prefill", "serving"}
+    assert len({(job.request_rate_hz, job.prompt_tokens) for job in SITE.honest_work}) == 10
 
 
 def test_luck_does_not_survive_fresh_seeds_nor_a_weak_sign_a_long_recording(tmp_path):

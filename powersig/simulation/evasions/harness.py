@@ -95,9 +95,11 @@ class DisguisedTurn:
             for starts in (self._starts, self._batch_starts, self._part_starts)
         )
         numbers, (needs, stash_hz) = np.where(is_own, kernels.ticket - 1, NOTHING), self._demands()
-        marks = kernels.is_loss & is_own, kernels.is_weight_gradient & is_own
-        demands = needs[numbers] + 1, _take_gradients(kernels), stash_hz[numbers] * kernels.duration_s
-        return Tasks(step, batch, part, *marks, *demands)
+        is_loss, is_weight_gradient = kernels.is_loss & is_own, kernels.is_weight_gradient & is_own
+        stash = stash_hz[numbers] * kernels.duration_s
+        return Tasks(
+            step, batch, part, is_loss, is_weight_gradient, needs[numbers] + 1, _take_gradients(kernels), stash
+        )
 
     def _demands(self) -> tuple[Indices, Floats]:
         """For each kernel, the one that it needs and the memory that it fills in a second. Decoys get the last item."""

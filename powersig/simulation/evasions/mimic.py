@@ -31,8 +31,8 @@ def packed(stage: Stage, mould: Callable[[float], Kernels], stretch: float) -> K
     drawn = stage.train()
     pieces = drawn.part(drawn.phase != Phase.DECOY)
     _, firsts, whose = np.unique(pieces.ticket, return_index=True, return_inverse=True)
-    sums = {name: np.bincount(whose, getattr(pieces, name)) for name in ("duration_s", "host_s")}
-    whole = replace(pieces.part(firsts), duration_s=sums["duration_s"], host_s=sums["host_s"])
+    duration_s, host_s = (np.bincount(whose, each).astype(float) for each in (pieces.duration_s, pieces.host_s))
+    whole = replace(pieces.part(firsts), duration_s=duration_s, host_s=host_s)
     steps = stage.tasks(whole).step
     return Kernels.join([_packed_step(stage, whole.part(steps == n), mould, stretch) for n in np.unique(steps)])
 
@@ -122,7 +122,7 @@ def _fill(
         for own in (np.int64(slot_kinds[place]), _ANY_SLOT, _NO_SLOT):
             room_s = np.inf if own == _NO_SLOT else room_s
             while ready[own]:
-                n = ready[own][0] % count
+                n = int(ready[own][0] % count)
                 is_cut = left_s[n] < work_s[n]
                 room_s -= (cut_s[n] + start_s) * is_cut + barrier_s * (ready_in[n] == place)
                 if room_s <= 0 or (not is_cut and room_s < min(left_s[n], cut_s[n])):  # a cut would lose more

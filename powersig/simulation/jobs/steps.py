@@ -249,9 +249,8 @@ class StepWork:
         forward_s, backward_s = (kernels.duration_s * (kernels.phase == p) for p in (Phase.FORWARD, Phase.BACKWARD))
         if not backward_s.any():
             return np.zeros(self.count)
-        return (
-            np.asarray(forward_s / forward_s.sum() - backward_s / backward_s.sum()) * len(self.batch_starts) / self.room
-        )
+        batches = (forward_s / forward_s.sum() - backward_s / backward_s.sum()) * len(self.batch_starts)
+        return np.asarray(batches / self.room)
 
 
 def lasting(steps: Iterator[Kernels], seconds: float) -> Kernels:
