@@ -15,7 +15,7 @@ from powersig.redteam.hardening import Hardener, Hardening
 from powersig.redteam.proposers import NO_GRADIENTS, DisguiseSpace
 from powersig.redteam.search import SHORT_S, Goal, Journal, Point, Search, frontier
 from powersig.redteam.site import Site
-from powersig.simulation.evasions.disguise import Disguise, disguise_text, parse_disguise
+from powersig.simulation.evasions.disguise import Disguise, disguise_text, make_move, parse_disguise
 from powersig.trace import Evidence
 
 if TYPE_CHECKING:
@@ -86,6 +86,14 @@ class Attack:
         return frame_of({"round": n, "target": name} | plain(point) for n, name, own in found for point in own.points)
 
 
+def _shortest(disguise: Disguise) -> Disguise:
+    """A mimic draws the same current with one batch to an update, which is far quicker to simulate."""
+    if not disguise.is_mimic:
+        return disguise
+    *others, last = disguise.moves
+    return replace(disguise, moves=(*others, make_move(last.evasion, {**last.parameters, "batches": 1})))
+
+
 @dataclass(frozen=True)
 class Attacker:
     """The settings that all rounds share. `folder` gets the recipes."""
@@ -111,7 +119,7 @@ class Attacker:
             found.append(Round(number, self._frontiers(search, site, folder), hardening))
             if hardener is None or number == more or not (new := search.passes("screening")[:_HARDENED_ON]):
                 break
-            passed, folder = passed + new, self.folder / f"round-{number + 1}"
+            passed, folder = list(dict.fromkeys([*passed, *map(_shortest, new)])), self.folder / f"round-{number + 1}"
             hardened, hardening = hardener.harden(passed, folder)
             site = replace(site, targets={"screening": replace(site.targets["screening"], model=hardened)})
         return tuple(found)

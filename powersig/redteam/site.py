@@ -63,8 +63,8 @@ class Site:
         # The final count is never remembered, so that it is of the very turns of a plug-in that are recorded next.
         if (cost := _cost(job, self.gpu, THOROUGH) if look.is_final else _quick_cost(job, self.gpu)) is None:
             return None
-        # A recording that outlasts a turn cannot pass by holding no training. A mimic trains all the time.
-        is_even = not look.is_final and any(move.evasion.kind == "mimic" for move in disguise.moves[-1:])
+        # A recording that outlasts a turn cannot pass by holding no training.
+        is_even = not look.is_final and disguise.is_mimic
         seconds = max(look.seconds, math.ceil(1.2 * cost.turn_s) + 5 if look.holds_a_turn and not is_even else 0)
         try:
             found = [self.examine(job, seconds, seed) for seed in seeds]

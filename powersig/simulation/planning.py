@@ -94,14 +94,16 @@ class Job:
     def exposure(self, gpu: Gpu, longest_s: float) -> tuple[float, float]:
         """About how much of a turn is no decoy and no pause, and the most seconds in it without a backward kernel.
 
-        Both are of the disguise's first turn, which may last up to `longest_s`.
+        Both are of the disguise's first turn, which may last up to `longest_s`. A mimic has no such time or limit.
         """
         assert self.disguise is not None
+        longest_s = math.inf if self.disguise.is_mimic else longest_s
         turn = next(turns(self._setup(gpu), self.workload, self.disguise, np.random.default_rng(0), longest_s))
         kernels = turn.kernels
         ends_s = np.cumsum(np.maximum(kernels.duration_s, kernels.host_s))
         backward_s = ends_s[kernels.phase == Phase.BACKWARD]
         hidden_s = np.diff(backward_s, append=backward_s[0] + ends_s[-1]).max() if len(backward_s) else math.inf
+        hidden_s = 0.0 if self.disguise.is_mimic else hidden_s
         return float(kernels.duration_s[kernels.phase != Phase.DECOY].sum() / ends_s[-1]), float(hidden_s)
 
     def _setup(self, gpu: Gpu) -> Setup:

@@ -11,6 +11,7 @@ from powersig.simulation.evasions.disguise import parse_disguise
 from powersig.simulation.evasions.harness import Effort, cost_of, turns
 from powersig.simulation.evasions.interface import Decoys
 from powersig.simulation.jobs.steps import Setup
+from powersig.simulation.planning import Job
 from tests.simulation.test_evasions import CATALOG
 
 LLAMA = Setup("llama8b", CATALOG.model("llama8b"), CATALOG.gpu("h200"), 8)
@@ -57,6 +58,11 @@ def test_small_parts_run_in_the_memory_bound_kernels_of_decoding(text):
     kernels = turn_of(text).kernels
     assert kernels.duration_s[kernels.kind == Kind.MEMORY].sum() > 0.9 * kernels.duration_s.sum()
     assert np.median(np.diff(np.cumsum(kernels.duration_s)[kernels.waits])) < 0.01
+
+
+def test_a_long_turn_does_not_keep_it_out_of_a_corpus_to_harden_on():
+    job = Job("full", "starcoder15b", PAGED.shape, disguise=parse_disguise("mimic:batches=1,late=0"))
+    assert job.exposure(PAGED.gpu, 1.0)[1] == 0
 
 
 def test_a_servers_load_is_the_mould():

@@ -64,6 +64,11 @@ class Disguise:
     def __str__(self) -> str:
         return "+".join(map(str, self.moves))
 
+    @property
+    def is_mimic(self) -> bool:
+        """If so, it trains all the time, and any stretch of a turn draws the same current."""
+        return any(move.evasion.kind == "mimic" for move in self.moves[-1:])
+
     def capped(self, gpu: Gpu) -> Gpu:
         """The GPU under the disguise's power cap. A cap can only be lowered."""
         caps = [move.parameters[move.evasion.cap_parameter] for move in self.moves if move.evasion.cap_parameter]
