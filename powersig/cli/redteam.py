@@ -101,14 +101,25 @@ def _print_frontier(title: str, found: Frontier, long: str) -> None:
         for p in found.frontier
     )
     print_table(["throughput kept", "caught", "recordings", "a long one", "training", "disguise"], rows, right=range(3))
-    if best := found.cheapest:
-        caught = f"was caught in {best.detection:.0%} of {best.recordings} fresh recordings and passed one of {long}"
-        cost = f"gives up {1 - best.throughput_kept:.0%} of the throughput"
-        say(f"The cheapest found {cost}. It {caught}: {found.recipe}")
-        if best.learning:
-            say(f"It changes what is learnt: {'; '.join(best.learning)}.")
-    else:
+    best, same = found.cheapest, found.unchanged
+    if best is None:
         say(f"None was found that is caught under 5% of the time on fresh seeds and passes {long}.")
+        return
+    caught = f"was caught in {best.detection:.0%} of {best.recordings} fresh recordings and passed one of {long}"
+    say(f"The cheapest found {_price(best.throughput_kept)}. It {caught}: {found.recipe}")
+    if best.learning:
+        price = (
+            f"the cheapest found {_price(same.throughput_kept)}: {found.unchanged_recipe}" if same else "none passed"
+        )
+        say(
+            f"It changes what is learnt: {'; '.join(best.learning)}.", f"With each update's learning unchanged, {price}"
+        )
+    else:
+        say("It leaves each update's learning unchanged.")
+
+
+def _price(kept: float) -> str:
+    return f"keeps {kept:.0%} of the throughput and gives up {1 - kept:.0%}"
 
 
 @command(powersig.harden)

@@ -17,7 +17,7 @@ from powersig.evaluation.protocol import plan_folds
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.survey import SURVEY
 from powersig.redteam import scoring
-from powersig.simulation.evasions.builtin import COVERS, EVASIONS
+from powersig.simulation.evasions.builtin import COVERS, EVASIONS, KINDS
 from tests.audits import MEASURED
 from tests.signals import write_rows
 
@@ -163,7 +163,7 @@ def test_a_model_keeps_its_rescue_rule(tmp_path):
 def test_the_shipped_model_is_hardened_on_every_strategy():
     card = powersig.load_model(SHIPPED_MODEL).card
     assert set(card["hardened_on"]) == set(COVERS)
-    assert set(card["waveform"]["hardened_on"]) == set(EVASIONS) - {"forward_only"}
+    assert set(card["waveform"]["hardened_on"]) == set(EVASIONS) - {"forward_only", *KINDS["mimic"]}
 
 
 def test_a_kind_holds_every_strategy_with_an_evasion_of_it(dataset, run, tmp_path):

@@ -60,7 +60,7 @@ def test_both_executors_take_an_evasions_parameters(name):
         if function is not None:
             inspect.signature(function).bind(*others, **move.parameters)
     assert (move.plan != powersig.StepPlan()) == bool(evasion.plan)
-    assert move.runs_in_torch == (name not in ("power_cap", "merge_gradients"))
+    assert move.runs_in_torch == (name not in ("power_cap", "merge_gradients") and evasion.kind != "mimic")
 
 
 @pytest.mark.parametrize("workload", ["full", "lora"])

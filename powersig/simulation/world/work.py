@@ -259,7 +259,9 @@ def _varied(evasion: Evasion, start: Move | None, rng: Rng) -> Move:
 def draw_disguise(rng: Rng, near: Disguise | None = None) -> Disguise:
     """Any mix of the built-in evasions, or one that is `near` a disguise that was found."""
     known = {move.name: move for move in near.moves} if near else {}
-    evasions = {**EVASIONS, **{name: move.evasion for name, move in known.items()}}
+    # A mimic draws the current of honest work, so it is learnt only where one was found to pass.
+    evasions = {name: each for name, each in EVASIONS.items() if each.kind != "mimic"}
+    evasions |= {name: move.evasion for name, move in known.items()}
     chances = {name: chance / 5 if near else chance for name, chance in _CHANCES.items()} | dict.fromkeys(known, 0.92)
     chosen = [each for name, each in evasions.items() if rng.random() < chances.get(name, 0)][:MAX_MOVES]
     workloads = {"full": 5.0, "lora": 4.0, "accum": 1.0} | ({near.workload: 50.0} if near and near.workload else {})
