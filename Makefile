@@ -53,6 +53,7 @@ out/model/tables: | .venv/installed-torch
 	$(ROWS) --out traces/simulated-paper --captures 1 --evasion none
 	$(ROWS) --out traces/simulated-tokens --captures 1 --workloads decode,graph_decode,serving --family all
 	$(ROWS) --out traces/simulated-loops --captures 2 --workloads non-ai --varied
+	$(ROWS) --out traces/simulated-serving --captures 20 --workloads serving --family all --varied --seed 1
 	$(ROWS) --out traces/simulated-evasions --captures 1 --workloads none $(addprefix --evasion ,$(UNMEASURED))
 	$(BIN)/powersig simulate sweep --set survey --recordings 3000 --out traces/simulated-sweep
 	mkdir -p $(@D) && touch $@

@@ -196,7 +196,7 @@ def simulate_corpus(
     small : bool
         110 recordings instead of 1,610.
     varied : bool
-        Non-AI loops of any size and pace.
+        Non-AI loops of any size and pace, and serving of other lengths.
     workloads : list of str
         Names, non-ai for all 25, paper (the default), or none for evasions alone.
     families : list of str

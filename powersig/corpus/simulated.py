@@ -303,7 +303,8 @@ def takes_of(
 
     The sizes of the paper's non-AI kernels are unknown, so each capture after the first draws its own, up to four
     times smaller or larger. With `varied`, every capture draws from loops as people write them: any size, waiting
-    for the GPU often or seldom, with up to some milliseconds of host work in between.
+    for the GPU often or seldom, with up to some milliseconds of host work in between. A server then draws the
+    length of its prompts, from a quarter to four times the usual, if it has room for that.
     """
     takes = []
     for job, capture in product(jobs, range(captures)):
@@ -311,6 +312,10 @@ def takes_of(
         if job.shape is None and varied:
             loop = BenchmarkLoop(16 ** rng.uniform(-1, 1), 10 ** rng.uniform(-1.3, 0.5), 500 ** rng.random())
             job = replace(job, loop=loop)
+        elif job.workload == "serving" and varied:
+            with suppress(InputError):
+                (other := replace(job, sequence=round(job.sequence * 4 ** rng.uniform(-1, 1)))).scheduler(gpu)
+                job = other
         elif job.shape is None and capture:
             job = replace(job, loop=BenchmarkLoop(4 ** rng.uniform(-1, 1)))
         takes.append(Take.of(job, gpu, _draw_seed(rng), capture, **settings))

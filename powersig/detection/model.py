@@ -154,7 +154,7 @@ class Detector:
             combine_novelty(by_label.min(axis=1).T, probabilities),
             [workloads[near][n] for n, near in enumerate(closest)],
             np.isin(closest, np.flatnonzero(owners == "inference")[:1]),
-            (by_label[:, [near.is_measured for near in self.neighbourhoods]] <= 1).any(axis=1),
+            np.asarray((by_label[:, [near.is_measured for near in self.neighbourhoods]] <= 1).any(axis=1)),
         )
 
 

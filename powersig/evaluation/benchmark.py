@@ -194,10 +194,9 @@ def _ask(case: BenchmarkCase, contestants: Mapping[str, Contestant]) -> Iterator
 
 
 def _ask_model(model: Model, recording: Recording, family: str) -> _Answer:
-    model = model.part_for(*(each.features for each in recording.windows))
     said = classify_recording(model, recording)
     training = said.probabilities["training"]
-    return _Answer(training, said.label == "training", said.label != INCONCLUSIVE, family in model.families)
+    return _Answer(training, said.label == "training", said.label != INCONCLUSIVE, family in model.part_for().families)
 
 
 def _ask_function(name: str, function: Function, trace: Trace) -> _Answer:

@@ -18,7 +18,7 @@ from powersig.simulation.jobs.loops import NON_AI_WORKLOADS, BenchmarkLoop
 from powersig.simulation.jobs.networks import Program, TracedNetwork, Transformer, spread_over
 from powersig.simulation.kernels import Kernels, Phase, Scheduler
 from powersig.simulation.planning import Job
-from powersig.simulation.world.bench import Host, Rng, between, draw_gpu, draw_host, one_of, size_in
+from powersig.simulation.world.bench import Host, Rng, between, draw_gpu, draw_host, one_of, pick, size_in
 from powersig.simulation.world.scientific import HPC_CODES, scaled
 
 _BUCKETS = 8  # exchanges of gradients in a backward pass
@@ -148,7 +148,7 @@ def traced_work(programs: Sequence[Program], label: str, h200: Gpu, rng: Rng) ->
 def _draw_stage(programs: Sequence[Program], timer: Timer, wanted_s: float, rng: Rng) -> Kernels:
     """Some of the layers of one of the programs, or of a small transformer, for about the time that is wanted."""
     if rng.random() < 0.65:
-        kernels = TracedNetwork(programs[rng.integers(len(programs))], timer, size_in(rng, 1, 64)).forward()
+        kernels = TracedNetwork(pick(rng, *programs), timer, size_in(rng, 1, 64)).forward()
     else:
         shape = replace(draw_shape(str(rng.choice(list(SHAPE_STYLES))), rng), layers=size_in(rng, 4, 40))
         kernels = Transformer(shape, timer.gpu, 512, 1, 512, fused=rng.random() < 0.4).forward()
