@@ -13,8 +13,8 @@ import numpy as np
 import powersig
 from powersig.corpus.dataset import load_corpus
 from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL
+from powersig.detection.boosted import with_gate
 from powersig.detection.model import Detector
-from powersig.detection.recipes import with_gate
 from powersig.evaluation.protocol import predict_dataset
 from powersig.evaluation.training import WAVEFORM_SET
 from powersig.features.feature_set import column_values

@@ -13,8 +13,8 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold
 
+from powersig.detection.boosted import boost
 from powersig.detection.estimators import fit_baseline
-from powersig.detection.recipes import boost
 from powersig.features.feature_set import column_values
 from powersig.features.structure import STRUCTURE_NAMES, with_structure
 from powersig.features.structure.octaves import RATE_HZ, Octaves

@@ -19,9 +19,10 @@ from powersig.corpus.extraction import write_feature_table
 from powersig.corpus.records import Recording
 from powersig.corpus.simulated import Sampler, disguise_sampler, plan_jobs, sweep_takes, takes_of
 from powersig.corpus.sources import Inputs
+from powersig.detection.boosted import with_gate
 from powersig.detection.model import Detector, Model
 from powersig.detection.model_file import save_model
-from powersig.detection.recipes import RECIPES, with_gate
+from powersig.detection.recipes import RECIPES
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Protocol, predict_dataset
 from powersig.evaluation.training import fit_model, hardened_on, self_check_rows
