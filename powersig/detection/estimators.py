@@ -85,6 +85,11 @@ def fit_stages(first: Fit, second: Fit, rows: Floats, labels: Keys, groups: Keys
     return Cascade(names.tolist().index("non-ai"), other_or_ai, which_ai, balanced=False)
 
 
+def fit_mean(fits: Sequence[Fit], rows: Floats, labels: Keys, groups: Keys, weights: Floats) -> ClassScorer:
+    """The mean of several classifiers' scores."""
+    return Weighted(np.full(len(fits), 1 / len(fits)), tuple(fit(rows, labels, groups, weights) for fit in fits))
+
+
 def fit_baseline(seed: int, rows: Floats, labels: Keys, groups: Keys, weights: Floats) -> ClassScorer:
     """One scaled, class-balanced, untuned support vector machine. Of a large corpus it gets a sample of each class."""
     names, classes = np.unique(labels, return_inverse=True)

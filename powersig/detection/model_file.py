@@ -141,8 +141,8 @@ def _encode_part(model: Model) -> dict[str, Any]:
     # The first files have none of these keys, and keep their bytes.
     later = {"bars": [detector], "only": detector["lookalikes"], "is_measured": detector["neighbourhoods"]}
     for key, holders in later.items():
-        for holder in (each for each in holders if not each[key]):
-            del holder[key]
+        for holder in (each for each in holders if not each.get(key)):
+            holder.pop(key, None)
     return {"detector": detector} | {key: encode(vars(model)[key]) for key in _PART}
 
 

@@ -16,6 +16,7 @@ from powersig.detection.estimators import (
     fit_calibrated,
     fit_kernel,
     fit_library,
+    fit_mean,
     fit_stages,
 )
 from powersig.detection.model import Detector
@@ -50,10 +51,10 @@ _BATCH_ROWS = 4096
 # The number is a judgement, and no estimate: the embedded measurements have 13 workloads of their rarest label.
 _ENOUGH_WORKLOADS = 8
 # A gate weighs its two sides alike, so one for a handful of accused workloads would withhold far more than it saves.
-_FEWEST_ACCUSED = 20
+_FEWEST_ACCUSED = 12
 # The odds of a pause at which an accusation is withheld, and the say of simulated training in that gate beside measured
 # training. With no say, the gate would learn to recognise the simulator. Both were chosen on the measured rows.
-_PAUSE_ODDS, _SIMULATED_SAY = 0.75, 0.3
+_PAUSE_ODDS, _SIMULATED_SAY = 0.55, 0.3
 _PAUSED = "with pauses, or at another batch or length"
 # How many times the usual odds a gate needs: to withhold an accusation, and to overrule measurement on simulation's
 # word. Both were chosen on the measured rows.
@@ -112,19 +113,22 @@ def _kernel(feature_set: FeatureSet, seed: int) -> DetectorFit:
     """Two machines, which lean on the spectrum and the depths of modulation.
 
     A dozen families are too few to learn which columns tell training from inference: left to all of them, a machine
-    learns the families. So the slow steps get half of the say there. Non-AI work is too varied for one view, and in
-    that stage every column has a say. A set without those views gets every column throughout.
+    learns the families. So the slow steps get half of the say there. Non-AI work is too varied for one view, so that
+    stage averages two machines: with every column alone, a throttled run passes for a loop of short bursts.
+    A set without those views gets every column throughout.
     """
     names = [column.name for column in feature_set.columns]
     # The envelope's flatness differs between versions of the survey, and says little that its band shares do not.
     every = [name for name in names if not name.endswith("env_spec_flatness")] or names
     physical, steps = (feature_set.views.get(view, every) for view in ("spectrum and depth", "steps"))
 
-    def machine(*views: Sequence[str]) -> Fit:
-        places = [[names.index(name) for name in view] for view in views]
-        return partial(fit_calibrated, partial(fit_kernel, places, seed), seed)
+    def kernel(*views: Sequence[str]) -> Fit:
+        return partial(fit_kernel, [[names.index(name) for name in view] for view in views], seed)
 
-    first, general = machine(physical, every), machine(every)
+    def machine(*views: Sequence[str]) -> Fit:
+        return partial(fit_calibrated, kernel(*views), seed)
+
+    first, general = partial(fit_calibrated, partial(fit_mean, (kernel(physical), kernel(every))), seed), machine(every)
     broad = None if physical == steps == every else partial(fit_stages, first, general)
     return partial(
         _fit_gated, partial(fit_stages, first, machine(physical, steps)), broad, machine(every, every, steps)

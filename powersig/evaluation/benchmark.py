@@ -195,8 +195,9 @@ def _ask(case: BenchmarkCase, contestants: Mapping[str, Contestant]) -> Iterator
 
 def _ask_model(model: Model, recording: Recording, family: str) -> _Answer:
     said = classify_recording(model, recording)
+    seen = {*model.families, *model.part_for(*(each.features for each in recording.windows)).families}
     training = said.probabilities["training"]
-    return _Answer(training, said.label == "training", said.label != INCONCLUSIVE, family in model.part_for().families)
+    return _Answer(training, said.label == "training", said.label != INCONCLUSIVE, family in seen)
 
 
 def _ask_function(name: str, function: Function, trace: Trace) -> _Answer:
