@@ -33,7 +33,7 @@ STEP = re.compile(
 )
 EXITS = re.compile(r"^(.*?) +# exits (\d)$", re.MULTILINE)
 NUMBER = re.compile(r"[-+]?\d+(?:[,.]\d+)*(?:e[-+]\d+)?")
-AUDIT, REPRODUCE = ROOT / "docs/audit.md", ROOT / "docs/reproduce.md"
+AUDIT, RESEARCH = ROOT / "docs/audit.md", ROOT / "docs/research.md"
 
 
 def name_of(page):
@@ -91,7 +91,7 @@ def follow(run, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "sh", "python") and page != REPRODUCE], ids=name_of
+    "page", [page for page in PAGES if blocks(page, "sh", "python") and page != RESEARCH], ids=name_of
 )
 def test_the_examples_run(page, follow, request):
     if page.name == "workloads.md":
@@ -104,8 +104,8 @@ def test_the_audit_of_real_logs_goes_as_it_is_told(follow, data):
     follow(AUDIT, "text")
 
 
-def test_reproduce_on_the_embedded_rows_says_what_they_cannot_answer(follow, small_forests):
-    follow(REPRODUCE)
+def test_the_researchers_guide_runs_and_reproduce_says_what_the_embedded_rows_cannot_answer(follow, small_forests):
+    follow(RESEARCH)
     found = json.loads(Path("reproduction/reproduction.json").read_text())
     assert [found[key] for key in ("evidence", "decimation", "parity")] == ["measured", {}, None]
     assert (len(found["unanswered"]), found["published"]["macro_f1"]) == (4, 0.955)

@@ -187,7 +187,7 @@ def test_a_bad_config_is_refused(config, settings, cause):
 
 def test_the_example_in_the_manual_runs(torch, capsys):
     # Here and not in a new process, as other pages' examples are, because that would import PyTorch once more.
-    page = (Path(__file__).parents[2] / "docs" / "tracing.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "simulator.md").read_text()
     exec(page.partition("```py\n")[2].partition("```")[0], {})
     assert "kernels in the backward pass" in capsys.readouterr().out
 
