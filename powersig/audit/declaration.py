@@ -1,6 +1,7 @@
 """What the operator claims: labels, and perhaps the hardware and the period. docs/verify.md shows the file."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, date, datetime, time, timedelta
@@ -23,6 +24,7 @@ _SWITCHES = ("whole_server", "allow_unenrolled")
 # These are left out while they are unset, so that earlier declarations keep their hashes.
 _ADDED = ("site", "operator", "auditor", "gpus", "budget", *_SWITCHES, "max_operations", "rating")
 _NO_REASON = ("", "0", "1", "false", "true", "no", "yes", "n", "y", "none", "unknown", "n/a", "-", "?")
+_POWER_OF_TEN = re.compile(r"(?:(\d+\.?\d*)[eE]\+?|(?:(\d+\.?\d*)[x*\u00d7])?10(?:\^|\*\*))(\d\d?)")
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,9 @@ def _budget(value: object, where: str) -> dict[str, float]:
 
 
 def _limit(value: Any, where: str) -> float | None:
+    """Text may have it as an agreement or a report does: 10^25, or 2.5 x 10^25."""
+    if isinstance(value, str) and (power := _POWER_OF_TEN.fullmatch(value.replace(" ", ""))):
+        value = float(f"{power[1] or power[2] or 1}e{power[3]}")
     if value is not None and not (type(value) in (int, float) and 1 <= value < 1e100):
         raise InputError(where, f"max_operations is {value!r:.60}", "Give a number, as max_operations = 1e25")
     return None if value is None else float(value)

@@ -12,8 +12,14 @@ from msgspec import Meta, convert
 
 _Positive = Annotated[float, Meta(gt=0, lt=1e9)]
 _Amount = Annotated[float, Meta(ge=0, lt=1e9)]
+_Resting = Annotated[float, Meta(ge=0, le=350)]  # a quarter of the largest GPU's power. More would clear real work
 # These words of a name tell its socket, memory or count, and no model.
 _FITTINGS = re.compile(r"(?<![A-Z\d])(?:(SXM|NVL|HBM|PCIE|GEN|GDDR|X)\d+[EX]?)(?![A-Z\d])")
+_SPELLINGS = (
+    (r"\b(?:G[ABH]|AD)10\d(?:GL)? (?=\[)", ""),  # lspci names the chip, and then the product in brackets
+    (r"(?<=\d)(?=SXM|PCIE|NVL)", " "),
+    (r"80GB.HBM3", "SXM"),  # the driver's name for an H100 SXM, whatever bus the text goes on to mention
+)
 _MODEL = re.compile(r"[A-Z]+\d+[A-Z]*|RTX|0X\w+")
 
 
@@ -25,8 +31,8 @@ class Rating:
     fastest_tflops: _Positive
     fastest_format: str = "its fastest number format"
     rated_w: _Amount = 0.0
-    floor_w: _Amount = 0.0
-    idle_w: _Amount = 0.0
+    floor_w: _Resting = 0.0
+    idle_w: _Resting = 0.0
     cost_pj: _Amount = 0.0
 
 
@@ -40,7 +46,10 @@ def built_in() -> dict[str, Rating]:
 
 def _named(name: str) -> list[Rating | None]:
     """One for each model in a name. Words count whole, since a GH200 is no H200 and an L40 no L40S."""
-    words = set(re.findall(r"[A-Z\d]+", _FITTINGS.sub(r"\1", name.upper())))
+    name = name.upper()
+    for pattern, plain in _SPELLINGS:
+        name = re.sub(pattern, plain, name)
+    words = set(re.findall(r"[A-Z\d]+", _FITTINGS.sub(r"\1", name)))
     models = sorted(filter(_MODEL.fullmatch, words))
     variants = words & {"SXM", "NVL", "PCIE"}
     variant = variants.pop() if len(variants) == len(models) == 1 else ""

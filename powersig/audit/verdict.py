@@ -338,6 +338,7 @@ class Ceiling:
 
     `fastest_operations` is the same in the `fastest_format`, and `operations_at_peak` trusts no reading. `basis` says
     what they rest on. They are None where there is a `reason`. `limit` is the declaration's `max_operations`.
+    Unless it `has_period`, it is for the time that the readings span.
     """
 
     operations: float | None = None
@@ -351,6 +352,7 @@ class Ceiling:
     limit: float | None = None
     is_within: bool | None = None
     statement: str = ""
+    has_period: bool = True
 
 
 @dataclass(frozen=True)
@@ -361,7 +363,8 @@ class Verification:
     verdict shows. `evidence` says whether the input was measured or simulated. `reference` is its summary, if any.
     `period` is all of the audit's time. `usage` is by label and `workloads` by enrolled workload, over all `devices`.
     `cleared` is the share of their time that was cleared, and `blind_spot` says what the audit could not have seen.
-    `advice` says what to enrol, where a meter has no reference.
+    `advice` says what to enrol, where a meter has no reference. Where the devices are of several machines,
+    `host_ceilings` has each one's part of the `ceiling`.
     """
 
     verdict: Verdict
@@ -391,6 +394,7 @@ class Verification:
     ceiling: Ceiling = Ceiling()
     sensor: Sensor = "probe"
     advice: tuple[str, ...] = ()
+    host_ceilings: Mapping[str, Ceiling] = field(default_factory=dict)
 
     def to_frame(self) -> "DataFrame":
         """A row for each finding."""

@@ -138,7 +138,7 @@ def _print_ceiling(ceiling: Ceiling) -> None:
     say(ceiling.statement)
     if ceiling.fastest_operations and ceiling.operations_at_peak:
         fastest = f"{in_figures(ceiling.fastest_operations)} in {ceiling.fastest_format}"
-        say(f"That is at 16 bits. It is {fastest}; trusting no reading, {in_figures(ceiling.operations_at_peak)}.")
+        say(f"That is at 16 bits, or {in_figures(ceiling.operations_at_peak)} trusting no reading. It is {fastest}.")
 
 
 def _print_advice(advice: Sequence[str]) -> None:
@@ -199,6 +199,7 @@ def fleet(line: CommandLine) -> None:
     """
     result = line.call(powersig.fleet)
     line.conclude(result, result.warnings, result.errors, _exit_code(result.verdict))
+    result = result.shown()
     counts = ", ".join(f"{count} {verdict}" for verdict, count in result.counts.items() if count)
     say(f"{result.verdict.upper()}{f' ({result.evidence} input)' if result.evidence else ''}. Nodes: {counts}.")
     _print_ceiling(result.ceiling)

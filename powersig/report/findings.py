@@ -68,7 +68,8 @@ class Occurrence:
             return phrases.stretch(each.start, each.end) if each.end else f"from {phrases.moment(each.start)}"
         name = phrases.short(PurePath(each.source).name)
         if each.start_s is None:
-            return f"all of {name}" if name else "throughout"
+            whole = "the time not cleared in" if each.kind == "no-reference" else "all of"
+            return f"{whole} {name}" if name else "throughout"
         return f"from {phrases.elapsed(each.start_s, each.end_s)} into {name or 'the audit'}"
 
 

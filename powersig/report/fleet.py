@@ -7,7 +7,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
@@ -18,8 +19,18 @@ from typing import Any
 import msgspec
 
 from powersig import __version__
-from powersig.audit.declaration import Declaration
-from powersig.audit.node.fleet import Fleet, FleetNode, NodeVerdict, common_folder, in_brief, not_audited, summarise
+from powersig.audit.declaration import Declaration, parse_declaration
+from powersig.audit.node.ceiling import as_part
+from powersig.audit.node.fleet import (
+    Fleet,
+    FleetNode,
+    NodeVerdict,
+    common_folder,
+    in_brief,
+    machines_of,
+    not_audited,
+    summarise,
+)
 from powersig.audit.node.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.signing.bindings import bind
@@ -56,11 +67,15 @@ class FleetTerms:
 
 @dataclass(frozen=True)
 class _Audited:
-    """A node in brief, a hash of all that this follows from, and the `hashes` of its report's files."""
+    """A node in brief, a hash of all that this follows from, and the `hashes` of its report's files.
+
+    Where its logs turn out to be of several `machines`, the page lists those in its place.
+    """
 
     verdict: NodeVerdict
     basis: str = ""
     hashes: Mapping[str, str] | None = None
+    machines: tuple[NodeVerdict, ...] = ()
 
 
 def audit_fleet(
@@ -88,7 +103,7 @@ def audit_fleet(
         for node, outcome in zip(some, outcomes, strict=True):
             mend = "Give it more memory, or run `verify` on it"
             died = InputError(node.name, "ended the process that audited it", mend)
-            yield outcome or (_Audited(not_audited(node.name, died)), None)
+            yield outcome or _failed(node, terms, died)
 
     if out is None:
         return _summary([each for each, _ in run("Verifying nodes", nodes)], terms, warnings)
@@ -107,7 +122,7 @@ def audit_fleet(
             done[each.verdict.node] = each
         reports = {places[name]: hashes for name in places if (hashes := done[name].hashes)}
         fleet = _summary([_linked(done[name], place) for name, place in places.items()], terms, warnings)
-        _write_summary(out, fleet, reports)
+        _write_summary(out, fleet, reports, terms.declaration)
     return fleet
 
 
@@ -115,7 +130,26 @@ def _summary(audited: Sequence[_Audited], terms: FleetTerms, warnings: Sequence[
     if all(each.verdict.error for each in audited):
         raise audited[0].verdict.errors[0]
     limit = terms.declaration.max_operations if terms.declaration else None
-    return summarise([each.verdict for each in audited], warnings, limit)
+    machines = summarise(list(_machines(audited))).nodes if any(each.machines for each in audited) else ()
+    return replace(summarise([each.verdict for each in audited], warnings, limit), machines=machines)
+
+
+def _machines(audited: Sequence[_Audited]) -> Iterator[NodeVerdict]:
+    names = Counter(node.node for each in audited for node in each.machines or [each.verdict])
+    for each in audited:
+        for node in each.machines:
+            name = node.node if names[node.node] == 1 else f"{each.verdict.node}: {node.node}"
+            yield replace(node, node=name, report=each.verdict.report)
+        if not each.machines:
+            yield each.verdict
+
+
+def _failed(node: FleetNode, terms: FleetTerms, error: InputError) -> tuple[_Audited, None]:
+    declared = None
+    with suppress(InputError):  # the declaration may be what failed
+        declared = parse_declaration(node.declared or terms.declaration or ())
+    verdict = not_audited(node.name, error, declared)
+    return _Audited(verdict if node.declared else replace(verdict, ceiling=as_part(verdict.ceiling))), None
 
 
 def _linked(each: _Audited, place: str) -> _Audited:
@@ -136,21 +170,26 @@ def _make_room(out: ReportWriter, places: Iterable[str], *, is_resumed: bool) ->
             shutil.rmtree(each, ignore_errors=True)
 
 
-def _write_summary(out: ReportWriter, fleet: Fleet, reports: Mapping[str, Mapping[str, str]]) -> None:
+def _write_summary(
+    out: ReportWriter, fleet: Fleet, reports: Mapping[str, Mapping[str, str]], declared: Declaration | None
+) -> None:
     """A signed summary that says just this is left as it is."""
     document = header("powersig-fleet", version=1) | {"key_id": out.signer, **plain(fleet), "reports": reports}
     if out.is_valid(_ENVELOPE):
         earlier = json.loads((out.path / _DOCUMENT).read_bytes())
         if earlier == document | {"created": earlier["created"]}:
             return
-    files = {_PAGE: render_page("fleet.html", fleet=fleet, document=document), _DOCUMENT: as_json(document)}
+    files = {
+        _PAGE: render_page("fleet.html", fleet=fleet.shown(), document=document, declared=declared),
+        _DOCUMENT: as_json(document),
+    }
     predicate = {"verdict": fleet.verdict, "created": document["created"], "reports": reports}
     write_files(out.path, out.signed((files, predicate), _ENVELOPE, FLEET_TYPE), _KIND)
 
 
-def _to_store(verdict: NodeVerdict, basis: str) -> dict[str, Any]:
+def _to_store(verdict: NodeVerdict) -> dict[str, Any]:
     errors, sketches = [each.args for each in verdict.errors], [sorted(each) for each in verdict.sketches]
-    return {**plain(verdict), "warnings": verdict.warnings, "errors": errors, "sketches": sketches, "basis": basis}
+    return {**plain(verdict), "warnings": verdict.warnings, "errors": errors, "sketches": sketches}
 
 
 def _stored(out: ReportWriter, place: str) -> _Audited | None:
@@ -159,8 +198,9 @@ def _stored(out: ReportWriter, place: str) -> _Audited | None:
         files = {name: (out.path / place / name).read_bytes() for name in (PAGE, DOCUMENT)}
         document = json.loads(files[DOCUMENT])
         if document.pop("sha256") == checksum(files[PAGE], document) and (not out.signer or out.is_valid(place)):
-            verdict = msgspec.convert(document["node"], NodeVerdict, dec_hook=lambda _, parts: InputError(*parts))
-            return _Audited(verdict, document["node"]["basis"], _hashes(files))
+            stored = [document["node"], *document["node"]["machines"]]
+            verdict, *machines = msgspec.convert(stored, list[NodeVerdict], dec_hook=lambda _, args: InputError(*args))
+            return _Audited(verdict, document["node"]["basis"], _hashes(files), tuple(machines))
     return None
 
 
@@ -209,16 +249,21 @@ def _audit_node(
         if not examines:
             return _Audited(NodeVerdict(node.name, "inconclusive", "was not examined"), basis), None
         result = _renamed(audit(sources, criteria, jobs=1), shorten)
-        verdict = in_brief(node.name, result, headline(result, group_findings(result)))
+        parts = [(node.name, result)]
+        if not node.declared:  # a declaration of its own is for all of its machines together
+            result = replace(result, ceiling=as_part(result.ceiling))
+            parts = [(node.name, result), *machines_of(result)]
+        verdict, *machines = (in_brief(name, each, headline(each, group_findings(each))) for name, each in parts)
         if maker:
-            report = maker.make(result, bindings, criteria.reference, _to_store(verdict, basis))
-        return _Audited(verdict, basis, _hashes(report[0]) if report else None), report
+            stored = _to_store(verdict) | {"basis": basis, "machines": list(map(_to_store, machines))}
+            report = maker.make(result, bindings, criteria.reference, stored)
+        return _Audited(verdict, basis, _hashes(report[0]) if report else None, tuple(machines)), report
     except InputError as error:
         fault = error
     except Exception as error:  # a bug that one node's files bring out must not cost the others their verdicts
         cause = f"met an internal error ({type(error).__name__}: {error})"
         fault = InputError(node.name, cause, "Run `verify` on it with POWERSIG_DEBUG=1 to see where")
-    return _Audited(not_audited(node.name, _renamed(fault, _shortener(node.folder, paths)))), None
+    return _failed(node, terms, _renamed(fault, _shortener(node.folder, paths)))
 
 
 def _shortener(folder: Path, groups: Iterable[Iterable[object]]) -> Callable[[str], str]:

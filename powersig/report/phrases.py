@@ -36,13 +36,14 @@ def series(items: Sequence[str], most: int = 8) -> str:
 def gpus(names: Iterable[str | None]) -> str:
     """As in `GPUs 0 to 3 and 6`. Devices with no name are left out."""
     ordered = in_order(filter(None, names))
-    if len(ordered) < 2 or not all(re.fullmatch(r"GPU [0-9]{1,9}", name) for name in ordered):
+    host = ordered[0].rpartition("GPU ")[0] if ordered else ""
+    if len(ordered) < 2 or not all(re.fullmatch(re.escape(host) + r"GPU [0-9]{1,9}", name) for name in ordered):
         return series([short(name, 44) for name in ordered], 4)
     parts = []
-    for _, run in groupby(enumerate(int(name[4:]) for name in ordered), key=lambda pair: pair[1] - pair[0]):
+    for _, run in groupby(enumerate(int(name.split()[-1]) for name in ordered), key=lambda pair: pair[1] - pair[0]):
         indices = [str(index) for _, index in run]
         parts += [f"{indices[0]} to {indices[-1]}"] if len(indices) > 2 else indices
-    return f"GPUs {series(parts)}"
+    return f"{short(host.strip(), 44)} GPUs {series(parts)}".lstrip()
 
 
 def duration(seconds: float) -> str:

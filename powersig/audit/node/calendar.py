@@ -16,7 +16,9 @@ from powersig.trace import Trace
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FARTHEST_ZONE_S = 14 * 3600
 _ZONE_STEP_S, SAME_START_S = 900, 120  # zones differ by quarters of an hour, and a watch is read to a minute or two
+ZONE_SHIFTS_S = range(-FARTHEST_ZONE_S, FARTHEST_ZONE_S + 1, _ZONE_STEP_S)
 FIRST_GPU_S = 946_684_800  # a clock that shows less than the year 2000 was never set
+SLOWEST_POLL_S = 75.0  # a loop that sleeps for a minute takes a little longer
 _ONE_POLL_S = 0.1  # over which a logger staggers the rows of a node's GPUs
 
 

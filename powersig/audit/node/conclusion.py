@@ -2,18 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from powersig.audit.declaration import IDLE
 from powersig.audit.node.accounting import budget_findings, cleared_share, usage_by_label, usage_by_workload
 from powersig.audit.node.ceiling import ceiling_of, limit_findings
-from powersig.audit.node.coverage import WHOLE_FEED, cover, judged_s
-from powersig.audit.node.lockstep import Track, find_lockstep
+from powersig.audit.node.coverage import WHOLE_FEED, by_host, cover, judged_s
+from powersig.audit.node.lockstep import MAX_DEVICES, Track, find_lockstep
 from powersig.audit.node.timeline import Device, Node, extent_of, in_order, lay_out
 from powersig.audit.sensitivity import sensitivity_of, with_price
-from powersig.audit.spans import UNOBSERVED
+from powersig.audit.spans import UNOBSERVED, Interval, holes, union
 from powersig.audit.terms import Terms, without_test
 from powersig.audit.verdict import (
     DOUBTS,
@@ -57,6 +57,11 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
         *terms.standing,
     )
     ceiling = ceiling_of(node, devices, findings, declaration)
+    unlimited = replace(declaration, max_operations=None)
+    host_ceilings = {
+        host: ceiling_of(node, [each for each in devices if each.name in names], findings, unlimited)
+        for host, names in by_host(each.name for each in devices).items()
+    }
     findings += tuple(limit_findings(ceiling))
     verdict = worst(each.verdict for each in findings)
     sensitivity = sensitivity_of(terms.trials, _judged_s(rows), workloads)
@@ -96,6 +101,7 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
         cleared=cleared_share(spans),
         blind_spot=terms.blind_spot,
         ceiling=ceiling,
+        host_ceilings=host_ceilings,
         sensor=terms.sensor,
         advice=tuple(_advice(max(polls_s, default=0.0)))
         if any(each.kind == "no-reference" for each in findings)
@@ -151,13 +157,16 @@ def _summary(device: Device, node: Node, findings: Sequence[Finding], terms: Ter
 
 
 def _lockstep(node: Node) -> tuple[Lockstep, ...]:
-    """Only recordings that are known to share a clock are compared."""
+    """Only recordings that are known to share a clock are compared, and of too many only those of each machine."""
     sources = {row.source for row, is_dated in zip(node.rows, node.dated, strict=True) if not is_dated}
     tracks = [
         Track(row.device, row.course.series, row.offset_s, extent_of(row))
         for row, is_dated in zip(node.rows, node.dated, strict=True)
         if row.course.series and (is_dated or (len(sources) == 1 and not any(node.dated)))
     ]
+    names = {track.device for track in tracks}
+    hosts = by_host(in_order(names))
+    compared: Iterable[Collection[str]] = hosts.values() if hosts and len(names) > MAX_DEVICES else [names]
     found = [
         Lockstep(
             tuple(in_order(group)),
@@ -165,9 +174,20 @@ def _lockstep(node: Node) -> tuple[Lockstep, ...]:
             round(correlation, 3),
             tuple(_period(node, round(start_s, 1), min(round(end_s, 1), node.length_s)) for start_s, end_s in times),
         )
-        for group, (times, correlation) in find_lockstep(tracks).items()
+        for own in compared
+        for group, (frames, correlation) in find_lockstep([each for each in tracks if each.device in own]).items()
+        if (times := list(_at_work(frames, [each for each in node.devices if each.name in group])))
     ]
-    return tuple(sorted(found, key=lambda each: -each.seconds)[:_MOST_GROUPS])
+    return tuple(sorted(found, key=lambda each: -each.seconds)[: _MOST_GROUPS * max(len(hosts), 1)])
+
+
+def _at_work(frames: Iterable[Interval], devices: Sequence[Device]) -> Iterator[Interval]:
+    """A slow meter's frame lasts for up to an hour, and reaches into the rest before and after a job."""
+    worked = (span[:2] for each in devices for span in each.spans if span.label != IDLE)
+    resting = list(holes(union(worked), -math.inf, math.inf))
+    for frame in frames:
+        if busy := list(holes(resting, *frame)):
+            yield busy[0][0], busy[-1][1]
 
 
 def _as_finding(lockstep: Lockstep) -> Finding:

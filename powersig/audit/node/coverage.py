@@ -1,7 +1,8 @@
 """What a node's recordings leave out: declared GPUs, parts of the period, and time in which others went on."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from powersig.audit.decision.rules import STALL_S
@@ -22,6 +23,14 @@ WHOLE_FEED = (
 
 def judged_s(device: Device) -> float:
     return sum(span.seconds for span in device.spans if span.is_judged)
+
+
+def by_host(names: Iterable[str]) -> dict[str, list[str]]:
+    """The devices of each machine, where there are several and every name begins with its own, as `a GPU 0` does."""
+    hosts = defaultdict[str, list[str]](list)
+    for name in names:
+        hosts[match[1] if (match := re.match(r"(.+?) GPU\b", name)) else ""].append(name)
+    return {} if "" in hosts or len(hosts) < 2 else hosts
 
 
 def cover(node: Node, terms: Terms) -> tuple[list[Device], list[Finding]]:
@@ -69,6 +78,7 @@ def _missing(node: Node, terms: Terms) -> list[str]:
     """Declared GPUs that are in no input. Devices with other names, such as UUIDs or columns, stand in for as many.
 
     Rails count as the GPU that they name. Those that name none are one GPU's, and may be those of any other device.
+    With several machines, a count that is nearer to one's GPUs than to all of them is that of each.
     """
     if terms.declaration.whole_server:
         return []
@@ -76,6 +86,16 @@ def _missing(node: Node, terms: Terms) -> list[str]:
     rails = {each.name: rail_owner(each.name) for each in node.devices if each.name not in declared}
     names = (f"{rail.host} {rail.gpu}" if (rail := rails.get(each.name)) else each.name for each in node.devices)
     found = {name.strip().casefold() for name in names if name != " "} or {""}
+    hosts = by_host(each.name for each in node.devices)
+    if len(declared) ** 2 < len(found) * max(map(len, hosts.values()), default=0):
+        own = {host: {name.casefold().removeprefix(f"{host.casefold()} ") for name in hosts[host]} for host in hosts}
+        numbered = [name for name in declared if name.startswith("GPU ")]
+        named = _absent([name for name in declared if name not in numbered], found)
+        return [*named, *(f"{host} {name}" for host in hosts for name in _absent(numbered, own[host]))]
+    return _absent(declared, found)
+
+
+def _absent(declared: Sequence[str], found: set[str]) -> list[str]:
     absent = [name for name in declared if name.casefold() not in found]
     stand_ins = [name for name in found - set(map(str.casefold, declared)) if not name.startswith("gpu ")]
     return absent[len(stand_ins) :] if all(name.startswith("GPU ") for name in absent) else absent

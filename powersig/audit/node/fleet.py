@@ -9,8 +9,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import get_args
 
-from powersig.audit.declaration import IDLE, Declared
-from powersig.audit.node.ceiling import at_peak, limit_findings, summed
+from powersig.audit.declaration import IDLE, Declaration, Declared
+from powersig.audit.node.calendar import SAME_START_S, Clock
+from powersig.audit.node.ceiling import at_peak, lengthened, limit_findings, summed, unseen
+from powersig.audit.node.coverage import by_host
 from powersig.audit.node.replay import sharing
 from powersig.audit.node.timeline import in_order
 from powersig.audit.opening import ReferenceChoice
@@ -173,7 +175,8 @@ class Fleet:
     """`nodes` has the worst first, and `counts` how many got each verdict. `usage` is their sum, by label.
 
     Each of the `copies` names nodes that share readings. Here they are a `replay`, and inconclusive at best.
-    So is a fleet whose `ceiling`, the sum of its nodes', is not within its limit.
+    So is a fleet whose `ceiling`, the sum of its nodes', is not within its limit. Where the logs of a node are of
+    several hosts, `machines` is `nodes` with each of those in its place, for people. Else it is empty.
     """
 
     verdict: Verdict
@@ -186,6 +189,15 @@ class Fleet:
     errors: tuple[InputError, ...]
     ceiling: Ceiling
     advice: tuple[str, ...]
+    machines: tuple[NodeVerdict, ...] = ()
+
+    def shown(self) -> "Fleet":
+        """The same with a node for each machine."""
+        return replace(self, nodes=self.machines, counts=_counts(self.machines)) if self.machines else self
+
+
+def _counts(nodes: Sequence[NodeVerdict]) -> dict[Verdict, int]:
+    return {each: sum(node.verdict == each for node in nodes) for each in reversed(get_args(Verdict))}
 
 
 def in_brief(name: str, result: Verification, summary: str) -> NodeVerdict:
@@ -213,12 +225,36 @@ def in_brief(name: str, result: Verification, summary: str) -> NodeVerdict:
     )
 
 
-def not_audited(name: str, error: InputError) -> NodeVerdict:
-    return NodeVerdict(name, "inconclusive", "could not be audited", error=str(error), errors=(error,))
+def machines_of(result: Verification) -> Iterator[tuple[str, Verification]]:
+    """Each machine's part of an audit of several, unless an unread input or a broken budget is of no known one."""
+    if result.errors or any(each.verdict == "violation" and not each.device for each in result.findings):
+        return
+    for host, names in by_host(each.device for each in result.devices).items():
+        devices = tuple(each for each in result.devices if each.device in names)
+        findings = tuple(f for f in result.findings if (f.device in names or not f.device) and f.kind != "over-ceiling")
+        shares = [each.period_covered for each in devices if each.period_covered is not None]
+        own = replace(
+            result,
+            verdict=worst(each.verdict for each in findings),
+            findings=findings,
+            rows=tuple(row for row in result.rows if row.device in names),
+            devices=devices,
+            period_covered=sum(shares) / len(shares) if shares else None,
+            usage=_total([each.usage for each in devices]),
+            lockstep=tuple(each for each in result.lockstep if set(each.devices) & set(names)),
+            ceiling=result.host_ceilings[host],
+        )
+        yield host, own
+
+
+def not_audited(name: str, error: InputError, declared: Declaration | None) -> NodeVerdict:
+    ceiling = unseen(declared) if declared else Ceiling()
+    return NodeVerdict(name, "inconclusive", "could not be audited", error=str(error), errors=(error,), ceiling=ceiling)
 
 
 def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = (), limit: float | None = None) -> Fleet:
     """Violations go by the undeclared time. Other nodes go by how little of them was seen, and then by name."""
+    nodes = _over_one_period(nodes)
     places = {name: place for place, name in enumerate(in_order(node.node for node in nodes))}
     owners, groups = [node.node for node in nodes for _ in node.sketches], dict[str, frozenset[str]]()
     for pair in sharing([sketch for node in nodes for sketch in node.sketches]):
@@ -232,7 +268,7 @@ def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = (), limit:
     ceiling = summed({node.node: node.ceiling for node in ordered}, limit)
     return Fleet(
         verdict=worst([*(node.verdict for node in nodes), *(each.verdict for each in limit_findings(ceiling))]),
-        counts={each: sum(node.verdict == each for node in nodes) for each in reversed(get_args(Verdict))},
+        counts=_counts(nodes),
         nodes=tuple(ordered),
         usage=_total([node.usage for node in ordered]),
         copies=copies,
@@ -242,6 +278,24 @@ def summarise(nodes: Sequence[NodeVerdict], warnings: Iterable[str] = (), limit:
         ceiling=ceiling,
         advice=tuple(dict.fromkeys(step for node in ordered for step in node.advice)),
     )
+
+
+def _over_one_period(nodes: Sequence[NodeVerdict]) -> list[NodeVerdict]:
+    """With no declared period, a node whose log began late or ended early may have worked while the others' ran."""
+    extents = {
+        node.node: (clock.origin_s, clock.origin_s + node.period.end_s - node.period.start_s)
+        for node in nodes
+        if node.period and not node.ceiling.has_period and (clock := Clock.of(node.period.start))
+    }
+    edges_s = [edge_s for extent in extents.values() for edge_s in extent]
+    whole_s = max(edges_s, default=0.0) - min(edges_s, default=0.0)
+    lacking_s = {name: whole_s - (end_s - start_s) for name, (start_s, end_s) in extents.items()}
+    return [
+        replace(node, ceiling=lengthened(node.ceiling, lacking_s[node.node]))
+        if lacking_s.get(node.node, 0.0) > SAME_START_S
+        else node
+        for node in nodes
+    ]
 
 
 def _as_copy(node: NodeVerdict) -> NodeVerdict:

@@ -76,6 +76,7 @@ def test_an_idle_day_counts_for_little(bench, device):
         *[(name, 312) for name in ("NVIDIA A100-SXM4-80GB", "A100-PCIE-40GB", "NVIDIA A100 80GB PCIe")],
         *[(name, 989) for name in (H100, "h100", "NVIDIA-H100-80GB-HBM3", "8x H100 SXM5", "NVIDIA H200", "A100, H100")],
         *[("NVIDIA H100 PCIe", 756), ("NVIDIA H100 NVL", 835), ("NVIDIA H200 NVL", 835), ("H100 PCIe and SXM", 989)],
+        *[(name, 989) for name in ("H100SXM5", "GH100 [H100 SXM5 80GB]", f"{H100}, PCIe Gen5")],
         *[("NVIDIA B200", 2250), ("NVIDIA L40S", 362)],
         *[(name, 1307) for name in ("AMD Instinct MI300X OAM", "Aqua Vanjaram [Instinct MI300X]", "0x74a1")],
         *[(name, None) for name in ("NVIDIA GB200", "GH200 480GB", "NVIDIA L40", "RTX A1000", "MI300A", "H100, B300")],
@@ -106,6 +107,7 @@ def test_a_user_adds_a_gpu_and_cannot_lower_a_known_one(audit):
         *[{"max_operations": each} for each in (0, -1, "many", True, float("nan"))],
         *[{"rating": each} for each in (7, {"peak_tflops": 9}, {"peak_tflops": 9, "fastest_tflops": 1})],
         {"rating": {"peak_tflops": 9, "fastest_tflops": 9, "watts": 1}},
+        {"rating": {"peak_tflops": 9, "fastest_tflops": 9, "idle_w": 700}},
     ],
 )
 def test_bad_limits_and_ratings_are_refused(audit, more):
@@ -253,3 +255,99 @@ def test_a_fleet_trusts_neither_copies_nor_unknown_nodes(tmp_path):
     assert powersig.fleet(logs, declared="inference", jobs=1).ceiling.operations == pytest.approx(2 * 18_000 * PEAK)
     logs[1] = scrapes(logs[1], [idle(600)], model="NVIDIA GB200")
     assert powersig.fleet(logs, declared="inference", jobs=1).ceiling.operations is None
+
+
+@pytest.mark.parametrize("text", ["2.5e25", "2.5E+25", "2.5 x 10^25", "25*10**24"])
+def test_a_limit_may_be_written_as_an_agreement_has_it(audit, text):
+    assert audit(as_meter(idle(60)), max_operations=text).ceiling.limit == 2.5e25
+
+
+def test_a_smaller_gpu_than_the_power_shows_gets_no_ceiling(audit):
+    assert audit(as_meter(readings(620, 600, 0)), device="A100").ceiling.operations is None
+    spiky = np.where(np.arange(600) % 50 < 2, 620, readings(380, 600, 0))
+    assert audit(as_meter(spiky), device="A100").ceiling.operations
+
+
+def test_stamps_with_no_zone_count_in_the_worst_that_fits(tmp_path):
+    log = write_log(tmp_path / "n.csv", [np.append(idle(120), readings(600, 120, 0))], rate_hz=1 / 30)
+    declared = declaration(tmp_path / "d.json", 3600, device=H100)
+    assert peak_s(verify(log, declared=declared)) == pytest.approx(3600, abs=1)
+    assert peak_s(verify(log, declared=declared, options=powersig.ReadOptions(timezone="UTC"))) < 400
+
+
+@pytest.mark.parametrize("poll_s", [300, 3600])
+def test_rare_readings_clear_nothing(audit, poll_s):
+    result = audit(as_meter(idle(300), rate_hz=1 / poll_s))
+    assert (result.verdict, result.cleared) == ("inconclusive", 0) and peak_s(result) >= 300 * (poll_s - 75)
+
+
+def test_lockstep_ends_where_the_work_does(audit, tmp_path):
+    shared = 12 * readings(0, 240, 9)
+    gpus = [np.concatenate([idle(110, n), readings(500, 240, n) + shared, idle(130, n + 2)]) for n in range(2)]
+    (group,) = audit(write_log(tmp_path / "n.csv", gpus, rate_hz=1 / 30)).lockstep
+    assert 6000 < group.seconds <= 7200 and group.periods[0].start_s >= 3300
+
+
+def test_a_page_says_which_figures_are_above_the_limit(tmp_path):
+    for limit, is_above in ((1e18, True), (1e19, False)):
+        declared = declaration(tmp_path / "d.json", device=H100, max_operations=limit)
+        assert verify(as_meter(readings(600, 600, 0)), declared=declared, report=tmp_path / "out").ceiling.is_within
+        assert ("above the limit" in (tmp_path / "out/report.html").read_text()) == is_above
+
+
+def test_a_broken_node_counts_at_the_peak_where_it_is_declared(tmp_path):
+    (broken := tmp_path / "broken.prom").write_text("")
+    logs = [scrapes(tmp_path / "n.prom", [idle(120)]), broken]
+    declared = declaration(tmp_path / "d.json", 3600, device=H100, gpus=2)
+    assert 3 * 3600 <= peak_s(powersig.fleet(logs, declared=declared, jobs=1)) < 4 * 3600
+    assert powersig.fleet(logs, declared="inference", jobs=1).ceiling.operations is None
+
+
+def test_a_node_whose_log_ends_early_counts_at_the_peak_for_the_rest(tmp_path):
+    logs = [scrapes(tmp_path / f"n{n}.prom", [idle(count, n)], f"n{n}") for n, count in enumerate((240, 120))]
+    result = powersig.fleet(logs, declared="inference", jobs=1)
+    assert 3600 <= peak_s(result) < 4500 and result.ceiling.gpu_hours == pytest.approx(4)
+
+
+def test_no_node_is_said_to_be_within_the_limit_of_its_fleet(tmp_path):
+    declared, out = declaration(tmp_path / "d.json", max_operations=1e25), tmp_path / "fleet"
+    result = powersig.fleet(scrapes(tmp_path / "n.prom", [idle(120)]), declared=declared, report=out, jobs=1)
+    assert result.ceiling.is_within and "10<sup>25" not in (out / "nodes/n/report.html").read_text()
+
+
+@pytest.fixture
+def site(tmp_path):
+    """An hour of three machines with two GPUs. One works, and the last lacks a GPU."""
+    gpus = {"a": [idle(120, 0), idle(120, 1)], "b": [readings(600, 120, 2), idle(120, 3)], "c": [idle(120, 4)]}
+    (folder := tmp_path / "site").mkdir()
+    logs = [scrapes(folder / f"{host}.prom", own, host) for host, own in gpus.items()]
+    return logs, declaration(tmp_path / "d.json", 3600, gpus=2)
+
+
+@pytest.mark.parametrize("is_one_file", [False, True])
+def test_one_input_of_several_machines_gives_the_same_fleet(site, tmp_path, keys, is_one_file):
+    (logs, declared), whole = site, tmp_path / "all.prom"
+    whole.write_text("".join(each.read_text() for each in logs))
+    terms = {"declared": declared, "report": tmp_path / "fleet", "key": keys[0].private_key, "jobs": 1}
+    first, resumed = (powersig.fleet(whole if is_one_file else logs[0].parent, **terms) for _ in range(2))
+    apart = powersig.fleet(logs, declared=declared, jobs=1)
+    assert first == resumed and powersig.check(terms["report"], public_key=keys[0].public_key).status == "valid"
+    assert len(first.nodes) == 1 and peak_s(first) == pytest.approx(peak_s(apart))
+    assert "of 3 nodes" in (terms["report"] / "fleet.html").read_text().replace("\xa0", " ")
+    for one, other in zip(first.machines, apart.nodes, strict=True):
+        assert (one.node, one.verdict, one.kinds) == (other.node, other.verdict, other.kinds)
+        assert peak_s(one) == pytest.approx(peak_s(other)) and (terms["report"] / one.report).exists()
+
+
+def test_an_unread_input_among_several_machines_leaves_no_ceiling(site):
+    logs, declared = site
+    logs[2].write_text("")
+    assert powersig.fleet(logs[0].parent, declared=declared, jobs=1).ceiling.operations is None
+
+
+def test_too_many_gpus_to_compare_are_compared_by_machine(audit, tmp_path, monkeypatch):
+    for module in ("lockstep", "conclusion"):
+        monkeypatch.setattr(f"powersig.audit.node.{module}.MAX_DEVICES", 3)
+    pairs = [[readings(500, 240, n + k) + 12 * readings(0, 240, 9 + n) for k in range(2)] for n in (0, 2)]
+    result = audit([scrapes(tmp_path / f"{host}.prom", gpus, host) for host, gpus in zip("ab", pairs, strict=True)])
+    assert sorted(each.devices for each in result.lockstep) == [("a GPU 0", "a GPU 1"), ("b GPU 0", "b GPU 1")]
