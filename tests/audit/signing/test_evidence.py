@@ -149,9 +149,9 @@ def test_no_output_replaces_a_key_and_no_reference_or_model_a_file_of_another_ki
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(InputError, match="is a private key"):
         powersig.extract_features(trace, out=key)
-    with pytest.raises(InputError, match="is not a powersig reference"):
+    with pytest.raises(InputError, match="lost"):
         powersig.enroll([trace], declared="inference", out=log)
-    with pytest.raises(InputError, match="is not a powersig model"):
+    with pytest.raises(InputError, match="lost"):
         powersig.save_model(powersig.load_model(SHIPPED_MODEL), reference)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
