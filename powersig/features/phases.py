@@ -1,6 +1,6 @@
 """The phases of a step, from the band below 20 kHz: as the set `phases`, and followed through a whole recording.
 
-docs/phases.md defines each feature.
+docs/features.md describes each feature.
 """
 
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""What a rescue rule looks at: signs of updates hidden among forward passes. docs/redteam.md gives the reasons."""
+"""What a rescue rule looks at: signs of updates hidden among forward passes. docs/models.md gives the reasons."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-"""Audit the nodes of a fleet on many processes, and write its folder. docs/fleet.md describes both.
+"""Audit the nodes of a fleet on many processes, and write its folder. docs/stored-files.md describes that.
 
 Workers only read. They send each report back, so they need neither the key nor a right to write.
 """

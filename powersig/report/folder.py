@@ -1,4 +1,4 @@
-"""A report's folder: the page, its JSON, and the envelope that signs both. docs/evidence.md describes them."""
+"""A report's folder: the page, its JSON, and the envelope that signs both. docs/stored-files.md describes them."""
 
 import json
 import os

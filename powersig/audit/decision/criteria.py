@@ -45,7 +45,7 @@ def _holds_work(window: WindowFeatures) -> bool:
 
 
 class Attention:
-    """Chooses the windows that a classifier sees beside a reference. docs/verify.md states the rule.
+    """Chooses the windows that a classifier sees beside a reference. docs/decision.md states the rule.
 
     A probe's windows overlap, and the classifier's features cost several times as much as the signature's. So of the
     windows that match it sees only enough to cover the time once, until something stands out.

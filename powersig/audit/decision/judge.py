@@ -1,4 +1,4 @@
-"""From the readings of one recording, as they come, to its findings. docs/decision.md gives the equations."""
+"""From the readings of one recording, as they come, to its findings. docs/decision.md explains the rules."""
 
 import math
 import re

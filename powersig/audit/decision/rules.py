@@ -1,4 +1,4 @@
-"""Every constant of the decision, in one table for each kind of sensor. docs/decision.md gives the equations."""
+"""Every constant of the decision, in one table for each kind of sensor. docs/decision.md explains the rules."""
 
 import math
 from dataclasses import dataclass, replace

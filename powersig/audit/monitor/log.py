@@ -1,4 +1,4 @@
-"""The monitor's log: JSON lines, each chained to the one before and, given a key, signed. See docs/monitor.md."""
+"""The monitor's log: JSON lines, each chained to the one before and, given a key, signed. See docs/stored-files.md."""
 
 import base64
 import json

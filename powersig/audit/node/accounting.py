@@ -1,4 +1,4 @@
-"""Book every moment of a device to a label and a workload, and add those up. docs/accounting.md gives the rules."""
+"""Book every moment of a device to a label and a workload, and add those up. docs/decision.md gives the rules."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,6 +1,6 @@
 """What a meter's readings show with nothing to compare them to: the work that they rule out, and when a GPU was busy.
 
-docs/ceiling.md gives the bound and the reason for each constant.
+docs/ceiling.md gives the bound and its reasons.
 """
 
 import math
@@ -13,6 +13,7 @@ import numpy as np
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.rules import MISSED_SHARE, STALL_S
 from powersig.audit.declaration import IDLE
+from powersig.audit.node.calendar import SLOWEST_POLL_S
 from powersig.audit.series import Series
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span
 from powersig.audit.verdict import Finding, Metered, RowVerdict, TimeAccount, worst
@@ -141,8 +142,8 @@ class Draw:
 
     @property
     def _idle_w(self) -> float:
-        """0 if the model of GPU is not known."""
-        return self._rating.idle_w if self._rating else 0.0
+        """0 if the model of GPU is not known, or whole jobs would fit between the readings."""
+        return self._rating.idle_w if self._rating and self._poll_s <= SLOWEST_POLL_S else 0.0
 
     def _doubt(self, busy_s: float) -> tuple[str, str] | None:
         if self._lowest >= self._highest:
@@ -150,7 +151,10 @@ class Draw:
         if busy_s or self._highest > self._idle_w > 0:
             return "no-reference", "it was busy, and without a reference a meter cannot tell with what"
         if not self._idle_w:
-            return "no-reference", "it seems idle, which can be cleared only for a known `device` with its own meter"
+            return (
+                "no-reference",
+                "it seems idle. To clear that takes a known `device`, its own meter and a reading a minute",
+            )
         return None
 
     def _spans(self, series: Series, start_s: float, end_s: float, holes: list[Interval]) -> Iterator[Span]:

@@ -1,4 +1,4 @@
-"""The nodes of a fleet, and what their audits come to. docs/fleet.md describes the inputs."""
+"""The nodes of a fleet, and what their audits come to. docs/verify.md describes the inputs."""
 
 import os
 from collections import Counter, defaultdict

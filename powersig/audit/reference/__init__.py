@@ -1,1 +1,1 @@
-"""Enrolment: from recordings of honest work to a reference, tried on known training. See docs/enroll.md."""
+"""Enrolment: from recordings of honest work to a reference, tried on known training. See docs/decision.md."""

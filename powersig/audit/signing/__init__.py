@@ -1,1 +1,1 @@
-"""Sign a verdict together with all that it rests on, and check that again. See docs/evidence.md."""
+"""Sign a verdict together with all that it rests on, and check that again. See docs/stored-files.md."""

@@ -1,4 +1,4 @@
-"""`survey+structure`: the survey, and numbers for what only a backward pass does. docs/features.md defines them.
+"""`survey+structure`: the survey, and numbers for what only a backward pass does. docs/features.md lists them.
 
 Training differs from inference in its order of work, not in its spectrum or its pauses. A second, slower rhythm of
 layers answers the first, in reverse. Nothing here depends on gain, sign or offset, or on content above 14 kHz. The

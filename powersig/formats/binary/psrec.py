@@ -1,4 +1,4 @@
-"""The file that `record` writes: checksummed records that are only ever appended. docs/recording.md gives the bytes.
+"""The file that `record` writes: checksummed records that are only ever appended. See docs/stored-files.md.
 
 Whatever is whole can be read after a crash, and by another process while the file still grows.
 """

@@ -43,8 +43,10 @@ _TAG = re.compile(r'([\w.-]+)=("(?:[^"\\]|\\.)*"|(?:[^,\\]|\\.)*)')
 _XML_ITEM = re.compile(r'<gpu id="([^"]*)"|<(\w+)>([^<\n]*)')
 # `ts` stamps every line that a monitor prints, its two header lines too.
 _STAMPED_HEADER = re.compile(rb"^(?:\w{3} +)?[\[\d][\d :./TZ+\]-]{7,40} (?:(#? ?(?=I[Dd]x? ))|#)", re.MULTILINE)
-# A loop prints the date, and then calls rocm-smi.
-_LONE_STAMP = re.compile(rb"^(?:[\w ./-]{0,24}\d:\d\d:\d\d[\w .:+-]{0,24}|1\d{9}[\d.]*)$", re.MULTILINE)
+# A loop prints the date, and then calls rocm-smi or curl. Or `ts` puts it before each line.
+_STAMP = rb"[\w ./-]{0,24}\d:\d\d:\d\d[\w .:+-]{0,24}|1\d{9}[\d.]*"
+_LONE_STAMP = re.compile(rb"^(?:%b)$" % _STAMP, re.MULTILINE)
+_SCRAPE_STAMP = re.compile(rb"^(?:[#=[-]+ *)?(%b)\]?(?: *[=-]*$| (?=# |\w+[{ ]))" % _STAMP, re.MULTILINE)
 _JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _NAMED_VALUE = re.compile(r"\s*([A-Za-z][^:,;\t|=]*?)\s*:\s+\S")
 # A log that was pasted from a page has no-break spaces, and `date` puts one before AM. Those that group thousands stay.
@@ -230,6 +232,24 @@ def _scraped(_: Path, chunks: Iterator[bytes], __: Remarks) -> Iterator[bytes]:
     return map(partial(_SCRAPED.sub, rb"\1\t\2\t\3"), chain([top], chunks))
 
 
+def _is_scrape_loop(start: bytes) -> object:
+    """An exporter stamps nothing itself. One date above many scrapes is only a heading."""
+    texts = _SCRAPE_STAMP.split(start)[::2] if b"{" in start else []
+    series = texts[1:] and _labelled_scrape(b"".join(texts))
+    return series and not series[3] and all(text.count(series[1]) < 2 for text in texts)
+
+
+def _scrape_loop(_: Path, chunks: Iterator[bytes], __: Remarks) -> Iterator[bytes]:
+    """Put the last stamp after each series. The names take the place of the first line, if it held no more."""
+    stamp, header = b"", _SERIES_HEADER.encode()
+    for chunk in chunks:
+        first, *parts = _SCRAPE_STAMP.split(chunk)
+        stamps, texts = [stamp, *parts[::2]], [first, *parts[1::2]]
+        rows = (_SCRAPED.sub(rb"\1\t\2\t" + each.strip(), text) for each, text in zip(stamps, texts, strict=True))
+        yield header + re.sub(rb"\A(#.*)?\n", b"", b"".join(rows)) if header else b"".join(rows)
+        stamp, header = stamps[-1], b""
+
+
 def _tagged_header(start: bytes) -> tuple[int, str, list[str]] | None:
     """Find a header with the cells `tags` and `time`, above a row that has tags: its place, separator and names."""
     for line in re.finditer(rb"(?im)^.{0,999}tags.{0,9999}(?=\n.*=)", start) if b"=" in start else ():
@@ -348,6 +368,7 @@ EXPORTS = (
     Export("an answer of Prometheus", _is_range_query, _range_query, is_whole=True),
     Export("JSON, and no range of Prometheus series", _is_json),
     Export("promtool's text", re.compile(rb"=>\s+\S+ @\[\d").search, _promtool, is_whole=True),
+    Export("a loop of scrapes", _is_scrape_loop, _scrape_loop),
     Export("Prometheus's text format", _labelled_scrape, _scraped),
     Export("InfluxQL's CSV", _tagged_header, _tags_in_cells, is_whole=True),
     Export("InfluxQL's columns", re.compile(rb"\s*name: .*\ntags: .*\ntime ").match, _tags_above, is_whole=True),

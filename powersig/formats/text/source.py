@@ -25,6 +25,8 @@ _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 # A lone é or µ is Western. Three such bytes in a row could be of any script, and so could what looks like UTF-8.
 _WORD = re.compile(rb"[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]")
 _FIRST_WORD = re.compile(rb"[\x80-\xff]{2}[\0-\x7f]{4}")
+# Prometheus answers on one line.
+_ANSWER = re.compile(rb'[\s[]*\{\s*"(?:status|data|metric)"')
 
 
 class NotTextError(InputError):
@@ -49,6 +51,7 @@ def whole_lines(
         piece, after_return = text.removeprefix(b"\n" * after_return), text.endswith(b"\r")
         if b"\r" in piece:
             piece = io.IncrementalNewlineDecoder(None, translate=True).decode(piece.decode(), final=True).encode()
+        by_line = by_line and not _ANSWER.match(piece)
         stop = b"\n" if by_line or b"\n" in piece else b","
         if len(rest) + (piece.find(stop) + 1 or len(piece)) > MAX_LINE_BYTES + 1:
             raise InputError(path, f"has a line longer than {MAX_LINE_BYTES >> 20} MB", "Save one sample on each line")

@@ -1,4 +1,4 @@
-"""Architectures, each drawn at random over the sizes that people run. See docs/tracing.md."""
+"""Architectures, each drawn at random over the sizes that people run. See docs/simulator.md."""
 
 from dataclasses import replace
 from typing import NamedTuple
