@@ -40,14 +40,14 @@ lowest:
 
 # Run this after any change to the simulator, the features or the recipes. It takes up where it stopped: remove
 # out/model first if the simulator or the features changed.
-CORPORA := world disguises near-1 near-2 other-world sweep usual
+CORPORA := world disguises near-1 near-2 other-world sweep usual serving
 DRAW = $(BIN)/powersig simulate $(1) --set survey+structure --out $(@D)
 NEAR = $(addprefix --evasion ,$(sort $(wildcard models/attacks/round-$(1)/*.json)))
 model: out/model/tables $(CORPORA:%=out/model/%/manifest.csv)
 	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --harden --shuffles 2 \
 		--waveforms out/model/world --device "NVIDIA H200 NVL" --probe "Rogowski coil" --out out/model/ungated.json
 	$(BIN)/powersig harden $(addprefix out/model/,disguises near-1 near-2 world) --model out/model/ungated.json \
-		$(addprefix --guard out/model/,sweep other-world usual) --out models/h200.json
+		$(addprefix --guard out/model/,sweep other-world usual serving) --out models/h200.json
 
 out/model/tables: | .venv/installed-torch
 	$(ROWS) --out traces/simulated-paper --captures 1 --evasion none
@@ -65,6 +65,7 @@ near-1 := disguises --recordings 1000 --seed 1 $(call NEAR,1)
 near-2 := disguises --recordings 500 --seed 2 $(call NEAR,2)
 sweep := sweep --recordings 700 --seed 5
 usual := corpus --workloads prefill,decode,serving --family all --captures 3
+serving := corpus --workloads serving --family all --captures 12 --varied --seed 2
 out/model/%/manifest.csv: | .venv/installed-torch
 	$(call DRAW,$($*))
 

@@ -18,9 +18,9 @@ from powersig.features.feature_set import Column, column_values
 from powersig.features.rescue_rules import RescueRule
 from powersig.trace import Floats
 
-# Chosen on held-out simulated families and half of the real timelines, so that each label is given to a few percent
+# Chosen on held-out simulated families and the real timelines, so that each label is given to a few percent
 # of other work. Inference needs most, as training that shows no structure passes for it.
-_BOOSTED_THRESHOLDS = {"training": 0.8, "inference": 0.9, "non-ai": 0.85}
+_BOOSTED_THRESHOLDS = {"training": 0.75, "inference": 0.9, "non-ai": 0.85}
 # Non-AI work gets half the prior odds of the other labels, or steady decode would too often be in doubt.
 _OTHER_ODDS = 0.5
 _TREES, _EASY_TREES, _GATE_TREES = 600, 350, 320
@@ -28,7 +28,7 @@ _LEARNING, _FASTEST = 40.0, 0.12  # the rate times the number of trees, and the 
 # A family with this many times the median family's rows is fitted apart. Left in, the world's many language models
 # lowered the AUC on real timelines.
 _CROWDING = 3
-_CROWD_ODDS = {"inference": 3.0, "training": 1.0}  # serving is by far the commonest work
+_CROWD_ODDS = {"inference": 6.0, "training": 1.0}  # serving is by far the commonest work
 # A gate withholds another label at these odds for a disguise, and below them leaves honest work near a threshold alone.
 # Looking like a disguise is a weak ground to accuse, so its odds add to those of training only after division by the
 # second number. Both are a judgement.

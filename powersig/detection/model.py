@@ -64,11 +64,18 @@ class Predictions:
 
 
 def _jointly(waveform: Predictions, table: Predictions, is_measured: Mask) -> Predictions:
-    """The waveform part answers unless the table part contradicts it, or alone has measured the window's like."""
+    """The waveform part answers, unless the table part contradicts it.
+
+    Where the table part has measured a window's like, it stands in for a waveform part that has never seen it, and
+    backs one that leans to training. It is too easily passed to back a lean to any other label.
+    """
     first, second = waveform.probabilities.argmax(axis=1), table.probabilities.argmax(axis=1)
-    both, stands_in = waveform.familiar & table.familiar, (waveform.novelty > 1) & table.familiar & is_measured
-    stands_in &= np.isfinite(waveform.novelty)
+    has_seen, training = table.familiar & is_measured & np.isfinite(waveform.novelty), LABELS.index("training")
+    stands_in = has_seen & (waveform.novelty > 1)
+    backs = has_seen & (second == training) & (waveform.probabilities[:, training] > 0.5)
+    both = (waveform.familiar & table.familiar) | backs
     own: dict[str, Any] = {name: values.copy() for name, values in vars(waveform).items()}
+    own["doubts"][backs] = None
     for n in np.flatnonzero(both & (first != second)):
         detail = f"the waveform part says {LABELS[first[n]]}, and the table part {LABELS[second[n]]}"
         own["doubts"][n] = Problem("ambiguous", detail)
