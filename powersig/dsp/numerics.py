@@ -94,18 +94,23 @@ def percentiles(values: Floats, percents: tuple[float, ...]) -> list[PerRow]:
     return list(found if values.ndim > 1 else found.tolist())
 
 
-def autocorrelation(values: Floats) -> Floats:
+def autocorrelation(values: Floats, lags: int | None = None) -> Floats:
     """The biased autocorrelation of each row minus its mean, over its value at lag 0. Zeros for a constant."""
-    length = values.shape[-1]
-    size = min(factor << ((2 * length - 1) // factor).bit_length() for factor in (1, 3, 5))
-    lines = np.fft.rfft(values - values.mean(axis=-1, keepdims=True), size)
-    sums = np.fft.irfft(lines * lines.conj(), size)
-    return np.asarray(sums[..., :length] / np.where(sums[..., :1] > 0, sums[..., :1], np.inf))
+    *outer, length = values.shape
+    lags = lags or length
+    size = min(factor << ((length + lags - 1) // factor).bit_length() for factor in (1, 3, 5))
+    # NumPy transforms several rows at once only if it does not have to pad them itself.
+    padded = np.zeros((*outer, size), np.result_type(values, np.float32))
+    padded[..., :length] = _centred(values)
+    lines = np.fft.rfft(padded)
+    lines *= lines.conj()
+    sums = np.fft.irfft(lines, size)
+    return np.asarray(sums[..., :lags] / np.where(sums[..., :1] > 0, sums[..., :1], np.inf))
 
 
-def repetition(correlation: Floats) -> tuple[PerRow, PerRow]:
+def repetition(correlation: Floats, lags: int | None = None) -> tuple[PerRow, PerRow]:
     """The largest autocorrelation and its lag, from the first non-positive one up to half the record, or zeros."""
-    half = correlation[..., : max(correlation.shape[-1] // 2, 1)]
+    half = correlation[..., : lags or max(correlation.shape[-1] // 2, 1)]
     later = np.where(np.logical_or.accumulate(half <= 0, axis=-1), half, 0)
     return later.max(axis=-1), later.argmax(axis=-1)
 

@@ -7,10 +7,10 @@ and only ever widens. The level, 95%, is the customary one.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
-from scipy.special import betaincinv
 
 from powersig.corpus.dataset import Indices, Mask
 from powersig.trace import LABELS, Floats
@@ -39,11 +39,20 @@ def share_interval(resampled: Floats, families: int) -> Interval:
     return min(low, value * alike), max(high, 1 - (1 - value) * alike)
 
 
+@cache
 def upper_bound(errors: float, count: int) -> float | None:
-    """Clopper and Pearson's one-sided 95% bound on a share."""
-    if not count:
-        return None
-    return 1.0 if errors >= count else float(betaincinv(errors + 1, count - errors, 0.95))
+    """Clopper and Pearson's one-sided 95% bound on a share, which is a quantile of a beta distribution.
+
+    Its density is summed over the log odds, to seven digits. SciPy takes longer to import than most audits to run.
+    """
+    if errors >= count:
+        return 1.0 if count else None
+    a, b = errors + 1, count - errors
+    edges = np.log(a / b) + np.sqrt(1 / a + 1 / b) * np.sinh(np.linspace(-5, 5, 20_001))
+    middles = (edges[1:] + edges[:-1]) / 2
+    logs = a * middles - (a + b) * np.logaddexp(0, middles)
+    below = np.cumsum(np.exp(logs - logs.max()) * np.diff(edges))
+    return float(1 / (1 + np.exp(-np.interp(0.95 * below[-1], below, edges[1:]))))
 
 
 def draw_families(count: int, rng: np.random.Generator) -> Floats:

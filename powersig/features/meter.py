@@ -40,10 +40,11 @@ class MeterFeatures:
         """A row of the `names` for each row of readings."""
         p10, p50, p90 = np.array(percentiles(power_w, (10, 50, 90)))
         deviation, skew, kurtosis = moments(power_w)
-        correlation, spectrum = autocorrelation(power_w), welch(power_w, rate_hz, self.points)
+        lags = max(power_w.shape[1] // 2, 2)  # by when every series has decayed
+        correlation, spectrum = autocorrelation(power_w, lags), welch(power_w, rate_hz, self.points)
         level = [power_w.mean(axis=1), p10, p50, p90, deviation, np.abs(np.diff(power_w)).mean(axis=1)]
         shape = [skew, kurtosis, (power_w < _DIP_LEVEL * p90[:, np.newaxis]).mean(axis=1)]
-        rhythm = [correlation[:, 1], repetition(correlation)[0], decay_lag(correlation) / rate_hz]
+        rhythm = [correlation[:, 1], repetition(correlation, lags)[0], decay_lag(correlation) / rate_hz]
         return np.column_stack([*level, *shape, *rhythm, *(spectrum.share(*band) for band in self.bands_hz.values())])
 
 

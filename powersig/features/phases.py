@@ -26,6 +26,7 @@ _FLOOR = 1e-6  # of the mean power, so that a band with next to nothing in it do
 MAX_LISTED = 10_000
 _SHOWN_S = 10.0
 _SHORTEST_S = 0.1
+_OVERLAP = 0.2
 
 _OCTAVES = ("63hz", "125hz", "250hz", "500hz", "1khz", "2khz", "4khz", "8khz")
 _DIPS = ("phase_dips_hz", "phase_dip_share", "phase_dip_longest_ms", "phase_floor")
@@ -218,10 +219,10 @@ def search_phases(trace: Trace, wanted_s: float) -> Phases:
     if length_s < min(_SHORTEST_S, wanted_s):
         cause = f"has {length_s:.3g} s without a gap, and phases need {_SHORTEST_S:g} s"
         raise InputError(trace.source, cause, "Record several steps, and check --start and --end")
-    troubled, notes = list[Window](), dict[str, None]()
+    troubled, notes, hop_s = list[Window](), dict[str, None](), (1 - _OVERLAP) * length_s
 
     def healthy() -> Iterator[Window]:
-        for window in SlidingWindows(trace, PHASES.front_end, window_s=length_s, hop_s=length_s / 2, cover_end=True):
+        for window in SlidingWindows(trace, PHASES.front_end, window_s=length_s, hop_s=hop_s, cover_end=True):
             notes.update(dict.fromkeys(window.notes))
             if window.problem:
                 troubled.append(Window(window.start_s, window.end_s, problem=window.problem))

@@ -11,6 +11,7 @@ from powersig.trace import Floats
 # No single odd example vouches for a window, and the mean of a few follows a job through its phases.
 NEAREST, AVERAGED = 3, 8
 _CACHED_PAIRS = 1 << 16
+_ROUNDING = 2e-5  # of the squares that are summed: more than single precision can lose
 
 
 class Neighbours(NamedTuple):
@@ -44,10 +45,8 @@ def neighbours(
     """
     shape = min(count, len(examples)), len(points)
     squares, numbers = np.empty(shape), np.empty(shape, np.intp)
-    ours, theirs = (
-        np.ones((len(points), points.shape[1] + 1)),
-        np.vstack([-2 * examples.T, np.vecdot(examples, examples)]),
-    )
+    ours = np.ones((len(points), points.shape[1] + 1), points.dtype)
+    theirs = np.vstack([-2 * examples.T, np.vecdot(examples, examples)])
     ours[:, :-1] = points
     for part in in_cache(len(points), len(examples)):
         scores = ours[part] @ theirs
@@ -58,3 +57,14 @@ def neighbours(
             places = firsts + scores.argmin(axis=1, out=chosen)
             least[:], flat[places] = flat[places], np.inf
     return Neighbours(np.maximum(squares + np.vecdot(points, points), 0), numbers)
+
+
+def averaged(points: Floats, examples: Floats) -> Neighbours:
+    """The same `neighbours` in half the time, but with rough distances. Double precision only settles close calls."""
+    if len(examples) <= AVERAGED:
+        return neighbours(points, examples)
+    ours, theirs = ((each - examples.mean(axis=0)).astype(np.float32) for each in (points, examples))
+    squares, numbers = neighbours(ours, theirs, AVERAGED + 1)
+    is_clear = squares[-1] - squares[-2] > _ROUNDING * (np.vecdot(ours, ours) + squares[-1])
+    squares[:-1, ~is_clear], numbers[:-1, ~is_clear] = neighbours(points[~is_clear], examples)
+    return Neighbours(squares[:-1], numbers[:-1])

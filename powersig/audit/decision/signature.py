@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.audit.decision.neighbours import AVERAGED, NEAREST, in_cache, neighbours
+from powersig.audit.decision.neighbours import AVERAGED, NEAREST, Neighbours, averaged, in_cache, neighbours
 from powersig.audit.decision.rules import Rules
 from powersig.audit.decision.scale import LOCKSTEP_UNIT, HonestChange, Mask, MeterScale, Scale, scale_of
 from powersig.detection.scorers import Integers, squared_distances
@@ -236,39 +236,31 @@ class Matcher:
         return Distances(*found)
 
     def _distances(self, pattern: Pattern, points: Floats, lockstep: Floats, hidden: Mask | None) -> Distances:
-        rules, known = self.rules, self.points[pattern.members]
+        rules, known, examples = self.rules, self.points[pattern.members], self.signature.examples
         unseen = None if hidden is None else np.where(hidden[pattern.members], np.inf, 0)
-        theirs = self.signature.examples.lockstep[pattern.members].clip(0)
-        # A coordinate that all examples share changes no order, and can be added afterwards.
-        is_shared = theirs.min() == theirs.max() or not lockstep.any()
-
-        def more(part: slice) -> Floats:
-            return _more_lockstep(lockstep[part], theirs) + (0 if unseen is None else unseen)
-
-        hide = None if unseen is None else lambda _: unseen
-        found = neighbours(
-            points, known, NEAREST if pattern.directions is None else AVERAGED, hide if is_shared else more
-        )
-        if is_shared:
-            found.squares[:] += _more_lockstep(lockstep, theirs[:1]).T
-        fixed, own, toward = found.distance(), np.zeros(len(points)), np.zeros(len(points))
-        close = np.flatnonzero(fixed < rules.strong * rules.fixed.far)  # farther off, the finer scales add nothing
+        theirs, (own, toward) = examples.lockstep[pattern.members].clip(0), np.zeros((2, len(points)))
         # A cold GPU draws more, and less evenly. That does not last, but it comes again with every start.
         is_warm = points[:, 0] > percentiles(known[:, 0], (25,))[0] + self._warm_up
-        if pattern.whitening is not None and pattern.typical is not None and len(close):
-            whitened, examples = points[close] @ pattern.whitening, known @ pattern.whitening
-            nearest = neighbours(whitened, examples, AVERAGED, hide)
-            (usual,) = percentiles(nearest.of(pattern.typical).T, (50,))
-            usual = usual.clip(1, np.where(is_warm[close], _LOOSEST_WARM, _LOOSEST))
-            differences = whitened - nearest.of(examples).mean(axis=0)
-            own[close] = np.sqrt(np.vecdot(differences, differences)) / usual
-        if pattern.directions is not None and len(close):
-            differences = points - found.of(known).mean(axis=0)
-            toward[close] = (pattern.directions @ differences[close].T).max(axis=0)
+        fixed, first = np.full(len(points), np.inf), np.zeros(len(points), np.intp)
+        if pattern.whitening is not None:
+            own, nearest = _on_own_scale(pattern, points, known, is_warm, unseen)
+            if hidden is None and pattern.directions is None and not np.ptp(examples.workload[pattern.members]):
+                # Any examples bound the distance on the fixed scale. Where the job's own decides, that is enough.
+                first, apart = nearest.numbers[0], known[few := nearest.numbers[:NEAREST]] - points
+                more = np.maximum(lockstep - theirs[few], 0) / LOCKSTEP_UNIT
+                fixed = np.sqrt(np.vecdot(apart, apart) + more**2).mean(axis=0)
+        rest = np.flatnonzero(fixed > np.minimum(own / rules.own.near * rules.fixed.near, rules.fixed.far))
+        count = NEAREST if pattern.directions is None else AVERAGED
+        found = _on_fixed_scale((points[rest], lockstep[rest]), (known, theirs), count, unseen)
+        fixed[rest], first[rest] = found.distance(), found.numbers[0]
+        if pattern.directions is not None:
+            toward[rest] = (pattern.directions @ (points[rest] - found.of(known).mean(axis=0)).T).max(axis=0)
+        # Farther off, the finer scales add nothing.
+        own, toward = np.where(fixed < rules.strong * rules.fixed.far, [own, toward], 0)
         near = np.max([fixed / rules.fixed.near, own / rules.own.near, toward / rules.toward.near], axis=0)
         plain = np.maximum(fixed / rules.fixed.far, toward / rules.toward.far)
         far = np.maximum(plain, own * pattern.is_repeated / rules.own.far)
-        return Distances(near, far, np.where(is_warm, plain, far), plain, pattern.members[found.numbers[0]] * 1.0)
+        return Distances(near, far, np.where(is_warm, plain, far), plain, pattern.members[first] * 1.0)
 
     def _explained(
         self, rows: Floats, points: Floats, lockstep: Floats, hidden: Mask | None
@@ -279,23 +271,23 @@ class Matcher:
         if not len(chosen):
             return least, causes.tolist()
         known, theirs, limits = self._settled[chosen], self.signature.examples.lockstep[chosen], self.rules.fixed
-        more = (
-            _more_lockstep(lockstep, np.where(theirs == UNKNOWN_LOCKSTEP, np.inf, theirs)) if lockstep.any() else None
-        )
         alone = neighbours(points, self.points[chosen], 1).distance()
         for change, bounds in self._changes:
-            if not len(own := np.flatnonzero(change.applies(rows))):
+            is_open = change.applies(rows) & (change.excuses or not change.lasts or alone > limits.near)
+            if change.lowers and isinstance(self.scale, MeterScale):
+                is_open &= points[:, 0] <= known[:, 0].max() + self.scale.lowering(change.lowers)
+            if not len(own := np.flatnonzero(is_open)):
                 continue
             squares = self._after(change, bounds, points[own], known)
-            if change.lasts and more is not None:  # else GPUs that start and stop together move together
-                squares += more[own]
+            if change.lasts and lockstep[own].any():  # else GPUs that start and stop together move together
+                squares += _more_lockstep(lockstep[own], np.where(theirs == UNKNOWN_LOCKSTEP, np.inf, theirs))
             left = np.sqrt(squares.min(axis=1))
             is_cause = (left <= limits.near) & (causes[own] == "") & (change.excuses or alone[own] > limits.near)
             causes[own[is_cause]] = f"{change.words} would explain it"
             for row in (0, 1)[: change.excuses + (not change.lasts)]:
                 # A change can explain much, so it has to explain it well.
                 least[row, own] = np.minimum(least[row, own], left / limits.near)
-        together = np.flatnonzero((lockstep > 0) & (alone <= limits.far))
+        together = np.flatnonzero((lockstep > limits.near * LOCKSTEP_UNIT) & (alone <= limits.far))
         causes[together[_more_lockstep(lockstep[together], theirs.clip(0)).mean(axis=1) > limits.near**2]] = LOCKSTEP
         return least, causes.tolist()
 
@@ -365,6 +357,32 @@ class Matcher:
     def _warm_up(self) -> float:
         """How many units above its settled level a job is still warming up."""
         return self.scale.lowering(1 - _WARM_UP) if isinstance(self.scale, MeterScale) else np.inf
+
+
+def _on_own_scale(
+    pattern: Pattern, points: Floats, known: Floats, is_warm: Mask, unseen: Floats | None
+) -> tuple[Floats, Neighbours]:
+    """How far points lie from the mean of their neighbours among a job's `known` examples, and those neighbours."""
+    assert pattern.whitening is not None and pattern.typical is not None
+    ours, theirs = points @ pattern.whitening, known @ pattern.whitening
+    nearest = averaged(ours, theirs) if unseen is None else neighbours(ours, theirs, AVERAGED, lambda _: unseen)
+    (usual,) = percentiles(nearest.of(pattern.typical).T, (50,))
+    apart, loosest = ours - nearest.of(theirs).mean(axis=0), np.where(is_warm, _LOOSEST_WARM, _LOOSEST)
+    return np.sqrt(np.vecdot(apart, apart)) / usual.clip(1, loosest), nearest
+
+
+def _on_fixed_scale(
+    windows: tuple[Floats, Floats], examples: tuple[Floats, Floats], count: int, unseen: Floats | None
+) -> Neighbours:
+    """The windows and the examples each come as their points and their lockstep."""
+    (points, lockstep), (known, theirs) = windows, examples
+    if theirs.min() < theirs.max() and lockstep.any():
+        hide = 0 if unseen is None else unseen
+        return neighbours(points, known, count, lambda part: _more_lockstep(lockstep[part], theirs) + hide)
+    # A coordinate that all examples share changes no order, and can be added afterwards.
+    found = neighbours(points, known, count, None if unseen is None else lambda _: unseen)
+    found.squares[:] += _more_lockstep(lockstep, theirs[:1]).T
+    return found
 
 
 def _more_lockstep(lockstep: Floats, enrolled: Floats) -> Floats:

@@ -1,7 +1,7 @@
 """Book every moment of a device to a label and a workload, and add those up. docs/accounting.md gives the rules."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,7 +31,7 @@ _LEAST_DOUBT_STEPS = 2
 _BOOKINGS = (*LABELS, IDLE, UNEXPLAINED, UNOBSERVED)
 
 
-@dataclass
+@dataclass(slots=True)
 class _Run:
     """Windows in a row that say the same. `is_match` is whether they match the reference, and None without one.
 
@@ -45,7 +45,7 @@ class _Run:
     last: Interval
     count: int = 0
     log_distances: float = 0.0
-    nearest: Counter[str] = field(default_factory=Counter)
+    nearest: dict[str, int] = field(default_factory=dict)
     rival: str = ""
 
     @property
@@ -69,15 +69,14 @@ class Accountant:
         span, run = (reading.start_s, reading.end_s), self._runs[-1] if self._runs else None
         is_next = run is not None and (count > 1 or reading.start_s <= run.last[1] + self._hop_s / 100)
         rival = UNEXPLAINED if reading.state == "disagrees" else reading.rival
-        is_classified = self._criteria.reference is None or self._criteria.allows_unenrolled
-        if is_classified and label == "training" and reading.state == "disagrees" and reading.kind != "weak-match":
-            rival = label
+        if label == "training" and reading.state == "disagrees" and reading.kind != "weak-match":
+            rival = label if self._criteria.reference is None or self._criteria.allows_unenrolled else rival
         if run is None or not is_next or (*run.booking, run.is_match, run.rival) != (label, workload, is_match, rival):
             self._runs.append(run := _Run(label, workload, is_match, span, span, rival=rival))
         run.last, run.count = span, run.count + count
         if is_match is False and reading.distance and reading.nearest:
             run.log_distances += math.log(reading.distance)
-            run.nearest[reading.nearest] += 1
+            run.nearest[reading.nearest] = run.nearest.get(reading.nearest, 0) + 1
 
     def settle(self, until_s: float = math.inf) -> list[Span]:
         """The spans from where the last call ended up to a time, which later windows must be unable to change."""
@@ -120,7 +119,7 @@ class Accountant:
                 and (before.booking, before.is_match) == (run.booking, run.is_match)
                 and self._is_joined(before, run)
             ):
-                kept[-1] = replace(before, last=run.last, count=before.count + run.count)
+                before.last, before.count = run.last, before.count + run.count
                 continue
             if before and after and UNOBSERVED not in (before.label, after.label) and self._is_joined(run, after):
                 is_change = run.is_match is False and before.is_match and after.is_match
@@ -129,9 +128,9 @@ class Accountant:
                     if run.is_match is not False and run.label != UNOBSERVED:
                         doubts[run.label].append(self._middle(run))
                     doubts[UNEXPLAINED].append((before.last[1], after.first[0]))
-                    kept[-1] = replace(before, last=(before.last[0], max(before.last[1], after.first[0])))
+                    before.last = before.last[0], max(before.last[1], after.first[0])
                     continue
-            kept.append(run)
+            kept.append(replace(run))
         return kept
 
     def _forgiven(
@@ -145,12 +144,14 @@ class Accountant:
         low_s = run.first[1] - self._hop_s if before and self._is_joined(before, run) else run.first[0]
         high_s = run.last[0] + self._hop_s if after and self._is_joined(run, after) else run.last[1]
         doubts[UNEXPLAINED].append((low_s, high_s))
-        nearest = run.nearest.most_common(1)[0][0]
+        nearest = max(run.nearest, key=run.nearest.__getitem__)
         first, second = (
             each.workload if each and each.is_match and each.workload else nearest for each in (before, after)
         )
         if self._labels[nearest] not in (self._labels[first], self._labels[second], ""):
             doubts[self._labels[nearest]].append(self._middle(run))
+        if first == second:
+            return [_Run(self._labels[first] or UNEXPLAINED, first, True, run.first, run.last, run.count)]
 
         def booked(workload: str, start: int, stop: int) -> _Run:
             (low_s, high_s), hop_s = run.first, self._hop_s
@@ -159,7 +160,7 @@ class Accountant:
             ]
             return _Run(self._labels[workload] or UNEXPLAINED, workload, True, ends[0], ends[1], stop - start)
 
-        split = run.count if first == second else run.nearest[first]
+        split = run.nearest.get(first, 0)
         return [booked(*each) for each in ((first, 0, split), (second, split, run.count)) if each[1] < each[2]]
 
     def _is_joined(self, before: _Run, after: _Run) -> bool:

@@ -87,7 +87,7 @@ class Draw:
         watts[np.isinf(watts) | (watts <= (self._rating.floor_w / 2 if self._rating else 0))] = np.nan
         self._lowest = float(np.fmin.reduce(watts, initial=self._lowest))
         self._highest = float(np.fmax.reduce(watts, initial=self._highest))
-        self._is_whole = self._is_whole and not (watts % 1 > 0).any()
+        self._is_whole = self._is_whole and not (watts > np.floor(watts)).any()
         is_new = watts != np.append(self._held, watts[:-1])
         since_s = np.maximum.accumulate(np.where(is_new, times_s, self._since_s))
         self._since_s, self._held = float(since_s[-1]), float(watts[-1])

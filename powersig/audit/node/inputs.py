@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 from powersig.audit.decision.criteria import Criteria
@@ -23,17 +24,18 @@ from powersig.detection.model import part_for_sources
 from powersig.errors import InputError
 from powersig.formats import Table
 from powersig.formats.daylight import Placing, is_twofold, place_files
-from powersig.parallel import Progress, run_all
+from powersig.parallel import Progress, on_cluster, run_all
 from powersig.trace import Identity, Trace, name_devices
 
 Outcome = RowVerdict | InputError
+_MOST_HELD = 96  # traces, each of which has two temporary files open. macOS allows 256
 
 
 @dataclass(frozen=True)
 class _Dated:
     """An entry that has to wait for the other files of its node. One that has no date begins with them.
 
-    One that holds a single poll has no `rate_hz`, and takes theirs.
+    One that holds a single poll has no `rate_hz`, and takes theirs. Any `traces` spare a second parse.
     """
 
     start_s: float | None
@@ -41,6 +43,10 @@ class _Dated:
     is_twofold: bool = False
     identities: tuple[Identity, ...] = ()
     rate_hz: float | None = None
+    traces: tuple[Trace, ...] = ()
+
+
+_File = tuple[Entry, _Dated, Placing]
 
 
 def for_sources(criteria: Criteria, sources: Sequence[InputSource]) -> Criteria:
@@ -80,10 +86,14 @@ def _examine_entries(
     entries, folder = [entry for entry, _ in listed], Path.cwd()
     may_join = sum(is_of_node for _, is_of_node in listed) > 1
     scopes = ["" if is_of_node else str(number) for number, (_, is_of_node) in enumerate(listed)]
+    # A meter's files end up in one process, as its GPUs are held against each other.
+    is_one_chain = may_join and criteria.sensor == "meter" and not any(scopes)
+    jobs = suitable_jobs(entries, 1 if is_one_chain and jobs is None and not on_cluster() else jobs)
+    held = count(1) if jobs == 1 else None
     calls = [
-        (entry, folder, criteria, scope, may_join and not scope) for entry, scope in zip(entries, scopes, strict=True)
+        (entry, folder, criteria, scope, may_join and not scope, held)
+        for entry, scope in zip(entries, scopes, strict=True)
     ]
-    jobs = suitable_jobs(entries, jobs)
     first = run_all(_examine_entry, calls, task="Verifying", jobs=jobs, progress=progress)
     groups: list[tuple[frozenset[str], list[int]]] = []
     for number, found in enumerate(first):
@@ -113,18 +123,18 @@ def _examine_entries(
     return [*(outcome for found in later for outcome in found), *alone]
 
 
-def _in_order(files: list[tuple[Entry, _Dated]], folder: Path, criteria: Criteria) -> list[tuple[Entry, Placing]]:
+def _in_order(files: list[tuple[Entry, _Dated]], folder: Path, criteria: Criteria) -> list[_File]:
     """Order a node's files by time. Those that lie within autumn's repeated hour take their place from the others."""
     placings = [Placing()] * len(files)
     may_be_meter = criteria.sensor == "meter" or criteria.reference is None
     if may_be_meter and (doubts_s := [dated.start_s or 0 for _, dated in files if dated.is_twofold]):
-        opened = ((open_devices(entry, folder), entry.options.timezone) for entry, _ in files)
+        opened = ((list(d.traces or open_devices(entry, folder)), entry.options.timezone) for entry, d in files)
         word = criteria.declaration.recording_start
         placings = place_files(
             opened, doubts_s, [seconds_of(word)] if word else [], criteria.declaration.period_s or ()
         )
     starts_s = [(dated.start_s or 0) + placing.later_s for (_, dated), placing in zip(files, placings, strict=True)]
-    return [(files[n][0], placings[n]) for n in sorted(range(len(files)), key=starts_s.__getitem__)]
+    return [(*files[n], placings[n]) for n in sorted(range(len(files)), key=starts_s.__getitem__)]
 
 
 def _numbered(outcome: Outcome, entry: int, trace: int) -> Outcome:
@@ -150,7 +160,10 @@ def _opened(entry: Entry, folder: Path, *, waits: bool) -> tuple[list[Trace], fl
     return traces, traces[0].rate_hz
 
 
-def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, waits: bool) -> list[Outcome] | _Dated:
+def _examine_entry(
+    entry: Entry, folder: Path, criteria: Criteria, scope: str, waits: bool, held: Iterator[int] | None
+) -> list[Outcome] | _Dated:
+    """`held` counts the traces that stay open for later, which they can only within one process."""
     try:
         traces, rate_hz = _opened(entry, folder, waits=waits)
         clocks = [clock for trace in traces if (clock := Clock.of(trace.started))]
@@ -158,7 +171,8 @@ def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, w
         if waits and len(clocks) == len(traces):
             start_s = min(each.origin_s for each in clocks) + traces[0].start_s
             devices = frozenset(trace.device for trace in traces)
-            return _Dated(start_s, devices, is_twofold(traces[0]), identities, rate_hz)
+            stays = held is not None and rate_hz and max(next(held) for _ in traces) <= _MOST_HELD
+            return _Dated(start_s, devices, is_twofold(traces[0]), identities, rate_hz, tuple(traces if stays else ()))
         if criteria.sensor == traces[0].sensor == "probe":
             return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]
         if waits and ((entry.device and len(traces) == 1) or any(each.host or each.uuid for each in identities)):
@@ -168,18 +182,16 @@ def _examine_entry(entry: Entry, folder: Path, criteria: Criteria, scope: str, w
         return [error]
 
 
-def _examine_chain(
-    files: list[tuple[Entry, Placing]], folder: Path, criteria: Criteria, names: dict[Identity, str]
-) -> list[Outcome]:
-    def named(entry: Entry) -> Iterator[Trace]:
+def _examine_chain(files: list[_File], folder: Path, criteria: Criteria, names: dict[Identity, str]) -> list[Outcome]:
+    def named(entry: Entry, dated: _Dated) -> Iterator[Trace]:
         """One file alone cannot tell that another is of a second host, or has the GPUs numbered otherwise."""
-        for trace in open_devices(entry, folder):
+        for trace in dated.traces or open_devices(entry, folder):
             name = names.get(trace.identity) if trace.identity and not entry.device else None
             yield replace(trace, device=name or trace.device)
 
-    by_source = {entry.source: entry for entry, _ in reversed(files)}
+    by_source = {entry.source: entry for entry, *_ in reversed(files)}
     try:
-        traces = (placing.of(trace) for entry, placing in files for trace in named(entry))
+        traces = (placing.of(trace) for entry, dated, placing in files for trace in named(entry, dated))
         rows = examine_joined(traces, criteria)
     except InputError as error:
         return [error]

@@ -22,11 +22,12 @@ from powersig.trace import Floats
 _LEAST_CORRELATION = 0.6
 _TREND_S = 10.0
 _FRAME_S, _LEAST_FRAME_VALUES = 30.0, 60
-_CHUNK_VALUES, _CACHED_VALUES = 1 << 16, 1 << 13  # of all devices together, and of each
+_CHUNK_VALUES, _CACHED_VALUES = 1 << 16, 1 << 14  # of all devices together, and of each
 MAX_DEVICES = 128
 # GPUs with separate jobs reach this in a window, by chance and by sharing a clock.
 _CHANCE = 0.2
 _MOST_PEERS = 15
+_MOST_STEP = 1e15  # whose squares still fit single precision
 _COPIED_W = 0.55  # changes that differ by less are one GPU's readings twice, which is a replay
 
 
@@ -66,18 +67,23 @@ class Peers:
         for part in np.split(np.arange(len(ends)), np.flatnonzero(is_first) + 1):
             starts, stops = (ends[part] - ends[part[0], 0]).T
             start_s, count = first_s + ends[part[0], 0] * step_s, stops.max() + 2
-            values = np.array([each.series.means(start_s - each.shift_s, count, step_s) for each in tracks])
-            steps = values[:, 1:] - values[:, :-1]
-            steps[np.isnan(steps)] = 0
-            # Each stretch between two edges of windows is summed once.
-            edges, places = np.unique(np.maximum([stops - 1, starts], starts), return_inverse=True)
-            sums = np.array([np.add.reduceat(steps * each, edges, axis=1) for each in (steps[0], steps)])
-            before = sums.cumsum(axis=2) - sums
-            products, squares = before[:, :, places[0]] - before[:, :, places[1]]
-            correlations = products[1:] / (np.sqrt(np.abs(squares[1:] * squares[0])) + 1e-9)
-            correlations[squares[1:] + squares[0] - 2 * products[1:] < _COPIED_W**2 * (stops - starts)] = 0
-            found[part] = np.linalg.norm((correlations - _CHANCE).clip(0, 1), axis=0)
+            steps = np.empty((len(tracks), count - 1), np.float32)
+            for each, row in zip(tracks, steps, strict=True):
+                row[:] = np.diff(each.series.means(start_s - each.shift_s, count, step_s))
+            steps[np.isnan(steps.clip(-_MOST_STEP, _MOST_STEP, out=steps))] = 0
+            for length in np.unique(stops - starts).clip(1).tolist():  # which differ only across a stall
+                alike = stops - starts == length
+                rows = sliding_window_view(steps, length - 1, axis=1).swapaxes(0, 1)[starts[alike]]
+                found[part[alike]] = _together(rows)
         return found
+
+
+def _together(steps: Floats) -> Floats:
+    """The lockstep of the first device in each window, from changes by window, device and time."""
+    products, squares = (np.einsum("wdt,wdt->dw", steps, each).astype(np.float64) for each in (steps[:, :1], steps))
+    correlations = products[1:] / (np.sqrt(squares[1:] * squares[0]) + 1e-9)
+    correlations[squares[1:] + squares[0] - 2 * products[1:] < _COPIED_W**2 * (steps.shape[2] + 1)] = 0
+    return np.asarray(np.linalg.norm((correlations - _CHANCE).clip(0, 1), axis=0))
 
 
 def find_lockstep(tracks: Sequence[Track]) -> dict[tuple[str, ...], tuple[list[Interval], float]]:

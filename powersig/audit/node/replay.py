@@ -16,7 +16,7 @@ import numpy as np
 
 from powersig.audit.verdict import Change, Finding
 from powersig.detection.scorers import Integers
-from powersig.dsp.numerics import frames, overlapping, percentiles, widen
+from powersig.dsp.numerics import frames, overlapping, widen
 from powersig.trace import Block, Floats, Trace
 
 _FRAMES_PER_S = 30
@@ -37,7 +37,7 @@ BLOCK, _RUN, _INDEX_BITS, _MOST_FLIPS = 192, 48, 18, 12
 _STARTS, _INDEX_MASK = BLOCK - _RUN, (1 << _INDEX_BITS) - 1
 _RECENT_BLOCKS, _OLDER_BLOCKS, _AT_ONCE = 256, 1024, 32
 # Of second differences, which no ramp has. Rounding to whole watts gives 0.71 W.
-_COPY_ERROR_W, _ABOVE_ERROR = 0.9, 1.5
+_COPY_ERROR_W, _ABOVE_ERROR, _GLANCE = 0.9, 1.5, 9
 Owner: TypeAlias = "ReplayWatch | str"
 
 
@@ -72,7 +72,8 @@ class SeenReadings:
         ours = np.flatnonzero(np.bitwise_count(words.ravel() ^ self._words.take(theirs)) <= _MOST_FLIPS)
         ours, theirs = (each + each // _STARTS * _RUN for each in (ours, theirs[ours]))  # from words to readings
         runs, found = [overlapping(each.ravel(), _RUN + 1) for each in (blocks, self._blocks)], []
-        copies = _are_copies(runs[0][ours], runs[1][theirs])
+        copies = _may_be_copies(blocks, self._blocks, ours, theirs)
+        copies = copies[_are_copies(runs[0][ours[copies]], runs[1][theirs[copies]])]
         for run in copies[np.diff(ours[copies] // (_RUN // 2), prepend=-1) > 0].tolist():
             slot, start = divmod(int(theirs[run]), BLOCK)
             lag = position + int(ours[run] - self._positions[slot]) - start
@@ -100,6 +101,16 @@ def _words(blocks: Floats) -> Integers:
     return np.asarray(from_each_byte.repeat(8, axis=1) >> np.arange(_STARTS) % 8 & (1 << _RUN) - 1)
 
 
+@np.errstate(all="ignore")
+def _may_be_copies(blocks: Floats, seen: Floats, ours: Integers, theirs: Integers) -> Integers:
+    """The numbers of the runs whose end alone does not hold more error than a copy has in all. Few are."""
+    end = np.arange(_RUN - _GLANCE, _RUN + 1)[:, np.newaxis]
+    x, y = (np.diff(each.take(at + end).astype(float), 2, axis=0) for each, at in ((blocks, ours), (seen, theirs)))
+    x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+    xx, xy, yy = (np.einsum("tr,tr->r", *pair) for pair in ((x, x), (x, y), (y, y)))
+    return np.flatnonzero(~(xx - xy * xy / yy > _RUN * _COPY_ERROR_W**2))
+
+
 @np.errstate(all="ignore")  # a run with an invalid reading is no copy
 def _are_copies(ours: Floats, theirs: Floats) -> Integers:
     """The numbers of the runs that are the other but for a gain and a small error, and far less regular than that."""
@@ -107,9 +118,9 @@ def _are_copies(ours: Floats, theirs: Floats) -> Integers:
     products, count = np.vecdot(x, y), x.shape[1]
     gain, ones = products / np.vecdot(y, y), np.ones(count)
     error = np.sqrt(np.abs((np.vecdot(x, x) - gain * products) / count - ((x @ ones - gain * (y @ ones)) / count) ** 2))
-    close = np.flatnonzero(error <= _COPY_ERROR_W)
-    is_varied = (np.diff(np.sort(theirs[close])) > 0).sum(axis=1) >= _LEAST_LEVELS
-    return np.asarray(close[is_varied & (percentiles(np.abs(x[close]), (50,))[0] > _ABOVE_ERROR * error[close])])
+    is_irregular = 2 * (np.abs(x) > _ABOVE_ERROR * error[:, np.newaxis]).sum(axis=1, dtype=np.uint8) > count
+    close = np.flatnonzero(is_irregular & (error <= _COPY_ERROR_W))
+    return np.asarray(close[(np.diff(np.sort(theirs[close])) > 0).sum(axis=1) >= _LEAST_LEVELS])
 
 
 def _bends(runs: Floats) -> Floats:
@@ -147,7 +158,7 @@ class ReplayWatch:
             [_NONE, *([each.hashes, each.positions, np.full_like(each.hashes, n)] for n, each in enumerate(enrolled))]
         )
         # Each has a row of hashes in their order and one of positions. The first also numbers the recordings.
-        self._enrolled = np.array([hashes, positions, numbers])[:, hashes.argsort(kind="stable")]
+        self._enrolled = np.array([hashes, positions, numbers]).take(hashes.argsort(kind="stable"), axis=1)
         self._known = self._latest = _NONE[:2]  # apart, so that a small block has little to sort
         self._sources = [each.source for each in enrolled]
         self._kept_below = 1 << 48
@@ -312,5 +323,8 @@ def _hashes(runs: Floats, starts: Integers) -> tuple[Integers, Integers]:
     ordered.sort()
     is_varied = (ordered[:, 1:] > ordered[:, :-1] | 127).sum(axis=1, dtype=np.uint8) + 1 >= _LEAST_LEVELS
     orders = (ordered.astype(np.uint8) & 127)[is_varied].view(f"V{length}").ravel().tolist()
-    digests = b"\0\0".join([b"", *[hashlib.blake2b(order, digest_size=6).digest() for order in orders]])
-    return starts[is_usable][is_varied], np.frombuffer(digests, ">i8").astype(np.int64)
+    digests, fresh = [b""], hashlib.blake2b(digest_size=6).copy  # which is faster than making one
+    for order in orders:
+        (hashed := fresh()).update(order)
+        digests.append(hashed.digest())
+    return starts[is_usable][is_varied], np.frombuffer(b"\0\0".join(digests), ">i8").astype(np.int64)
