@@ -52,7 +52,7 @@ def audit(*first: Any, **named: Any) -> Call:
 
 
 def listed(manifest: str) -> list[str]:
-    return [str(Path(manifest).with_name(Path(each).name)) for each in pd.read_csv(manifest)["path"]]
+    return [str(Path(manifest).parent / each) for each in pd.read_csv(manifest)["path"]]
 
 
 # The command's words, what the larger input is, the function, and its arguments at a size of 1 or 10.
@@ -75,6 +75,12 @@ CASES: list[tuple[str, str, Callable[..., object], Callable[[int], Call]]] = [
         "A day at 10 Hz, likewise",
         powersig.verify,
         lambda n: audit(node(n, DAY_S // 10, 10, True), reference=reference(10, True)),
+    ),
+    (
+        "verify",
+        "10 days at 1 Hz, as `time,gpu,watts`",
+        powersig.verify,
+        lambda n: audit(inputs.plain_node(n)),
     ),
     (
         "verify",

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyarrow import compute
+from pyarrow import compute, csv
 from workload import RATE_HZ, write_trace
 
 import powersig
@@ -59,6 +59,16 @@ def node(size: int, seconds: int, rate_hz: int = 1, is_varied: bool = False) -> 
             number = rng.choice([-1, 1000, rng.integers(JOBS)], p=[0.1, 0.05, 0.85])
             part[:] = job(number, len(part), rate_hz, rng)
     return write_node(f"node-{size}-{seconds}-{rate_hz}-{is_varied}.csv", watts, rate_hz, rng)
+
+
+@cache
+def plain_node(days: int) -> str:
+    """Steady work, as bare numbers with Unix times."""
+    polls, path = np.arange(days * DAY_S), f"node-plain-{days}.csv"
+    watts = job(0, GPUS * len(polls), 1, np.random.default_rng(days)).round(2)
+    columns = {"time": 1_772_323_200 + polls.repeat(GPUS), "gpu": np.tile(np.arange(GPUS), len(polls)), "watts": watts}
+    csv.write_csv(pa.table(columns), path)
+    return path
 
 
 @cache

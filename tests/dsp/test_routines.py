@@ -171,6 +171,7 @@ def test_autocorrelation_agrees_with_its_sum():
     centred = values - values.mean()
     expected = [centred[lag:] @ centred[: len(values) - lag] / (centred @ centred) for lag in range(len(values))]
     np.testing.assert_allclose(autocorrelation(values), expected, atol=1e-12)
+    np.testing.assert_allclose(autocorrelation(values, 83), expected[:83], atol=1e-12)
 
 
 def test_percentiles_agree_with_numpy():

@@ -10,8 +10,8 @@ from powersig.trace import Floats
 
 # No single odd example vouches for a window, and the mean of a few follows a job through its phases.
 NEAREST, AVERAGED = 3, 8
-_CACHED_PAIRS = 1 << 16
-_ROUNDING = 2e-5  # of the squares that are summed: more than single precision can lose
+_CACHED_PAIRS, _MANY = 1 << 16, 400
+_ROUNDING = 1.2e-5  # of the squares that are summed: more than single precision can lose
 
 
 class Neighbours(NamedTuple):
@@ -41,14 +41,26 @@ def neighbours(
 ) -> Neighbours:
     """`more` gives what is added to the squared distances of a part of the points.
 
-    For so few, taking out the least again and again is several times as fast as `argpartition`.
+    Among many examples, single precision finds them in half the time. Double precision then settles the close calls.
     """
+    if more or len(examples) < _MANY or len(points) * len(examples) < _CACHED_PAIRS:
+        return _searched(points, examples, count, more)
+    ours, theirs = ((each - examples.mean(axis=0)).astype(np.float32) for each in (points, examples))
+    rough, numbers = _searched(ours, theirs, count + 1, None)
+    is_close = ~(np.diff(rough, axis=0).min(axis=0) > _ROUNDING * (np.vecdot(ours, ours) + rough[-1]))
+    numbers[:-1, is_close] = _searched(points[is_close], examples, count, None).numbers
+    apart = examples.take(numbers[:-1], axis=0) - points
+    return Neighbours(np.vecdot(apart, apart), numbers[:-1])
+
+
+def _searched(points: Floats, examples: Floats, count: int, more: Callable[[slice], Floats] | None) -> Neighbours:
+    """For so few, taking out the least again and again is several times as fast as `argpartition`."""
     shape = min(count, len(examples)), len(points)
     squares, numbers = np.empty(shape), np.empty(shape, np.intp)
     ours = np.ones((len(points), points.shape[1] + 1), points.dtype)
     theirs = np.vstack([-2 * examples.T, np.vecdot(examples, examples)])
     ours[:, :-1] = points
-    for part in in_cache(len(points), len(examples)):
+    for part in in_cache(len(points), len(examples) * points.itemsize // 8 + 1):
         scores = ours[part] @ theirs
         if more:
             scores += more(part)
@@ -57,14 +69,3 @@ def neighbours(
             places = firsts + scores.argmin(axis=1, out=chosen)
             least[:], flat[places] = flat[places], np.inf
     return Neighbours(np.maximum(squares + np.vecdot(points, points), 0), numbers)
-
-
-def averaged(points: Floats, examples: Floats) -> Neighbours:
-    """The same `neighbours` in half the time, but with rough distances. Double precision only settles close calls."""
-    if len(examples) <= AVERAGED:
-        return neighbours(points, examples)
-    ours, theirs = ((each - examples.mean(axis=0)).astype(np.float32) for each in (points, examples))
-    squares, numbers = neighbours(ours, theirs, AVERAGED + 1)
-    is_clear = squares[-1] - squares[-2] > _ROUNDING * (np.vecdot(ours, ours) + squares[-1])
-    squares[:-1, ~is_clear], numbers[:-1, ~is_clear] = neighbours(points[~is_clear], examples)
-    return Neighbours(squares[:-1], numbers[:-1])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.audit.decision.neighbours import AVERAGED, NEAREST, Neighbours, averaged, in_cache, neighbours
+from powersig.audit.decision.neighbours import AVERAGED, NEAREST, Neighbours, in_cache, neighbours
 from powersig.audit.decision.rules import Rules
 from powersig.audit.decision.scale import LOCKSTEP_UNIT, HonestChange, Mask, MeterScale, Scale, scale_of
 from powersig.detection.scorers import Integers, squared_distances
@@ -365,7 +365,7 @@ def _on_own_scale(
     """How far points lie from the mean of their neighbours among a job's `known` examples, and those neighbours."""
     assert pattern.whitening is not None and pattern.typical is not None
     ours, theirs = points @ pattern.whitening, known @ pattern.whitening
-    nearest = averaged(ours, theirs) if unseen is None else neighbours(ours, theirs, AVERAGED, lambda _: unseen)
+    nearest = neighbours(ours, theirs, AVERAGED, None if unseen is None else lambda _: unseen)
     (usual,) = percentiles(nearest.of(pattern.typical).T, (50,))
     apart, loosest = ours - nearest.of(theirs).mean(axis=0), np.where(is_warm, _LOOSEST_WARM, _LOOSEST)
     return np.sqrt(np.vecdot(apart, apart)) / usual.clip(1, loosest), nearest

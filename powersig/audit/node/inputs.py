@@ -171,7 +171,7 @@ def _examine_entry(
         if waits and len(clocks) == len(traces):
             start_s = min(each.origin_s for each in clocks) + traces[0].start_s
             devices = frozenset(trace.device for trace in traces)
-            stays = held is not None and rate_hz and max(next(held) for _ in traces) <= _MOST_HELD
+            stays = held and rate_hz and traces[0].sensor == "meter" and max(next(held) for _ in traces) <= _MOST_HELD
             return _Dated(start_s, devices, is_twofold(traces[0]), identities, rate_hz, tuple(traces if stays else ()))
         if criteria.sensor == traces[0].sensor == "probe":
             return [_as_listed(examine_trace(trace, criteria), entry, folder, scope) for trace in traces]

@@ -9,11 +9,14 @@ import pytest
 import powersig
 from powersig.audit.decision.neighbours import neighbours
 from powersig.audit.decision.readings import Readings, Worst
+from powersig.audit.node import inputs
 from powersig.audit.node.examine import Examination, examine_trace
+from powersig.audit.node.lockstep import Peers, Track
 from powersig.audit.node.replay import ReplayWatch
 from powersig.audit.opening import open_criteria
 from powersig.audit.series import Series
 from powersig.audit.verdict import Reading
+from powersig.corpus.records import open_devices
 from powersig.trace import Block
 
 LEVELS_W = (200, 300, 330, 500)
@@ -38,6 +41,53 @@ def test_neighbours_are_those_of_a_full_sort():
     found = neighbours(points, examples, 8, more.__getitem__)
     assert (squares.argsort()[:, :8] == found.numbers.T).all()
     assert found.distance() == pytest.approx(np.sqrt(np.sort(squares)[:, :3]).mean(axis=1))
+
+
+@pytest.mark.parametrize("spread", [0, 1e3])
+def test_single_precision_changes_no_neighbour(spread):
+    """Each example has a near twin, and two clusters far apart leave few digits."""
+    rng = np.random.default_rng(0)
+    points, examples = (rng.normal(size=(n, 5)) + spread * rng.integers(2, size=(n, 1)) for n in (300, 600))
+    examples = np.vstack([examples, examples[:100] + rng.normal(0, 1e-5, (100, 5))])
+    squares, found = ((points[:, None] - examples) ** 2).sum(axis=2), neighbours(points, examples)
+    assert (squares.argsort()[:, :8] == found.numbers.T).all()
+    assert found.squares == pytest.approx(np.sort(squares)[:, :8].T)
+
+
+def test_the_bound_on_the_fixed_scale_changes_no_match(criteria):
+    """With a mask of hidden examples, every distance is searched for."""
+    rng, matcher = np.random.default_rng(1), criteria.matcher
+    rows = matcher.signature.examples.rows
+    rows = rows + rng.normal(size=rows.shape) * rng.choice([0.001, 0.01, 0.05], (len(rows), 1))
+    lockstep = rng.choice([0, 0.1, 0.6], len(rows))
+    bounded, full = (matcher.match(rows, lockstep, hidden).fields for hidden in (None, np.zeros(len(rows), bool)))
+    assert 0.1 < (full["distance"] <= 1).mean() < 0.9
+    for name in ("distance", "excess", "excused", "paused", "is_strong", "is_plain", "cause"):
+        assert bounded[name].tolist() == pytest.approx(full[name].tolist())
+
+
+def test_lockstep_is_the_correlation_of_changes_in_each_window():
+    rng = np.random.default_rng(6)
+    watts, tracks = 300 + rng.normal(0, 5, (3, 400)) + rng.normal(0, 4, 400), []
+    for name, own in zip("abc", watts, strict=True):
+        tracks.append(Track(name, series := Series(meter(own)), 0.0))
+        series.push(Block(own, 0.0))
+        series.finish()
+    starts, stops = np.array([(0, 60), (20, 80), (40, 107), (300, 360)]).T
+    steps = (np.diff(watts[:, start:stop]) for start, stop in zip(starts, stops, strict=True))
+    correlations = np.array([x[1:] @ x[0] / np.linalg.norm(x[1:], axis=1) / np.linalg.norm(x[0]) for x in steps])
+    expected = np.linalg.norm((correlations - 0.2).clip(0), axis=1)
+    assert Peers(tracks).lockstep(tracks[0], starts * 1.0, stops * 1.0) == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_files_of_a_node_are_parsed_once(tmp_path, criteria, monkeypatch):
+    watts, opened = np.random.default_rng(7).normal(300, 5, 1200), []
+    lines = [f"{1_772_323_200 + second},{each:.2f}\n" for second, each in enumerate(watts)]
+    for number in range(2):
+        (tmp_path / f"{number}.csv").write_text("".join(["time,power_w\n", *lines[600 * number :][:600]]))
+    monkeypatch.setattr(inputs, "open_devices", lambda *given: opened.append(given) or open_devices(*given))
+    result = powersig.verify(sorted(tmp_path.glob("*.csv")), declared="inference", reference=criteria.reference)
+    assert (len(opened), len(result.rows), result.time.used_s) == (2, 1, pytest.approx(1200))
 
 
 def test_patterns_that_are_passed_over_change_no_match(criteria):
