@@ -238,7 +238,8 @@ class Matcher:
     def _distances(self, pattern: Pattern, points: Floats, lockstep: Floats, hidden: Mask | None) -> Distances:
         rules, known, examples = self.rules, self.points[pattern.members], self.signature.examples
         unseen = None if hidden is None else np.where(hidden[pattern.members], np.inf, 0)
-        theirs, (own, toward) = examples.lockstep[pattern.members].clip(0), np.zeros((2, len(points)))
+        theirs, toward = examples.lockstep[pattern.members].clip(0), np.zeros(len(points))
+        own: Floats = np.zeros(len(points))
         # A cold GPU draws more, and less evenly. That does not last, but it comes again with every start.
         is_warm = points[:, 0] > percentiles(known[:, 0], (25,))[0] + self._warm_up
         fixed, first = np.full(len(points), np.inf), np.zeros(len(points), np.intp)

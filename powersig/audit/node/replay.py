@@ -68,9 +68,10 @@ class SeenReadings:
     def compare(self, blocks: Floats, position: int, owner: "ReplayWatch") -> list[tuple[int, Owner, int]]:
         """Remember some blocks. For each run that is a copy, give its block, whose it was, and how far back it lies."""
         words = _words(blocks)
-        theirs = self._index.take(words.ravel() & _INDEX_MASK)
-        ours = np.flatnonzero(np.bitwise_count(words.ravel() ^ self._words.take(theirs)) <= _MOST_FLIPS)
-        ours, theirs = (each + each // _STARTS * _RUN for each in (ours, theirs[ours]))  # from words to readings
+        indexed = self._index.take(words.ravel() & _INDEX_MASK)
+        alike = np.flatnonzero(np.bitwise_count(words.ravel() ^ self._words.take(indexed)) <= _MOST_FLIPS)
+        # From the numbers of words to those of readings.
+        ours, theirs = (each + each // _STARTS * _RUN for each in (alike, indexed[alike].astype(np.intp)))
         runs, found = [overlapping(each.ravel(), _RUN + 1) for each in (blocks, self._blocks)], []
         copies = _may_be_copies(blocks, self._blocks, ours, theirs)
         copies = copies[_are_copies(runs[0][ours[copies]], runs[1][theirs[copies]])]
