@@ -11,8 +11,9 @@ import numpy as np
 
 from powersig.audit.decision.readings import Readings
 from powersig.audit.decision.rules import CONTRADICTION, Rules, hop_of, rules_of
-from powersig.audit.decision.scale import Mask
+from powersig.audit.decision.scale import Mask, MeterScale
 from powersig.audit.decision.signature import Match, Matcher, Matches
+from powersig.audit.decision.variants import Variants
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Reading, Weights
@@ -208,7 +209,7 @@ class Criteria:
         rows = column_values(signature.columns, table.names, table.values)
         is_sound = np.isfinite(rows.sum(axis=1))  # else it is unhealthy, or has a value that is impossible
         rows[~is_sound] = signature.examples.rows[0]
-        matches = self.matcher.match(rows, lockstep)
+        matches = self._match(rows, lockstep)
         if self.model is not None:
             sound = [match if is_match else None for match, is_match in zip(matches, is_sound, strict=True)]
             return Readings.of(self._read_each(list(table), sound, attention))
@@ -217,6 +218,19 @@ class Criteria:
             (table.starts_s, table.ends_s, matches.fields["distance"]),
             self._repeats(table, matches, is_sound),
         )
+
+    def _match(self, rows: Floats, lockstep: Floats | None, hidden: Mask | None = None) -> Matches:
+        matches = self.matcher.match(rows, lockstep, hidden)
+        for each in self._variants if (matches.fields["paused"] > 1).any() else ():
+            each.excuse(matches, lockstep, hidden)
+        return matches
+
+    @cached_property
+    def _variants(self) -> list[Variants]:
+        assert self.reference is not None
+        readings = [origin.readings for each in self.reference.workloads for origin in each.origins]
+        patterns = self.reference.signature.patterns if isinstance(self.matcher.scale, MeterScale) else ()
+        return [Variants(self.matcher, each, readings) for each in patterns if each.is_repeated]
 
     def _repeats(self, table: WindowTable, matches: Matches, is_sound: Mask) -> Mask:
         """Which windows match, overlap the one before, and are like that in all that `_reading` asks of a match."""
@@ -248,7 +262,7 @@ class Criteria:
 
     def read_rows(self, rows: Floats, starts_s: Floats, lockstep: Floats | None, hidden: Mask | None) -> list[Reading]:
         """The same for rows of the signature's columns, without the classifier or the examples that are `hidden`."""
-        window_s, matches = self.feature_set.window_s, self.matcher.match(rows, lockstep, hidden)
+        window_s, matches = self.feature_set.window_s, self._match(rows, lockstep, hidden)
         windows = (WindowFeatures(start_s, start_s + window_s, {}) for start_s in starts_s.tolist())
         return [self._compared(window, None, match) for window, match in zip(windows, matches, strict=True)]
 

@@ -51,6 +51,8 @@ class Rules:
         The sums that raise a weak match, a lasting mismatch and a recurring one.
     strong
         A window counts in the slow sum from this many times the far limit.
+    weak, usual
+        What each other window of its episode counts for, and how much of an episode is forgiven.
     patience
         How many times higher the quick sum's threshold is at a site that has enrolled many loads, and will show others.
     stretch_s
@@ -69,6 +71,8 @@ class Rules:
     quick: SumRule
     slow: SumRule
     strong: float
+    weak: float
+    usual: float
     patience: float
     stretch_s: float
     false_alarm_rate: float
@@ -76,7 +80,8 @@ class Rules:
     def recurrence(self, strong: int, windows: int) -> float:
         """What an episode of some windows adds to the slow sum. Honest work has a single strong one now and then, and
         what lasts is left to the quick sum, as a slower clock can explain it."""
-        return min(max(strong - 1, 0), self.slow.cap) * (windows <= _LONGEST_EPISODE * self.hops)
+        weight = strong + self.weak * (windows - strong) - self.usual
+        return min(max(weight, 0), self.slow.cap) * (strong > 1 and windows <= _LONGEST_EPISODE * self.hops)
 
     def tuned(self, false_alarm_rate: float, false_alarms_per_day: float, loads: int = 1) -> "Rules":
         """The rules at an auditor's settings, which can only draw the near limits in, and for so many `loads`."""
@@ -107,6 +112,8 @@ PROBE = Rules(
     quick=SumRule(cap=1, leak=1 / 3, threshold=2.3),
     slow=SumRule(cap=3, leak=0.002, threshold=10),
     strong=1.0,
+    weak=0.0,
+    usual=1.0,
     patience=1.0,
     stretch_s=5.0,
     false_alarm_rate=1e-4,
@@ -124,6 +131,8 @@ FAST_METER = Rules(
     quick=SumRule(cap=2, leak=0.5, threshold=10, at_end=7),
     slow=SumRule(cap=3, leak=0.01, threshold=12),
     strong=1.35,
+    weak=0.0,
+    usual=1.0,
     patience=2.4,
     stretch_s=120.0,
     false_alarm_rate=0.02,
@@ -138,9 +147,11 @@ SLOW_METER = Rules(
     repeats=4,
     toward=Limits(5.5, 8.0),
     doubt=SumRule(cap=2, leak=0.5, threshold=13),
-    quick=SumRule(cap=2.5, leak=1, threshold=11, at_end=7),
-    slow=SumRule(cap=3, leak=0.012, threshold=10),
+    quick=SumRule(cap=2.5, leak=1, threshold=11, at_end=10),
+    slow=SumRule(cap=3, leak=0.009, threshold=10),
     strong=1.2,
+    weak=0.5,
+    usual=1.5,
     patience=1.0,
     stretch_s=300.0,
     false_alarm_rate=0.1,

@@ -143,6 +143,7 @@ class MeterScale(Scale):
         # A slow meter's two bands leave out the one between them.
         swings = ["step", "deviation", *self._bands, *["middle"] * ("frac_slow" in self._bands)]
         self.names = [*_METER_UNITS, *(f"swing_{each}" for each in swings)]
+        self.ordered = [n for n, name in enumerate(self.names) if re.match("rhythm|swing_(?!deviation)", name)]
         self._units = np.array([*_METER_UNITS.values(), *[_SWING_UNIT] * len(swings)])
         p10, p50, p90 = self.watts(enrolled, "p10", "p50", "p90")
         self._busy_w, self.highest_w = float(p50.max()), float(p90.max())

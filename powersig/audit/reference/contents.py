@@ -66,7 +66,8 @@ class Origin:
 
     `workload`, `day` and `load` are the manifest's. GPUs that were in lockstep share the number of their `run`. Of its
     `windows`, the classifier took `training_like` for training, and `outliers` were left out. `training` says what its
-    `mixtures` hold, and `evidence` what that rests on. `dates` are those of its own stamps.
+    `mixtures` hold, and `evidence` what that rests on. `dates` are those of its own stamps. A slow meter's
+    `readings` are some of its windows, from which honest variants are made.
     """
 
     source: str
@@ -81,6 +82,7 @@ class Origin:
     training: str = ""
     evidence: Evidence = "simulated"
     dates: tuple[str, ...] = ()
+    readings: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -261,6 +263,7 @@ def _is_sound(reference: Reference) -> bool:
         and all(1e-9 <= each <= 0.25 for each in (reference.false_alarm_rate, reference.false_alarms_per_day))
         and all(each.label in ("", IDLE, *LABELS) and _are_sound(each.outcomes) for each in workloads)
         and all(each.shape[1:] == (width,) for each in (*tables, signature.lookalikes) if each is not None)
+        and all(each.readings is None or each.readings.shape[1:] == (reference.needs.window_s,) for each in origins)
         and all(each.lockstep.shape == (len(each.rows),) for each in reference.site_training)
         and examples.lockstep.shape == (len(examples.rows),)
         and examples.starts_s.shape == examples.recording.shape == examples.workload.shape == examples.lockstep.shape

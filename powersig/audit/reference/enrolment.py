@@ -26,11 +26,13 @@ from powersig.detection.model import WAVEFORM, Model, Needs
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
+from powersig.features.meter import METER
 from powersig.formats.files import listing
 from powersig.trace import LABELS, Floats, combine_evidence
 
 LOAD_COLUMNS = ("request_rate_hz", "prompt_tokens", "answer_tokens", "batch", "sequence", "load")
 _ONE_JOB = 0.4  # of lockstep, which runs that merely start together stay under
+_KEPT_WINDOWS, _FEWEST_KEPT = 200, 8  # with their readings: of all recordings together, and of one
 _DAY_COLUMNS = ("day", "date")
 # A classifier misjudges about this share of varied, honest serving. The published poisoning took 5% of the windows.
 _TOLERATED = 0.01
@@ -175,11 +177,20 @@ class Enroller:
             origin = Origin(Path(recording.source).name, tags.workload, day, load, run, len(windows), suspect)
             label = tags.label if tags.label in declared else "" if tags.label else only_label(declared)
             arrays = self._rows(windows), lockstep, np.array([each.start_s for each in windows])
-            part = Contribution(
-                replace(origin, dates=seen.dates) if seen else origin, label, tags.workload, *arrays, tuple(windows)
-            )
+            if seen:
+                origin = replace(origin, dates=seen.dates, readings=self._readings(seen, windows, len(recordings)))
+            part = Contribution(origin, label, tags.workload, *arrays, tuple(windows))
             made.append(replace(part, series=seen.series, excerpt=seen.excerpt) if seen else part)
         return made
+
+    def _readings(self, seen: Observation, windows: Sequence[WindowFeatures], among: int) -> Floats | None:
+        """Those of an even sample of a slow meter's windows, which do not overlap."""
+        if self.feature_set.compute != METER.compute or self.feature_set.window_s % 1:
+            return None
+        step = max(rules_of(METER).hops, len(windows) // max(_KEPT_WINDOWS // among, _FEWEST_KEPT))
+        taken = (seen.series.take(each.start_s, round(self.feature_set.window_s)) for each in windows[::step])
+        found = [each.round(2) for each in taken if each is not None]
+        return np.array(found) if found else None
 
     def _site_training(self) -> tuple[KnownTraining, ...]:
         """The GPUs of one file are one job, and so one example."""
