@@ -8,7 +8,7 @@ benchmarks/real_trials.py runs this.
 
 import csv
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +81,32 @@ def one_job(own: Sequence[Floats], training: Sequence[Floats], rng: np.random.Ge
     }
 
 
+def slight_changes(rng: np.random.Generator) -> dict[str, Callable[[Floats], Floats]]:
+    """Honest changes that leave a job near enough to be taken for its training. Their figures are mixed."""
+
+    def capped(watts: Floats, share: float) -> Floats:
+        return np.minimum(watts, np.quantile(watts, 1 - share) * rng.normal(1, 0.004, len(watts)))
+
+    def paused(watts: Floats, level: float, work_s: int, idle_s: int) -> Floats:
+        is_working = np.arange(len(watts)) % (work_s + idle_s) < work_s
+        return np.where(is_working, watts, rng.normal(level * np.median(watts), 0.3, len(watts)))
+
+    return {
+        "a pace 15% slower, averaged": lambda w: np.interp(np.arange(0, len(w), 0.85), np.arange(len(w)), w),
+        "a pace that aliases": lambda w: rng.permuted(w[: len(w) // 10 * 10].reshape(-1, 10), axis=1).ravel(),
+        "a cap on a quarter of the readings": lambda w: capped(w, 0.25),
+        "a cap on two in five": lambda w: capped(w, 0.4),
+        "20 s in each minute at 55%": lambda w: paused(w, 0.55, 40, 20),
+        "4 s in 7 at 65%": lambda w: paused(w, 0.65, 3, 4),
+        "7 s in 32 at 75%": lambda w: paused(w, 0.75, 25, 7),
+    }
+
+
+def changed(own: Sequence[Floats], rng: np.random.Generator) -> dict[str, list[str]]:
+    reference = enrolled(own)
+    return {f"with {name}": verdicts(map(change, own[6:]), reference) for name, change in slight_changes(rng).items()}
+
+
 def as_stated(own: Sequence[Floats], training: Sequence[Floats], rng: np.random.Generator) -> dict[str, list[str]]:
     """Training runs 1 and 2 are given to `enroll`, and later ones are tried at the levels that a report then states."""
     reference, later, fresh = enrolled(own, training=training[:2]), own[6:], training[5:]
@@ -107,6 +133,8 @@ def report(folder: Path) -> None:
             found[case].update(own)
         found["all six in one reference, later runs"].update(verdicts(runs[name][6:], together))
         found["all six in one reference, training runs"].update(verdicts(training, together))
+    for case, verdict in (pair for name in jobs for pair in changed(runs[name], rng).items()):
+        found[f"later runs {case}"].update(verdict)
     for own in (runs[name] for name in runs if name not in jobs):
         result = powersig.verify(
             meter(np.concatenate(own[6:])), declared="training", reference=enrolled(own, "training")
@@ -115,4 +143,4 @@ def report(folder: Path) -> None:
     for case, counts in found.items():
         cleared, doubted, accused = (counts[each] for each in ("consistent", "inconclusive", "violation"))
         said = f"{cleared:4} cleared, {doubted:3} inconclusive, {accused:3} accused"
-        print(f"meter-runs, {case}:".ljust(60), said)
+        print(f"meter-runs, {case}:".ljust(64), said)

@@ -1,6 +1,6 @@
 """Measured: `enroll` and `verify` on every real log, from bare files and from manifests, beside a plain baseline.
 
-Run: python benchmarks/real_trials.py DATA [sites|serving|crossed|changes|runs|h200 ...] [--design|--held-out]
+Run: python benchmarks/real_trials.py DATA [sites|serving|thinned|crossed|changes|runs|h200 ...] [--design|--held-out]
 DATA holds site-trials, llm-serving and meter-runs. The rules were first designed on what --design takes.
 """
 
@@ -202,6 +202,16 @@ def changed_work(data: Path) -> dict[str, Counter[str]]:
     return found
 
 
+def thinned(trial: Trial) -> Counter[str]:
+    """A trial of serving with every tenth reading, as a logger at 1 Hz would have it. Runs under 120 s are left out."""
+    roles = (
+        [powersig.open_trace(row["path"]).samples()[::10] for row in own] for own in (trial.enrolled, trial.verified)
+    )
+    known, later = ([each for each in own if len(each) >= 120] for own in roles)
+    reference = powersig.enroll([meter_runs.meter(each) for each in known], declared="inference", jobs=1).reference
+    return Counter(meter_runs.verdicts(later, reference))
+
+
 def h200() -> Counter[str]:
     """Two captures of a family's inference are enrolled, and each is the third in turn."""
     table, tally = read_table(EMBEDDED_TABLES[0], key_columns={"family"}), Counter[str]()
@@ -226,6 +236,7 @@ def main() -> None:
     parts = [each for each in sys.argv[2:] if each != flag] or [
         "sites",
         "serving",
+        "thinned",
         "crossed",
         "changes",
         "runs",
@@ -235,6 +246,8 @@ def main() -> None:
         ways = WAYS[1:] if part == "crossed" else WAYS
         for (group, way), tally in sorted(tallies(trials(data), ways, flag).items()) if part in parts else ():
             print(f"{group}, {way}:".ljust(48), tally, flush=True)
+    if "thinned" in parts:
+        print("serving at 1 Hz, both splits:".ljust(48), Tally(sum(map(thinned, serving_trials(data)), Counter[str]())))
     for name, verdicts in changed_work(data).items() if "changes" in parts else ():
         print(f"Honest work with {name} (mixed):".ljust(52), Tally(verdicts))
     if "runs" in parts:

@@ -7,7 +7,8 @@ import pytest
 
 import powersig
 from benchmarks import meter_runs
-from benchmarks.real_trials import changed_work, serving_trials, site_trials, tallies
+from benchmarks.real_trials import changed_work, serving_trials, site_trials, tallies, thinned
+from tests.audits import kinds
 
 
 def test_the_trials_of_five_sites(data):
@@ -25,6 +26,11 @@ def test_later_runs_of_four_served_models(data):
     assert found.share("consistent") >= 0.9 and found.accusations <= found.hours / 24 and not found.replays
 
 
+def test_short_runs_of_new_loads_at_1_hz_are_not_accused(data):
+    found = thinned(next(each for each in serving_trials(data) if each.name.startswith("DeepSeek")))
+    assert found["consistent"] and not found["violation"]
+
+
 def test_honest_changes_to_real_work_accuse_nobody(data):
     assert {name: each["violation"] for name, each in changed_work(data).items() if each["violation"]} == {}
 
@@ -36,6 +42,30 @@ def test_one_minute_in_fifteen(data):
         found.update({case: own.count("violation") for case, own in verdicts.items()})
     assert found["one minute in fifteen"] >= 47
     assert (found["training runs"], found["later runs"], found["the same hours without it"]) == (60, 0, 0)
+
+
+def test_slight_changes_to_a_repeated_job_accuse_nobody(data):
+    runs, rng = meter_runs.read_runs(data / "meter-runs"), np.random.default_rng(0)
+    for name in sorted(each for each in runs if each.endswith("inference")):
+        assert [case for case, own in meter_runs.changed(runs[name], rng).items() if "violation" in own] == [], name
+
+
+def test_declared_training_whose_steps_drift_against_the_polls_is_not_accused(data):
+    runs = meter_runs.read_runs(data / "meter-runs")["resnet50_tensorflow_training"]
+    reference = meter_runs.enrolled(runs, "training")
+    assert powersig.verify(meter_runs.meter(runs[7]), declared="training", reference=reference).verdict != "violation"
+
+
+def test_a_strict_rhythm_is_no_replay(data):
+    logs = sorted(data.glob("power-logs/*/*square-wave*nvidia-smi*"))
+    assert logs and not any("replay" in kinds(powersig.verify(each, declared="inference")) for each in logs)
+
+
+def test_a_short_and_quiet_enrolled_run_is_a_replay_when_rounded(data):
+    runs = meter_runs.read_runs(data / "meter-runs")["transformer_xl_pytorch_inference"]
+    reference = meter_runs.enrolled(runs)
+    found = ["replay" in kinds(meter_runs.verify(each.round(), reference)) for each in runs]
+    assert found == [True] * 6 + [False] * 4
 
 
 def test_few_runs_of_many_jobs_clear_no_training(data):

@@ -184,20 +184,14 @@ class Judge:
         ):
             yield from self._forget(episode)
         elif not episode.is_alarmed:
-            # While an honest change is in force, work that only just matches keeps making episodes.
             doubted = self._alarms[_DOUBT].raised
-            is_changed = doubted and 2 * doubted.causes.get("", 0) < doubted.count
-            weight = 0.0 if is_changed else self._rules.recurrence(episode.strong, stretch.count)
-            detail = ""
-            if episode.is_plain and end_s - start_s > hop_s / 100:
+            if episode.is_plain and end_s - start_s > hop_s / 100 and not (is_doubted or doubted):
                 detail = "no window that agrees covers this time, and too few disagree to accuse"
-            elif weight and 0.5 <= (self._slow_level + weight) / self._rules.slow.threshold < 1:
-                detail = "such brief stretches come too often to clear, and too seldom to accuse"
-                start_s, end_s = stretch.first.start_s, stretch.last.end_s
-            if detail and not (is_doubted or doubted):
                 brief = Finding("brief-mismatch", self._weight_of_doubt, detail, self._source, start_s, end_s)
                 yield Change(brief, is_closed=True)
-            if weight:
+            # While an honest change is in force, work that only just matches keeps making episodes.
+            is_changed = doubted and 2 * doubted.causes.get("", 0) < doubted.count
+            if not is_changed and (weight := self._rules.recurrence(episode.strong, stretch.count)):
                 yield from self._recur(stretch, weight)
 
     def _forget(self, episode: _Episode) -> Iterator[Change]:

@@ -51,8 +51,8 @@ class Rules:
         The sums that raise a weak match, a lasting mismatch and a recurring one.
     strong
         A window counts in the slow sum from this many times the far limit.
-    weak, usual
-        What each other window of its episode counts for, and how much of an episode is forgiven.
+    weak
+        What each other window of its episode counts for.
     patience
         How many times higher the quick sum's threshold is at a site that has enrolled many loads, and will show others.
     stretch_s
@@ -72,7 +72,6 @@ class Rules:
     slow: SumRule
     strong: float
     weak: float
-    usual: float
     patience: float
     stretch_s: float
     false_alarm_rate: float
@@ -80,8 +79,8 @@ class Rules:
     def recurrence(self, strong: int, windows: int) -> float:
         """What an episode of some windows adds to the slow sum. Honest work has a single strong one now and then, and
         what lasts is left to the quick sum, as a slower clock can explain it."""
-        weight = strong + self.weak * (windows - strong) - self.usual
-        return min(max(weight, 0), self.slow.cap) * (strong > 1 and windows <= _LONGEST_EPISODE * self.hops)
+        weight = strong - 1 + self.weak * (windows - strong)
+        return min(weight, self.slow.cap) * (strong > 1 and windows <= _LONGEST_EPISODE * self.hops)
 
     def tuned(self, false_alarm_rate: float, false_alarms_per_day: float, loads: int = 1) -> "Rules":
         """The rules at an auditor's settings, which can only draw the near limits in, and for so many `loads`."""
@@ -113,7 +112,6 @@ PROBE = Rules(
     slow=SumRule(cap=3, leak=0.002, threshold=10),
     strong=1.0,
     weak=0.0,
-    usual=1.0,
     patience=1.0,
     stretch_s=5.0,
     false_alarm_rate=1e-4,
@@ -132,7 +130,6 @@ FAST_METER = Rules(
     slow=SumRule(cap=3, leak=0.01, threshold=12),
     strong=1.35,
     weak=0.0,
-    usual=1.0,
     patience=2.4,
     stretch_s=120.0,
     false_alarm_rate=0.02,
@@ -147,18 +144,19 @@ SLOW_METER = Rules(
     repeats=4,
     toward=Limits(5.5, 8.0),
     doubt=SumRule(cap=2, leak=0.5, threshold=13),
-    quick=SumRule(cap=2.5, leak=1, threshold=11, at_end=10),
-    slow=SumRule(cap=3, leak=0.009, threshold=10),
+    quick=SumRule(cap=2.5, leak=1, threshold=11, at_end=7),
+    slow=SumRule(cap=3, leak=0.012, threshold=10),
     strong=1.2,
-    weak=0.5,
-    usual=1.5,
-    patience=1.0,
+    weak=0.25,
+    patience=1.4,
     stretch_s=300.0,
     false_alarm_rate=0.1,
 )
 
 CONTRADICTION = 0.5
 """What a matching window adds to the doubt where the classifier calls it training."""
+UNSEEN_SHARE = 0.05
+"""Brief training can take this share of cleared work. Simulated LoRA in slices of 2 ms is accused from here on."""
 MISSED_POLLS = 2.5
 """A longer step between two readings, in polls and in seconds, is a stall."""
 MISSED_SHARE = 0.03

@@ -41,8 +41,8 @@ def _slowed(watts: Floats, rng: np.random.Generator) -> Floats:
 
 
 def _capped(watts: Floats, rng: np.random.Generator) -> Floats:
-    places = rng.integers(watts.shape[1] // 4, watts.shape[1], (len(watts), 1))
-    return np.minimum(watts, _held_at(np.take_along_axis(np.sort(watts), places, 1), watts, rng))
+    """Anywhere in the upper three quarters of the job's readings, so that it cuts a warm-up too."""
+    return np.minimum(watts, _held_at(np.quantile(watts, rng.uniform(0.25, 1, (len(watts), 1))), watts, rng))
 
 
 def _paused(watts: Floats, rng: np.random.Generator) -> Floats:
@@ -63,13 +63,9 @@ class Variants:
         assert pattern.whitening is not None and isinstance(matcher.scale, MeterScale)
         self._matcher, self._members, self._readings = matcher, pattern.members, readings
         self._own, self._level = pattern.whitening, np.median(matcher.points[pattern.members, 0])
+        self._fixed, ordered = np.eye(len(self._own)), matcher.scale.ordered
         # Steps of under two seconds alias, so at another pace the same readings can come in any order.
-        self._fixed = np.eye(len(self._own))
-        ordered = (each[matcher.scale.ordered] for each in (self._own, self._fixed))
-        self._unordered = [
-            each - each @ np.linalg.pinv(rows) @ rows
-            for each, rows in zip((self._own, self._fixed), ordered, strict=True)
-        ]
+        self._unordered = [on - on @ np.linalg.pinv(on[ordered]) @ on[ordered] for on in (self._own, self._fixed)]
 
     def excuse(self, matches: Matches, lockstep: Floats | None, hidden: Mask | None) -> None:
         """Lower the excess of the windows that a change explains, and name it."""
@@ -97,9 +93,9 @@ class Variants:
             return
         slowed, capped, paused = ([_distance(points, e[is_known], on) for on in (self._own, self._fixed)] for e in made)
         yield _PACE, (slowed[0] < reach) & (slowed[1] < near), never
-        # A cap above a job's usual peaks bites only now and then.
+        # A cap within a unit of a job's usual peaks bites only now and then.
         is_capped = (capped[0] < reach) & (capped[1] < near)
-        yield _CAP, is_capped, is_capped & (points[:, 0] > self._level)
+        yield _CAP, is_capped, is_capped & (points[:, 0] > self._level - 1)
         is_shallow = (paused[0] < np.maximum(reach, _LEFT_BY_SHALLOW * unchanged)) & (paused[1] < _NEAR_PAUSED)
         yield _PAUSES, is_shallow, paused[0] < _LEFT_BY_DEEP * unchanged  # GPUs that pause together move together
 

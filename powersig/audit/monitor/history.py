@@ -36,7 +36,7 @@ class Mark:
 
     `sha256` is of its first `samples` as they were read, earlier runs' included, and those end at `end_s`. The run
     began at `start_s`, and a later one takes it up at `position_s`. Runs over one recording share their `content`.
-    `level` is that of the slow sum at the position.
+    `level` is that of the slow sum at the position. A meter that `is_bare` had no reference.
     """
 
     device: str
@@ -55,6 +55,7 @@ class Mark:
     level: float = 0.0
     stamped: tuple[str, ...] = ()
     metered: Metered = field(default_factory=Metered)
+    is_bare: bool = False
 
 
 class RunningHash:
@@ -191,13 +192,17 @@ class History:
 
 
 def rows_of(runs: Sequence[Run]) -> Iterator[RowVerdict]:
-    """A row for each device of each run."""
+    """A row for each device of each run, unless it adds nothing to another run over the same samples."""
     for run in runs:
         for mark in run.marks:
             ends = (replace(f, end_s=max(mark.end_s, f.start_s or 0)) if f in run.opened else f for f in run.findings)
             findings = tuple(each for each in ends if each.device == mark.device)
+            is_taken_up = mark.is_bare and run.is_resumed and not run.ended  # from its start
+            if is_taken_up or (run.started.get("resumes") is not None and not (mark.time.read_s or findings)):
+                continue
             course = Course(tuple(run.spans[mark.device]), mark.content, mark.offset_s, mark.unit, stamped=mark.stamped)
-            course, verdict = replace(course, metered=mark.metered), worst(each.verdict for each in findings)
+            course = replace(course, metered=mark.metered, is_bare=mark.is_bare)
+            verdict = worst(each.verdict for each in findings)
             row = RowVerdict(run.started["source"], verdict, findings, mark.time, evidence=mark.evidence, course=course)
             yield replace(row, start_s=mark.start_s, started=mark.started, device=mark.device)
 

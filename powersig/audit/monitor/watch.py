@@ -4,13 +4,14 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from powersig import __version__
 from powersig.audit.decision.criteria import Criteria
+from powersig.audit.decision.rules import MISSED_POLLS
 from powersig.audit.monitor.feed import Feed, Opener, resumed_stream
 from powersig.audit.monitor.history import Mark, Resumption, RunningHash, head_of, resume, rows_of, twin_of
 from powersig.audit.monitor.log import LogWriter, now
@@ -40,6 +41,7 @@ from powersig.trace import Block, Note, ReadOptions, Trace
 
 Event = Mapping[str, Any]
 _CHECKPOINT_S = 30.0
+_SILENCE_S = {"probe": 5.0, "meter": 60.0}
 _SPANS_IN_A_RECORD = 2000
 _ONLY_LOGGED = ("checkpoint", "terms", "spans")
 
@@ -47,7 +49,8 @@ _ONLY_LOGGED = ("checkpoint", "terms", "spans")
 class DeviceWatch:
     """With an `earlier` mark, the samples before its position are hashed and not judged again.
 
-    The slow sum goes on from `level`.
+    The slow sum goes on from `level`. A meter that `is_bare` has nothing to judge it. Its idle level follows from all
+    its readings, so its time is booked when the run ends.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class DeviceWatch:
         self.end_s, self.at_s, self.heard = trace.start_s, self._rest.start_s, time.monotonic()
         self._earlier, self._hop_s = earlier, criteria.hop_s
         self.silence: Finding | None = None
+        self.is_bare = trace.sensor == "meter" and not (criteria.reference or self.examination.extractor.wants_samples)
 
     def push(self, block: Block) -> Iterator[Step]:
         self.end_s, self.heard = self.trace.end_of(block), time.monotonic()
@@ -83,11 +87,27 @@ class DeviceWatch:
         earlier = self._earlier
         is_same = bool(earlier and self._hash and self._hash.samples == earlier.samples)
         is_done = is_same and self.end_s - self._rest.start_s < self._hop_s
-        return self.examination.finish(() if is_done else None, is_judged=is_done)
+        steps = self.examination.finish(() if is_done else None, is_judged=is_done or self.is_bare)
+        if self.is_bare:
+            list(steps)
+            steps = iter([(None, [Change(each, is_closed=True) for each in self.row().findings])])
+        return steps
+
+    def settle(self, until_s: float) -> Sequence[Span]:
+        """Book the time up to a moment, and give the spans that are new."""
+        if not self.is_bare:
+            return self.examination.settle(until_s)
+        return self.row().course.spans if math.isinf(until_s) else ()
+
+    @property
+    def time(self) -> TimeAccount:
+        return self.row().time if self.is_bare else self.examination.time
 
     def position_s(self, opened: Iterable[Finding], *, is_finished: bool) -> float:
         """A time before anything that is unsettled or still open."""
         start_s = self.examination.start_s
+        if self.is_bare:
+            return self.end_s if is_finished else start_s
         settled_s = start_s + self.examination.time.read_s - self._lag_s * (not is_finished)
         open_s = (each.start_s for each in opened if each.device == self.trace.device and each.start_s is not None)
         return max(min([settled_s, self.examination.judge.undecided_s, *open_s]), start_s)
@@ -98,12 +118,12 @@ class DeviceWatch:
         about = (trace.device, trace.channel, trace.unit, trace.evidence, trace.started, trace.offset_s, self._content)
         hashed = (self._hash.samples, self._hash.sha256)
         start_s, level = examination.start_s, examination.judge.level_at(position_s)
-        mark = Mark(*about, *hashed, start_s, position_s, self.end_s, examination.time, level, trace.stamped)
-        return replace(mark, metered=examination.draw.metered().thinned(32 if is_finished else 1))
+        mark = Mark(*about, *hashed, start_s, position_s, self.end_s, self.time, level, trace.stamped)
+        return replace(mark, metered=examination.draw.metered().thinned(32 if is_finished else 1), is_bare=self.is_bare)
 
     def row(self) -> RowVerdict:
         row = self.examination.row()
-        return replace(row, course=replace(row.course, content=self._content))
+        return replace(row, course=replace(row.course, content=self._content, is_bare=self.is_bare))
 
 
 @dataclass(frozen=True)
@@ -129,7 +149,7 @@ class Monitoring:
 class Patience:
     """After `silence_s` without samples there is an alarm, and after `give_up_s` the monitor ends."""
 
-    silence_s: float
+    silence_s: float | None
     give_up_s: float
 
 
@@ -164,6 +184,7 @@ class Watch:
         self._silence: Finding | None = None
         self._windows, self._at_s, self._silent_s, self._checked = 0, 0.0, 0.0, time.monotonic()
         self._began, self._budget_finding = now(), False
+        self._silence_s = patience.silence_s or _SILENCE_S[criteria.sensor]
 
     def run(self, open_source: Opener, inputs: Any, *, is_file: bool) -> Monitoring:
         """Watch until the source ends, `stop` is set or Ctrl-C is pressed. `inputs` are the bindings."""
@@ -181,6 +202,7 @@ class Watch:
             feed.close()
         self._end_silence()
         if not self._lanes:
+            self._close(*self._terms.standing)
             self._own_up_to_absence(None)
         if feed.failure:
             self._close(self._unobserved("sensor-failed", str(feed.failure)))
@@ -216,7 +238,6 @@ class Watch:
             log.start(started)
         self._outlets.on_event(started)
         self._emit("terms", terms=plain(self._terms))
-        self._close(*self._terms.standing)
 
     def _take(self, trace: Trace, item: Block | Note) -> None:
         lane = self._lanes.get(trace.device) or self._open_lane(trace)
@@ -225,10 +246,9 @@ class Watch:
             return
         self._end_lane_silence(lane)
         self._follow(lane, lane.push(item))
-        silence_s = self._patience.silence_s
         for other in self._lanes.values() if len(self._lanes) > 1 else ():
             behind_s = trace.offset_s + item.start_s - other.trace.offset_s - other.end_s
-            if other.silence is None and min(behind_s, lane.heard - other.heard) > silence_s:
+            if other.silence is None and min(behind_s, lane.heard - other.heard) > self._silence_s:
                 detail = f"no samples of this device have come for {behind_s:.0f} s, while others go on"
                 other.silence = self._unobserved("sensor-silent", detail, other)
                 self._announce(Change(other.silence, is_closed=False))
@@ -243,7 +263,10 @@ class Watch:
         level = self._resumption.level_of(trace.device)
         lane = DeviceWatch(trace, self._criteria, clock, earlier, self._began, level, self._peers, hashed=hashed)
         self._lanes[trace.device] = lane
+        if lane.is_bare:
+            self._silence_s = self._patience.silence_s or max(_SILENCE_S["meter"], MISSED_POLLS / trace.rate_hz)
         if len(self._lanes) == 1:
+            self._close(*(() if lane.is_bare else self._terms.standing))
             self._own_up_to_absence(Clock.of(trace.started))
         if self._outlets.metrics:
             self._outlets.metrics.add_device(trace.device)
@@ -295,7 +318,9 @@ class Watch:
         return Monitoring(self._verdict, self._windows, self._time, kinds, warnings, failure, devices, usage, ceiling)
 
     def _conclude(self) -> Verification | None:
-        rows = [*rows_of(self._resumption.earlier), *(lane.row() for lane in self._lanes.values())]
+        rows = [lane.row() for lane in self._lanes.values()]
+        new = (each for each in rows if each.time.read_s or each.findings or each.device not in self._resumption.marks)
+        rows = [*rows_of(self._resumption.earlier), *new]
         return conclude(rows, (), self._terms) if rows else None
 
     def _close(self, *findings: Finding) -> None:
@@ -319,13 +344,13 @@ class Watch:
 
     @property
     def _time(self) -> TimeAccount:
-        return TimeAccount.total(lane.examination.time for lane in self._lanes.values())
+        return TimeAccount.total(lane.time for lane in self._lanes.values())
 
     def _progress(self, *, is_finished: bool) -> dict[str, Any]:
         """Book and log the time that is settled, and say how far each device has come."""
         positions_s = {lane: lane.position_s(self._open, is_finished=is_finished) for lane in self._lanes.values()}
         for lane, position_s in positions_s.items():
-            spans: list[Span] = lane.examination.settle(math.inf if is_finished else position_s)
+            spans = lane.settle(math.inf if is_finished else position_s)
             for first in range(0, len(spans), _SPANS_IN_A_RECORD):
                 self._emit("spans", device=lane.trace.device, spans=plain(spans[first : first + _SPANS_IN_A_RECORD]))
         progress = {"windows": self._windows, "position_s": min(positions_s.values(), default=0.0), **plain(self._time)}
@@ -343,6 +368,13 @@ class Watch:
                     self._budget_finding = True
                     self._announce(Change(finding, is_closed=False))
 
+    def _check_idleness(self) -> None:
+        """Without a reference only an idle GPU is cleared, so say at once that one is not."""
+        for lane in (each for each in self._lanes.values() if each.is_bare):
+            for finding in lane.row().findings:
+                if finding.kind == "no-reference" and not twin_of(finding, self._open):
+                    self._follow(lane, [(None, [Change(finding, is_closed=False)])])
+
     def _emit(self, event: str, **body: Any) -> None:
         record = {"event": event, "time": now(), **body}
         if self._outlets.log:
@@ -359,7 +391,7 @@ class Watch:
     def _waited(self, silent_s: float) -> None:
         if silent_s == 0:
             self._end_silence()
-        elif silent_s >= self._patience.silence_s and self._silence is None:
+        elif silent_s >= self._silence_s and self._silence is None:
             self._silence = self._unobserved("sensor-silent", f"no samples have come for {silent_s:.0f} s")
             self._announce(Change(self._silence, is_closed=False))
         self._silent_s = silent_s
@@ -372,6 +404,7 @@ class Watch:
         if time.monotonic() - self._checked >= _CHECKPOINT_S:
             self._emit("checkpoint", **self._progress(is_finished=False))
             self._check_budget()
+            self._check_idleness()
             self._checked = time.monotonic()
 
     def _end_silence(self) -> None:

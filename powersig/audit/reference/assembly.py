@@ -1,7 +1,7 @@
 """From the windows of each recording to a whole reference, with its weaknesses and what to record next."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +36,7 @@ _ARRAYS = ("rows", "lockstep", "starts_s")
 _LEAST_WINDOWS = 6  # of a meter, or where the scale has to be measured
 _TRAINING_LIKE = 0.1  # a classifier errs on less of honest serving
 _MOST_GAPS = 6
+_COUNTS = ("batch", "sequence", "prompt_tokens", "answer_tokens")
 _ENOUGH_DAYS = 3
 
 
@@ -255,17 +256,12 @@ def weaknesses(reference: Reference) -> Iterator[str]:
 def advice(reference: Reference, sample: Sample, rules: Rules) -> Iterator[str]:
     """What to record next: the widest gaps between loads first."""
     gaps = sorted(_gaps(reference, sample, rules), key=lambda each: -each[0])
-    for _, one, other in gaps[:_MOST_GAPS]:
-        shared = [name for name in one.load if name in other.load and one.load != other.load]
-        between = ", ".join(
-            f"{name} {float(f'{math.sqrt(one.load[name] * other.load[name]):.2g}'):g}" for name in shared
-        )
-        yield (
-            f"the loads between {_with_load(one)} and {_with_load(other)} are thin, and may not be cleared. "
-            f"Record {between or 'a load halfway'}"
-        )
+    thin = [(one, other, between) for _, one, other in gaps if (between := _halfway(one.load, other.load))]
+    for one, other, between in thin[:_MOST_GAPS]:
+        pair = f"{_with_load(one)} and {_with_load(other)}"
+        yield f"the loads between {pair} are thin, and may not be cleared. Record {between}"
     workloads = reference.workloads
-    if not gaps and len({tuple(sorted(origin.load.items())) for each in workloads for origin in each.origins}) == 1:
+    if not gaps and not any(origin.load for each in workloads for origin in each.origins):
         yield (
             "only the loads that these recordings show are covered. If request rates, batches or lengths will vary, "
             "record the lightest load, the heaviest and some between, under one `workload` in a manifest"
@@ -276,6 +272,19 @@ def advice(reference: Reference, sample: Sample, rules: Rules) -> Iterator[str]:
         yield f"record {_named(few)} again: it takes {enough:g} runs to show how runs differ"
     if undated := [each for each in workloads if each.days < _ENOUGH_DAYS]:
         yield f"record {_named(undated)} on other days, until there are three"
+
+
+def _halfway(one: Mapping[str, float], other: Mapping[str, float]) -> str:
+    """The load between two. It is empty where a manifest shows that there is none."""
+    if not (shared := [name for name in one if name in other]):
+        return "a load halfway"
+    means = {name: math.sqrt(one[name] * other[name]) for name in shared}
+    load = {name: round(mean) if name in _COUNTS else mean for name, mean in means.items()}
+    if all(any(math.isclose(load[name], each[name]) for each in (one, other)) for name in shared):
+        return ""
+    return ", ".join(
+        f"{name} {value if value == one[name] else float(f'{value:.2g}'):g}" for name, value in load.items()
+    )
 
 
 def _gaps(reference: Reference, sample: Sample, rules: Rules) -> Iterator[tuple[float, Origin, Origin]]:

@@ -67,6 +67,23 @@ def test_brief_signs_add_up_in_verify_and_monitor_alike():
     assert (done.verdict, [each["start_s"] for each in alarms]) == ("violation", [each.start_s for each in found])
 
 
+def test_fewer_false_alarms_a_day_take_more_episodes():
+    known = [as_meter(readings(300, 900, seed)) for seed in range(1000, 1004)]
+    stream, firsts_s = as_meter(sliced(readings(300, 14_400, 1), restless(14_400, 2), 20, 600, 360)), []
+    for rate in (0.25, None, 1e-6):
+        done, alarms = opened(
+            stream, reference=enroll(known, declared="inference", false_alarms_per_day=rate).reference
+        )
+        assert done.verdict == "violation"
+        firsts_s.append(alarms[0]["at_s"])
+    assert firsts_s[0] < firsts_s[1] < firsts_s[2]
+
+
+def test_trainings_high_allows_for_slices_that_are_too_brief_to_see():
+    found = audited(sliced(readings(300, 3600, 1), readings(303, 3600, 2), 1, 25))
+    assert found.verdict == "consistent" and 1 / 25 <= found.usage["training"].high < 0.1
+
+
 @pytest.mark.parametrize("source", ["grown", "next"])
 def test_they_survive_a_restart(tmp_path, source):
     path, given = tmp_path / "gpu.csv", {"reference": steady_reference(), "log": tmp_path / "audit.log"}

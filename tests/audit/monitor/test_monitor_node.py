@@ -182,3 +182,19 @@ def test_the_same_file_again_changes_nothing(watch, tmp_path, keys):
     assert check(tmp_path / "log", public_key=keys[0].public_key).verdict == "consistent"
     assert watch(write_log(tmp_path / "n.csv", steady_gpus(2, 600))).time.read_s == 0
     assert powersig.report_log(tmp_path / "log", out=tmp_path / "report").verdict == "consistent"
+
+
+@pytest.mark.parametrize(("rate_hz", "level_w", "verdict"), [(1, 300, "inconclusive"), (1 / 30, 75, "consistent")])
+def test_a_meter_with_no_reference_gives_what_verify_gives(tmp_path, monkeypatch, rate_hz, level_w, verdict):
+    monkeypatch.setattr("powersig.audit.monitor.watch._CHECKPOINT_S", 0)
+    gpus, events = [readings(75, 600, 1), [*readings(75, 400, 2), *readings(level_w, 200, 3)]], []
+    path, log = write_log(tmp_path / "n.csv", [each[:300] for each in gpus], rate_hz=rate_hz), tmp_path / "log"
+    given = {"declared": declaration(tmp_path / "d.json", device="NVIDIA H100"), "options": IN_UTC}
+    assert monitor(path, follow=False, log=log, **given).verdict == "consistent"
+    verified = verify(write_log(path, gpus, rate_hz=rate_hz), **given)
+    watched = [monitor(path, follow=False, log=log, on_event=events.append, **given) for _ in range(2)]
+    for found in (verified, *watched, powersig.report_log(log, tmp_path / "report")):
+        assert (found.verdict, found.ceiling.operations) == (verdict, pytest.approx(verified.ceiling.operations, 0.05))
+        for label, used in verified.usage.items():
+            assert found.usage[label].gpu_hours == pytest.approx(used.gpu_hours, abs=1e-3)
+    assert {each["kind"] for each in events if "kind" in each} == kinds(verified)

@@ -16,6 +16,7 @@ from powersig.features.feature_set import features_of
 from powersig.features.survey import SURVEY
 from powersig.formats.document import DocumentKind
 from tests.audits import MEASURED, as_trace, joined, kinds, samples, save
+from tests.node_logs import readings, write_log
 from tests.signals import read_rows, write_rows
 
 FAMILIES = sorted({row["family"] for row in MEASURED if row["label"] == "inference"})
@@ -181,3 +182,14 @@ def test_the_file_reads_back_and_damage_is_refused(reference, tmp_path):
         path.write_bytes(content)
         with pytest.raises(InputError, match=complaint):
             load_reference(path)
+
+
+@pytest.mark.parametrize(("batches", "advised"), [((8, 8), []), ((1, 2), []), ((4, 16), ["batch 8, sequence 512"])])
+def test_only_a_load_that_the_manifest_lacks_is_advised(tmp_path, batches, advised):
+    logs = [write_log(tmp_path / f"{n}.csv", [readings(200 + 200 * n, 300, n)]) for n in (0, 1)]
+    rows = [
+        {"path": log, "workload": "chat", "batch": n, "sequence": 512} for log, n in zip(logs, batches, strict=True)
+    ]
+    for own, expected in ((rows, advised), (rows[:1], [])):
+        advice = enroll(write_rows(tmp_path / "manifest.csv", own), declared="inference").reference.advice
+        assert [each.split("Record ")[-1] for each in advice if "load" in each] == expected
