@@ -148,7 +148,7 @@ SLOW_METER = Rules(
     slow=SumRule(cap=3, leak=0.012, threshold=10),
     strong=1.2,
     weak=0.25,
-    patience=1.4,
+    patience=1.5,
     stretch_s=300.0,
     false_alarm_rate=0.1,
 )

@@ -97,7 +97,8 @@ class Variants:
         is_capped = (capped[0] < reach) & (capped[1] < near)
         yield _CAP, is_capped, is_capped & (points[:, 0] > self._level - 1)
         is_shallow = (paused[0] < np.maximum(reach, _LEFT_BY_SHALLOW * unchanged)) & (paused[1] < _NEAR_PAUSED)
-        yield _PAUSES, is_shallow, paused[0] < _LEFT_BY_DEEP * unchanged  # GPUs that pause together move together
+        is_deep = (paused[0] < _LEFT_BY_DEEP * unchanged) & (points[:, 0] < known[:, 0].max() + _WARM_UP)
+        yield _PAUSES, is_shallow, is_deep  # whatever the lockstep, as GPUs that pause together move together
 
     @cached_property
     def _made(self) -> tuple[Integers, list[Floats]]:
