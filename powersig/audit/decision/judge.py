@@ -184,11 +184,14 @@ class Judge:
         ):
             yield from self._forget(episode)
         elif not episode.is_alarmed:
-            if episode.is_plain and end_s - start_s > hop_s / 100 and not (is_doubted or self._alarms[_DOUBT].raised):
+            doubted = self._alarms[_DOUBT].raised
+            if episode.is_plain and end_s - start_s > hop_s / 100 and not (is_doubted or doubted):
                 detail = "no window that agrees covers this time, and too few disagree to accuse"
                 brief = Finding("brief-mismatch", self._weight_of_doubt, detail, self._source, start_s, end_s)
                 yield Change(brief, is_closed=True)
-            if weight := self._rules.recurrence(episode.strong, stretch.count):
+            # While an honest change is in force, work that only just matches keeps making episodes.
+            is_changed = doubted and 2 * doubted.causes.get("", 0) < doubted.count
+            if not is_changed and (weight := self._rules.recurrence(episode.strong, stretch.count)):
                 yield from self._recur(stretch, weight)
 
     def _forget(self, episode: _Episode) -> Iterator[Change]:
