@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from powersig.detection.model_file import ModelChoice
     from powersig.features.feature_set import FeatureSet
 
-_SILENCE_S = {"probe": 5.0, "meter": 60.0}
-
 
 @dataclass(frozen=True)
 class Enrolment:
@@ -320,7 +318,7 @@ def monitor(
         private = None if key is None else load_private_key(key)
         writer = None if log is None else stack.enter_context(closing(LogWriter(log, private)))
         metrics = None if metrics_port is None else stack.enter_context(closing(Metrics(metrics_port)))
-        patience = Patience(silence_s or _SILENCE_S[criteria.sensor], give_up_s or math.inf)
+        patience = Patience(silence_s, give_up_s or math.inf)
         watch = Watch(criteria, name, options, patience, stop, Outlets(on_event, writer, metrics))
         is_file = is_path and not Path(name).is_fifo()
         return watch.run(

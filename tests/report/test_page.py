@@ -180,7 +180,7 @@ def test_a_fleets_page_leads_to_the_worst_node(tab, clean, violation, tmp_path):
 def test_like_findings_are_merged_and_unlike_work_is_drawn_beside_the_enrolled(violation):
     found, page = words(violation[1], "findings"), (violation[1] / "report.html").read_text()
     assert found.count("Work that was not enrolled ran") == 1 < len(violation[0].findings)
-    assert re.search(r"GPU 2\s?1 March 2026, 08:09:20 to 08:20:40 UTC", found)
+    assert re.search(r"GPUs 2 and 5\s?1 March 2026, 08:09:20 to 08:20:40 UTC", found)
     means = [(side, round(float(w), -1)) for side, w in re.findall(r"(Enrolled|Observed): .*?, ([\d.]+) W on", found)]
     assert means == [("Enrolled", 300), ("Observed", 500), ("Enrolled", 300), ("Observed", 150)]
     assert re.search(r"It draws (49\d|50\d) W on average, against \d+ to \d+ W", found)

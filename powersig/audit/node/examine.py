@@ -156,7 +156,7 @@ class Examination:
             stamped=trace.stamped,
             metered=self.draw.metered(),
         )
-        if not (self._live or self.extractor.wants_samples or self._criteria.reference):
+        if not (self.extractor.wants_samples or self._criteria.reference):
             row = self.draw.without_reference(replace(row, device=trace.device, course=course), series)
             course, time = row.course, row.time
         if time.read_s:

@@ -56,6 +56,7 @@ class SeenReadings:
 
     def __init__(self, enrolled: Sequence[Fingerprints] = ()) -> None:
         known = [(each.source, block) for each in enrolled if each.blocks is not None for block in each.blocks]
+        known += [(source, np.rint(block)) for source, block in known]  # rounding hides many of a quiet run's rises
         self._first, self._count, self._rng = len(known), 0, np.random.default_rng(0)
         size = self._first + _RECENT_BLOCKS + _OLDER_BLOCKS
         self._blocks, self._words = np.zeros((size, BLOCK), np.float32), np.zeros((size, _STARTS), np.int64)
@@ -260,7 +261,9 @@ class ReplayWatch:
             if len(repeat.lags) > _RECENT:
                 repeat.lags.clear()
             repeat.lags[lag] += 1
-            if repeat.lags[lag] >= _LEAST_MATCHES:
+            # A strict rhythm repeats its order by chance: at many delays, and most at one that is shorter than a run.
+            is_rhythm = not origin and lag < self._length
+            if repeat.lags[lag] >= _LEAST_MATCHES * (1 + 3 * is_rhythm) + len(repeat.lags).bit_length() // 2:
                 what = origin or f"{lag / self._original.rate_hz:.6g} s earlier"
                 detail = f"the samples repeat those of {what}, noise and all, so this time was not observed"
                 repeat.finding = Finding("replay", "inconclusive", detail, self._original.source, repeat.start_s)
