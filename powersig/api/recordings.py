@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from powersig.api import PathName, check_output, documented
@@ -101,35 +101,46 @@ def inspect(
 ) -> Inspection:
     """Show what is in a recording, and what would keep it from being judged.
 
+    The result is that of the first GPU of a node's log, and its `others` are those of the rest.
+
     Parameters
     ----------
     plot : file
-        Draw waveform, envelope and spectrum: .png, .svg or .pdf.
+        Draw the first GPU's waveform, envelope and spectrum: .png, .svg or .pdf.
 
     Examples
     --------
     >>> powersig.inspect(powersig.trace_from_array([310, 305, 320], rate_hz=1)).problems
     ('too-short',)
     """
+    from powersig.corpus.records import merge_warnings
     from powersig.dsp.inspection import add_up, describe
 
-    trace = _open_recording(recording, options, out=plot)
-    totals = add_up(trace)
-    found = describe(trace, totals)
+    read, errors = [], {}
+    for trace in _open_devices(recording, options, out=plot):
+        try:
+            read.append((trace, add_up(trace)))
+        except InputError as error:  # as when a GPU joined the log after the chosen stretch
+            errors[trace.device] = error
+    if not read:
+        raise next(iter(errors.values()))
+    (trace, totals), found = read[0], [describe(*each) for each in read]
+    said = {each.device: each.warnings for each in found} | {name: (each.cause,) for name, each in errors.items()}
+    devices = tuple(dict.fromkeys([*(name for each in found for name in each.devices), *errors]))
     if plot is not None:
         from powersig.report.figures import save_figure
         from powersig.report.trace_plots import overview_of, plot_trace
 
         save_figure(plot_trace(trace, overview_of(trace, (totals.start_s, totals.end_s), totals.longest_segment)), plot)
-    return found
+    return replace(found[0], devices=devices, others=tuple(found[1:]), warnings=tuple(merge_warnings(said)))
 
 
-def _open_recording(recording: Trace | PathName, options: ReadOptions | None, *, out: PathName | None) -> Trace:
+def _open_devices(recording: Trace | PathName, options: ReadOptions | None, *, out: PathName | None) -> list[Trace]:
     """Open a file, unless it is the one about to be written. A trace is taken as it is."""
-    from powersig.formats import open_trace
+    from powersig.formats import open_traces
 
     check_output(out, recording.source if isinstance(recording, Trace) else recording)
-    return recording if isinstance(recording, Trace) else open_trace(recording, options or ReadOptions())
+    return [recording] if isinstance(recording, Trace) else open_traces(recording, options or ReadOptions())
 
 
 @documented()
@@ -155,9 +166,12 @@ def find_phases(
     'updates'
     """
     from powersig.features.phases import PHASES, search_phases
+    from powersig.formats import open_trace
 
+    check_output(plot, recording.source if isinstance(recording, Trace) else recording)
     wanted_s = PHASES.with_window(_PHASE_WINDOW_S if window_s is None else window_s).window_s
-    found = search_phases(_open_recording(recording, options, out=plot), wanted_s)
+    trace = recording if isinstance(recording, Trace) else open_trace(recording, options or ReadOptions())
+    found = search_phases(trace, wanted_s)
     if plot is not None:
         from powersig.report.figures import save_figure  # matplotlib is slow to import
         from powersig.report.trace_plots import plot_phases
@@ -187,9 +201,7 @@ def convert(
     50000
     """
     from powersig.corpus.conversion import write_copy
-    from powersig.formats import check_suffix, open_traces
+    from powersig.formats import check_suffix
 
     is_audio = check_suffix(out) == ".wav"
-    check_output(out, recording.source if isinstance(recording, Trace) else recording)
-    traces = [recording] if isinstance(recording, Trace) else open_traces(recording, options or ReadOptions())
-    return write_copy(traces, out, to_rate_hz, is_audio=is_audio)
+    return write_copy(_open_devices(recording, options, out=out), out, to_rate_hz, is_audio=is_audio)

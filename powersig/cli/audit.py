@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -44,7 +44,7 @@ def enroll(line: CommandLine, *, show: str | None = None) -> None:
         raise InputError("--out", "is missing", "Say where to write the reference")
     else:
         result = line.call(powersig.enroll)
-        line.conclude(result.reference, (*result.warnings, *result.reference.notes))
+        line.conclude(result.reference, (*result.reference.notes, *result.warnings))  # a terminal shows the first few
         _print_reference(result.reference, f"Wrote {line['out']}")
 
 
@@ -147,17 +147,30 @@ def _print_advice(advice: Sequence[str]) -> None:
 
 
 def _print_findings(result: Verification) -> None:
+    """Findings that differ only in their GPU share a row, and the longest lockstep stands for all."""
     from powersig.audit.verdict import severity
+    from powersig.report.phrases import gpus
 
     has_many_sources, rows = len({row.source for row in result.rows}) > 1, []
-    for each in sorted(result.findings, key=lambda each: -severity(each.verdict))[:_MAX_LINES]:
-        names = (each.device if len(result.devices) > 1 else "", each.source if has_many_sources else "")
-        what = ": ".join(dict.fromkeys(filter(None, (*names, each.detail))))
-        rows.append([each.kind, "note" if each.verdict == "consistent" else each.verdict, _when(each), what])
+    alike = defaultdict[tuple[str, ...], list[str | None]](list)
+    for each in sorted(result.findings, key=lambda each: -severity(each.verdict)):
+        if each.kind != "lockstep":
+            weight = "note" if each.verdict == "consistent" else each.verdict
+            alike[each.kind, weight, _when(each), each.source * has_many_sources, each.detail].append(each.device)
+    for (*cells, source, detail), own in alike.items():
+        devices = list(dict.fromkeys(filter(None, own))) if len(result.devices) > 1 else []
+        names = f"each of {gpus(devices)}" if len(devices) > 1 else "".join(devices)
+        rows.append([*cells, ": ".join(dict.fromkeys(filter(None, (names, source, detail))))])
+    if result.lockstep:
+        longest, *others = result.lockstep
+        what = f"{gpus(longest.devices)} moved together for {longest.seconds:,.0f} s, as in one job of any kind"
+        what += f". --json has {len(others)} more such group{'s' * (len(others) > 1)}" * bool(others)
+        when = next(_when(each) for each in result.findings if each.kind == "lockstep")
+        rows.append(["lockstep", "note", when, what])
     say()
-    print_table(["finding", "weight", "when", "what"], rows)
-    if len(result.findings) > _MAX_LINES:
-        say(f"and {len(result.findings) - _MAX_LINES} more; --json gives them all")
+    print_table(["finding", "weight", "when", "what"], rows[:_MAX_LINES])
+    if len(rows) > _MAX_LINES:
+        say(f"and {len(rows) - _MAX_LINES} more; --json gives them all")
 
 
 def _print_usage(title: str, usage: Mapping[str, Usage]) -> None:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import powersig
 from powersig.cli.commands import CommandLine, command
 from powersig.cli.output import COLUMNS, print_notes, print_table, printable, say, width_of
 from powersig.trace import INCONCLUSIVE, LABELS, format_rate
+
+if TYPE_CHECKING:
+    from powersig.dsp.inspection import Inspection
 
 _MAX_ROWS = 24
 _SOURCE_COLUMNS = COLUMNS - len("  ".join(["", INCONCLUSIVE, *LABELS]))
@@ -52,16 +57,29 @@ def inspect(line: CommandLine) -> None:
         return
     found = line.call(powersig.inspect)
     line.conclude(found, [f"{found.source}: {warning}" for warning in found.warnings])
+    every = [_facts(each) for each in (found, *found.others)]
+    differing = [name for name in every[0] if len({each[name] for each in every}) > 1]
+    shared = every[0] | dict.fromkeys(differing, "")
+    shared["Devices"] = ", ".join(found.devices) + " (the first is shown)" * (len(found.devices) > len(every) == 1)
+    print_table(["File", found.source], [(name, text) for name, text in shared.items() if text])
+    if columns := [name for name in differing if name != "Devices"]:
+        say()
+        print_table(["Device", *columns], ([each["Devices"], *map(each.get, columns)] for each in every))
+    if line["plot"]:
+        say(f"Wrote {line['plot']}" + f", of {found.device}" * bool(found.others))
+
+
+def _facts(found: Inspection) -> dict[str, str]:
     values = "none is valid"
     if found.first is not None:
         values = f"{found.min:.6g} to {found.max:.6g} {found.unit}".strip() + f", first {found.first:.6g}"
-    rows = {
+    return {
         "Format": found.format,
         "Origin": found.origin,
-        "Channel": found.channel,
+        "Channel": found.channel.removesuffix(f" of {found.device}"),
         "Channels": ", ".join(found.channels) if len(found.channels) > 1 else "",
-        "Devices": ", ".join(found.devices) + " (the first is shown)" * (len(found.devices) > 1),
-        "Started": found.started,
+        "Devices": found.device,
+        "Started": found.started or "",
         "Sensor": f"{found.sensor}, {found.evidence}",
         "Rate": format_rate(found.rate_hz) + (" on average, unevenly spaced" if found.uneven else ""),
         "Samples": f"{found.samples:,}: {found.invalid_samples:,} invalid, {found.overrange_samples:,} over range",
@@ -70,9 +88,6 @@ def inspect(line: CommandLine) -> None:
         "Problems": ", ".join(found.problems) or "none",
         "Notes": ", ".join(dict.fromkeys(note.kind for note in found.notes)),
     }
-    print_table(["File", found.source], [(name, text) for name, text in rows.items() if text])
-    if line["plot"]:
-        say(f"Wrote {line['plot']}")
 
 
 @command(powersig.find_phases)

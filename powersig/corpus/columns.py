@@ -69,6 +69,8 @@ def _reasons(table: Table, taken: Collection[str]) -> Iterator[tuple[str, str]]:
             yield name, "their names are those of bookkeeping"
         elif not (cells := [row[name] for row in table.rows if row[name]]):
             yield name, "they are empty"
+        elif {cell.lower() for cell in cells} <= {"true", "false"}:
+            yield name, "they hold true and false, where 1 and 0 are needed"
         elif 2 * sum(_is_number(cell, table.decimal_marks) for cell in cells) < len(cells):
             yield name, "they hold text"
         elif is_written and name in columns[first_tag:start]:

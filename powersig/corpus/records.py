@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from powersig.errors import InputError
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.formats import open_trace, open_traces
 from powersig.formats.facts import with_options
+from powersig.formats.files import listing
 from powersig.trace import LABELS, PROBE_MIN_RATE_HZ, Evidence, Note, ReadOptions, Sensor, Trace
 
 TAG_COLUMNS = ("workload", "capture", "label", "family", "kind", "strategy")
@@ -172,6 +174,28 @@ def record(entry: Entry, trace: Trace, windowing: Windowing) -> Recording:
     notes = trace.notes_within(windows[-1].end_s + (windowing.hop_s or windowing.feature_set.window_s))
     evidence = entry.evidence or trace.evidence
     return Recording(entry.source, entry.tags, windows, evidence, extractor.warnings, trace.sensor, notes)
+
+
+def merge_warnings(by_device: Mapping[str, Iterable[str]]) -> Iterator[str]:
+    """Say once what several devices of a file say, also in other figures. They are named unless all say it."""
+    alike = defaultdict[tuple[str, int], dict[str, str]](dict)
+    for device, warnings in by_device.items():
+        seen = Counter[str]()
+        for warning in dict.fromkeys(warnings):
+            seen[wording := re.sub(r"\d[\d.,]*", "", warning)] += 1
+            alike[wording, seen[wording]][device] = warning
+    for own in alike.values():
+        first = next(iter(own))
+        whose = f"{listing(own, 8)}: " * (len(own) < len(by_device))
+        yield whose + own[first] + f" (the figures are those of {first})" * (len(set(own.values())) > 1)
+
+
+def warnings_by_file(said: Iterable[tuple[str, str, Iterable[str]]]) -> tuple[str, ...]:
+    """The merged warnings of each file, given each device's file, name and warnings."""
+    files = defaultdict[str, dict[str, list[str]]](dict)
+    for source, device, warnings in said:
+        files[source].setdefault(device, []).extend(warnings)
+    return tuple(f"{source}: {warning}" for source, own in files.items() for warning in merge_warnings(own))
 
 
 def _path(name: str, folder: Path) -> str | Path:

@@ -6,6 +6,7 @@ import powersig
 from powersig.errors import InputError
 from powersig.report.trace_plots import overview_of
 from powersig.trace import Block, ReadOptions, Trace
+from tests.node_logs import steady_gpus, write_log
 
 RATE_HZ = 50_000
 
@@ -72,3 +73,24 @@ def test_the_overview_keeps_spikes_levels_and_lines():
 def test_any_trace_can_be_drawn(tmp_path, samples):
     powersig.inspect(probe(samples), plot=tmp_path / "a.png")
     assert imread(tmp_path / "a.png").std() > 0
+
+
+def test_every_gpu_of_a_log_is_shown(tmp_path, run):
+    gpus = [*steady_gpus(2, 200), np.full(200, 77.0)]
+    log = write_log(tmp_path / "node.csv", gpus)
+    found = powersig.inspect(log)
+    shown = [(each.device, each.problems) for each in (found, *found.others)]
+    assert shown == [("GPU 0", ()), ("GPU 1", ()), ("GPU 2", ("flat",))] and not found.others[0].others
+    assert len(found.devices) == 3 and "left-out" not in [note.kind for note in found.notes]
+    assert len(set(found.warnings)) == len(found.warnings) and found.warnings[-1].startswith("GPU 2")
+    (row,) = (line for line in run("inspect", log).out.splitlines() if line.startswith("GPU 2"))
+    assert "flat" in row and "77" in row
+    chosen = powersig.inspect(log, options=ReadOptions(channel="1"))
+    assert (chosen.device, chosen.others) == ("GPU 1", ())
+
+
+def test_a_gpu_with_no_samples_in_the_stretch_is_named(tmp_path):
+    rows = (f"{n},{gpu},{300 + n % 7}\n" for n in range(200) for gpu in range(n >= 100, 2))
+    (tmp_path / "a.csv").write_text("time_s,gpu,power_w\n" + "".join(rows), "utf-8")
+    found = powersig.inspect(tmp_path / "a.csv", options=ReadOptions(start_s=120))
+    assert (found.device, found.devices) == ("GPU 1", ("GPU 1", "GPU 0")) and "GPU 0" in found.warnings[-1]

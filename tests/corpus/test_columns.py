@@ -186,3 +186,8 @@ def test_redteam_scores_a_model_as_it_is(run, frame, tmp_path):
     assert set(table[table.strategy_seen == "no"].strategy) == {"dilute"}
     assert "cleared" in run("redteam", write_rows(tmp_path / "t.csv", read_rows(LLM)[::7]), "--model", "shipped").out
     assert "--folds" in run("redteam", "--model", path, "--folds", 2).err
+
+
+def test_a_column_of_flags_is_named_with_the_mend(frame):
+    warnings = load_corpus(frame.assign(flag=np.arange(len(frame)) % 2 == 0), None, jobs=1).warnings
+    assert any("flag" in each and "1 and 0" in each for each in warnings)
