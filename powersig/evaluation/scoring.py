@@ -31,6 +31,10 @@ _OPTIMISTIC_MIX = (
     "Optimistic: no fold learns from a simulated copy of its test families, but the simulator's built-in constants "
     "were fitted to those families."
 )
+_NO_SERVING = (
+    "No inference here is of the kind decode or serving. A model that knows only forward passes can take a server for "
+    "training, so add recordings of one before you audit with it."
+)
 _SEEN = "The model was trained on some of these families. Only its score on the others says how it generalises."
 
 
@@ -187,6 +191,10 @@ def cautions(dataset: Dataset, recipe: Recipe) -> Iterator[str]:
     for label in np.unique(dataset.labels):
         if len(set(dataset.families[dataset.labels == label])) == 1:
             yield f"Only one family has the label {label}, so it is never learnt when that family is held out."
+    for label in (each for each in LABELS if each not in dataset.labels):
+        yield f"Nothing has the label {label}, so such work gets another label, or none. No score here counts that."
+    if set(dataset.kinds[dataset.labels == "inference"]) in ({"inference"}, {"prefill"}):
+        yield _NO_SERVING
 
 
 def feature_notes(feature_set: FeatureSet) -> tuple[str, ...]:
