@@ -66,11 +66,11 @@ def extract_features(
     from powersig.features.feature_set import features_of
     from powersig.features.registry import DEFAULT_SETS, PROBE_TABLE_SET, get_feature_set
 
-    check_output(out)
     chosen = None if feature_set is None else get_feature_set(feature_set)
     sources = open_sources(inputs, options or ReadOptions(), feature_set=chosen)
     if out is not None:
         protect_inputs(out, sources)
+    check_output(out)
     chosen = choose_feature_set(sources, chosen, window_s)
     needed, cover_end = features_of(chosen.columns), False
     if feature_set is None and chosen == DEFAULT_SETS["probe"] and not any(source.table for source in sources):
