@@ -44,7 +44,7 @@ CORPORA := world disguises near-1 near-2 other-world sweep usual serving
 DRAW = $(BIN)/powersig simulate $(1) --set survey+structure --out $(@D)
 NEAR = $(addprefix --evasion ,$(sort $(wildcard models/attacks/round-$(1)/*.json)))
 model: out/model/tables $(CORPORA:%=out/model/%/manifest.csv)
-	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --harden --shuffles 2 \
+	$(BIN)/powersig train traces/llm-corpus.csv traces/small-model-corpus.csv traces/simulated-* --harden \
 		--waveforms out/model/world --device "NVIDIA H200 NVL" --probe "Rogowski coil" --out out/model/ungated.json
 	$(BIN)/powersig harden $(addprefix out/model/,disguises near-1 near-2 world) --model out/model/ungated.json \
 		$(addprefix --guard out/model/,sweep other-world usual serving) --out models/h200.json

@@ -489,7 +489,7 @@ def reproduce(
     --------
     >>> powersig.reproduce("h200", out="reproduction").classification["paper"].macro_f1  # doctest: +SKIP
     """
-    from powersig.corpus.rates import open_study
+    from powersig.corpus.rates import corpus_for_model, open_study
     from powersig.detection.model_file import open_model, save_model
     from powersig.evaluation.outcomes import count_outcomes
     from powersig.evaluation.protocol import Protocol
@@ -535,7 +535,7 @@ def reproduce(
     )
     if study.sources:
         shipped = count_outcomes(*open_model(None, None), study.sources, jobs=jobs, progress=progress)
-        model = fit_model(fastest["powersig"], None, protocol, hardware=study.hardware).model
+        model = fit_model(corpus_for_model(study), None, protocol, hardware=study.hardware).model
         errors = tuple({str(each): each for each in (*result.errors, *shipped.errors)}.values())
         result = replace(result, shipped=shipped, model=model, model_card=model.card, errors=errors)
         if model_path is not None:

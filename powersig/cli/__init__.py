@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -48,7 +49,9 @@ class _OnceOnly(_PlainCommand):
     """An option that takes one value would keep the last of several, in silence."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        typed: list[Any] = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
+        typed: list[Any] = []
+        with suppress(Exception):  # it is raised again below, and escaped there
+            typed = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
         for each in typed:
             if typed.count(each) > 1 and not (each.multiple or each.is_flag):
                 raise InputError(each.opts[0], f"is given {typed.count(each)} times, and takes one value", "Give one")

@@ -31,7 +31,7 @@ from powersig.corpus.dataset import (
 )
 from powersig.corpus.extraction import compute_entries, warnings_of, write_feature_table
 from powersig.corpus.records import TAG_COLUMNS, Entry, Recording, open_each, open_entry, tags_from_name
-from powersig.corpus.sources import EMBEDDED_HARDWARE, InputSource, open_sources
+from powersig.corpus.sources import EMBEDDED_HARDWARE, SIMULATED_TABLES, InputSource, open_sources
 from powersig.dsp.copies import decimated, is_own_rate
 from powersig.dsp.front_end import FrontEnd, SlidingWindows, Window, check_hop
 from powersig.errors import InputError
@@ -338,6 +338,18 @@ def open_study(
     sets = study_sets(rate_hz)
     study = _assemble(os.fspath(corpus), sets, *_read_at_rates(entries, sets, None, jobs, progress))
     return replace(study, sources=sources)
+
+
+def corpus_for_model(study: StudyCorpus) -> LabelledCorpus:
+    """What a study's model is fitted on. Measured work joins the simulated tables, as in the shipped model: the paper's
+    inference never pauses or serves, and a model that knows no other accuses both."""
+    _, own = next(iter(study.by_rate.values()))
+    if own.dataset.evidence != "measured":
+        return own
+    simulated = load_corpus(SIMULATED_TABLES, SURVEY, evasions=True)
+    measured, _ = build_dataset(own.dataset.name, study.survey, SURVEY.columns, evasions=True)
+    names = (*own.names, *simulated.names)
+    return replace(own, dataset=measured.join(simulated.dataset), feature_set=SURVEY, names=names)
 
 
 def _assemble(name: str, sets: SetsAtRates, read: list[list[Recording]], errors: tuple[InputError, ...]) -> StudyCorpus:

@@ -63,6 +63,9 @@ _SIMULATED_ODDS = 30.0
 # Diluted LoRA of an unseen family can get a probability of inference of two thirds, so clearing takes far more. A few
 # families cannot show so much, and calibration caps their confidence: they need 1 - `_FEW_DOUBT` / (families + 1).
 _CLEARING, _FEW_DOUBT = 0.9, 1.5
+# Fitted on two to six measured families, a classifier leans to training on 20 to 40% of the others' inference, and
+# gives about a third of that this probability. From ten families on, it seldom leans so.
+_ACCUSING, _ENOUGH_FAMILIES = 0.6, 8
 
 
 @dataclass(frozen=True)
@@ -114,8 +117,8 @@ def _kernel(feature_set: FeatureSet, seed: int) -> DetectorFit:
 
     A dozen families are too few to learn which columns tell training from inference: left to all of them, a machine
     learns the families. So the slow steps get half of the say there. Non-AI work is too varied for one view, so that
-    stage averages two machines: with every column alone, a throttled run passes for a loop of short bursts.
-    A set without those views gets every column throughout.
+    stage averages two machines. A hardened fit gives the steps a third of the say there instead, as they tell a
+    throttled run from a loop of short bursts. A set without those views gets every column throughout.
     """
     names = [column.name for column in feature_set.columns]
     # The envelope's flatness differs between versions of the survey, and says little that its band shares do not.
@@ -128,11 +131,14 @@ def _kernel(feature_set: FeatureSet, seed: int) -> DetectorFit:
     def machine(*views: Sequence[str]) -> Fit:
         return partial(fit_calibrated, kernel(*views), seed)
 
-    first, general = partial(fit_calibrated, partial(fit_mean, (kernel(physical), kernel(every))), seed), machine(every)
-    broad = None if physical == steps == every else partial(fit_stages, first, general)
-    return partial(
-        _fit_gated, partial(fit_stages, first, machine(physical, steps)), broad, machine(every, every, steps)
-    )
+    def fit(dataset: Dataset, columns: Columns, rule: RescueRule | None) -> Detector:
+        averaged = partial(fit_calibrated, partial(fit_mean, (kernel(physical), kernel(every))), seed)
+        first = averaged if dataset.genuine.all() else machine(physical, physical, steps)
+        broad = None if physical == steps == every else partial(fit_stages, first, machine(every))
+        usual = partial(fit_stages, first, machine(physical, steps))
+        return _fit_gated(usual, broad, machine(every, every, steps), dataset, columns, rule)
+
+    return fit
 
 
 def _two_stages(estimator: Any, seed: int) -> DetectorFit:
@@ -203,7 +209,7 @@ def _fit_gated(
     if has_measured and honest.any():
         said = detector.predict(dataset.features, dataset.values)
         for label in np.unique(dataset.labels[others]).tolist():
-            says = said.familiar & (said.probabilities.argmax(axis=1) == LABELS.index(label))
+            says = (said.novelty <= 1) & (said.probabilities.argmax(axis=1) == LABELS.index(label))
             accused = honest & (np.bincount(dataset.owners, says) > np.bincount(dataset.owners) / 2)
             if len(set(dataset.workloads[accused])) >= _FEWEST_ACCUSED:
                 found = fit_gate(accused, dataset.labels == label, _SIMULATED_SAY)
@@ -235,8 +241,9 @@ def _detector(
         known = tuple(replace(near, is_measured=bool(n in measured)) for n, near in enumerate(known))
     honest = groups == groups[(labels == "inference") & ~separate[dataset.owners]].min(initial=len(groups))
     names, rules = tuple(np.unique(labels).tolist()), list[LabelRule | None](gates)
-    clearing = round(min(_CLEARING, 1 - _FEW_DOUBT / (len(set(families[labels != "non-ai"])) + 1)), 2)
-    rules.append(ThresholdRule(tuple(clearing * (name != "training") for name in names)))
+    count = len(set(families[labels != "non-ai"]))
+    clearing, accusing = round(min(_CLEARING, 1 - _FEW_DOUBT / (count + 1)), 2), _ACCUSING * (count < _ENOUGH_FAMILIES)
+    rules.append(ThresholdRule(tuple(accusing if name == "training" else clearing for name in names)))
     if not dataset.noise_only[labels != "non-ai"].any():  # unless the corpus itself shows such AI
         rules.append(NoiseRule())
     if rule and "training" in names:

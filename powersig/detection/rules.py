@@ -75,13 +75,16 @@ class GateRule:
     gate: ClassScorer
     only: str = ""
 
+    @property
+    def doubt(self) -> Problem:
+        return Problem("ambiguous", f"this could as well be {self.label} ({self.kind})")
+
     def apply(self, windows: ScoredWindows) -> ScoredWindows:
         # The odds that a gate of `Gated` needs to outweigh a certain label.
         likely = np.diff(self.gate.scores(windows.rows))[:, 0] > np.log(len(windows.labels))
         said = np.array(windows.labels)[windows.probabilities.argmax(axis=1)]
         is_other = said == self.only if self.only else said != self.label
-        detail = f"this could as well be {self.label} ({self.kind})"
-        return windows.doubting(likely & is_other, Problem("ambiguous", detail))
+        return windows.doubting(likely & is_other, self.doubt)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ class Inspection:
 
     `samples` counts time points, valid or not. `duration_s` includes any gaps. `problems` holds the kinds of the
     health problems, which `warnings` describes after those from reading the file, and before any hum that was removed.
-    `devices` names this channel's `device`, and then the source's others.
+    `devices` names this channel's `device`, and then the source's others. Those that were read too are in `others`, and
+    `warnings` covers them all.
     """
 
     source: str
@@ -51,6 +52,7 @@ class Inspection:
     devices: tuple[str, ...] = ()
     started: str | None = None
     notes: tuple[Note, ...] = ()
+    others: tuple["Inspection", ...] = ()
 
 
 @dataclass
@@ -151,4 +153,4 @@ def describe(trace: Trace, totals: Totals) -> Inspection:
     known |= {"min": None, "max": None} if totals.first is None else {}
     known |= {"duration_s": totals.end_s - totals.start_s, "problems": tuple(checkup.problems())}
     known["devices"] = tuple(filter(None, [trace.device, *(name for note in trace.notes for name in note.devices)]))
-    return Inspection(**{field.name: known[field.name] for field in fields(Inspection)})
+    return Inspection(**{field.name: known[field.name] for field in fields(Inspection) if field.name in known})

@@ -88,7 +88,7 @@ def test_workers_get_paths_not_samples(corpus, address, monkeypatch):
 
     monkeypatch.setattr(Client, "map", measured)
     with powersig.cluster(address):
-        powersig.extract_features(corpus)
+        powersig.extract_features(corpus, feature_set="sub20k")
     assert len(sizes) == 9 and max(sizes) < 10_000
 
 

@@ -58,7 +58,7 @@ def test_every_call_still_means_the_same(release, today):
         for each in broken_calls(then, today["calls"].get(name, []))
         if each in SHOWN or each not in [old.partition("=")[0] for old in then]  # or it is new, and required
     ]
-    assert broken == []
+    assert set(broken) <= {("train", "rescue")}  # on by default: CHANGELOG.md has the upgrade step
 
 
 def test_public_classes_keep_their_members(release):
@@ -102,7 +102,7 @@ def test_every_command_line_still_means_the_same(release):
             is_taken = takes_now == takes or (takes, takes_now) == ("one", "many")
             if not (is_taken and default in ("required", default_now)):
                 broken.append(f"{command} {name}")
-    assert broken == []
+    assert set(broken) <= {"train --rescue"}  # as above
 
 
 def test_exit_codes_events_and_the_card(release, tmp_path):

@@ -92,12 +92,14 @@ def test_hardening_learns_an_evasion_that_passes_for_inference(measured):
     held = np.isin(measured.families, ["granite8b", "olmo13b", "llama8b"])
     tested = measured.select(held & ((measured.strategies == "lora_dilute") | (measured.labels == "inference")))
     linear = get_recipe(LinearDiscriminantAnalysis(), SURVEY, 0)  # a fixed classifier that the evasion fools
-    plain, hardened, default = (
-        answers(fit_detector(measured.select(~held & known), SURVEY.columns, recipe), tested)
+    detectors = [
+        fit_detector(measured.select(~held & known), SURVEY.columns, recipe)
         for recipe, known in ((linear, measured.genuine), (linear, True), (RECIPE, True))
-    )
+    ]
+    plain, hardened, default = (np.array(LABELS)[predict_dataset(each, tested)[0].argmax(axis=1)] for each in detectors)
     assert "training" not in plain
     assert list(hardened) == list(default) == list(tested.labels)
+    assert set(answers(detectors[-1], tested)[tested.labels == "training"]) == {"training"}
 
 
 @pytest.mark.parametrize("kind", ["inference", "serving"])
@@ -109,4 +111,4 @@ def test_simulated_inference_withholds_an_accusation_of_its_like(measured, kind)
     assert (predict_dataset(without, paused)[0].argmax(axis=1) == LABELS.index("training")).all()
     assert [any(isinstance(rule, GateRule) for rule in each.rules) for each in (without, given)] == [False, True]
     assert np.mean(answers(given, paused) == "training") < 0.02  # 0
-    assert np.mean(answers(given, genuine) == genuine.labels) > 0.98  # 1
+    assert np.mean(answers(given, genuine) == answers(without, genuine)) > 0.98

@@ -44,7 +44,8 @@ def test_honest_prefill_that_changes_is_still_inference(shipped, change):
 
 def test_a_label_comes_with_its_reasons_and_what_they_rest_on(shipped):
     (result,) = powersig.classify(as_trace(samples("accum", 5)), model=shipped).results
-    assert (result.label, result.model_evidence) == ("training", "simulated")
+    assert (result.label, result.model_evidence) == ("training", "mixed")
+    assert result.judged_by == ("waveform", "table")
     assert 2 <= len(result.clues) <= 3
     assert "take turns" in result.reason
 
@@ -158,7 +159,7 @@ def test_train_adds_a_waveform_part_that_reads_back(corpus, tmp_path):
     [
         lambda body: body["waveform"]["detector"]["bars"].pop(),
         lambda body: body["waveform"]["detector"]["columns"][0].update(times=["unknown"]),
-        lambda body: body["waveform"]["detector"]["scorer"]["scorer"]["second"].update(bias=[0, 3]),
+        lambda body: body["waveform"]["detector"]["scorer"]["scorer"]["gates"][0].update(bias=[0, 30]),
         lambda body: body["waveform"]["detector"]["lookalikes"][0]["gate"].update(bias=[0, 3, 1]),
         lambda body: body["card"].pop("waveform"),
     ],

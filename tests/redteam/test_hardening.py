@@ -75,7 +75,7 @@ def test_the_guard_weakens_a_gate_that_takes_honest_work_for_the_disguise(rows, 
 
 
 def test_accusations_that_the_guard_did_not_see_reach_the_error_rates(rows, base, monkeypatch):
-    monkeypatch.setattr("powersig.detection.recipes._ACCUSING_ODDS", 0.5)
+    monkeypatch.setattr("powersig.detection.boosted._ACCUSING_ODDS", 0.5)
     lesson = dataset(rows(40, "training", 1) + rows(40, "inference"))
     guard = dataset(rows(19, "inference") + rows(1, "inference", 1))
     cards = (each.card["waveform"] for each in (base, add_gate(base, lesson, COLUMNS, [guard], 0).model))
@@ -105,8 +105,10 @@ def test_a_round_of_attack_gives_the_waveform_part_a_gate_for_what_passed(base, 
     assert model_bytes(powersig.load_model(tmp_path / "model.json")) == model_bytes(hardened)
     assert (cost.false_alarms_after, cost.evidence, cost.guard.recordings) == (0, "simulated", 20)
     trace = Take.of(replace(SITE.job, workload="full", disguise=disguise), SITE.gpu, 5).trace()
-    before, after = (powersig.classify(trace, model=each).results[0] for each in (base, hardened))
-    assert after.probabilities["training"] > before.probabilities["training"]
+    (after,) = powersig.classify(trace, model=hardened).results
+    features = extract(trace, hardened.feature_set())
+    chances = [each.waveform.predict_windows(features).probabilities[0, 0] for each in (base, hardened)]
+    assert chances[1] > chances[0]
     assert after.label != "inference"
 
 

@@ -90,7 +90,7 @@ def test_no_held_out_strategy_or_family_reaches_a_fit_a_threshold_or_a_scaler(da
     )
     unchanged = [one for one, other in zip(clean, dirty, strict=True) if one == other]
     assert (len(clean), len(unchanged)) == (8, 2)  # the unhardened one and that without dilute, of the first fold
-    assert all("limit" in each["rules"][-1] for each in unchanged)  # the rescue rule's
+    assert all("limit" in each["rules"][0] for each in unchanged)  # the rescue rule's
 
     # What is reported for dilute comes from those: on clean rows of that fold, poison elsewhere changes no call.
     elsewhere = poisoned(dataset, secret & (plan[0] != 0))

@@ -28,6 +28,7 @@ from powersig.audit.verdict import (
     Verification,
     worst,
 )
+from powersig.corpus.records import warnings_by_file
 from powersig.dsp.health import METER_MIN_RATE_HZ
 from powersig.trace import combine_evidence
 
@@ -91,7 +92,7 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
         reference=terms.reference,
         rows=tuple(replace(row, course=replace(row.course, series=None)) for row in node.rows),
         period_covered=sum(shares) / len(shares) if shares else None,
-        warnings=tuple(dict.fromkeys(f"{row.source}: {warning}" for row in rows for warning in row.warnings)),
+        warnings=warnings_by_file((row.source, row.device, row.warnings) for row in rows),
         devices=summaries,
         period=_period(node, 0.0, node.length_s),
         usage=usage,

@@ -23,6 +23,7 @@ from powersig.audit.reference.mixing import Mixer, can_mix
 from powersig.audit.reference.observation import Observation
 from powersig.corpus.records import Recording
 from powersig.detection.model import WAVEFORM, Model, Needs
+from powersig.detection.rules import GateRule
 from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures
 from powersig.features.feature_set import FeatureSet
@@ -262,19 +263,23 @@ def screen(
         return Screened(usable, 0, [])
     owners = np.repeat(np.arange(len(usable)), [len(each) for each in usable])
     suspect = labelled = np.array([each.tags.label == "training" for each in recordings])[owners]
-    is_simulated = np.zeros(len(windows), bool)
+    is_simulated = is_disguised = np.zeros(len(windows), bool)
     if model:
         said = model.predict_windows(windows)
         # The forced choice counts: training that is hidden among serving is often unfamiliar too.
         suspect = labelled | (said.probabilities.argmax(axis=1) == LABELS.index("training"))
+        gates = (each for each in model.part_for().detector.rules if isinstance(each, GateRule))
+        disguises = [each.doubt for each in gates if each.label == "training"]
+        is_disguised = np.array([doubt in disguises for doubt in said.doubts])
         is_simulated = (
             (said.parts == WAVEFORM) | ((said.parts != "") & ~said.familiar) | (model.evidence == "simulated")
         )
     counts = np.bincount(owners[suspect], minlength=len(usable)).tolist()
     if "training" in declared:
         return Screened(usable, 0, counts)
+    suspect = suspect | is_disguised
     if accept or not suspect.any():
-        return Screened(usable, sum(counts) if model or suspect.any() else None, counts)
+        return Screened(usable, int(suspect.sum()) if model or suspect.any() else None, counts)
     firsts = np.flatnonzero(suspect)[np.unique(owners[suspect], return_index=True)[1]]
     where = listing((f"{recordings[owners[n]].source[-45:]} from {windows[n].start_s:g} s" for n in firsts), 5)
     found = f"{suspect.sum()} of {len(windows)} windows look like training ({where})"

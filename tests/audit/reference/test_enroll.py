@@ -193,3 +193,10 @@ def test_only_a_load_that_the_manifest_lacks_is_advised(tmp_path, batches, advis
     for own, expected in ((rows, advised), (rows[:1], [])):
         advice = enroll(write_rows(tmp_path / "manifest.csv", own), declared="inference").reference.advice
         assert [each.split("Record ")[-1] for each in advice if "load" in each] == expected
+
+
+def test_what_could_be_disguised_training_is_not_enrolled():
+    hidden = as_trace(samples("full:dilute:decoys=30", 20, 5))
+    with pytest.raises(InputError, match="look like training"):
+        enroll(hidden, declared="inference")
+    assert enroll(hidden, declared="inference", accept_training_like=True).reference.training_like_accepted
