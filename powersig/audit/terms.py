@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from powersig.audit.decision.criteria import Criteria
-from powersig.audit.decision.rules import UNSEEN_SHARE
 from powersig.audit.declaration import Declaration
 from powersig.audit.reference.contents import Reference
 from powersig.audit.sensitivity import Detectability, detectability_of
@@ -36,7 +35,7 @@ _UNENROLLED = (
     "accuse it."
 )
 _SIMULATED_MODEL = (
-    "The classifier that labelled these windows rests on simulation alone. It has never seen a real GPU's current."
+    "The classifier that leads on these windows rests on simulation alone, and has never seen a real GPU's current."
 )
 _VAGUE = {"nvidia", "amd", "gpu", "nvl", "sxm", "pcie", "probe", "current", "coil"}
 
@@ -45,8 +44,7 @@ _VAGUE = {"nvidia", "amd", "gpu", "nvl", "sxm", "pcie", "probe", "current", "coi
 class Terms:
     """`reference` is its summary, if there is one. `standing` is what every report under these terms has to say.
 
-    A match that is shorter than `stretch_s` and next to a finding is not cleared. Brief training may take the
-    `unseen` share of the work that is.
+    A match that is shorter than `stretch_s` and next to a finding is not cleared.
     """
 
     declaration: Declaration
@@ -62,12 +60,9 @@ class Terms:
     trials: Detectability = field(default_factory=Detectability)
     stretch_s: float = 0.0
     blind_spot: str = ""
-    unseen: float = 0.0
 
 
 def terms_of(criteria: Criteria) -> Terms:
-    is_sought = criteria.reference is not None and "training" not in criteria.declaration.labels
-    unseen = UNSEEN_SHARE * is_sought
     return Terms(
         criteria.declaration,
         _claim(criteria),
@@ -81,9 +76,7 @@ def terms_of(criteria: Criteria) -> Terms:
         plain(criteria.reference),
         detectability_of(criteria),
         criteria.rules.stretch_s if criteria.reference else 0.0,
-        _blind_spot(criteria)
-        + f". Training's upper figure allows {unseen:.0%} of the cleared work for brief slices" * bool(unseen),
-        unseen,
+        _blind_spot(criteria),
     )
 
 

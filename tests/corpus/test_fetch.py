@@ -162,7 +162,10 @@ def test_fetch_survives_kill_9_and_reproduce_runs_on_it(run, hub, tmp_path, smal
     assert counted == said and counted.total() == 12
 
     model, fresh = tmp_path / "r/model.json", powersig.simulate("accum", family="yi9b", seed=99).trace
-    assert list(powersig.load_model(model).card["hardened_on"]) == ["lora_dilute"]
+    hardened_on = powersig.load_model(model).card["hardened_on"]
+    assert [name for name, evidence in hardened_on.items() if evidence != "simulated"] == ["lora_dilute"]
+    served = [powersig.simulate("serving", family="yi9b", seed=seed).trace for seed in range(4)]
+    assert "training" not in [each.label for each in powersig.classify(served, model=model).results]
     assert powersig.classify(fresh, model=model).results[0].label == "training"
     assert powersig.verify(fresh, declared="inference", model=model).verdict == "violation"
 

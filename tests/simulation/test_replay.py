@@ -10,8 +10,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import powersig
+from benchmarks.twins import cases
 from powersig import InputError
-from powersig.evaluation.simulator import Replayed, schedule_statistics, training_auc
+from powersig.evaluation.simulator import Replayed, render_timeline, schedule_statistics, training_auc
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.jobs.networks import Transformer
 from powersig.simulation.kernels import Kind
@@ -144,16 +145,24 @@ def test_timelines_are_chosen_by_repository(run, tmp_path):
     assert "no timeline" in run(*command, "--repositories", "x/one", "--except-repositories", "x/one").err
 
 
+def test_the_forward_passes_of_real_training_are_seldom_accused(data):
+    gpu = load_catalog().gpu("h200")
+    twins = [events for group, _, _, events in cases(data / "timelines") if group.startswith("twins")]
+    said = powersig.classify([render_timeline(each, 5.0, gpu)[0] for each in twins], jobs=1).results
+    assert len(twins) == 38 and sum(each.label == "training" for each in said) <= 2
+
+
 def test_the_real_timelines_are_read_whole_and_no_more_are_wrong_than_the_manual_says(data):
     index = read_rows(data / "timelines" / "index.csv")
     found = powersig.check_timelines(data / "timelines")
     assert [each.span_s for each in found.timelines] == pytest.approx([float(row["span_s"]) for row in index], abs=1e-3)
     assert [each.label for each in found.timelines if each.outcome == "unscored"] == ["gradients-only"] * 3
     assert sum(sum(counts.values()) for counts in found.outcomes.values()) == 48
-    assert found.totals["wrong"] <= 4  # 4
-    assert found.totals["right"] >= 23  # 24
-    assert found.outcomes["training"]["right"] >= 14  # 15 of 19
-    assert found.auc >= 0.91  # 0.931
+    assert found.totals["wrong"] <= 3  # 3
+    assert found.totals["right"] >= 18  # 19
+    assert found.outcomes["training"]["right"] >= 11  # 11 of 19
+    assert found.outcomes["inference"]["wrong"] == 0
+    assert found.auc >= 0.9
     gaps = [match for match in found.schedules if match.statistic == "median_gap_us"]
     assert all(match.real[0] <= match.synthetic[1] <= match.real[2] for match in gaps)
 

@@ -155,8 +155,6 @@ SLOW_METER = Rules(
 
 CONTRADICTION = 0.5
 """What a matching window adds to the doubt where the classifier calls it training."""
-UNSEEN_SHARE = 0.05
-"""Brief training can take this share of cleared work. Simulated LoRA in slices of 2 ms is accused from here on."""
 MISSED_POLLS = 2.5
 """A longer step between two readings, in polls and in seconds, is a stall."""
 MISSED_SHARE = 0.03

@@ -271,10 +271,9 @@ def _usage(own: Sequence[Span], more_s: float, gpus: int, *, has_watts: bool) ->
     return Usage(seconds * gpus / 3600, sure_s / 3600, (seconds + more_s) * gpus / 3600, energy_kwh)
 
 
-def usage_by_label(spans: Sequence[Span], gpus: int = 1, unseen: float = 0.0) -> dict[str, Usage]:
+def usage_by_label(spans: Sequence[Span], gpus: int = 1) -> dict[str, Usage]:
     """`low` leaves out the time that is in doubt. `high` adds what may belong here, and all that was not cleared.
 
-    Training's also adds the `unseen` share of the work that was cleared.
     A sensor that feeds several `gpus` cannot tell how many worked, so `low` counts one, and the others all.
     """
     has_watts, usage = any(span.power_w is not None for span in spans), {}
@@ -282,8 +281,6 @@ def usage_by_label(spans: Sequence[Span], gpus: int = 1, unseen: float = 0.0) ->
         takes_all = label not in (UNEXPLAINED, UNOBSERVED)
         others = (each for each in spans if each.label != label)
         more_s = sum(each.seconds for each in others if each.rival == label or (takes_all and not each.is_cleared))
-        if label == "training":
-            more_s += unseen * sum(each.seconds for each in spans if each.is_cleared and each.label != IDLE)
         own = [each for each in spans if each.label == label]
         usage[label] = _usage(own, more_s, gpus, has_watts=has_watts and label != UNOBSERVED)
     return usage

@@ -44,7 +44,7 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
     devices, about_coverage = cover(node, terms)
     spans = [span for device in devices for span in device.spans]
     gpus = len(declaration.gpus or "1") if declaration.whole_server and len(devices) == 1 else 1
-    usage, lockstep = usage_by_label(spans, gpus, terms.unseen), _lockstep(node)
+    usage, lockstep = usage_by_label(spans, gpus), _lockstep(node)
     workloads = usage_by_workload(spans, gpus)
     over_budget = list(budget_findings(usage, declaration.budget or {}))
     if usage["training"].high > (declaration.budget or {}).get("training", math.inf):
@@ -150,7 +150,7 @@ def _summary(device: Device, node: Node, findings: Sequence[Finding], terms: Ter
             activity.append(Activity(**vars(period), label=label, workload=workload or None))
     covered = min(judged_s(device) / node.length_s, 1.0) if terms.declaration.period_s else None
     verdict = worst(each.verdict for each in findings if each.device == device.name)
-    usage, cleared = usage_by_label(device.spans, gpus, terms.unseen), cleared_share(device.spans)
+    usage, cleared = usage_by_label(device.spans, gpus), cleared_share(device.spans)
     busy = sum(each.gpu_hours for label, each in usage.items() if label not in (IDLE, UNOBSERVED))
     energies = [each.energy_kwh for each in usage.values() if each.energy_kwh is not None]
     totals = busy, usage[IDLE].gpu_hours, sum(energies) if energies else None

@@ -66,7 +66,7 @@ def test_a_stall_costs_only_its_own_seconds(tmp_path, references, stall_s, kind)
     result, lost_s = verify(node(tmp_path / "n.csv", values), **given), stall_s * bool(kind)
     assert (result.verdict == "consistent", kinds(result) - {"period-not-covered"}) == (stall_s < 10, {kind} - {None})
     assert result.time.used_s == pytest.approx(120 - lost_s, abs=0.2)
-    assert result.usage["training"].high * 3600 == pytest.approx(lost_s + 0.05 * (120 - lost_s), abs=0.2)
+    assert result.usage["training"].high * 3600 == pytest.approx(lost_s, abs=0.2)
     assert powersig.monitor(tmp_path / "n.csv", follow=False, **given).verdict == result.verdict
 
 

@@ -200,3 +200,19 @@ def test_what_could_be_disguised_training_is_not_enrolled():
     with pytest.raises(InputError, match="look like training"):
         enroll(hidden, declared="inference")
     assert enroll(hidden, declared="inference", accept_training_like=True).reference.training_like_accepted
+
+
+def test_what_only_the_simulated_part_takes_for_training_is_left_out(monkeypatch):
+    model = powersig.load_model()
+    (honest,) = Extractor(as_trace(samples("serving", 5, 80)), Windowing(model.feature_set()))
+    windows = [replace(honest, start_s=5 * n, end_s=5 * n + 5) for n in range(20)]
+    said = model.predict_windows(windows)
+    said.probabilities[7:9] = [1, 0, 0]
+    monkeypatch.setattr(type(model), "predict_windows", lambda *_: said)
+    given = [Recording("r", Tags(), ())], [windows], ["inference"], model, "r"
+    said.parts[7:9] = "waveform"
+    screened = screen(*given, accept=False)
+    assert len(screened.windows[0]) == 18 and "r from 35 s" in screened.notes[0]
+    said.parts[7:9] = "both"
+    with pytest.raises(InputError, match="look like training"):
+        screen(*given, accept=False)
