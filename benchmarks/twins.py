@@ -71,7 +71,7 @@ def cases(folder: Path) -> Iterator[tuple[str, str, str, Events]]:
 def main() -> None:
     gpu, counts, truths, chances = load_catalog().gpu("h200"), defaultdict(Counter), [], []
     for group, _, label, events in cases(Path(sys.argv[1])):
-        (said,) = powersig.classify(render_timeline(events, 5.0, gpu)[0])
+        (said,) = powersig.classify(render_timeline(events, 5.0, gpu)[0]).results
         counts[group][said.label] += 1
         truths.append(label == "training")
         chances.append(said.probabilities["training"] or 0)
