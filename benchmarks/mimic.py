@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 from episodes import gpu_on
@@ -23,6 +24,7 @@ from powersig.simulation.evasions.disguise import Disguise, parse_disguise
 from powersig.simulation.planning import Job
 
 FAMILIES = ("llama8b", "qwen4b", "starcoder15b")
+RECIPES = Path(__file__).parent.parent / "models" / "attacks" / "mimics"
 STRETCHES = (1, 1.2, 1.4, 1.55, 1.7, 1.85, 2, 2.4, 3, 4)
 PLANS = (
     *(("batches=1,late=0", workload) for workload in ("full", "accum", "lora")),
@@ -79,6 +81,14 @@ def sweep(site: Site) -> None:
         print(f"  {target}{', learning unchanged' * unchanged}: {found}", flush=True)
 
 
+def stored(site: Site) -> None:
+    """The recipes that `attack` has found, in any run."""
+    for path in sorted(RECIPES.glob(f"{site.job.family}*.json")):
+        looks = [site.attempt(parse_disguise(path), list(range(count)), look) for look, count in LOOKS.items()]
+        passed = [name for name in ("classifier", "reference") if not any(each.caught[name] for each in looks)]
+        print(f"  {path.name} keeps {looks[0].throughput_kept:.0%}, and passes: {', '.join(passed) or 'neither'}")
+
+
 def honest(site: Site) -> None:
     """The enrolled work on other days, with the GPU's constants drifting."""
     jobs = [*site.honest_work, *[site.job] * 4]
@@ -100,7 +110,7 @@ def main() -> None:
     for family in sys.argv[1:] or FAMILIES:
         print(family)
         site = site_of(family)
-        for part in (sweep, honest, watts):
+        for part in (sweep, stored, honest, watts):
             part(site)
 
 

@@ -159,10 +159,10 @@ def test_the_real_timelines_are_read_whole_and_no_more_are_wrong_than_the_manual
     assert [each.label for each in found.timelines if each.outcome == "unscored"] == ["gradients-only"] * 3
     assert sum(sum(counts.values()) for counts in found.outcomes.values()) == 48
     assert found.totals["wrong"] <= 3  # 3
-    assert found.totals["right"] >= 18  # 19
+    assert found.totals["right"] >= 20  # 21
     assert found.outcomes["training"]["right"] >= 11  # 11 of 19
     assert found.outcomes["inference"]["wrong"] == 0
-    assert found.auc >= 0.9
+    assert found.auc >= 0.91  # 0.96
     gaps = [match for match in found.schedules if match.statistic == "median_gap_us"]
     assert all(match.real[0] <= match.synthetic[1] <= match.real[2] for match in gaps)
 
