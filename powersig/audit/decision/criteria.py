@@ -104,7 +104,7 @@ class RateCheck:
             return None if match.excused > 1 and self._is_other_work(window, match) else detail
         # A logger's stall repeats readings too, and shows in the rate.
         is_held = window.changing < self._least_changes * min(window.raw_rate_hz / self._own_hz, 1)
-        if is_held and match.excused > 1 and not self._is_other_work(window, match):
+        if is_held and match.excess > 1 and not (match.excused > 1 and self._is_other_work(window, match)):
             return _HELD
         rate_hz, is_slower = min(window.raw_rate_hz, self._top_hz), self.is_slower(window.raw_rate_hz)
         if not is_slower and rate_hz <= self._high_hz * _SAME_RATIO:

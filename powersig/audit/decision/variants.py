@@ -86,18 +86,23 @@ class Variants:
         unchanged = _distance(points, known, self._own)
         reach = np.maximum(_NEAR, _LEFT * unchanged) * is_apart
         near = np.where(points[:, 0] > self._level + _WARM_UP, _LOOSER_WARM, 1) * _NEAR_FIXED
-        own, fixed = (_distance(points, known, each) for each in self._unordered)
-        yield _PACE, (own < _IN_ANY_ORDER * reach) & (fixed < _IN_ANY_ORDER * near), never
+        is_near = _are_within(points, known, self._unordered[1], _IN_ANY_ORDER * near)
+        yield _PACE, _are_within(points, known, self._unordered[0], _IN_ANY_ORDER * reach * is_near), never
         recordings, made = self._made
         if not (is_known := np.isin(recordings, self._matcher.signature.examples.recording[members])).any():
             return
-        slowed, capped, paused = ([_distance(points, e[is_known], on) for on in (self._own, self._fixed)] for e in made)
-        yield _PACE, (slowed[0] < reach) & (slowed[1] < near), never
+        slowed, capped, paused = (each[is_known] for each in made)
+
+        def are_near(variants: Floats, own: Floats, fixed: Floats | float) -> Mask:
+            is_near = _are_within(points, variants, self._fixed, np.full(len(points), fixed))
+            return _are_within(points, variants, self._own, own * is_near)
+
+        yield _PACE, are_near(slowed, reach, near), never
         # A cap within a unit of a job's usual peaks bites only now and then.
-        is_capped = (capped[0] < reach) & (capped[1] < near)
-        yield _CAP, is_capped, is_capped & (points[:, 0] > self._level - 1)
-        is_shallow = (paused[0] < np.maximum(reach, _LEFT_BY_SHALLOW * unchanged)) & (paused[1] < _NEAR_PAUSED)
-        is_deep = (paused[0] < _LEFT_BY_DEEP * unchanged) & (points[:, 0] < known[:, 0].max() + _WARM_UP)
+        yield _CAP, (is_capped := are_near(capped, reach, near)), is_capped & (points[:, 0] > self._level - 1)
+        is_shallow = are_near(paused, np.maximum(reach, _LEFT_BY_SHALLOW * unchanged), _NEAR_PAUSED)
+        is_low = points[:, 0] < known[:, 0].max() + _WARM_UP
+        is_deep = _are_within(points, paused, self._own, _LEFT_BY_DEEP * unchanged * is_low)
         yield _PAUSES, is_shallow, is_deep  # whatever the lockstep, as GPUs that pause together move together
 
     @cached_property
@@ -116,6 +121,16 @@ class Variants:
             made.append(self._matcher.scale.coordinates(rows))
         made[-1][:, 0] = np.minimum(made[-1][:, 0], self._level)  # steady work is no warm-up with pauses
         return recordings, made
+
+
+def _are_within(points: Floats, examples: Floats, whitening: Floats, limits: Floats) -> Mask:
+    """Whether each `_distance` is under its limit. No mean of examples is nearer than their box, which rules out most."""
+    if (is_within := limits > 0).any():
+        ours, theirs = points @ whitening, whitening.T @ examples.T
+        is_within = np.linalg.norm(ours - ours.clip(theirs.min(axis=1), theirs.max(axis=1)), axis=1) < limits
+    if is_within.any():
+        is_within[is_within] = _distance(points[is_within], examples, whitening) < limits[is_within]
+    return is_within
 
 
 def _distance(points: Floats, examples: Floats, whitening: Floats) -> Floats:

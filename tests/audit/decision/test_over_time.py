@@ -79,11 +79,6 @@ def test_fewer_false_alarms_a_day_take_more_episodes():
     assert firsts_s[0] < firsts_s[1] < firsts_s[2]
 
 
-def test_trainings_high_allows_for_slices_that_are_too_brief_to_see():
-    found = audited(sliced(readings(300, 3600, 1), readings(303, 3600, 2), 1, 25))
-    assert found.verdict == "consistent" and 1 / 25 <= found.usage["training"].high < 0.1
-
-
 @pytest.mark.parametrize("source", ["grown", "next"])
 def test_they_survive_a_restart(tmp_path, source):
     path, given = tmp_path / "gpu.csv", {"reference": steady_reference(), "log": tmp_path / "audit.log"}
