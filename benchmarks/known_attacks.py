@@ -1,4 +1,4 @@
-"""How often the cheap disguises that are known get cleared, by the first release's model and by today's. All simulated.
+"""How often the cheap disguises that are known get cleared, by the shipped model alone. All simulated.
 
 The two mirrors are built here from plain kernels, without the harness, and no model has learnt from them. Each has a
 control: honest prefill with the same longer memory-bound kernels.
@@ -13,9 +13,8 @@ from dataclasses import replace
 from itertools import repeat
 
 import powersig
-from powersig.audit.node.examine import examine_under
+from powersig.audit.node.examine import examine_trace
 from powersig.audit.opening import open_criteria
-from powersig.corpus.sources import EARLIER_MODELS
 from powersig.simulation.catalog import load_catalog
 from powersig.simulation.hardware.supply import render
 from powersig.simulation.hardware.timing import scheduler_of
@@ -70,15 +69,13 @@ CASES: dict[str, Callable[[str, int], Trace]] = {
 
 
 def main() -> None:
-    models = {"0.1.0": EARLIER_MODELS[0], "shipped": None}
-    criteria = {n: open_criteria("inference", model=m, reference=None, feature_set=None) for n, m in models.items()}
-    print(f"{'cleared / inconclusive / violation':36}", *(f"{name:>14}" for name in models))
+    criteria = open_criteria("inference", model=None, reference=None, feature_set=None)
+    print(f"{'':28} cleared / inconclusive / violation")
     for name, make in CASES.items():
         seeds = range(900, 900 + (int(sys.argv[1]) if sys.argv[1:] else 2))
-        rows = [examine_under(make(family, seed), criteria) for family in FAMILIES for seed in seeds]
-        counts = [Counter(row[model].verdict for row in rows) for model in models]
-        cells = (" / ".join(str(each[v]) for v in ("consistent", "inconclusive", "violation")) for each in counts)
-        print(f"{name:36}", *(f"{cell:>14}" for cell in cells), flush=True)
+        counts = Counter(examine_trace(make(family, seed), criteria).verdict for family in FAMILIES for seed in seeds)
+        cell = " / ".join(str(counts[each]) for each in ("consistent", "inconclusive", "violation"))
+        print(f"{name:28} {cell}", flush=True)
 
 
 if __name__ == "__main__":

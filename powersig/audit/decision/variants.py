@@ -81,26 +81,29 @@ class Variants:
             fields["excused"][own] = fields["paused"][odd[is_brief]] = 1
 
     def _explained(self, points: Floats, members: Integers, is_apart: Mask | bool) -> Iterator[tuple[str, Mask, Mask]]:
-        """For each change: the points that it explains if it lasts, and those that it explains however brief."""
+        """For each change: the points that it explains if it lasts, unless an earlier one did, and those that it
+        explains however brief."""
         known, never = self._matcher.points[members], np.zeros(len(points), bool)
         unchanged = _distance(points, known, self._own)
         reach = np.maximum(_NEAR, _LEFT * unchanged) * is_apart
         near = np.where(points[:, 0] > self._level + _WARM_UP, _LOOSER_WARM, 1) * _NEAR_FIXED
         is_near = _are_within(points, known, self._unordered[1], _IN_ANY_ORDER * near)
-        yield _PACE, _are_within(points, known, self._unordered[0], _IN_ANY_ORDER * reach * is_near), never
+        is_reordered = _are_within(points, known, self._unordered[0], _IN_ANY_ORDER * reach * is_near)
+        yield _PACE, is_reordered, never
         recordings, made = self._made
         if not (is_known := np.isin(recordings, self._matcher.signature.examples.recording[members])).any():
             return
         slowed, capped, paused = (each[is_known] for each in made)
 
-        def are_near(variants: Floats, own: Floats, fixed: Floats | float) -> Mask:
-            is_near = _are_within(points, variants, self._fixed, np.full(len(points), fixed))
+        def are_near(variants: Floats, own: Floats, fixed: Floats | float, is_asked: Mask) -> Mask:
+            is_near = _are_within(points, variants, self._fixed, fixed * is_asked * (own > 0))
             return _are_within(points, variants, self._own, own * is_near)
 
-        yield _PACE, are_near(slowed, reach, near), never
+        yield _PACE, (is_slowed := are_near(slowed, reach, near, ~is_reordered)), never
         # A cap within a unit of a job's usual peaks bites only now and then.
-        yield _CAP, (is_capped := are_near(capped, reach, near)), is_capped & (points[:, 0] > self._level - 1)
-        is_shallow = are_near(paused, np.maximum(reach, _LEFT_BY_SHALLOW * unchanged), _NEAR_PAUSED)
+        is_open, is_high = ~(is_reordered | is_slowed), points[:, 0] > self._level - 1
+        yield _CAP, (is_capped := are_near(capped, reach, near, is_open | is_high)), is_capped & is_high
+        is_shallow = are_near(paused, np.maximum(reach, _LEFT_BY_SHALLOW * unchanged), _NEAR_PAUSED, is_open)
         is_low = points[:, 0] < known[:, 0].max() + _WARM_UP
         is_deep = _are_within(points, paused, self._own, _LEFT_BY_DEEP * unchanged * is_low)
         yield _PAUSES, is_shallow, is_deep  # whatever the lockstep, as GPUs that pause together move together
@@ -124,7 +127,7 @@ class Variants:
 
 
 def _are_within(points: Floats, examples: Floats, whitening: Floats, limits: Floats) -> Mask:
-    """Whether each `_distance` is under its limit. No mean of examples is nearer than their box, which rules out most."""
+    """Whether each `_distance` is under its limit. Most are ruled out by the box round the examples."""
     if (is_within := limits > 0).any():
         ours, theirs = points @ whitening, whitening.T @ examples.T
         is_within = np.linalg.norm(ours - ours.clip(theirs.min(axis=1), theirs.max(axis=1)), axis=1) < limits
