@@ -17,7 +17,8 @@ from powersig.audit.decision.variants import Variants
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Reading, Weights
-from powersig.detection.model import Model, WindowLabel, explain, label_windows
+from powersig.detection.answers import WindowLabel, explain, label_windows
+from powersig.detection.model import Model
 from powersig.features.extract import WindowFeatures, Windowing, WindowTable
 from powersig.features.feature_set import FeatureSet, column_values
 from powersig.trace import LABELS, Floats, Sensor, format_rate
@@ -104,7 +105,8 @@ class RateCheck:
             return None if match.excused > 1 and self._is_other_work(window, match) else detail
         # A logger's stall repeats readings too, and shows in the rate.
         is_held = window.changing < self._least_changes * min(window.raw_rate_hz / self._own_hz, 1)
-        if is_held and match.excess > 1 and not (match.excused > 1 and self._is_other_work(window, match)):
+        excess = match.excess if self._own_hz <= 1 else match.excused  # at 1 Hz, they could pass for another pace
+        if is_held and excess > 1 and not (match.excused > 1 and self._is_other_work(window, match)):
             return _HELD
         rate_hz, is_slower = min(window.raw_rate_hz, self._top_hz), self.is_slower(window.raw_rate_hz)
         if not is_slower and rate_hz <= self._high_hz * _SAME_RATIO:
