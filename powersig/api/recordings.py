@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from powersig.corpus.conversion import Conversion
     from powersig.corpus.sources import Inputs
-    from powersig.detection.model import Classification
+    from powersig.detection.classification import Classification
     from powersig.detection.model_file import ModelChoice
     from powersig.dsp.inspection import Inspection
     from powersig.features.feature_set import FeatureChoice
@@ -41,7 +41,7 @@ class Classifications:
 
     def to_frame(self) -> DataFrame:
         """A row for each result, in order. If the input was one DataFrame, this has its index."""
-        from powersig.detection.model import Classification
+        from powersig.detection.classification import Classification
 
         frame = frame_of(self.results, Classification, without=("windows",))
         return frame if self._index is None else frame.set_axis(self._index)
@@ -74,7 +74,7 @@ def classify(
     """
     from powersig.corpus.extraction import extract_sources
     from powersig.corpus.sources import is_frame, open_sources
-    from powersig.detection.model import Classification, by_label, classify_recording
+    from powersig.detection.classification import Classification, by_label, classify_recording
     from powersig.detection.model_file import open_model
 
     loaded, chosen = open_model(model, feature_set)

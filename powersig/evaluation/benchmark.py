@@ -17,7 +17,8 @@ from powersig.corpus.extraction import embedded_rows
 from powersig.corpus.records import Recording, Tags
 from powersig.corpus.simulated import plan_jobs, sweep_takes, takes_of
 from powersig.corpus.sources import ListedTimeline
-from powersig.detection.model import Model, classify_recording
+from powersig.detection.classification import classify_recording
+from powersig.detection.model import Model
 from powersig.errors import InputError
 from powersig.evaluation.metrics import Interval, draw_families, roc_of, share_interval
 from powersig.evaluation.simulator import render_timeline

@@ -13,7 +13,8 @@ from powersig.corpus.dataset import base_names, join_rows, refuse_copies
 from powersig.corpus.extraction import embedded_rows, extract_sources
 from powersig.corpus.records import Recording
 from powersig.corpus.sources import EMBEDDED_TABLES, InputSource
-from powersig.detection.model import Model, classify_recording
+from powersig.detection.classification import classify_recording
+from powersig.detection.model import Model
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
 from powersig.parallel import Progress

@@ -10,7 +10,8 @@ import numpy as np
 
 from powersig.corpus.dataset import Dataset, Indices, LabelledCorpus
 from powersig.corpus.extraction import embedded_rows
-from powersig.detection.model import Model, classify_recording
+from powersig.detection.classification import classify_recording
+from powersig.detection.model import Model
 from powersig.detection.recipes import BASELINE_RECIPE, DEFAULT_RECIPE, Recipe, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation import metrics

@@ -16,8 +16,9 @@ from powersig.corpus.dataset import Dataset, LabelledCorpus, build_dataset
 from powersig.corpus.records import Recording, Tags
 from powersig.corpus.simulated import PAPER_WORKLOADS, Sampler, Take, job_for, plan_jobs, takes_of
 from powersig.corpus.sources import EMBEDDED_TABLES, ListedTimeline
+from powersig.detection.classification import classify_recording
 from powersig.detection.estimators import family_folds
-from powersig.detection.model import Model, classify_recording
+from powersig.detection.model import Model
 from powersig.detection.recipes import fit_detector, get_recipe
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Trial, fixed_trial

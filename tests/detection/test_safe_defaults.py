@@ -10,7 +10,7 @@ from benchmarks.screening import minutes
 from powersig.corpus.dataset import load_corpus
 from powersig.corpus.simulated import sweep_takes
 from powersig.corpus.sources import EMBEDDED_TABLES, SIMULATED_TABLES
-from powersig.detection.model import classify_recording
+from powersig.detection.classification import classify_recording
 from powersig.detection.recipes import fit_detector, get_recipe
 from powersig.evaluation.protocol import plan_folds, predict_dataset
 from powersig.features.rescue_rules import rescue_rule

@@ -11,7 +11,8 @@ import powersig
 from powersig.corpus.records import Recording, Tags
 from powersig.corpus.simulated import sweep_takes
 from powersig.corpus.sources import EARLIER_MODELS, EMBEDDED_TABLES, SHIPPED_MODEL
-from powersig.detection.model import Detector, Model, Needs, classify_recording, explain
+from powersig.detection.classification import classify_recording, explain
+from powersig.detection.model import Detector, Model, Needs
 from powersig.detection.model_file import model_bytes
 from powersig.detection.novelty import Neighbourhood
 from powersig.detection.rules import GateRule, NoiseRule, ThresholdRule, in_order

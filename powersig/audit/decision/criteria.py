@@ -17,7 +17,7 @@ from powersig.audit.decision.variants import Variants
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Reading, Weights
-from powersig.detection.answers import WindowLabel, explain, label_windows
+from powersig.detection.classification import WindowLabel, explain, label_windows
 from powersig.detection.model import Model
 from powersig.features.extract import WindowFeatures, Windowing, WindowTable
 from powersig.features.feature_set import FeatureSet, column_values
