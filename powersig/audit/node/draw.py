@@ -12,11 +12,13 @@ import numpy as np
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.rules import MISSED_SHARE, STALL_S
+from powersig.audit.decision.scale import Mask
 from powersig.audit.declaration import IDLE
 from powersig.audit.node.calendar import SLOWEST_POLL_S
 from powersig.audit.series import Series
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span
 from powersig.audit.verdict import Finding, Metered, RowVerdict, TimeAccount, worst
+from powersig.detection.scorers import Integers
 from powersig.formats.channels import rail_owner
 from powersig.trace import Block, Floats, Trace
 
@@ -31,6 +33,8 @@ _LEAST_HOLE_S = 2.0  # briefer ones count at the peak too, and are not listed
 _MOST_KNOTS, _MOST_STEPS, _MOST_SPANS = 2048, 1 << 19, 4000
 _UNKNOWN_IDLE_W = 140.0
 _ABOVE_LOWEST = 1.8  # an H100 rests at 68 W, and at up to 122 W with a model loaded
+# A resting GPU leaps by such a share when a model is loaded or freed, and not so often within so many polls.
+_LEAP, _RESTLESS_LEAPS, _RESTLESS_POLLS = 0.15, 6, 60
 _BOOKINGS = (IDLE, UNEXPLAINED, UNOBSERVED)
 
 
@@ -164,7 +168,9 @@ class Draw:
         for hole in holes:
             watts[slice(*(round((each - start_s) / step_s) for each in hole))] = np.nan
         is_seen = np.isfinite(watts) & (self._lowest < self._highest)
-        states = np.where(is_seen, watts > self._idle_below(watts[is_seen]), 2)
+        is_busy = watts > self._idle_below(watts[is_seen])
+        is_busy |= _are_restless(watts, is_busy, round(_RESTLESS_POLLS * max(self._poll_s / step_s, 1)))
+        states = np.where(is_seen, is_busy, 2)
         if np.count_nonzero(np.diff(states)) > _MOST_SPANS:
             # Like time is put together within short stretches, which keeps the hours and the energy.
             seen = np.flatnonzero(is_seen)
@@ -183,3 +189,15 @@ class Draw:
         low_w, high_w = np.quantile(watts, [0.01, 0.99]).tolist()
         share = 0.4 if self._is_server or high_w > MOST_OF_ONE_GPU_W else 0.25
         return min(self._idle_w or max(_UNKNOWN_IDLE_W, share * high_w), _ABOVE_LOWEST * low_w + 10)
+
+
+def _are_restless(watts: Floats, is_busy: Mask, width: int) -> Mask:
+    """Which readings lie in a stretch of that `width` that is never busy, yet leaps up and down as light work does."""
+
+    def among_last(marks: Mask) -> Integers:
+        counts = np.cumsum(marks)
+        return counts - np.pad(counts, (width, 0))[: len(counts)]
+
+    leaps = np.append(False, np.abs(np.diff(watts)) > _LEAP * watts[1:])
+    ends = (among_last(leaps) >= _RESTLESS_LEAPS) & (among_last(is_busy) == 0)
+    return among_last(ends[::-1])[::-1] > 0

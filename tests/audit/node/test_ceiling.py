@@ -214,6 +214,16 @@ def test_only_an_idle_gpu_is_cleared(audit):
         assert audit(as_meter(watts)).verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("half", [1, 3, 8])
+def test_light_work_is_told_from_rest_by_its_swings(audit, half):
+    result = audit(as_meter(idle(600, level_w=175) + 50 * (np.arange(600) // half % 2)), device="B200")
+    assert result.verdict == "inconclusive" and result.usage["idle"].gpu_hours < 10 / 3600
+
+
+def test_a_model_that_is_loaded_and_freed_leaves_a_gpu_idle(audit):
+    assert audit(as_meter(idle(600, level_w=68) + 50 * (np.arange(600) // 100 % 2))).verdict == "consistent"
+
+
 def test_no_real_log_of_work_is_cleared(audit, data):
     for log in sorted((data / "site-trials/logs").glob("*-1hz.csv.gz"))[::3]:
         result = audit(log)
