@@ -9,7 +9,8 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from functools import wraps
+from typing import Any, TypeAlias, TypeVar, cast
 
 from powersig.errors import InputError
 
@@ -80,7 +81,10 @@ def parameter_docs(text: str) -> dict[str, tuple[str, str]]:
 
 
 def documented(*shared: str) -> Callable[[F], F]:
-    """Complete a docstring with its `Returns`, and with the parameters that are described here or in `shared`."""
+    """Complete a docstring with its `Returns`, and with the parameters that are described here or in `shared`.
+
+    The function then also takes a lone name or path where it asks for several.
+    """
 
     def complete(function: F) -> F:
         if text := inspect.getdoc(function):  # `python -OO` drops docstrings
@@ -89,9 +93,24 @@ def documented(*shared: str) -> Callable[[F], F]:
             intro, examples = re.split(r"(?s)(?:Parameters\n---.*)?(?=Examples\n---)", text, maxsplit=1)
             returns = f"Returns\n-------\n{signature.return_annotation}\n"
             function.__doc__ = f"{intro}Parameters\n----------\n{entries}\n{returns}\n{examples}"
-        return function
+        several = [name for name, kind in function.__annotations__.items() if re.match(r"Names|Sequence\[", kind)]
+        return _taking_one(function, several) if several else function
 
     return complete
+
+
+def _taking_one(function: F, several: Sequence[str]) -> F:
+    """A text is a sequence too, and would be taken letter by letter."""
+
+    @wraps(function)
+    def call(*first: Any, **named: Any) -> Any:
+        given = inspect.signature(function).bind(*first, **named)
+        for name in several:
+            if isinstance(value := given.arguments.get(name), str | os.PathLike):
+                given.arguments[name] = [value]
+        return function(*given.args, **given.kwargs)
+
+    return cast(F, call)
 
 
 def check_range(option: str, value: float | None, low: float, high: float = math.inf) -> None:

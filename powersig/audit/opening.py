@@ -43,7 +43,14 @@ def features_to_enrol(
     sources: Sequence[InputSource], model: ModelChoice, given: FeatureSet | None
 ) -> tuple[Model | None, FeatureSet]:
     """The model that screens, and the features: the user's, a table's, the model's, or all that a meter can feed."""
-    if given or any(source.table for source in sources):
+    if (tables := [source.table for source in sources if source.table]) and not given:
+        chosen = choose_feature_set(sources, None, None)
+        if chosen.front_end.sensor == "probe":  # of the sets that a table holds, take the one that can be screened
+            loaded = model if isinstance(model, Model) else load_model(model)
+            if all(set(loaded.detector.features) <= set(each.columns) for each in tables):
+                chosen = choose_feature_set(sources, loaded.feature_set(), None)
+        return suitable_model(model, chosen)
+    if given:
         return suitable_model(model, choose_feature_set(sources, given, None))
     if model is None and (of_meter := meter_set_of(sources)):
         return None, of_meter

@@ -40,8 +40,8 @@ PACKAGE = Path(__file__).resolve().parent.parent
 _ROOT = PACKAGE / "_data" if (PACKAGE / "_data").is_dir() else PACKAGE.parent
 EMBEDDED_TABLES = (_ROOT / "traces" / "llm-corpus.csv", _ROOT / "traces" / "small-model-corpus.csv")
 SHIPPED_MODEL = _ROOT / "models" / "h200.json"
-# Those of earlier releases, which their signed reports name by hash.
 SIMULATED_TABLES = tuple(sorted((_ROOT / "traces").glob("simulated-*")))
+# Those of earlier releases, which their signed reports name by hash.
 EARLIER_MODELS = tuple(sorted((_ROOT / "models" / "earlier").glob("*.json")))
 EMBEDDED_HARDWARE: dict[str, str | None] = {"device": "NVIDIA H200 NVL", "probe": "Rogowski coil"}
 

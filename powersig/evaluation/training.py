@@ -16,7 +16,6 @@ from powersig.detection.recipes import DEFAULT_RECIPE, WAVEFORM_RECIPE, fit_dete
 from powersig.errors import InputError
 from powersig.evaluation.protocol import Protocol
 from powersig.evaluation.scoring import Evaluation, Prediction, cross_validate
-from powersig.features.feature_set import features_of
 from powersig.features.rescue_rules import rescue_rule
 from powersig.features.structure import STRUCTURE_COLUMNS, with_structure
 from powersig.features.survey import SURVEY
@@ -53,13 +52,14 @@ def fit_model(
     By default it gets the `rescue` rule if the recipe is the default one, and the corpus allows it.
     """
     dataset, chosen = corpus.dataset, corpus.feature_set
-    resolved, rule = get_recipe(recipe, chosen, protocol.seed), rescue_rule(chosen)
-    suits = rule and resolved.name == DEFAULT_RECIPE and set(features_of(rule.columns)) <= set(dataset.features)
-    rule = rule if rescue or (rescue is None and suits) else None
+    resolved = get_recipe(recipe, chosen, protocol.seed)
+    is_wanted = resolved.name == DEFAULT_RECIPE if rescue is None else rescue
+    rule = rescue_rule(chosen, dataset.features) if is_wanted else None
     validation = protocol.over(dataset, chosen.columns, rule)
     detector = fit_detector(dataset, chosen.columns, resolved, rule)
     if rescue and detector.rescue is None:
         cause = f"needs a probe's built-in features and three families of inference, which {dataset.name} lacks"
+        cause = f"is not for the recipe {WAVEFORM_RECIPE}" if resolved.name == WAVEFORM_RECIPE else cause
         raise InputError("--rescue", cause, "Leave it out")
     if to_save:
         encode(detector)  # before the long part

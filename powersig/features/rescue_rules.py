@@ -1,5 +1,6 @@
 """What a rescue rule looks at: signs of updates hidden among forward passes. docs/models.md gives the reasons."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from powersig.dsp.front_end import Window, relative_envelope
@@ -77,9 +78,9 @@ _BEST_FIRST = (
 )
 
 
-def rescue_rule(feature_set: FeatureSet) -> RescueRule | None:
-    """The best rule that a set has the features for."""
-    names = set(feature_set.names)
+def rescue_rule(feature_set: FeatureSet, at_hand: Sequence[str] = ()) -> RescueRule | None:
+    """The best rule that a set has the features for, or that those of them allow which are `at_hand`."""
+    names = set(at_hand or feature_set.names)
     return next((rule for rule in _BEST_FIRST if all({*c.times, *c.over} <= names for c in rule.columns)), None)
 
 

@@ -175,6 +175,24 @@ def test_the_default_table_is_judged_as_its_recording_is(tmp_path):
     assert {powersig.verify(each, declared="inference").verdict for each in (path, tmp_path / "t.csv")} == {"violation"}
 
 
+def test_the_default_table_is_screened_as_its_recording_is(tmp_path):
+    for kind in ("full", "prefill"):
+        powersig.extract_features([as_trace(samples(kind, 15, n)) for n in (1, 2)], out=tmp_path / f"{kind}.csv")
+    with pytest.raises(InputError, match="training"):
+        powersig.enroll(tmp_path / "full.csv", declared="inference")
+    made = powersig.enroll(tmp_path / "prefill.csv", declared="inference").reference
+    assert made.needs.feature_set == "survey"
+    assert powersig.verify(tmp_path / "full.csv", declared="inference", reference=made).verdict == "violation"
+
+
+def test_the_default_table_gets_the_rescue_rule_of_its_recordings(tmp_path):
+    kinds, families = ["prefill", "full"], ["phi4", "yi9b", "llama8b", "qwen4b"]
+    powersig.simulate_corpus(tmp_path, workloads=kinds, families=families, evasions="none", captures=1, jobs=1)
+    powersig.extract_features(tmp_path, out=tmp_path / "t.csv", jobs=1)
+    rules = [powersig.train(each, **QUICK).model.card["rescue"] for each in (tmp_path, tmp_path / "t.csv")]
+    assert rules == ["signs", "signs"]
+
+
 def test_redteam_scores_a_model_as_it_is(run, frame, tmp_path):
     frame, path = frame.drop(columns="mine"), tmp_path / "m.json"
     powersig.train(frame[(frame.family != "dsv2lite") & (frame.strategy != "dilute")], harden=True, out=path, **QUICK)
