@@ -93,7 +93,7 @@ def enroll(
     from powersig.audit.reference.contents import save_reference
     from powersig.audit.reference.enrolment import Enroller
     from powersig.audit.reference.observation import Observation, observe
-    from powersig.corpus.records import warnings_by_file
+    from powersig.corpus.records import warnings_by_recording
     from powersig.corpus.sources import open_sources, protect_inputs
     from powersig.features.extract import Windowing
     from powersig.features.feature_set import features_of
@@ -132,9 +132,7 @@ def enroll(
     if out is not None:
         save_reference(reference, out)
     warnings = [warning for source in (*sources, *examples) for warning in source.warnings]
-    read = [(each, each.device if isinstance(each, Observation) else "") for each in (*recordings, *known)]
-    said = ((each.source.removesuffix(f" ({device})"), device, each.warnings) for each, device in read)
-    return Enrolment(reference, (*warnings, *warnings_by_file(said)))
+    return Enrolment(reference, (*warnings, *warnings_by_recording((e, e.warnings) for e in (*recordings, *known))))
 
 
 def _parent(extend: ReferenceChoice, retired: tuple[str, ...]) -> Parent | None:

@@ -47,7 +47,8 @@ def extract_features(
 ) -> FeatureRows:
     """Compute the features of each window.
 
-    By default a meter gets `meter`. A probe gets `sub20k`, which `train` fits, and all that the shipped model reads.
+    By default a probe gets `sub20k`, which `train` fits, and all that the shipped model reads. A meter gets the set
+    that `enroll` would choose, or `meter` in a labelled corpus. Every GPU of a log with no label is read.
 
     Parameters
     ----------
@@ -61,7 +62,13 @@ def extract_features(
     >>> len(powersig.extract_features(powersig.simulate("full").trace, feature_set="survey").rows[0].features)
     25
     """
-    from powersig.corpus.extraction import choose_feature_set, extract_sources, feature_rows, write_feature_table
+    from powersig.corpus.extraction import (
+        choose_feature_set,
+        extract_sources,
+        feature_rows,
+        meter_set_of,
+        write_feature_table,
+    )
     from powersig.corpus.sources import open_sources, protect_inputs
     from powersig.features.feature_set import features_of
     from powersig.features.registry import DEFAULT_SETS, PROBE_TABLE_SET, get_feature_set
@@ -73,11 +80,15 @@ def extract_features(
     check_output(out)
     chosen = choose_feature_set(sources, chosen, window_s)
     needed, cover_end = features_of(chosen.columns), False
-    if feature_set is None and chosen == DEFAULT_SETS["probe"] and not any(source.table for source in sources):
-        # A corpus is cut as `train` cuts it, and any other recording as `classify` does.
-        chosen, cover_end = PROBE_TABLE_SET, not any(each.tags.label for own in sources for each in own.entries)
+    if feature_set is None and chosen in DEFAULT_SETS.values() and not any(source.table for source in sources):
+        # A corpus is cut as `train` cuts it, and any other recording as `classify` or `enroll` does.
+        is_corpus = any(each.tags.label for own in sources for each in own.entries)
+        if chosen.front_end.sensor == "probe":
+            chosen, cover_end = PROBE_TABLE_SET, not is_corpus
+        elif not is_corpus:
+            chosen = meter_set_of(sources) or chosen
     found = extract_sources(
-        sources, chosen, needed=needed, hop_s=hop_s, cover_end=cover_end, jobs=jobs, progress=progress
+        sources, chosen, needed=needed, hop_s=hop_s, cover_end=cover_end, all_devices=True, jobs=jobs, progress=progress
     )
     result = feature_rows(found, chosen)
     if out is not None and result.rows:

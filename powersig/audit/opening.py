@@ -7,8 +7,7 @@ from typing import TypeAlias
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import IDLE, Declared, parse_declaration
 from powersig.audit.reference.contents import Reference, load_reference
-from powersig.audit.reference.observation import meter_set_of
-from powersig.corpus.extraction import choose_feature_set
+from powersig.corpus.extraction import choose_feature_set, meter_set_of
 from powersig.corpus.sources import InputSource
 from powersig.detection.model import Model, Needs
 from powersig.detection.model_file import ModelChoice, load_model, open_model

@@ -74,8 +74,8 @@ class FeatureCache:
         if key is None:
             return compute(entry)
         if (found := self._read("features", key)) is None:
-            # A manifest may override the evidence, and what is kept has to be the file's own.
-            found = [encode_recording(each) for each in compute(replace(entry, evidence=None))]
+            # A manifest may override the evidence and the device, and what is kept has to be the file's own.
+            found = [encode_recording(each) for each in compute(replace(entry, evidence=None, device=""))]
             with suppress(OSError):
                 if _identity(files) == identity:  # a recording that is still being written is not the one hashed
                     self._write("features", key, found)
@@ -190,6 +190,7 @@ def encode_recording(recording: Recording) -> dict[str, Any]:
         "warnings": list(recording.warnings),
         "windows": windows,
         **({"notes": list(map(astuple, recording.notes))} if recording.notes else {}),
+        **{name: known for name in ("device", "started") if (known := getattr(recording, name))},
     }
 
 
@@ -199,4 +200,6 @@ def decode_recording(found: Mapping[str, Any], entry: Entry) -> Recording:
     windows = tuple(WindowFeatures(**each) for each in fields)
     evidence = entry.evidence or found["evidence"]
     notes = tuple(Note(kind, text, at_s, tuple(names)) for kind, text, at_s, names in found.get("notes", ()))
-    return Recording(entry.source, entry.tags, windows, evidence, tuple(found["warnings"]), found["sensor"], notes)
+    origin = entry.device or found.get("device", ""), found.get("started")
+    said = tuple(found["warnings"])
+    return Recording(entry.source, entry.tags, windows, evidence, said, found["sensor"], notes, *origin)

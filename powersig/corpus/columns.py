@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from powersig.corpus.extraction import WINDOW_COLUMNS, held_sets, tables_feature_set
+from powersig.corpus.extraction import ORIGIN_COLUMNS, WINDOW_COLUMNS, held_sets, tables_feature_set
 from powersig.corpus.records import TAG_COLUMNS, THROUGHPUT_COLUMN, parse_tags
 from powersig.corpus.sources import READING_COLUMNS, InputSource, column_name
 from powersig.errors import InputError
@@ -20,7 +20,7 @@ from powersig.formats.text.cells import parse_number
 
 # Those that mean something to powersig, and those that `campaign` writes.
 _RESERVED = {*TAG_COLUMNS, *WINDOW_COLUMNS, *READING_COLUMNS, *DIP_NAMES, THROUGHPUT_COLUMN, "day", "device", "gpu"}
-_RESERVED |= {"tokens_per_s", "turn_s"}
+_RESERVED |= {*ORIGIN_COLUMNS, "tokens_per_s", "turn_s"}
 _BOOKKEEPING = re.compile(r"(\w+_)?(id|idx)|unnamed.*|level_\d+|index|row|run|seed|fold|split|date|time|timestamp")
 _LEAVE_OUT = "or choose the features with --set"
 

@@ -4,22 +4,26 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast, get_args
 
 from powersig.corpus.cache import FeatureCache, open_cache
 from powersig.corpus.records import (
     TAG_COLUMNS,
     Entry,
     Recording,
+    as_meter,
+    open_devices,
     open_each,
     open_entry,
     parse_evidence,
     parse_tags,
     record,
+    warnings_by_recording,
 )
 from powersig.corpus.sources import EMBEDDED_TABLES, InputSource, column_name, open_sources
 from powersig.dsp.front_end import check_hop
@@ -28,6 +32,7 @@ from powersig.errors import InputError
 from powersig.features.extract import WindowFeatures, Windowing
 from powersig.features.feature_set import FeatureSet
 from powersig.features.joined import OWN_COLUMNS, STRUCTURE, join_sets, members
+from powersig.features.meter import METER, meter_set_for
 from powersig.features.registry import (
     DEFAULT_SETS,
     FEATURE_SETS,
@@ -42,7 +47,7 @@ from powersig.features.survey import SURVEY
 from powersig.formats import Table, write_table
 from powersig.formats.files import listing
 from powersig.parallel import Progress, check_jobs, on_cluster, run_all
-from powersig.trace import Evidence, ReadOptions, Trace
+from powersig.trace import Evidence, Note, NoteKind, ReadOptions, Trace
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -50,6 +55,8 @@ if TYPE_CHECKING:
 # Below this, starting worker processes takes longer than the work.
 _PARALLEL_BYTES = 32 << 20
 WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "noise_only", "evidence", "feature_set", "window_s")
+# What an audit has to know of a row's recording. A table has these columns only where there is something to say.
+ORIGIN_COLUMNS = ("source_device", "source_started", "source_notes")
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,19 @@ def choose_feature_set(sources: Sequence[InputSource], chosen: FeatureSet | None
     return chosen.with_window(window_s)
 
 
+def meter_set_of(sources: Sequence[InputSource]) -> FeatureSet | None:
+    """The fastest set that every recording can feed, if the first is a meter's."""
+    slowest_hz = None
+    for entry in (entry for source in sources for entry in source.entries):
+        with suppress(InputError):  # it is reported when its turn comes
+            trace = as_meter(open_entry(entry, Path.cwd()))
+            if slowest_hz is None and (trace.sensor == "probe" or entry.options.sensor == "probe"):
+                return None
+            if meter_set_for(slowest_hz := min(trace.rate_hz, slowest_hz or trace.rate_hz)) is METER:
+                break
+    return None if slowest_hz is None else meter_set_for(slowest_hz)
+
+
 def extract_sources(
     sources: Sequence[InputSource],
     feature_set: FeatureSet,
@@ -95,25 +115,27 @@ def extract_sources(
     hop_s: float | None = None,
     cover_end: bool = False,
     strict_tables: bool = False,
+    all_devices: bool = False,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> Extraction:
     """Compute or read the features of every source. A table has to hold the `needed` ones.
 
-    An error in one input stops no other, unless it is in a table and `strict_tables` is set.
+    An error in one input stops no other, unless it is in a table and `strict_tables` is set. With `all_devices`, a
+    file gives a recording of each, unless one was chosen or it has a label, which cannot say which of them worked.
     """
     check_hop(feature_set.front_end, feature_set.window_s, hop_s)
     entries = [entry for source in sources for entry in source.entries]
-    compute = partial(_extract, Windowing(feature_set, hop_s, cover_end))
+    compute = partial(_extract, windowing := Windowing(feature_set, hop_s, cover_end))
     kept = open_cache([feature_set], hop_s, cover_end) if entries else None
     found = compute_entries(compute, entries, kept, task="Computing features", jobs=jobs, progress=progress)
     computed = (each if isinstance(each, InputError) else each[0] for each in found)
     outcomes: list[Recording | InputError] = []
     for source in sources:
-        own = [next(computed) for _ in source.entries]
+        own = [_of_devices(entry, next(computed), windowing, all_devices) for entry in source.entries]
         for error, place in zip_longest(source.errors, source.error_rows):
-            own.insert(len(own) if place is None else place, error)
-        outcomes += own
+            own.insert(len(own) if place is None else place, [error])
+        outcomes += chain.from_iterable(own)
         if source.table is not None:
             rows = table_recordings(source.table, feature_set, needed)
             if strict_tables and (errors := [row for row in rows if isinstance(row, InputError)]):
@@ -123,12 +145,27 @@ def extract_sources(
 
 
 def warnings_of(sources: Iterable[InputSource], recordings: Iterable[Recording]) -> tuple[str, ...]:
-    own = (f"{each.source}: {warning}" for each in recordings for warning in each.warnings)
+    own = warnings_by_recording((each, each.warnings) for each in recordings)
     return (*(warning for source in sources for warning in source.warnings), *own)
 
 
 def _extract(windowing: Windowing, entry: Entry, trace: Trace) -> list[Recording]:
     return [record(entry, trace, windowing)]
+
+
+def _of_devices(
+    entry: Entry, first: Recording | InputError, windowing: Windowing, wants_all: bool
+) -> list[Recording | InputError]:
+    is_chosen = not wants_all or entry.tags.label or entry.device or entry.options.channel is not None
+    if is_chosen or isinstance(first, InputError) or not any(note.devices for note in first.notes):
+        return [first]
+    found = list[Recording | InputError]()
+    for trace in open_devices(entry, Path.cwd()):
+        try:
+            found.append(record(replace(entry, source=f"{entry.source} ({trace.device})"), trace, windowing))
+        except InputError as error:
+            found.append(error)
+    return found
 
 
 def compute_entries(
@@ -218,6 +255,8 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
         mend = f"Make the table with `powersig features --set {feature_set.name}`, or use the set that it was made with"
         if OWN_COLUMNS in feature_set.name.split("+"):
             mend = "Give it the columns of the table that the model learnt from"
+        elif any(each.front_end.sensor == "meter" != feature_set.front_end.sensor for each in held_sets(table)):
+            mend = "These are a meter's features, for which no classifier ships: give `verify` a --reference"
         return [InputError(table.source, f"lacks {feature_set.name} columns: {listing(missing, 5)}", mend)]
     # A table that does not say how long its windows are has the set's usual ones.
     usual_s = FEATURE_SETS.get(base_name(members(feature_set)[0].name), feature_set).window_s
@@ -239,7 +278,7 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
                 f"{', '.join(differing)} a little differently; for exact answers, compute them again"
             )
     columns = {name: column_name(name) for name in feature_set.names if column_name(name) in table.columns}
-    taken = {*WINDOW_COLUMNS, *columns.values(), *(name for each in held_sets(table) for name in each.names)}
+    taken = {*WINDOW_COLUMNS, *ORIGIN_COLUMNS, *columns.values(), *(n for each in held_sets(table) for n in each.names)}
     outcomes: list[Recording | InputError] = []
     for index, row in enumerate(table.rows):
         where = f"{table.source}, line {table.lines[index]}"
@@ -257,9 +296,21 @@ def table_recordings(table: Table, feature_set: FeatureSet, needed: Collection[s
         noise, end_s = row.get("noise_only", "").lower(), end_s or start_s + feature_set.window_s
         window = WindowFeatures(start_s, end_s, features, problem, noise in ("1", "2", "true"), coloured=noise == "2")
         said = (warnings.pop(tag),) if (tag := row.get("feature_set", "")) in warnings else ()
-        tags = parse_tags(row, without=taken)
-        outcomes.append(Recording(row.get("source") or where, tags, (window,), evidence, said))
+        tags, (device, started, notes) = parse_tags(row, without=taken), (row.get(name, "") for name in ORIGIN_COLUMNS)
+        origin = _parse_notes(notes), device, started or None
+        outcomes.append(Recording(row.get("source") or where, tags, (window,), evidence, said, None, *origin))
     return outcomes
+
+
+def _parse_notes(cell: str) -> tuple[Note, ...]:
+    pairs = (each.partition(": ")[::2] for each in cell.split(" | "))
+    return tuple(Note(cast(NoteKind, kind), detail) for kind, detail in pairs if kind in get_args(NoteKind))
+
+
+def _origin(recording: Recording) -> dict[str, str]:
+    notes = " | ".join(f"{note.kind}: {note.detail}" for note in recording.notes if note.kind != "trimmed")
+    cells = zip(ORIGIN_COLUMNS, (recording.device, recording.started, notes), strict=True)
+    return {name: cell for name, cell in cells if cell}
 
 
 def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recording], feature_set: FeatureSet) -> None:
@@ -268,18 +319,19 @@ def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recor
 
 def feature_table(recordings: Sequence[Recording], feature_set: FeatureSet) -> tuple[list[str], Iterator[list[object]]]:
     """The columns, and a row for each window with features. A corpus's column gets `corpus_` before a taken name."""
-    tagged = dict.fromkeys(name for recording in recordings for name in recording.tags.columns())
+    cells = [each.tags.columns() | _origin(each) for each in recordings]
+    tagged = dict.fromkeys(name for own in cells for name in own)
     kept = [*(name for name in TAG_COLUMNS if name in tagged), *(name for name in tagged if name not in TAG_COLUMNS)]
     header = [f"corpus_{name}" if name in (*WINDOW_COLUMNS, *feature_set.names) else name for name in kept]
     rows: Iterator[list[object]] = (
         [
-            *(recording.tags.columns().get(name, "") for name in kept),
+            *(own.get(name, "") for name in kept),
             *(recording.source, window.start_s, window.end_s, str(window.problem or "")),
             *(int(window.noise_only) + int(window.coloured), recording.evidence),
             *(_tag(feature_set), feature_set.window_s),
             *(window.features.get(name, "") for name in feature_set.names),
         ]
-        for recording in recordings
+        for recording, own in zip(recordings, cells, strict=True)
         for window in recording.windows
         if window.features
     )
@@ -319,7 +371,7 @@ class FeatureRows:
 
 def feature_rows(found: Extraction, feature_set: FeatureSet) -> FeatureRows:
     """A recording that has no window with features is an error. Any other gets a warning for each kind of problem."""
-    warnings, errors, set_name = list(found.warnings), list(found.errors), feature_set.name
+    said, errors, set_name = list[tuple[Recording, list[str]]](), list(found.errors), feature_set.name
     for recording in found.recordings:
         source, windows = recording.source, recording.windows
         if not any(window.features for window in windows):
@@ -329,7 +381,7 @@ def feature_rows(found: Extraction, feature_set: FeatureSet) -> FeatureRows:
         for kind in dict.fromkeys(window.problem.kind for window in windows if window.problem):
             first, *more = (window for window in windows if window.problem and window.problem.kind == kind)
             where = f"{first.start_s:.6g}-{first.end_s:.6g} s" + (f" and {len(more)} more stretches" if more else "")
-            warnings.append(f"{source}: {where} {'marked' if first.features else 'left out'} ({first.problem})")
+            said.append((recording, [f"{where} {'marked' if first.features else 'left out'} ({first.problem})"]))
     rows = tuple(
         FeatureRow(each.source, w.start_s, w.end_s, w.features, w.problem, each.evidence, each.tags.columns())
         for each in found.recordings
@@ -337,4 +389,4 @@ def feature_rows(found: Extraction, feature_set: FeatureSet) -> FeatureRows:
         if w.features
     )
     table = partial(feature_table, found.recordings, feature_set)
-    return FeatureRows(rows, set_name, tuple(warnings), tuple(errors), table)
+    return FeatureRows(rows, set_name, (*found.warnings, *warnings_by_recording(said)), tuple(errors), table)

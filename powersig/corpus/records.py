@@ -79,6 +79,8 @@ class Recording:
     warnings: tuple[str, ...] = ()
     sensor: Sensor | None = None
     notes: tuple[Note, ...] = ()
+    device: str = ""
+    started: str | None = None
 
 
 def parse_label(text: str) -> str:
@@ -173,7 +175,8 @@ def record(entry: Entry, trace: Trace, windowing: Windowing) -> Recording:
     windows = tuple(extractor)
     notes = trace.notes_within(windows[-1].end_s + (windowing.hop_s or windowing.feature_set.window_s))
     evidence = entry.evidence or trace.evidence
-    return Recording(entry.source, entry.tags, windows, evidence, extractor.warnings, trace.sensor, notes)
+    known = extractor.warnings, trace.sensor, notes, trace.device, trace.started
+    return Recording(entry.source, entry.tags, windows, evidence, *known)
 
 
 def merge_warnings(by_device: Mapping[str, Iterable[str]]) -> Iterator[str]:
@@ -196,6 +199,12 @@ def warnings_by_file(said: Iterable[tuple[str, str, Iterable[str]]]) -> tuple[st
     for source, device, warnings in said:
         files[source].setdefault(device, []).extend(warnings)
     return tuple(f"{source}: {warning}" for source, own in files.items() for warning in merge_warnings(own))
+
+
+def warnings_by_recording(said: Iterable[tuple[Recording, Iterable[str]]]) -> tuple[str, ...]:
+    """The same for recordings, whose source ends in their device if their file has several."""
+    named = ((each, each.source.removesuffix(f" ({each.device})"), warnings) for each, warnings in said)
+    return warnings_by_file((file, each.device * (file != each.source), own) for each, file, own in named)
 
 
 def _path(name: str, folder: Path) -> str | Path:

@@ -37,6 +37,8 @@ _BATCH = 3000
 _PROBE_BATCH = 8  # such windows can still hold their samples
 _MAX_EXCERPTS = 20
 _OVERVIEW_POINTS = 600
+# Over this share of odd windows the doubt grows. A table's seldom overlap, and so may be too few to fill it.
+_ODD_SHARE = 0.25
 _WEIGHTS: dict[NoteKind, Verdict] = {
     "cut-short": "inconclusive",
     "lost-samples": "inconclusive",
@@ -259,10 +261,27 @@ def examine_recording(recording: Recording, criteria: Criteria) -> RowVerdict:
     kept.add(readings)
     findings = [change.finding for change in (*changes, *judge.finish()) if change.is_closed]
     findings += [finding_of(note, recording.source, windows[-1].end_s) for note in recording.notes]
+    odd = [each for each in readings if each.state == "disagrees"]
+    if (
+        criteria.sensor == "meter"
+        and len(odd) > _ODD_SHARE * len(windows)
+        and not any(f.is_about_work for f in findings)
+    ):
+        detail = f"{len(odd)} of the table's {len(windows)} windows do not match; verify the log itself"
+        findings.append(Finding("weak-match", "inconclusive", detail, recording.source, odd[0].start_s, odd[-1].end_s))
+    findings = [replace(each, device=recording.device) for each in findings]
     row = _row(recording.source, findings, judge.time, kept, windows[0].start_s, criteria)
     course = Course(tuple(accountant.settle()), recording.source)
     tags, said = recording.tags.columns(), recording.warnings
-    return replace(row, tags=tags, evidence=recording.evidence, warnings=said, course=course)
+    return replace(
+        row,
+        tags=tags,
+        evidence=recording.evidence,
+        warnings=said,
+        course=course,
+        device=recording.device,
+        started=recording.started,
+    )
 
 
 def table_findings(rows: list[Recording], criteria: Criteria) -> Iterator[Finding]:

@@ -24,6 +24,7 @@ from powersig.detection.model import part_for_sources
 from powersig.errors import InputError
 from powersig.formats import Table
 from powersig.formats.daylight import Placing, is_twofold, place_files
+from powersig.formats.files import listing
 from powersig.parallel import Progress, on_cluster, run_all
 from powersig.trace import Identity, Trace, name_devices
 
@@ -64,6 +65,7 @@ def audit(
     outcomes, findings = _examine_entries(sources, criteria, jobs, progress), list[Finding]()
     for source in sources:
         outcomes += source.errors
+        findings += _unlisted(source)
         if source.table is not None:
             listed, about_table = _examine_table(source.table, criteria)
             outcomes, findings = outcomes + listed, findings + about_table
@@ -252,8 +254,26 @@ def _examine_table(table: Table, criteria: Criteria) -> tuple[list[Outcome], lis
     read = [row for row in rows if isinstance(row, Recording)]
     if criteria.sensor == "meter":  # one window of a meter decides nothing
         rows = [*join_rows(read), *(row for row in rows if isinstance(row, InputError))]
+    last = {(row.source, row.notes): row for row in rows if isinstance(row, Recording)}  # which alone keeps its notes
+    rows = [replace(r, notes=()) if isinstance(r, Recording) and last[r.source, r.notes] is not r else r for r in rows]
     verdicts = [row if isinstance(row, InputError) else examine_recording(row, criteria) for row in rows]
     return verdicts, list(table_findings(read, criteria))
+
+
+def _unlisted(source: InputSource) -> Iterator[Finding]:
+    """Whoever names a folder means all of it, though its manifest may list less."""
+    paths = {Path(entry.source).resolve() for entry in source.entries}
+    if paths and os.path.isfile(manifest := Path(source.name, "manifest.csv")):  # noqa: PTH113
+        folder, suffixes = manifest.parent.resolve(), {path.suffix for path in paths}
+        found = {
+            path
+            for own in {folder, *(p.parent for p in paths if p.is_relative_to(folder))}
+            for path in own.glob("[!.]*")
+        }
+        rest = sorted(each for each in found - paths if each.suffix in suffixes and each.name != manifest.name)
+        if names := [str(each.relative_to(folder)) for each in rest if each.is_file()]:
+            detail = f"its manifest does not list {listing(names, 8)}, which this verdict says nothing of"
+            yield Finding("left-out", "consistent", detail, source.name)
 
 
 def _unread(error: InputError) -> RowVerdict:

@@ -1,7 +1,6 @@
 """Read the recordings that a reference is made of, by the route that an audit will take."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,14 +12,13 @@ from powersig.audit.node.replay import Fingerprints, ReplayWatch
 from powersig.audit.series import Series
 from powersig.corpus.dataset import join_rows
 from powersig.corpus.extraction import suitable_jobs, table_recordings
-from powersig.corpus.records import Entry, Recording, as_meter, open_devices, open_entry, record
+from powersig.corpus.records import Entry, Recording, as_meter, open_devices, record
 from powersig.corpus.sources import InputSource
 from powersig.dsp.front_end import MeterConditioner
 from powersig.dsp.numerics import FRAME_S, envelope, frames, widen
 from powersig.errors import InputError
 from powersig.features.extract import Windowing
 from powersig.features.feature_set import FeatureSet
-from powersig.features.meter import METER, meter_set_for
 from powersig.parallel import Progress, run_all
 from powersig.trace import Block, Floats, Trace
 
@@ -84,7 +82,6 @@ class Observation(Recording):
     The devices of one `file` share its number. `lockstep` is that of its windows with other GPUs, by their starts.
     """
 
-    device: str
     unit: str
     channel: str
     dates: tuple[str, ...]
@@ -94,19 +91,6 @@ class Observation(Recording):
     fingerprints: Fingerprints
     excerpt: tuple[float, tuple[float, ...]]
     series: FineSeries
-
-
-def meter_set_of(sources: Sequence[InputSource]) -> FeatureSet | None:
-    """The fastest set that every recording can feed, if the first is a meter's."""
-    slowest_hz = None
-    for entry in (entry for source in sources for entry in source.entries):
-        with suppress(InputError):  # it is reported when its turn comes
-            trace = as_meter(open_entry(entry, Path.cwd()))
-            if slowest_hz is None and (trace.sensor == "probe" or entry.options.sensor == "probe"):
-                return None
-            if meter_set_for(slowest_hz := min(trace.rate_hz, slowest_hz or trace.rate_hz)) is METER:
-                break
-    return None if slowest_hz is None else meter_set_for(slowest_hz)
 
 
 def observe(
@@ -182,7 +166,6 @@ def _observe(
     extent = shift_s + recording.windows[0].start_s, shift_s + recording.windows[-1].end_s
     return Observation(
         **vars(recording),
-        device=trace.device,
         unit=trace.unit,
         channel=trace.channel,
         dates=tuple(sorted({date[:10] for each in working if clock and (date := clock.date(each.start_s))})),
