@@ -65,7 +65,7 @@ def classify(
     Parameters
     ----------
     inputs : path, Trace, DataFrame or list
-        Recordings, manifests, feature tables or folders.
+        Recordings, manifests, feature tables or folders. A recording of several GPUs gets a result for each.
 
     Examples
     --------
@@ -79,8 +79,9 @@ def classify(
 
     loaded, chosen = open_model(model, feature_set)
     sources = open_sources(inputs, options or ReadOptions(), feature_set=chosen)
+    needed = loaded.detector.features
     found = extract_sources(
-        sources, chosen, needed=loaded.detector.features, hop_s=hop_s, cover_end=True, jobs=jobs, progress=progress
+        sources, chosen, needed=needed, hop_s=hop_s, cover_end=True, all_devices=True, jobs=jobs, progress=progress
     )
     results = tuple(
         Classification(

@@ -62,3 +62,16 @@ def test_a_log_that_a_folders_manifest_omits_is_named(tmp_path):
     (tmp_path / "README.txt").write_text("Two days.\n")
     (detail,) = (each.detail for each in audited(tmp_path).findings if each.kind == "left-out")
     assert "day2.csv" in detail and "README" not in detail and "manifest.csv" not in detail
+
+
+def test_each_probe_of_a_file_is_classified(tmp_path):
+    traces = [powersig.simulate(work, seconds=5, rate_hz=50_000).trace for work in ("prefill", "full")]
+    amperes = [np.concatenate([block.samples for block in trace.blocks()]) for trace in traces]
+    path, header = tmp_path / "two.csv", "time_s,gpu0_current_a,gpu1_current_a"
+    np.savetxt(path, np.c_[np.arange(250_000) / 50_000, *amperes], "%.7g", ",", header=header, comments="")
+    found = powersig.classify(path)
+    assert [(each.source[-7:], each.label) for each in found.results] == [
+        ("(GPU 0)", "inference"),
+        ("(GPU 1)", "training"),
+    ]
+    assert not found.warnings
