@@ -93,7 +93,7 @@ def documented(*shared: str) -> Callable[[F], F]:
             intro, examples = re.split(r"(?s)(?:Parameters\n---.*)?(?=Examples\n---)", text, maxsplit=1)
             returns = f"Returns\n-------\n{signature.return_annotation}\n"
             function.__doc__ = f"{intro}Parameters\n----------\n{entries}\n{returns}\n{examples}"
-        several = [name for name, kind in function.__annotations__.items() if re.match(r"Names|Sequence\[", kind)]
+        several = [name for name, kind in function.__annotations__.items() if re.match(r"Names|Sequence\[", str(kind))]
         return _taking_one(function, several) if several else function
 
     return complete
