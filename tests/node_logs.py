@@ -25,8 +25,8 @@ def real_run(data, workload, capture):
     return np.concatenate([block.samples for block in trace.blocks()])
 
 
-def readings(level_w, seconds, seed):
-    return np.random.default_rng(seed).normal(level_w, 5, seconds).round(2)
+def readings(level_w, seconds, seed, noise_w=5):
+    return np.random.default_rng(seed).normal(level_w, noise_w, seconds).round(2)
 
 
 def as_meter(values, name="meter", rate_hz=1):

@@ -187,7 +187,7 @@ def test_the_same_file_again_changes_nothing(watch, tmp_path, keys):
 @pytest.mark.parametrize(("rate_hz", "level_w", "verdict"), [(1, 300, "inconclusive"), (1 / 30, 75, "consistent")])
 def test_a_meter_with_no_reference_gives_what_verify_gives(tmp_path, monkeypatch, rate_hz, level_w, verdict):
     monkeypatch.setattr("powersig.audit.monitor.watch._CHECKPOINT_S", 0)
-    gpus, events = [readings(75, 600, 1), [*readings(75, 400, 2), *readings(level_w, 200, 3)]], []
+    gpus, events = [readings(75, 600, 1, 1), [*readings(75, 400, 2, 1), *readings(level_w, 200, 3, 1)]], []
     path, log = write_log(tmp_path / "n.csv", [each[:300] for each in gpus], rate_hz=rate_hz), tmp_path / "log"
     given = {"declared": declaration(tmp_path / "d.json", device="NVIDIA H100"), "options": IN_UTC}
     assert monitor(path, follow=False, log=log, **given).verdict == "consistent"
