@@ -216,7 +216,7 @@ class ProbeConditioner:
         clipped = health.check_clipping(brief, overrange / raw_count)
         if problem := health.check_invalid(invalid / raw_count, "probe"):
             return Window(start_s, end_s, problem=problem)
-        if flat := health.check_flat(brief):
+        if flat := health.check_flat(brief) or (None if clipped else health.check_dropouts(brief)):
             # Bridging makes a long stretch over range look flat.
             return Window(start_s, end_s, problem=clipped if overrange and clipped else flat)
         is_repaired = any(period < stop for period, _ in self._faults)

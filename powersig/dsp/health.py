@@ -12,7 +12,7 @@ from powersig.trace import PROBE_MIN_RATE_HZ, Floats, Sensor, Trace, format_rate
 METER_MIN_RATE_HZ = 0.45  # a reading every 2 s, and polling is never quite on time
 MAX_INVALID_SHARE: dict[Sensor, float] = {"probe": 1e-4, "meter": 0.1}
 _MAX_CLIPPED_SHARE = 0.005
-_MAX_STUCK_SHARE = 0.2
+_MAX_STUCK_SHARE, _MAX_LOST_SHARE = 0.2, 0.001
 MAX_HUM_SHARE = 0.5
 _FLOOR_BANDS_HZ = (2.5e3, 10e3, 15e3)  # the slowest probe still passes the last
 _MAX_FLOOR_FALL = 10**0.4  # 4 dB
@@ -74,6 +74,22 @@ def check_flat(excerpts: Floats) -> Problem | None:
     stuck = np.count_nonzero((suspects == suspects[:, :1]).all(axis=1)) / len(excerpts)
     if stuck > _MAX_STUCK_SHARE:
         return Problem("flat", f"the signal is constant for {stuck:.0%} of the time; is the sensor stuck or off?")
+    return None
+
+
+def check_dropouts(excerpts: Floats) -> Problem | None:
+    """Check for samples that a logger lost and filled in. Their edges would pass for the pauses between updates."""
+    suspects = excerpts[excerpts[:, -1] == excerpts[:, 0]]
+    if not len(suspects):
+        return None
+    changes, levels = np.count_nonzero(np.diff(suspects), axis=1), suspects[:, 0]
+    # A level at either extreme is clipping. A coarse converter also stands still in a lull, and as often nearly so.
+    lost = np.count_nonzero((changes == 0) & ((levels == 0) | ((excerpts.min() < levels) & (levels < excerpts.max()))))
+    nearly = np.count_nonzero((changes > 0) & (changes < excerpts.shape[1] / 5))
+    if lost > _MAX_LOST_SHARE * len(excerpts) and lost > 2 * nearly:
+        return Problem(
+            "flat", f"the signal stands still for {lost / len(excerpts):.1%} of the time; were samples lost?"
+        )
     return None
 
 

@@ -77,6 +77,8 @@ def test_a_hop_that_skips_signal_or_stands_still_is_refused(hop_s):
         ("too-short", lambda: np.ones(1)),
         ("flat", lambda: np.full(5 * RATE_HZ, 0.25)),
         ("flat", lambda: spoil(slice(60_000, 160_000), 0)),
+        ("flat", lambda: spoil(np.arange(5 * RATE_HZ) % (2 * RATE_HZ) < RATE_HZ // 10, 0)),
+        ("flat", lambda: spoil(slice(60_000, 60_800), 0.3)),
         ("clipped", lambda: healthy().clip(-1.5, 1.5)),
         ("clipped", lambda: healthy().clip(None, 1.5).astype(np.float16)),
         ("clipped", lambda: np.round(healthy() * 80).clip(-128, 127).astype(np.int8)),
