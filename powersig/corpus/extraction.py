@@ -44,8 +44,9 @@ from powersig.features.registry import (
 )
 from powersig.features.structure import STRUCTURE_NAMES, without_structure
 from powersig.features.survey import SURVEY
-from powersig.formats import Table, write_table
+from powersig.formats import Table, read_table, write_table
 from powersig.formats.files import listing
+from powersig.formats.kinds import kind_of_file
 from powersig.parallel import Progress, check_jobs, on_cluster, run_all
 from powersig.trace import Evidence, Note, NoteKind, ReadOptions, Trace
 
@@ -314,7 +315,15 @@ def _origin(recording: Recording) -> dict[str, str]:
 
 
 def write_feature_table(path: str | os.PathLike[str], recordings: Sequence[Recording], feature_set: FeatureSet) -> None:
-    write_table(path, *feature_table(recordings, feature_set))
+    """It replaces an earlier table, unless someone has added columns to that."""
+    columns, rows = feature_table(recordings, feature_set)
+    if kind_of_file(Path(path)) == "feature table" and (earlier := read_table(path, key_columns={"noise_only"})):
+        known = {*map(column_name, columns), *TAG_COLUMNS, *ORIGIN_COLUMNS}
+        known |= {name for each in held_sets(earlier) for name in each.names}
+        if own := [name for name in earlier.columns if name not in known]:
+            cause = f"has columns that the new table lacks, and they would be lost: {listing(own, 8)}"
+            raise InputError(path, cause, "Name another file, or remove it")
+    write_table(path, columns, rows)
 
 
 def feature_table(recordings: Sequence[Recording], feature_set: FeatureSet) -> tuple[list[str], Iterator[list[object]]]:

@@ -75,3 +75,13 @@ def test_each_probe_of_a_file_is_classified(tmp_path):
         ("(GPU 1)", "training"),
     ]
     assert not found.warnings
+
+
+def test_a_table_with_added_columns_is_not_replaced(tmp_path):
+    log, table = write_log(tmp_path / "n.csv", [readings(300, 900, 1)]), tmp_path / "t.csv"
+    extract_features(log, out=table).to_frame().assign(my_feature=1.5).to_csv(own := tmp_path / "own.csv", index=False)
+    before = own.read_bytes()
+    with pytest.raises(powersig.InputError, match="would be lost: my_feature"):
+        extract_features(log, out=own)
+    assert own.read_bytes() == before
+    extract_features(log, out=table, hop_s=10)
