@@ -47,11 +47,16 @@ _SPELLINGS = {
     "J": r"j|joules?",
 }
 _SI = re.compile(f"({'|'.join(_PREFIXES)})(?:{'|'.join(f'({words})' for words in _SPELLINGS.values())})")
-_LONG_TIMES = {"min": 60.0, "mins": 60.0, "minute": 60.0, "minutes": 60.0, "h": 3600.0, "hours": 3600.0}
+_LONG_TIMES = {
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("day", "days"), 86_400.0),
+}
+_ELAPSED = re.compile(r"time|elapsed|zeit|^t$", re.IGNORECASE)
 _OTHERS = re.compile(r"%|°?[CF]|[KMG]i?B(/s)?|dB\w{0,2}|k?Wh|(?i:rpm)")
 _BRACKETED = re.compile(r"(.*?)\s*[(\[]\s*([^()\[\]]{1,24}?)\s*[)\]]")
 _SUFFIXED = re.compile(r"(?:(.*?)(\s+in\s+|\s*/\s*|[\s_.-]+)|(in )|(ch\d))([^\W\d_]+)", re.IGNORECASE)
-_CAMEL_CASE = re.compile(r"(.*(?i:time|stamp|elapsed|power|current|voltage))(m?[VAW]|[MUN][svaw]|S|Sec)")
+_CAMEL_CASE = re.compile(r"(.*(?i:time|stamp|elapsed|power|current|voltage))(m?[VAW]|[MUN][svaw]|S|Sec|Min\w*|Hours?)")
 _CURRENT = re.compile(r"curr|strom|courant|corrente|corriente|^i$", re.IGNORECASE)
 
 
@@ -88,7 +93,8 @@ def split_name(name: str) -> tuple[str, Unit | None]:
         is_explicit = bool(match[3]) or (match[2] or "").strip() in ("in", "/")
         # Single letters also name things: Channel A, phase_c.
         is_label = match[5].upper() in ("A", "C", "F", "H", "J") and not (unit.symbol == "A" and _CURRENT.search(stem))
-        if (is_explicit or not is_label) and match[5].lower() != "min":
+        is_long_time = match[5].lower() in _LONG_TIMES and _ELAPSED.search(stem)
+        if is_long_time or ((is_explicit or not is_label) and match[5].lower() != "min"):
             return stem, unit
     if len(name) > 1 and (unit := parse_unit(spelled)):
         return "", unit

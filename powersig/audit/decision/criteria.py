@@ -38,6 +38,8 @@ _FAST_HELD_RATIO = 0.4  # a GPU updates about as fast as such a meter polls, so 
 _HELD = "these readings change far less often than the enrolled ones, as held ones do; have the sensor read more often"
 # The mean of a meter's window does not depend on the rate. This is far beyond what separates runs of one workload.
 _OTHER_LEVEL = 0.1
+_OTHER_UNIT = 50  # no GPU spans so much from rest to its peak
+_RESCALED = "these readings seem to be in another unit than the enrolled ones; for milliwatts, give --scale 0.001"
 # A probe's features move by a fraction of the far limit between 38 and 200 kS/s.
 _OTHER_WORK = 1.5
 
@@ -89,6 +91,7 @@ class RateCheck:
         columns, self._levels_w = [each.name for each in reference.signature.columns], np.empty(0)
         if "meter_mean_w" in columns:
             self._levels_w = np.sinh(reference.signature.examples.rows[:, columns.index("meter_mean_w")])
+        self._range_w = self._levels_w.min(initial=np.inf), self._levels_w.max(initial=0)
         # Of a fast meter's excerpts, which are averaged, nothing shows how often the readings changed.
         excerpts = [each.excerpt for each in reference.workloads if each.excerpt_step_s * own_hz < 1.5]
         shares = [float(np.mean(np.diff(each) != 0)) for each in excerpts if len(each) > 1]
@@ -99,6 +102,10 @@ class RateCheck:
         """Why a window's distance decides nothing, if it does not."""
         if other_quantity == "counts":
             return "raw counts cannot be held against watts; give --scale and --offset"
+        if match.distance > 1 and (mean_w := window.features.get("meter_mean_w", 0)) > 0 and len(self._levels_w):
+            low_w, high_w = self._range_w
+            if not low_w / _OTHER_UNIT < mean_w < high_w * _OTHER_UNIT:
+                return _RESCALED
         # An average hides what was enrolled, so its match clears nothing either.
         if other_quantity and (match.distance > 1 or other_quantity == "averaged"):
             detail = f"these readings are {other_quantity} and the enrolled ones were not; log the same column"

@@ -93,7 +93,8 @@ def _uncounted(node: Node, rating: Rating, declared: Declaration) -> str | None:
     )
     for watts, factor in ((highest_w, _SURGE), (max(lasting, default=0.0), _LASTING)):
         if watts > may_feed * (factor * rating.rated_w or MOST_OF_ONE_GPU_W):
-            return f"no such GPU draws {watts:,.0f} W. Correct the `device`, or declare `whole_server` and its `gpus`"
+            mend = "Correct the `device` or the unit (--scale), or declare `whole_server` and its `gpus`"
+            return f"no such GPU draws {watts:,.0f} W. {mend}"
     return None
 
 

@@ -32,6 +32,7 @@ _STUCK_S, _STUCK_POLLS = 60.0, 6
 _LEAST_HOLE_S = 2.0  # briefer ones count at the peak too, and are not listed
 _MOST_KNOTS, _MOST_STEPS, _MOST_SPANS = 2048, 1 << 19, 4000
 _UNKNOWN_IDLE_W = 140.0
+_MOST_BARE_W = 20_000  # with no unit, more is likelier a GPU's milliwatts than a server's watts
 _ABOVE_LOWEST = 1.8  # an H100 rests at 68 W, and at up to 122 W with a model loaded
 # A resting GPU leaps by such a share when a model is loaded or freed, and not so often within so many polls.
 _LEAP, _RESTLESS_LEAPS, _RESTLESS_POLLS = 0.15, 6, 60
@@ -47,6 +48,7 @@ class Draw:
         self._poll_s = max(1 / trace.rate_hz, _SENSOR_S)
         self._is_watts = trace.unit in ("W", "") and not (rail_owner(trace.device) or rail_owner(trace.channel))
         self._is_server = declaration.whole_server
+        self._most_w = math.inf if trace.unit or self._is_server else _MOST_BARE_W
         self._rating = declaration.rating_with(trace.hardware) if self._is_watts and not self._is_server else None
         self._is_needed = bool(self._rating) or criteria.reference is None
         self._last: Floats = np.empty((2, 0))
@@ -152,6 +154,8 @@ class Draw:
     def _doubt(self, busy_s: float) -> tuple[str, str] | None:
         if self._lowest >= self._highest:
             return "flat", "the readings never change, as those of a stuck sensor do"
+        if self._kept_w > self._most_w:
+            return "no-reference", "the readings have no unit and are too high for watts; for mW, give --scale 0.001"
         if busy_s or self._highest > self._idle_w > 0:
             return "no-reference", "it was busy, and without a reference a meter cannot tell with what"
         if not self._idle_w:
@@ -178,7 +182,8 @@ class Draw:
             watts[seen], states[seen] = watts[order], states[order]
         for first, stop in pairwise([*np.flatnonzero(np.diff(states, prepend=-1)).tolist(), count]):
             label, until_s = _BOOKINGS[states[first]], end_s if stop == count else start_s + stop * step_s
-            mean_w = float(watts[first:stop].mean()) if series.is_watts and label != UNOBSERVED else None
+            has_watts = series.is_watts and label != UNOBSERVED and self._kept_w <= self._most_w
+            mean_w = float(watts[first:stop].mean()) if has_watts else None
             rival = UNEXPLAINED if label == IDLE and not self._idle_w else None
             yield Span(start_s + first * step_s, until_s, label, "", rival, mean_w, label != UNOBSERVED)
 

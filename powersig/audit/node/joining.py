@@ -161,6 +161,7 @@ def _told_apart(rows: list[RowVerdict], rivals: dict[int, int]) -> Iterator[RowV
             findings = tuple(replace(each, device=row.device) for each in findings)
         elif number in rivals:
             detail = f"this file and {rows[rivals[number]].source} give different readings for the same time"
+            detail += "; if they are of two nodes, use --fleet"
             findings += (Finding("conflicting-logs", "inconclusive", detail, row.source, device=row.device),)
         yield replace(row, findings=findings, verdict=worst(each.verdict for each in findings))
 

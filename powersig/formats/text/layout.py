@@ -23,11 +23,13 @@ from powersig.formats.files import MAX_LANES, excerpt, listing
 from powersig.formats.streams import Doubles, epoch_scale
 from powersig.formats.text.cells import StampClock, is_date, kind_of, parse_number
 from powersig.formats.text.structure import Grid, TextHeader
+from powersig.formats.text.turns import find_period, in_bursts, in_turns, misses_polls
 from powersig.formats.zones import settle_zone, zone_among, zone_said
 from powersig.trace import Note, ReadOptions
 
 # A spreadsheet keeps dates as days since 1900. These are the years 2009 to 2064.
 _SERIAL_DAYS = (40_000, 60_000)
+_POLLS_S = (1, 2, 5, 10, 20, 30, 60, 300, 600)
 
 
 @dataclass(frozen=True)
@@ -41,79 +43,6 @@ class RowKey:
     scraped_from: str = ""
     # Every MIG slice repeats its GPU's reading, so it is no series of its own.
     slice: str = field(default="", compare=False)
-
-
-def find_period(times_s: Doubles, watts: Doubles, *, is_polled: bool, digit_s: float) -> int:
-    """Count the GPUs of a log with no index column, from its bursts of rows. 0 if it has none.
-
-    One poll prints a row for each GPU within milliseconds. Rounded stamps repeat too, and a sensor may send its samples
-    in packets. So unless the stamps are a poller's, each reading must also be nearer to the last poll's than to its
-    neighbour. `digit_s` is what the stamps' last digit stands for.
-    """
-    steps_s = np.diff(times_s)
-    if len(steps_s) < 3 or not np.isfinite(steps_s).all():
-        return 0
-    is_long = steps_s > max((longest_s := np.quantile(steps_s, 0.96, method="higher")) / 2, 0)
-    # A slow query splits a poll in two, and still a pause comes after each poll.
-    is_pause = steps_s > max(10 * np.median(steps_s), longest_s / 20)
-    counts = range(2, min(16, len(times_s) // 4) + 1)
-    if period := next((n for n in counts if is_pause[n - 1 :: n].mean() > 0.6 and is_pause.mean() < 2.2 / n), 0):
-        is_long = np.arange(len(steps_s)) % period == period - 1
-    firsts = np.flatnonzero([True, *is_long])
-    sizes, is_clear = np.diff(firsts, append=len(times_s)), bool(period)
-    period = int(np.bincount(sizes[:-1], minlength=1).argmax())
-    if not 2 <= period <= min(16, len(times_s) // 2) or np.mean(sizes[:-1] == period) < 0.7 or sizes[-1] > 2 * period:
-        return 0
-    polls = watts[firsts[sizes == period, None] + np.arange(period)]
-    between, within = np.quantile(steps_s[is_long], 0.1), np.quantile(steps_s[~is_long], 0.9)
-    is_rounding = between < 1.5 * digit_s or digit_s == 1
-    is_clear |= bool(between > (2 if (sizes[:-1] == period).all() else 10) * within)
-    is_levelled = len(polls) > 3 and 3 * np.abs(np.diff(polls, axis=0)).mean() < np.abs(np.diff(polls)).mean()
-    return period * bool(is_clear and (is_levelled or (is_polled and not is_rounding)))
-
-
-def misses_polls(times_s: Doubles) -> bool:
-    """Say whether the pauses may be polls that one GPU missed: rows are too far apart for one poll, or keep a beat."""
-    if not len(steps_s := np.diff(times_s)) or not (usual_s := np.quantile(steps_s, 0.25)) > 0.009:
-        return False
-    beats = steps_s / np.median(steps_s[steps_s < 1.5 * usual_s])
-    pauses = beats[beats > 1.5]
-    return bool(
-        usual_s > 0.24 or np.mean((pauses < 12) & (abs(pauses - pauses.round()) < 0.3) if len(pauses) else 0) > 0.8
-    )
-
-
-def in_bursts(times_s: Doubles, digit_s: float) -> bool:
-    """Say whether most rows follow another at once, and not because their stamps lack digits."""
-    if len(times_s) < 24:
-        return False
-    short_s, long_s = np.quantile(np.diff(times_s), [0.4, 0.92], method="higher")
-    return bool(long_s > max(20 * short_s, 5 * digit_s, 0.015))
-
-
-def in_turns(cells: Sequence[str]) -> bool:
-    """Say whether cells mostly follow each other in one order, as GPUs do even where some rows are missing."""
-    followers: dict[str, int] = {}
-    for (cell, after), count in Counter(pairwise(cells)).items():
-        followers[cell] = max(followers.get(cell, 0), count * (cell != after))
-    return sum(followers.values()) >= 0.7 * (len(cells) - 1) > 0
-
-
-def alternation(watts: Doubles, *, is_paced: bool) -> int:
-    """Find the period with which bare readings jump among levels, as those of several GPUs would. 0 if they do not.
-
-    Readings that are `is_paced`, each with a stamp of its own at even steps, may be of one GPU's periodic work. That
-    drifts against the polls, so then the place in the period has to explain nearly all of their variance.
-    """
-    is_valid = np.isfinite(watts)
-    rows, valid = np.flatnonzero(is_valid), watts[is_valid]
-    if len(valid) < 24 or not np.abs(np.diff(valid)).mean() > abs(valid.mean()) / 20:
-        return 0
-    for period in range(2, 3 if is_paced else min(16, len(valid) // 8) + 1):
-        levels = np.bincount(rows % period, valid) / np.maximum(np.bincount(rows % period), 1)
-        if levels[rows % period].var() > (0.8 if is_paced else 0.2 + 6 * period / len(valid)) * valid.var():
-            return period
-    return 0
 
 
 @dataclass(frozen=True)
@@ -509,18 +438,34 @@ class Layout:
             own = min((column.index for column in zones), key=lambda index: abs(index - clock.index), default=None)
             return TimeColumn(clock.index, None, date.index if date and is_apart else None, zone=zone, zone_index=own)
         first, unit = clock.numbers[0] if clock.numbers else 0.0, clock.unit or self._facts.time_unit
-        if scale := unit.scale if unit else epoch_scale(first):
+        # `time_min` is also the earliest of some dates, and `timestamp_hour` a date that is rounded.
+        if scale := unit.scale if unit and not (unit.scale > 1 and clock.is_dated) else epoch_scale(first):
             epoch = datetime(1970, 1, 1) if epoch_scale(first * scale) == 1 else None
             return TimeColumn(clock.index, scale, epoch=epoch, zone="UTC")
         # A scope's "Time" may well start in this range. A meter's would not also creep.
-        is_meter = is_time(clock.name) and naming.is_power(Channel(signal.name, signal.unit or Unit()))
-        is_dated = is_meter or simplify(clock.name) in ("timestamp", "date", "datetime")
+        is_power = naming.is_power(Channel(signal.name, signal.unit or Unit()))
+        is_dated = (is_time(clock.name) and is_power) or simplify(clock.name) in ("timestamp", "date", "datetime")
         if is_dated and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and 0 < max(clock.numbers) - first < 0.15:
             self.warnings.append("the time column is read as a spreadsheet's dates, in days")
             return TimeColumn(clock.index, 86_400.0, epoch=datetime(1899, 12, 30), zone=zone)
+        return self._bare_time(clock, is_power=is_power)
+
+    def _bare_time(self, clock: _Column, *, is_power: bool) -> TimeColumn | None:
+        """Numbers with no unit are seconds, unless they look otherwise. A meter's hours and ceiling rest on them."""
+        step = float(np.median([each for each in clock.steps if each > 0] or [1]))
+        is_count = clock.name and clock.is_whole and (not is_time(clock.name) or simplify(clock.name) == "epoch")
+        if is_power and is_count:
+            if self._options.rate_hz:
+                return None
+            cause = f"has no time column, only {excerpt(clock.name)!r}, which may count anything"
+            raise InputError(self._path, cause, "Give --rate HZ, or if it counts seconds, name it time_s")
+        is_sixtieths = any(math.isclose(step * parts, n, rel_tol=0.01) for parts in (60, 3600) for n in _POLLS_S)
+        if is_power and is_sixtieths and not math.isclose(step, float(f"{step:.1g}"), rel_tol=0.03):
+            cause = f"has a time column with no unit, whose steps of {step:.3g} look like minutes or hours"
+            raise InputError(self._path, cause, "Name it as in: time_min, time_h or time_s")
         if not is_time(clock.name):
             self.warnings.append("the first column rises steadily, so it is read as time in seconds")
-        elif clock.is_whole and not clock.counts_rows:
+        elif is_power or (clock.is_whole and not clock.counts_rows):
             self.warnings.append("the time column states no unit; it is read as seconds")
         return TimeColumn(clock.index, 1.0)
 

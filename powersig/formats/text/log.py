@@ -27,10 +27,11 @@ from powersig.formats.own import find_description
 from powersig.formats.streams import GAP_STEPS, Collector, Doubles, Segmenter, Timebase
 from powersig.formats.text.cells import StampClock, iso_date
 from powersig.formats.text.exports import as_columns
-from powersig.formats.text.layout import Layout, RowKey, Signal, alternation
+from powersig.formats.text.layout import Layout, RowKey, Signal
 from powersig.formats.text.rows import FaultTally, RowParser, Rows
 from powersig.formats.text.source import text_chunks, whole_lines
 from powersig.formats.text.structure import SAMPLE_ROWS, TOP_LINES, Grid, TextHeader, top_lines
+from powersig.formats.text.turns import alternation, merged_nodes
 from powersig.formats.zones import settle_zone
 from powersig.trace import Block, DeviceStream, Identity, Note, ReadOptions, Trace, infer_sensor
 
@@ -212,7 +213,13 @@ class TextLog:
     def _check_levels(self, series: LogSeries) -> None:
         """Refuse the readings of several GPUs that nothing tells apart."""
         layout, rows = self._layout, series.collector
-        if self._options.gpus or self._own or layout.names_gpus or series.channel.owner.gpu or not series.sieve:
+        if self._options.gpus or self._own or not series.sieve or series.channel.owner.uuid:
+            return
+        if layout.names_gpus or series.channel.owner.gpu:
+            if count := merged_nodes(rows.times.take(0, 2000), rows.samples.take(0, 2000)):
+                cause = f"has {count} rows for a GPU in each poll, as if the logs of {count} nodes were merged"
+                mend = "Add a column `host` or `uuid` that tells them apart; if they are one GPU's, give --gpus 1"
+                raise InputError(self._path, cause, mend)
             return
         steps_s = np.diff(rows.times.take(0, 2000))
         is_paced = bool(len(steps_s) and np.quantile(steps_s, 0.25) > steps_s.mean() / 2)

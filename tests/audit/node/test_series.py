@@ -274,3 +274,62 @@ def test_a_real_run_that_is_held_is_read_once(data, tmp_path, job, digits):
         held = np.concatenate([np.full(100, 30.0), watts[::15].repeat(15)])
         assert open_trace(write_log(tmp_path / "n.csv", [held])).rate_hz == pytest.approx(1 / 15, rel=0.15)
         assert open_trace(write_log(tmp_path / "n.csv", [watts])).rate_hz == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "unit_s"),
+    [("time_min", 60), ("elapsed_min", 60), ("TimeMin", 60), ("time_h", 3600), ("t_hr", 3600), ("time_days", 86_400)],
+)
+def test_a_long_unit_of_time_is_read_from_the_name(tmp_path, name, unit_s):
+    log = save(tmp_path / "n.csv", f"{name},power_w", zip(np.arange(600) / unit_s, readings(300, 600, 1), strict=True))
+    assert open_trace(log).rate_hz == pytest.approx(1)
+
+
+@pytest.mark.parametrize("step", [1 / 60, 10 / 60, 1 / 3600, 30 / 3600])
+def test_time_with_no_unit_that_looks_like_minutes_or_hours_is_refused(tmp_path, step):
+    lines = zip((np.arange(600) * step).round(6), readings(300, 600, 1), strict=True)
+    with pytest.raises(InputError, match="minutes or hours"):
+        open_trace(save(tmp_path / "n.csv", "time,power_w", lines))
+
+
+@pytest.mark.parametrize("name", ["Step", "epoch", "iteration"])
+def test_a_count_of_steps_is_no_time(tmp_path, name):
+    gpus = [readings(300, 600, seed) for seed in (1, 2)]
+    lines = [(n, gpu, own[n]) for n in range(600) for gpu, own in enumerate(gpus)]
+    log = save(tmp_path / "n.csv", f"{name},gpu,power_w", lines)
+    with pytest.raises(InputError, match="--rate"):
+        open_traces(log)
+    found = open_traces(log, ReadOptions(rate_hz=0.1))
+    assert [(each.rate_hz, each.samples().tolist()) for each in found] == [(0.1, own.tolist()) for own in gpus]
+
+
+@pytest.mark.parametrize("per_watt", [1e3, 1e-3])
+def test_honest_work_in_another_unit_is_not_accused(tmp_path, per_watt):
+    lines = zip(UNIX + np.arange(600), per_watt * readings(300, 600, 1), strict=True)
+    result = audited(log := save(tmp_path / "n.csv", "time,power", lines))
+    assert result.verdict == "inconclusive" and "--scale" in result.findings[0].detail
+    assert audited(log, options=ReadOptions(scale=1 / per_watt)).verdict == "consistent"
+    assert per_watt < 1 or not any(each.energy_kwh for each in verify(log, declared="inference").usage.values())
+
+
+@pytest.mark.parametrize(
+    ("poll_s", "apart_s", "levels"), [(1, 0, (300, 303)), (1, 0.3, (300, 303)), (30, 0, (300,) * 3), (1, 0, (70, 72))]
+)
+def test_merged_nodes_with_no_host_are_refused(tmp_path, poll_s, apart_s, levels):
+    rng, nodes = np.random.default_rng(0), list(enumerate(levels))
+    lines = [
+        (UNIX + poll * poll_s + node * apart_s, gpu, round(level + rng.normal(), 2))
+        for poll in range(600)
+        for node, level in nodes
+        for gpu in range(2)
+    ]
+    with pytest.raises(InputError, match=f"{len(levels)} nodes"):
+        open_traces(save(tmp_path / "n.csv", "time,gpu,power_w", lines))
+
+
+@pytest.mark.parametrize("rate_hz", [2, 10])
+def test_one_node_with_stamps_in_whole_seconds_is_read(tmp_path, rate_hz):
+    gpus = [readings(300, 600, seed) for seed in (1, 2)]
+    lines = [(UNIX + n // rate_hz, gpu, own[n]) for n in range(600) for gpu, own in enumerate(gpus)]
+    found = open_traces(save(tmp_path / "n.csv", "time,gpu,power_w", lines))
+    assert [each.rate_hz for each in found] == pytest.approx([rate_hz] * 2, rel=0.02)
