@@ -56,8 +56,8 @@ def detectability_of(criteria: Criteria) -> Detectability:
         return Detectability("without a reference there is no honest work of this site to mix training into")
     origins = [origin for each in reference.workloads for origin in each.origins if origin.mixtures]
     if not origins:
-        lacking = "recordings as it reads them, and for a meter only if `--training` is given with those"
-        return Detectability(f"the reference holds no trials with training, which `enroll` makes from {lacking}")
+        lacking = "longer recordings, and no tables" if criteria.sensor == "probe" else "the logs with `--training`"
+        return Detectability(f"the reference holds no trials with training. To get them, enrol {lacking}")
     training = "; and ".join(dict.fromkeys(each.training for each in origins))
     evidence = combine_evidence([reference.evidence, *(each.evidence for each in origins)])
     outcomes, times_s = (

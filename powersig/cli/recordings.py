@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 import powersig
 from powersig.cli.commands import CommandLine, command
 from powersig.cli.output import COLUMNS, print_notes, print_table, printable, say, width_of
-from powersig.trace import INCONCLUSIVE, LABELS, format_rate
+from powersig.trace import INCONCLUSIVE, LABELS, combine_evidence, format_rate
 
 if TYPE_CHECKING:
     from powersig.dsp.inspection import Inspection
@@ -28,11 +29,15 @@ def classify(line: CommandLine) -> None:
     line.conclude(found.results, found.warnings, found.errors)
     if read := [result for result in found.results if result.error is None]:
         shares = (["-" if p is None else f"{p:.2f}" for p in each.probabilities.values()] for each in read)
-        names = [_ending(each.source) for each in read]
+        counts = Counter(each.source for each in read)  # each row of a table is a window
+        whole = [e.source + (f" at {e.windows[0].start_s:g} s" if counts[e.source] > 1 else "") for e in read]
+        names = list(map(_ending, whole))
         rows = ([name, each.label, *own] for name, each, own in zip(names, read, shares, strict=True))
-        reasons = (f"{e.source}: " * name.startswith("...") + e.reason for name, e in zip(names, read, strict=True))
+        reasons = (
+            f"{own}: " * (name != printable(own)) + e.reason for name, own, e in zip(names, whole, read, strict=True)
+        )
         print_table(["source", "label", *LABELS], rows, right=(2, 3, 4), below=reasons)
-        say("", f"Model evidence: {', '.join(dict.fromkeys(each.model_evidence for each in read))}")
+        say("", f"Model evidence: {combine_evidence(each.model_evidence for each in read)}")
 
 
 def _ending(source: str) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from powersig.audit.declaration import IDLE
 from powersig.audit.node.calendar import Clock
 from powersig.audit.reference.contents import Enrolled, Reference
-from powersig.audit.spans import UNOBSERVED, Interval
+from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval
 from powersig.audit.verdict import DeviceVerdict, Excerpt, Reading, RowVerdict, Verification, severity
 from powersig.corpus.dataset import Indices
 from powersig.report import phrases
@@ -30,7 +30,7 @@ _DAY_S = 86400
 _STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, _DAY_S)
 _CELLS = 800
 _MOST_ROWS = 64
-_LEAST_CELLS = {"doubt": 2, "missing": 2, "against": 3}  # in the order of painting, so that the worst stays on top
+_LEAST_CELLS = {"stray": 0, "doubt": 2, "missing": 2, "against": 3}  # painted in this order, with the worst on top
 _STATES = ("inference", "training", "non-ai", "idle", "against", "doubt", "stray", "missing")
 _MOST_COMPARISONS = 3
 _MOST_TIMELINES = 16
@@ -121,6 +121,9 @@ def draw_map(result: Verification, groups: Sequence[FindingGroup]) -> DeviceMap 
         state = "against" if group.verdict == "violation" else "missing" if group.wording.is_missing else "doubt"
         for each in (each for each in group.occurrences if each.interval):
             marks[each.row.device if each.row else each.finding.device, state].append(each.interval or (0, 0))
+    for row in (row for row in result.rows if not row.course.is_bare):
+        doubted = (each.later(row.offset_s) for each in row.course.spans if each.rival == UNEXPLAINED)
+        marks[row.device, "stray"] += (each[:2] for each in doubted)
     rows = []
     for device in _worst_devices(result, _MOST_ROWS):
         cells = _mostly(device, (*result.declaration["labels"], IDLE), _CELLS / length_s)

@@ -94,7 +94,9 @@ def _with_powers(text: str) -> Markup:
 
 
 def _visible(value: Any) -> Any:
-    """Spell out the characters that would hide or reorder text."""
+    """Spell out the characters that would hide or reorder text. A message's `setting` gets quotation marks."""
+    if type(value) is str:
+        value = re.sub(r"(?<!\S)`([a-z_ -]{2,24})`", r"“\1”", value)
     if isinstance(value, Markup) or str(value).isprintable():
         return value
     return "".join(

@@ -43,6 +43,7 @@ _WATTS = {
 _MOST = 2
 _LEAST_SPREAD, _LEAST_EXAMPLES = 0.02, 30
 _BEYOND = 0.2  # watts that are this share from every enrolled window's stand out, however much those scatter
+_PLAIN = 1.1  # a plot shows a level that is so far outside the enrolled ones
 _UNUSUAL = 3.0  # deviations of the enrolled windows from their mean
 
 
@@ -306,10 +307,12 @@ def describe_difference(reference: Reference, reading: Reading, unit: str = "W")
     places = {column.name: place for place, column in enumerate(columns)}
     clauses, is_beyond = [], np.abs(known - row).min(axis=0) > _BEYOND
     for name, words in _WATTS.items():
-        if name in places and (abs(scores[places[name]]) > _UNUSUAL or is_beyond[places[name]]):
-            low, high = np.sinh(percentiles(known[:, places[name]], (5, 95)))
-            seen = words.format(f"{_number(float(np.sinh(row[places[name]])))} {unit}")
-            clauses.append(f"{seen}, against {_range(low, high)} {unit}")
+        if (at := places.get(name)) is None:
+            continue
+        (low, high), seen = np.sinh(percentiles(known[:, at], (5, 95))), float(np.sinh(row[at]))
+        is_plain = name == "meter_mean_w" and not low / _PLAIN < seen < high * _PLAIN
+        if not low <= seen <= high and (abs(scores[at]) > _UNUSUAL or is_beyond[at] or is_plain):
+            clauses.append(f"{words.format(f'{_number(seen)} {unit}')}, against {_range(low, high)} {unit}")
     for place in np.argsort(-np.abs(scores)):
         name, is_more = columns[place].name, bool(scores[place] > 0)
         if not re.fullmatch(r"meter_(mean|std|p\d+)_w", name) and (not clauses or abs(scores[place]) > _UNUSUAL):

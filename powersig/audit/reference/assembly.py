@@ -246,6 +246,9 @@ def weaknesses(reference: Reference) -> Iterator[str]:
             f"drift is unmeasured for {_named(undated)}, and honest work on another day may not be cleared. Enrol "
             "three days or more. A manifest's `day` column names those of logs that have no dates"
         )
+    rerun = (each for each in workloads if len({origin.run for origin in each.origins}) > 1)
+    if loose := [each for each in rerun if each.held_out_mismatches > 0.5]:
+        yield f"runs of {_named(loose)} mostly do not match each other, so later ones may not be cleared. Record more"
     if odd := [each for each in workloads if each.outliers]:
         yield (
             f"windows of {_named(odd)} are unlike all other recordings, {sum(e.outliers for e in odd)} in all. "
