@@ -17,7 +17,7 @@ from huggingface_hub.utils import _http
 
 import powersig
 from powersig import InputError, fetch
-from powersig.api.research import DATASETS
+from powersig.api.paper import DATASETS
 from powersig.corpus import fetch as hub_client
 from powersig.corpus.records import tags_from_name
 from powersig.simulation.catalog import PAPER_FAMILIES
