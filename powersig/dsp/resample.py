@@ -8,13 +8,14 @@ filter is not the one that the measured features were made with.
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from powersig.dsp.compiled import compiled
 from powersig.dsp.numerics import HALF_EXPONENT, HALF_SCALE, HALF_SIGN_AND_BODY, all_finite, widen, working_type
 from powersig.trace import Floats
 
@@ -99,6 +100,7 @@ class _Polyphase:
         return out.reshape(periods, groups * group)[:, : self._outputs].ravel()
 
 
+@compiled
 def _decimate(bits: NDArray[np.int16], even: Floats, odd: Floats, step: int, wide: Floats, out: Floats) -> None:
     """Fill `out` with the product of the taps with every `step`-th run of samples. `wide` is room to work in.
 
@@ -121,27 +123,6 @@ def _decimate(bits: NDArray[np.int16], even: Floats, odd: Floats, step: int, wid
                 d0, d1 = d0 + d[k] * even[k], d1 + d[k] * odd[k]
             for k, total in enumerate((a0, a1, b0, b1, c0, c1, d0, d1)):
                 part[n + k] = total
-
-
-@cache
-def _compiled_decimate() -> Any:
-    """numba is imported only here, and compiles only until the result is in its cache."""
-    import numba
-    from numba.core.runtime.nrt import rtsys
-
-    # Free sums let it use vectors. Full `fastmath` would also let it assume that there is no NaN.
-    options: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "nogil": True}
-    bits, floats = numba.types.Array(numba.int16, 1, "C", readonly=True), numba.float32[::1]
-    signature = (bits, floats, floats, numba.intp, floats, floats)
-    try:
-        loop: Any = numba.njit(_decimate, cache=True, **options)
-        # Before it reads its cache, numba imports all of its compiler and scipy.linalg, which slows `classify` by 40%.
-        # This loop needs only the runtime. These names are private, so pyproject.toml caps numba's version.
-        rtsys.initialize(loop.targetctx)
-        loop._cache.load_overload = loop._cache._load_overload
-        return loop.compile(signature)  # the bare entry point: numba would import numpy.ma to look at the arguments
-    except (OSError, RuntimeError):  # there is no folder for the cache, or it is full
-        return numba.njit(signature, **options)(_decimate)
 
 
 class HalfDecimator:
@@ -177,7 +158,9 @@ class HalfDecimator:
     def _filter(self, samples: Floats) -> tuple[Floats, Floats]:
         """The outputs of whole passes, and the samples that later ones need."""
         out = np.empty(_PASS * max((len(samples) - self._reach) // (_PASS * self._step) + 1, 0), np.float32)
-        _compiled_decimate()(samples.view(np.int16), self._even, self._odd, self._step, self._wide, out)
+        bits = samples.view(np.int16)
+        bits.flags.writeable = False  # else a mapped file and a copy would each need their own machine code
+        _decimate(bits, self._even, self._odd, self._step, self._wide, out)
         return out, samples[len(out) * self._step :]
 
 
