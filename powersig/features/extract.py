@@ -79,18 +79,19 @@ class WindowTable:
     def __len__(self) -> int:
         return len(self.given)
 
-    def __iter__(self) -> Iterator[WindowFeatures]:
-        return (self[number] for number in range(len(self)))
+    def part(self, numbers: NDArray[np.intp]) -> "WindowTable":
+        names, *fields = vars(self).values()
+        return WindowTable(names, *(each.take(numbers, axis=0) for each in fields))
 
-    def __getitem__(self, number: int) -> WindowFeatures:
-        span = start_s, end_s = self.starts_s.item(number), self.ends_s.item(number)
-        given: WindowFeatures | None = self.given[number]
-        if given:
-            return given if (given.start_s, given.end_s) == span else replace(given, start_s=start_s, end_s=end_s)
-        features = dict(zip(self.names, self.values[number].tolist(), strict=True))
-        return WindowFeatures(
-            *span, features, raw_rate_hz=self.raw_rates_hz.item(number), changing=self.changing.item(number)
-        )
+    def __iter__(self) -> Iterator[WindowFeatures]:
+        names, *fields = vars(self).values()
+        for start_s, end_s, rate_hz, changing, values, given in zip(*(each.tolist() for each in fields), strict=True):
+            if given is None:
+                features = dict(zip(names, values, strict=True))
+                yield WindowFeatures(start_s, end_s, features, raw_rate_hz=rate_hz, changing=changing)
+            else:
+                is_moved = (given.start_s, given.end_s) != (start_s, end_s)
+                yield replace(given, start_s=start_s, end_s=end_s) if is_moved else given
 
 
 def healthy_share(windows: Sequence[WindowFeatures]) -> float:
@@ -216,11 +217,10 @@ class Extractor:
         values, changing = compute.of_rows(samples, rows.rate_hz), (samples[:, 1:] != samples[:, :-1]).mean(axis=1)
         given = np.full(len(samples), None)
         table = WindowTable(compute.names, rows.starts_s, rows.ends_s, rows.raw_rates_hz, changing, values, given)
-        for number in np.flatnonzero(~np.isfinite(values.sum(axis=1))).tolist():
-            odd = rows[number]
-            given[number] = (
-                WindowFeatures(odd.start_s, odd.end_s, {}, odd.problem) if odd.problem else _checked(table[number])
-            )
+        unsound = np.flatnonzero(~np.isfinite(values.sum(axis=1)))
+        for number, window in zip(unsound.tolist(), table.part(unsound), strict=True):
+            problem = rows[number].problem
+            given[number] = WindowFeatures(window.start_s, window.end_s, {}, problem) if problem else _checked(window)
         return table
 
 

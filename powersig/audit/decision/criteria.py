@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from powersig.audit.decision.readings import Readings
+from powersig.audit.decision.readings import Outline, Readings
 from powersig.audit.decision.rules import CONTRADICTION, Rules, hop_of, rules_of
 from powersig.audit.decision.scale import Mask, MeterScale
 from powersig.audit.decision.signature import Match, Matcher, Matches
@@ -19,6 +19,8 @@ from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Reading, Weights
 from powersig.detection.classification import WindowLabel, explain, label_windows
 from powersig.detection.model import Model
+from powersig.detection.scorers import Integers
+from powersig.dsp.numerics import PerRow
 from powersig.features.extract import WindowFeatures, Windowing, WindowTable
 from powersig.features.feature_set import FeatureSet, column_values
 from powersig.trace import LABELS, Floats, Sensor, format_rate
@@ -89,9 +91,10 @@ class RateCheck:
         rates_hz: tuple[float, ...] = reference.rates_hz or (own_hz if self._is_meter else 0.0, np.inf)
         self._low_hz, self._high_hz = rates_hz
         columns, self._levels_w = [each.name for each in reference.signature.columns], np.empty(0)
-        if "meter_mean_w" in columns:
+        self._is_watts = "meter_mean_w" in columns
+        if self._is_watts:
             self._levels_w = np.sinh(reference.signature.examples.rows[:, columns.index("meter_mean_w")])
-        self._range_w = self._levels_w.min(initial=np.inf), self._levels_w.max(initial=0)
+        self._range_w = (float(self._levels_w.min()), float(self._levels_w.max())) if self._is_watts else (0, math.inf)
         # Of a fast meter's excerpts, which are averaged, nothing shows how often the readings changed.
         excerpts = [each.excerpt for each in reference.workloads if each.excerpt_step_s * own_hz < 1.5]
         shares = [float(np.mean(np.diff(each) != 0)) for each in excerpts if len(each) > 1]
@@ -102,20 +105,17 @@ class RateCheck:
         """Why a window's distance decides nothing, if it does not."""
         if other_quantity == "counts":
             return "raw counts cannot be held against watts; give --scale and --offset"
-        if match.distance > 1 and (mean_w := window.features.get("meter_mean_w", 0)) > 0 and len(self._levels_w):
-            low_w, high_w = self._range_w
-            if not low_w / _OTHER_UNIT < mean_w < high_w * _OTHER_UNIT:
-                return _RESCALED
+        if match.distance > 1 and self._is_rescaled(window.features.get("meter_mean_w", 0)):
+            return _RESCALED
         # An average hides what was enrolled, so its match clears nothing either.
         if other_quantity and (match.distance > 1 or other_quantity == "averaged"):
             detail = f"these readings are {other_quantity} and the enrolled ones were not; log the same column"
             return None if match.excused > 1 and self._is_other_work(window, match) else detail
-        # A logger's stall repeats readings too, and shows in the rate.
-        is_held = window.changing < self._least_changes * min(window.raw_rate_hz / self._own_hz, 1)
+        is_held = self._is_held(window.changing, window.raw_rate_hz)
         excess = match.excess if self._own_hz <= 1 else match.excused  # at 1 Hz, they could pass for another pace
         if is_held and excess > 1 and not (match.excused > 1 and self._is_other_work(window, match)):
             return _HELD
-        rate_hz, is_slower = min(window.raw_rate_hz, self._top_hz), self.is_slower(window.raw_rate_hz)
+        rate_hz, is_slower = min(window.raw_rate_hz, self._top_hz), self._is_slower(window.raw_rate_hz)
         if not is_slower and rate_hz <= self._high_hz * _SAME_RATIO:
             return None
         # A slower meter sees less than was enrolled, so even a match clears nothing.
@@ -130,15 +130,32 @@ class RateCheck:
             "be compared; log at the enrolled rate, or enrol this one"
         )
 
-    def is_slower(self, rates_hz: Any) -> Any:
-        """Of one rate, or of each of an array."""
-        return (rates_hz > 0) & (rates_hz * _SAME_RATIO < min(self._low_hz, self._top_hz))
+    def are_beyond_doubt(self, windows: WindowTable, are_matches: Mask, other_quantity: str) -> Mask:
+        """Windows of which there is surely no `doubt`."""
+        rates_hz, mean_w = (
+            windows.raw_rates_hz,
+            dict(zip(windows.names, windows.values.T, strict=True)).get("meter_mean_w", 0),
+        )
+        is_odd = self._is_held(windows.changing, rates_hz) | self._is_rescaled(mean_w) | bool(other_quantity)
+        is_odd |= np.minimum(rates_hz, self._top_hz) > self._high_hz * _SAME_RATIO
+        return np.asarray((are_matches | ~is_odd) & ~self._is_slower(rates_hz) & (other_quantity in ("", "instant")))
+
+    def _is_slower(self, rate_hz: PerRow) -> PerRow:
+        return (rate_hz > 0) & (rate_hz * _SAME_RATIO < min(self._low_hz, self._top_hz))
+
+    def _is_held(self, changing: PerRow, rate_hz: PerRow) -> PerRow:
+        """A logger's stall repeats readings too, and shows in the rate."""
+        return (changing < self._least_changes) & (changing < self._least_changes * (rate_hz / self._own_hz))
+
+    def _is_rescaled(self, mean_w: PerRow) -> PerRow:
+        low_w, high_w = self._range_w
+        return (mean_w > 0) & ((mean_w <= low_w / _OTHER_UNIT) | (mean_w >= high_w * _OTHER_UNIT))
 
     def _is_other_work(self, window: WindowFeatures, match: Match) -> bool:
         if not self._is_meter:
             return match.excused > _OTHER_WORK
         mean_w = window.features.get("meter_mean_w", 0)
-        return len(self._levels_w) > 0 and bool((np.abs(mean_w - self._levels_w) > _OTHER_LEVEL * self._levels_w).all())
+        return self._is_watts and bool((np.abs(mean_w - self._levels_w) > _OTHER_LEVEL * self._levels_w).all())
 
 
 @dataclass(frozen=True)
@@ -218,18 +235,26 @@ class Criteria:
         rows = column_values(signature.columns, table.names, table.values)
         is_sound = np.isfinite(rows.sum(axis=1))  # else it is unhealthy, or has a value that is impossible
         rows[~is_sound] = signature.examples.rows[0]
-        matches = self._match(rows, lockstep)
-        if self.model is not None:
-            sound = [match if is_match else None for match, is_match in zip(matches, is_sound, strict=True)]
-            return Readings.of(self._read_each(list(table), sound, attention))
-        return Readings(
-            lambda n: self._reading(table[n], None, matches[n] if is_sound[n] else None),
-            (table.starts_s, table.ends_s, matches.fields["distance"]),
-            self._repeats(table, matches, is_sound),
-        )
+        matches, together = self.matcher.match(rows, lockstep), np.zeros(len(rows)) if lockstep is None else lockstep
 
-    def _match(self, rows: Floats, lockstep: Floats | None, hidden: Mask | None = None) -> Matches:
-        matches = self.matcher.match(rows, lockstep, hidden)
+        def read(numbers: Integers) -> list[Reading]:
+            found = zip(self._excused(matches.part(numbers), together[numbers]), is_sound[numbers], strict=True)
+            sound = [match if is_match else None for match, is_match in found]
+            return self._read_each(list(table.part(numbers)), sound, attention)
+
+        if self.model is not None:
+            return Readings.of(read(np.arange(len(rows))))
+        fields, starts_s = matches.fields, table.starts_s
+        are_matches = np.maximum(fields["distance"], fields["excess"]) <= 1
+        plain = (
+            is_sound & ~table.given.astype(bool) & self._rates.are_beyond_doubt(table, are_matches, self.other_quantity)
+        )
+        plain &= np.append(False, (starts_s[:-1] < starts_s[1:]) & (starts_s[1:] <= table.ends_s[:-1]))[: len(rows)]
+        agree = (fields["distance"] <= 1) & ~fields["cause"].astype(bool)
+        return Readings(read, len(rows), Outline(table, together, matches, plain, agree))
+
+    def _excused(self, matches: Matches, lockstep: Floats, hidden: Mask | None = None) -> Matches:
+        self.matcher.excuse(matches, lockstep, hidden)
         for each in self._variants if (matches.fields["paused"] > 1).any() else ():
             each.excuse(matches, lockstep, hidden)
         return matches
@@ -240,17 +265,6 @@ class Criteria:
         readings = [origin.readings for each in self.reference.workloads for origin in each.origins]
         patterns = self.reference.signature.patterns if isinstance(self.matcher.scale, MeterScale) else ()
         return [Variants(self.matcher, each, readings) for each in patterns if each.is_repeated]
-
-    def _repeats(self, table: WindowTable, matches: Matches, is_sound: Mask) -> Mask:
-        """Which windows match, overlap the one before, and are like that in all that `_reading` asks of a match."""
-        fields = matches.fields
-        is_plain = is_sound & np.array([each is None for each in table.given], bool) & (fields["cause"] == "")
-        is_plain &= np.maximum(fields["distance"], fields["excused"]) <= 1
-        starts_s, repeats = table.starts_s, is_plain[1:] & is_plain[:-1]
-        repeats &= (starts_s[:-1] < starts_s[1:]) & (starts_s[1:] <= table.ends_s[:-1])
-        for each in (fields["workload"], fields["rival"], fields["is_idle"], self._rates.is_slower(table.raw_rates_hz)):
-            repeats &= each[1:] == each[:-1]
-        return np.append(False, repeats)[: len(table)]
 
     def _read_each(
         self, windows: Sequence[WindowFeatures], matches: Sequence[Match | None], attention: Attention | None
@@ -271,7 +285,8 @@ class Criteria:
 
     def read_rows(self, rows: Floats, starts_s: Floats, lockstep: Floats | None, hidden: Mask | None) -> list[Reading]:
         """The same for rows of the signature's columns, without the classifier or the examples that are `hidden`."""
-        window_s, matches = self.feature_set.window_s, self._match(rows, lockstep, hidden)
+        window_s, lockstep = self.feature_set.window_s, np.zeros(len(rows)) if lockstep is None else lockstep
+        matches = self._excused(self.matcher.match(rows, lockstep, hidden), lockstep, hidden)
         windows = (WindowFeatures(start_s, start_s + window_s, {}) for start_s in starts_s.tolist())
         return [self._compared(window, None, match) for window, match in zip(windows, matches, strict=True)]
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from powersig.audit.decision.criteria import IDLE_KIND, Criteria
+from powersig.audit.decision.readings import Readings
 from powersig.audit.decision.signature import LOCKSTEP
-from powersig.audit.decision.sums import AGREES, DISAGREES, Alarm, Coverage, Ledger, Stretch
+from powersig.audit.decision.sums import AGREES, DISAGREES, Alarm, Coverage, Ledger, Stretch, are_quiet
 from powersig.audit.declaration import IDLE
 from powersig.audit.reference.contents import Reference
 from powersig.audit.verdict import Change, Finding, Reading, TimeAccount, Verdict
@@ -21,6 +22,7 @@ from powersig.trace import LABELS
 _WORK = (AGREES, DISAGREES)
 _QUICK, _DOUBT, _ADVICE = "quick", "doubt", "advice"
 _MOST_HELD = 100
+_SHORT = 200  # windows. In a recording of fewer, each odd one may count at the end
 # The first pattern that fits a column's name gives the words for less of it and for more.
 _TRAITS = (
     (r"meter_(step_w|frac_fast)", "changes less from one reading to the next", "changes more between readings"),
@@ -62,9 +64,7 @@ class _Episode:
 class Judge:
     """Works in constant memory. Every finding is announced when it opens, and again in its final form.
 
-    `level` is where an earlier run left the slow sum, and `unit` is a meter's. While it `is_calm`, as for most of a
-    day, windows that agree only make the sums leak.
-    """
+    `level` is where an earlier run left the slow sum, and `unit` is a meter's."""
 
     def __init__(self, criteria: Criteria, source: str, level: float = 0.0, unit: str = "") -> None:
         self._criteria, self._rules, self._source, self._unit = criteria, criteria.rules, source, unit or "W"
@@ -73,7 +73,7 @@ class Judge:
         self._announced: dict[str, Finding] = {}
         self._episode: _Episode | None = None
         self._slow_level, self._held = level, deque[tuple[Stretch, float]](maxlen=_MOST_HELD)
-        self._ledger, self._idle_s, self._judged, self.is_calm = Ledger(), 0.0, 0, True
+        self._ledger, self._idle_s, self._judged, self._is_calm = Ledger(), 0.0, 0, True
         self._last: Reading | None = None
 
     @property
@@ -94,13 +94,33 @@ class Judge:
         """The slow sum without what came from a moment on, which a run that is taken up there will find again."""
         return max(self._slow_level - sum(weight for each, weight in self._held if each.first.start_s >= moment_s), 0)
 
-    def push(self, reading: Reading, count: int = 1) -> list[Change]:
-        """Take a reading or, while it `is_calm`, the last of `count` that agree and repeat the one before."""
+    def push_all(self, readings: Readings) -> Iterator[tuple[Reading, list[Change]]]:
+        """Take many readings. Of a stretch that can lead to no finding, as most of a day is, only the last is made."""
+        agree = quiet = np.zeros(len(readings), bool)
+        if outline := readings.outline:
+            fields, plain, agree = outline.matches.fields, outline.plain, outline.agree & outline.plain
+            most = np.where(
+                plain, [np.maximum(fields["distance"], 1), fields["excess"] * (fields["excess"] > 1)], np.inf
+            )
+            is_early = np.arange(len(readings)) < _SHORT - self._judged
+            # It takes two strong windows to count in the slow sum.
+            alarming = np.where(agree, 0, is_early + fields["is_strong"] / 2 + fields["is_plain"])
+            alarms = [self._alarms[name] for name in (_DOUBT, _QUICK)]
+            before = [self._episode.alarms[name] for name in (_DOUBT, _QUICK)] if self._episode else alarms
+            levels = np.max([[each.level for each in own] for own in (alarms, before)], axis=0)
+            quiet = are_quiet(most, agree, alarming, levels, np.array([self._rules.doubt, self._rules.quick], float))
+        numbers = np.flatnonzero(~(quiet & np.append(quiet[1:], False)))
+        counts, odd = np.diff(numbers, prepend=-1), np.diff(np.cumsum(quiet & ~agree)[numbers], prepend=0)
+        for reading, count, own in zip(readings.at(numbers), counts.tolist(), odd.tolist(), strict=True):
+            yield reading, self.push(reading, count, own)
+
+    def push(self, reading: Reading, count: int = 1, odd: int = 0) -> list[Change]:
+        """Take a reading, or the last of `count` that are quiet, of which some were `odd`."""
         changes: list[Change] = []
         self._judged += count * (reading.state != "unjudged")
         if self._slow_level and reading.state == AGREES:
-            self._slow_level = max(self._slow_level - count * self._rules.slow.leak, 0.0)
-        if self.is_calm and reading.state == AGREES and reading.label != "training":
+            self._slow_level = max(self._slow_level - (count - odd) * self._rules.slow.leak, 0.0)
+        if self._is_calm and reading.state == AGREES and reading.label != "training":
             for alarm in self._alarms.values():
                 alarm.leak(count)
         else:
@@ -153,7 +173,7 @@ class Judge:
             if alarm.raised and name not in self._announced and not (name == _DOUBT and quick.level):
                 self._announced[name] = replace(self._finding(name, alarm.raised), end_s=None)
                 yield Change(self._announced[name], is_closed=False)
-        self.is_calm = not (self._episode or any(each.raised for each in self._alarms.values()))
+        self._is_calm = not (self._episode or any(each.raised for each in self._alarms.values()))
 
     def _advice(self, reading: Reading) -> bool:
         """What the classifier has to add to a reference. Where new work is allowed, it judges what mismatches."""

@@ -1,17 +1,21 @@
 """Find the examples that lie nearest to each of many points."""
 
+import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from powersig.detection.scorers import Integers
+from powersig.dsp.compiled import compiled
 from powersig.trace import Floats
 
 # No single odd example vouches for a window, and the mean of a few follows a job through its phases.
 NEAREST, AVERAGED = 3, 8
-_CACHED_PAIRS, _MANY = 1 << 16, 400
+_CACHED_PAIRS, _AT_ONCE = 1 << 16, 96
 _ROUNDING = 1.2e-5  # of the squares that are summed: more than single precision can lose
+More = Callable[[slice], Floats] | None
 
 
 class Neighbours(NamedTuple):
@@ -26,8 +30,16 @@ class Neighbours(NamedTuple):
         return np.asarray(np.where(np.isfinite(nearest), nearest, nearest[0]).mean(axis=0))
 
     def of(self, values: Floats) -> Floats:
-        """By rank and point, what belongs to each neighbour, for as many ranks as all points have."""
-        return values.take(self.numbers[: max(np.isfinite(self.squares).all(axis=1).sum(), 1)], axis=0)
+        """By rank and point, what belongs to each neighbour."""
+        return values.take(self._shared(), axis=0)
+
+    def from_mean(self, points: Floats, examples: Floats) -> Floats:
+        """How far each point lies from the mean of its neighbours."""
+        return _from_mean(points, examples, self._shared())
+
+    def _shared(self) -> Integers:
+        """As many ranks as all points have."""
+        return self.numbers[: max(np.isfinite(self.squares).all(axis=1).sum(), 1)]
 
 
 def in_cache(points: int, examples: int) -> list[slice]:
@@ -36,36 +48,124 @@ def in_cache(points: int, examples: int) -> list[slice]:
     return [slice(first, first + size) for first in range(0, points, size)]
 
 
-def neighbours(
-    points: Floats, examples: Floats, count: int = AVERAGED, more: Callable[[slice], Floats] | None = None
-) -> Neighbours:
-    """`more` gives what is added to the squared distances of a part of the points.
+class Cloud:
+    """Examples that are ready to be searched. Single precision finds the few that can be nearest, in half the time,
+    and double precision then ranks those."""
 
-    Among many examples, single precision finds them in half the time. Double precision then settles the close calls.
+    def __init__(self, examples: Floats) -> None:
+        self.examples = np.ascontiguousarray(examples)
+
+    @cached_property
+    def _box(self) -> tuple[Floats, Floats]:
+        columns = self.examples.T.copy()  # NumPy is slow across short rows
+        return columns.min(axis=1), columns.max(axis=1)
+
+    @cached_property
+    def _terms(self) -> tuple[Floats, Floats]:
+        """The centre, and by example what a point is multiplied by to give its score."""
+        centred = self.examples - (centre := (self._box[0] + self._box[1]) / 2)
+        return centre, np.column_stack([-2 * centred, np.vecdot(centred, centred)]).astype(np.float32)
+
+    def from_box(self, points: Floats) -> Floats:
+        """The distance to the box round the examples. Neither they nor any mean of theirs lie nearer."""
+        return _from_box(np.ascontiguousarray(points), *self._box)
+
+    @np.errstate(all="ignore")  # a point beyond single precision is held against every example
+    def nearest(self, points: Floats, count: int = AVERAGED, more: More = None) -> Neighbours:
+        """`more` gives what is added to the squared distances of a part of the points."""
+        points, known, (centre, terms) = np.ascontiguousarray(points), len(self.examples), self._terms
+        found = Neighbours(*(np.empty((min(count, known), len(points)), kind) for kind in (float, np.intp)))
+        ours, added = np.ones((len(points), terms.shape[1]), np.float32), np.empty((0, 0))
+        np.subtract(points, centre, out=ours[:, :-1])
+        for part in (slice(first, first + _AT_ONCE) for first in range(0, len(points), _AT_ONCE)):
+            scores = terms @ ours[part].T
+            if more:
+                added = np.array(np.broadcast_to(more(part), scores.T.shape), float, order="C")
+                scores += added.T
+            _rank(scores, added, points, self.examples, centre, part.start, *found)
+        return found
+
+
+def neighbours(points: Floats, examples: Floats, count: int = AVERAGED, more: More = None) -> Neighbours:
+    return Cloud(examples).nearest(points, count, more)
+
+
+@compiled
+def _rank(
+    scores: Floats,
+    added: Floats,
+    points: Floats,
+    examples: Floats,
+    centre: Floats,
+    first: int,
+    squares: Floats,
+    numbers: Integers,
+) -> None:
+    """Fill in the neighbours of the points from the `first` on. Their `scores` are rough squares less a constant.
+
+    The examples fall into groups. If so many groups have a score within some bound, no neighbour lies beyond it, and
+    the other groups need no second look. Branches that a processor cannot foresee cost most, so there are few.
     """
-    if more or len(examples) < _MANY or len(points) * len(examples) < _CACHED_PAIRS:
-        return _searched(points, examples, count, more)
-    ours, theirs = ((each - examples.mean(axis=0)).astype(np.float32) for each in (points, examples))
-    rough, numbers = _searched(ours, theirs, count + 1, None)
-    is_close = ~(np.diff(rough, axis=0).min(axis=0) > _ROUNDING * (np.vecdot(ours, ours) + rough[-1]))
-    numbers[:-1, is_close] = _searched(points[is_close], examples, count, None).numbers
-    apart = examples.take(numbers[:-1], axis=0) - points
-    return Neighbours(np.vecdot(apart, apart), numbers[:-1])
+    (known, width), count = scores.shape, len(squares)
+    size = int(math.sqrt(known * count)) + 1
+    least, lowest = np.full((size, width), np.inf, np.float32), np.full((count + 1, width), np.inf, np.float32)
+    for group in range(size):
+        own = least[group]
+        for number in range(group, known, size):
+            for row in range(width):
+                own[row] = scores[number, row] if scores[number, row] < own[row] else own[row]
+        for rank in range(count, 0, -1):
+            lower, upper = lowest[rank - 1] if rank > 1 else own, lowest[rank]
+            for row in range(width):
+                value = lower[row] if lower[row] > own[row] else own[row]
+                upper[row] = value if value < upper[row] else upper[row]
+    groups, due, exact = np.empty(size + 1, np.uintp), np.empty(known + 1, np.uintp), np.empty(known)
+    for row in range(width):
+        point, bound, square = points[first + row], lowest[count, row], 0.0
+        for k in range(len(point)):
+            square += (point[k] - centre[k]) ** 2
+        limit = np.float32(bound + _ROUNDING * (2 * square + abs(bound)))
+        chosen = held = np.uintp(0)
+        for group in range(size):
+            groups[chosen] = group
+            chosen += np.uintp(not least[group, row] > limit)
+        for n in range(chosen):
+            number = groups[n]
+            while number < np.uintp(known):
+                due[held] = number
+                held += np.uintp(not scores[number, row] > limit)
+                number += np.uintp(size)
+        for n in range(held):
+            total = added[row, due[n]] if len(added) else 0.0
+            for k in range(len(point)):
+                total += (point[k] - examples[due[n], k]) ** 2
+            exact[n] = total if total < math.inf else math.inf
+        for n in range(held):
+            rank = 0
+            for other in range(held):
+                rank += (exact[other] < exact[n]) | ((exact[other] == exact[n]) & (due[other] < due[n]))
+            if rank < count:
+                squares[rank, first + row], numbers[rank, first + row] = exact[n], due[n]
 
 
-def _searched(points: Floats, examples: Floats, count: int, more: Callable[[slice], Floats] | None) -> Neighbours:
-    """For so few, taking out the least again and again is several times as fast as `argpartition`."""
-    shape = min(count, len(examples)), len(points)
-    squares, numbers = np.empty(shape), np.empty(shape, np.intp)
-    ours = np.ones((len(points), points.shape[1] + 1), points.dtype)
-    theirs = np.vstack([-2 * examples.T, np.vecdot(examples, examples)])
-    ours[:, :-1] = points
-    for part in in_cache(len(points), len(examples) * points.itemsize // 8 + 1):
-        scores = ours[part] @ theirs
-        if more:
-            scores += more(part)
-        flat, firsts = scores.ravel(), np.arange(0, scores.size, len(examples))
-        for least, chosen in zip(squares[:, part], numbers[:, part], strict=True):
-            places = firsts + scores.argmin(axis=1, out=chosen)
-            least[:], flat[places] = flat[places], np.inf
-    return Neighbours(np.maximum(squares + np.vecdot(points, points), 0), numbers)
+@compiled
+def _from_mean(points: Floats, examples: Floats, numbers: Integers) -> Floats:
+    found = np.zeros(len(points))
+    for row in range(len(points)):
+        for k in range(points.shape[1]):
+            total = 0.0
+            for rank in range(len(numbers)):
+                total += examples[np.uintp(numbers[rank, row]), k]
+            found[row] += (points[row, k] - total / len(numbers)) ** 2
+    return np.sqrt(found)
+
+
+@compiled
+def _from_box(points: Floats, low: Floats, high: Floats) -> Floats:
+    found = np.empty(len(points))
+    for row in range(len(points)):
+        total = 0.0
+        for k in range(len(low)):
+            total += max(low[k] - points[row, k], points[row, k] - high[k], 0.0) ** 2
+        found[row] = math.sqrt(total)
+    return found

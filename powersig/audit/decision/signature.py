@@ -105,16 +105,15 @@ class Matches:
     """The `Match` of each of many rows, kept as an array for each of its `fields`."""
 
     def __init__(self, *fields: NDArray[Any]) -> None:
-        self.fields, (*numbers, self._rows, self._points) = dict(zip(Match._fields, fields, strict=True)), fields
-        self._items = [each.item for each in numbers]
+        self.fields = dict(zip(Match._fields, fields, strict=True))
 
-    def __getitem__(self, number: int) -> Match:
-        """Its arrays are copies, as a view would keep all the rows in memory."""
-        arrays = self._rows[number].copy(), self._points[number].copy()
-        return Match._make([*[item(number) for item in self._items], *arrays])
+    def part(self, numbers: Integers) -> "Matches":
+        return Matches(*(each.take(numbers, axis=0) for each in self.fields.values()))
 
     def __iter__(self) -> Iterator[Match]:
-        return map(self.__getitem__, range(len(self._rows)))
+        """Their arrays are copies, as a view would keep all the rows in memory."""
+        columns = (each.tolist() if each.ndim == 1 else map(np.ndarray.copy, each) for each in self.fields.values())
+        return map(Match._make, zip(*columns, strict=True))
 
 
 class Distances(NamedTuple):
@@ -186,7 +185,10 @@ class Matcher:
         return self.scale.coordinates(self.signature.examples.rows)
 
     def match(self, rows: Floats, lockstep: Floats | None = None, hidden: Mask | None = None) -> Matches:
-        """What the signature makes of rows of its columns, without any examples that are `hidden`."""
+        """What the signature makes of rows of its columns, without any examples that are `hidden`.
+
+        No honest change is tried yet. That costs far more, and is left to `excuse`.
+        """
         scale, points, count = self.scale, self.scale.coordinates(rows), len(rows)
         lockstep = np.zeros(count) if lockstep is None else lockstep
         near, far, slow, plain, example = self._by_pattern(points, lockstep, hidden)
@@ -199,20 +201,25 @@ class Matcher:
         if isinstance(scale, MeterScale):  # steady and low is no work, whatever it lies near
             distance = np.maximum(distance, _JUST_BEYOND * scale.are_idle(rows))
         distance[is_idle] = excess[is_idle] = 0.5
-        excused = np.array([excess, excess])
-        odd = np.flatnonzero(distance > 1)
-        for own in (odd[part] for part in in_cache(len(odd), len(self._working) // 2 + 1)):
-            found = self._explained(rows[own], points[own], lockstep[own], hidden)
-            excused[:, own], causes[own] = np.minimum(excess[own], found[0]), found[1]
         if self.signature.lookalikes is not None:
             (squares,) = neighbours(points, scale.coordinates(self.signature.lookalikes), 1).squares
             causes[(distance <= 1) & ~is_idle & (squares <= self.rules.fixed.near**2)] = LOOKALIKE
         if isinstance(scale, MeterScale):
             causes[scale.are_idle(rows) & ~is_idle] = UNENROLLED_IDLE
-            is_gross = scale.watts(rows, "p50")[0] > _GROSS * scale.highest_w
-            excess[is_gross] = excused[:, is_gross] = np.inf
+            excess[scale.watts(rows, "p50")[0] > _GROSS * scale.highest_w] = np.inf
+        excused = np.array([excess, excess])
         is_strong, is_plain = (each.min(axis=0) >= self.rules.strong for each in (slow, plain))
         return Matches(distance, excess, *excused, is_strong, is_plain, causes, workload, rivals, is_idle, rows, points)
+
+    def excuse(self, matches: Matches, lockstep: Floats, hidden: Mask | None = None) -> None:
+        """Lower the excess of the windows that an honest change explains, and name what keeps them from matching."""
+        fields = matches.fields
+        odd = np.flatnonzero(fields["distance"] > 1)
+        for own in (odd[part] for part in in_cache(len(odd), len(self._working) // 2 + 1)):
+            least, causes = self._explained(fields["row"][own], fields["point"][own], lockstep[own], hidden)
+            excess, known = fields["excess"][own], fields["cause"][own]
+            fields["excused"][own], fields["paused"][own] = np.where(excess < np.inf, np.minimum(excess, least), excess)
+            fields["cause"][own] = np.where(known == "", causes, known)
 
     def _by_pattern(self, points: Floats, lockstep: Floats, hidden: Mask | None) -> Distances:
         """By pattern and point. They are left infinite where a pattern neither matches nor can be the nearest.
@@ -265,12 +272,12 @@ class Matcher:
 
     def _explained(
         self, rows: Floats, points: Floats, lockstep: Floats, hidden: Mask | None
-    ) -> tuple[Floats, list[str]]:
+    ) -> tuple[Floats, NDArray[np.object_]]:
         """The `excused` and the `paused` excess of each row, and what keeps it from matching."""
         chosen = self._working if hidden is None else self._working[~hidden[self._working]]
         least, causes = np.full((2, len(rows)), np.inf), np.full(len(rows), "", object)
         if not len(chosen):
-            return least, causes.tolist()
+            return least, causes
         known, theirs, limits = self._settled[chosen], self.signature.examples.lockstep[chosen], self.rules.fixed
         alone = neighbours(points, self.points[chosen], 1).distance()
         for change, bounds in self._changes:
@@ -290,7 +297,7 @@ class Matcher:
                 least[row, own] = np.minimum(least[row, own], left / limits.near)
         together = np.flatnonzero((lockstep > limits.near * LOCKSTEP_UNIT) & (alone <= limits.far))
         causes[together[_more_lockstep(lockstep[together], theirs.clip(0)).mean(axis=1) > limits.near**2]] = LOCKSTEP
-        return least, causes.tolist()
+        return least, causes
 
     def _after(self, change: HonestChange, bounds: Floats, points: Floats, known: Floats) -> Floats:
         """The squared distances that are left once a change has had its allowances. Single precision is faster."""
@@ -368,8 +375,7 @@ def _on_own_scale(
     ours, theirs = points @ pattern.whitening, known @ pattern.whitening
     nearest = neighbours(ours, theirs, AVERAGED, None if unseen is None else lambda _: unseen)
     (usual,) = percentiles(nearest.of(pattern.typical).T, (50,))
-    apart, loosest = ours - nearest.of(theirs).mean(axis=0), np.where(is_warm, _LOOSEST_WARM, _LOOSEST)
-    return np.sqrt(np.vecdot(apart, apart)) / usual.clip(1, loosest), nearest
+    return nearest.from_mean(ours, theirs) / usual.clip(1, np.where(is_warm, _LOOSEST_WARM, _LOOSEST)), nearest
 
 
 def _on_fixed_scale(

@@ -6,8 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from powersig.audit.decision.rules import SumRule
+from powersig.audit.decision.scale import Mask
 from powersig.audit.verdict import Reading
+from powersig.dsp.compiled import compiled
+from powersig.trace import Floats
 
 AGREES, DISAGREES, GAPS = "agrees", "disagrees", "gaps"
 # Windows are cut on a grid of samples, so neighbours can miss each other by a few of them.
@@ -127,6 +132,28 @@ class Alarm:
         return self.end() or (whole if is_most else None)
 
 
+@compiled
+def are_quiet(weights: Floats, agree: Mask, alarming: Floats, levels: Floats, rules: Floats) -> Mask:
+    """Which windows lie in a stretch over which some sums rise from 0 and leak back to it, with no consequence.
+
+    `weights` are the most that each window can add to each sum, from the `levels` on. The rows of `rules` are theirs.
+    A stretch has a consequence if a sum can reach its threshold, or if `alarming` adds up to 1 between two windows that
+    agree. The first stretch has begun earlier and the last may go on, so they are never quiet.
+    """
+    found, first, is_loud, episode = np.zeros(len(agree), np.bool_), 0, True, 0.0
+    for n in range(len(agree)):
+        episode = alarming[n] + (0 if agree[n] else episode)
+        is_loud, is_empty = is_loud or episode >= 1, agree[n]
+        for own in range(len(levels)):
+            cap, leak, threshold, weight = rules[own, 0], rules[own, 1], rules[own, 2], weights[own, n]
+            gain = -leak if agree[n] else threshold if math.isinf(weight) else min(weight, cap)
+            levels[own] = min(max(levels[own] + gain, 0), threshold)
+            is_loud, is_empty = is_loud or levels[own] >= threshold, is_empty and levels[own] == 0
+        if is_empty:
+            found[first : n + 1], first, is_loud = not is_loud, n + 1, False
+    return found
+
+
 @dataclass
 class Coverage:
     """Time that is all of one `kind`: agrees, disagrees, or why it was not judged. `before` is the kind before it."""
@@ -153,7 +180,7 @@ class Ledger:
         self._settled_s: float | None = None
 
     def push(self, reading: Reading, count: int = 1) -> Iterable[tuple[Coverage | None, Coverage | None]]:
-        """Take a reading, or the last of `count` that agree and each overlap the one before, which agrees too."""
+        """Take a reading, or the last of `count` that were judged and each overlap the one before, which agrees."""
         if count > 1:
             self._reach[AGREES] = reading
         stretch, now_s, until_s = self._open, self._settled_s, reading.start_s

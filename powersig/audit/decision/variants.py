@@ -6,11 +6,11 @@ training, which often lies nearer. So the changes are made to the enrolled readi
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from powersig.audit.decision.neighbours import neighbours
+from powersig.audit.decision.neighbours import Cloud
 from powersig.audit.decision.scale import LOCKSTEP_UNIT, Mask, MeterScale
 from powersig.audit.decision.signature import Matcher, Matches, Pattern
 from powersig.detection.scorers import Integers
@@ -56,6 +56,40 @@ def _held_at(level_w: Floats, watts: Floats, rng: np.random.Generator) -> Floats
     return level_w * rng.normal(1, rng.uniform(0, _RIPPLE, level_w.shape), watts.shape)
 
 
+class _Scaled:
+    """Examples on the scale that a `whitening` matrix gives."""
+
+    def __init__(self, examples: Floats, whitening: Floats) -> None:
+        self._whitening, self._cloud = whitening, Cloud(examples @ whitening)
+
+    def distance(self, points: Floats) -> Floats:
+        ours = points @ self._whitening
+        return self._cloud.nearest(ours, _AVERAGED).from_mean(ours, self._cloud.examples)
+
+    def least(self, points: Floats) -> Floats:
+        """A bound on the `distance`, which costs little and rules most points out."""
+        return self._cloud.from_box(points @ self._whitening)
+
+    def are_within(self, points: Floats, limits: Floats) -> Mask:
+        if (is_within := limits > 0).any():
+            is_within = self.least(points) < limits
+        if is_within.any():
+            is_within[is_within] = self.distance(points[is_within]) < limits[is_within]
+        return is_within
+
+
+class _Change(NamedTuple):
+    """What a change makes of a job, on its own scale and on the fixed one."""
+
+    own: _Scaled
+    fixed: _Scaled
+
+    def are_near(self, points: Floats, own: Floats, fixed: Floats) -> Mask:
+        """The job's own scale comes first, as it rules more out."""
+        is_near = self.own.are_within(points, own * (self.fixed.least(points) < fixed))
+        return self.fixed.are_within(points, fixed * is_near)
+
+
 class Variants:
     """Of one `pattern`, which has a scale of its own. `readings` has some windows of each enrolled recording."""
 
@@ -63,50 +97,53 @@ class Variants:
         assert pattern.whitening is not None and isinstance(matcher.scale, MeterScale)
         self._matcher, self._members, self._readings = matcher, pattern.members, readings
         self._own, self._level = pattern.whitening, np.median(matcher.points[pattern.members, 0])
-        self._fixed, ordered = np.eye(len(self._own)), matcher.scale.ordered
+        self._scales, ordered = (self._own, np.eye(len(self._own))), matcher.scale.ordered
         # Steps of under two seconds alias, so at another pace the same readings can come in any order.
-        self._unordered = [on - on @ np.linalg.pinv(on[ordered]) @ on[ordered] for on in (self._own, self._fixed)]
+        self._unordered = [on - on @ np.linalg.pinv(on[ordered]) @ on[ordered] for on in self._scales]
 
-    def excuse(self, matches: Matches, lockstep: Floats | None, hidden: Mask | None) -> None:
+    def excuse(self, matches: Matches, lockstep: Floats, hidden: Mask | None) -> None:
         """Lower the excess of the windows that a change explains, and name it."""
         fields, members = matches.fields, self._members if hidden is None else self._members[~hidden[self._members]]
         odd = np.flatnonzero((fields["paused"] > 1) & np.isfinite(fields["excess"]))
         if not (len(odd) and len(members)):
             return
         enrolled = self._matcher.signature.examples.lockstep[members].max()
-        is_apart = lockstep is None or lockstep[odd] <= enrolled + self._matcher.rules.fixed.near * LOCKSTEP_UNIT
+        is_apart = lockstep[odd] <= enrolled + self._matcher.rules.fixed.near * LOCKSTEP_UNIT
         for words, is_lasting, is_brief in self._explained(fields["point"][odd], members, is_apart):
-            own = odd[is_lasting | is_brief]
-            fields["cause"][own[fields["excused"][own] > 1]] = f"{words} would explain it"
-            fields["excused"][own] = fields["paused"][odd[is_brief]] = 1
+            if len(own := odd[is_lasting | is_brief]):
+                fields["cause"][own[fields["excused"][own] > 1]] = f"{words} would explain it"
+                fields["excused"][own] = fields["paused"][odd[is_brief]] = 1
 
-    def _explained(self, points: Floats, members: Integers, is_apart: Mask | bool) -> Iterator[tuple[str, Mask, Mask]]:
+    def _explained(self, points: Floats, members: Integers, is_apart: Mask) -> Iterator[tuple[str, Mask, Mask]]:
         """For each change: the points that it explains if it lasts, unless an earlier one did, and those that it
         explains however brief."""
-        known, never = self._matcher.points[members], np.zeros(len(points), bool)
-        unchanged = _distance(points, known, self._own)
+        known, reordered, *made = self._whole if len(members) == len(self._members) else self._changes(members)
+        unchanged, never = known.own.distance(points), np.zeros(len(points), bool)
         reach = np.maximum(_NEAR, _LEFT * unchanged) * is_apart
         near = np.where(points[:, 0] > self._level + _WARM_UP, _LOOSER_WARM, 1) * _NEAR_FIXED
-        is_near = _are_within(points, known, self._unordered[1], _IN_ANY_ORDER * near)
-        is_reordered = _are_within(points, known, self._unordered[0], _IN_ANY_ORDER * reach * is_near)
-        yield _PACE, is_reordered, never
-        recordings, made = self._made
-        if not (is_known := np.isin(recordings, self._matcher.signature.examples.recording[members])).any():
+        yield _PACE, (is_reordered := reordered.are_near(points, _IN_ANY_ORDER * reach, _IN_ANY_ORDER * near)), never
+        if not made:
             return
-        slowed, capped, paused = (each[is_known] for each in made)
-
-        def are_near(variants: Floats, own: Floats, fixed: Floats | float, is_asked: Mask) -> Mask:
-            is_near = _are_within(points, variants, self._fixed, fixed * is_asked * (own > 0))
-            return _are_within(points, variants, self._own, own * is_near)
-
-        yield _PACE, (is_slowed := are_near(slowed, reach, near, ~is_reordered)), never
+        slowed, capped, paused = made
+        yield _PACE, (is_slowed := slowed.are_near(points, reach, near * ~is_reordered)), never
         # A cap within a unit of a job's usual peaks bites only now and then.
         is_open, is_high = ~(is_reordered | is_slowed), points[:, 0] > self._level - 1
-        yield _CAP, (is_capped := are_near(capped, reach, near, is_open | is_high)), is_capped & is_high
-        is_shallow = are_near(paused, np.maximum(reach, _LEFT_BY_SHALLOW * unchanged), _NEAR_PAUSED, is_open)
-        is_low = points[:, 0] < known[:, 0].max() + _WARM_UP
-        is_deep = _are_within(points, paused, self._own, _LEFT_BY_DEEP * unchanged * is_low)
+        yield _CAP, (is_capped := capped.are_near(points, reach, near * (is_open | is_high))), is_capped & is_high
+        is_shallow = paused.are_near(points, np.maximum(reach, _LEFT_BY_SHALLOW * unchanged), _NEAR_PAUSED * is_open)
+        is_low = points[:, 0] < self._matcher.points[members, 0].max() + _WARM_UP
+        is_deep = paused.own.are_within(points, _LEFT_BY_DEEP * unchanged * is_low)
         yield _PAUSES, is_shallow, is_deep  # whatever the lockstep, as GPUs that pause together move together
+
+    @cached_property
+    def _whole(self) -> list[_Change]:
+        return self._changes(self._members)
+
+    def _changes(self, members: Integers) -> list[_Change]:
+        """Some examples as they are, in any order, and after each change if their readings were kept."""
+        known, (recordings, made) = self._matcher.points[members], self._made
+        is_known = np.isin(recordings, self._matcher.signature.examples.recording[members])
+        sets = [(known, self._scales), (known, self._unordered), *((each[is_known], self._scales) for each in made)]
+        return [_Change(*(_Scaled(own, on) for on in scales)) for own, scales in sets if len(own)]
 
     @cached_property
     def _made(self) -> tuple[Integers, list[Floats]]:
@@ -124,18 +161,3 @@ class Variants:
             made.append(self._matcher.scale.coordinates(rows))
         made[-1][:, 0] = np.minimum(made[-1][:, 0], self._level)  # steady work is no warm-up with pauses
         return recordings, made
-
-
-def _are_within(points: Floats, examples: Floats, whitening: Floats, limits: Floats) -> Mask:
-    """Whether each `_distance` is under its limit. Most are ruled out by the box round the examples."""
-    if (is_within := limits > 0).any():
-        ours, theirs = points @ whitening, whitening.T @ examples.T
-        is_within = np.linalg.norm(ours - ours.clip(theirs.min(axis=1), theirs.max(axis=1)), axis=1) < limits
-    if is_within.any():
-        is_within[is_within] = _distance(points[is_within], examples, whitening) < limits[is_within]
-    return is_within
-
-
-def _distance(points: Floats, examples: Floats, whitening: Floats) -> Floats:
-    ours, theirs = points @ whitening, examples @ whitening
-    return np.asarray(np.linalg.norm(ours - neighbours(ours, theirs, _AVERAGED).of(theirs).mean(axis=0), axis=1))

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from powersig.audit.decision.criteria import Criteria
+from powersig.audit.decision.readings import Readings
 from powersig.audit.declaration import IDLE
 from powersig.audit.series import Series
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span, changed, clipped
@@ -35,7 +36,7 @@ _BOOKINGS = (*LABELS, IDLE, UNEXPLAINED, UNOBSERVED)
 class _Run:
     """Windows in a row that say the same. `is_match` is whether they match the reference, and None without one.
 
-    They may be of the `rival` label instead.
+    They may be of the `rival` label instead. Of a few that do not match, `nearest` names the workload of each.
     """
 
     label: str
@@ -45,7 +46,7 @@ class _Run:
     last: Interval
     count: int = 0
     log_distances: float = 0.0
-    nearest: dict[str, int] = field(default_factory=dict)
+    nearest: tuple[str, ...] = ()
     rival: str = ""
 
     @property
@@ -61,22 +62,67 @@ class Accountant:
         self._window_s, self._hop_s = criteria.feature_set.window_s, criteria.hop_s
         self._labels = {each.name: each.label for each in criteria.reference.workloads} if criteria.reference else {}
         self._runs: list[_Run] = []
+        self._entries: dict[tuple[bool, int, bool, str], tuple[str, str, bool | None, str, str]] = {}
         self._settled_s = -math.inf
 
-    def push(self, reading: Reading, count: int = 1) -> None:
-        """Take a reading, or the last of `count` that repeat the one before."""
+    def push(self, reading: Reading) -> None:
+        span, (label, workload, is_match, rival) = (reading.start_s, reading.end_s), self._entry(reading)
+        run = _Run(label, workload, is_match, span, span, 1, rival=rival)
+        if is_match is False and reading.distance and reading.nearest:
+            run.log_distances, run.nearest = math.log(reading.distance), (reading.nearest,)
+        self._add(run)
+
+    def push_all(self, readings: Readings) -> None:
+        """Plain windows in a row that say the same are taken together, and need no readings."""
+        if (outline := readings.outline) is None:
+            for reading in readings:
+                self.push(reading)
+            return
+        fields, agree, windows = outline.matches.fields, outline.agree, outline.windows
+        keys = (agree, fields["workload"], fields["is_idle"], fields["rival"])
+        is_first = np.append(True, np.any([each[1:] != each[:-1] for each in keys], axis=0))
+        firsts = np.flatnonzero(is_first | ~(outline.plain & np.append(False, outline.plain[:-1])))
+        lasts, others = np.append(firsts[1:], len(agree)) - 1, iter(readings.at(np.flatnonzero(~outline.plain)))
+        logs = np.add.reduceat(np.log(np.where(agree, 1, fields["distance"])), firsts)
+        spans = (zip(windows.starts_s[at].tolist(), windows.ends_s[at].tolist(), strict=True) for at in (firsts, lasts))
+        said = zip(*(each[firsts].tolist() for each in keys), strict=True)
+        numbers = (each.tolist() for each in (outline.plain[firsts], lasts + 1 - firsts, logs))
+        for key, first, last, is_plain, count, log in zip(said, *spans, *numbers, strict=True):
+            if not is_plain:
+                self.push(next(others))
+                continue
+            if key not in self._entries:
+                state, name = "agrees" if key[0] else "disagrees", list(self._labels)[key[1]]
+                self._entries[key] = (
+                    *self._entry(Reading(0, 0, state, nearest=name, is_idle=key[2], rival=key[3])),
+                    name,
+                )
+            label, workload, is_match, rival, name = self._entries[key]
+            self._add(
+                _Run(label, workload, is_match, first, last, count, log, () if is_match else (name,) * count, rival)
+            )
+
+    def _entry(self, reading: Reading) -> tuple[str, str, bool | None, str]:
         label, workload, is_match = self._book(reading)
-        span, run = (reading.start_s, reading.end_s), self._runs[-1] if self._runs else None
-        is_next = run is not None and (count > 1 or reading.start_s <= run.last[1] + self._hop_s / 100)
         rival = UNEXPLAINED if reading.state == "disagrees" else reading.rival
         if label == "training" and reading.state == "disagrees" and reading.kind != "weak-match":
             rival = label if self._criteria.reference is None or self._criteria.allows_unenrolled else rival
-        if run is None or not is_next or (*run.booking, run.is_match, run.rival) != (label, workload, is_match, rival):
-            self._runs.append(run := _Run(label, workload, is_match, span, span, rival=rival))
-        run.last, run.count = span, run.count + count
-        if is_match is False and reading.distance and reading.nearest:
-            run.log_distances += math.log(reading.distance)
-            run.nearest[reading.nearest] = run.nearest.get(reading.nearest, 0) + 1
+        return label, workload, is_match, rival
+
+    def _add(self, new: _Run) -> None:
+        run = self._runs[-1] if self._runs else None
+        if (
+            run
+            and run.is_match == new.is_match
+            and run.rival == new.rival
+            and run.booking == new.booking
+            and self._is_joined(run, new)
+        ):
+            run.last, run.count = new.last, run.count + new.count
+            run.log_distances += new.log_distances
+            run.nearest += new.nearest if run.count < self._criteria.rules.doubt.threshold else ()
+        else:
+            self._runs.append(new)
 
     def settle(self, until_s: float = math.inf) -> list[Span]:
         """The spans from where the last call ended up to a time, which later windows must be unable to change."""
@@ -144,7 +190,7 @@ class Accountant:
         low_s = run.first[1] - self._hop_s if before and self._is_joined(before, run) else run.first[0]
         high_s = run.last[0] + self._hop_s if after and self._is_joined(run, after) else run.last[1]
         doubts[UNEXPLAINED].append((low_s, high_s))
-        nearest = max(run.nearest, key=run.nearest.__getitem__)
+        nearest = max(run.nearest, key=run.nearest.count)
         first, second = (
             each.workload if each and each.is_match and each.workload else nearest for each in (before, after)
         )
@@ -160,7 +206,7 @@ class Accountant:
             ]
             return _Run(self._labels[workload] or UNEXPLAINED, workload, True, ends[0], ends[1], stop - start)
 
-        split = run.nearest.get(first, 0)
+        split = run.nearest.count(first)
         return [booked(*each) for each in ((first, 0, split), (second, split, run.count)) if each[1] < each[2]]
 
     def _is_joined(self, before: _Run, after: _Run) -> bool:

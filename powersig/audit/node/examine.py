@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.judge import Judge
-from powersig.audit.decision.readings import Worst
+from powersig.audit.decision.readings import Readings, Worst
 from powersig.audit.node.accounting import Accountant
 from powersig.audit.node.calendar import Clock
 from powersig.audit.node.draw import Draw
@@ -31,7 +32,7 @@ from powersig.corpus.dataset import join_rows
 from powersig.corpus.records import Recording, as_meter
 from powersig.features.extract import Extractor, WindowTable
 from powersig.formats.files import listing
-from powersig.trace import LABELS, Block, Note, NoteKind, Trace
+from powersig.trace import LABELS, Block, Floats, Note, NoteKind, Trace
 
 _BATCH = 3000
 _PROBE_BATCH = 8  # such windows can still hold their samples
@@ -56,7 +57,7 @@ class Examination:
     """One pass over one device, in constant memory. `verify`, `monitor` and `attack` all push their samples into it.
 
     Each step is a window's reading with the findings that open or close at it. A `live` one answers after each block,
-    and keeps no readings. Otherwise windows wait until there are many, and those that repeat the one before make one
+    and keeps no readings. Otherwise windows wait until there are many, and a stretch that decides nothing makes one
     step, which is faster. `level` is where an earlier run left the slow sum. A meter with `peers` joins them. Their
     blocks have to come abreast, so its windows wait for its next block or a `flush`, by when the others are as far.
     """
@@ -82,7 +83,8 @@ class Examination:
         self._replays = ReplayWatch(trace, enrolled, self._peers.seen if self._peers else None)
         self._waiting, self._waiting_count = list[WindowTable](), 0
         self._batch = _BATCH if criteria.sensor == "meter" else _PROBE_BATCH
-        self._readings, self._findings, self._spans = Worst(), list[Finding](), list[Span]()
+        self._readings = Worst(partial(_read_again, self._criteria))
+        self._findings, self._spans = list[Finding](), list[Span]()
         self._start_s: float | None = None
         self._reached_s = trace.start_s
 
@@ -191,18 +193,28 @@ class Examination:
         windows, self._waiting, self._waiting_count = WindowTable.joined(self._waiting), [], 0
         lockstep = self._peers.lockstep(self._track, windows.starts_s, windows.ends_s) if self._peers else None
         readings = self._criteria.read(windows, self._attention, lockstep)
-        self._start_s = readings[0].start_s if self._start_s is None else self._start_s
-        for reading, count in readings.in_runs(lambda: self.judge.is_calm and not self._live):
-            self._accountant.push(reading, count)
-            changes = self.judge.push(reading, count) + self._replays.take() + self._stalls.take()
+        self._start_s = float(windows.starts_s[0]) if self._start_s is None else self._start_s
+        if not self._live:
+            self._accountant.push_all(readings)
+        for reading, changes in self._one_by_one(readings) if self._live else self.judge.push_all(readings):
+            changes += self._replays.take() + self._stalls.take()
             yield reading, changes and self._kept(changes)
         if not self._live:
             self._readings.add(readings)
+
+    def _one_by_one(self, readings: Readings) -> Iterator[tuple[Reading, list[Change]]]:
+        for reading in readings:
+            self._accountant.push(reading)
+            yield reading, self.judge.push(reading)
 
     def _kept(self, changes: list[Change]) -> list[Change]:
         named = [Change(replace(each.finding, device=self.trace.device), each.is_closed) for each in changes]
         self._findings += [change.finding for change in named if change.is_closed]
         return named
+
+
+def _read_again(criteria: Criteria, windows: WindowTable, lockstep: Floats) -> Readings:
+    return criteria.read(windows, None, lockstep)
 
 
 def finding_of(note: Note, source: str, reached_s: float) -> Finding:
