@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, wraps
+from inspect import unwrap
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -10,24 +12,28 @@ T = TypeVar("T")
 
 
 def compiled(loop: Callable[P, T]) -> Callable[P, T]:
-    """A function of numbers and arrays, under numba. It can call no BLAS, and no function of ours from outside it.
+    """A function of numbers and arrays, under numba. It can call no BLAS, and of our functions only the compiled ones
+    of its own module, since the cache notices a change to no other file.
 
     Its sums may be taken in any order, so that they use vectors. No index is checked, and division is NumPy's.
     """
-    made = cache(partial(_dispatcher, loop))
 
     @wraps(loop)
     def call(*arguments: P.args, **named: P.kwargs) -> T:
-        found: T = made()(*arguments, **named)
+        found: T = _dispatcher(loop)(*arguments, **named)
         return found
 
     return call
 
 
+@cache
 def _dispatcher(loop: Callable[..., Any]) -> Any:
     import numba
     from numba.core.runtime.nrt import rtsys
 
+    scope = loop.__globals__
+    called = [name for name in loop.__code__.co_names if getattr(scope.get(name), "__module__", "") == loop.__module__]
+    loop = FunctionType(loop.__code__, scope | {name: _dispatcher(unwrap(scope[name])) for name in called})
     # Full `fastmath` would let it assume that there is no NaN.
     made: Any = numba.njit(loop, fastmath={"reassoc", "contract"}, nogil=True, error_model="numpy")
     with suppress(RuntimeError):  # there is no folder for the cache
