@@ -4,13 +4,15 @@
 shorter windows. All are computed for many windows at once, since a day of one node holds tens of thousands.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from powersig.dsp.compiled import compiled
 from powersig.dsp.front_end import FrontEnd, Window
-from powersig.dsp.numerics import autocorrelation, decay_lag, moments, percentiles, repetition, welch
+from powersig.dsp.numerics import autocorrelation, decay_lag, percentiles, repetition, welch
 from powersig.features.feature_set import FeatureSet, bands_between, plain_columns
 from powersig.trace import Floats
 
@@ -19,6 +21,7 @@ _SHAPE = ("skew", "kurtosis", "dip_fraction", "ac_lag1", "ac_peak", "ac_decay_s"
 _DIP_LEVEL = 0.8  # of the 90th percentile
 # Polling is never quite on time, so a log of 10 Hz often has 8 or 9 readings a second.
 _LEAST_SHARE_OF_RATE = 0.75
+_BRIEF, _VECTOR = 400, 8  # up to so many readings, sums are faster than Fourier transforms
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,57 @@ class MeterFeatures:
 
     def of_rows(self, power_w: Floats, rate_hz: float) -> Floats:
         """A row of the `names` for each row of readings."""
-        p10, p50, p90 = np.array(percentiles(power_w, (10, 50, 90)))
-        deviation, skew, kurtosis = moments(power_w)
-        lags = max(power_w.shape[1] // 2, 2)  # by when every series has decayed
-        correlation, spectrum = autocorrelation(power_w, lags), welch(power_w, rate_hz, self.points)
-        level = [power_w.mean(axis=1), p10, p50, p90, deviation, np.abs(np.diff(power_w)).mean(axis=1)]
-        shape = [skew, kurtosis, (power_w < _DIP_LEVEL * p90[:, np.newaxis]).mean(axis=1)]
+        power_w, length = np.ascontiguousarray(power_w, float), power_w.shape[1]
+        lags = max(length // 2, 2)  # by when every series has decayed
+        p10, p50, p90 = percentiles(power_w, (10, 50, 90))
+        mean, deviation, step, *shape = _statistics(power_w, _DIP_LEVEL * p90)
+        correlation = _correlation(power_w, mean, lags) if length <= _BRIEF else autocorrelation(power_w, lags)
         rhythm = [correlation[:, 1], repetition(correlation, lags)[0], decay_lag(correlation) / rate_hz]
-        return np.column_stack([*level, *shape, *rhythm, *(spectrum.share(*band) for band in self.bands_hz.values())])
+        spectrum = welch(power_w, rate_hz, self.points)
+        shares = (spectrum.share(*band) for band in self.bands_hz.values())
+        return np.array([mean, p10, p50, p90, deviation, step, *shape, *rhythm, *shares]).T
+
+
+@compiled
+def _statistics(power_w: Floats, dips_w: Floats) -> Floats:
+    """Of each row: the mean, deviation and mean step, the skewness and excess kurtosis, and the share under a level."""
+    found, count = np.zeros((6, len(power_w))), power_w.shape[1]
+    for row in range(len(power_w)):
+        own, mean, steps, dips, second, third, fourth = power_w[row], 0.0, 0.0, 0.0, 0.0, 0.0, 0.0
+        for n in range(count):
+            mean, dips = mean + own[n], dips + (1.0 if own[n] < dips_w[row] else 0.0)
+        for n in range(count - 1):
+            steps += abs(own[n + 1] - own[n])
+        mean, step = mean / count, steps / (count - 1)
+        scale = 1 / step if step else 0.0  # which keeps the powers within range
+        for n in range(count):
+            value = (own[n] - mean) * scale
+            second, third, fourth = second + value**2, third + value**3, fourth + value**4
+        spread = math.sqrt(second / count)
+        found[0, row], found[1, row], found[2, row], found[5, row] = mean, spread * step, step, dips / count
+        if spread:
+            found[3, row], found[4, row] = third / count / spread**3, fourth / count / spread**4 - 3
+    return found
+
+
+@compiled
+def _correlation(power_w: Floats, means_w: Floats, lags: int) -> Floats:
+    """As `autocorrelation`, by its definition. Zeros after each row let four lags share a pass."""
+    found, count = np.empty((len(power_w), lags + 3)), power_w.shape[1]
+    own = np.zeros(count + lags + _VECTOR + 3)
+    for row in range(len(power_w)):
+        for n in range(count):
+            own[n] = power_w[row, n] - means_w[row]
+        for lag in range(0, lags, 4):
+            later, a, b, c, d = own[lag:], 0.0, 0.0, 0.0, 0.0
+            for n in range(-((lag - count) // _VECTOR) * _VECTOR):
+                a, b = a + own[n] * later[n], b + own[n] * later[n + 1]
+                c, d = c + own[n] * later[n + 2], d + own[n] * later[n + 3]
+            found[row, lag], found[row, lag + 1], found[row, lag + 2], found[row, lag + 3] = a, b, c, d
+        scale = 1 / found[row, 0] if found[row, 0] else 0.0
+        for lag in range(lags):
+            found[row, lag] *= scale
+    return found[:, :lags]
 
 
 def _meter_set(name: str, rate_hz: float, window_s: float, compute: MeterFeatures) -> FeatureSet:

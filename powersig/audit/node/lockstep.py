@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from powersig.audit.node.replay import SeenReadings
 from powersig.audit.series import Series
 from powersig.audit.spans import Interval, union
+from powersig.detection.scorers import Integers
+from powersig.dsp.compiled import compiled
 from powersig.trace import Floats
 
 _LEAST_CORRELATION = 0.6
@@ -67,23 +69,35 @@ class Peers:
         for part in np.split(np.arange(len(ends)), np.flatnonzero(is_first) + 1):
             starts, stops = (ends[part] - ends[part[0], 0]).T
             start_s, count = first_s + ends[part[0], 0] * step_s, stops.max() + 2
-            steps = np.empty((len(tracks), count - 1), np.float32)
-            for each, row in zip(tracks, steps, strict=True):
-                row[:] = np.diff(each.series.means(start_s - each.shift_s, count, step_s))
-            steps[np.isnan(steps.clip(-_MOST_STEP, _MOST_STEP, out=steps))] = 0
-            for length in np.unique(stops - starts).clip(1).tolist():  # which differ only across a stall
-                alike = stops - starts == length
-                rows = sliding_window_view(steps, length - 1, axis=1).swapaxes(0, 1)[starts[alike]]
-                found[part[alike]] = _together(rows)
+            ours, *theirs = (_steps(each.series.means(start_s - each.shift_s, count, step_s)) for each in tracks)
+            found[part] = _together(ours, np.array(theirs), starts.copy(), stops - 1)
         return found
 
 
-def _together(steps: Floats) -> Floats:
-    """The lockstep of the first device in each window, from changes by window, device and time."""
-    products, squares = (np.einsum("wdt,wdt->dw", steps, each).astype(np.float64) for each in (steps[:, :1], steps))
-    correlations = products[1:] / (np.sqrt(squares[1:] * squares[0]) + 1e-9)
-    correlations[squares[1:] + squares[0] - 2 * products[1:] < _COPIED_W**2 * (steps.shape[2] + 1)] = 0
-    return np.asarray(np.linalg.norm((correlations - _CHANCE).clip(0, 1), axis=0))
+@compiled
+def _steps(values: Floats) -> Floats:
+    found = np.empty(len(values) - 1, np.float32)
+    for n in range(len(found)):
+        step = values[n + 1] - values[n]
+        found[n] = 0.0 if math.isnan(step) else min(max(step, -_MOST_STEP), _MOST_STEP)
+    return found
+
+
+@compiled
+def _together(ours: Floats, theirs: Floats, starts: Integers, stops: Integers) -> Floats:
+    """The lockstep in each window, from one device's changes and a row of them for each other."""
+    found = np.zeros(len(starts))
+    for window in range(len(starts)):
+        x, xx = ours[starts[window] : stops[window]], np.float32(0)
+        for n in range(len(x)):
+            xx += x[n] * x[n]
+        for device in range(len(theirs)):
+            y, xy, yy = theirs[device, starts[window] :], np.float32(0), np.float32(0)
+            for n in range(len(x)):
+                xy, yy = xy + x[n] * y[n], yy + y[n] * y[n]
+            if np.float64(xx) + yy - 2.0 * xy >= _COPIED_W**2 * (len(x) + 1):
+                found[window] += min(max(xy / (math.sqrt(np.float64(xx) * yy) + 1e-9) - _CHANCE, 0.0), 1.0) ** 2
+    return np.sqrt(found)
 
 
 def find_lockstep(tracks: Sequence[Track]) -> dict[tuple[str, ...], tuple[list[Interval], float]]:

@@ -6,17 +6,19 @@ offset. It does not survive added noise, so a meter's readings, which are few, a
 """
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.audit.verdict import Change, Finding
 from powersig.detection.scorers import Integers
-from powersig.dsp.numerics import frames, overlapping, widen
+from powersig.dsp.compiled import compiled
+from powersig.dsp.numerics import widen
 from powersig.trace import Block, Floats, Trace
 
 _FRAMES_PER_S = 30
@@ -29,15 +31,15 @@ _LEAST_MATCHES = 4
 _RECENT, _OLDER = 18_000, 32_000
 _SKETCH = 64
 _NONE = np.empty((3, 0), np.int64)
-_KEY_PRIME = 2**31 - 1
-_KEY_WEIGHTS = np.array([pow(48271, n + 1, _KEY_PRIME) for n in range(_LENGTH["meter"])], float)
+_KEY_PRIME, _KEY_LENGTH = 2**31 - 1, _LENGTH["meter"]
+_KEY_WEIGHTS = np.array([pow(48271, n + 1, _KEY_PRIME) for n in range(_KEY_LENGTH)], float)
 
 # Readings are kept in blocks, and compared in runs whose ups and downs fit a word. Its first bits find a run.
 BLOCK, _RUN, _INDEX_BITS, _MOST_FLIPS = 192, 48, 18, 12
 _STARTS, _INDEX_MASK = BLOCK - _RUN, (1 << _INDEX_BITS) - 1
 _RECENT_BLOCKS, _OLDER_BLOCKS, _AT_ONCE = 256, 1024, 32
 # Of second differences, which no ramp has. Rounding to whole watts gives 0.71 W.
-_COPY_ERROR_W, _ABOVE_ERROR, _GLANCE = 0.9, 1.5, 9
+_COPY_ERROR_W, _ABOVE_ERROR = 0.9, 1.5
 Owner: TypeAlias = "ReplayWatch | str"
 
 
@@ -59,75 +61,92 @@ class SeenReadings:
         known += [(source, np.rint(block)) for source, block in known]  # rounding hides many of a quiet run's rises
         self._first, self._count, self._rng = len(known), 0, np.random.default_rng(0)
         size = self._first + _RECENT_BLOCKS + _OLDER_BLOCKS
-        self._blocks, self._words = np.zeros((size, BLOCK), np.float32), np.zeros((size, _STARTS), np.int64)
+        self._blocks, self._words = np.zeros((size, BLOCK), np.float32), np.zeros((size, _STARTS // 2), np.int64)
         self._index, self._positions = np.zeros(1 << _INDEX_BITS, np.int32), np.zeros(size, np.intp)
-        self._owners: list[Owner] = [*(source for source, _ in known), *[""] * (size - self._first)]
+        self._owners = np.array([*(source for source, _ in known), *[""] * (size - self._first)], object)
         if known:
             blocks = np.array([block for _, block in known])
-            self._store(np.arange(self._first), blocks, _words(blocks))
+            _store(np.arange(self._first), blocks, _words(blocks), self._blocks, self._words, self._index)
 
     def compare(self, blocks: Floats, position: int, owner: "ReplayWatch") -> list[tuple[int, Owner, int]]:
         """Remember some blocks. For each run that is a copy, give its block, whose it was, and how far back it lies."""
-        words = _words(blocks)
-        indexed = self._index.take(words.ravel() & _INDEX_MASK)
-        alike = np.flatnonzero(np.bitwise_count(words.ravel() ^ self._words.take(indexed)) <= _MOST_FLIPS)
-        # From the numbers of words to those of readings.
-        ours, theirs = (each + each // _STARTS * _RUN for each in (alike, indexed[alike].astype(np.intp)))
-        runs, found = [overlapping(each.ravel(), _RUN + 1) for each in (blocks, self._blocks)], []
-        copies = _may_be_copies(blocks, self._blocks, ours, theirs)
-        copies = copies[_are_copies(runs[0][ours[copies]], runs[1][theirs[copies]])]
-        for run in copies[np.diff(ours[copies] // (_RUN // 2), prepend=-1) > 0].tolist():
-            slot, start = divmod(int(theirs[run]), BLOCK)
-            lag = position + int(ours[run] - self._positions[slot]) - start
-            found.append((int(ours[run]) // BLOCK, self._owners[slot], lag))
+        words, memory, found = _words(blocks), (self._blocks, self._words, self._index), []
+        for ours, slot, start in _copies(blocks, words, *memory).tolist():
+            found.append((ours // BLOCK, self._owners[slot], position + ours - int(self._positions[slot]) - start))
         numbers = np.arange(self._count, count := self._count + len(blocks))
         older, self._count = np.where(numbers < _OLDER_BLOCKS, numbers, self._rng.integers(numbers + 1)), count
         for own, slots in ((numbers >= 0, numbers % _RECENT_BLOCKS), (older < _OLDER_BLOCKS, _RECENT_BLOCKS + older)):
-            self._store(slots := self._first + slots[own], blocks[own], words[own])
-            self._positions[slots] = position + BLOCK * np.flatnonzero(own)
-            for slot in slots.tolist():
-                self._owners[slot] = owner
+            _store(slots := self._first + slots[own], blocks[own], words[own], *memory)
+            self._positions[slots], self._owners[slots] = position + BLOCK * np.flatnonzero(own), owner
         return found
 
-    def _store(self, slots: Integers, blocks: Floats, words: Integers) -> None:
-        self._blocks[slots], self._words[slots] = blocks, words
-        self._index[words[:, ::2] & _INDEX_MASK] = slots[:, np.newaxis] * _STARTS + np.arange(0, _STARTS, 2)
+
+@compiled
+def _store(slots: Integers, blocks: Floats, words: Integers, seen: Floats, known: Integers, index: Integers) -> None:
+    for number, slot in enumerate(slots):
+        for n in range(BLOCK):
+            seen[slot, n] = blocks[number, n]
+        for n in range(0, _STARTS, 2):
+            known[slot, n // 2], index[words[number, n] & _INDEX_MASK] = words[number, n], (slot * _STARTS + n) // 2
 
 
+@compiled
 def _words(blocks: Floats) -> Integers:
     """For each reading that can start a run, a bit for each of the next steps: whether it rises."""
-    rises = np.zeros((len(blocks), BLOCK + 8), bool)
-    rises[:, : BLOCK - 1] = blocks[:, 1:] > blocks[:, :-1]
-    packed = np.packbits(rises, axis=1, bitorder="little")
-    from_each_byte = np.ndarray((len(blocks), _STARTS // 8), "<i8", packed, strides=packed.strides)
-    return np.asarray(from_each_byte.repeat(8, axis=1) >> np.arange(_STARTS) % 8 & (1 << _RUN) - 1)
+    words = np.empty((len(blocks), _STARTS), np.int64)
+    for number in range(len(blocks)):
+        word = 0
+        for n in range(BLOCK - 1):
+            word = word >> 1 | np.int64(blocks[number, n + 1] > blocks[number, n]) << _RUN - 1
+            words[number, max(n + 1 - _RUN, 0)] = word
+    return words
 
 
-@np.errstate(all="ignore")
-def _may_be_copies(blocks: Floats, seen: Floats, ours: Integers, theirs: Integers) -> Integers:
-    """The numbers of the runs whose end alone does not hold more error than a copy has in all. Few are."""
-    end = np.arange(_RUN - _GLANCE, _RUN + 1)[:, np.newaxis]
-    x, y = (np.diff(each.take(at + end).astype(float), 2, axis=0) for each, at in ((blocks, ours), (seen, theirs)))
-    x, y = x - x.mean(axis=0), y - y.mean(axis=0)
-    xx, xy, yy = (np.einsum("tr,tr->r", *pair) for pair in ((x, x), (x, y), (y, y)))
-    return np.flatnonzero(~(xx - xy * xy / yy > _RUN * _COPY_ERROR_W**2))
+@compiled
+def _copies(blocks: Floats, words: Integers, seen: Floats, known: Integers, index: Integers) -> Integers:
+    """A row for each half run's length that holds the start of a copy: that reading, and the original's slot and start."""
+    found, count = np.empty((2 * blocks.size // _RUN, 3), np.int64), 0
+    alike, places = np.empty(_STARTS + 1, np.uintp), np.empty(_STARTS + 1, np.uintp)
+    for number in range(len(blocks)):
+        held = np.uintp(0)
+        for n in range(_STARTS):
+            place = np.uintp(index[np.uintp(words[number, n] & _INDEX_MASK)])
+            flips = words[number, n] ^ known.flat[place]
+            flips -= flips >> 1 & 0x5555555555555555  # the bits are counted by twos, fours and eights
+            flips = (flips & 0x3333333333333333) + (flips >> 2 & 0x3333333333333333)
+            alike[held], places[held] = n, place
+            held += np.uintp((flips + (flips >> 4) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56 <= _MOST_FLIPS)
+        for each in range(held):
+            first, (slot, start) = np.intp(alike[each]), divmod(2 * np.intp(places[each]), _STARTS)
+            if count and found[count - 1, 0] // (_RUN // 2) == (number * BLOCK + first) // (_RUN // 2):
+                continue
+            if _is_copy(blocks[number, first:], seen[slot, start:]):
+                found[count, 0], found[count, 1], found[count, 2] = number * BLOCK + first, slot, start
+                count += 1
+    return found[:count]
 
 
-@np.errstate(all="ignore")  # a run with an invalid reading is no copy
-def _are_copies(ours: Floats, theirs: Floats) -> Integers:
-    """The numbers of the runs that are the other but for a gain and a small error, and far less regular than that."""
-    x, y = (_bends(each.astype(np.float64, copy=False)) for each in (ours, theirs))
-    products, count = np.vecdot(x, y), x.shape[1]
-    gain, ones = products / np.vecdot(y, y), np.ones(count)
-    error = np.sqrt(np.abs((np.vecdot(x, x) - gain * products) / count - ((x @ ones - gain * (y @ ones)) / count) ** 2))
-    is_irregular = 2 * (np.abs(x) > _ABOVE_ERROR * error[:, np.newaxis]).sum(axis=1, dtype=np.uint8) > count
-    close = np.flatnonzero(is_irregular & (error <= _COPY_ERROR_W))
-    return np.asarray(close[(np.diff(np.sort(theirs[close])) > 0).sum(axis=1) >= _LEAST_LEVELS])
-
-
-def _bends(runs: Floats) -> Floats:
-    """The second differences. Those of one long row are found far faster."""
-    return np.append(np.diff(runs.ravel(), 2), (0, 0))[: runs.size].reshape(runs.shape)[:, :-2]
+@compiled
+def _is_copy(ours: Floats, theirs: Floats) -> bool:
+    """Whether a run is the other but for a gain and a small error, and far less regular than that. NaN rules it out."""
+    xx = xy = yy = sum_x = sum_y = 0.0
+    for n in range(_RUN - 1):
+        x = ours[n] - 2 * ours[n + 1] + ours[n + 2]
+        y = np.float64(theirs[n]) - 2.0 * theirs[n + 1] + theirs[n + 2]
+        xx, xy, yy, sum_x, sum_y = xx + x * x, xy + x * y, yy + y * y, sum_x + x, sum_y + y
+    gain, count = xy / yy, _RUN - 1
+    error = math.sqrt(abs((xx - gain * xy) / count - ((sum_x - gain * sum_y) / count) ** 2))
+    if not error <= _COPY_ERROR_W:
+        return False
+    irregular = levels = 0
+    for n in range(count):
+        irregular += abs(ours[n] - 2 * ours[n + 1] + ours[n + 2]) > _ABOVE_ERROR * error
+    for n in range(_RUN + 1 if 2 * irregular > count else 0):
+        equal = 0
+        for earlier in range(n):
+            equal += theirs[earlier] == theirs[n]
+        levels += not equal
+    return levels > _LEAST_LEVELS
 
 
 @dataclass
@@ -196,11 +215,8 @@ class ReplayWatch:
         samples = np.concatenate([self._tail, widen(block.samples)])
         count = (len(samples) - self._length) // frame
         if count >= 3:
-            rows = frames(samples[: count * frame], frame)
-            peaks = rows.max(axis=1) if frame > len(rows) else reduce(np.maximum, rows.T)  # short rows are slow
-            chosen = np.flatnonzero((peaks[1:-1] >= peaks[:-2]) & (peaks[1:-1] >= peaks[2:])) + 1
-            starts = chosen * frame + rows.take(chosen, axis=0).argmax(axis=1)
-            starts, hashes = _hashes(overlapping(samples, self._length)[starts], starts)
+            starts, orders = _orders(samples.astype(float), frame, count, self._length)
+            hashes = _hashes(orders)
             for position, origin, earlier in sorted(self._see(hashes, self._position + starts)):
                 time_s = self._time_s(block, position - self._position - first_new)
                 self._match(origin, position - earlier, time_s, time_s + self._length / self._original.rate_hz)
@@ -217,7 +233,7 @@ class ReplayWatch:
         self._unseen, device = stamped[:, whole:], self._original.device
         for first in range(0, len(blocks), _AT_ONCE):
             assert self._seen is not None
-            part = blocks[first : first + _AT_ONCE]
+            part = np.ascontiguousarray(blocks[first : first + _AT_ONCE])
             for number, owner, lag in self._seen.compare(part, (self._compared + first) * BLOCK, self):
                 other = f"the enrolled recording {owner}" if isinstance(owner, str) else owner._original.device
                 if owner is self or other != device:  # two files of one GPU that agree are one recording
@@ -229,7 +245,8 @@ class ReplayWatch:
                 self._kept, self._kept_every = self._kept[::2], 2 * self._kept_every
         self._compared += len(blocks)
         if whole:
-            self._least_keys = np.union1d(self._least_keys, _least_keys(blocks.ravel()))[:_SKETCH]
+            below = self._least_keys[-1] if len(self._least_keys) == _SKETCH else _KEY_PRIME
+            self._least_keys = np.union1d(self._least_keys, _keys(np.rint(blocks.ravel()), below))[:_SKETCH]
 
     def _time_s(self, block: Block, index: int) -> float:
         if block.times_s is not None and index >= 0:
@@ -292,18 +309,21 @@ def _merged(*tables: Integers) -> tuple[Integers, list[list[int]]]:
     return np.delete(both, again, axis=1) if len(again) else both, both[1, again[:, np.newaxis] + (0, 1)].tolist()
 
 
-def _least_keys(readings: Floats) -> Integers:
-    """Hash each run of readings in whole watts, so that rounding changes nothing, unless it is too even to be rare."""
-    watts, length = np.rint(readings), len(_KEY_WEIGHTS)
-    # NumPy has a fast loop for short weights, and that for the remainder of a float is slow.
-    sums = sum(
-        np.correlate(watts[n : len(watts) - length + n + 8], _KEY_WEIGHTS[n : n + 8]) for n in range(0, length, 8)
-    )
-    leaps = np.append(0, np.abs(np.diff(watts)) >= 2).cumsum()
-    sums = np.asarray(sums)[(leaps[length - 1 :] - leaps[: 1 - length] >= _LEAST_LEVELS) & (np.abs(sums) < 2**62)]
-    keys = sums.astype(np.int64)
-    keys -= keys // _KEY_PRIME * _KEY_PRIME
-    return np.partition(keys, _SKETCH)[:_SKETCH] if len(keys) > _SKETCH else keys
+@compiled
+def _keys(watts: Floats, below: int) -> Integers:
+    """The low hashes of the runs of whole watts, which rounding does not change, that are uneven enough to be rare."""
+    sums, found, count = np.zeros(len(watts) - _KEY_LENGTH + 1), np.empty(len(watts), np.int64), 0
+    for n in range(len(sums)):
+        for k in range(_KEY_LENGTH):
+            sums[n] += watts[n + k] * _KEY_WEIGHTS[k]
+    for n in range(len(sums)):
+        key = np.int64(sums[n]) % _KEY_PRIME if abs(sums[n]) < 2**62 else below
+        if key < below:
+            leaps = 0
+            for k in range(n + 1, n + _KEY_LENGTH):
+                leaps += abs(watts[k] - watts[k - 1]) >= 2
+            found[count], count = key, count + (leaps >= _LEAST_LEVELS)
+    return found[:count]
 
 
 def sharing(sketches: Sequence[frozenset[int]]) -> list[tuple[int, int]]:
@@ -317,18 +337,46 @@ def sharing(sketches: Sequence[frozenset[int]]) -> list[tuple[int, int]]:
     return [pair for pair, count in pairs.items() if pair[0] != pair[1] and count >= least[pair]]
 
 
-def _hashes(runs: Floats, starts: Integers) -> tuple[Integers, Integers]:
-    """The starts of the runs that are irregular enough not to recur by chance, and a hash of each one's order."""
-    length, rises = runs.shape[1], runs[:, 1:] > runs[:, :-1]
-    is_usable = (rises[:, 1:] != rises[:, :-1]).sum(axis=1, dtype=np.uint8) >= max(length // 12, 6)
-    # A stable `argsort` takes five times as long as sorting the samples' bits, with their numbers as the last seven.
-    bits = np.add(runs[is_usable], 0, dtype=np.float64).view(np.int64)
-    ordered = (bits ^ (bits >> 63 & 2**63 - 1)) & ~127 | np.arange(length)
-    ordered.sort()
-    is_varied = (ordered[:, 1:] > ordered[:, :-1] | 127).sum(axis=1, dtype=np.uint8) + 1 >= _LEAST_LEVELS
-    orders = (ordered.astype(np.uint8) & 127)[is_varied].view(f"V{length}").ravel().tolist()
+@compiled
+def _orders(samples: Floats, frame: int, frames: int, length: int) -> tuple[Integers, NDArray[np.uint8]]:
+    """The peaks whose next samples are irregular enough not to recur by chance, and the stable order of those.
+
+    A peak is the highest sample of three frames, and lies in the middle one.
+    """
+    peaks, tops = np.empty(frames, np.intp), np.empty(frames)
+    for n in range(frames):
+        peak, top = n * frame, samples[n * frame]
+        for k in range(peak, peak + frame):
+            peak, top = (
+                k if samples[k] > top else peak,
+                samples[k] if samples[k] > top or math.isnan(samples[k]) else top,
+            )
+        peaks[n], tops[n] = peak, top
+    starts, orders, count = np.empty(frames, np.intp), np.empty((frames, length), np.uint8), 0
+    keys = np.empty(length, np.int64)
+    for n in range(1, frames - 1):
+        if not (tops[n] >= tops[n - 1]) & (tops[n] >= tops[n + 1]):
+            continue
+        run, turns, levels = samples[peaks[n] :], 0, 1
+        for k in range(length - 2):
+            turns += (run[k + 1] > run[k]) != (run[k + 2] > run[k + 1])
+        for k in range(length):  # whole numbers that are ordered as the samples are, with their places as the last bits
+            bits = np.float64(run[k] + 0.0).view(np.int64)
+            keys[k] = (bits ^ (bits >> 63 & 2**63 - 1)) & ~127 | k
+        for k in range(length):
+            rank = 0
+            for other in range(length):
+                rank += keys[other] < keys[k]
+            orders[count, np.uintp(rank)] = k
+        for k in range(length - 1):
+            levels += keys[orders[count, k + 1]] > keys[orders[count, k]] | 127
+        starts[count], count = peaks[n], count + (turns >= max(length // 12, 6) and levels >= _LEAST_LEVELS)
+    return starts[:count], orders[:count]
+
+
+def _hashes(orders: NDArray[np.uint8]) -> Integers:
     digests, fresh = [b""], hashlib.blake2b(digest_size=6).copy  # which is faster than making one
-    for order in orders:
+    for order in orders.view(f"V{orders.shape[1]}").ravel().tolist():
         (hashed := fresh()).update(order)
         digests.append(hashed.digest())
-    return starts[is_usable][is_varied], np.frombuffer(b"\0\0".join(digests), ">i8").astype(np.int64)
+    return np.frombuffer(b"\0\0".join(digests), ">i8").astype(np.int64)
