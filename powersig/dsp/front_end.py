@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from powersig.dsp import health
+from powersig.dsp.compiled import compiled
 from powersig.dsp.health import Problem
 from powersig.dsp.mains import HUM_NOTES, Hum, find_hum
 from powersig.dsp.numerics import Spectrum, envelope, frame_means, frames, mean_periodogram, overlapping, widen
@@ -320,36 +321,23 @@ class MeterConditioner:
     def __init__(self, trace: Trace, front_end: FrontEnd, counts: Backlog | None = None) -> None:
         self._raw_rate_hz, self.rate_hz, self._counts = trace.rate_hz, front_end.rate_hz, counts
         self._origin_s: float | None = None
-        self._open_bin = 0
-        self._sum = self._count = 0.0
+        self._open = np.zeros(3)
 
     def push(self, block: Block) -> Floats:
         if self._origin_s is None:
             # Half a step early, so that jitter in the polling does not move readings between bins.
             self._origin_s = block.start_s - 0.5 / max(self._raw_rate_hz, self.rate_hz)
-        times_s = block.times(self._raw_rate_hz)
-        bins = np.maximum(((times_s - self._origin_s) * self.rate_hz).astype(np.int64) - self._open_bin, 0)
-        valid, readings = np.isfinite(block.samples), np.bincount(bins)
-        if valid.all():
-            sums, counts = np.bincount(bins, block.samples), readings.astype(np.float64)
-        else:
-            sums, counts = np.bincount(bins, np.where(valid, block.samples, 0)), np.bincount(bins, valid).astype(float)
-        sums[0] += self._sum
-        counts[0] += self._count
-        with np.errstate(invalid="ignore"):
-            means = sums / counts
-        if not readings[1:].all():
-            means = means[np.maximum.accumulate(np.where(readings > 0, np.arange(len(sums)), 0))]
-        self._open_bin += len(sums) - 1
-        self._sum, self._count = float(sums[-1]), float(counts[-1])
+        times_s, samples = (np.require(each, float, "CW") for each in (block.times(self._raw_rate_hz), block.samples))
+        means, counts = _binned(times_s, samples, self._origin_s, float(self.rate_hz), self._open)
         if self._counts:
-            self._counts.append(counts[:-1].astype(np.float64))
-        return np.asarray(means[:-1])
+            self._counts.append(counts)
+        return means
 
     def finish(self) -> Floats:
+        _, total, count = self._open.tolist()
         if self._counts:
-            self._counts.append(np.array([self._count]))
-        return np.array([self._sum / self._count if self._count else np.nan])
+            self._counts.append(np.array([count]))
+        return np.array([total / count if count else np.nan])
 
     def windows(self, stream: Backlog, starts: range, length: int, origin_s: float) -> Iterator[MeterRows]:
         """As for a probe. A day has thousands, so they come together."""
@@ -369,6 +357,27 @@ class MeterConditioner:
                 rows[number] = np.nan if window.samples is None else window.samples
             yield found
         self._counts.forget(starts[-1])
+
+
+@compiled
+def _binned(times_s: Floats, samples: Floats, origin_s: float, rate_hz: float, last: Floats) -> tuple[Floats, Floats]:
+    """The means and the counts of the bins that are complete. `last` keeps the open one's number, sum and count."""
+    first, total, count, done, latest_s = int(last[0]), last[1], last[2], 0, origin_s
+    for time_s in times_s:
+        latest_s = time_s if time_s > latest_s else latest_s
+    size = max(int((latest_s - origin_s) * rate_hz) - first, 0)
+    means, counts = np.empty(size), np.zeros(size)
+    for n in range(len(samples)):
+        own = min(int((times_s[n] - origin_s) * rate_hz) - first, size)
+        if own > done:
+            means[done], counts[done] = total / count, count
+            for empty in range(done + 1, own):
+                means[empty] = means[done]
+            done, total, count = own, 0.0, 0.0
+        if math.isfinite(samples[n]):
+            total, count = total + samples[n], count + 1
+    last[0], last[1], last[2] = first + done, total, count
+    return means, counts
 
 
 def _interpolated(window: Window, readings: Floats) -> Window:

@@ -7,6 +7,7 @@ shorter windows. All are computed for many windows at once, since a day of one n
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -45,11 +46,31 @@ class MeterFeatures:
         lags = max(length // 2, 2)  # by when every series has decayed
         p10, p50, p90 = percentiles(power_w, (10, 50, 90))
         mean, deviation, step, *shape = _statistics(power_w, _DIP_LEVEL * p90)
-        correlation = _correlation(power_w, mean, lags) if length <= _BRIEF else autocorrelation(power_w, lags)
+        correlation = _correlation(power_w, mean, lags).T if length <= _BRIEF else autocorrelation(power_w, lags)
         rhythm = [correlation[:, 1], repetition(correlation, lags)[0], decay_lag(correlation) / rate_hz]
-        spectrum = welch(power_w, rate_hz, self.points)
-        shares = (spectrum.share(*band) for band in self.bands_hz.values())
+        shares = self._shares(power_w - mean[:, np.newaxis], rate_hz)
         return np.array([mean, p10, p50, p90, deviation, step, *shape, *rhythm, *shares]).T
+
+    def _shares(self, power_w: Floats, rate_hz: float) -> Floats:
+        if (length := power_w.shape[1]) > _BRIEF:
+            spectrum = welch(power_w, rate_hz, self.points)
+            return np.array([spectrum.share(*band) for band in self.bands_hz.values()])
+        transform, bands = _as_products(points := min(self.points, length), rate_hz, tuple(self.bands_hz.values()))
+        firsts = range(0, length - points + 1, points - points // 2)
+        total, *parts = bands @ sum(np.square(power_w[:, n : n + points] @ transform) for n in firsts).T
+        return np.asarray(parts / np.where(total > 0, total, np.inf))
+
+
+@lru_cache(maxsize=8)
+def _as_products(points: int, rate_hz: float, bands_hz: tuple[tuple[float, float], ...]) -> tuple[Floats, Floats]:
+    """For `welch`: a matrix that gives the parts of a segment's bins, and one that sums them in all and by band."""
+    bins, numbers = (
+        np.fft.rfft((np.eye(points) - 1 / points) * np.hanning(points)),
+        np.arange(points // 2 + 1).repeat(2),
+    )
+    frequency_hz, sides = numbers[2:] * (rate_hz / points), np.where(2 * numbers[2:] == points, 1.0, 2.0)
+    bands = [sides * (low < frequency_hz) * (frequency_hz <= high) for low, high in ((0, np.inf), *bands_hz)]
+    return bins[:, 1:].copy().view(float), np.array(bands)
 
 
 @compiled
@@ -76,8 +97,8 @@ def _statistics(power_w: Floats, dips_w: Floats) -> Floats:
 
 @compiled
 def _correlation(power_w: Floats, means_w: Floats, lags: int) -> Floats:
-    """As `autocorrelation`, by its definition. Zeros after each row let four lags share a pass."""
-    found, count = np.empty((len(power_w), lags + 3)), power_w.shape[1]
+    """As `autocorrelation`, but by lag and row. Zeros after each row let four lags share a pass."""
+    found, count = np.empty((lags + 3, len(power_w))), power_w.shape[1]
     own = np.zeros(count + lags + _VECTOR + 3)
     for row in range(len(power_w)):
         for n in range(count):
@@ -87,11 +108,11 @@ def _correlation(power_w: Floats, means_w: Floats, lags: int) -> Floats:
             for n in range(-((lag - count) // _VECTOR) * _VECTOR):
                 a, b = a + own[n] * later[n], b + own[n] * later[n + 1]
                 c, d = c + own[n] * later[n + 2], d + own[n] * later[n + 3]
-            found[row, lag], found[row, lag + 1], found[row, lag + 2], found[row, lag + 3] = a, b, c, d
-        scale = 1 / found[row, 0] if found[row, 0] else 0.0
+            found[lag, row], found[lag + 1, row], found[lag + 2, row], found[lag + 3, row] = a, b, c, d
+        scale = 1 / found[0, row] if found[0, row] else 0.0
         for lag in range(lags):
-            found[row, lag] *= scale
-    return found[:, :lags]
+            found[lag, row] *= scale
+    return found[:lags]
 
 
 def _meter_set(name: str, rate_hz: float, window_s: float, compute: MeterFeatures) -> FeatureSet:

@@ -10,6 +10,7 @@ import threading
 import weakref
 from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -91,9 +92,9 @@ class Spool:
             self._file.readinto(values.view(np.uint8).data)
         return values
 
-    def __call__(self, first: int = 0) -> Iterator[NDArray[Any]]:
-        for start in range(first, self.length, BLOCK_SAMPLES):
-            yield self.take(start, BLOCK_SAMPLES)
+    def __call__(self, first: int = 0, size: int = BLOCK_SAMPLES) -> Iterator[NDArray[Any]]:
+        for start in range(first, self.length, size):
+            yield self.take(start, size)
 
 
 def gap_s(pace_s: float) -> float:
@@ -218,7 +219,7 @@ class Timebase:
     def read(self, start_s: float) -> Iterator[Block]:
         """As in `Trace`."""
         if self._is_even:
-            yield from even_blocks(self.samples, self.rate_hz, self._segments, start_s)
+            yield from even_blocks(partial(self.samples, size=self._size), self.rate_hz, self._segments, start_s)
         else:
             yield from self.replay(segmenter := self.segmenter())
             yield from segmenter.feed()
@@ -228,11 +229,16 @@ class Timebase:
 
     def replay(self, segmenter: Segmenter) -> Iterator[Block]:
         """Pass all the rows through a segmenter, which can then go on with later ones."""
-        for stamps, values in self._pieces():
+        for stamps, values in self._pieces(self._size):
             yield from segmenter.feed(stamps, values)
 
-    def _pieces(self) -> Iterator[tuple[Doubles, Doubles]]:
-        return zip_longest(self.times(), self.samples(), fillvalue=_NOTHING)
+    @property
+    def _size(self) -> int:
+        """The GPUs of a node are read abreast, and each holds a block meanwhile."""
+        return BLOCK_SAMPLES // (8 if self._pace_s >= _POLLED_S else 1)
+
+    def _pieces(self, size: int = BLOCK_SAMPLES) -> Iterator[tuple[Doubles, Doubles]]:
+        return zip_longest(self.times(size=size), self.samples(size=size), fillvalue=_NOTHING)
 
     def _drop_copies(self) -> bool:
         """Tell rows that were written again from stamps that lack digits: the reading moves only with the stamp."""

@@ -13,7 +13,7 @@ from powersig.trace import Floats
 
 # No single odd example vouches for a window, and the mean of a few follows a job through its phases.
 NEAREST, AVERAGED = 3, 8
-_CACHED_PAIRS, _AT_ONCE = 1 << 16, 96
+_CACHED_PAIRS, _AT_ONCE = 1 << 16, 160
 _ROUNDING = 1.2e-5  # of the squares that are summed: more than single precision can lose
 More = Callable[[slice], Floats] | None
 
@@ -107,7 +107,7 @@ def _rank(
     the other groups need no second look. Branches that a processor cannot foresee cost most, so there are few.
     """
     (known, width), count = scores.shape, len(squares)
-    size = int(math.sqrt(known * count)) + 1
+    size = int(math.sqrt(known * count / 3)) + count
     least, lowest = np.full((size, width), np.inf, np.float32), np.full((count + 1, width), np.inf, np.float32)
     for group in range(size):
         own = least[group]

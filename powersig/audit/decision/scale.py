@@ -199,10 +199,10 @@ class MeterScale(Scale):
         return np.asarray((p90 < min(_MOST_IDLE_W, _IDLE_OF_BUSY * self._busy_w)) & (deviation < _IDLE_RIPPLE * p90))
 
     def are_enrolled_idle(self, rows: Floats) -> Mask:
-        """Which of those lie at a level at which a GPU idled while it was enrolled."""
+        """Which idle windows lie at a level at which a GPU idled while it was enrolled."""
         (p50,) = self.watts(rows, "p50")
         low, high = (self._idle_w.searchsorted(p50 * each) for each in (1 / _LIKE_IDLE, _LIKE_IDLE))
-        return np.asarray(self.are_idle(rows) & (high > low))
+        return np.asarray(high > low)
 
     def _have_flat_tops(self, rows: Floats) -> Mask:
         p50, p90 = self.watts(rows, "p50", "p90")

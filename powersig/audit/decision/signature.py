@@ -197,15 +197,17 @@ class Matcher:
         workload, rivals = self.signature.examples.workload[example[best].astype(int)], np.full(count, "", object)
         if hidden is None:  # else naive Bayes would still know those examples, and a trial needs no names
             workload, rivals = self._workloads(rows, near <= 1, workload)
-        is_idle = scale.are_enrolled_idle(rows) if isinstance(scale, MeterScale) else np.zeros(count, bool)
+        is_low = is_idle = np.zeros(count, bool)
         if isinstance(scale, MeterScale):  # steady and low is no work, whatever it lies near
-            distance = np.maximum(distance, _JUST_BEYOND * scale.are_idle(rows))
+            is_idle = (is_low := scale.are_idle(rows)).copy()
+            is_idle[is_low] = scale.are_enrolled_idle(rows[is_low])
+            distance = np.maximum(distance, _JUST_BEYOND * is_low)
         distance[is_idle] = excess[is_idle] = 0.5
         if self.signature.lookalikes is not None:
             (squares,) = neighbours(points, scale.coordinates(self.signature.lookalikes), 1).squares
             causes[(distance <= 1) & ~is_idle & (squares <= self.rules.fixed.near**2)] = LOOKALIKE
         if isinstance(scale, MeterScale):
-            causes[scale.are_idle(rows) & ~is_idle] = UNENROLLED_IDLE
+            causes[is_low & ~is_idle] = UNENROLLED_IDLE
             excess[scale.watts(rows, "p50")[0] > _GROSS * scale.highest_w] = np.inf
         excused = np.array([excess, excess])
         is_strong, is_plain = (each.min(axis=0) >= self.rules.strong for each in (slow, plain))

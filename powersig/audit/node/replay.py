@@ -104,7 +104,7 @@ def _words(blocks: Floats) -> Integers:
 
 @compiled
 def _copies(blocks: Floats, words: Integers, seen: Floats, known: Integers, index: Integers) -> Integers:
-    """A row for each half run's length that holds the start of a copy: that reading, and the original's slot and start."""
+    """For each half run in which a copy starts: that reading, and the original's slot and start."""
     found, count = np.empty((2 * blocks.size // _RUN, 3), np.int64), 0
     alike, places = np.empty(_STARTS + 1, np.uintp), np.empty(_STARTS + 1, np.uintp)
     for number in range(len(blocks)):
