@@ -327,7 +327,9 @@ class MeterConditioner:
         if self._origin_s is None:
             # Half a step early, so that jitter in the polling does not move readings between bins.
             self._origin_s = block.start_s - 0.5 / max(self._raw_rate_hz, self.rate_hz)
-        times_s, samples = (np.require(each, float, "CW") for each in (block.times(self._raw_rate_hz), block.samples))
+        times_s, samples = (
+            np.require(each, float, ("C", "W")) for each in (block.times(self._raw_rate_hz), block.samples)
+        )
         means, counts = _binned(times_s, samples, self._origin_s, float(self.rate_hz), self._open)
         if self._counts:
             self._counts.append(counts)

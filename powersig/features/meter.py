@@ -57,7 +57,7 @@ class MeterFeatures:
             return np.array([spectrum.share(*band) for band in self.bands_hz.values()])
         transform, bands = _as_products(points := min(self.points, length), rate_hz, tuple(self.bands_hz.values()))
         firsts = range(0, length - points + 1, points - points // 2)
-        total, *parts = bands @ sum(np.square(power_w[:, n : n + points] @ transform) for n in firsts).T
+        total, *parts = np.sum([bands @ np.square(power_w[:, n : n + points] @ transform).T for n in firsts], axis=0)
         return np.asarray(parts / np.where(total > 0, total, np.inf))
 
 

@@ -39,7 +39,7 @@ class Neighbours(NamedTuple):
 
     def _shared(self) -> Integers:
         """As many ranks as all points have."""
-        return self.numbers[: max(np.isfinite(self.squares).all(axis=1).sum(), 1)]
+        return self.numbers[: max(np.count_nonzero(self.squares.max(axis=1, initial=0) < np.inf), 1)]
 
 
 def in_cache(points: int, examples: int) -> list[slice]:
@@ -150,14 +150,16 @@ def _rank(
 
 @compiled
 def _from_mean(points: Floats, examples: Floats, numbers: Integers) -> Floats:
-    found = np.zeros(len(points))
+    found, sums, share = np.empty(len(points)), np.zeros(points.shape[1]), 1 / len(numbers)
     for row in range(len(points)):
-        for k in range(points.shape[1]):
-            total = 0.0
-            for rank in range(len(numbers)):
-                total += examples[np.uintp(numbers[rank, row]), k]
-            found[row] += (points[row, k] - total / len(numbers)) ** 2
-    return np.sqrt(found)
+        for rank in range(len(numbers)):
+            for k in range(len(sums)):
+                sums[k] += examples[np.uintp(numbers[rank, row]), k]
+        total = 0.0
+        for k in range(len(sums)):
+            total, sums[k] = total + (points[row, k] - sums[k] * share) ** 2, 0.0
+        found[row] = math.sqrt(total)
+    return found
 
 
 @compiled

@@ -165,7 +165,7 @@ class MeterScale(Scale):
         )
 
     def watts(self, rows: Floats, *names: str) -> Floats:
-        return np.sinh(rows[:, [self._places[f"{name}_w"] for name in names]].T)
+        return np.sinh(rows.T[[self._places[f"{name}_w"] for name in names]])
 
     def coordinates(self, rows: Floats) -> Floats:
         mean, p10, p50, p90, deviation, step = self.watts(rows, "mean", "p10", "p50", "p90", "std", "step")
@@ -175,7 +175,7 @@ class MeterScale(Scale):
         swings = [p50 - p10, p90 - p50, step, deviation, *(deviation * np.sqrt(np.abs(each)) for each in shares)]
         logs = np.log(np.abs([mean, p10, p50, *swings]) / level + _LEAST_SWING)
         shape = [rows[:, self._places[name]] for name in ("skew", "kurtosis", "ac_peak")]
-        return np.column_stack([np.log(level), *logs[:5], *shape, *logs[5:]]) / self._units
+        return np.divide(np.array([np.log(level), *logs[:5], *shape, *logs[5:]]).T, self._units, order="C")
 
     def differ(self, rows: Sequence[Floats], points: Sequence[Floats], near: float) -> bool:
         means, deviations = ([math.sinh(row[self._places[name]]) for row in rows] for name in ("mean_w", "std_w"))

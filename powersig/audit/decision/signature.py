@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.audit.decision.neighbours import AVERAGED, NEAREST, Neighbours, in_cache, neighbours
+from powersig.audit.decision.neighbours import AVERAGED, NEAREST, Cloud, Neighbours, in_cache, neighbours
 from powersig.audit.decision.rules import Rules
 from powersig.audit.decision.scale import LOCKSTEP_UNIT, HonestChange, Mask, MeterScale, Scale, scale_of
 from powersig.detection.scorers import Integers, squared_distances
@@ -229,39 +229,39 @@ class Matcher:
         No example is nearer than the box round its pattern. That spares most of the work with a broad reference.
         """
         patterns, limits = self.signature.patterns, self.rules.fixed
-        squares = np.zeros((len(patterns), len(points)))
-        for values, low, high in zip(np.ascontiguousarray(points.T), *self._boxes, strict=True):
-            squares += (values - np.minimum(np.maximum(values, low), high)) ** 2
+        least = np.array([fixed.from_box(points) for fixed, _ in self._clouds])
         if hidden is not None:
-            squares[[hidden[each.members].all() for each in patterns]] = np.inf
-        found, least = np.full((len(Distances._fields), *squares.shape), np.inf), np.sqrt(squares)
+            least[[hidden[each.members].all() for each in patterns]] = np.inf
+        found = np.full((len(Distances._fields), *least.shape), np.inf)
         reached, reach = np.full(len(points), -1.0), np.maximum(least.min(axis=0), limits.near)
         for _ in range(2):
             is_due = (reached < least) & (least <= reach)
             for number in np.flatnonzero(is_due.any(axis=1)).tolist():
                 own = np.flatnonzero(is_due[number])
-                found[:, number, own] = self._distances(patterns[number], points[own], lockstep[own], hidden)
+                found[:, number, own] = self._distances(number, points[own], lockstep[own], hidden)
             reached, reach = reach, np.maximum(found[0].min(axis=0) * limits.near, found[1].min(axis=0) * limits.far)
         return Distances(*found)
 
-    def _distances(self, pattern: Pattern, points: Floats, lockstep: Floats, hidden: Mask | None) -> Distances:
-        rules, known, examples = self.rules, self.points[pattern.members], self.signature.examples
+    def _distances(self, number: int, points: Floats, lockstep: Floats, hidden: Mask | None) -> Distances:
+        pattern, (cloud, own_cloud) = self.signature.patterns[number], self._clouds[number]
+        rules, known, examples = self.rules, cloud.examples, self.signature.examples
         unseen = None if hidden is None else np.where(hidden[pattern.members], np.inf, 0)
         theirs, toward = examples.lockstep[pattern.members].clip(0), np.zeros(len(points))
         own: Floats = np.zeros(len(points))
         # A cold GPU draws more, and less evenly. That does not last, but it comes again with every start.
         is_warm = points[:, 0] > percentiles(known[:, 0], (25,))[0] + self._warm_up
         fixed, first = np.full(len(points), np.inf), np.zeros(len(points), np.intp)
-        if pattern.whitening is not None:
-            own, nearest = _on_own_scale(pattern, points, known, is_warm, unseen)
+        if own_cloud:
+            own, nearest = _on_own_scale(pattern, points, own_cloud, is_warm, unseen)
             if hidden is None and pattern.directions is None and not np.ptp(examples.workload[pattern.members]):
                 # Any examples bound the distance on the fixed scale. Where the job's own decides, that is enough.
-                first, apart = nearest.numbers[0], known[few := nearest.numbers[:NEAREST]] - points
+                first, apart = nearest.numbers[0], known.take(few := nearest.numbers[:NEAREST], axis=0)
+                apart -= points
                 more = np.maximum(lockstep - theirs[few], 0) / LOCKSTEP_UNIT
-                fixed = np.sqrt(np.vecdot(apart, apart) + more**2).mean(axis=0)
+                fixed = np.sqrt(np.einsum("rpk,rpk->rp", apart, apart) + more**2).mean(axis=0)
         rest = np.flatnonzero(fixed > np.minimum(own / rules.own.near * rules.fixed.near, rules.fixed.far))
         count = NEAREST if pattern.directions is None else AVERAGED
-        found = _on_fixed_scale((points[rest], lockstep[rest]), (known, theirs), count, unseen)
+        found = _on_fixed_scale((points[rest], lockstep[rest]), (cloud, theirs), count, unseen)
         fixed[rest], first[rest] = found.distance(), found.numbers[0]
         if pattern.directions is not None:
             toward[rest] = (pattern.directions @ (points[rest] - found.of(known).mean(axis=0)).T).max(axis=0)
@@ -325,10 +325,10 @@ class Matcher:
         return found, rivals
 
     @cached_property
-    def _boxes(self) -> Floats:
-        """The least and the greatest of the examples, by coordinate and pattern."""
-        owns = (self.points[each.members] for each in self.signature.patterns)
-        return np.array([(own.min(axis=0), own.max(axis=0)) for own in owns]).transpose(1, 2, 0)[..., np.newaxis]
+    def _clouds(self) -> list[tuple[Cloud, Cloud | None]]:
+        """Each pattern's examples on the fixed scale, and on any of its own."""
+        owns = ((self.points[each.members], each.whitening) for each in self.signature.patterns)
+        return [(Cloud(known), None if on is None else Cloud(known @ on)) for known, on in owns]
 
     @cached_property
     def _changes(self) -> list[tuple[HonestChange, Floats]]:
@@ -370,26 +370,26 @@ class Matcher:
 
 
 def _on_own_scale(
-    pattern: Pattern, points: Floats, known: Floats, is_warm: Mask, unseen: Floats | None
+    pattern: Pattern, points: Floats, known: Cloud, is_warm: Mask, unseen: Floats | None
 ) -> tuple[Floats, Neighbours]:
     """How far points lie from the mean of their neighbours among a job's `known` examples, and those neighbours."""
     assert pattern.whitening is not None and pattern.typical is not None
-    ours, theirs = points @ pattern.whitening, known @ pattern.whitening
-    nearest = neighbours(ours, theirs, AVERAGED, None if unseen is None else lambda _: unseen)
-    (usual,) = percentiles(nearest.of(pattern.typical).T, (50,))
+    ours, theirs = points @ pattern.whitening, known.examples
+    nearest = known.nearest(ours, AVERAGED, None if unseen is None else lambda _: unseen)
+    (usual,) = percentiles(nearest.of(pattern.typical).T.copy(), (50,))
     return nearest.from_mean(ours, theirs) / usual.clip(1, np.where(is_warm, _LOOSEST_WARM, _LOOSEST)), nearest
 
 
 def _on_fixed_scale(
-    windows: tuple[Floats, Floats], examples: tuple[Floats, Floats], count: int, unseen: Floats | None
+    windows: tuple[Floats, Floats], examples: tuple[Cloud, Floats], count: int, unseen: Floats | None
 ) -> Neighbours:
     """The windows and the examples each come as their points and their lockstep."""
     (points, lockstep), (known, theirs) = windows, examples
     if theirs.min() < theirs.max() and lockstep.any():
         hide = 0 if unseen is None else unseen
-        return neighbours(points, known, count, lambda part: _more_lockstep(lockstep[part], theirs) + hide)
+        return known.nearest(points, count, lambda part: _more_lockstep(lockstep[part], theirs) + hide)
     # A coordinate that all examples share changes no order, and can be added afterwards.
-    found = neighbours(points, known, count, None if unseen is None else lambda _: unseen)
+    found = known.nearest(points, count, None if unseen is None else lambda _: unseen)
     found.squares[:] += _more_lockstep(lockstep, theirs[:1]).T
     return found
 

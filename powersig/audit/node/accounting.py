@@ -30,6 +30,7 @@ _LEAST_VALUES = 3  # on either side, to have a variance
 # Power takes about a reading to follow the work, and a probe's loudness varies from step to step.
 _LEAST_DOUBT_STEPS = 2
 _BOOKINGS = (*LABELS, IDLE, UNEXPLAINED, UNOBSERVED)
+_PlainEntry = tuple[str, str, bool | None, str, str]
 
 
 @dataclass(slots=True)
@@ -62,7 +63,7 @@ class Accountant:
         self._window_s, self._hop_s = criteria.feature_set.window_s, criteria.hop_s
         self._labels = {each.name: each.label for each in criteria.reference.workloads} if criteria.reference else {}
         self._runs: list[_Run] = []
-        self._entries: dict[tuple[bool, int, bool, str], tuple[str, str, bool | None, str, str]] = {}
+        self._entries: dict[tuple[bool, int, bool, str], _PlainEntry] = {}
         self._settled_s = -math.inf
 
     def push(self, reading: Reading) -> None:
@@ -91,18 +92,19 @@ class Accountant:
             if not is_plain:
                 self.push(next(others))
                 continue
-            if key not in self._entries:
-                state, name = "agrees" if key[0] else "disagrees", list(self._labels)[key[1]]
-                self._entries[key] = (
-                    *self._entry(Reading(0, 0, state, nearest=name, is_idle=key[2], rival=key[3])),
-                    name,
-                )
-            label, workload, is_match, rival, name = self._entries[key]
+            label, workload, is_match, rival, name = self._entries.get(key) or self._plain_entry(*key)
             self._add(
                 _Run(label, workload, is_match, first, last, count, log, () if is_match else (name,) * count, rival)
             )
 
+    def _plain_entry(self, agrees: bool, number: int, is_idle: bool, rival: str) -> _PlainEntry:
+        assert self._criteria.reference is not None
+        name = self._criteria.reference.workloads[number].name
+        like = Reading(0, 0, "agrees" if agrees else "disagrees", nearest=name, is_idle=is_idle, rival=rival)
+        return self._entries.setdefault((agrees, number, is_idle, rival), (*self._entry(like), name))
+
     def _entry(self, reading: Reading) -> tuple[str, str, bool | None, str]:
+        """The first three fields of a window's `_Run`, and its rival."""
         label, workload, is_match = self._book(reading)
         rival = UNEXPLAINED if reading.state == "disagrees" else reading.rival
         if label == "training" and reading.state == "disagrees" and reading.kind != "weak-match":

@@ -96,7 +96,8 @@ def _together(ours: Floats, theirs: Floats, starts: Integers, stops: Integers) -
             for n in range(len(x)):
                 xy, yy = xy + x[n] * y[n], yy + y[n] * y[n]
             if np.float64(xx) + yy - 2.0 * xy >= _COPIED_W**2 * (len(x) + 1):
-                found[window] += min(max(xy / (math.sqrt(np.float64(xx) * yy) + 1e-9) - _CHANCE, 0.0), 1.0) ** 2
+                correlation = float(xy / (math.sqrt(np.float64(xx) * yy) + 1e-9))
+                found[window] += min(max(correlation - _CHANCE, 0.0), 1.0) ** 2
     return np.sqrt(found)
 
 

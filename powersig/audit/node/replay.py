@@ -82,7 +82,9 @@ class SeenReadings:
 
 
 @compiled
-def _store(slots: Integers, blocks: Floats, words: Integers, seen: Floats, known: Integers, index: Integers) -> None:
+def _store(
+    slots: Integers, blocks: Floats, words: Integers, seen: Floats, known: Integers, index: NDArray[np.int32]
+) -> None:
     for number, slot in enumerate(slots):
         for n in range(BLOCK):
             seen[slot, n] = blocks[number, n]
@@ -95,7 +97,7 @@ def _words(blocks: Floats) -> Integers:
     """For each reading that can start a run, a bit for each of the next steps: whether it rises."""
     words = np.empty((len(blocks), _STARTS), np.int64)
     for number in range(len(blocks)):
-        word = 0
+        word = np.int64(0)
         for n in range(BLOCK - 1):
             word = word >> 1 | np.int64(blocks[number, n + 1] > blocks[number, n]) << _RUN - 1
             words[number, max(n + 1 - _RUN, 0)] = word
@@ -103,7 +105,7 @@ def _words(blocks: Floats) -> Integers:
 
 
 @compiled
-def _copies(blocks: Floats, words: Integers, seen: Floats, known: Integers, index: Integers) -> Integers:
+def _copies(blocks: Floats, words: Integers, seen: Floats, known: Integers, index: NDArray[np.int32]) -> Integers:
     """For each half run in which a copy starts: that reading, and the original's slot and start."""
     found, count = np.empty((2 * blocks.size // _RUN, 3), np.int64), 0
     alike, places = np.empty(_STARTS + 1, np.uintp), np.empty(_STARTS + 1, np.uintp)
