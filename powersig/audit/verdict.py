@@ -96,6 +96,7 @@ class Reading:
     where 1 is the near limit. `nearest` names the likeliest enrolled workload. Each is None where it was not computed.
     `features`, their `row` of the signature's columns and its `point` on the scale are kept only to explain the window.
     A meter's window `is_idle` at an enrolled idle level. `rival` is the label of other work that it matches too.
+    A probe's `loudness` is 0 where it is not known.
     """
 
     start_s: float
@@ -113,6 +114,7 @@ class Reading:
     rival: str = field(default="", repr=False)
     row: Floats | None = field(default=None, repr=False, compare=False)
     point: Floats | None = field(default=None, repr=False, compare=False)
+    loudness: float = field(default=0.0, repr=False, compare=False)
 
     @property
     def score(self) -> float:

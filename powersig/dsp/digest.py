@@ -184,6 +184,7 @@ class DigestingConditioner(ProbeConditioner):
             raw_rate_hz=raw.raw_rate_hz,
             noise_only=is_noise,
             coloured=is_noise and health.is_coloured(low, RATE_HZ / _THINNING),
+            loudness=scale,
             envelope=envelope,
             cell_means=(digest.means - level) / scale,
             cell_variances=digest.variances / scale**2,

@@ -80,6 +80,8 @@ class Window:
         Evenly spread runs of the raw samples, which came at `raw_rate_hz`: one to a row, on the scale of `samples`.
     noise_only, coloured : bool
         Noise alone is no fault, as an idle GPU gives it too, though never such as is coloured.
+    loudness : float
+        The standard deviation that a probe's samples had, in its own unit.
 
     Examples
     --------
@@ -97,6 +99,7 @@ class Window:
     raw_rate_hz: float = 0.0
     noise_only: bool = False
     coloured: bool = False
+    loudness: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -256,6 +259,7 @@ class ProbeConditioner:
             excerpts=excerpts,
             noise_only=is_noise,
             coloured=is_noise and health.is_coloured(samples, raw.rate_hz),
+            loudness=scale,
         )
 
     def _coupling(self, slow: Spectrum, level: float, scale: float) -> tuple[bool, tuple[str, ...]]:

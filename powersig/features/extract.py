@@ -29,7 +29,7 @@ class WindowFeatures:
 
     `raw_rate_hz` is how fast its samples came, or 0 where that is not known. Noise that is `coloured` is no idle GPU's.
     `deferred` computes any features that were put off, and holds the window's samples meanwhile. `changing` is the
-    share of a meter's readings that differ from the one before.
+    share of a meter's readings that differ from the one before, and `loudness` is as in a `Window`.
     """
 
     start_s: float
@@ -41,6 +41,7 @@ class WindowFeatures:
     coloured: bool = False
     deferred: Callable[[], Mapping[str, float]] | None = field(default=None, compare=False, repr=False)
     changing: float = field(default=1.0, compare=False)
+    loudness: float = field(default=0.0, compare=False)
 
     def completed(self) -> "WindowFeatures":
         """The same with all its features."""
@@ -208,7 +209,9 @@ class Extractor:
         features = dict(zip(self._set.names, _values(window, self._set), strict=True))
         about = window.problem, window.noise_only, window.raw_rate_hz, window.coloured
         deferred = cache(partial(structure_features, window)) if self._defers and not window.problem else None
-        return _checked(WindowFeatures(window.start_s, window.end_s, features, *about, deferred))
+        return _checked(
+            WindowFeatures(window.start_s, window.end_s, features, *about, deferred, loudness=window.loudness)
+        )
 
     @np.errstate(all="ignore")
     def _of_rows(self, rows: MeterRows, compute: MeterFeatures) -> WindowTable:

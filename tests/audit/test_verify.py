@@ -139,6 +139,22 @@ def test_a_scaled_and_cut_copy_of_an_enrolled_recording_is_a_finding(reference):
     assert "serving2" in result.findings[0].detail
 
 
+@pytest.mark.parametrize(("sign", "step"), [(-1, 1), (1, -1), (-1, -1)])
+def test_a_copy_that_is_upside_down_or_backwards_is_a_finding(reference, sign, step):
+    enrolled, own = samples("serving", 20, 2), samples("prefill", 10, 70)
+    for start_s, values in ((0, sign * enrolled[::step]), (10, np.append(own, sign * own[::step]))):
+        found = verify(in_blocks(values, RATE_HZ, 60_001), declared="inference", reference=reference).findings
+        (replay,) = (each for each in found if each.kind == "replay")
+        assert (replay.start_s, replay.end_s) == pytest.approx((start_s, 20), abs=1.5)
+
+
+@pytest.mark.parametrize("gain", [0.3, 2, 5])
+def test_a_step_in_a_probes_gain_neither_accuses_nor_clears(reference, gain):
+    values = samples("prefill", 30, 70) * np.where(np.arange(30 * RATE_HZ) < 15.3 * RATE_HZ, 1, gain)
+    result = verify(as_trace(values), declared="inference", reference=reference)
+    assert (result.verdict, kinds(result) - {"transition"}) == ("inconclusive", {"brief-mismatch"})
+
+
 @pytest.mark.parametrize("work", ["prefill", "decode", "full", "matmul_bf16", "elementwise", "tone", "square"])
 def test_honest_periodic_work_is_no_replay(work):
     count = 10 * RATE_HZ

@@ -385,6 +385,7 @@ class Criteria:
             match.rival,
             match.row,
             match.point,
+            window.loudness,
         )
 
 

@@ -22,6 +22,7 @@ from powersig.trace import LABELS
 _WORK = (AGREES, DISAGREES)
 _QUICK, _DOUBT, _ADVICE = "quick", "doubt", "advice"
 _MOST_HELD = 100
+_OTHER_GAIN = 1.5  # a smaller step does not spoil a window
 _SHORT = 200  # windows. In a recording of fewer, each odd one may count at the end
 # The first pattern that fits a column's name gives the words for less of it and for more.
 _TRAITS = (
@@ -197,13 +198,14 @@ class Judge:
         stretch, before, hop_s = episode.stretch, episode.before, self._criteria.hop_s
         start_s = max(before.end_s, stretch.first.start_s) if before else stretch.first.start_s
         end_s = min(after.start_s, stretch.last.end_s) if after else stretch.last.end_s
-        if (
-            before
-            and after
-            and end_s - start_s <= 2.01 * hop_s
-            and self._criteria.is_change(before, stretch.worst, after)
-        ):
+        is_brief = end_s - start_s <= 2.01 * hop_s
+        if before and after and is_brief and self._criteria.is_change(before, stretch.worst, after):
             yield from self._forget(episode)
+        elif before and after and is_brief and episode.is_alarmed and _has_other_gain(before, after):
+            yield from self._forget(episode)
+            detail = f"the work goes on {after.loudness / before.loudness:.2g} times as loud, as at another gain"
+            where = self._source, stretch.first.start_s, stretch.last.end_s
+            yield Change(Finding("brief-mismatch", self._weight_of_doubt, detail, *where), is_closed=True)
         elif not episode.is_alarmed:
             doubted = self._alarms[_DOUBT].raised
             if episode.is_plain and end_s - start_s > hop_s / 100 and not (is_doubted or doubted):
@@ -308,6 +310,12 @@ class Judge:
         self._idle_s += time.end_s - time.start_s
         why = "the probe saw work right before and after" if is_between_work else declaration.attached
         return replace(finding, kind=IDLE, verdict="consistent", detail=f"noise alone, taken as idle: {why}")
+
+
+def _has_other_gain(before: Reading, after: Reading) -> bool:
+    """The features ignore a probe's gain, unless it changes within their window."""
+    quiet, loud = sorted((before.loudness, after.loudness))
+    return before.state == after.state == AGREES and 0 < _OTHER_GAIN * quiet < loud
 
 
 def _windows(count: int) -> str:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from powersig.audit.verdict import Change, Finding
 from powersig.detection.scorers import Integers
 from powersig.dsp.compiled import compiled
-from powersig.dsp.numerics import widen
+from powersig.dsp.numerics import frames, widen
 from powersig.trace import Block, Floats, Trace
 
 _FRAMES_PER_S = 30
@@ -30,6 +30,8 @@ _LEAST_MATCHES = 4
 # Half an hour of a probe is remembered whole, and all that is older as a thinning sample.
 _RECENT, _OLDER = 18_000, 32_000
 _SKETCH = 64
+# A probe's features are the same whatever its sign, and mostly so backwards. These are by sign and direction.
+_GUISES = {(1, 1): "", (-1, 1): " upside down", (1, -1): " backwards", (-1, -1): " backwards and upside down"}
 _NONE = np.empty((3, 0), np.int64)
 _KEY_PRIME, _KEY_LENGTH = 2**31 - 1, _LENGTH["meter"]
 _KEY_WEIGHTS = np.array([pow(48271, n + 1, _KEY_PRIME) for n in range(_KEY_LENGTH)], float)
@@ -114,10 +116,10 @@ def _copies(blocks: Floats, words: Integers, seen: Floats, known: Integers, inde
         for n in range(_STARTS):
             place = np.uintp(index[np.uintp(words[number, n] & _INDEX_MASK)])
             flips = words[number, n] ^ known.flat[place]
-            flips -= flips >> 1 & 0x5555555555555555  # the bits are counted by twos, fours and eights
-            flips = (flips & 0x3333333333333333) + (flips >> 2 & 0x3333333333333333)
+            for _ in range(_MOST_FLIPS):
+                flips &= flips - 1  # which clears the lowest
             alike[held], places[held] = n, place
-            held += np.uintp((flips + (flips >> 4) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56 <= _MOST_FLIPS)
+            held += np.uintp(flips == 0)
         for each in range(held):
             first, (slot, start) = np.intp(alike[each]), divmod(2 * np.intp(places[each]), _STARTS)
             if count and found[count - 1, 0] // (_RUN // 2) == (number * BLOCK + first) // (_RUN // 2):
@@ -217,11 +219,9 @@ class ReplayWatch:
         samples = np.concatenate([self._tail, widen(block.samples)])
         count = (len(samples) - self._length) // frame
         if count >= 3:
-            starts, orders = _orders(samples.astype(float), frame, count, self._length)
-            hashes = _hashes(orders)
-            for position, origin, earlier in sorted(self._see(hashes, self._position + starts)):
+            for position, origin, lag, how in sorted(self._repeated(samples, frames(samples[: count * frame], frame))):
                 time_s = self._time_s(block, position - self._position - first_new)
-                self._match(origin, position - earlier, time_s, time_s + self._length / self._original.rate_hz)
+                self._match(origin, lag, time_s, time_s + self._length / self._original.rate_hz, how)
         if self._seen:
             self._compare(np.hstack([self._unseen, [block.times(self._original.rate_hz), block.samples]]))
         done = max(count - 2, 0) * frame
@@ -255,14 +255,27 @@ class ReplayWatch:
             return float(block.times_s[index])
         return max(block.start_s + index / self._original.rate_hz, 0.0)
 
-    def _see(self, hashes: Integers, positions: Integers) -> Iterator[tuple[int, str, int]]:
-        """Remember some fingerprints. For each that is known, give its position, whose it was and where it was."""
-        new = np.array([hashes, positions]).take(hashes.argsort(kind="stable"), axis=1)
-        numbers, theirs = _look_up(self._enrolled, new[0])
-        for position, (_, earlier, number) in zip(new[1, numbers].tolist(), theirs.T.tolist(), strict=True):
-            yield position, f"the enrolled recording {self._sources[number]}", earlier
+    def _repeated(self, samples: Floats, rows: Floats) -> Iterator[tuple[int, str, int, str]]:
+        """For each fingerprint that is known: its position, whose it was, what all of one copy share, and its guise."""
+        peaks = {sign: _peaks(rows, sign) for sign in (1, -1)[: 1 + (self._seen is None)]}
+        for (sign, step), how in _GUISES.items() if self._seen is None else [((1, 1), "")]:
+            starts, orders = _orders(samples, peaks[sign], self._length, sign, step)
+            hashes = _hashes(orders)
+            new = np.array([hashes, self._position + starts]).take(hashes.argsort(kind="stable"), axis=1)
+            for table in (self._enrolled, self._known, self._latest) if how else (self._enrolled,):
+                numbers, theirs = _look_up(table, new[0])
+                for position, (_, earlier, *source) in zip(new[1, numbers].tolist(), theirs.T.tolist(), strict=True):
+                    origin = f"the enrolled recording {self._sources[source[0]]}" if source else ""
+                    if source or earlier < position - self._length:
+                        yield position, origin, position - step * earlier, how
+            if not how and len(starts):
+                yield from ((later, "", later - earlier, "") for earlier, later in self._remember(new))
+
+    def _remember(self, new: Integers) -> Iterator[tuple[int, int]]:
+        """Take some fingerprints, and give the positions of each pair that is alike."""
         self._latest, pairs = _merged(_look_up(self._known, new[0])[1], self._latest, new)
-        yield from ((later, "", earlier) for earlier, later in pairs if later >= positions[0])
+        first = new[1].min()
+        yield from ((earlier, later) for earlier, later in pairs if later >= first)
         if self._latest.shape[1] > _RECENT // 8:
             known, self._latest = _merged(self._known, self._latest)[0], _NONE[:2]
             if known.shape[1] > _RECENT + _OLDER:
@@ -272,9 +285,9 @@ class ReplayWatch:
                 known = known.compress(is_recent | is_older, axis=1)
             self._known = known
 
-    def _match(self, origin: str, lag: int, start_s: float, end_s: float) -> None:
+    def _match(self, origin: str, lag: int, start_s: float, end_s: float, how: str = "") -> None:
         """`origin` is empty for the recording itself."""
-        repeat = self._repeats.setdefault(origin, _Repeat(start_s, end_s))
+        repeat = self._repeats.setdefault(origin + how, _Repeat(start_s, end_s))
         repeat.start_s, repeat.end_s = min(repeat.start_s, start_s), max(repeat.end_s, end_s)
         if repeat.finding is None:
             if len(repeat.lags) > _RECENT:
@@ -283,7 +296,7 @@ class ReplayWatch:
             # A strict rhythm repeats its order by chance: at many delays, and most at one that is shorter than a run.
             is_rhythm = not origin and lag < self._length
             if repeat.lags[lag] >= _LEAST_MATCHES * (1 + 3 * is_rhythm) + len(repeat.lags).bit_length() // 2:
-                what = origin or f"{lag / self._original.rate_hz:.6g} s earlier"
+                what = (origin or ("an earlier time" if how else f"{lag / self._original.rate_hz:.6g} s earlier")) + how
                 detail = f"the samples repeat those of {what}, noise and all, so this time was not observed"
                 repeat.finding = Finding("replay", "inconclusive", detail, self._original.source, repeat.start_s)
                 self._changes.append(Change(repeat.finding, is_closed=False))
@@ -339,31 +352,28 @@ def sharing(sketches: Sequence[frozenset[int]]) -> list[tuple[int, int]]:
     return [pair for pair, count in pairs.items() if pair[0] != pair[1] and count >= least[pair]]
 
 
-@compiled
-def _orders(samples: Floats, frame: int, frames: int, length: int) -> tuple[Integers, NDArray[np.uint8]]:
-    """The peaks whose next samples are irregular enough not to recur by chance, and the stable order of those.
+def _peaks(rows: Floats, sign: int) -> Integers:
+    """The numbers of the samples that are the highest of their frame and of those on either side, or the lowest."""
+    places = (rows.argmax if sign > 0 else rows.argmin)(axis=1) + np.arange(0, rows.size, rows.shape[1])
+    tops = sign * rows.take(places)
+    return np.asarray(places[1:-1].compress((tops[1:-1] >= tops[:-2]) & (tops[1:-1] >= tops[2:])))
 
-    A peak is the highest sample of three frames, and lies in the middle one.
-    """
-    peaks, tops = np.empty(frames, np.intp), np.empty(frames)
-    for n in range(frames):
-        peak, top = n * frame, samples[n * frame]
-        for k in range(peak, peak + frame):
-            peak, top = (
-                k if samples[k] > top else peak,
-                samples[k] if samples[k] > top or math.isnan(samples[k]) else top,
-            )
-        peaks[n], tops[n] = peak, top
-    starts, orders, count = np.empty(frames, np.intp), np.empty((frames, length), np.uint8), 0
-    keys = np.empty(length, np.int64)
-    for n in range(1, frames - 1):
-        if not (tops[n] >= tops[n - 1]) & (tops[n] >= tops[n + 1]):
+
+@compiled
+def _orders(samples: Floats, peaks: Integers, length: int, sign: int, step: int) -> tuple[Integers, NDArray[np.uint8]]:
+    """The peaks whose next samples are irregular enough not to recur by chance, and the stable order of those."""
+    starts, orders, count = np.empty(len(peaks), np.intp), np.empty((len(peaks), length), np.uint8), 0
+    run, keys = np.empty(length), np.empty(length, np.int64)
+    for peak in peaks:
+        if peak + step * length < 0:
             continue
-        run, turns, levels = samples[peaks[n] :], 0, 1
+        turns, levels = 0, 1
+        for k in range(length):
+            run[k] = sign * samples[np.uintp(peak + step * k)]
         for k in range(length - 2):
             turns += (run[k + 1] > run[k]) != (run[k + 2] > run[k + 1])
         for k in range(length):  # whole numbers that are ordered as the samples are, with their places as the last bits
-            bits = np.float64(run[k] + 0.0).view(np.int64)
+            bits = np.float64(run[k] if run[k] else 0.0).view(np.int64)
             keys[k] = (bits ^ (bits >> 63 & 2**63 - 1)) & ~127 | k
         for k in range(length):
             rank = 0
@@ -372,7 +382,7 @@ def _orders(samples: Floats, frame: int, frames: int, length: int) -> tuple[Inte
             orders[count, np.uintp(rank)] = k
         for k in range(length - 1):
             levels += keys[orders[count, k + 1]] > keys[orders[count, k]] | 127
-        starts[count], count = peaks[n], count + (turns >= max(length // 12, 6) and levels >= _LEAST_LEVELS)
+        starts[count], count = peak, count + (turns >= max(length // 12, 6) and levels >= _LEAST_LEVELS)
     return starts[:count], orders[:count]
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import signal, stats
 
 import powersig
 from powersig.audit.decision.neighbours import neighbours
@@ -12,11 +13,12 @@ from powersig.audit.decision.readings import Readings, Worst
 from powersig.audit.node import inputs
 from powersig.audit.node.examine import Examination, examine_trace
 from powersig.audit.node.lockstep import Peers, Track
-from powersig.audit.node.replay import ReplayWatch
+from powersig.audit.node.replay import BLOCK, Fingerprints, ReplayWatch, SeenReadings
 from powersig.audit.opening import open_criteria
 from powersig.audit.series import Series
 from powersig.audit.verdict import Reading
 from powersig.corpus.records import open_devices
+from powersig.features.registry import FEATURE_SETS
 from powersig.trace import Block
 
 LEVELS_W = (200, 300, 330, 500)
@@ -60,7 +62,10 @@ def test_the_bound_on_the_fixed_scale_changes_no_match(criteria):
     rows = matcher.signature.examples.rows
     rows = rows + rng.normal(size=rows.shape) * rng.choice([0.001, 0.01, 0.05], (len(rows), 1))
     lockstep = rng.choice([0, 0.1, 0.6], len(rows))
-    bounded, full = (matcher.match(rows, lockstep, hidden).fields for hidden in (None, np.zeros(len(rows), bool)))
+    both = [matcher.match(rows, lockstep, hidden) for hidden in (None, np.zeros(len(rows), bool))]
+    for each in both:
+        matcher.excuse(each, lockstep)
+    bounded, full = (each.fields for each in both)
     assert 0.1 < (full["distance"] <= 1).mean() < 0.9
     for name in ("distance", "excess", "excused", "paused", "is_strong", "is_plain", "cause"):
         assert bounded[name].tolist() == pytest.approx(full[name].tolist())
@@ -101,10 +106,13 @@ def test_patterns_that_are_passed_over_change_no_match(criteria):
         assert matcher.match(rows).fields[name] == pytest.approx(least)
 
 
-def test_windows_that_are_judged_in_runs_give_what_single_ones_do(criteria):
-    rng = np.random.default_rng(2)
+@pytest.mark.parametrize(("seed", "noise_w"), [(2, 5), (3, 5.8), (4, 6.5)])
+def test_windows_that_are_judged_in_runs_give_what_single_ones_do(criteria, seed, noise_w):
+    """More noise than was enrolled keeps the sums near their thresholds."""
+    rng = np.random.default_rng(seed)
     levels = rng.choice([*LEVELS_W, 62, 900], 40).repeat(rng.integers(30, 2500, 40))
-    watts = rng.normal(levels, np.where(levels > 62, 5, 0.3))
+    watts = rng.normal(levels, np.where(levels > 62, noise_w, 0.3))
+    watts[15_000:22_000] *= 1 + 0.1 * (np.arange(7000) % 400 < 25)
     watts[5000:5003], watts[9000:9300], watts[12_000:12_200] = np.nan, np.nan, 300
     trace = meter(watts)
     whole, live = examine_trace(trace, criteria), Examination(trace, criteria, live=True)
@@ -140,6 +148,35 @@ def test_a_fingerprint_is_the_hash_of_a_stable_order(level):
     orders = (watts[at : at + 24].argsort(kind="stable").astype(np.uint8).tobytes() for at in found.positions)
     assert len(found.hashes) > 100
     assert found.hashes.tolist() == [int.from_bytes(hashlib.blake2b(each, digest_size=6).digest()) for each in orders]
+
+
+def test_a_noisy_copy_is_found_wherever_its_rises_lead_to_it():
+    rng = np.random.default_rng(8)
+    blocks = rng.normal(200, 1.5, (4, BLOCK)).round(2)
+    copy = blocks + rng.normal(0, 0.2, blocks.shape)
+    flips = (np.diff(blocks) > 0) != (np.diff(copy) > 0)
+    starts = [(n, at) for n in range(4) for at in range(0, 144, 2) if not flips[n, at : at + 18].any()]
+    found = SeenReadings([Fingerprints("known", np.empty(0), np.empty(0), blocks)]).compare(copy, 0, None)
+    assert len(found) >= len({(n, at // 24) for n, at in starts}) > 15
+    assert {(owner, lag - BLOCK * number) for number, owner, lag in found} == {("known", 0)}
+
+
+@pytest.mark.parametrize(("name", "length"), [("meter", 60), ("meter10", 150), ("meter10", 149), ("meter1k", 15_000)])
+def test_a_meters_features_are_the_textbook_ones(name, length):
+    compute, rate_hz = FEATURE_SETS[name].compute, FEATURE_SETS[name].front_end.rate_hz
+    rng = np.random.default_rng(9)
+    rows = rng.gamma(3, 20, (5, length)) + 200 * (np.arange(length) % 7 < 4)
+    for row, found in zip(rows, compute.of_rows(rows, rate_hz), strict=True):
+        centred, points = row - row.mean(), min(compute.points, length)
+        correlation = signal.correlate(centred, centred)[length - 1 :][: length // 2] / (centred @ centred)
+        lag = np.argmax(correlation <= 1 / np.e)
+        frequency_hz, power = signal.welch(row, rate_hz, np.hanning(points))
+        expected = [row.mean(), *np.percentile(row, [10, 50, 90]), row.std(), np.abs(np.diff(row)).mean()]
+        expected += [stats.skew(row), stats.kurtosis(row), np.mean(row < 0.8 * expected[3]), correlation[1]]
+        expected += [correlation[np.argmax(correlation <= 0) :].max()]
+        expected += [np.interp(1 / np.e, correlation[[lag, lag - 1]], [lag, lag - 1]) / rate_hz]
+        bands = ((low < frequency_hz) & (frequency_hz <= high) for low, high in compute.bands_hz.values())
+        assert found == pytest.approx([*expected, *(power[each].sum() / power[1:].sum() for each in bands)])
 
 
 @pytest.mark.parametrize(("start_s", "step_s"), [(-7.2, 1.0), (40.4, 1.0), (-7.25, 3.7), (95.3, 31.0)])
