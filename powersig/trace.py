@@ -222,6 +222,8 @@ class Trace:
         The host, index and UUID from which `device` was made. `channel` says what was measured.
     hardware : tuple of str
         The models of GPU that the source names, such as ``NVIDIA H100 80GB HBM3``.
+    rate_doubt : {unit, stamps} or None
+        Why `rate_hz` is a guess: the times state no unit, or the stamps may be those of several GPUs.
     warnings, notes : tuple
         Warnings are for people, and notes are those that limit a verdict.
 
@@ -253,6 +255,7 @@ class Trace:
     stamped: tuple[str, ...] = ()
     zone_said: str = ""
     hardware: tuple[str, ...] = ()
+    rate_doubt: Literal["unit", "stamps"] | None = None
 
     def noting(self, *remarks: str | Note) -> Trace:
         """The same trace with more warnings and notes. A note's detail is a warning too."""

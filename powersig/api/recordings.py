@@ -203,6 +203,8 @@ def convert(
     """
     from powersig.corpus.conversion import write_copy
     from powersig.formats import check_suffix
+    from powersig.formats.doubts import settled
 
     is_audio = check_suffix(out) == ".wav"
-    return write_copy(_open_devices(recording, options, out=out), out, to_rate_hz, is_audio=is_audio)
+    traces = list(map(settled, _open_devices(recording, options, out=out)))
+    return write_copy(traces, out, to_rate_hz, is_audio=is_audio)

@@ -45,6 +45,7 @@ from powersig.features.registry import (
 from powersig.features.structure import STRUCTURE_NAMES, without_structure
 from powersig.features.survey import SURVEY
 from powersig.formats import Table, read_table, write_table
+from powersig.formats.doubts import settled
 from powersig.formats.files import listing
 from powersig.formats.kinds import kind_of_file
 from powersig.parallel import Progress, check_jobs, on_cluster, run_all
@@ -201,7 +202,7 @@ def _compute_entry(
     compute: Callable[[Entry, Trace], list[Recording]], entry: Entry, folder: Path, cache: FeatureCache | None
 ) -> list[Recording] | InputError:
     def afresh(entry: Entry) -> list[Recording]:
-        return compute(entry, open_entry(entry, folder))
+        return compute(entry, settled(open_entry(entry, folder)))
 
     try:
         return cache.through(entry, folder, afresh) if cache else afresh(entry)

@@ -143,6 +143,11 @@ def is_time(name: str) -> bool:
     return bool(_TIME.fullmatch(simplify(stem))) or (simplify(stem) in ("", "x") and bool(unit and unit.symbol == "s"))
 
 
+def implies_seconds(name: str) -> bool:
+    """Recognise the times of Weights & Biases, which state no unit and are always in seconds."""
+    return name == "_runtime" or name.startswith("Relative Time (")
+
+
 def is_counter(name: str) -> bool:
     """Say whether a name could be that of a row number."""
     return bool(_COUNTER.fullmatch(simplify(name)))

@@ -176,6 +176,8 @@ def with_options(trace: Trace, options: ReadOptions) -> Trace:
         elif trace.zone_said and all(note.kind != "unknown-zone" for note in trace.notes):
             detail = f"the file gives its zone as {trace.zone_said[:60]}, which names no one zone; give --timezone"
             trace = trace.noting(Note("unknown-zone", detail))
+    if options.rate_hz and 0.6 < options.rate_hz / trace.rate_hz < 1.6:  # missed polls bring a log's rate down
+        trace = replace(trace, rate_doubt=None)
     return replace(
         trace,
         sensor=options.sensor or trace.sensor,

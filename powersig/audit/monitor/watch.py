@@ -36,6 +36,7 @@ from powersig.audit.verdict import (
 )
 from powersig.corpus.records import with_stretch
 from powersig.errors import InputError
+from powersig.formats.doubts import settled
 from powersig.interop import plain
 from powersig.trace import Block, Note, ReadOptions, Trace
 
@@ -254,6 +255,7 @@ class Watch:
                 self._announce(Change(other.silence, is_closed=False))
 
     def _open_lane(self, trace: Trace) -> DeviceWatch:
+        settled(trace)
         if self._calendar.earliest_s is None:
             self._calendar = Calendar.of(self._criteria.declaration, [trace.started])
         earlier, is_alone = self._resumption.marks.get(trace.device), not self._resumption.earlier

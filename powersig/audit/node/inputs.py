@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from powersig.audit.decision.criteria import Criteria
-from powersig.audit.declaration import seconds_of
+from powersig.audit.declaration import Declaration, seconds_of
 from powersig.audit.node.calendar import Clock
 from powersig.audit.node.conclusion import conclude
 from powersig.audit.node.examine import examine_recording, examine_trace, left_out, table_findings
@@ -24,12 +24,14 @@ from powersig.detection.model import part_for_sources
 from powersig.errors import InputError
 from powersig.formats import Table
 from powersig.formats.daylight import Placing, is_twofold, place_files
+from powersig.formats.doubts import GuessedRateError, settled
 from powersig.formats.files import listing
 from powersig.parallel import Progress, on_cluster, run_all
 from powersig.trace import Identity, Trace, name_devices
 
 Outcome = RowVerdict | InputError
 _MOST_HELD = 96  # traces, each of which has two temporary files open. macOS allows 256
+_SPANS_PERIOD = (0.5, 1.8)  # the length of a log of the declared period, in periods
 
 
 @dataclass(frozen=True)
@@ -162,12 +164,31 @@ def _opened(entry: Entry, folder: Path, *, waits: bool) -> tuple[list[Trace], fl
     return traces, traces[0].rate_hz
 
 
+def _check_pace(entry: Entry, traces: Sequence[Trace], declaration: Declaration) -> None:
+    """A declared period confirms that bare times are seconds if they span it, and shows a log that is far too long."""
+    period, word = declaration.period_s, declaration.recording_start
+    for trace in (each for each in traces if each.sensor == "meter"):
+        is_told = trace.device or trace.started or trace.stamped or entry.options.gpus
+        may_be_mixed = trace.format == "text" and entry.options.rate_hz and not is_told
+        if not period or not (trace.rate_doubt == "unit" or (word and may_be_mixed)):
+            settled(trace)
+            continue
+        due_s = period[1] - (min(seconds_of(word), period[0]) if word else period[0])
+        periods = max(map(trace.end_of, trace.blocks()), default=0.0) / due_s
+        if not _SPANS_PERIOD[0] < periods < _SPANS_PERIOD[1]:
+            settled(trace)
+        if may_be_mixed and periods >= _SPANS_PERIOD[1]:
+            cause = f"has no dates, and {periods:.2g} times the readings that reach the end of the declared period"
+            raise GuessedRateError(trace.source, cause, "If GPUs take turns in it, give --gpus N; for one, --gpus 1")
+
+
 def _examine_entry(
     entry: Entry, folder: Path, criteria: Criteria, scope: str, waits: bool, held: Iterator[int] | None
 ) -> list[Outcome] | _Dated:
     """`held` counts the traces that stay open for later, which they can only within one process."""
     try:
         traces, rate_hz = _opened(entry, folder, waits=waits)
+        _check_pace(entry, traces, criteria.declaration)
         clocks = [clock for trace in traces if (clock := Clock.of(trace.started))]
         identities = tuple(trace.identity for trace in traces if trace.identity and not entry.device)
         if waits and len(clocks) == len(traces):

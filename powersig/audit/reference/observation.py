@@ -19,6 +19,7 @@ from powersig.dsp.numerics import FRAME_S, envelope, frames, widen
 from powersig.errors import InputError
 from powersig.features.extract import Windowing
 from powersig.features.feature_set import FeatureSet
+from powersig.formats.doubts import settled
 from powersig.parallel import Progress, run_all
 from powersig.trace import Block, Floats, Trace
 
@@ -132,7 +133,7 @@ def _observe_entry(
 ) -> list[Observation]:
     traces = open_devices(entry, folder)
     if windowing.feature_set.front_end.sensor == "meter":
-        traces = list(map(as_meter, traces))
+        traces = [settled(as_meter(trace)) for trace in traces]
     names = [f"{entry.source} ({trace.device})" if len(traces) > 1 else entry.source for trace in traces]
     found = [
         _observe(replace(entry, source=name), trace, windowing, enrolled, among * len(traces))

@@ -27,6 +27,7 @@ from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL, Input, InputS
 from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
+from powersig.formats.doubts import GuessedRateError
 from powersig.formats.files import ENVELOPE_SUFFIX, first_bytes, listing, reading
 from powersig.formats.migrations import EARLIER_RELEASES, end_as_read_before
 from powersig.formats.rotation import open_rotated
@@ -140,7 +141,12 @@ class Checker:
             self._same("the declaration", hash_declaration(declaration), bound["declaration"])
 
     def _recompute(self, document: dict[str, Any]) -> str | None:
-        again = self._again_from_log(document) if document.get("from_log") else self._again(document)
+        try:
+            again = self._again_from_log(document) if document.get("from_log") else self._again(document)
+        except GuessedRateError as error:
+            if (version := document["powersig_version"]) == __version__:
+                raise
+            return f"powersig {version} made this report. {__version__} gives no verdict, as the log {error.cause}"
         signed = document.get("ceiling", {}).get("operations")
         has_ceiling = signed is None or math.isclose(signed, again.ceiling.operations or 0, rel_tol=1e-3)
         if has_ceiling and _outline(plain(again)) == _outline(document):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from powersig.errors import InputError
 from powersig.formats import channels as naming
 from powersig.formats.channels import IMPOSSIBLE, Sieve, is_metered
+from powersig.formats.doubts import may_be_longer_unit, shares_stamps
 from powersig.formats.facts import Facts, Unit, count_warnings, gather_facts, settle_rate
 from powersig.formats.files import MAX_LANES, damaged, excerpt
 from powersig.formats.held import meter_timebase
@@ -154,7 +155,7 @@ def _timed(
     # The time axis has the same length, and is best in the same group.
     fitting, group = [axis for axis in axes if axis.length == signal.length], signal.name.rpartition("/")[0]
     axis = min(fitting, key=lambda axis: axis.name.rpartition("/")[0] != group, default=None)
-    stamps, scale = axis.head() if axis else np.empty(0), 1.0
+    stamps, scale, time_unit = axis.head() if axis else np.empty(0), 1.0, None
     if axis:
         time_unit = naming.unit_in_name(axis.leaf) or gather_facts(axis.pairs).unit or stated.time_unit
         scale = axis.scale * (time_unit.scale if time_unit else epoch_scale(float(stamps[0])) or 1.0)
@@ -169,6 +170,7 @@ def _timed(
             yield values
 
     remarks: tuple[str | Note, ...]
+    doubt: Literal["unit", "stamps"] | None = None
     if axis:
         start_s = float(stamps[0]) * scale
         collector = Collector(path, is_clock=_DATED_S[0] <= start_s < _DATED_S[1], place="sample")
@@ -177,12 +179,17 @@ def _timed(
         rate_hz, read, remarks = timebase.rate_hz, timebase.read, (*timebase.warnings, *collector.notes)
         remarks += tuple(f"sample {place + 1:,} is the first that is {IMPOSSIBLE}" for place in wrong)
         remarks += ("the first column rises steadily, so it is read as time in seconds",) * (axis.lane is not None)
+        if not math.isclose(stated.rate_hz or 0, rate_hz, rel_tol=0.05):
+            is_bare = not (time_unit or collector.is_clock or naming.implies_seconds(axis.leaf)) and scale == 1
+            doubt = "unit" if is_bare and may_be_longer_unit(1 / rate_hz) else None
+            doubt = "stamps" if shares_stamps(collector) else doubt
     else:
         rate_hz, remarks = settle_rate(path, found_hz=stated.rate_hz, given_hz=options.rate_hz)
         read, start_s = partial(even_blocks, samples, rate_hz, [(0, 0.0)]), signal.start_s
     zone, is_dated = None if axis and axis.is_local else UTC, _DATED_S[0] <= start_s < _DATED_S[1]
     started = datetime.fromtimestamp(start_s, UTC).replace(tzinfo=zone).isoformat() if is_dated else None
     trace = Trace(str(path), "", rate_hz, read, unit.symbol, started=started, offset_s=start_s, zone_said=stated.zone)
+    trace = replace(trace, rate_doubt=doubt)
     return trace.noting(*signal.notes, *count_warnings(stated=stated.samples, found=signal.length), *remarks)
 
 

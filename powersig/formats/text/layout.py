@@ -50,7 +50,7 @@ class TimeColumn:
     """Where the time is. `scale` is seconds per unit, or None for stamps, whose date may be in a column of its own.
 
     `epoch` is the date from which numbers count, if they are dates, and `zone` that of dates which name none.
-    A column at `zone_index` gives each stamp its own.
+    A column at `zone_index` gives each stamp its own. Seconds are only assumed for a column that `is_bare`.
     """
 
     index: int
@@ -59,6 +59,7 @@ class TimeColumn:
     epoch: datetime | None = None
     zone: str | None = None
     zone_index: int | None = None
+    is_bare: bool = False
 
 
 @dataclass(frozen=True)
@@ -467,7 +468,7 @@ class Layout:
             self.warnings.append("the first column rises steadily, so it is read as time in seconds")
         elif is_power or (clock.is_whole and not clock.counts_rows):
             self.warnings.append("the time column states no unit; it is read as seconds")
-        return TimeColumn(clock.index, 1.0)
+        return TimeColumn(clock.index, 1.0, is_bare=not naming.implies_seconds(clock.name))
 
     def _find_turns(self, signal: _Column) -> None:
         """Look for GPUs that nothing but their order in each poll tells apart."""

@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from functools import partial, reduce
 from itertools import chain, tee, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from powersig.errors import InputError
 from powersig.formats import channels as naming
 from powersig.formats.channels import Channel, Sieve, best_channels, choose_channels, gpu_label, is_power, locate
+from powersig.formats.doubts import may_be_longer_unit, shares_stamps
 from powersig.formats.facts import calibrated, count_warnings, gather_facts, settle_rate, simplify, with_options
 from powersig.formats.files import MAX_DEVICES, MAX_HEADER_BYTES, listing
 from powersig.formats.held import Hold, may_be_held, meter_timebase
@@ -31,7 +32,7 @@ from powersig.formats.text.layout import Layout, RowKey, Signal
 from powersig.formats.text.rows import FaultTally, RowParser, Rows
 from powersig.formats.text.source import text_chunks, whole_lines
 from powersig.formats.text.structure import SAMPLE_ROWS, TOP_LINES, Grid, TextHeader, top_lines
-from powersig.formats.text.turns import alternation, merged_nodes
+from powersig.formats.text.turns import alternation, is_staggered, merged_nodes
 from powersig.formats.zones import settle_zone
 from powersig.trace import Block, DeviceStream, Identity, Note, ReadOptions, Trace, infer_sensor
 
@@ -208,7 +209,17 @@ class TextLog:
             trace = replace(known, rate_hz=trace.rate_hz, read=trace.read)
         elif trace.sensor == "meter" and naming.is_counted(series.channel, timebase.samples.take(0, SAMPLE_ROWS)):
             trace = replace(trace, unit="counts")
-        return trace.noting(*timebase.warnings), timebase
+        return replace(trace, rate_doubt=self._rate_doubt(series, trace.rate_hz)).noting(*timebase.warnings), timebase
+
+    def _rate_doubt(self, series: LogSeries, rate_hz: float) -> Literal["unit", "stamps"] | None:
+        """A faster logger's rounded stamps look just like those of merged logs, unless each row names its GPU fully."""
+        time, rows, owner = self._layout.time, series.collector, series.channel.owner
+        if not time or self._own or math.isclose(self._facts.rate_hz or 0, rate_hz, rel_tol=0.05):
+            return None
+        is_one = self._options.gpus or owner.uuid or (owner.host and owner.gpu) or rate_hz > _FAST_HZ
+        if not is_one and (shares_stamps(rows) or is_staggered(rows.times.take(0, 2000))):
+            return "stamps"
+        return "unit" if time.is_bare and may_be_longer_unit(1 / rate_hz) else None
 
     def _check_levels(self, series: LogSeries) -> None:
         """Refuse the readings of several GPUs that nothing tells apart."""

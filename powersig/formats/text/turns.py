@@ -9,6 +9,10 @@ import numpy as np
 from powersig.formats.streams import Doubles
 
 _MOST_NODES = 32
+# Steps under this show the ticks of the system's timer, which make a pattern too.
+_FASTEST_S = 0.012
+# One GPU's periodic work comes down to 0.3 in real logs.
+_OWN_COURSE = 0.2
 
 
 def find_period(times_s: Doubles, watts: Doubles, *, is_polled: bool, digit_s: float) -> int:
@@ -75,6 +79,8 @@ def alternation(watts: Doubles, *, is_paced: bool) -> int:
     """
     is_valid = np.isfinite(watts)
     rows, valid = np.flatnonzero(is_valid), watts[is_valid]
+    if not is_paced and (period := _own_courses(watts)):
+        return period
     if len(valid) < 24 or not np.abs(np.diff(valid)).mean() > abs(valid.mean()) / 20:
         return 0
     for period in range(2, 3 if is_paced else min(16, len(valid) // 8) + 1):
@@ -84,21 +90,41 @@ def alternation(watts: Doubles, *, is_paced: bool) -> int:
     return 0
 
 
+def _own_courses(watts: Doubles) -> int:
+    """GPUs that draw alike still each follow a course of their own, so a reading is far nearest to the last poll's."""
+    if len(watts) < 200:
+        return 0
+    changes = [_change(watts, lag) for lag in range(1, 18)]
+    return next((n for n in range(2, 17) if 0 < changes[n - 1] < _OWN_COURSE * min(*changes[: n - 1], changes[n])), 0)
+
+
+def _change(values: Doubles, lag: int) -> float:
+    return float(np.nansum(np.abs(values[lag:] - values[:-lag]))) / (len(values) - lag)
+
+
+def _rows_in_pattern(steps_s: Doubles) -> int:
+    """Count the uneven steps after which they repeat. 0 if they are even, or do not."""
+    if len(steps_s) < 23 or not (uneven_s := _change(steps_s, 1)) > 0.05 * steps_s.mean():
+        return 0
+    counts = range(2, min(_MOST_NODES, len(steps_s) // 8) + 1)
+    return next((n for n in counts if _change(steps_s, n) < 0.3 * uneven_s), 0)
+
+
+def is_staggered(times_s: Doubles) -> bool:
+    """Say whether steps repeat a pattern, as those of several loggers do. One that stalls keeps its pace between."""
+    if not _rows_in_pattern(steps_s := np.diff(times_s)) or steps_s.mean() < _FASTEST_S:
+        return False
+    return bool(np.isclose(steps_s, np.median(steps_s), rtol=0.1).mean() < 0.8)
+
+
 def merged_nodes(times_s: Doubles, watts: Doubles) -> int:
     """Count the GPUs that share one index, as in the merged logs of several nodes. 0 if the rows may be one GPU's.
 
     Their steps repeat a pattern, as those of rounded stamps do too. So either no rounding gives such stamps, or each
     reading is nearer to the one of the last poll than to its neighbour.
     """
-
-    def change(values: Doubles, lag: int) -> float:
-        return float(np.nansum(np.abs(values[lag:] - values[:-lag]))) / (len(values) - lag)
-
-    if len(steps_s := np.diff(times_s)) < 23 or not (uneven_s := change(steps_s, 1)) > 0.05 * steps_s.mean():
-        return 0
-    counts = range(2, min(_MOST_NODES, len(steps_s) // 8) + 1)
-    if not (count := next((n for n in counts if change(steps_s, n) < 0.3 * uneven_s), 0)):
+    if not (count := _rows_in_pattern(steps_s := np.diff(times_s))):
         return 0
     is_tied, poll_s = steps_s == 0, float(np.median(times_s[count:] - times_s[:-count]))
     is_unrounded = poll_s > 1.5 and not 55 < poll_s < 65 and np.count_nonzero(np.diff(watts)[is_tied]) > len(watts) / 4
-    return count * bool(is_unrounded or change(watts, 1) > (1.25 + 4 / len(watts) ** 0.5) * change(watts, count))
+    return count * bool(is_unrounded or _change(watts, 1) > (1.25 + 4 / len(watts) ** 0.5) * _change(watts, count))

@@ -1,0 +1,121 @@
+"""A log whose rate or number of GPUs is a guess can be looked at, and nothing rests on it."""
+
+import numpy as np
+import pytest
+
+import powersig
+from powersig import InputError, ReadOptions, open_traces
+from powersig.audit.signing import checking
+from tests.node_logs import BEGAN, declaration, readings, steady_gpus, steady_reference
+
+WATTS, UNIX = readings(300, 600, 7), int(BEGAN.timestamp())
+
+
+def save(folder, header, *columns):
+    rows = (",".join(map(str, row)) for row in zip(*columns, strict=True))
+    (folder / "n.csv").write_text("\n".join([header, *rows, ""]))
+    return folder / "n.csv"
+
+
+def audited(log, declared="inference", **options):
+    return powersig.verify(log, declared=declared, reference=steady_reference(), options=ReadOptions(**options))
+
+
+def booked_s(log, **options):
+    return powersig.verify(log, declared="inference", options=ReadOptions(**options)).time.read_s
+
+
+@pytest.mark.parametrize("name", ["power_w", "gpu0", "value"])
+@pytest.mark.parametrize("step", [1, 5, 1.02, 0.5, 0.25, 1000, 1.06 / 60, 10.5 / 60])
+def test_times_with_no_unit_are_audited_only_at_a_given_rate(tmp_path, name, step):
+    log = save(tmp_path, f"time,{name}", np.arange(600) * step, WATTS)
+    assert powersig.inspect(log).rate_hz == pytest.approx(1 / step)
+    with pytest.raises(InputError, match=f"time_min.*--rate {1 / step:.4g}"):
+        audited(log)
+    assert booked_s(log, rate_hz=1 / step) == pytest.approx(600 * step, abs=1)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".npz"])
+def test_nothing_is_made_of_times_with_no_unit(tmp_path, suffix):
+    log = save(tmp_path, "time,power_w", range(600), WATTS).with_suffix(suffix)
+    np.savez(log.with_suffix(".npz"), time=np.arange(600), power_w=WATTS)
+    for call in (
+        lambda: powersig.verify(powersig.open_trace(log), declared="inference"),
+        lambda: powersig.enroll(log, declared="inference"),
+        lambda: powersig.convert(log, tmp_path / "copy.npz"),
+    ):
+        with pytest.raises(InputError, match="no unit"):
+            call()
+    watched = powersig.monitor(log, declared="inference", reference=steady_reference(), follow=False)
+    assert watched.verdict == "inconclusive" and "no unit" in str(watched.error)
+    assert "no unit" in str(powersig.classify(log).errors)
+
+
+@pytest.mark.parametrize(
+    ("header", "times", "seconds"),
+    [
+        ("time_min", np.arange(600), 36_000),
+        ("time", UNIX + np.arange(600), 600),
+        ("time", np.arange(600) / 10, 60),
+        ("_runtime", np.arange(600), 600),
+        ("# rate: 1 Hz\ntime", np.arange(600), 600),
+    ],
+)
+def test_times_that_leave_no_doubt_need_no_rate(tmp_path, header, times, seconds):
+    assert booked_s(save(tmp_path, f"{header},power_w", times, WATTS)) == pytest.approx(seconds)
+
+
+def test_a_period_settles_the_unit_only_if_the_log_spans_it(tmp_path):
+    log, word = save(tmp_path, "time,power_w", range(600), WATTS), {"recording_start": BEGAN.isoformat()}
+    assert audited(log, declaration(tmp_path / "d.json", 600, **word)).verdict == "consistent"
+    for seconds in (120, 36_000):
+        with pytest.raises(InputError, match="no unit"):
+            audited(log, declaration(tmp_path / "d.json", seconds, **word))
+
+
+def test_an_earlier_report_of_such_a_log_stays_valid(tmp_path, monkeypatch):
+    log, report, key = save(tmp_path, "time,power_w", range(600), WATTS), tmp_path / "report", tmp_path / "a.key"
+    pair = powersig.keygen(key)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("powersig.audit.node.inputs.settled", lambda trace: trace)
+        powersig.verify(log, declared="inference", report=report, key=key)
+    monkeypatch.setattr(checking, "__version__", "9")
+    checked = powersig.check(report, public_key=pair.public_key, recording=log)
+    assert checked.status == "valid" and "no unit" in checked.problem
+
+
+@pytest.mark.parametrize(("apart_s", "joins"), [(0, 0), (0.3, 0), (0, 2500)])
+def test_merged_nodes_that_draw_alike_are_not_audited_as_one(tmp_path, apart_s, joins):
+    polls = [(n, node, gpu) for n in range(joins + 600) for node in range(1 + (n >= joins)) for gpu in range(2)]
+    (steps, nodes, gpus), watts = np.array(polls).T, readings(300, len(polls), 1)
+    with pytest.raises(InputError, match="merged nodes"):
+        audited(save(tmp_path, "time,gpu,power_w", UNIX + steps + apart_s * nodes, gpus, watts))
+    log = save(tmp_path, "time,host,gpu,power_w", UNIX + steps + apart_s * nodes, [f"n{n}" for n in nodes], gpus, watts)
+    assert len(audited(log).devices) == 4
+
+
+def test_a_fast_logger_with_whole_seconds_is_audited_once_that_is_known(tmp_path):
+    stamps = UNIX + np.arange(600) // 2
+    for given in ({"rate_hz": 2}, {"gpus": 1}):
+        assert audited(save(tmp_path, "time,power_w", stamps, WATTS), **given).time.read_s == pytest.approx(300, abs=1)
+    assert audited(save(tmp_path, "time,host,gpu,power_w", stamps, ["a"] * 600, [0] * 600, WATTS)).errors == ()
+    early = UNIX + (0.98 * np.arange(600)).astype(int)
+    assert audited(save(tmp_path, "time,power_w", early, WATTS)).errors == ()
+
+
+def test_like_gpus_with_no_stamps_do_not_push_each_other_out_of_the_period(tmp_path):
+    gpus = np.array(steady_gpus(4, 600))
+    gpus[:, 300:] += 200
+    log = save(tmp_path, "power_w", gpus.T.ravel())
+    declared = declaration(tmp_path / "d.json", 600, recording_start=BEGAN.isoformat())
+    with pytest.raises(InputError, match=r"4 times.*--gpus"):
+        audited(log, declared, rate_hz=1)
+    assert audited(log, declared, rate_hz=1, gpus=4).verdict == "violation"
+    assert len(audited(log, declared, rate_hz=1, gpus=1).devices) == 1
+
+
+@pytest.mark.parametrize("name", ["17-speculative-decoding", "35-falcon-40b", "56-speculative-decoding"])
+def test_real_gpus_that_draw_alike_are_told_by_their_own_courses(data, tmp_path, name):
+    gpus = [each.samples()[:600] for each in open_traces(data / f"site-trials/logs/{name}.csv.gz")]
+    with pytest.raises(InputError, match=f"--gpus {len(gpus)}"):
+        open_traces(save(tmp_path, "power_w", np.array(gpus).T.ravel()), ReadOptions(rate_hz=10))
