@@ -154,6 +154,8 @@ def find_phases(
 ) -> Phases:
     """Find the step period, and where the forward passes, backward passes and updates lie.
 
+    Of a file with several GPUs or channels, one has to be chosen.
+
     Parameters
     ----------
     plot : file
@@ -167,12 +169,10 @@ def find_phases(
     'updates'
     """
     from powersig.features.phases import PHASES, search_phases
-    from powersig.formats import open_trace
+    from powersig.formats.opening import only_device
 
-    check_output(plot, recording.source if isinstance(recording, Trace) else recording)
     wanted_s = PHASES.with_window(_PHASE_WINDOW_S if window_s is None else window_s).window_s
-    trace = recording if isinstance(recording, Trace) else open_trace(recording, options or ReadOptions())
-    found = search_phases(trace, wanted_s)
+    found = search_phases(only_device(_open_devices(recording, options, out=plot)), wanted_s)
     if plot is not None:
         from powersig.report.figures import save_figure  # matplotlib is slow to import
         from powersig.report.trace_plots import plot_phases

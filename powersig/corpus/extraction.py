@@ -48,6 +48,7 @@ from powersig.formats import Table, read_table, write_table
 from powersig.formats.doubts import settled
 from powersig.formats.files import listing
 from powersig.formats.kinds import kind_of_file
+from powersig.formats.opening import only_device
 from powersig.parallel import Progress, check_jobs, on_cluster, run_all
 from powersig.trace import Evidence, Note, NoteKind, ReadOptions, Trace
 
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
 
 # Below this, starting worker processes takes longer than the work.
 _PARALLEL_BYTES = 32 << 20
+CHOOSE_ONE = "Say which did the labelled work, with --channel or in the manifest's column `channel`"
 WINDOW_COLUMNS = ("source", "start_s", "end_s", "problem", "noise_only", "evidence", "feature_set", "window_s")
 # What an audit has to know of a row's recording. A table has these columns only where there is something to say.
 ORIGIN_COLUMNS = ("source_device", "source_started", "source_notes")
@@ -124,7 +126,7 @@ def extract_sources(
     """Compute or read the features of every source. A table has to hold the `needed` ones.
 
     An error in one input stops no other, unless it is in a table and `strict_tables` is set. With `all_devices`, a
-    file gives a recording of each, unless one was chosen or it has a label, which cannot say which of them worked.
+    file gives a recording of each, unless it has a label, which cannot say which worked. Else one has to be chosen.
     """
     check_hop(feature_set.front_end, feature_set.window_s, hop_s)
     entries = [entry for source in sources for entry in source.entries]
@@ -158,13 +160,22 @@ def _extract(windowing: Windowing, entry: Entry, trace: Trace) -> list[Recording
 def _of_devices(
     entry: Entry, first: Recording | InputError, windowing: Windowing, wants_all: bool
 ) -> list[Recording | InputError]:
-    is_chosen = not wants_all or entry.tags.label or entry.device or entry.options.channel is not None
-    if is_chosen or isinstance(first, InputError) or not any(note.devices for note in first.notes):
+    """Only a file's first device is computed beforehand, and its notes show whether there are others."""
+    if isinstance(first, Recording) and not any(note.devices for note in first.notes):
+        return [first]
+    try:
+        traces = open_devices(entry, Path.cwd())
+        if entry.tags.label or not wants_all:
+            only_device(traces, CHOOSE_ONE)
+    except InputError as error:
+        return [first if isinstance(first, InputError) else error]
+    if len(traces) == 1 and not entry.device:
         return [first]
     found = list[Recording | InputError]()
-    for trace in open_devices(entry, Path.cwd()):
+    for trace in traces:
+        source = f"{entry.source} ({trace.device})" if traces[1:] else entry.source
         try:
-            found.append(record(replace(entry, source=f"{entry.source} ({trace.device})"), trace, windowing))
+            found.append(record(replace(entry, source=source), settled(trace), windowing))
         except InputError as error:
             found.append(error)
     return found

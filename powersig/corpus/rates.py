@@ -29,8 +29,8 @@ from powersig.corpus.dataset import (
     load_corpus,
     refuse_copies,
 )
-from powersig.corpus.extraction import compute_entries, warnings_of, write_feature_table
-from powersig.corpus.records import TAG_COLUMNS, Entry, Recording, open_each, open_entry, tags_from_name
+from powersig.corpus.extraction import CHOOSE_ONE, compute_entries, warnings_of, write_feature_table
+from powersig.corpus.records import TAG_COLUMNS, Entry, Recording, open_devices, open_each, open_entry, tags_from_name
 from powersig.corpus.sources import EMBEDDED_HARDWARE, SIMULATED_TABLES, InputSource, open_sources
 from powersig.dsp.copies import decimated, is_own_rate
 from powersig.dsp.front_end import FrontEnd, SlidingWindows, Window, check_hop
@@ -44,6 +44,7 @@ from powersig.features.rescue_rules import with_dips
 from powersig.features.survey import SUB20K, SURVEY, SURVEY_1, ZERO_BIN_FEATURES
 from powersig.formats import write_table, write_trace
 from powersig.formats.files import atomic_write, reading
+from powersig.formats.opening import only_device
 from powersig.parallel import Progress
 from powersig.trace import PROBE_MIN_RATE_HZ, ReadOptions, Trace, format_rate
 
@@ -162,6 +163,9 @@ def _read_at_rates(
     errors = tuple(each for each in outcomes if isinstance(each, InputError))
     if len(errors) == len(outcomes):
         raise errors[0]
+    for entry, copies in zip(entries, outcomes, strict=True):
+        if isinstance(copies, list) and any(note.devices for note in copies[0].notes):
+            only_device(open_devices(replace(entry, device=""), Path.cwd()), CHOOSE_ONE)
     read = [each for each in outcomes if not isinstance(each, InputError)]
     refuse_copies(copies[0] for copies in read)
     return read, errors

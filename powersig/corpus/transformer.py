@@ -12,7 +12,7 @@ from powersig.errors import InputError
 from powersig.features.extract import extract
 from powersig.features.feature_set import FeatureSet
 from powersig.features.registry import get_feature_set
-from powersig.formats import open_trace
+from powersig.formats.opening import only_device, open_traces
 from powersig.trace import Floats, ReadOptions, Trace, trace_from_array
 
 
@@ -49,7 +49,8 @@ class FeatureExtractor(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             if isinstance(item, Trace):
                 trace = item
             elif isinstance(item, str | os.PathLike):
-                trace = open_trace(item, ReadOptions(rate_hz=self.rate_hz))
+                traces = open_traces(item, ReadOptions(rate_hz=self.rate_hz))
+                trace = only_device(traces, "Pass the traces that `powersig.open_traces` gives")
             elif not np.ndim(item):
                 raise InputError(f"recording {number}", f"is {item!r:.40}", "Give a path, a Trace or an array")
             elif self.rate_hz is None:

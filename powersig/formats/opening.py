@@ -18,7 +18,7 @@ from powersig.formats.binary.psrec import open_recording
 from powersig.formats.binary.waveforms import read_raw, sample_type
 from powersig.formats.daylight import open_dated
 from powersig.formats.facts import with_options
-from powersig.formats.files import first_bytes, reading
+from powersig.formats.files import first_bytes, listing, reading
 from powersig.formats.own import MARK
 from powersig.formats.rotation import growing_pieces, joined_pieces
 from powersig.formats.streams import as_floats
@@ -78,6 +78,14 @@ def open_traces(path: str | os.PathLike[str], options: ReadOptions = ReadOptions
     ['GPU 0', 'GPU 1']
     """
     return _open(path, options, alone=False)
+
+
+def only_device(traces: Sequence[Trace], mend: str = "Choose one with --channel") -> Trace:
+    """Take the one device of a file. An answer for the first of several would pass for one on all."""
+    if len(traces) > 1:
+        names = listing(each.device or each.channel for each in traces)
+        raise InputError(traces[0].source, f"holds {len(traces)} GPUs or channels: {names}", mend)
+    return traces[0]
 
 
 def _open(path: str | os.PathLike[str], options: ReadOptions, *, alone: bool) -> list[Trace]:
