@@ -28,7 +28,7 @@ _UNJUDGED = (
 KINDS: dict[str, tuple[Verdict, ...]] = {
     **dict.fromkeys(_ACCUSING, ("violation",)),
     **dict.fromkeys(_UNJUDGED, ("inconclusive",)),
-    **dict.fromkeys((*DOUBTS, "unknown-zone"), ("inconclusive", "consistent")),
+    **dict.fromkeys((*DOUBTS, "unknown-zone", "undated"), ("inconclusive", "consistent")),
     "training-evidence": ("violation", "consistent"),
     "over-budget": ("violation", "inconclusive"),
 }

@@ -206,7 +206,7 @@ def test_a_declaration_file_names_hardware_and_period(tmp_path, device, end, mor
     assert (kinds(result), result.period_covered) == (expected, pytest.approx(covered))
     # The part for recordings has been validated on no hardware.
     assert kinds(verify(trace, declared=tmp_path / "d.toml")) == expected | {"unvalidated-hardware"}
-    assert result.verdict == ("consistent" if covered == 1 else "inconclusive")
+    assert result.verdict == ("consistent" if covered == 1 and more else "inconclusive")
 
 
 @pytest.mark.parametrize(

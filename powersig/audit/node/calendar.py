@@ -90,18 +90,27 @@ class Calendar:
         A recording's own dates stand. `recording_start` can only add their zone, and what `stamped` leaves open.
         """
         own, word = Clock.of(started), self.declaration.recording_start
+        if not own and (word is None or offset_s is None):
+            return self._nearest_to_period(stamped)
         if word is None or (own and own.is_zoned and own.origin_s > FIRST_GPU_S):
             return own
         if own:
             earliest_s = self.earliest_s or own.origin_s
             fits = Clock(earliest_s, is_zoned=False).may_begin_at(seconds_of(word))
             return Clock(own.origin_s + (seconds_of(word) - earliest_s)) if fits else own
-        if offset_s is None:
-            return None
-        readings = list(Clock.readings(stamped, said_s := seconds_of(word) + offset_s))
+        readings = list(Clock.readings(stamped, said_s := seconds_of(word) + (offset_s or 0)))
         if not readings or any(each.may_begin_at(said_s) for each in readings):
             return Clock(said_s)
         return min(readings, key=lambda each: abs(each.origin_s - said_s))
+
+    def _nearest_to_period(self, stamped: Sequence[str]) -> Clock | None:
+        """The period supplies a year or the order of day and month, if one fits best. A time of day fits any day."""
+        if not (period := self.declaration.period_s) or any(text.startswith("T") for text in stamped):
+            return None
+        readings = {each for each in Clock.readings(stamped, *period) if each.origin_s > FIRST_GPU_S}
+        away_s = {each: max(period[0] - each.origin_s, each.origin_s - period[1], 0) for each in readings}
+        nearest = [each for each in readings if away_s[each] == min(away_s.values())]
+        return nearest[0] if len(nearest) == 1 else None
 
     def place(self, finding: Finding, clock: Clock | None, terms: Terms) -> Finding:
         """Date a finding. What happened wholly outside the declared period says nothing about the claim.

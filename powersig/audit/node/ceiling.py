@@ -19,7 +19,7 @@ from powersig.audit.verdict import Ceiling, Finding
 from powersig.formats.files import listing
 
 # After these, no reading of the device can be trusted to be of its time. A replay may be found only in part.
-_DISTRUSTED = ("replay", "conflicting-logs", "lost-samples", "misdated", "unknown-zone")
+_DISTRUSTED = ("replay", "conflicting-logs", "lost-samples", "misdated", "undated", "unknown-zone")
 # Polls can miss brief work by chance. With each hit counted twice, this many more cover that 799 times in 800.
 _MISSED_POLLS = 7
 _SURGE = 1.5  # no GPU draws so many times its rated power for two readings in a row

@@ -9,7 +9,7 @@ from itertools import groupby
 from powersig.audit.declaration import IDLE
 from powersig.audit.node.accounting import budget_findings, cleared_share, usage_by_label, usage_by_workload
 from powersig.audit.node.ceiling import ceiling_of, limit_findings
-from powersig.audit.node.coverage import WHOLE_FEED, by_host, cover, judged_s
+from powersig.audit.node.coverage import WHOLE_FEED, booked_spans, by_host, cover, judged_s
 from powersig.audit.node.lockstep import MAX_DEVICES, Track, find_lockstep
 from powersig.audit.node.timeline import Device, Node, extent_of, in_order, lay_out
 from powersig.audit.sensitivity import sensitivity_of, with_price
@@ -42,7 +42,7 @@ def conclude(rows: Sequence[RowVerdict], further: Sequence[Finding], terms: Term
         terms = without_test(terms, max(1.0, *polls_s))
     declaration, node = terms.declaration, lay_out(rows, terms)
     devices, about_coverage = cover(node, terms)
-    spans = [span for device in devices for span in device.spans]
+    spans = [span for device in devices for span in booked_spans(device)]
     gpus = len(declaration.gpus or "1") if declaration.whole_server and len(devices) == 1 else 1
     usage, lockstep = usage_by_label(spans, gpus), _lockstep(node)
     workloads = usage_by_workload(spans, gpus)
@@ -150,7 +150,7 @@ def _summary(device: Device, node: Node, findings: Sequence[Finding], terms: Ter
             activity.append(Activity(**vars(period), label=label, workload=workload or None))
     covered = min(judged_s(device) / node.length_s, 1.0) if terms.declaration.period_s else None
     verdict = worst(each.verdict for each in findings if each.device == device.name)
-    usage, cleared = usage_by_label(device.spans, gpus), cleared_share(device.spans)
+    usage, cleared = usage_by_label(booked := booked_spans(device), gpus), cleared_share(booked)
     busy = sum(each.gpu_hours for label, each in usage.items() if label not in (IDLE, UNOBSERVED))
     energies = [each.energy_kwh for each in usage.values() if each.energy_kwh is not None]
     totals = busy, usage[IDLE].gpu_hours, sum(energies) if energies else None

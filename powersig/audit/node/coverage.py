@@ -10,7 +10,7 @@ from powersig.audit.declaration import seconds_of
 from powersig.audit.node.calendar import FARTHEST_ZONE_S, FIRST_GPU_S, SAME_START_S, Clock
 from powersig.audit.node.draw import MOST_OF_ONE_GPU_W
 from powersig.audit.node.timeline import Device, Node, extent_of, in_order
-from powersig.audit.spans import UNOBSERVED, Interval, Span, holes, union
+from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span, holes, union
 from powersig.audit.terms import Terms
 from powersig.audit.verdict import Finding, RowVerdict, TimeAccount
 from powersig.formats.channels import rail_owner
@@ -23,6 +23,23 @@ WHOLE_FEED = (
 
 def judged_s(device: Device) -> float:
     return sum(span.seconds for span in device.spans if span.is_judged)
+
+
+def booked_spans(device: Device) -> list[Span]:
+    """Its spans, and the time in which recordings that differ overlap: they may be of two GPUs with one name."""
+    own = defaultdict[str, list[Interval]](list)
+    for row in device.rows:
+        own[row.course.content] += (span.later(row.offset_s)[:2] for span in row.course.spans)
+    counted, taken, again = union(span[:2] for span in device.spans), list[Interval](), list[Interval]()
+    for intervals in map(union, own.values()) if len(own) > 1 else ():
+        shared = (part for each in intervals for part in _common(taken, each))
+        again += (part for each in shared for part in _common(counted, each))
+        taken = union([*taken, *intervals])
+    return [*device.spans, *(Span(*each, UNOBSERVED, rival=UNEXPLAINED, is_judged=False) for each in again)]
+
+
+def _common(joined: Sequence[Interval], interval: Interval) -> Iterator[Interval]:
+    return holes(list(holes(joined, *interval)), *interval)
 
 
 def by_host(names: Iterable[str]) -> dict[str, list[str]]:
@@ -47,7 +64,8 @@ def cover(node: Node, terms: Terms) -> tuple[list[Device], list[Finding]]:
         due = [(0.0, node.length_s)] if has_period or name in missing else expected[name]
         seen = union(span[:2] for span in device.spans)
         absent = [hole for interval in due for hole in holes(seen, *interval) if hole[1] - hole[0] > least_s]
-        filled = (*device.spans, *(Span(*hole, UNOBSERVED, is_judged=False) for hole in absent))
+        spans = map(_not_cleared, device.spans) if has_period and device.undated_s else device.spans
+        filled = (*spans, *(Span(*hole, UNOBSERVED, is_judged=False) for hole in absent))
         devices[name] = replace(device, spans=tuple(sorted(filled, key=lambda span: span.start_s)))
         if name in missing:
             continue
@@ -62,6 +80,10 @@ def cover(node: Node, terms: Terms) -> tuple[list[Device], list[Finding]]:
                 detail += f"; the recording begins at {node.clock.date(first_s) if node.clock else 'another time'}"
             findings.append(Finding("period-not-covered", "inconclusive", detail, device=name))
     return [devices[name] for name in in_order(devices)], findings
+
+
+def _not_cleared(span: Span) -> Span:
+    return span if span.label in (UNEXPLAINED, UNOBSERVED) else span._replace(rival=UNEXPLAINED)
 
 
 def _stalled_s(device: Device) -> float:
@@ -127,15 +149,15 @@ def _is_outside(row: RowVerdict, period: Interval) -> bool:
 
 def _remarks(node: Node, terms: Terms) -> Iterator[Finding]:
     declaration = terms.declaration
-    if declaration.period_s and any(each.undated_s for each in node.devices):
-        detail = "the input does not say when it began, so only its length was held against the declared period"
-        yield Finding("undated", "consistent", detail)
+    for device in (each for each in node.devices if declaration.period_s and each.undated_s):
+        detail = "the readings have no date, so they may be of any day; `recording_start` dates a GPU's only file"
+        yield Finding("undated", "inconclusive", detail, device=device.name)
     word, read = (
         declaration.recording_start,
         [pair for pair in zip(node.rows, node.dated, strict=True) if not pair[0].error],
     )
-    undated = (row for row, is_dated in read if row.course.stamped and not is_dated)
-    if (period := declaration.period_s) and (stray := next((row for row in undated if _is_outside(row, period)), None)):
+    partly = (row for row, is_dated in read if row.course.stamped and not (is_dated and word))
+    if (period := declaration.period_s) and (stray := next((row for row in partly if _is_outside(row, period)), None)):
         detail = f"however its stamps are read, {stray.source} lies outside the declared period"
         yield Finding("misdated", "inconclusive", detail)
     if (

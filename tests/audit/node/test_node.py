@@ -142,6 +142,18 @@ def test_two_logs_that_differ_on_one_gpu_clear_nothing(tmp_path):
     assert kinds(audit(logs), "inconclusive") == {"conflicting-logs"}
 
 
+@pytest.mark.parametrize(("nodes", "later_s", "seconds"), [(2, 0, None), (3, 0, 600), (2, 300, None), (2, 300, 600)])
+def test_the_hours_cover_every_log_that_conflicts(tmp_path, nodes, later_s, seconds):
+    starts = [BEGAN + timedelta(seconds=n * later_s) for n in range(nodes)]
+    logs = [write_log(tmp_path / f"{n}.csv", steady_gpus(2, 600, n), began) for n, began in enumerate(starts)]
+    result = audit(logs, declaration(tmp_path / "d.json", seconds, device="H200"))
+    hours, used = 2 * (nodes * 600 - later_s * bool(seconds)) / 3600, result.usage["inference"]
+    assert (used.high, result.ceiling.gpu_hours) == pytest.approx((hours, hours))
+    assert sum(each.usage["inference"].high for each in result.devices) == pytest.approx(hours)
+    # They may also be two logs of one node.
+    assert used.low <= 2 * (seconds or 600 + later_s) / 3600 + 1e-9 and result.usage["unobserved"].low == 0
+
+
 @pytest.mark.parametrize("month, day", [(3, 29), (10, 25)])
 def test_a_change_of_daylight_saving_loses_no_time(tmp_path, month, day):
     began = datetime(2026, month, day, 0, 55, tzinfo=UTC)

@@ -69,9 +69,29 @@ def test_an_ambiguous_zone_does_not_pass_for_utc(tmp_path, name):
 @pytest.mark.parametrize("word", [{}, {"recording_start": BEGAN.isoformat()}])
 @pytest.mark.parametrize("form", ["%d/%m/%Y %H:%M:%S", "%m/%d/%y %H:%M:%S", "%b %d %H:%M:%S"])
 def test_incomplete_stamps_stand(tmp_path, form, word):
-    assert judged(stamped(tmp_path, form, 1), **word)[0] == "consistent"
+    assert judged(stamped(tmp_path, form, 0), **word)[0] == "consistent"
+    assert judged(stamped(tmp_path, form, 1), **word)[0] == ("consistent" if word else "inconclusive")
+    assert "period-not-covered" in judged(stamped(tmp_path, form, 0.1), "UTC", **word)[1]
     verdict, kinds = judged(stamped(tmp_path, form, 24 * 5), **word)
     assert (verdict, "misdated" in kinds) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_a_time_of_day_clears_no_day(tmp_path, zone):
+    assert judged(stamped(tmp_path, "%H:%M:%S"), zone) == ("inconclusive", {"undated"})
+
+
+def test_an_undated_log_neither_clears_a_period_nor_lowers_its_ceiling(tmp_path):
+    rows, reference = (f"{n},{w}\n" for n, w in enumerate(readings(150, 600, 7))), steady_reference(150)
+    (log := tmp_path / "n.csv").write_text("time_s,power_w\n" + "".join(rows))
+    dated, undated = (
+        verify(log, declared=declaration(tmp_path / "d.json", 600, device="H200", **word), reference=reference)
+        for word in ({"recording_start": BEGAN.isoformat()}, {})
+    )
+    assert (dated.verdict, undated.verdict, undated.cleared) == ("consistent", "inconclusive", 0)
+    assert undated.usage["training"].high == pytest.approx(1 / 6)
+    assert dated.ceiling.operations < undated.ceiling.operations == undated.ceiling.operations_at_peak
+    assert verify(log, declared="inference", reference=reference).verdict == "consistent"
 
 
 def test_a_time_of_day_stands_in_a_known_zone(tmp_path):
