@@ -200,11 +200,8 @@ def extract_at_rates(entry: Entry, trace: Trace, *, sets: SetsAtRates, hop_s: fl
         if window.problem and window.problem.kind not in _LEFT_OVER:
             faults.append(Window(window.start_s, window.end_s, problem=window.problem))
     warnings = (*trace.warnings, *(f"{count} windows: {note}" for note, count in notes.items()))
-    evidence = entry.evidence or trace.evidence
-    return [
-        Recording(entry.source, entry.tags, tuple(_marked(w, faults) for w in each), evidence, warnings, trace.sensor)
-        for each in found
-    ]
+    known = entry.evidence or trace.evidence, warnings, trace.sensor, trace.notes
+    return [Recording(entry.source, entry.tags, tuple(_marked(w, faults) for w in each), *known) for each in found]
 
 
 def _slowly(feature_set: FeatureSet, rate_hz: float, hop_s: float | None) -> Windowing:
