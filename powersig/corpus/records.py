@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import cast, get_args
 from powersig.errors import InputError
 from powersig.features.extract import Extractor, WindowFeatures, Windowing
 from powersig.formats import open_trace, open_traces
-from powersig.formats.facts import with_options
+from powersig.formats.facts import simplify, with_options
 from powersig.formats.files import listing
 from powersig.trace import LABELS, PROBE_MIN_RATE_HZ, Evidence, Note, ReadOptions, Sensor, Trace
 
@@ -85,7 +86,7 @@ class Recording:
 
 def parse_label(text: str) -> str:
     """Spell a label as powersig does, however it was typed. Any other text stays as it is."""
-    return {label.replace("-", ""): label for label in LABELS}.get(re.sub(r"[\W_]", "", text.lower()), text)
+    return {simplify(label): label for label in LABELS}.get(simplify(unicodedata.normalize("NFKC", text)), text)
 
 
 def parse_tags(row: Mapping[str, str], *, without: Collection[str] = ()) -> Tags:

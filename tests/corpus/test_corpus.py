@@ -8,7 +8,7 @@ import pytest
 
 import powersig
 from powersig import InputError, ReadOptions
-from powersig.corpus.records import tags_from_name
+from powersig.corpus.records import parse_label, tags_from_name
 from powersig.corpus.sources import EMBEDDED_TABLES, open_sources
 from tests.signals import read_rows, work, write_rows
 
@@ -130,3 +130,7 @@ def test_a_users_own_columns_are_not_misread(tmp_path):
 def test_a_table_cannot_be_given_another_window():
     with pytest.raises(InputError, match="over 1 s"):
         powersig.train(SMALL, window_s=1)
+
+
+def test_a_label_may_be_typed_in_full_width_letters():
+    assert parse_label("\uff2e\uff4f\uff4e\uff0d\uff21\uff29") == "non-ai"
