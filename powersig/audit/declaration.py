@@ -64,6 +64,11 @@ class Declaration:
         return rating_of(filter(None, (self.device, *logged)), self.rating)
 
     @property
+    def counts_logged_time(self) -> bool:
+        """Whether a limit is held against the length of the logs alone, with no period to show what they lack."""
+        return bool(self.budget or self.max_operations) and not self.start
+
+    @property
     def period_s(self) -> tuple[float, float] | None:
         """The start and the end in seconds since 1970."""
         return (seconds_of(self.start), seconds_of(self.end)) if self.start and self.end else None

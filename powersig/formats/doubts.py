@@ -1,4 +1,4 @@
-"""Tell when a meter's rate is only a guess. Such a log can be looked at, and nothing may rest on it."""
+"""Tell when a meter's rate is only a guess. Such a log can be looked at, and no verdict may rest on the guess."""
 
 import numpy as np
 
@@ -34,13 +34,13 @@ def shares_stamps(rows: Collector) -> bool:
     return False
 
 
-def settled(trace: Trace) -> Trace:
-    """Refuse a meter's trace whose rate is a guess, since its hours, energy and features all rest on that."""
-    if trace.sensor != "meter" or not trace.rate_doubt:
+def settled(trace: Trace, *, counts_time: bool = False) -> Trace:
+    """Refuse a meter's trace whose rate is a guess. Bare times are seconds, unless a verdict `counts_time`."""
+    if trace.sensor != "meter" or not trace.rate_doubt or (trace.rate_doubt == "unit" and not counts_time):
         return trace
     rate = f"--rate {trace.rate_hz:.4g}"
     if trace.rate_doubt == "unit":
-        cause = "has times with no unit, which may count minutes or hours as well as seconds"
+        cause = "has times with no unit, and the declared limits depend on whether they count seconds, minutes or hours"
         mend = f"Name the unit, as in time_s, time_ms or time_min, or for seconds give {rate}"
     else:
         cause = "has several readings in each poll, which may be of several GPUs or merged nodes"

@@ -255,7 +255,7 @@ class Watch:
                 self._announce(Change(other.silence, is_closed=False))
 
     def _open_lane(self, trace: Trace) -> DeviceWatch:
-        settled(trace)
+        settled(trace, counts_time=self._criteria.declaration.counts_logged_time)
         if self._calendar.earliest_s is None:
             self._calendar = Calendar.of(self._criteria.declaration, [trace.started])
         earlier, is_alone = self._resumption.marks.get(trace.device), not self._resumption.earlier

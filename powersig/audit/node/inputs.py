@@ -31,7 +31,7 @@ from powersig.trace import Identity, Trace, name_devices
 
 Outcome = RowVerdict | InputError
 _MOST_HELD = 96  # traces, each of which has two temporary files open. macOS allows 256
-_SPANS_PERIOD = (0.5, 1.8)  # the length of a log of the declared period, in periods
+_MOST_PERIODS = 1.8  # that one GPU's log of the declared period may last
 
 
 @dataclass(frozen=True)
@@ -165,19 +165,17 @@ def _opened(entry: Entry, folder: Path, *, waits: bool) -> tuple[list[Trace], fl
 
 
 def _check_pace(entry: Entry, traces: Sequence[Trace], declaration: Declaration) -> None:
-    """A declared period confirms that bare times are seconds if they span it, and shows a log that is far too long."""
+    """A declared period shows a log that is far too long, and its unobserved time makes up for one that seems short."""
     period, word = declaration.period_s, declaration.recording_start
     for trace in (each for each in traces if each.sensor == "meter"):
         is_told = trace.device or trace.started or trace.stamped or entry.options.gpus
         may_be_mixed = trace.format == "text" and entry.options.rate_hz and not is_told
-        if not period or not (trace.rate_doubt == "unit" or (word and may_be_mixed)):
-            settled(trace)
+        settled(trace, counts_time=declaration.counts_logged_time)
+        if not (period and word and may_be_mixed):
             continue
         due_s = period[1] - (min(seconds_of(word), period[0]) if word else period[0])
         periods = max(map(trace.end_of, trace.blocks()), default=0.0) / due_s
-        if not _SPANS_PERIOD[0] < periods < _SPANS_PERIOD[1]:
-            settled(trace)
-        if may_be_mixed and periods >= _SPANS_PERIOD[1]:
+        if periods >= _MOST_PERIODS:
             cause = f"has no dates, and {periods:.2g} times the readings that reach the end of the declared period"
             raise GuessedRateError(trace.source, cause, "If GPUs take turns in it, give --gpus N; for one, --gpus 1")
 

@@ -1,4 +1,6 @@
-"""A log whose rate or number of GPUs is a guess can be looked at, and nothing rests on it."""
+"""A log whose rate or number of GPUs is a guess can be looked at, and no verdict rests on the guess."""
+
+import json
 
 import numpy as np
 import pytest
@@ -21,34 +23,35 @@ def audited(log, declared="inference", **options):
     return powersig.verify(log, declared=declared, reference=steady_reference(), options=ReadOptions(**options))
 
 
+def limited(folder, **limit):
+    (folder / "limit.json").write_text(json.dumps({"labels": ["inference"], **(limit or {"budget": {"inference": 1}})}))
+    return folder / "limit.json"
+
+
 def booked_s(log, **options):
-    return powersig.verify(log, declared="inference", options=ReadOptions(**options)).time.read_s
+    return powersig.verify(log, declared=limited(log.parent), options=ReadOptions(**options)).time.read_s
 
 
 @pytest.mark.parametrize("name", ["power_w", "gpu0", "value"])
 @pytest.mark.parametrize("step", [1, 5, 1.02, 0.5, 0.25, 1000, 1.06 / 60, 10.5 / 60])
-def test_times_with_no_unit_are_audited_only_at_a_given_rate(tmp_path, name, step):
+def test_times_with_no_unit_are_held_to_a_limit_only_at_a_given_rate(tmp_path, name, step):
     log = save(tmp_path, f"time,{name}", np.arange(600) * step, WATTS)
-    assert powersig.inspect(log).rate_hz == pytest.approx(1 / step)
+    assert audited(log).time.read_s == pytest.approx(audited(log, rate_hz=1 / step).time.read_s)
     with pytest.raises(InputError, match=f"time_min.*--rate {1 / step:.4g}"):
-        audited(log)
+        audited(log, limited(tmp_path))
     assert booked_s(log, rate_hz=1 / step) == pytest.approx(600 * step, abs=1)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".npz"])
-def test_nothing_is_made_of_times_with_no_unit(tmp_path, suffix):
-    log = save(tmp_path, "time,power_w", range(600), WATTS).with_suffix(suffix)
+@pytest.mark.parametrize("limit", [{"budget": {"inference": 1}}, {"max_operations": 1e25, "device": "H100"}])
+def test_no_limit_is_held_against_times_with_no_unit(tmp_path, suffix, limit):
+    log, declared = save(tmp_path, "time,power_w", range(600), WATTS).with_suffix(suffix), limited(tmp_path, **limit)
     np.savez(log.with_suffix(".npz"), time=np.arange(600), power_w=WATTS)
-    for call in (
-        lambda: powersig.verify(powersig.open_trace(log), declared="inference"),
-        lambda: powersig.enroll(log, declared="inference"),
-        lambda: powersig.convert(log, tmp_path / "copy.npz"),
-    ):
+    for given in (log, powersig.open_trace(log)):
         with pytest.raises(InputError, match="no unit"):
-            call()
-    watched = powersig.monitor(log, declared="inference", reference=steady_reference(), follow=False)
+            powersig.verify(given, declared=declared)
+    watched = powersig.monitor(log, declared=declared, reference=steady_reference(), follow=False)
     assert watched.verdict == "inconclusive" and "no unit" in str(watched.error)
-    assert "no unit" in str(powersig.classify(log).errors)
 
 
 @pytest.mark.parametrize(
@@ -65,23 +68,25 @@ def test_times_that_leave_no_doubt_need_no_rate(tmp_path, header, times, seconds
     assert booked_s(save(tmp_path, f"{header},power_w", times, WATTS)) == pytest.approx(seconds)
 
 
-def test_a_period_settles_the_unit_only_if_the_log_spans_it(tmp_path):
+def test_minutes_that_are_read_as_seconds_do_not_cover_their_period(tmp_path):
     log, word = save(tmp_path, "time,power_w", range(600), WATTS), {"recording_start": BEGAN.isoformat()}
     assert audited(log, declaration(tmp_path / "d.json", 600, **word)).verdict == "consistent"
-    for seconds in (120, 36_000):
-        with pytest.raises(InputError, match="no unit"):
-            audited(log, declaration(tmp_path / "d.json", seconds, **word))
+    assert audited(log, declaration(tmp_path / "d.json", 36_000, **word)).verdict == "inconclusive"
 
 
 def test_an_earlier_report_of_such_a_log_stays_valid(tmp_path, monkeypatch):
-    log, report, key = save(tmp_path, "time,power_w", range(600), WATTS), tmp_path / "report", tmp_path / "a.key"
+    log, report, key = (
+        save(tmp_path, "time,power_w", UNIX + np.arange(600) // 2, WATTS),
+        tmp_path / "report",
+        tmp_path / "a.key",
+    )
     pair = powersig.keygen(key)
     with monkeypatch.context() as earlier:
-        earlier.setattr("powersig.audit.node.inputs.settled", lambda trace: trace)
+        earlier.setattr("powersig.audit.node.inputs.settled", lambda trace, **_: trace)
         powersig.verify(log, declared="inference", report=report, key=key)
     monkeypatch.setattr(checking, "__version__", "9")
     checked = powersig.check(report, public_key=pair.public_key, recording=log)
-    assert checked.status == "valid" and "no unit" in checked.problem
+    assert checked.status == "valid" and "merged nodes" in checked.problem
 
 
 @pytest.mark.parametrize(("apart_s", "joins"), [(0, 0), (0.3, 0), (0, 2500)])
