@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from powersig.audit.decision.signature import Match, Matcher, Matches
 from powersig.audit.decision.variants import Variants
 from powersig.audit.declaration import IDLE, Declaration
 from powersig.audit.reference.contents import Reference
+from powersig.audit.spans import Interval
 from powersig.audit.verdict import Reading, Weights
 from powersig.detection.classification import WindowLabel, explain, label_windows
 from powersig.detection.model import Model
@@ -43,6 +45,7 @@ _OTHER_UNIT = 50  # no GPU spans so much from rest to its peak
 _RESCALED = "these readings seem to be in another unit than the enrolled ones; for milliwatts, give --scale 0.001"
 # A probe's features move by a fraction of the far limit between 38 and 200 kS/s.
 _OTHER_WORK = 1.5
+_BLANK = WindowFeatures(0, 0, {})
 
 
 def _holds_work(window: WindowFeatures) -> bool:
@@ -236,13 +239,22 @@ class Criteria:
         rows[~is_sound] = signature.examples.rows[0]
         matches, together = self.matcher.match(rows, lockstep), np.zeros(len(rows)) if lockstep is None else lockstep
 
-        def read(numbers: Integers) -> list[Reading]:
-            found = zip(self._excused(matches.part(numbers), together[numbers]), is_sound[numbers], strict=True)
-            sound = [match if is_match else None for match, is_match in found]
-            return self._read_each(list(table.part(numbers)), sound, attention)
+        def read(numbers: Integers, attention: Attention | None = None) -> list[Reading]:
+            found = list(self._excused(matches.part(numbers), together[numbers]))
+            is_plain, rest = plain[numbers], numbers[~plain[numbers]]
+            sound = [
+                m if is_match else None for m, is_match in zip(compress(found, ~is_plain), is_sound[rest], strict=True)
+            ]
+            others = iter(self._read_each(list(table.part(rest)), sound, attention))
+            spans = zip(table.starts_s[numbers].tolist(), table.ends_s[numbers].tolist(), strict=True)
+            return [
+                self._compared(span, match) if own else next(others)
+                for span, match, own in zip(spans, found, is_plain.tolist(), strict=True)
+            ]
 
         if self.model is not None:
-            return Readings.of(read(np.arange(len(rows))))
+            plain = np.zeros(len(rows), bool)
+            return Readings.of(read(np.arange(len(rows)), attention))
         fields, starts_s = matches.fields, table.starts_s
         are_matches = np.maximum(fields["distance"], fields["excess"]) <= 1
         plain = (
@@ -286,8 +298,8 @@ class Criteria:
         """The same for rows of the signature's columns, without the classifier or the examples that are `hidden`."""
         window_s, lockstep = self.feature_set.window_s, np.zeros(len(rows)) if lockstep is None else lockstep
         matches = self._excused(self.matcher.match(rows, lockstep, hidden), lockstep, hidden)
-        windows = (WindowFeatures(start_s, start_s + window_s, {}) for start_s in starts_s.tolist())
-        return [self._compared(window, None, match) for window, match in zip(windows, matches, strict=True)]
+        spans = ((start_s, start_s + window_s) for start_s in starts_s.tolist())
+        return list(map(self._compared, spans, matches))
 
     def is_change(self, before: Reading, worst: Reading, after: Reading) -> bool:
         """Whether two windows show two allowed states, and the `worst` one between them no power beyond all such."""
@@ -342,7 +354,7 @@ class Criteria:
                 return Reading(*span, "unjudged", "non-finite", "a feature has an impossible value")
             if doubt := self._rates.doubt(window, match, self.other_quantity):
                 return Reading(*span, "unjudged", "other-rate", doubt, label, training, features=features)
-            return self._compared(window, said, match)
+            return self._compared(span, match, said, window)
         assert said is not None
         if said.problem:
             return Reading(*span, "unjudged", said.problem.kind, said.problem.detail, label, training)
@@ -353,7 +365,9 @@ class Criteria:
             *span, "disagrees", kind, "", label, training, features=features, weights=Weights(0, 1, is_plain=True)
         )
 
-    def _compared(self, window: WindowFeatures, said: WindowLabel | None, match: Match) -> Reading:
+    def _compared(
+        self, span: Interval, match: Match, said: WindowLabel | None = None, window: WindowFeatures = _BLANK
+    ) -> Reading:
         """The reading of a window against the reference, and its weights in the three sums."""
         assert self.reference is not None
         workload, cause = self.reference.workloads[match.workload], match.cause
@@ -370,8 +384,7 @@ class Criteria:
             kind = "reference-mismatch" if excess > 1 else "weak-match"
             weights = Weights(doubt, excess * (excess > 1), match.is_strong and brief > 1, match.is_plain and brief > 1)
         return Reading(
-            float(window.start_s),
-            float(window.end_s),
+            *span,
             "disagrees" if kind else "agrees",
             kind,
             cause,

@@ -96,7 +96,7 @@ class Judge:
         return max(self._slow_level - sum(weight for each, weight in self._held if each.first.start_s >= moment_s), 0)
 
     def push_all(self, readings: Readings) -> Iterator[tuple[Reading, list[Change]]]:
-        """Take many readings. Of a stretch that can lead to no finding, as most of a day is, only the last is made."""
+        """Take many readings. Of a stretch that agrees or can lead to no finding, only the last is made."""
         agree = quiet = np.zeros(len(readings), bool)
         if outline := readings.outline:
             fields, plain, agree = outline.matches.fields, outline.plain, outline.agree & outline.plain
@@ -107,16 +107,17 @@ class Judge:
             # It takes two strong windows to count in the slow sum.
             alarming = np.where(agree, 0, is_early + fields["is_strong"] / 2 + fields["is_plain"])
             alarms = [self._alarms[name] for name in (_DOUBT, _QUICK)]
-            before = [self._episode.alarms[name] for name in (_DOUBT, _QUICK)] if self._episode else alarms
-            levels = np.max([[each.level for each in own] for own in (alarms, before)], axis=0)
+            earlier = [self._episode.alarms[name] for name in (_DOUBT, _QUICK)] if self._episode else alarms
+            levels = np.max([[each.level for each in own] for own in (alarms, earlier)], axis=0)
             quiet = are_quiet(most, agree, alarming, levels, np.array([self._rules.doubt, self._rules.quick], float))
-        numbers = np.flatnonzero(~(quiet & np.append(quiet[1:], False)))
+        before, after = np.append(False, agree[:-1]), np.append(agree[1:], False)
+        numbers = np.flatnonzero(~(quiet & np.append(quiet[1:], False) | before & agree & after))
         counts, odd = np.diff(numbers, prepend=-1), np.diff(np.cumsum(quiet & ~agree)[numbers], prepend=0)
         for reading, count, own in zip(readings.at(numbers), counts.tolist(), odd.tolist(), strict=True):
             yield reading, self.push(reading, count, own)
 
     def push(self, reading: Reading, count: int = 1, odd: int = 0) -> list[Change]:
-        """Take a reading, or the last of `count` that are quiet, of which some were `odd`."""
+        """Take a reading, or the last of `count` that only make the sums leak, though some were `odd`."""
         changes: list[Change] = []
         self._judged += count * (reading.state != "unjudged")
         if self._slow_level and reading.state == AGREES:
@@ -125,7 +126,7 @@ class Judge:
             for alarm in self._alarms.values():
                 alarm.leak(count)
         else:
-            changes += self._weigh(reading)
+            changes += self._weigh(reading, count)
         if pairs := self._ledger.push(reading, count):
             changes += self._settled(pairs)
         self._last = reading
@@ -150,7 +151,7 @@ class Judge:
             changes.append(Change(Finding("too-short", "inconclusive", detail, self._source), is_closed=True))
         return changes
 
-    def _weigh(self, reading: Reading) -> Iterator[Change]:
+    def _weigh(self, reading: Reading, count: int) -> Iterator[Change]:
         if reading.state != DISAGREES:
             yield from self._end_episode(reading)
         elif episode := self._episode:
@@ -159,7 +160,7 @@ class Judge:
             self._episode = _Episode(Stretch.of(reading), self._last, {k: copy(v) for k, v in self._alarms.items()})
         weights = {_QUICK: reading.weights.mismatch, _DOUBT: reading.weights.doubt, _ADVICE: self._advice(reading)}
         for name, alarm in self._alarms.items():
-            if ended := alarm.push(reading, weights[name]):
+            if ended := alarm.push(reading, weights[name]) if weights[name] else alarm.leak(count):
                 yield from self._close(name, ended)
         quick, doubt = self._alarms[_QUICK], self._alarms[_DOUBT]
         if quick.raised and (doubted := doubt.give_way()):
