@@ -88,10 +88,9 @@ def moments(values: Floats) -> tuple[PerRow, PerRow, PerRow]:
 
 def percentiles(values: Floats, percents: tuple[float, ...]) -> list[PerRow]:
     """Linearly interpolated percentiles. `numpy.percentile` gives the same, but imports 10 ms of code to do so."""
-    ordered, places = np.sort(values), np.array(percents) / 100 * (values.shape[-1] - 1)
-    low, high = (ordered[..., at.astype(np.intp)].astype(np.float64) for at in (places, np.ceil(places)))
-    found = (low + (high - low) * (places % 1)).T
-    return list(found if values.ndim > 1 else found.tolist())
+    ordered, wide = np.sort(values).T, np.float64 if values.ndim > 1 else float
+    places = [percent / 100 * (len(ordered) - 1) for percent in percents]
+    return [(low := wide(ordered[int(at)])) + (wide(ordered[math.ceil(at)]) - low) * (at % 1) for at in places]
 
 
 def autocorrelation(values: Floats, lags: int | None = None) -> Floats:
