@@ -210,19 +210,22 @@ def _find_rhythm(samples: Floats, rate_hz: float, dips: Sequence[Dip], frame_s: 
 def _periods(curves: Floats) -> tuple[NDArray[np.intp], Floats]:
     """Each frame's period in samples, and its best similarity at a peak beyond the first fall below zero."""
     inner = curves[:, 1:-1]
-    is_peak = (inner > curves[:, :-2]) & (inner >= curves[:, 2:]) & np.logical_or.accumulate(inner < 0, axis=1)
-    peaks = np.where(is_peak, np.maximum(inner, 0), 0)
-    best = peaks.max(axis=1)
-    return (peaks >= _NEARLY * best[:, None]).argmax(axis=1) + 1, best
+    is_below = inner < 0
+    falls = np.where(is_below.any(axis=1), is_below.argmax(axis=1), inner.shape[1]).astype(np.int32)
+    is_peak = np.arange(inner.shape[1], dtype=np.int32) >= falls[:, None]
+    is_peak &= (inner > curves[:, :-2]) & (inner >= curves[:, 2:])
+    peaks = inner * is_peak
+    best = peaks.max(axis=1, initial=0)
+    return ((peaks >= _NEARLY * best[:, None]).argmax(axis=1) * (best > 0)) + 1, best
 
 
 def commonest(lags: NDArray[np.intp] | Floats, among: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """The largest group of frames that share a period."""
-    if not among.any():
+    logs = np.log(lags)
+    if not len(ordered := np.sort(logs[among])):
         return among
-    logs = np.sort(np.log(lags[among]))
-    centre = logs[(logs.searchsorted(logs + _SAME) - logs.searchsorted(logs - _SAME)).argmax()]
-    return np.asarray(among & (np.abs(np.log(lags) - centre) < _SAME))
+    centre = ordered[(ordered.searchsorted(ordered + _SAME) - ordered.searchsorted(ordered - _SAME)).argmax()]
+    return np.asarray(among & (np.abs(logs - centre) < _SAME))
 
 
 def _assign(leaning: Floats, centres: Floats, loud: NDArray[np.bool_], reach: float) -> NDArray[np.bool_]:
