@@ -2,13 +2,23 @@
 
 import numpy as np
 import pytest
-from scipy.signal import butter, lfilter
+from numpy.testing import assert_allclose
+from scipy.signal import butter, detrend, find_peaks, lfilter
 
 import powersig
 from powersig.dsp.front_end import Window
 from powersig.features.extract import Extractor, Windowing, extract
 from powersig.features.registry import get_feature_set
-from powersig.features.structure import STRUCTURE_NAMES, structure_features, with_structure, without_structure
+from powersig.features.segmentation import similarity
+from powersig.features.structure import (
+    STRUCTURE_NAMES,
+    octaves,
+    rhythm,
+    step,
+    structure_features,
+    with_structure,
+    without_structure,
+)
 from powersig.features.survey import SURVEY
 
 RATE_HZ = 50_000
@@ -16,8 +26,8 @@ LAYER = np.repeat([1.0, 0.5, 1.0, 0.6, 0.3, 0.8, 0.5], [70, 10, 15, 45, 8, 32, 2
 BOTH = get_feature_set("survey+structure")
 
 
-def features(step, pause_s=0.0, ripple=0.1):
-    load = np.resize(np.append(step, np.zeros(round(pause_s * RATE_HZ))), 5 * RATE_HZ)
+def features(one_step, pause_s=0.0, ripple=0.1):
+    load = np.resize(np.append(one_step, np.zeros(round(pause_s * RATE_HZ))), 5 * RATE_HZ)
     load *= 1 + ripple * np.random.default_rng(1).standard_normal(len(load))  # a kernel's ripple
     coil = lfilter(*butter(1, 34, "highpass", fs=RATE_HZ), load - load[0])
     return of(coil + 0.005 * np.random.default_rng(0).standard_normal(len(load)))
@@ -116,3 +126,98 @@ def test_too_short_a_window_is_a_problem_and_no_crash():
 def test_the_addition_comes_off_again():
     assert with_structure(BOTH) == BOTH
     assert without_structure(BOTH) == SURVEY
+
+
+@pytest.fixture(scope="module")
+def pyramid():
+    samples = np.resize(LAYER, 100_001) + 0.2 * np.random.default_rng(0).standard_normal(100_001)
+    return octaves.Octaves.of((samples * (np.arange(len(samples)) % 30_000 > 6000)).astype(np.float32), RATE_HZ)
+
+
+def cosine(first, second):
+    return np.vdot(first, second) / np.linalg.norm(first) / np.linalg.norm(second)
+
+
+def skewness(changes):
+    return np.mean(changes**3) / np.mean(changes**2) ** 1.5
+
+
+def test_the_load_is_the_samples_and_their_integral_without_a_trend():
+    samples = np.random.default_rng(0).exponential(size=999).astype(np.float32)
+    load = detrend(samples - 0.5 + np.cumsum(samples - 0.5, dtype=float) * 0.1 / 0.95)
+    assert_allclose(octaves._restored(samples, 0.5, 0.1), -load / load.std(), atol=1e-6)
+
+
+def test_the_octaves_of_a_frame_add_up_to_its_variance(pyramid):
+    frames = pyramid.load[0][: len(pyramid.load[6]) * 64].reshape(-1, 64)
+    assert_allclose(pyramid.load[6], frames.mean(axis=1), atol=1e-6)
+    assert_allclose(pyramid.power[6].sum(axis=0), frames.var(axis=1), rtol=1e-4)
+
+
+def test_texture_follows_its_definition(pyramid):
+    power, load = pyramid.power[5][:-1].astype(float), pyramid.load[5].astype(float)
+    bands, total = np.log(power / power.mean(axis=1, keepdims=True) + 0.02), power.sum(axis=0)
+    loud = total >= 0.12 * np.quantile(total, 0.4, weights=total, method="inverted_cdf")
+    used, quiet = (np.convolve(~each, np.ones(3), "same") == 0 for each in (loud, ~loud))
+    own, loudness = (bands - bands[:, used].mean(axis=1, keepdims=True)) * used, bands.mean(axis=0) - bands.mean()
+    common, balance, tilt = own.mean(axis=0), own - own.mean(axis=0), own[0] - own[-1]
+    swing = np.sqrt(total[used].mean() + load[used].var())
+    expected = [
+        *(loud.mean(), loudness.std(), abs(load[quiet].mean() - load[used].mean()) / swing),
+        *(common[used].std(), balance[:, used].std(), load[used].std() / swing),
+        *(cosine(each[..., lag:], each[..., :-lag]) for each in (common, balance) for lag in (1, 4)),
+        *(skewness(tilt[2:] - tilt[:-2]), skewness(np.diff(loudness))),
+        cosine(tilt[1:], loudness[:-1]) - cosine(tilt[:-1], loudness[1:]),
+    ]
+    assert_allclose(octaves.describe_scale(pyramid, 5), expected, atol=1e-5)
+
+
+def test_swings_and_drifts_follow_their_definitions():
+    load = np.random.default_rng(0).integers(0, 9, 700).astype(np.float32)
+    turns = np.flatnonzero(np.diff(np.diff(load) > 0)) + 1
+    np.testing.assert_equal(octaves._swings(load), (turns, np.diff(load[turns])))
+    means = {run: np.convolve(load, np.ones(run) / run, "valid") for run in (4, 16, 64)}  # too short for runs of 256
+    drifts = [each.std() / load.std() for each in means.values()]
+    arrows = [skewness(each[run:] - each[:-run]) for run, each in means.items()]
+    assert_allclose(octaves._drifts_and_arrows(load.astype(float)), [*drifts, 0, *arrows, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [0, 2, 5])
+def test_rhythms_follow_their_definitions(pyramid, scale):
+    found = rhythm.find_rhythms(pyramid, scale)
+    rows = pyramid.load[scale][found.starts[:, None] + np.arange(rhythm.FRAME)].astype(float)
+    assert_allclose(found.curves, similarity(rows - np.c_[rows[:, 0], rows[:, :-1]] / 2), atol=1e-5)
+    for curve, lag, peak in zip(found.curves, found.lags, found.peaks, strict=True):
+        places = [place for place in find_peaks(curve)[0] if curve[:place].min() < 0]
+        parabolas = [np.polyfit([-1, 0, 1], curve[place - 1 : place + 2], 2) for place in places]
+        tops = [(place - b / 2 / a, c - b * b / 4 / a) for place, (a, b, c) in zip(places, parabolas, strict=True)]
+        assert peak == pytest.approx(max([0, *(height for _, height in tops)]), abs=1e-5)
+        assert not peak or lag == pytest.approx(next(at for at, height in tops if height >= 0.87 * peak), abs=1e-3)
+    own, apart = found.curves[:, 2:] - found.curves[:, 2:].mean(axis=0), rhythm.FRAME // found.hop
+    assert_allclose(
+        found.summary()[-2:], [own.var(), np.vdot(own[apart:], own[:-apart]) / np.vdot(own, own)], atol=1e-5
+    )
+
+
+def test_a_period_has_the_harmonics_that_an_fft_gives(pyramid):
+    found, chosen = rhythm.find_rhythms(pyramid, 3), np.arange(9)
+    places = 4 * (found.starts[chosen, None] + 64 + found.lags[chosen, None] * np.linspace(-0.5, 0.5, 65)[:-1])
+    lines = np.fft.rfft(np.interp(places, np.arange(len(pyramid.load[1])), pyramid.load[1]))[:, 1:24]
+    lines *= np.arange(1, 24) ** 0.35
+    assert_allclose(
+        rhythm.period_shapes(pyramid, found, chosen), lines / np.linalg.norm(lines, axis=1)[:, None], atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("length", [21, 48, 95])
+def test_the_sums_of_a_step_follow_their_definitions(length):
+    tracks = np.random.default_rng(0).standard_normal((3, length)).astype(np.float32)
+    own = (tracks - tracks.mean(axis=1, keepdims=True)) * [[0.6], [0.6], [1]]
+    found = step._covariance(tracks[:2], tracks[2])
+    assert_allclose(
+        found, [np.vdot(own[:, n:], own[:, : length - n]) / (length - n) for n in range(len(found))], atol=1e-6
+    )
+    width = max(length // 32, 1)
+    lowest = sum(np.roll(tracks[-1], -n) for n in range(width)).argmin()
+    parts = np.roll(tracks, -(lowest + width // 2 + 1), axis=1).repeat(48, axis=1).reshape(3, 48, -1).mean(axis=2)
+    assert_allclose(step._in_parts(tracks), parts - parts.mean(axis=1, keepdims=True), atol=1e-5)

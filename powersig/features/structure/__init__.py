@@ -6,7 +6,7 @@ constants are powersig's own, chosen on simulated recordings.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -54,12 +54,12 @@ def structure_features(window: Window) -> dict[str, float]:
     return dict(zip(STRUCTURE_NAMES, map(float, values), strict=True))
 
 
-def _summarise(by_frame: Mapping[int, list[float]], wanted: float) -> list[float]:
+def _summarise(by_frame: Mapping[int, Sequence[float]], wanted: float) -> list[float]:
     """A layer lasts from a tenth of a millisecond to a second. These summaries are much the same at any such pace."""
     rows = np.array(list(by_frame.values()))
     nearest = int(np.abs(np.log(np.array(list(by_frame)) / wanted)).argmin())
     summaries = [rows.min(axis=0), rows.mean(axis=0), rows.max(axis=0), rows[0], rows[nearest]]
-    return list(np.column_stack(summaries).ravel())
+    return list(np.array(summaries).T.ravel().tolist())
 
 
 def with_structure(feature_set: FeatureSet) -> FeatureSet:

@@ -16,13 +16,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from powersig.dsp.numerics import frames, overlapping, percentiles
-from powersig.features.segmentation import commonest, similarity
-from powersig.features.structure.octaves import RATE_HZ, TINY, Octaves, cosine, loud_frames, vertex
+from powersig.dsp.compiled import compiled
+from powersig.dsp.numerics import percentiles
+from powersig.features.segmentation import commonest, runs
+from powersig.features.structure.octaves import RATE_HZ, TINY, Octaves, cosine, deviation, least_loud, mean, mean_of
 from powersig.trace import Floats
 
 FRAME = 128
@@ -54,75 +56,156 @@ class Rhythms:
     second: Mask
 
     def mean_lag(self, frames: Mask) -> float:
-        return float(self.lags[frames].mean())
+        return mean_of(self.lags, frames)
 
     def period_ms(self, frames: Mask) -> float:
         return 1e3 * self.mean_lag(frames) * (1 << self.scale) / RATE_HZ
 
     def summary(self) -> list[float]:
         """Compute `RHYTHM_SCALE_NAMES`."""
-        own, apart = self.curves[:, 2:] - self.curves[:, 2:].mean(axis=0), FRAME // self.hop
-        total = float(np.vdot(own, own))
-        shares = [self.peaks.mean(), self.peaks.std(), self.first.mean(), self.second.mean()]
-        return [*map(float, shares), total / own.size, float(np.vdot(own[apart:], own[:-apart])) / (total + TINY)]
+        clarity = mean(self.peaks), deviation(self.peaks)
+        return [*clarity, _share(self.first), _share(self.second), *_variety(self.curves, FRAME // self.hop)]
+
+
+def _share(frames: Mask) -> float:
+    return np.count_nonzero(frames) / len(frames)
+
+
+@compiled
+def _variety(curves: Floats, apart: int) -> tuple[float, float]:
+    """The variance of the curves from the second lag on, and how far frames so far `apart` vary alike."""
+    count, width = curves.shape
+    means, squares, products = np.zeros(width), 0.0, 0.0
+    for n in range(count):
+        for lag in range(width):
+            means[lag] += curves[n, lag] / count
+    for n in range(count):
+        for lag in range(2, width):
+            own = curves[n, lag] - means[lag]
+            squares += own * own
+            products += own * (curves[n - apart, lag] - means[lag]) if n >= apart else 0.0
+    return squares / count / (width - 2), products / (squares + TINY)
 
 
 def find_rhythms(octaves: Octaves, scale: int) -> Rhythms:
     hop = FRAME // 2 if scale < 4 else FRAME // 4
     starts = _loud_starts(octaves, scale, hop)
-    load = octaves.load[scale]
-    # Without this emphasis, a slow change of load would hide the layers.
-    rows = overlapping(np.append(load[:1], load[1:] - load[:-1] * 0.5), FRAME)[starts]
-    rows[:, 0] = load[starts] * 0.5
-    curves = similarity(rows)
+    curves = frame_similarities(octaves.load[scale], starts)
     lags, peaks = _periods(curves)
     clear = (peaks > _CLEAR) & (lags > (5 if scale else 2))  # a finer scale measures shorter lags better
     first = second = commonest(lags, clear)
     if first.any():
-        lag = float(lags[first].mean())
-        times = lags / lag
-        # A frame that also repeats at the first period has only been given a multiple of it.
-        multiple = (times > 1.5) & (np.abs(times - np.round(times)) < 0.06) & (curves[:, round(lag)] > 0.72 * peaks)
-        second = commonest(lags, clear & (np.abs(np.log(times)) > _APART) & ~multiple & ~first)
+        second = commonest(lags, _others(curves, lags, peaks, mean_of(lags, first)) & clear & ~first)
     return Rhythms(scale, hop, starts, curves, lags, peaks, first, second)
 
 
+@compiled
+def frame_similarities(load: Floats, starts: NDArray[np.intp]) -> Floats:
+    """`segmentation.similarity` of the frames at `starts`. They are so short that plain sums take half an FFT's time.
+
+    Half of each sample is first taken from the next, or a slow change of load would hide the layers.
+    """
+    lags = FRAME // 2
+    curves, row = np.zeros((len(starts), lags), np.float32), np.zeros(FRAME + lags, np.float32)
+    energies = np.empty(lags, np.float32)
+    for n in range(len(starts)):
+        frame, curve, energy = load[starts[n] :], curves[n], 0.0
+        row[0] = total = frame[0] / 2
+        for k in range(1, FRAME):
+            row[k] = frame[k] - frame[k - 1] * np.float32(0.5)
+            total += row[k]
+        for k in range(FRAME):
+            row[k] -= np.float32(total / FRAME)
+            energy += 2 * row[k] ** 2
+        for lag in range(lags):
+            energies[lag], energy = max(energy, 1e-20) / 2, energy - (row[lag] ** 2 + row[FRAME - 1 - lag] ** 2)
+        for first in range(0, FRAME, 8):  # eight samples stay in registers, while a vector holds several lags
+            rest = row[first:]
+            for lag in range(lags):
+                products = curve[lag]
+                for k in range(8):
+                    products += rest[k] * rest[k + lag]
+                curve[lag] = products
+        for lag in range(lags):
+            curve[lag] /= energies[lag]
+    return curves
+
+
+@compiled
+def vertex(before: float, at: float, after: float) -> float:
+    """Where the parabola through a peak and its neighbours is highest, in samples from the peak."""
+    return min(max((before - after) / (2 * min(before - 2 * at + after, -1e-6)), -0.5), 0.5)
+
+
+@compiled
 def _periods(curves: Floats) -> tuple[Floats, Floats]:
     """Each frame's period, and its best similarity at a peak beyond the first fall below zero."""
-    (count, width), flat = curves.shape, curves.ravel()
-    is_below = curves < 0
-    is_below[:, -1] = True
-    is_peak = np.arange(width) >= is_below.argmax(axis=1)[:, np.newaxis]
-    is_peak[:, 0] = is_peak[:, -1] = False
-    is_peak.ravel()[1:-1] &= (flat[1:-1] > flat[:-2]) & (flat[1:-1] >= flat[2:])
-    at, heights = np.flatnonzero(is_peak), np.zeros_like(curves)
-    before, top, after = flat[at - 1], flat[at], flat[at + 1]
-    heights.ravel()[at] = np.maximum(top - (before - after) * vertex(before, top, after) / 4, 0)
-    firsts = np.arange(count) * width
-    peaks = heights.ravel()[firsts + heights.argmax(axis=1)]
-    chosen = np.maximum((heights >= _NEARLY * peaks[:, np.newaxis]).argmax(axis=1), 1)
-    at = firsts + chosen
-    return chosen + vertex(flat[at - 1], flat[at], flat[at + 1]), peaks
+    count, width = curves.shape
+    lags, peaks = np.empty(count), np.empty(count, np.float32)
+    places, heights = np.empty(width, np.intp), np.empty(width)
+    for n in range(count):
+        curve, fall, found, best, chosen = curves[n], 1, 0, 0.0, 1
+        while fall < width and curve[fall] >= 0:
+            fall += 1
+        for lag in range(fall, width - 1):
+            places[found] = lag  # without a branch, which noise would make unpredictable
+            found += (curve[lag] > curve[lag - 1]) & (curve[lag] >= curve[lag + 1])
+        for k in range(found):
+            before, top, after = curve[places[k] - 1], curve[places[k]], curve[places[k] + 1]
+            heights[k] = top - (before - after) * vertex(before, top, after) / 4
+            best = max(best, heights[k])
+        for k in range(found - 1, -1, -1):
+            chosen = places[k] if heights[k] >= _NEARLY * best > 0 else chosen
+        lags[n], peaks[n] = chosen + vertex(curve[chosen - 1], curve[chosen], curve[chosen + 1]), best
+    return lags, peaks
+
+
+@compiled
+def _others(curves: Floats, lags: Floats, peaks: Floats, lag: float) -> Mask:
+    """Mark the frames of another period than `lag`. One that also repeats at that has only been given a multiple."""
+    marked = np.empty(len(lags), np.bool_)
+    for n in range(len(lags)):
+        times = lags[n] / lag
+        is_multiple = times > 1.5 and abs(times - round(times)) < 0.06 and curves[n, round(lag)] > 0.72 * peaks[n]
+        marked[n] = not (is_multiple or math.exp(-_APART) <= times <= math.exp(_APART))
+    return marked
 
 
 def _loud_starts(octaves: Octaves, scale: int, hop: int) -> NDArray[np.intp]:
     """Frames that are loud in both halves. Of too many, the briefest are kept in a row and the others evenly."""
-    cells = octaves.power[scale + 3][scale:].sum(axis=0)  # of eight samples each
-    hops, apart = frames(cells, hop // 8) @ np.ones(hop // 8, cells.dtype), FRAME // 2 // hop
-    halves = hops if apart == 1 else hops[:-1] + hops[1:]
-    power = np.minimum(halves[:-apart], halves[apart:])
-    kept = np.flatnonzero(power >= 0.3 * power[loud_frames(power)].min())
+    power = _weaker_halves(octaves.power[scale + 3][scale:], hop // 8)
+    kept = np.flatnonzero(power >= np.float32(0.3) * least_loud(power))
     if (extra := len(kept) - _MOST_FRAMES) > 0:
-        evenly = np.linspace(0, len(kept) - 1, _MOST_FRAMES).astype(int)
-        kept = kept[extra // 2 + np.arange(_MOST_FRAMES) if scale < 2 else evenly]
+        kept = kept[extra // 2 :][:_MOST_FRAMES] if scale < 2 else _evenly(kept, _MOST_FRAMES)
     return kept * hop
+
+
+@compiled
+def _weaker_halves(cells: Floats, hop: int) -> Floats:
+    """The power in the weaker half of each frame, given that of three octaves in cells of eight samples."""
+    half = FRAME // 16
+    power = np.empty((cells.shape[1] - 2 * half) // hop + 1, np.float32)
+    for n in range(len(power)):
+        first = second = np.float32(0)
+        for octave in range(3):
+            frame = cells[octave, n * hop :]
+            for k in range(half):
+                first, second = first + frame[k], second + frame[half + k]
+        power[n] = min(first, second)
+    return power
+
+
+def _evenly(places: NDArray[np.intp], count: int) -> NDArray[np.intp]:
+    """So many of the places, evenly from the first to the last. `numpy.linspace` takes several times as long."""
+    picked = places[(np.arange(count) * ((len(places) - 1) / (count - 1))).astype(np.intp)]
+    picked[-1] = places[-1]
+    return picked
 
 
 _ABSENT = -2.0  # stands for every number of a pair or a layer that is not there
 _POINTS = 64
 _ORDERS = np.arange(1, 24)  # the harmonics that describe a period
-_LIFT = _ORDERS**0.35  # the lowest harmonics alone would match anything
-_PHASES = np.arange(_POINTS) / _POINTS - 0.5
+_LIFT = _ORDERS.repeat(2) ** 0.35  # the lowest harmonics alone would match anything
 _EXAMPLES = 10
 _SHIFTS = (2, 4, 6, 9, 12, 16, 21, 26)  # of a layer's 64 points
 _SHIFTED = np.arange(_POINTS) - np.array(_SHIFTS)[:, None]
@@ -153,10 +236,12 @@ class _RhythmPair:
     def __init__(self, rhythms: Rhythms) -> None:
         self.rhythms, self.groups = rhythms, sorted((rhythms.first, rhythms.second), key=rhythms.mean_lag)
         self.lags = [rhythms.mean_lag(frames) for frames in self.groups]
-        self.curves = [rhythms.curves[frames].mean(axis=0) for frames in self.groups]
-        self.repeats = np.array([[curve[round(lag)] for lag in self.lags] for curve in self.curves])
-        exclusive = sum(max(float(self.repeats[n, n] - max(self.repeats[n, 1 - n], 0)), 0) for n in (0, 1))
-        self.strength: float = rhythms.second.mean() ** 0.5 * rhythms.first.mean() ** 0.25 * exclusive
+        self.curves = [
+            frames.astype(np.float32) @ rhythms.curves / int(np.count_nonzero(frames)) for frames in self.groups
+        ]
+        self.repeats = [[curve.item(round(lag)) for lag in self.lags] for curve in self.curves]
+        exclusive = sum(max(self.repeats[n][n] - max(self.repeats[n][1 - n], 0), 0) for n in (0, 1))
+        self.strength: float = _share(rhythms.second) ** 0.5 * _share(rhythms.first) ** 0.25 * exclusive
 
 
 def describe_passes(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
@@ -171,36 +256,53 @@ def _describe_pair(octaves: Octaves, pair: _RhythmPair) -> list[float]:
     rhythms, groups, repeats = pair.rhythms, pair.groups, pair.repeats
     (fast, slow), (fast_curve, slow_curve), ratio = groups, pair.curves, pair.lags[1] / pair.lags[0]
     lags = np.arange(1, int(len(fast_curve) / ratio))
-    rows = overlapping(octaves.load[rhythms.scale], FRAME)
-    fast_rows, slow_rows = (rows[rhythms.starts[frames]] for frames in groups)
-    fast_power, slow_power = (float(each.var(axis=1).mean()) + TINY for each in (fast_rows, slow_rows))
+    load = octaves.load[rhythms.scale]
+    (fast_level, fast_power), (slow_level, slow_power) = (_levels(load, rhythms.starts[frames]) for frames in groups)
     forward, backward = (_layer(octaves, rhythms, frames) for frames in groups)
     # Conjugating one spectrum correlates two waveforms. Leaving it as it is correlates one with the other's reverse.
     forwards, backwards = (float(_waveform(forward * each, 128).max()) * 64 for each in (backward.conj(), backward))
     (fast_skew, fast_arrow), (slow_skew, slow_arrow) = _asymmetry(forward), _asymmetry(backward)
     return [
-        *(pair.strength, rhythms.period_ms(fast), ratio, fast.mean(), slow.mean(), slow.sum() / fast.sum() / ratio),
-        *(rhythms.peaks[fast].mean(), rhythms.peaks[slow].mean(), repeats[0, 1], repeats[1, 0]),
+        *(
+            pair.strength,
+            rhythms.period_ms(fast),
+            ratio,
+            _share(fast),
+            _share(slow),
+            _share(slow) / _share(fast) / ratio,
+        ),
+        *(mean_of(rhythms.peaks, fast), mean_of(rhythms.peaks, slow), repeats[0][1], repeats[1][0]),
         cosine(fast_curve[1:], slow_curve[1:]),
-        cosine(fast_curve[lags], np.interp(lags * ratio, np.arange(len(slow_curve)), slow_curve)),
+        cosine(fast_curve[lags].astype(np.float64), np.interp(lags * ratio, np.arange(len(slow_curve)), slow_curve)),
         math.log(slow_power / fast_power),
-        abs(float(slow_rows.mean() - fast_rows.mean())) / math.sqrt((fast_power + slow_power) / 2),
-        *_describe_turns(rhythms, fast, slow, np.array(pair.lags)),
+        abs(slow_level - fast_level) / math.sqrt((fast_power + slow_power) / 2),
+        *_describe_turns(rhythms, fast, slow, pair.lags),
         *(forwards, backwards, backwards - forwards, cosine(fast_arrow, slow_arrow), fast_skew, slow_skew),
     ]
 
 
-def _describe_turns(rhythms: Rhythms, fast: Mask, slow: Mask, lags: Floats) -> list[float]:
+@compiled
+def _levels(load: Floats, starts: NDArray[np.intp]) -> tuple[float, float]:
+    """The mean load of some frames, and their mean variance."""
+    level, power = 0.0, 0.0
+    for start in starts:
+        frame, total, squares = load[start:], 0.0, 0.0
+        for k in range(FRAME):
+            total, squares = total + frame[k], squares + np.float64(frame[k]) ** 2
+        level, power = level + total / FRAME, power + max(squares / FRAME - (total / FRAME) ** 2, 0.0)
+    return level / len(starts), power / len(starts) + TINY
+
+
+def _describe_turns(rhythms: Rhythms, fast: Mask, slow: Mask, lags: Sequence[float]) -> list[float]:
     """The layers in a turn of each rhythm, how far those of successive turns differ, and the frames between turns."""
-    starts, is_slow = rhythms.starts[fast | slow], slow[fast | slow]
-    changes = np.flatnonzero(np.diff(is_slow)) + 1
-    counts, turn_is_slow = np.diff(changes, prepend=0, append=len(starts)), is_slow[np.append(0, changes)]
-    spacing = percentiles(np.diff(rhythms.starts).astype(float), (50,))[0]
-    layers = (counts * spacing + FRAME / 2) / lags[turn_is_slow.astype(int)]
-    gaps = (starts[changes] - starts[changes - 1]) / FRAME
-    mismatches, to_slow = np.abs(np.diff(np.log(layers))), turn_is_slow[1:]
-    parts = (layers[~turn_is_slow], layers[turn_is_slow], mismatches, gaps[to_slow], gaps[~to_slow])
-    return [percentiles(each, (50,))[0] if len(each) else _ABSENT for each in parts]
+    starts, is_slow = rhythms.starts[fast | slow].tolist(), slow[fast | slow]
+    (spacing,), turns = percentiles(np.diff(rhythms.starts).astype(float), (50,)), runs(is_slow)
+    own = int(is_slow[0])  # the rhythm of the first turn, and of every second one from there
+    layers = [((stop - first) * spacing + FRAME / 2) / lags[(own + n) % 2] for n, (first, stop) in enumerate(turns)]
+    gaps = [(starts[first] - starts[first - 1]) / FRAME for first, _ in turns[1:]]
+    mismatches = [abs(math.log(after / before)) for before, after in pairwise(layers)]
+    parts = (layers[own::2], layers[1 - own :: 2], mismatches, gaps[own::2], gaps[1 - own :: 2])
+    return [percentiles(np.array(each), (50,))[0] if each else _ABSENT for each in parts]
 
 
 def clearest(scales: Sequence[Rhythms]) -> tuple[Rhythms | None, float]:
@@ -225,27 +327,45 @@ def _describe_layer(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
 def period_shapes(octaves: Octaves, rhythms: Rhythms, chosen: NDArray[np.intp]) -> Harmonics:
     """For each chosen frame, the harmonics of the period in its middle, with unit norm."""
     finer = max(rhythms.scale - 2, 0)
-    places = rhythms.starts[chosen, None] + FRAME / 2 + rhythms.lags[chosen, None] * _PHASES
-    places *= 2 ** (rhythms.scale - finer)
-    load, whole = octaves.load[finer], places.astype(np.intp)
-    below = load[whole]
-    spectra = np.fft.rfft(below + (load[whole + 1] - below) * (places - whole))[:, 1 : len(_ORDERS) + 1] * _LIFT
-    return np.asarray(spectra / (np.linalg.norm(spectra, axis=1, keepdims=True) + TINY))
+    zoom = 2 ** (rhythms.scale - finer)
+    points = _sampled(octaves.load[finer], rhythms.starts[chosen], rhythms.lags[chosen], zoom)
+    parts = points @ _waves(_POINTS) * _LIFT
+    parts /= np.sqrt(np.vecdot(parts, parts))[:, np.newaxis] + TINY
+    return np.asarray(parts.view(np.complex128))
+
+
+@compiled
+def _sampled(load: Floats, starts: NDArray[np.intp], lags: Floats, zoom: int) -> Floats:
+    """Interpolate the period in the middle of each frame, from a load that is `zoom` times as fine as theirs."""
+    points = np.empty((len(starts), _POINTS))
+    for n in range(len(starts)):
+        for k in range(_POINTS):
+            place = (starts[n] + FRAME / 2 + lags[n] * (k / _POINTS - 0.5)) * zoom
+            whole = int(place)
+            points[n, k] = load[whole] + (load[whole + 1] - load[whole]) * (place - whole)
+    return points
+
+
+@cache
+def _waves(points: int) -> Floats:
+    """The Fourier transform for `_ORDERS`, with a row for each point. At such sizes a product is faster than an FFT.
+
+    Complex numbers lie in memory as pairs of real ones, so the real part of a product is a real dot product.
+    """
+    return np.asarray(np.exp(-2j * np.pi * np.arange(points)[:, None] * _ORDERS / points).view(np.float64))
 
 
 def _layer(octaves: Octaves, rhythms: Rhythms, frames: Mask) -> Harmonics:
     """The harmonics of one period, with unit norm: the mean over the clearest frames, once they are aligned."""
-    chosen = np.flatnonzero(frames)[np.argsort(-rhythms.peaks[frames], kind="stable")[:_EXAMPLES]]
+    chosen = frames.nonzero()[0][(-rhythms.peaks[frames]).argsort(kind="stable")[:_EXAMPLES]]
     spectra = period_shapes(octaves, rhythms, chosen)
-    delays = _waveform(spectra * spectra[0].conj(), 128).argmax(axis=1) / 128
-    mean = (spectra * np.exp(2j * np.pi * delays[:, None] * _ORDERS)).mean(axis=0)
-    return np.asarray(mean / (np.linalg.norm(mean) + TINY))
+    delays = _waveform(spectra * spectra[0].conj(), 128).argmax(axis=1)
+    layer = np.vecdot(_waves(128)[delays].view(np.complex128).T, spectra.T) / len(spectra)
+    return np.asarray(layer / (math.sqrt(np.vdot(layer, layer).real) + TINY))
 
 
 def _waveform(harmonics: Harmonics, points: int) -> Floats:
-    spectra = np.zeros((*harmonics.shape[:-1], points // 2 + 1), harmonics.dtype)
-    spectra[..., 1 : len(_ORDERS) + 1] = harmonics
-    return np.fft.irfft(spectra, points)
+    return np.asarray(harmonics.view(np.float64) @ _waves(points).T * (2 / points))
 
 
 def _asymmetry(layer: Harmonics) -> tuple[float, Floats]:
@@ -260,8 +380,7 @@ _PERIODS, _FEWEST = 40, 6
 _VERY_CLEAR = 0.6  # the least similarity of a frame to itself a period later
 _COMMON = 0.25  # the share of its frames that have to be clear for the finest scale to count
 _TURNS = 96
-# Complex numbers lie in memory as pairs of real ones, so the real part of a product is a real dot product.
-_BASIS = np.exp(-2j * np.pi * np.arange(_TURNS)[:, None] * _ORDERS / _TURNS).astype(np.complex64).view(np.float32)
+_BASIS = _waves(_TURNS).astype(np.float32)
 _pairings = cache(np.triu_indices)
 _DIRECTION_TRAITS = (
     *("clear", "forwards_p10", "forwards_p50", "gain_p50", "gain_p75", "gain_p95", "unlike_backwards", "unlike_gain"),
@@ -273,7 +392,7 @@ DIRECTION_NAMES = tuple(f"direction{rank}_{trait}" for rank in (1, 2) for trait 
 def describe_direction(octaves: Octaves, scales: Sequence[Rhythms]) -> list[float]:
     """Compute `DIRECTION_NAMES`: 1 is the scale with the clearest rhythm, and 2 the finest at which one is common."""
     best = clearest(scales)[0]
-    finest = next((each for each in scales if (each.peaks > _VERY_CLEAR).mean() > _COMMON), best)
+    finest = next((each for each in scales if _share(each.peaks > _VERY_CLEAR) > _COMMON), best)
     first = _direction_at(octaves, best)
     return [*first, *(first if finest is best else _direction_at(octaves, finest))]
 
@@ -281,29 +400,28 @@ def describe_direction(octaves: Octaves, scales: Sequence[Rhythms]) -> list[floa
 def _direction_at(octaves: Octaves, rhythms: Rhythms | None) -> list[float]:
     if rhythms is None or len(clear := np.flatnonzero(rhythms.peaks > _VERY_CLEAR)) < _FEWEST:
         return [_ABSENT] * len(_DIRECTION_TRAITS)
-    chosen = clear[np.linspace(0, len(clear) - 1, min(len(clear), _PERIODS)).astype(np.intp)]
+    chosen = _evenly(clear, min(len(clear), _PERIODS))
     shapes, paces = period_shapes(octaves, rhythms, chosen).astype(np.complex64), np.log(rhythms.lags[chosen])
     forwards, backwards = _matches(shapes, shapes.conj()), _matches(shapes, shapes)
     one, other = _pairings(len(chosen), 1)
-    alike, gains = forwards[one, other], (backwards - forwards)[one, other]
-    low, middle = percentiles(alike, (10, 50))
-    unlike = np.argsort(alike, kind="stable")[: len(alike) // 4]
-    odd = np.argsort(forwards.mean(axis=1), kind="stable")[:2]  # a rare pass has only a period or two here
+    alike, reversed_ = forwards[one, other], backwards[one, other]
+    gains, by_period = reversed_ - alike, forwards.mean(axis=1)
+    unlike = alike.argsort(kind="stable")[: len(alike) // 4]
+    odd = by_period.argsort(kind="stable")[:2]  # a rare pass has only a period or two here
     slow, fast = percentiles(paces, (90, 10))
     return [
-        *(len(clear) / len(rhythms.peaks), low, middle, *percentiles(gains, (50, 75, 95))),
-        *(float(backwards[one, other][unlike].mean()), float(gains[unlike].mean())),
-        *(float(forwards[odd].mean()), float((backwards - forwards)[odd].mean()), float(backwards.diagonal().mean())),
+        *(len(clear) / len(rhythms.peaks), *percentiles(alike, (10, 50)), *percentiles(gains, (50, 75, 95))),
+        *(mean(reversed_[unlike]), mean(gains[unlike])),
+        *(mean(by_period[odd]), mean((backwards[odd] - forwards[odd]).ravel()), mean(backwards.diagonal().copy())),
         # Noise makes neighbours as unlike as any two periods. Passes that take turns do not.
-        float(forwards.diagonal(1).mean() - alike.mean()),
-        *(slow - fast, percentiles(np.abs(paces[one] - paces[other])[unlike], (50,))[0]),
+        mean(forwards.diagonal(1).copy()) - mean(alike),
+        *(slow - fast, *percentiles(np.abs(paces[one[unlike]] - paces[other[unlike]]), (50,))),
     ]
 
 
 def _matches(shapes: NDArray[np.complex64], others: NDArray[np.complex64]) -> Floats:
     """The best circular correlation of each period with each other: conjugated as it is, and if not, reversed."""
     one, other = _pairings(len(shapes), 0)
-    matches = np.empty((len(shapes), len(shapes)), np.float32)
-    products = np.ascontiguousarray(shapes[one] * others[other], np.complex64)
+    matches, products = np.empty((len(shapes), len(shapes)), np.float32), shapes.take(one, 0) * others.take(other, 0)
     matches[one, other] = matches[other, one] = (_BASIS @ products.view(np.float32).T).max(axis=0)
     return matches

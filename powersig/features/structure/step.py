@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from powersig.dsp.compiled import compiled
 from powersig.features.structure import octaves
-from powersig.features.structure.octaves import TINY, Octaves, band_sums, cosine, halve, relative_log, vertex
+from powersig.features.structure.octaves import TINY, Octaves, band_sums, cosine, deviation, halve, relative_log
+from powersig.features.structure.rhythm import vertex
 from powersig.trace import Floats
 
 _SCALE = 3  # frames of 0.32 ms
@@ -69,8 +71,8 @@ def _without_pauses(pyramid: Octaves) -> tuple[Floats, Floats, float]:
     kept[1:] |= kept[:-1].copy()
     places = np.flatnonzero(kept)
     load, power = pyramid.load[_SCALE][places], pyramid.power[_SCALE].take(places, axis=1)
-    load, variance = load - load.mean(), float(load.var() + power.sum(axis=0).mean()) + TINY
-    return load * (sign / variance**0.5), band_sums(power, (0, 2)) / variance, 1 - float(quiet.mean())
+    load, variance = load - load.mean(), deviation(load) ** 2 + float(power.sum()) / len(load) + TINY
+    return load * (sign / variance**0.5), band_sums(power, (0, 2)) / variance, 1 - np.count_nonzero(quiet) / len(quiet)
 
 
 def _find_period(load: Floats, power: Floats) -> tuple[float, float]:
@@ -78,29 +80,53 @@ def _find_period(load: Floats, power: Floats) -> tuple[float, float]:
 
     A multiple of the step is no step, so at each scale only the first peak counts.
     """
-    found, tracks, frame = [], np.vstack([power, load]), 1
-    while tracks.shape[1] >= 20:
-        own = np.vstack([0.6 * relative_log(tracks[:-1, :2500], 0.05), tracks[-1, :2500]])
-        own -= own.mean(axis=1, keepdims=True)
-        count = own.shape[1]
-        lags = min(34, int(0.7 * count))
-        padded = np.concatenate([own, np.zeros((len(own), lags - 1), own.dtype)], axis=1)
-        sums = sum(np.correlate(longer, row) for longer, row in zip(padded, own, strict=True))
-        covariance = sums / (count - np.arange(lags))
+    found, count, frame = [], len(load), 1
+    while len(load) >= 20:
+        covariance = _covariance(relative_log(power[:2, :2500], 0.05), load[:2500])
         curve = covariance / (covariance[0] + TINY)
-        inner = curve[1:-1]
-        rises = np.minimum(inner, inner - np.minimum.accumulate(inner)) * ((inner >= curve[:-2]) & (inner > curve[2:]))
-        lag = int((rises >= 0.7 * rises.max()).argmax()) + 1
-        if lag >= 7 and (rise := float(rises[lag - 1])) > 0:
-            period = (lag + float(vertex(*curve[lag - 1 : lag + 2]))) * frame
-            found.append(_StepCandidate(period, rise, float(covariance[0])))
-        tracks, frame = (tracks[:, :-1:2] + tracks[:, 1::2]) / 2, 2 * frame
+        lag, rise = _first_peak(curve)
+        if lag >= 7 and rise > 0:
+            found.append(_StepCandidate((lag + vertex(*curve[lag - 1 : lag + 2])) * frame, rise, float(covariance[0])))
+        (load, power), frame = halve(load, power[:2]), 2 * frame
     own_periods = [each for each in found if not any(each.repeats(shorter) for shorter in found)]
     if not own_periods:
-        return len(load), 0.0
+        return count, 0.0
     clear = [each for each in own_periods if each.weight >= 0.45 * max(other.weight for other in own_periods)]
     best = max((each for each in clear if each.frames > 0.7 * max(clear).frames), key=lambda each: each.clarity)
     return best.frames, best.clarity
+
+
+@compiled
+def _covariance(bands: Floats, load: Floats) -> Floats:
+    """The unbiased autocovariance at the first lags, summed over the load and the bands, which count for less."""
+    count = len(load)
+    covariance, centred = np.zeros(min(34, int(0.7 * count))), np.empty(count)
+    for number in range(len(bands) + 1):
+        (track, weight), total = (bands[number], 0.6) if number < len(bands) else (load, 1.0), 0.0
+        for n in range(count):
+            total += track[n]
+        for n in range(count):
+            centred[n] = (track[n] - total / count) * weight
+        for lag in range(len(covariance)):
+            later, total = centred[lag:], 0.0
+            for n in range(len(later)):
+                total += centred[n] * later[n]
+            covariance[lag] += total / len(later)
+    return covariance
+
+
+@compiled
+def _first_peak(curve: Floats) -> tuple[int, float]:
+    """The first peak that rises nearly as far as any, and how far: above zero, and above all that comes before it."""
+    rises, lowest, most, lag = np.zeros(len(curve)), math.inf, 0.0, 1
+    for n in range(1, len(curve) - 1):
+        lowest = min(lowest, curve[n])
+        if curve[n - 1] <= curve[n] > curve[n + 1]:
+            rises[n] = curve[n] - max(lowest, 0.0)
+            most = max(most, rises[n])
+    while rises[lag] < 0.7 * most:
+        lag += 1
+    return lag, rises[lag]
 
 
 def _mean_step(load: Floats, power: Floats, period: float) -> tuple[Floats, float]:
@@ -114,13 +140,31 @@ def _mean_step(load: Floats, power: Floats, period: float) -> tuple[Floats, floa
     tracks -= tracks.mean(axis=1, keepdims=True)
     length = min(round(period / 2**halvings), len(load))
     mean = np.mean([tracks[:, start : start + length] for start in _step_starts(tracks, length)], axis=0)
-    width = max(length // 32, 1)
-    lowest = int(np.convolve(np.append(mean[-1], mean[-1, : width - 1]), np.ones(width), "valid").argmin())
-    sums = np.pad(np.cumsum(np.roll(mean, -(lowest + width // 2 + 1), axis=1), axis=1), ((0, 0), (1, 0)))
-    edges = np.linspace(0, length, _PARTS + 1)
-    profile = np.diff([np.interp(edges, np.arange(length + 1), row) for row in sums]) * (_PARTS / length)
-    explained = float(mean.var(axis=1).sum() / (tracks.var(axis=1).sum() + TINY))
-    return profile - profile.mean(axis=1, keepdims=True), explained
+    explained = float(mean.var(axis=1).sum()) / (float(np.vdot(tracks, tracks)) / tracks.shape[1] + TINY)
+    return _in_parts(mean), explained
+
+
+@compiled
+def _in_parts(step: Floats) -> Floats:
+    """The mean of each track in each part of a step, less its mean over all. The parts begin after the lowest load."""
+    length = step.shape[1]
+    width, lowest, start = max(length // 32, 1), math.inf, 0
+    for first in range(length):
+        total = 0.0
+        for n in range(first, first + width):
+            total += step[-1, n % length]
+        if total < lowest:
+            lowest, start = total, first + width // 2 + 1
+    profile, sums = np.empty((len(step), _PARTS)), np.zeros(length + 2)
+    for track in range(len(step)):
+        for n in range(length + 1):
+            sums[n + 1] = sums[n] + step[track, (start + n) % length]
+        before = 0.0
+        for part in range(_PARTS):
+            whole, rest = divmod((part + 1) * length, _PARTS)
+            reached = sums[whole] + (sums[whole + 1] - sums[whole]) * rest / _PARTS
+            profile[track, part], before = ((reached - before) * _PARTS - sums[length]) / length, reached
+    return profile
 
 
 def _step_starts(tracks: Floats, length: int) -> list[int]:
@@ -139,7 +183,7 @@ def _describe_track(track: Floats) -> list[float]:
     inner = track[2:-2] - track[2:-2].mean()  # the ends hold the edge of the pause
     low, middle, high = np.sort(track)[[4, _PARTS // 2, -5]]
     skew = (low + high - 2 * middle) / (high - low + 1e-9)
-    return [float(inner.std()), cosine(inner[3:], inner[:-3]), skew, *(cosine(wave, inner) for wave in _WAVES)]
+    return [deviation(inner), cosine(inner[3:], inner[:-3]), skew, *(cosine(wave, inner) for wave in _WAVES)]
 
 
 def _places(shares: Floats) -> NDArray[np.intp]:
