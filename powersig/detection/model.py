@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from powersig.corpus.dataset import Indices, Mask, Texts, healthy_values
 from powersig.corpus.sources import InputSource
-from powersig.detection.novelty import Neighbourhood, combine_novelty
+from powersig.detection.novelty import NearestExamples, Neighbourhood, combine_novelty
 from powersig.detection.rules import LabelRule, Rescue, ScoredWindows
 from powersig.detection.scorers import ClassScorer, softmax
 from powersig.dsp.health import Problem
@@ -66,7 +67,7 @@ def _jointly(waveform: Predictions, table: Predictions, is_measured: Mask) -> Pr
         own["probabilities"][n] = (waveform.probabilities[n] + table.probabilities[n]) / 2
     for name, values in vars(table).items():
         own[name] = np.where(stands_in[:, np.newaxis] if values.ndim > 1 else stands_in, values, own[name])
-    return Predictions(**own | {"parts": np.select([stands_in, both], [TABLE, BOTH], WAVEFORM)})
+    return Predictions(**own | {"parts": np.where(stands_in, TABLE, np.where(both, BOTH, WAVEFORM))})
 
 
 def pool(predictions: Predictions, windows: Indices, healthy_share: float) -> tuple[Floats, bool]:
@@ -107,7 +108,7 @@ class Detector:
         """Those of the classifier and of the rules."""
         return (*self.columns, *(self.rescue.rule.columns if self.rescue else ()))
 
-    @property
+    @cached_property
     def features(self) -> tuple[str, ...]:
         return features_of(self.all_columns)
 
@@ -133,18 +134,22 @@ class Detector:
             is_measured[batch] = measured[windows.probabilities.argmax(axis=1), np.arange(len(batch))]
         return Predictions(probabilities, novelty, nearest.astype(str), doubts, is_measured, np.full(count, ""))
 
+    @cached_property
+    def _examples(self) -> NearestExamples:
+        return NearestExamples(self.neighbourhoods)
+
     def _neighbours(self, rows: Floats, probabilities: Floats) -> tuple[Floats, list[str], Mask, Mask]:
         """Each row's novelty, the nearest workload of its likeliest label, and whether that is of forward passes. And
         for each label, the rows that are near measured examples of it."""
-        distances, workloads = zip(*(near.nearest(rows) for near in self.neighbourhoods), strict=True)
+        distances, workloads = self._examples.search(rows)
         owners = np.array([near.label for near in self.neighbourhoods])
         # By label, neighbourhood and row. A label is as near as the nearest of its neighbourhoods.
         by_label = np.where((np.array(self.labels)[:, None] == owners)[:, :, None], distances, np.inf)
         closest = by_label[probabilities.argmax(axis=1), :, np.arange(len(rows))].argmin(axis=1)
         return (
             combine_novelty(by_label.min(axis=1).T, probabilities),
-            [workloads[near][n] for n, near in enumerate(closest)],
-            np.isin(closest, np.flatnonzero(owners == "inference")[:1]),
+            workloads(closest),
+            (closest[:, np.newaxis] == np.flatnonzero(owners == "inference")[:1]).any(axis=1),
             np.asarray((by_label[:, [near.is_measured for near in self.neighbourhoods]] <= 1).any(axis=1)),
         )
 
@@ -258,7 +263,7 @@ class Model:
         if self.waveform is None:
             return self
         fewest = min(filter(None, offered), key=len, default=None)
-        suits = fewest is None or set(self.waveform.detector.features) <= set(fewest)
+        suits = fewest is None or set(fewest).issuperset(self.waveform.detector.features)
         return self.waveform if suits else replace(self, waveform=None)
 
 

@@ -15,6 +15,7 @@ would pass nearly anything as training or inference. A window's novelty is the m
 probabilities, so a hesitant `non-ai` cannot hide behind that label's wide limit.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,10 +52,30 @@ class Neighbourhood:
     limit: float
     is_measured: bool = False
 
-    def nearest(self, rows: Floats) -> tuple[Floats, list[str]]:
-        """Each row's distance to its nearest example as a multiple of the limit, and that example's workload."""
-        distances = squared_distances(rows / self.scale, self.examples)
-        return np.sqrt(distances.min(axis=1)) / self.limit, [self.workloads[i] for i in distances.argmin(axis=1)]
+
+class NearestExamples:
+    """Searches several neighbourhoods in one product, since a monitor asks about one window at a time."""
+
+    def __init__(self, neighbourhoods: Sequence[Neighbourhood]) -> None:
+        sizes, examples = [len(near.examples) for near in neighbourhoods], [near.examples for near in neighbourhoods]
+        self._firsts, self._owners = np.cumsum([0, *sizes[:-1]]), np.repeat(np.arange(len(sizes)), sizes)
+        self._weights = np.array([near.scale**-2.0 for near in neighbourhoods]).T
+        self._doubled = np.vstack([2 * near.examples / near.scale for near in neighbourhoods]).T
+        self._squares = np.concatenate([np.vecdot(each, each) for each in examples])
+        self._limits = np.array([near.limit for near in neighbourhoods])
+        self._workloads = [name for near in neighbourhoods for name in near.workloads]
+
+    def search(self, rows: Floats) -> tuple[Floats, Callable[[Indices], list[str]]]:
+        """By neighbourhood and row, the distance to the nearest example as a multiple of the limit. And a function that
+        gives that example's workload, for one neighbourhood to a row."""
+        partial = self._squares - rows @ self._doubled  # a row's own square is the same throughout a neighbourhood
+        least = np.minimum.reduceat(partial, self._firsts, axis=1) + rows**2 @ self._weights
+
+        def workloads(chosen: Indices) -> list[str]:
+            own = np.where(self._owners == chosen[:, np.newaxis], partial, np.inf)
+            return [self._workloads[n] for n in own.argmin(axis=1)]
+
+        return (np.sqrt(np.maximum(least, 0)) / self._limits).T, workloads
 
 
 def combine_novelty(distances: Floats, probabilities: Floats) -> Floats:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import msgspec
 import numpy as np
 
+from powersig.dsp.compiled import compiled
 from powersig.trace import Floats
 
 # Not `NDArray`, which from NumPy 2.5 on is an alias that reaches the codec unwrapped, and so unlike itself.
@@ -47,7 +48,7 @@ def per_class(margins: Floats) -> Floats:
 
 
 def squared_distances(rows: Floats, others: Floats) -> Floats:
-    return np.asarray(np.maximum((rows**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * rows @ others.T, 0))
+    return np.asarray(np.maximum(np.vecdot(rows, rows)[:, None] + np.vecdot(others, others) - 2 * rows @ others.T, 0))
 
 
 class Scaled(StoredScorer, frozen=True, tag="scaled"):
@@ -114,18 +115,30 @@ class Trees(StoredScorer, frozen=True, tag="trees"):
 
     def scores(self, rows: Floats) -> Floats:
         # Both libraries split on single precision.
-        single = rows.astype(np.float32)
-        nodes = np.tile(self.roots, (len(rows), 1))
-        while (inner := self.left[nodes] >= 0).any():
-            at = nodes[inner]
-            goes_left = single[np.nonzero(inner)[0], self.inputs[at]] <= self.thresholds[at]
-            nodes[inner] = np.where(goes_left, self.left[at], self.right[at])
-        total = self.leaves[self.right[nodes]].sum(axis=1) + self.bias
+        single = np.ascontiguousarray(rows, np.float32)
+        total = _leaf_sums(single, self.roots, self.inputs, self.thresholds, self.left, self.right, self.leaves)
+        total += self.bias
         return scores_from_probabilities(softmax(total) if self.boosted else total)
 
     def times_odds(self, factor: float) -> "Trees":
         """Boosted trees for two classes, with the odds of the second multiplied."""
         return msgspec.structs.replace(self, bias=self.bias + np.log([1, factor]))
+
+
+@compiled
+def _leaf_sums(
+    rows: Floats, roots: Integers, inputs: Integers, thresholds: Floats, left: Integers, right: Integers, leaves: Floats
+) -> Floats:
+    """A file's trees were checked on loading, so every path ends and no index is out of range."""
+    sums = np.zeros((len(rows), leaves.shape[1]))
+    for root in roots:
+        for n in range(len(rows)):
+            node = root
+            while left[node] >= 0:
+                node = left[node] if rows[n, inputs[node]] <= thresholds[node] else right[node]
+            for k in range(leaves.shape[1]):
+                sums[n, k] += leaves[right[node], k]
+    return sums
 
 
 class Weighted(StoredScorer, frozen=True, tag="weighted"):

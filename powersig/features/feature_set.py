@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import pairwise, zip_longest
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.dsp.front_end import FrontEnd, Window
 from powersig.errors import InputError
@@ -42,6 +44,9 @@ class Column:
     times: tuple[str, ...]
     scale: Scale = "linear"
     over: tuple[str, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # hundreds are hashed for each window
 
 
 @dataclass(frozen=True)
@@ -139,16 +144,22 @@ def bands_between(*edges_hz: float, prefix: str = "") -> dict[str, tuple[float, 
 @np.errstate(all="ignore")
 def column_values(columns: Sequence[Column], features: Sequence[str], values: Floats) -> Floats:
     """Turn rows of the named features into rows of the columns. An impossible value, as a negative share, gives NaN."""
-    given = np.vstack([values.T, np.ones(len(values)), np.zeros(len(values))])
-    place = {name: number for number, name in enumerate(features)}
-
-    def terms(groups: list[tuple[str, ...]], filler: int) -> Floats:
-        """By term, group and row. Short groups are filled up with a row of `given`."""
-        places = zip_longest(*([place[name] for name in names] for names in groups), fillvalue=filler)
-        return given[np.array(list(places), np.intp, ndmin=2)]
-
-    own = terms([each.times for each in columns], -2).prod(axis=0)
-    own[[bool(each.over) for each in columns]] /= terms([each.over for each in columns if each.over], -1).sum(axis=0)
-    is_log, is_asinh = ([each.scale == scale for each in columns] for scale in ("log", "asinh"))
+    times, over, is_log, is_asinh = _layout(tuple(columns), tuple(features))
+    given = np.empty((len(features) + 2, len(values)))
+    given[:-2], given[-2], given[-1] = values.T, 1, 0
+    own = given[times].prod(axis=0) / given[over].sum(axis=0)
     own[is_log], own[is_asinh] = np.log(own[is_log] + _LOG_FLOOR), np.arcsinh(own[is_asinh])
     return np.ascontiguousarray(np.where(np.abs(own) < 1e30, own, np.nan).T)  # beyond, squared distances overflow
+
+
+@lru_cache(maxsize=32)
+def _layout(columns: tuple[Column, ...], features: tuple[str, ...]) -> list[NDArray[Any]]:
+    """The places of the factors and of the divisor's terms, by term and column, and which columns have each scale.
+
+    Short groups are filled up with the places of a one and a zero, which follow the features.
+    """
+    place = {name: number for number, name in enumerate(features)}
+    times = zip_longest(*([place[name] for name in each.times] for each in columns), fillvalue=-2)
+    over = zip_longest(*([place[name] for name in each.over] or [-2] for each in columns), fillvalue=-1)
+    scales = [np.flatnonzero([each.scale == scale for each in columns]) for scale in ("log", "asinh")]
+    return [*(np.array(list(each), np.intp, ndmin=2) for each in (times, over)), *scales]

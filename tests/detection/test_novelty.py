@@ -6,7 +6,7 @@ import statistics
 import numpy as np
 import pytest
 
-from powersig.detection.novelty import combine_novelty, fit_neighbourhood
+from powersig.detection.novelty import NearestExamples, combine_novelty, fit_neighbourhood
 
 INPUTS = 4
 
@@ -50,7 +50,9 @@ def test_distances_and_limits_are_the_textbook_ones(case):
     rows, group, families = corpus(case, rng)
     queries = rows[36::3] * rng.normal(1, 0.5, (12, INPUTS))
     near = fit_neighbourhood(rows, group, np.where(group, "training", "non-ai"), families, families)
-    (found, workloads), (expected, nearest) = near.nearest(queries), textbook(rows, group, families, queries)
+    other = fit_neighbourhood(3 * rows[::2], group[::2], families[::2], families[::2], families[::2])
+    (_, found), names_in = NearestExamples([other, near]).search(queries)
+    workloads, (expected, nearest) = names_in(np.ones(len(queries), int)), textbook(rows, group, families, queries)
     # Examples are stored to three decimals.
     np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-3)
     assert near.label == "training" and all(name in names for name, names in zip(workloads, nearest, strict=True))
@@ -61,8 +63,8 @@ def test_an_unseen_family_is_familiar_and_other_work_is_not():
     families, everyone = np.arange(40).astype(str), np.ones(40, bool)
     near = fit_neighbourhood(rng.normal(size=(40, INPUTS)), everyone, np.full(40, "training"), families, families)
     fresh = rng.normal(size=(1000, INPUTS))
-    assert np.mean(near.nearest(fresh)[0] > 1) < 0.1
-    assert np.mean(near.nearest(fresh + 4)[0] > 1) > 0.99
+    assert np.mean(NearestExamples([near]).search(fresh)[0] > 1) < 0.1
+    assert np.mean(NearestExamples([near]).search(fresh + 4)[0] > 1) > 0.99
 
 
 def test_only_the_chosen_label_counts_in_full():
