@@ -12,8 +12,8 @@ docs/features.md says what they were tried on.
 """
 
 import math
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,7 +21,7 @@ from numpy.polynomial import legendre
 from numpy.typing import NDArray
 
 from powersig.dsp.health import MAX_HUM_SHARE, Problem, hum_dominates
-from powersig.dsp.numerics import FRAME_S, frame_means, frames
+from powersig.dsp.numerics import FRAME_S, frame_means, frames, overlapping
 from powersig.trace import Floats
 
 # Finding the cycles.
@@ -76,6 +76,7 @@ class HumLines:
     loudness: Floats
     away: Floats
 
+    @cached_property
     def noise(self) -> Floats:
         """The mean of the noise beside each line, from its median."""
         ring = np.sort(self.around[:, (self.away > _NEAR) & (self.away <= _RING)], axis=1)
@@ -92,39 +93,43 @@ class HumLines:
         """The most that noise or the work could have put on each of the `_HARMONICS`, while the hum is still in.
 
         Weighting copies a line to either side, at up to `sidebands` times its amplitude. Hum beats in the loudness too,
-        so that explains no more than the highest neighbour.
+        so that explains no more than the highest neighbour. With no rows of `loudness`, this is a lower bound.
         """
-        sides = np.maximum(np.sqrt(self._sides()) - sidebands * np.sqrt(self.power), 0) ** 2
-        explained = np.minimum(self._explained(), sides.max(axis=0))
-        return np.asarray(np.max([_NOISE_PEAK * self.noise(), sides.min(axis=0), explained], axis=0))
+        sides = np.maximum(np.sqrt(self._sides) - sidebands * np.sqrt(self.power), 0) ** 2
+        explained = np.minimum(self._explained(), sides.max(axis=0)) if len(self.loudness) else 0
+        return np.asarray(np.maximum(np.maximum(_NOISE_PEAK * self.noise, sides.min(axis=0)), explained))
 
     def ceiling(self, unweighted: Floats) -> Floats:
         """The same once the lines have been subtracted. `unweighted` is `around` with all time counted alike."""
-        sides, (beat, prominence) = self._sides(), self._beat()
+        sides, (beat, prominence) = self._sides, self._beat()
         # Where a neighbour beats more, the work has no more on this line than on that one.
         explained = np.where(prominence > 1, self._explained(), np.minimum(self._explained(), sides.max(axis=0)))
         explained *= np.where(prominence > _BEAT_PROMINENCE, _BEAT_PROMINENCE, 1)
         # Steps of a whole number of cycles make the weights periodic too, and weighting then hides the neighbours.
         is_sharp = (beat > _SHARP * np.median(self.loudness, axis=1)) & (beat > _SHARP_DEPTH**2)
         comb = (is_sharp | (is_sharp.sum() >= _COMB_TEETH)) * _COMB_MARGIN * unweighted.max(axis=1)
-        noise = _NOISE_PEAK * self.noise()[: len(_HARMONICS)]
+        noise = _NOISE_PEAK * self.noise[: len(_HARMONICS)]
         return np.asarray(np.max([noise, sides.min(axis=0), explained, comb], axis=0))
 
+    @cached_property
     def _sides(self) -> Floats:
         """The highest neighbour below and above each of the `_HARMONICS`. A comb has teeth on both sides."""
-        far = self.around[: len(_HARMONICS), self.away > _NEAR]
-        return np.array([side.max(axis=1) for side in np.array_split(far, 2, axis=1)])
+        return np.array([side.max(axis=1) for side in self._far(self.around)])
+
+    def _far(self, rows: Floats) -> tuple[Floats, Floats]:
+        """What lies below and above each of the `_HARMONICS`, beyond the spread of its line."""
+        count = np.count_nonzero(self.away > _NEAR) // 2
+        return rows[: len(_HARMONICS), :count], rows[: len(_HARMONICS), -count:]
 
     def _explained(self) -> Floats:
         """What each line in the loudness predicts, at the ratio that waveform and loudness have beside it."""
-        far = self.away > _NEAR
-        transfer = self.around[: len(_HARMONICS), far].sum(axis=1) / (self.loudness[:, far].sum(axis=1) + 1e-30)
-        return np.asarray(_TRANSFER_MARGIN * transfer * self._beat()[0])
+        waveform, loudness = (np.hstack(self._far(rows)).sum(axis=1) for rows in (self.around, self.loudness))
+        return np.asarray(_TRANSFER_MARGIN * waveform / (loudness + 1e-30) * self._beat()[0])
 
     def _beat(self) -> tuple[Floats, Floats]:
         """The loudness's line at each harmonic, as it is and over the highest of its neighbours."""
         beat = self.loudness[:, self.away <= 1].max(axis=1)
-        return beat, beat / (self.loudness[:, self.away > _NEAR].max(axis=1) + 1e-30)
+        return beat, beat / (np.hstack(self._far(self.loudness)).max(axis=1) + 1e-30)
 
 
 def evidence(standing: Floats) -> float:
@@ -147,9 +152,11 @@ class HumCandidate:
 
 def quiet_weights(steps: Floats, rate_hz: float) -> Floats:
     """The inverse of the running power, levelled off in the quietest twentieth and tapered at the ends."""
-    blocks = np.add.reduceat(steps * steps, np.arange(0, len(steps), 4))
+    squares = np.zeros(-(-len(steps) // 4) * 4)
+    np.square(steps, out=squares[: len(steps)])
+    blocks = frames(squares, 4) @ np.ones(4)
     power = np.convolve(blocks, np.hanning(round(_SMOOTHING_S * rate_hz / 4) | 1), "same")
-    floor = max(float(np.sort(power)[len(power) // 20]), 1e-6 * float(power.mean()), 1e-300)
+    floor = max(float(np.partition(power, len(power) // 20)[len(power) // 20]), 1e-6 * float(power.mean()), 1e-300)
     position = np.arange(len(power)) * (4 / rate_hz / _SMOOTHING_S)
     return np.repeat(floor / (power + floor) * np.minimum(np.minimum(position, position[::-1]), 1), 4)[: len(steps)]
 
@@ -162,18 +169,21 @@ def candidates(means: Floats, rate_hz: float) -> list[HumCandidate]:
     power = _power(steps * weights, size)[: round(1600 / bin_hz)]
     if not (tried_hz := _harmonic_sums(power, bin_hz)):
         return []
-    loudness = np.abs(steps)
-    loudness = _power(loudness / loudness.mean() - 1, size) * (2 * size / len(steps)) ** 2
-    copies = np.sqrt(_power(frames(weights, 32).sum(axis=1), size // 32))
+    copies = np.sqrt(_power(frame_means(weights, 32), size // 32))
     sidebands = float(copies[4 * size // len(steps) :].max() / copies[0])
-    found = []
+    found, loudness = [], None
     for mains_hz in tried_hz:
-        offsets = np.arange(-(reach := round(mains_hz / 2 / bin_hz) + 1), reach + 1)
-        bins = np.rint(_HARMONICS * mains_hz / bin_hz).astype(np.intp)[:, np.newaxis] + offsets
-        lines = HumLines(power[bins[:, reach]], power[bins], loudness[bins], np.abs(offsets) * (len(steps) / size))
-        ceiling = lines.rough_ceiling(sidebands)
+        reach, bins = round(mains_hz / 2 / bin_hz) + 1, np.rint(_HARMONICS * mains_hz / bin_hz).astype(np.intp)
+        away = np.abs(np.arange(-reach, reach + 1)) * (len(steps) / size)
+        lines = HumLines(power[bins], overlapping(power, len(away))[bins - reach], np.empty(0), away)
+        # The loudness can only explain more, so most of a workload's lines are dismissed without its spectrum.
+        if evidence(lines.power / lines.rough_ceiling(sidebands)) <= _CANDIDATE_EVIDENCE:
+            continue
+        if loudness is None:
+            loudness = _power(np.abs(steps) / np.abs(steps).mean() - 1, size) * (2 * size / len(steps)) ** 2
+        ceiling = replace(lines, loudness=overlapping(loudness, len(away))[bins - reach]).rough_ceiling(sidebands)
         if (amount := evidence(lines.power / ceiling)) > _CANDIDATE_EVIDENCE:
-            found.append(HumCandidate(mains_hz, amount, _NOISE_PEAK * lines.noise() / ceiling))
+            found.append(HumCandidate(mains_hz, amount, _NOISE_PEAK * lines.noise / ceiling))
     found.sort(key=lambda each: -each.evidence)
     # `follow_cycles` would take a near neighbour of the best to the same place.
     return found[:1] + [each for each in found if abs(each.mains_hz - found[0].mains_hz) > 0.04][:1]
@@ -200,14 +210,21 @@ def _harmonic_sums(power: Floats, bin_hz: float) -> list[float]:
 
     found = []
     for grid_hz in _GRIDS_HZ:
-        tried_hz = grid_hz + np.arange(-_MAX_OFFSET_HZ, _MAX_OFFSET_HZ, bin_hz / len(_HARMONICS))
-        heights = above.take(np.rint(np.outer(tried_hz / bin_hz, _HARMONICS)).astype(np.intp))
+        tried_hz, bins = _tried(grid_hz, bin_hz)
+        heights = above.take(bins)
         many, strong = np.log(heights).sum(axis=1), heights[:, :_LOW].sum(axis=1) - _LOW
         if strong.max() > _LEAST_SCORE:
             found.append(float(tried_hz[strong.argmax()]))
         if many.max() > _LEAST_SCORE:
             found.append(float(tried_hz[many.argmax()]))
     return list(dict.fromkeys(found))
+
+
+@lru_cache(maxsize=4)
+def _tried(grid_hz: int, bin_hz: float) -> tuple[Floats, NDArray[np.intp]]:
+    """The frequencies that a grid may have, and a row of the bins of its harmonics for each."""
+    tried_hz = grid_hz + np.arange(-_MAX_OFFSET_HZ, _MAX_OFFSET_HZ, bin_hz / len(_HARMONICS))
+    return tried_hz, np.rint(np.outer(tried_hz / bin_hz, _HARMONICS)).astype(np.intp)
 
 
 def fold(values: Floats, rate_hz: float, starts_s: Floats, points: int) -> Floats:
@@ -353,7 +370,7 @@ def _plausible(lines: HumLines, standing: Floats) -> NDArray[np.bool_]:
     sure[: len(standing)] = standing > _SURE
     strongest_above = np.maximum.accumulate((lines.power * sure)[::-1])[::-1]
     vouched = 2 * strongest_above[np.minimum(np.arange(len(sure)) // 3, _LOW)]
-    chosen = sure | ((lines.power > 4 * lines.noise()) & (lines.power < vouched))
+    chosen = sure | ((lines.power > 4 * lines.noise) & (lines.power < vouched))
     # Above the harmonics whose loudness is known, only its width gives the work's line away.
     chosen &= np.append(standing > 0.2, (lines.power > lines.around.max(axis=1) / 2)[len(standing) :])
     return np.asarray(chosen)
