@@ -80,10 +80,11 @@ class GateRule:
         return Problem("ambiguous", f"this could as well be {self.label} ({self.kind})")
 
     def apply(self, windows: ScoredWindows) -> ScoredWindows:
+        said = np.array(windows.labels)[windows.probabilities.argmax(axis=1)]
+        if not (is_other := said == self.only if self.only else said != self.label).any():
+            return windows
         # The odds that a gate of `Gated` needs to outweigh a certain label.
         likely = np.diff(self.gate.scores(windows.rows))[:, 0] > np.log(len(windows.labels))
-        said = np.array(windows.labels)[windows.probabilities.argmax(axis=1)]
-        is_other = said == self.only if self.only else said != self.label
         return windows.doubting(likely & is_other, self.doubt)
 
 
@@ -111,6 +112,8 @@ class Rescue:
     limit: float
 
     def apply(self, windows: ScoredWindows) -> ScoredWindows:
+        if not windows.forward_passes.any():
+            return windows
         strength = (_signs(self.rule, windows.features, windows.values) / self.scale).mean(axis=1)
         fires = windows.forward_passes & _applies(self.rule, windows.features, windows.values) & (strength > self.limit)
         places = {"inference": "training", "training": "inference"}
