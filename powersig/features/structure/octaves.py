@@ -139,7 +139,7 @@ def relative_log(power: Floats, floor: float) -> Floats:
 # A window takes hundreds of these sums, most of them over so few values that NumPy's time would go on the calls.
 @compiled
 def mean_of(values: Floats, marked: NDArray[np.bool_]) -> float:
-    """The mean of the marked values."""
+    """The mean of the marked values, or NaN if there are none."""
     total, count = 0.0, 0
     for n in range(len(values)):
         total, count = total + (values[n] if marked[n] else 0.0), count + marked[n]

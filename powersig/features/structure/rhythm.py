@@ -236,9 +236,7 @@ class _RhythmPair:
     def __init__(self, rhythms: Rhythms) -> None:
         self.rhythms, self.groups = rhythms, sorted((rhythms.first, rhythms.second), key=rhythms.mean_lag)
         self.lags = [rhythms.mean_lag(frames) for frames in self.groups]
-        self.curves = [
-            frames.astype(np.float32) @ rhythms.curves / int(np.count_nonzero(frames)) for frames in self.groups
-        ]
+        self.curves = [each.astype(np.float32) @ rhythms.curves / int(np.count_nonzero(each)) for each in self.groups]
         self.repeats = [[curve.item(round(lag)) for lag in self.lags] for curve in self.curves]
         exclusive = sum(max(self.repeats[n][n] - max(self.repeats[n][1 - n], 0), 0) for n in (0, 1))
         self.strength: float = _share(rhythms.second) ** 0.5 * _share(rhythms.first) ** 0.25 * exclusive
@@ -263,14 +261,8 @@ def _describe_pair(octaves: Octaves, pair: _RhythmPair) -> list[float]:
     forwards, backwards = (float(_waveform(forward * each, 128).max()) * 64 for each in (backward.conj(), backward))
     (fast_skew, fast_arrow), (slow_skew, slow_arrow) = _asymmetry(forward), _asymmetry(backward)
     return [
-        *(
-            pair.strength,
-            rhythms.period_ms(fast),
-            ratio,
-            _share(fast),
-            _share(slow),
-            _share(slow) / _share(fast) / ratio,
-        ),
+        *(pair.strength, rhythms.period_ms(fast), ratio),
+        *(_share(fast), _share(slow), _share(slow) / _share(fast) / ratio),
         *(mean_of(rhythms.peaks, fast), mean_of(rhythms.peaks, slow), repeats[0][1], repeats[1][0]),
         cosine(fast_curve[1:], slow_curve[1:]),
         cosine(fast_curve[lags].astype(np.float64), np.interp(lags * ratio, np.arange(len(slow_curve)), slow_curve)),
