@@ -44,7 +44,7 @@ def scores_from_probabilities(probabilities: Floats) -> Floats:
 def per_class(margins: Floats) -> Floats:
     """Write a two-class margin as two scores. More classes have one each already."""
     margins = margins.reshape(len(margins), -1)
-    return np.hstack([np.zeros_like(margins), margins]) if margins.shape[1] == 1 else margins
+    return np.concatenate([np.zeros_like(margins), margins], axis=1) if margins.shape[1] == 1 else margins
 
 
 def squared_distances(rows: Floats, others: Floats) -> Floats:
@@ -166,7 +166,7 @@ class Cascade(StoredScorer, frozen=True, tag="cascade"):
     def scores(self, rows: Floats) -> Floats:
         first, second = log_softmax(self.first.scores(rows)), log_softmax(self.second.scores(rows))
         others = second + first[:, :1] + (np.log(2) if self.balanced else -second.max(axis=1, keepdims=True))
-        return np.asarray(np.insert(others, self.split, first[:, 1], axis=1))
+        return np.concatenate([others[:, : self.split], first[:, 1:], others[:, self.split :]], axis=1)
 
 
 class Gated(StoredScorer, frozen=True, tag="gated"):

@@ -173,7 +173,8 @@ class DigestingConditioner(ProbeConditioner):
         is_noise = health.has_no_rhythm(envelope) and health.is_gaussian(
             _high_pass(samples()) if needs_pass else samples(), level, scale
         )
-        low = ((digest.low - level) * (1 / scale)).astype(np.float32, copy=False)
+        low = digest.low - level
+        low = np.multiply(low, 1 / scale, out=low).astype(np.float32, copy=False)
         return DigestedWindow(
             raw.start_s,
             raw.end_s,

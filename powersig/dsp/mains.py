@@ -190,7 +190,8 @@ def candidates(means: Floats, rate_hz: float) -> list[HumCandidate]:
 
 
 def _power(values: Floats, size: int) -> Floats:
-    return np.asarray(np.abs(np.fft.rfft(values.astype(np.float32), size, norm="forward")) ** 2)
+    squares = np.square(np.fft.rfft(values.astype(np.float32), size, norm="forward").view(np.float32))
+    return np.asarray(squares[::2] + squares[1::2])
 
 
 def _harmonic_sums(power: Floats, bin_hz: float) -> list[float]:
@@ -391,12 +392,13 @@ def _average(rows: Floats, mains_hz: float, count: int) -> tuple[NDArray[np.comp
     weights: Floats = np.zeros_like(slow)
     rest = slow - slow[inner].mean(axis=0)
     for _ in range(2):
-        weights[inner].flat[:] = quiet_weights(rest[inner].ravel(), mains_hz * slow.shape[1])
+        weights[inner] = quiet_weights(rest[inner].ravel(), mains_hz * slow.shape[1]).reshape(-1, slow.shape[1])
         rest = slow - (slow * weights).sum(axis=0) / weights.sum(axis=0)
     loudness = np.zeros_like(slow)
     loudness[inner] = np.abs(rest[inner]) / (np.abs(rest[inner]).mean() + 1e-30) - 1
 
-    weights = np.interp(np.arange(rows.size) / _CELL, np.arange(weights.size), weights.ravel()).reshape(rows.shape)
+    ends, within = np.column_stack([weights.ravel(), np.roll(weights.ravel(), -1)]), np.arange(_CELL) / _CELL
+    weights = (ends @ np.array([1 - within, within])).reshape(rows.shape)  # interpolated
     steps = np.diff(rows.ravel(), prepend=rows[0, 0]).reshape(rows.shape)
     weights /= weights.mean(axis=0)  # as the mean counts them, so that the spectrum about a line shows its error
     mean = (steps * weights).mean(axis=0)

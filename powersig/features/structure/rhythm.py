@@ -372,7 +372,8 @@ _PERIODS, _FEWEST = 40, 6
 _VERY_CLEAR = 0.6  # the least similarity of a frame to itself a period later
 _COMMON = 0.25  # the share of its frames that have to be clear for the finest scale to count
 _TURNS = 96
-_BASIS = _waves(_TURNS).astype(np.float32)
+# Half a period later, the odd harmonics have changed sign and the even ones have not. So half of the turns tell all.
+_ODD, _EVEN = (_waves(_TURNS).view(complex)[: _TURNS // 2, n::2].astype(np.complex64).view(np.float32) for n in (0, 1))
 _pairings = cache(np.triu_indices)
 _DIRECTION_TRAITS = (
     *("clear", "forwards_p10", "forwards_p50", "gain_p50", "gain_p75", "gain_p95", "unlike_backwards", "unlike_gain"),
@@ -414,6 +415,8 @@ def _direction_at(octaves: Octaves, rhythms: Rhythms | None) -> list[float]:
 def _matches(shapes: NDArray[np.complex64], others: NDArray[np.complex64]) -> Floats:
     """The best circular correlation of each period with each other: conjugated as it is, and if not, reversed."""
     one, other = _pairings(len(shapes), 0)
-    matches, products = np.empty((len(shapes), len(shapes)), np.float32), shapes.take(one, 0) * others.take(other, 0)
-    matches[one, other] = matches[other, one] = (_BASIS @ products.view(np.float32).T).max(axis=0)
+    odd, even = ((shapes[:, n::2].take(one, 0) * others[:, n::2].take(other, 0)).view(np.float32).T for n in (0, 1))
+    matches, sums = np.empty((len(shapes), len(shapes)), np.float32), np.abs(_ODD @ odd)
+    sums += _EVEN @ even
+    matches[one, other] = matches[other, one] = sums.max(axis=0)
     return matches
