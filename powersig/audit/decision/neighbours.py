@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from powersig.detection.scorers import Integers
 from powersig.dsp.compiled import compiled
@@ -14,7 +15,9 @@ from powersig.trace import Floats
 # No single odd example vouches for a window, and the mean of a few follows a job through its phases.
 NEAREST, AVERAGED = 3, 8
 _CACHED_PAIRS, _AT_ONCE = 1 << 16, 160
-_ROUNDING = 1.2e-5  # of the squares that are summed: more than single precision can lose
+_ROUNDING = 2.4e-5  # of the squares that are summed: more than single precision can lose
+_NAN = 2**31 - 1  # the bits of one, and the greatest of all
+Bits = NDArray[np.int32]
 More = Callable[[slice], Floats] | None
 
 
@@ -64,7 +67,9 @@ class Cloud:
     def _terms(self) -> tuple[Floats, Floats]:
         """The centre, and by example what a point is multiplied by to give its score."""
         centred = self.examples - (centre := (self._box[0] + self._box[1]) / 2)
-        return centre, np.column_stack([-2 * centred, np.vecdot(centred, centred)]).astype(np.float32)
+        return centre, np.column_stack([-2 * centred, np.ones(len(centred)), np.vecdot(centred, centred)]).astype(
+            np.float32
+        )
 
     def from_box(self, points: Floats) -> Floats:
         """The distance to the box round the examples. Neither they nor any mean of theirs lie nearer."""
@@ -76,13 +81,14 @@ class Cloud:
         points, known, (centre, terms) = np.ascontiguousarray(points), len(self.examples), self._terms
         found = Neighbours(*(np.empty((min(count, known), len(points)), kind) for kind in (float, np.intp)))
         ours, added = np.ones((len(points), terms.shape[1]), np.float32), np.empty((0, 0))
-        np.subtract(points, centre, out=ours[:, :-1])
+        np.subtract(points, centre, out=ours[:, :-2])
+        ours[:, -2] = sizes = np.einsum("pk,pk->p", ours[:, :-2], ours[:, :-2])
         for part in (slice(first, first + _AT_ONCE) for first in range(0, len(points), _AT_ONCE)):
             scores = terms @ ours[part].T
             if more:
                 added = np.array(np.broadcast_to(more(part), scores.T.shape), float, order="C")
                 scores += added.T
-            _rank(scores, added, points, self.examples, centre, part.start, *found)
+            _rank(scores, added, points, self.examples, sizes, part.start, *found)
         return found
 
 
@@ -91,40 +97,51 @@ def neighbours(points: Floats, examples: Floats, count: int = AVERAGED, more: Mo
 
 
 @compiled
+def _folded(bits: Bits, rows: int) -> Bits:
+    """The least of the rows whose numbers leave the same remainder. Only long loops over whole numbers use vectors."""
+    least, flat = np.full(rows * bits.shape[1], _NAN, np.int32), bits.ravel()
+    for first in range(0, len(flat), len(least)):
+        part = flat[first : first + len(least)]
+        for n in range(len(part)):
+            least[n] = min(least[n], part[n])
+    return least.reshape(rows, -1)
+
+
+@compiled
+def _ranked(bits: Bits, rank: int) -> Bits:
+    """What has a rank in each column, from 1 for the least."""
+    lowest = np.full((rank + 1, bits.shape[1]), _NAN, np.int32)
+    lowest[0] = 0
+    for row in range(len(bits)):
+        for n in range(min(rank, row + 1), max(rank + row - len(bits), 0), -1):
+            for k in range(bits.shape[1]):
+                lowest[n, k] = min(lowest[n, k], max(lowest[n - 1, k], bits[row, k]))
+    return np.asarray(lowest[rank])
+
+
+@compiled
 def _rank(
     scores: Floats,
     added: Floats,
     points: Floats,
     examples: Floats,
-    centre: Floats,
+    sizes: Floats,
     first: int,
     squares: Floats,
     numbers: Integers,
 ) -> None:
-    """Fill in the neighbours of the points from the `first` on. Their `scores` are rough squares less a constant.
+    """Fill in the neighbours of the points from the `first` on, from rough squares by example and point.
 
     The examples fall into groups. If so many groups have a score within some bound, no neighbour lies beyond it, and
     the other groups need no second look. Branches that a processor cannot foresee cost most, so there are few.
     """
     (known, width), count = scores.shape, len(squares)
-    size = int(math.sqrt(known * count / 3)) + count
-    least, lowest = np.full((size, width), np.inf, np.float32), np.full((count + 1, width), np.inf, np.float32)
-    for group in range(size):
-        own = least[group]
-        for number in range(group, known, size):
-            for row in range(width):
-                own[row] = scores[number, row] if scores[number, row] < own[row] else own[row]
-        for rank in range(count, 0, -1):
-            lower, upper = lowest[rank - 1] if rank > 1 else own, lowest[rank]
-            for row in range(width):
-                value = lower[row] if lower[row] > own[row] else own[row]
-                upper[row] = value if value < upper[row] else upper[row]
+    size = 2 * count * (int(math.sqrt(known / count / 8)) + 1)
+    bits = _folded(scores.view(np.int32), size)  # which are ordered as the squares are
+    least, bounds = bits.view(np.float32), _ranked(_folded(bits, 2 * count), count).view(np.float32)
     groups, due, exact = np.empty(size + 1, np.uintp), np.empty(known + 1, np.uintp), np.empty(known)
     for row in range(width):
-        point, bound, square = points[first + row], lowest[count, row], 0.0
-        for k in range(len(point)):
-            square += (point[k] - centre[k]) ** 2
-        limit = np.float32(bound + _ROUNDING * (2 * square + abs(bound)))
+        point, limit = points[first + row], np.float32(bounds[row] + _ROUNDING * (sizes[first + row] + bounds[row]))
         chosen = held = np.uintp(0)
         for group in range(size):
             groups[chosen] = group

@@ -14,7 +14,7 @@ from powersig.detection.scorers import Integers
 from powersig.features.extract import WindowTable
 from powersig.trace import Floats
 
-_MOST_KEPT = 2000
+_MOST_KEPT = 1000
 _STATES = {"agrees": 0, "unjudged": 1, "disagrees": 2}
 
 

@@ -155,19 +155,34 @@ def _correlations(
 
 
 def _by_frame(values: Floats, length: int, trend: int) -> Floats:
-    valid = ~np.isnan(values)
-    sums, counts = (
-        np.pad(each, ((0, 0), (trend // 2 + 1, trend - trend // 2 - 1))).cumsum(axis=1)
-        for each in (np.where(valid, values, 0), valid)
-    )
-    means = (sums[:, trend:] - sums[:, :-trend]) / np.maximum(counts[:, trend:] - counts[:, :-trend], 1)
-    frames = np.where(valid, values - means, 0).reshape(len(values), -1, length).swapaxes(0, 1)
-    frames[:, :, :trend] = 0  # a step in power shows for as long as the trend, and must not reach into two frames
-    # A frame that is mostly missing, or flat but for rounding, correlates with nothing.
-    norms = np.linalg.norm(frames, axis=2)
-    is_full = valid.reshape(len(values), -1, length).mean(axis=2).T > 0.5
-    norms[~is_full | (norms <= 1e-6 * np.abs(means).max(axis=1))] = np.inf
-    return np.asarray(frames @ frames.swapaxes(1, 2) / norms[:, :, np.newaxis] / norms[:, np.newaxis])
+    frames = _standardised(values, length, trend)
+    return np.asarray(frames @ frames.swapaxes(1, 2))
+
+
+@compiled
+def _standardised(values: Floats, length: int, trend: int) -> Floats:
+    """By frame, device and time: the values less their running mean, with squares that add up to 1 in each frame."""
+    total = values.shape[1]
+    frames, sums, counts = np.zeros((total // length, len(values), length)), np.zeros(total + 1), np.zeros(total + 1)
+    for device in range(len(values)):
+        for n in range(total):
+            is_valid = not math.isnan(values[device, n])
+            sums[n + 1], counts[n + 1] = sums[n] + (values[device, n] if is_valid else 0.0), counts[n] + is_valid
+        for frame in range(len(frames)):
+            first, squares, level = frame * length, 0.0, 0.0
+            # A step in power shows for as long as the trend, and must not reach into two frames.
+            for n in range(first + trend, first + length):
+                low, high = np.uintp(n - trend // 2), np.uintp(min(n - trend // 2 + trend, total))
+                if not math.isnan(values[device, n]):
+                    mean = (sums[high] - sums[low]) / (counts[high] - counts[low])
+                    frames[frame, device, n - first] = values[device, n] - mean
+                    squares, level = squares + (values[device, n] - mean) ** 2, max(level, abs(mean))
+            # A frame that is mostly missing, or flat but for rounding, correlates with nothing.
+            is_full = 2 * (counts[first + length] - counts[first]) > length
+            scale = 1 / math.sqrt(squares) if is_full and math.sqrt(squares) > 1e-6 * level else 0.0
+            for n in range(length):
+                frames[frame, device, n] *= scale
+    return frames
 
 
 def _groups(links: NDArray[np.bool_]) -> set[tuple[int, ...]]:

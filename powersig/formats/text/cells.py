@@ -283,7 +283,8 @@ class StampClock:
         bases = {match.start(field) + place: (6, 10)[place] for field in ("minute", "second") for place in (0, 1)}
         bases |= dict.fromkeys(range(*match.span("fraction")), 10)
         ticks: NDArray[np.signedinteger[Any]] = np.zeros(count, np.int32 if len(bases) < 10 else np.int64)
-        for digits, base in zip(cells.T[list(bases)] - np.uint8(ord("0")), bases.values(), strict=True):
+        for place, base in bases.items():
+            digits = cells[:, place] - np.uint8(ord("0"))
             if digits.max() >= base:
                 return np.full(count, np.nan)
             ticks *= base

@@ -135,7 +135,7 @@ def test_the_worst_of_each_group_is_kept_however_readings_come(batch):
         list(part := Readings.of(readings[first : first + batch]))
         kept.add(part)
     order = {"agrees": 0, "unjudged": 1, "disagrees": 2}
-    groups = (readings[first : first + 8] for first in range(0, len(readings), 8))
+    groups = (readings[first : first + 16] for first in range(0, len(readings), 16))
     assert list(kept.bare()) == [max(own, key=lambda each: (order[each.state], each.distance)) for own in groups]
 
 
