@@ -195,8 +195,13 @@ class MeterScale(Scale):
 
     def are_idle(self, rows: Floats) -> Mask:
         """Which windows are steady and low. A GPU that waits in the middle of a job can be so too."""
-        p90, deviation = self.watts(rows, "p90", "std")
-        return np.asarray((p90 < min(_MOST_IDLE_W, _IDLE_OF_BUSY * self._busy_w)) & (deviation < _IDLE_RIPPLE * p90))
+        is_low = ~self.are_above(rows, "p90", min(_MOST_IDLE_W, _IDLE_OF_BUSY * self._busy_w))
+        p90, deviation = self.watts(rows[is_low], "p90", "std")
+        is_low[is_low] = deviation < _IDLE_RIPPLE * p90
+        return is_low
+
+    def are_above(self, rows: Floats, name: str, limit_w: float) -> Mask:
+        return np.asarray(rows[:, self._places[f"{name}_w"]] > math.asinh(limit_w))
 
     def are_enrolled_idle(self, rows: Floats) -> Mask:
         """Which idle windows lie at a level at which a GPU idled while it was enrolled."""

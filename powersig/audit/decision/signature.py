@@ -208,7 +208,7 @@ class Matcher:
             causes[(distance <= 1) & ~is_idle & (squares <= self.rules.fixed.near**2)] = LOOKALIKE
         if isinstance(scale, MeterScale):
             causes[is_low & ~is_idle] = UNENROLLED_IDLE
-            excess[scale.watts(rows, "p50")[0] > _GROSS * scale.highest_w] = np.inf
+            excess[scale.are_above(rows, "p50", _GROSS * scale.highest_w)] = np.inf
         excused = np.array([excess, excess])
         is_strong, is_plain = (each.min(axis=0) >= self.rules.strong for each in (slow, plain))
         return Matches(distance, excess, *excused, is_strong, is_plain, causes, workload, rivals, is_idle, rows, points)

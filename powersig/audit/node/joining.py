@@ -16,7 +16,7 @@ from powersig.audit.verdict import Finding, RowVerdict, worst
 from powersig.formats.streams import gap_s
 from powersig.trace import Block, Note, Trace, combine_evidence
 
-_METER_PIECE = 1 << 15
+_METER_PIECE = 1 << 14
 # A clock that is set back between two files makes them overlap by some seconds. The end of daylight saving within
 # one file, whose stamps name no zone, makes it overlap the next by an hour.
 _STEP_BACK_S, _DAYLIGHT_SAVING_S = 30.0, 3600.0

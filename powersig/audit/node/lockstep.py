@@ -24,7 +24,7 @@ from powersig.trace import Floats
 _LEAST_CORRELATION = 0.6
 _TREND_S = 10.0
 _FRAME_S, _LEAST_FRAME_VALUES = 30.0, 60
-_CHUNK_VALUES, _CACHED_VALUES = 1 << 16, 1 << 14  # of all devices together, and of each
+_CHUNK_VALUES, _CACHED_VALUES = 1 << 16, 1 << 15  # of all devices together, and of each
 MAX_DEVICES = 128
 # GPUs with separate jobs reach this in a window, by chance and by sharing a clock.
 _CHANCE = 0.2

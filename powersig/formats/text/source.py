@@ -14,7 +14,7 @@ from powersig.trace import Note
 
 GZIP_SIGNATURE = b"\x1f\x8b"
 # What is made of a piece this large still fits a processor's cache.
-PIECE_BYTES = 1 << 20
+PIECE_BYTES, _LONG_BYTES = 1 << 20, 1 << 23
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x19\x1c-\x1f\ue000-\uf8ff]")
 # Colours, the byte order mark at each join of files that were put together with cat, and the Ctrl-Z of DOS.
 _NOISE = re.compile("\x1b\\[[0-9;]{0,20}[mK]|\ufeff|\x1a+\\Z".encode())
@@ -105,7 +105,8 @@ def unpacked(path: Path, remarks: list[str | Note]) -> Iterator[bytes]:
     """Read the bytes of a file, gzipped or not."""
     with path.open("rb") as stream:
         if not stream.peek(2).startswith(GZIP_SIGNATURE):
-            yield from iter(lambda: stream.read(PIECE_BYTES), b"")
+            # Each piece costs something for every GPU in it, which only a long log notices.
+            yield from iter(lambda: stream.read(PIECE_BYTES * (3 if stream.tell() > _LONG_BYTES else 1)), b"")
             return
         total, pending = 0, bytearray()
         try:
