@@ -353,7 +353,8 @@ class MeterConditioner:
         for part in (starts[first : first + size] for first in range(0, len(starts), size)):
             readings, counts = (each.take(part[0], part[-1] + length) for each in (stream, self._counts))
             rows = overlapping(readings, length)[:: part.step].copy()
-            rates_hz = overlapping(counts, length)[:: part.step].mean(axis=1) * self.rate_hz
+            totals = np.append(0, counts.cumsum())
+            rates_hz = (totals[length:] - totals[:-length])[:: part.step] / length * self.rate_hz
             starts_s, odd = origin_s + np.arange(part.start, part.stop, part.step) / self.rate_hz, dict[int, Window]()
             found = MeterRows(starts_s, starts_s + length / self.rate_hz, rows, self.rate_hz, rates_hz, odd)
             suspects = np.flatnonzero((rows[:, 0] == rows[:, -1]) | np.isnan(readings).any())

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from powersig.audit.decision.criteria import Criteria
-from powersig.audit.decision.readings import Readings
+from powersig.audit.decision.readings import Outline, Readings
+from powersig.audit.decision.scale import Mask
 from powersig.audit.declaration import IDLE
 from powersig.audit.series import Series
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span, changed, clipped
@@ -79,7 +80,8 @@ class Accountant:
             for reading in readings:
                 self.push(reading)
             return
-        fields, agree, windows = outline.matches.fields, outline.agree, outline.windows
+        fields, windows = outline.matches.fields, outline.windows
+        agree = outline.agree | _are_lone_outliers(outline)
         keys = (agree, fields["workload"], fields["is_idle"], fields["rival"])
         is_first = np.append(True, np.any([each[1:] != each[:-1] for each in keys], axis=0))
         firsts = np.flatnonzero(is_first | ~(outline.plain & np.append(False, outline.plain[:-1])))
@@ -261,6 +263,19 @@ class Accountant:
     def _with_power(self, span: Span) -> Span:
         energy_j = self._series.energy_j(*span[:2]) if self._series and span.label != UNOBSERVED else None
         return span if energy_j is None else span._replace(power_w=energy_j / span.seconds)
+
+
+def _are_lone_outliers(outline: Outline) -> Mask:
+    """Those that `_forgiven` would give back with no doubt left, as the windows of lasting work cover them."""
+    fields, numbers = outline.matches.fields, np.arange(len(outline.agree))
+    is_usual = outline.plain & ~fields["is_idle"] & ~fields["rival"].astype(bool)
+    found, workloads = (
+        is_usual & (fields["distance"] < _SLIGHT),
+        np.where(is_usual & outline.agree, fields["workload"], -1),
+    )
+    for step in (-3, -2, -1, 1):
+        found &= workloads.take(numbers + step, mode="clip") == fields["workload"]
+    return np.asarray(found)
 
 
 def _doubted(span: Span, rival: str) -> Span:

@@ -5,11 +5,12 @@ follow a local peak. Peaks lie where they lie however a copy is cut, and the ord
 offset. It does not survive added noise, so a meter's readings, which are few, are also compared as they are.
 """
 
-import hashlib
+import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from typing import TypeAlias
 
 import numpy as np
@@ -387,8 +388,7 @@ def _orders(samples: Floats, peaks: Integers, length: int, sign: int, step: int)
 
 
 def _hashes(orders: NDArray[np.uint8]) -> Integers:
-    digests, fresh = [b""], hashlib.blake2b(digest_size=6).copy  # which is faster than making one
-    for order in orders.view(f"V{orders.shape[1]}").ravel().tolist():
-        (hashed := fresh()).update(order)
-        digests.append(hashed.digest())
-    return np.frombuffer(b"\0\0".join(digests), ">i8").astype(np.int64)
+    """A long log has half a million, so no step is a line of Python, and a copy is faster than a new hash."""
+    hashes = list(map(blake2b.copy, itertools.repeat(blake2b(digest_size=6), len(orders))))
+    deque(map(blake2b.update, hashes, orders.view(f"V{orders.shape[1]}").ravel().tolist()), maxlen=0)
+    return np.frombuffer(b"\0\0".join(itertools.chain([b""], map(blake2b.digest, hashes))), ">i8").astype(np.int64)
