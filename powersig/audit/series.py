@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from powersig.audit.spans import Interval
+from powersig.dsp.compiled import compiled
 from powersig.dsp.front_end import FrontEnd, MeterConditioner
 from powersig.dsp.numerics import frames, widen
 from powersig.trace import Block, Floats, Trace
@@ -30,6 +31,19 @@ class _Segment:
     start_s: float
     first: int
     count: int = 0
+
+
+@compiled
+def _add_up(values: Floats, first: float, step: float, sums: Floats, counts: Floats) -> None:
+    """Add the valid values to the steps that they fall in. The `first` step begins at that place among them."""
+    start = max(int(-first / step) - 1, 0)
+    high = math.ceil(first + start * step)
+    for number in range(start, min(int((len(values) - first) / step) + 2, len(sums))):
+        low, high, total, count = high, math.ceil(first + (number + 1) * step), 0.0, 0.0
+        for n in range(max(low, 0), min(high, len(values))):
+            is_valid = not math.isnan(values[n])
+            total, count = total + (values[n] if is_valid else 0.0), count + is_valid
+        sums[number], counts[number] = sums[number] + total, counts[number] + count
 
 
 class Series:
@@ -79,13 +93,9 @@ class Series:
             return found
         sums, counts = np.zeros(count), np.zeros(count)
         for first_s, values in parts:
-            edges = np.ceil((start_s - first_s + np.arange(count + 1) * step_s) / self.step_s - 0.5)
-            edges = edges.clip(0, len(values)).astype(np.intp)
-            own, values = np.flatnonzero(edges[1:] > edges[:-1]), values[: edges[-1]]
-            valid = ~np.isnan(values)
-            sums[own] += np.add.reduceat(np.where(valid, values, 0), edges[own], dtype=np.float64)
-            counts[own] += np.add.reduceat(valid, edges[own], dtype=np.float64)
-        return np.asarray(np.divide(sums, counts, out=np.full(count, np.nan), where=counts > 0))
+            _add_up(values, (start_s - first_s) / self.step_s - 0.5, step_s / self.step_s, sums, counts)
+        with np.errstate(invalid="ignore"):
+            return np.divide(sums, counts, out=sums)
 
     def stretches(self) -> list[Interval]:
         """The times that have values."""
@@ -100,11 +110,10 @@ class Series:
     def energy_j(self, start_s: float, end_s: float) -> float | None:
         if not self.is_watts:
             return None
-        total_w, count = 0.0, 0
+        total_w, count = np.zeros(1), np.zeros(1)
         for _, values in self._between(start_s, max(end_s, start_s + self.step_s)):
-            valid = values[~np.isnan(values)]
-            total_w, count = total_w + float(valid.sum(dtype=np.float64)), count + len(valid)
-        return total_w / max(count, 1) * (end_s - start_s)
+            _add_up(values, 0.0, float(len(values)), total_w, count)
+        return total_w.item() / max(count.item(), 1) * (end_s - start_s)
 
     def _between(self, start_s: float, end_s: float) -> Iterator[tuple[float, Floats]]:
         """The values whose middles lie between two times, in parts that each come with their start."""

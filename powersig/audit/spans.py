@@ -67,6 +67,8 @@ def holes(joined: Sequence[Interval], start_s: float, end_s: float) -> Iterator[
 def changed(spans: Iterable[Span], where: Iterable[Interval], change: Callable[[Span], Span]) -> list[Span]:
     """Spans with a change made to their parts that lie in some intervals."""
     joined, parts = union(where), []
+    if not joined:
+        return [span for span in spans if span.start_s < span.end_s]
     for span in spans:
         reached_s = span.start_s
         for start_s, end_s in (*holes(joined, span.start_s, span.end_s), (span.end_s, span.end_s)):

@@ -122,16 +122,11 @@ class Segmenter:
             self._sent += len(samples)
             return
         stamps, samples = np.concatenate([self._stamps, stamps]), np.concatenate([self._samples, samples])
-        firsts = np.flatnonzero(np.diff(stamps, prepend=-np.inf))
         if self._is_single:
-            stamps, samples, firsts = stamps[firsts], samples[firsts], np.arange(len(firsts))
-        counts, steps_s = np.diff(firsts, append=len(stamps)), np.diff(stamps[firsts], append=np.inf)
-        # A first run may be partial, so the next one's count is allowed too.
-        is_gap = steps_s > gap_s(self._pace_s) + 2 * (np.maximum(counts, np.append(counts[1:], 1)) - 1) * self._pace_s
-        paces_s = np.repeat(np.where(is_gap, self._pace_s, steps_s / counts), counts)
-        times_s = stamps + (np.arange(len(stamps)) - np.repeat(firsts, counts)) * paces_s
-        last, cuts = int(firsts[-1]), firsts[1:][is_gap[:-1]].tolist()
-        is_waiting = self._is_coarse and not is_last and counts[-1] < BLOCK_SAMPLES
+            is_first = np.diff(stamps, prepend=-np.inf) > 0
+            stamps, samples = stamps[is_first], samples[is_first]
+        times_s, cuts, last = self._spread(stamps)
+        is_waiting = self._is_coarse and not is_last and len(stamps) - last < BLOCK_SAMPLES
         stop = last if is_waiting else len(stamps)
         for number, (first, end) in enumerate(pairwise([self._sent, *cuts, stop]), self._segment):
             if first < end:
@@ -139,6 +134,18 @@ class Segmenter:
         last = max(last, len(stamps) - BLOCK_SAMPLES)
         self._stamps, self._samples, self._sent = stamps[last:], samples[last:], stop - last
         self._segment += len(cuts)
+
+    def _spread(self, stamps: Doubles) -> tuple[Doubles, list[int], int]:
+        """The samples' times, the numbers of those that follow a gap, and that of the first with the last stamp."""
+        if (steps_s := np.diff(stamps)).all():  # as in nearly every log, for which the rest takes ten times as long
+            return stamps, (np.flatnonzero(steps_s > gap_s(self._pace_s)) + 1).tolist(), len(stamps) - 1
+        firsts = np.flatnonzero(np.append(True, steps_s))
+        counts, steps_s = np.diff(firsts, append=len(stamps)), np.diff(stamps[firsts], append=np.inf)
+        # A first run may be partial, so the next one's count is allowed too.
+        is_gap = steps_s > gap_s(self._pace_s) + 2 * (np.maximum(counts, np.append(counts[1:], 1)) - 1) * self._pace_s
+        paces_s = np.repeat(np.where(is_gap, self._pace_s, steps_s / counts), counts)
+        times_s = stamps + (np.arange(len(stamps)) - np.repeat(firsts, counts)) * paces_s
+        return times_s, firsts[1:][is_gap[:-1]].tolist(), int(firsts[-1])
 
 
 class Collector:
@@ -264,11 +271,13 @@ class Timebase:
             return float(self.times.take(self.times.length - 1, 1)[0]) / (self.times.length - 1), 1
         paces, weights, longest_run = [], [], 1
         for stamps in self.times():
-            firsts = np.flatnonzero(np.diff(stamps, prepend=-np.inf))
-            longest_run = max(longest_run, int(np.diff(firsts, append=len(stamps)).max()))
-            if len(firsts) > 1:
-                paces.append(np.quantile(np.diff(stamps[firsts]) / np.diff(firsts), 0.5, method="lower"))
-                weights.append(len(firsts))
+            if not (paces_s := np.diff(stamps)).all():
+                firsts = np.flatnonzero(np.append(True, paces_s))
+                longest_run = max(longest_run, int(np.diff(firsts, append=len(stamps)).max()))
+                paces_s = np.diff(stamps[firsts]) / np.diff(firsts)
+            if len(paces_s):
+                paces.append(np.sort(paces_s)[(len(paces_s) - 1) // 2])
+                weights.append(len(paces_s) + 1)
         return float(np.quantile(paces, 0.5, weights=weights, method="inverted_cdf")) if paces else 0.0, longest_run
 
     @np.errstate(invalid="ignore")

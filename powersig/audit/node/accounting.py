@@ -16,7 +16,8 @@ from powersig.audit.declaration import IDLE
 from powersig.audit.series import Series
 from powersig.audit.spans import UNEXPLAINED, UNOBSERVED, Interval, Span, changed, clipped
 from powersig.audit.verdict import Finding, Reading, Usage
-from powersig.trace import LABELS
+from powersig.dsp.compiled import compiled
+from powersig.trace import LABELS, Floats
 
 # Work ran in these windows, though nothing can say which.
 _UNTOLD = ("unfamiliar", "ambiguous", "other-rate")
@@ -296,31 +297,49 @@ def find_edge(series: Series | None, start_s: float, low_s: float, high_s: float
     (Hinkley, 1970). The interval is the likelihood-ratio set, with Siegmund's (1988) 95% threshold. Both assume
     independent values, so the threshold is widened by (1 + r) / (1 - r), the variance inflation of an AR(1) series.
     """
-    unknown = Edge(low_s, (low_s + high_s) / 2, high_s)
     if series is None:
-        return unknown
+        return Edge(low_s, (low_s + high_s) / 2, high_s)
     step_s = series.step_s
     values = series.means(start_s, max(round((end_s - start_s) / step_s), 1), step_s)
     valid = np.isfinite(values)
     times_s, values = start_s + step_s * np.flatnonzero(valid), values[valid]
-    count, splits = len(values), np.flatnonzero((times_s >= low_s) & (times_s <= high_s))
-    splits = splits[(splits >= _LEAST_VALUES) & (splits <= count - _LEAST_VALUES)]
-    if not len(splits) or not (deviation := values.std()) > 0:
-        return unknown
-    values = (values - values.mean()) / deviation
-    sums, squares, after = values.cumsum()[splits - 1], (values**2).cumsum()[splits - 1], count - splits
-    # The floor keeps a few equal readings from passing for a side with no noise at all.
-    first, second = squares / splits - (sums / splits) ** 2, (count - squares) / after - (sums / after) ** 2
-    costs = splits * np.log(first + 1e-4) + after * np.log(second + 1e-4)
-    best = int(costs.argmin())
-    split, total = splits[best], sums[best]
-    errors = values - np.where(np.arange(count) < split, total / split, -total / (count - split))
-    r = max(float(errors[1:] @ errors[:-1] / max(errors @ errors, 1e-12)), 0)
-    likely_s = times_s[splits[costs <= costs[best] + _THRESHOLD * min((1 + r) / (1 - r), _MOST_INFLATION)]]
-    if costs[best] > -_DECISIVE * count:
-        return Edge(low_s, float(times_s[split]), high_s)
+    first = max(int(times_s.searchsorted(low_s)), _LEAST_VALUES)
+    stop = min(int(times_s.searchsorted(high_s, "right")), len(values) - _LEAST_VALUES + 1)
+    earliest, split, latest, cost = _change_point(values, first, stop)
+    if math.isnan(cost):
+        return Edge(low_s, (low_s + high_s) / 2, high_s)
+    if cost > -_DECISIVE * len(values):
+        return Edge(low_s, times_s.item(split), high_s)
     doubt_s = _LEAST_DOUBT_STEPS * step_s
-    return Edge(float(likely_s[0]) - doubt_s, float(times_s[split]), float(likely_s[-1]) + doubt_s, is_decisive=True)
+    return Edge(times_s.item(earliest) - doubt_s, times_s.item(split), times_s.item(latest) + doubt_s, is_decisive=True)
+
+
+@compiled
+def _change_point(values: Floats, first: int, stop: int) -> tuple[int, int, int, float]:
+    """Of the splits in a range: the earliest likely one, the best, the latest, and the best one's cost. Or NaN."""
+    count, mean, variance = len(values), values.sum() / len(values), 0.0
+    for n in range(count):
+        variance += (values[n] - mean) ** 2 / count
+    if first >= stop or not variance > 0:
+        return 0, 0, 0, math.nan
+    costs, sums, squares, best, total = np.empty(stop), 0.0, 0.0, first, 0.0
+    for n in range(1, stop):
+        sums, squares, after = sums + (values[n - 1] - mean), squares + (values[n - 1] - mean) ** 2, count - n
+        early, late = squares / n - (sums / n) ** 2, (count * variance - squares) / after - (sums / after) ** 2
+        # The floor keeps a few equal readings from passing for a side with no noise at all.
+        costs[n] = n * math.log(early / variance + 1e-4) + after * math.log(late / variance + 1e-4)
+        if n == first or (n > first and costs[n] < costs[best]):
+            best, total = n, sums
+    products = squares = before = 0.0
+    for n in range(count):
+        error = values[n] - mean - (total / best if n < best else -total / (count - best))
+        products, squares, before = products + error * before, squares + error**2, error
+    r = max(products / max(squares, 1e-12 * variance), 0.0)
+    limit, earliest, latest = costs[best] + _THRESHOLD * min((1 + r) / (1 - r), _MOST_INFLATION), best, best
+    for n in range(first, stop):
+        if costs[n] <= limit:
+            earliest, latest = min(earliest, n), max(latest, n)
+    return earliest, best, latest, costs[best]
 
 
 def _usage(own: Sequence[Span], more_s: float, gpus: int, *, has_watts: bool) -> Usage:
