@@ -242,7 +242,7 @@ class Timebase:
     @property
     def _size(self) -> int:
         """The GPUs of a node are read abreast, and each holds a block meanwhile."""
-        return BLOCK_SAMPLES // (8 if self._pace_s >= _POLLED_S else 1)
+        return BLOCK_SAMPLES // (16 if self._pace_s >= _POLLED_S else 1)
 
     def _pieces(self, size: int = BLOCK_SAMPLES) -> Iterator[tuple[Doubles, Doubles]]:
         return zip_longest(self.times(size=size), self.samples(size=size), fillvalue=_NOTHING)

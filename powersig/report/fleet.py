@@ -35,12 +35,11 @@ from powersig.audit.node.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.signing.bindings import bind
 from powersig.audit.signing.checking import DOCUMENT, FLEET_FILES, FLEET_TYPE, PAGE, REPORT_FILES
-from powersig.audit.signing.keys import sha256
 from powersig.corpus.sources import open_sources
 from powersig.detection.model_file import ModelChoice, is_shipped
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
-from powersig.formats.document import canonical
+from powersig.formats.document import canonical, sha256
 from powersig.formats.files import TEMPORARY, check_target, locked_folder, remove_files, write_files
 from powersig.interop import plain
 from powersig.parallel import Progress, run_each

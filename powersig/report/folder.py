@@ -12,11 +12,11 @@ from powersig.audit.monitor.log import now
 from powersig.audit.reference.contents import Reference
 from powersig.audit.signing.bindings import Bindings, hash_inputs
 from powersig.audit.signing.checking import DOCUMENT, ENVELOPE, PAGE, PREDICATE_TYPE, REPORT_FILES, Checker
-from powersig.audit.signing.keys import key_id, load_private_key, seal, sha256
 from powersig.audit.verdict import RowVerdict, Verification
 from powersig.corpus.records import open_devices
 from powersig.corpus.sources import InputSource, protect_inputs
 from powersig.errors import InputError
+from powersig.formats.document import sha256
 from powersig.formats.files import check_target, write_files
 from powersig.interop import plain
 from powersig.report import as_json
@@ -81,6 +81,8 @@ class ReportWriter:
         sources: Sequence[InputSource] = (),
         options: ReadOptions | None = None,
     ) -> None:
+        from powersig.audit.signing.keys import key_id, load_private_key  # a plain `verify` need not load cryptography
+
         self.path, self._key = Path(folder), None if key is None else load_private_key(key)
         self.signer = key_id(self._key.public_key()) if self._key else None
         if sources:
@@ -104,6 +106,8 @@ class ReportWriter:
     def signed(self, report: Report, envelope: str, predicate_type: str) -> dict[str, bytes]:
         """A report's files, and with a key their envelope."""
         files, predicate = report
+        from powersig.audit.signing.keys import seal
+
         return {**files, **({envelope: seal(self._key, files, predicate_type, predicate)} if self._key else {})}
 
     def store(self, report: Report, within: str = "") -> None:

@@ -13,8 +13,8 @@ import pytest
 from matplotlib.image import imread
 
 import powersig
-from powersig.audit.signing.keys import sha256
 from powersig.audit.verdict import KINDS, Finding, Sensitivity
+from powersig.formats.document import sha256
 from powersig.report import phrases, trace_plots
 from powersig.report.findings import wording_of
 from powersig.report.page import render_verification

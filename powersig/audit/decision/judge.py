@@ -152,15 +152,16 @@ class Judge:
         return changes
 
     def _weigh(self, reading: Reading, count: int) -> Iterator[Change]:
+        own = Stretch.of(reading)
         if reading.state != DISAGREES:
             yield from self._end_episode(reading)
         elif episode := self._episode:
-            episode.stretch = Stretch.of(reading).after(episode.stretch)
+            episode.stretch = own.after(episode.stretch)
         else:
-            self._episode = _Episode(Stretch.of(reading), self._last, {k: copy(v) for k, v in self._alarms.items()})
+            self._episode = _Episode(own, self._last, {k: copy(v) for k, v in self._alarms.items()})
         weights = {_QUICK: reading.weights.mismatch, _DOUBT: reading.weights.doubt, _ADVICE: self._advice(reading)}
         for name, alarm in self._alarms.items():
-            if ended := alarm.push(reading, weights[name]) if weights[name] else alarm.leak(count):
+            if ended := alarm.push(own, weights[name]) if weights[name] else alarm.leak(count):
                 yield from self._close(name, ended)
         quick, doubt = self._alarms[_QUICK], self._alarms[_DOUBT]
         if quick.raised and (doubted := doubt.give_way()):

@@ -97,12 +97,12 @@ class Alarm:
         held = self.raised or self._pending
         return held.first.start_s if held else math.inf
 
-    def push(self, reading: Reading, weight: float) -> Stretch | None:
-        """Take a window, and give the alarm's stretch if that has just ended. An infinite weight raises it at once."""
+    def push(self, own: Stretch, weight: float) -> Stretch | None:
+        """Take one window, and give the alarm's stretch if that has just ended. An infinite weight raises it at once."""
         rule = self._rule
         if not weight:
             return self.leak(1)
-        weight, own = rule.threshold if math.isinf(weight) else min(weight, rule.cap), Stretch.of(reading)
+        weight = rule.threshold if math.isinf(weight) else min(weight, rule.cap)
         self._pending, self.level, self._total = own.after(self._pending), self.level + weight, self._total + weight
         self._all = None if self._was_raised else own.after(self._all)
         if self.level >= rule.threshold:

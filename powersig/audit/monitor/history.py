@@ -14,13 +14,14 @@ import msgspec
 import numpy as np
 
 from powersig.audit.node.calendar import Clock
-from powersig.audit.signing.keys import BrokenEvidenceError, sha256
+from powersig.audit.signing.keys import BrokenEvidenceError
 from powersig.audit.spans import Span
 from powersig.audit.terms import Terms
 from powersig.audit.verdict import Course, Finding, Metered, RowVerdict, TimeAccount, Verdict, worst
 from powersig.errors import InputError
 from powersig.formats import open_traces
 from powersig.formats.daylight import is_twofold
+from powersig.formats.document import sha256
 from powersig.formats.files import first_bytes
 from powersig.formats.rotation import open_rotated, rotated_copies
 from powersig.trace import Block, Evidence, Floats, ReadOptions, Trace

@@ -16,11 +16,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from powersig.audit.monitor.history import History, further_of, rows_of
 from powersig.audit.node.conclusion import conclude
 from powersig.audit.signing.bindings import Bindings
-from powersig.audit.signing.keys import BrokenEvidenceError, is_signed, key_id, sha256, sign
+from powersig.audit.signing.keys import BrokenEvidenceError, is_signed, key_id, sign
 from powersig.audit.terms import Terms
 from powersig.audit.verdict import Finding, Verification
 from powersig.errors import InputError
-from powersig.formats.document import canonical
+from powersig.formats.document import canonical, sha256
 from powersig.formats.files import check_target, lock, reading, writing
 
 FORMAT = "powersig-log"

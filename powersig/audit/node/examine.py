@@ -34,7 +34,7 @@ from powersig.features.extract import Extractor, WindowTable
 from powersig.formats.files import listing
 from powersig.trace import LABELS, Block, Floats, Note, NoteKind, Trace
 
-_BATCH = 6000
+_BATCH = 4500
 _PROBE_BATCH = 8  # such windows can still hold their samples
 _MAX_EXCERPTS = 20
 _OVERVIEW_POINTS = 600

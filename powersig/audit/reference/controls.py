@@ -11,7 +11,7 @@ import numpy as np
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.judge import Judge
 from powersig.audit.decision.scale import signature_columns
-from powersig.audit.decision.sums import Alarm
+from powersig.audit.decision.sums import Alarm, Stretch
 from powersig.audit.declaration import Declaration
 from powersig.audit.reference.contents import Enrolled, KnownTraining, Outcome, Reference
 from powersig.detection.model import Model
@@ -147,7 +147,7 @@ def _outcomes(workload: Enrolled, numbers: range, criteria: Criteria) -> Iterato
                     each.rows, np.zeros(len(each.rows)), None, None if hidden.all() else hidden
                 )
                 alarm = Alarm(rules.quick, rules.least_windows)
-                ended = [alarm.push(reading, reading.weights.mismatch) for reading in readings]
+                ended = [alarm.push(Stretch.of(reading), reading.weights.mismatch) for reading in readings]
                 odd = [reading.weights.is_strong for reading in readings if reading.state != "agrees"]
                 strong = rules.recurrence(sum(odd), len(odd))
                 found[each.seconds].append((any(ended) or bool(alarm.raised), strong))

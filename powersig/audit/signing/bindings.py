@@ -10,12 +10,11 @@ from powersig.audit.decision.criteria import Criteria
 from powersig.audit.declaration import Declaration
 from powersig.audit.opening import ReferenceChoice
 from powersig.audit.reference.contents import Reference, reference_bytes
-from powersig.audit.signing.keys import sha256
 from powersig.corpus.cache import recording_files
 from powersig.corpus.sources import SHIPPED_MODEL, InputSource
 from powersig.detection.model import Model
 from powersig.detection.model_file import ModelChoice, is_shipped, model_bytes
-from powersig.formats.document import canonical
+from powersig.formats.document import canonical, sha256
 from powersig.formats.files import reading
 from powersig.trace import Trace
 

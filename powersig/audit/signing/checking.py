@@ -20,13 +20,14 @@ from powersig.audit.node.ceiling import in_figures
 from powersig.audit.node.inputs import audit
 from powersig.audit.opening import ReferenceChoice, open_criteria
 from powersig.audit.signing.bindings import hash_declaration, hash_inputs, hash_model, hash_of
-from powersig.audit.signing.keys import BrokenEvidenceError, sha256, unseal
+from powersig.audit.signing.keys import BrokenEvidenceError, unseal
 from powersig.audit.verdict import Verdict, Verification
 from powersig.corpus.records import Entry, open_devices
 from powersig.corpus.sources import EARLIER_MODELS, SHIPPED_MODEL, Input, InputSource, open_sources
 from powersig.detection.model_file import ModelChoice
 from powersig.errors import InputError
 from powersig.features.feature_set import FeatureSet
+from powersig.formats.document import sha256
 from powersig.formats.doubts import GuessedRateError
 from powersig.formats.files import ENVELOPE_SUFFIX, first_bytes, listing, reading
 from powersig.formats.migrations import EARLIER_RELEASES, end_as_read_before

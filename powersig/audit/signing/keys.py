@@ -4,7 +4,6 @@ A signature in this module is a digital signature, and has nothing to do with th
 """
 
 import base64
-import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from powersig.errors import InputError, PowersigError
-from powersig.formats.document import canonical
+from powersig.formats.document import canonical, sha256
 from powersig.formats.files import reading
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -27,10 +26,6 @@ _MAX_KEY_BYTES = 1 << 16
 
 class BrokenEvidenceError(PowersigError):
     """Evidence is not what was signed. `check` reports it as a result, not as bad input."""
-
-
-def sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def key_id(key: Ed25519PublicKey) -> str:

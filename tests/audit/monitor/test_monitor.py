@@ -19,9 +19,8 @@ import pytest
 import powersig
 from powersig import InputError, ReadOptions, check, monitor, verify
 from powersig.audit.node import replay
-from powersig.audit.signing.keys import sha256
 from powersig.formats.binary.psrec import RecordingWriter
-from powersig.formats.document import canonical
+from powersig.formats.document import canonical, sha256
 from powersig.trace import Block
 from tests.audits import RATE_HZ, as_trace, joined, samples, save
 
