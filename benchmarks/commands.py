@@ -139,9 +139,10 @@ CASES: list[tuple[str, str, Callable[..., object], Callable[[int], Call]]] = [
         lambda n: call(inputs.paper_trace(n), rate_hz=RATE_HZ, feature_set="paper", out="out.csv"),
     ),
     ("phases", "100 s at 200 kS/s", powersig.find_phases, lambda n: call(inputs.probe(n, "full"))),
+    ("phases", "300 s of the same", powersig.find_phases, lambda n: call(inputs.probe(3 * n, "full"))),
     (
         "convert",
-        "The same, to 50 kS/s",
+        "100 s of the same, to 50 kS/s",
         powersig.convert,
         lambda n: call(inputs.probe(n, "full"), out="out.npz", to_rate_hz=50_000),
     ),

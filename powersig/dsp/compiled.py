@@ -11,31 +11,33 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def compiled(loop: Callable[P, T]) -> Callable[P, T]:
+def compiled(loop: Callable[P, T], *, is_strict: bool = False) -> Callable[P, T]:
     """A function of numbers and arrays, under numba. It can call no BLAS, and of our functions only the compiled ones
     of its own module, since the cache notices a change to no other file.
 
-    Its sums may be taken in any order, so that they use vectors. No index is checked, and division is NumPy's.
+    Unless it `is_strict`, its sums may be taken in any order so that they use vectors, no index is checked, and
+    division is NumPy's.
     """
 
     @wraps(loop)
     def call(*arguments: P.args, **named: P.kwargs) -> T:
-        found: T = _dispatcher(loop)(*arguments, **named)
+        found: T = _dispatcher(loop, is_strict)(*arguments, **named)
         return found
 
     return call
 
 
 @cache
-def _dispatcher(loop: Callable[..., Any]) -> Any:
+def _dispatcher(loop: Callable[..., Any], is_strict: bool) -> Any:
     import numba
     from numba.core.runtime.nrt import rtsys
 
     scope = loop.__globals__
     called = [name for name in loop.__code__.co_names if getattr(scope.get(name), "__module__", "") == loop.__module__]
-    loop = FunctionType(loop.__code__, scope | {name: _dispatcher(unwrap(scope[name])) for name in called})
+    loop = FunctionType(loop.__code__, scope | {name: _dispatcher(unwrap(scope[name]), is_strict) for name in called})
     # Full `fastmath` would let it assume that there is no NaN.
-    made: Any = numba.njit(loop, fastmath={"reassoc", "contract"}, nogil=True, error_model="numpy")
+    fast: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+    made: Any = numba.njit(loop, nogil=True, **({"boundscheck": True} if is_strict else fast))
     with suppress(RuntimeError):  # there is no folder for the cache
         made.enable_caching()
         # Before it reads its cache, numba imports all of its compiler and scipy.linalg, which slows `classify` by 40%.

@@ -98,7 +98,7 @@ class Alarm:
         return held.first.start_s if held else math.inf
 
     def push(self, own: Stretch, weight: float) -> Stretch | None:
-        """Take one window, and give the alarm's stretch if that has just ended. An infinite weight raises it at once."""
+        """Take a window, and give the alarm's stretch if that has just ended. An infinite weight raises it at once."""
         rule = self._rule
         if not weight:
             return self.leak(1)

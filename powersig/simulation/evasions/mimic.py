@@ -10,9 +10,10 @@ from heapq import heappop, heappush
 import numpy as np
 from numpy.typing import NDArray
 
+from powersig.dsp.compiled import compiled
 from powersig.simulation.evasions.charges import cut_costs_s
 from powersig.simulation.evasions.interface import Stage
-from powersig.simulation.hardware.timing import SHORTEST_S, jitted
+from powersig.simulation.hardware.timing import SHORTEST_S
 from powersig.simulation.kernels import NOTHING, Indices, Kernels, Kind, Mask, Phase
 from powersig.trace import Floats
 
@@ -61,7 +62,7 @@ def _packed_step(stage: Stage, work: Kernels, mould: Callable[[float], Kernels],
     while True:
         slots = Kernels.join([slots, mould(seconds)]) if seconds > 0 else slots
         grown = replace(slots, duration_s=slots.duration_s * longer[slots.kind])
-        slot, kernel, piece_s = jitted(_fill)(
+        slot, kernel, piece_s = compiled(_fill, is_strict=True)(
             grown.kind, grown.duration_s, queue, work.duration_s, is_filler, *waiting, *costs
         )
         # The turn ends with a step of the mould, and holds the training's own pauses.

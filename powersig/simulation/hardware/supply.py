@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtri
 
+from powersig.dsp.compiled import compiled
 from powersig.dsp.front_end import COIL_CORNER_HZ
 from powersig.dsp.resample import Resampler
 from powersig.errors import InputError
 from powersig.simulation.catalog import Gpu, choose
-from powersig.simulation.hardware.timing import jitted
 from powersig.simulation.kernels import Kind, Schedule, Scheduler
 from powersig.trace import Block, Coupling, Floats, Trace, format_rate
 
@@ -155,7 +155,9 @@ def _segments(
         slowing = np.where(_FOLLOWS_CLOCK & (not recorded), 1 / clock, 1)
         # Power goes as frequency times voltage squared.
         by_kind = np.stack([slowing, tails_s, _loads(gpu) * clock**3, ripples], axis=1)
-        yield jitted(_lay_out)(schedule.kind, schedule.duration_s, schedule.gap_s, filled, by_kind, gpu.idle_load)
+        yield compiled(_lay_out, is_strict=True)(
+            schedule.kind, schedule.duration_s, schedule.gap_s, filled, by_kind, gpu.idle_load
+        )
 
 
 def _lay_out(
@@ -207,7 +209,7 @@ def rasterise(stretches: Iterable[tuple[Floats, Floats]], rate_hz: float, size: 
         ends *= rate_hz
         ends += reached
         while len(ends):
-            reached, done = jitted(_fill)(ends, loads, ripples, reached, *block)
+            reached, done = compiled(_fill, is_strict=True)(ends, loads, ripples, reached, *block)
             ends, loads, ripples = ends[done:], loads[done:], ripples[done:]
             if len(ends):
                 yield block[0, :size], block[1, :size]

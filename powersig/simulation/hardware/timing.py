@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from powersig.dsp.compiled import compiled
 from powersig.simulation.catalog import Gpu
 from powersig.simulation.kernels import Kernels, Kind, Mask, Phase, Schedule, Scheduler
 from powersig.trace import Floats
@@ -219,7 +220,9 @@ def launch(steps: Iterable[Kernels], gpu: Gpu, rng: np.random.Generator) -> Iter
             lined_up, queue = gathered, Kernels.join(gathered)
         duration_s = rng.random(len(queue.kind))
         paces = np.exp(min(_HOST_JITTER * gpu.jitter, 0.5) * rng.standard_normal(1 + np.count_nonzero(queue.waits)))
-        gap_s = jitted(_run)(queue.duration_s, queue.host_s, queue.waits, duration_s, paces, width, least_s)
+        gap_s = compiled(_run, is_strict=True)(
+            queue.duration_s, queue.host_s, queue.waits, duration_s, paces, width, least_s
+        )
         yield Schedule(queue.kind, queue.phase, duration_s, gap_s)
 
 
@@ -253,15 +256,6 @@ def _run(usual_s: Floats, host_s: Floats, waits: Mask, draws: Floats, paces: Flo
         gaps_s[n] = delay_s - before_s + gap
         behind_s -= draws[n] + gap
     return gaps_s
-
-
-@cache
-def jitted(loop: Callable[..., Any]) -> Callable[..., Any]:
-    """A loop as machine code. numba takes half a second to import, so that waits until a trace is read."""
-    from numba import njit
-
-    compiled: Callable[..., Any] = njit(cache=True, boundscheck=True)(loop)
-    return compiled
 
 
 def scheduler_of(steps: Callable[[np.random.Generator], Iterable[Kernels]], gpu: Gpu) -> Scheduler:

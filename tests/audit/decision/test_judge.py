@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from powersig.audit.decision.criteria import Criteria
 from powersig.audit.decision.judge import Judge
 from powersig.audit.decision.rules import FAST_METER, PROBE, SLOW_METER
-from powersig.audit.decision.sums import Alarm, Ledger
+from powersig.audit.decision.sums import Alarm, Ledger, Stretch
 from powersig.audit.declaration import parse_declaration
 from powersig.audit.verdict import Reading, Weights
 from powersig.features.meter import METER
@@ -42,7 +42,7 @@ def alarms(letters, rules):
     alarm, opened, found = Alarm(rules.quick, rules.least_windows), [], []
     for each in readings(letters):
         was_raised = alarm.raised
-        found.append(alarm.push(each, each.weights.mismatch))
+        found.append(alarm.push(Stretch.of(each), each.weights.mismatch))
         opened += [each.start_s] * bool(alarm.raised and not was_raised)
     found = [(each.first.start_s, each.last.start_s) for each in (*found, alarm.finish(len(letters))) if each]
     return [(*span, at) for span, at in zip(found, [*opened, None], strict=False)]
