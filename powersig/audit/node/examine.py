@@ -11,9 +11,10 @@ from powersig.audit.decision.judge import Judge
 from powersig.audit.decision.readings import Readings, Worst
 from powersig.audit.node.accounting import Accountant
 from powersig.audit.node.calendar import Clock
+from powersig.audit.node.copies import SeenReadings
 from powersig.audit.node.draw import Draw
 from powersig.audit.node.lockstep import Peers, Track
-from powersig.audit.node.replay import ReplayWatch, SeenReadings
+from powersig.audit.node.replay import ReplayWatch
 from powersig.audit.node.stalls import Stalls
 from powersig.audit.series import Series
 from powersig.audit.spans import UNOBSERVED, Span

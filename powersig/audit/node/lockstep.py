@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from powersig.audit.node.replay import SeenReadings
+from powersig.audit.node.copies import SeenReadings
 from powersig.audit.series import Series
 from powersig.audit.spans import Interval, union
 from powersig.detection.scorers import Integers

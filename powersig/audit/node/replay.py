@@ -2,20 +2,19 @@
 
 Honest periodic work repeats its shape, and never its noise. A fingerprint is the order by size of the samples that
 follow a local peak. Peaks lie where they lie however a copy is cut, and the order survives any change of gain or
-offset. It does not survive added noise, so a meter's readings, which are few, are also compared as they are.
+offset. It does not survive added noise, so copies.py also compares a meter's readings, which are few.
 """
 
 import itertools
-import math
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from powersig.audit.node.copies import AT_ONCE, BLOCK, LEAST_LEVELS, RUN, SeenReadings
 from powersig.audit.verdict import Change, Finding
 from powersig.detection.scorers import Integers
 from powersig.dsp.compiled import compiled
@@ -26,7 +25,6 @@ _FRAMES_PER_S = 30
 _LENGTH = {"probe": 128, "meter": 24}
 # A repeat has ended when nothing has matched for this long.
 _QUIET_S = {"probe": 15.0, "meter": 300.0}
-_LEAST_LEVELS = 6
 _LEAST_MATCHES = 4
 # Half an hour of a probe is remembered whole, and all that is older as a thinning sample.
 _RECENT, _OLDER = 18_000, 32_000
@@ -37,14 +35,6 @@ _NONE = np.empty((3, 0), np.int64)
 _KEY_PRIME, _KEY_LENGTH = 2**31 - 1, _LENGTH["meter"]
 _KEY_WEIGHTS = np.array([pow(48271, n + 1, _KEY_PRIME) for n in range(_KEY_LENGTH)], float)
 
-# Readings are kept in blocks, and compared in runs whose ups and downs fit a word. Its first bits find a run.
-BLOCK, _RUN, _INDEX_BITS, _MOST_FLIPS = 192, 48, 18, 12
-_STARTS, _INDEX_MASK = BLOCK - _RUN, (1 << _INDEX_BITS) - 1
-_RECENT_BLOCKS, _OLDER_BLOCKS, _AT_ONCE = 256, 1024, 32
-# Of second differences, which no ramp has. Rounding to whole watts gives 0.71 W.
-_COPY_ERROR_W, _ABOVE_ERROR = 0.9, 1.5
-Owner: TypeAlias = "ReplayWatch | str"
-
 
 @dataclass(frozen=True)
 class Fingerprints:
@@ -54,104 +44,6 @@ class Fingerprints:
     hashes: Integers
     positions: Integers
     blocks: Floats | None = None
-
-
-class SeenReadings:
-    """Blocks of a meter's readings: the `enrolled` ones, a node's latest, and an even sample of its earlier ones."""
-
-    def __init__(self, enrolled: Sequence[Fingerprints] = ()) -> None:
-        known = [(each.source, block) for each in enrolled if each.blocks is not None for block in each.blocks]
-        known += [(source, np.rint(block)) for source, block in known]  # rounding hides many of a quiet run's rises
-        self._first, self._count, self._rng = len(known), 0, np.random.default_rng(0)
-        size = self._first + _RECENT_BLOCKS + _OLDER_BLOCKS
-        self._blocks, self._words = np.zeros((size, BLOCK), np.float32), np.zeros((size, _STARTS // 2), np.int64)
-        self._index, self._positions = np.zeros(1 << _INDEX_BITS, np.int32), np.zeros(size, np.intp)
-        self._owners = np.array([*(source for source, _ in known), *[""] * (size - self._first)], object)
-        if known:
-            blocks = np.array([block for _, block in known])
-            _store(np.arange(self._first), blocks, _words(blocks), self._blocks, self._words, self._index)
-
-    def compare(self, blocks: Floats, position: int, owner: "ReplayWatch") -> list[tuple[int, Owner, int]]:
-        """Remember some blocks. For each run that is a copy, give its block, whose it was, and how far back it lies."""
-        words, memory, found = _words(blocks), (self._blocks, self._words, self._index), []
-        for ours, slot, start in _copies(blocks, words, *memory).tolist():
-            found.append((ours // BLOCK, self._owners[slot], position + ours - int(self._positions[slot]) - start))
-        numbers = np.arange(self._count, count := self._count + len(blocks))
-        older, self._count = np.where(numbers < _OLDER_BLOCKS, numbers, self._rng.integers(numbers + 1)), count
-        for own, slots in ((numbers >= 0, numbers % _RECENT_BLOCKS), (older < _OLDER_BLOCKS, _RECENT_BLOCKS + older)):
-            _store(slots := self._first + slots[own], blocks[own], words[own], *memory)
-            self._positions[slots], self._owners[slots] = position + BLOCK * np.flatnonzero(own), owner
-        return found
-
-
-@compiled
-def _store(
-    slots: Integers, blocks: Floats, words: Integers, seen: Floats, known: Integers, index: NDArray[np.int32]
-) -> None:
-    for number, slot in enumerate(slots):
-        for n in range(BLOCK):
-            seen[slot, n] = blocks[number, n]
-        for n in range(0, _STARTS, 2):
-            known[slot, n // 2], index[words[number, n] & _INDEX_MASK] = words[number, n], (slot * _STARTS + n) // 2
-
-
-@compiled
-def _words(blocks: Floats) -> Integers:
-    """For each reading that can start a run, a bit for each of the next steps: whether it rises."""
-    words = np.empty((len(blocks), _STARTS), np.int64)
-    for number in range(len(blocks)):
-        word = np.int64(0)
-        for n in range(BLOCK - 1):
-            word = word >> 1 | np.int64(blocks[number, n + 1] > blocks[number, n]) << _RUN - 1
-            words[number, max(n + 1 - _RUN, 0)] = word
-    return words
-
-
-@compiled
-def _copies(blocks: Floats, words: Integers, seen: Floats, known: Integers, index: NDArray[np.int32]) -> Integers:
-    """For each half run in which a copy starts: that reading, and the original's slot and start."""
-    found, count = np.empty((2 * blocks.size // _RUN, 3), np.int64), 0
-    alike, places = np.empty(_STARTS + 1, np.uintp), np.empty(_STARTS + 1, np.uintp)
-    for number in range(len(blocks)):
-        held = np.uintp(0)
-        for n in range(_STARTS):
-            place = np.uintp(index[np.uintp(words[number, n] & _INDEX_MASK)])
-            flips = words[number, n] ^ known.flat[place]
-            for _ in range(_MOST_FLIPS):
-                flips &= flips - 1  # which clears the lowest
-            alike[held], places[held] = n, place
-            held += np.uintp(flips == 0)
-        for each in range(held):
-            first, (slot, start) = np.intp(alike[each]), divmod(2 * np.intp(places[each]), _STARTS)
-            if count and found[count - 1, 0] // (_RUN // 2) == (number * BLOCK + first) // (_RUN // 2):
-                continue
-            if _is_copy(blocks[number, first:], seen[slot, start:]):
-                found[count, 0], found[count, 1], found[count, 2] = number * BLOCK + first, slot, start
-                count += 1
-    return found[:count]
-
-
-@compiled
-def _is_copy(ours: Floats, theirs: Floats) -> bool:
-    """Whether a run is the other but for a gain and a small error, and far less regular than that. NaN rules it out."""
-    xx = xy = yy = sum_x = sum_y = 0.0
-    for n in range(_RUN - 1):
-        x = ours[n] - 2 * ours[n + 1] + ours[n + 2]
-        y = np.float64(theirs[n]) - 2.0 * theirs[n + 1] + theirs[n + 2]
-        xx, xy, yy, sum_x, sum_y = xx + x * x, xy + x * y, yy + y * y, sum_x + x, sum_y + y
-    gain, count = xy / yy, _RUN - 1
-    error = math.sqrt(abs((xx - gain * xy) / count - ((sum_x - gain * sum_y) / count) ** 2))
-    if not error <= _COPY_ERROR_W:
-        return False
-    irregular = levels = 0
-    for n in range(count):
-        irregular += abs(ours[n] - 2 * ours[n + 1] + ours[n + 2]) > _ABOVE_ERROR * error
-    for n in range(_RUN + 1 if 2 * irregular > count else 0):
-        equal = 0
-        for earlier in range(n):
-            equal += theirs[earlier] == theirs[n]
-        levels += not equal
-    return levels > _LEAST_LEVELS
 
 
 @dataclass
@@ -198,7 +90,7 @@ class ReplayWatch:
         return changes
 
     def finish(self) -> list[Change]:
-        if (left := self._unseen.shape[1]) > _RUN:
+        if (left := self._unseen.shape[1]) > RUN:
             self._compare(np.pad(self._unseen, ((0, 0), (0, BLOCK - left)), constant_values=np.nan))
         self._close(before_s=np.inf)
         self._seen = None  # which refers to this in turn, and would hold megabytes until the garbage is collected
@@ -234,9 +126,9 @@ class ReplayWatch:
         whole = stamped.shape[1] // BLOCK * BLOCK
         times_s, blocks = stamped[:, :whole].reshape(2, -1, BLOCK)
         self._unseen, device = stamped[:, whole:], self._original.device
-        for first in range(0, len(blocks), _AT_ONCE):
+        for first in range(0, len(blocks), AT_ONCE):
             assert self._seen is not None
-            part = np.ascontiguousarray(blocks[first : first + _AT_ONCE])
+            part = np.ascontiguousarray(blocks[first : first + AT_ONCE])
             for number, owner, lag in self._seen.compare(part, (self._compared + first) * BLOCK, self):
                 other = f"the enrolled recording {owner}" if isinstance(owner, str) else owner._original.device
                 if owner is self or other != device:  # two files of one GPU that agree are one recording
@@ -338,7 +230,7 @@ def _keys(watts: Floats, below: int) -> Integers:
             leaps = 0
             for k in range(n + 1, n + _KEY_LENGTH):
                 leaps += abs(watts[k] - watts[k - 1]) >= 2
-            found[count], count = key, count + (leaps >= _LEAST_LEVELS)
+            found[count], count = key, count + (leaps >= LEAST_LEVELS)
     return found[:count]
 
 
@@ -383,7 +275,7 @@ def _orders(samples: Floats, peaks: Integers, length: int, sign: int, step: int)
             orders[count, np.uintp(rank)] = k
         for k in range(length - 1):
             levels += keys[orders[count, k + 1]] > keys[orders[count, k]] | 127
-        starts[count], count = peak, count + (turns >= max(length // 12, 6) and levels >= _LEAST_LEVELS)
+        starts[count], count = peak, count + (turns >= max(length // 12, 6) and levels >= LEAST_LEVELS)
     return starts[:count], orders[:count]
 
 

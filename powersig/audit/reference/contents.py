@@ -11,7 +11,8 @@ from powersig.audit.decision.rules import FALSE_ALARMS_PER_DAY
 from powersig.audit.decision.scale import scale_of
 from powersig.audit.decision.signature import Signature
 from powersig.audit.declaration import IDLE
-from powersig.audit.node.replay import BLOCK, Fingerprints
+from powersig.audit.node.copies import BLOCK
+from powersig.audit.node.replay import Fingerprints
 from powersig.detection.model import Needs
 from powersig.detection.model_file import decode, encode
 from powersig.dsp.front_end import FrontEnd

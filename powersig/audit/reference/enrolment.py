@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from powersig import __version__
-from powersig.audit.decision.criteria import enrolled_rates, quantity_of
+from powersig.audit.decision.comparability import enrolled_rates, quantity_of
 from powersig.audit.decision.rules import FALSE_ALARMS_PER_DAY, hop_of, rules_of
 from powersig.audit.decision.scale import signature_columns
 from powersig.audit.decision.signature import Examples, Signature

@@ -11,9 +11,10 @@ import powersig
 from powersig.audit.decision.neighbours import neighbours
 from powersig.audit.decision.readings import Readings, Worst
 from powersig.audit.node import inputs
+from powersig.audit.node.copies import BLOCK, SeenReadings
 from powersig.audit.node.examine import Examination, examine_trace
 from powersig.audit.node.lockstep import Peers, Track
-from powersig.audit.node.replay import BLOCK, Fingerprints, ReplayWatch, SeenReadings
+from powersig.audit.node.replay import Fingerprints, ReplayWatch
 from powersig.audit.opening import open_criteria
 from powersig.audit.series import Series
 from powersig.audit.verdict import Reading
