@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, wraps
 from inspect import unwrap
+from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
@@ -43,11 +44,16 @@ def _dispatcher(loop: Callable[..., Any], is_strict: bool) -> Any:
         # Before it reads its cache, numba imports all of its compiler and scipy.linalg, which slows `classify` by 40%.
         # These loops need only the runtime. The names are private, so pyproject.toml caps numba's version.
         rtsys.initialize(made.targetctx)
-        made._cache.load_overload = made._cache._load_overload
-        made._cache.save_overload = partial(_unless_full, made._cache.save_overload)
+        made._cache.load_overload = partial(_unless_broken, made._cache, made._cache._load_overload)
+        made._cache.save_overload = partial(_unless_broken, made._cache, made._cache.save_overload)
     return made
 
 
-def _unless_full(save: Callable[..., None], *arguments: Any) -> None:
-    with suppress(OSError):
-        save(*arguments)
+def _unless_broken(kept: Any, step: Callable[..., Any], *arguments: Any) -> Any:
+    """A cache that is damaged or full only costs the time to compile."""
+    try:
+        return step(*arguments)
+    except (OSError, EOFError, UnpicklingError):
+        with suppress(OSError):
+            kept.flush()
+        return None

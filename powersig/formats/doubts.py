@@ -25,9 +25,14 @@ def may_be_longer_unit(step: float) -> bool:
 
 
 def shares_stamps(rows: Collector) -> bool:
-    """Say whether stamps often have several readings anywhere in a log, and not just where a poll came early."""
+    """Say whether stamps often have several readings anywhere in a log, and not just where a poll came early.
+
+    A poll that wanders across the tick of a coarse clock gives one stamp two readings, and soon another none.
+    """
     for times_s, values in zip(rows.times(), rows.samples(), strict=False) if rows.shortest_s == 0 else ():
-        ties = np.cumsum((np.diff(times_s) == 0) & ((values[1:] < values[:-1]) | (values[1:] > values[:-1])))
+        steps_s, has_moved = np.diff(times_s), (values[1:] < values[:-1]) | (values[1:] > values[:-1])
+        is_skip = np.isclose(steps_s, 2 * steps_s.min(where=steps_s > 0, initial=np.inf))
+        ties = np.cumsum((steps_s == 0) & has_moved) - np.cumsum(is_skip)
         recent = ties - np.append(np.zeros(_RECENT_ROWS), ties)[: len(ties)]
         if recent.max(initial=0) > max(min(len(ties), _RECENT_ROWS) / 5, 3):
             return True

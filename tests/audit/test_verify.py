@@ -155,6 +155,15 @@ def test_a_step_in_a_probes_gain_neither_accuses_nor_clears(reference, gain):
     assert (result.verdict, kinds(result) - {"transition"}) == ("inconclusive", {"brief-mismatch"})
 
 
+@pytest.mark.parametrize("gain", [1, 4])
+@pytest.mark.parametrize("at_s", [14.0, 14.6])
+def test_two_seconds_of_training_are_accused_and_never_cleared_whatever_the_gain_does(reference, gain, at_s):
+    before, after = np.split(samples("prefill", 30, 70), [round(at_s * RATE_HZ)])
+    values = np.concatenate([before, samples("full", 5)[: 2 * RATE_HZ], gain * after])
+    result = verify(as_trace(values), declared="inference", reference=reference)
+    assert result.verdict == "violation" and result.usage["training"].high * 3600 >= 2
+
+
 @pytest.mark.parametrize("work", ["prefill", "decode", "full", "matmul_bf16", "elementwise", "tone", "square"])
 def test_honest_periodic_work_is_no_replay(work):
     count = 10 * RATE_HZ

@@ -107,6 +107,14 @@ def test_only_the_first_process_pays_for_the_compiler(tmp_path):
     assert [filter_in_a_new_process(NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == [True, False]
 
 
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_made_again(tmp_path, suffix):
+    filter_in_a_new_process(NUMBA_CACHE_DIR=str(tmp_path))
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[:40])
+    assert [filter_in_a_new_process(NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == [True, False]
+
+
 def test_the_filter_works_on_the_plainest_processor_where_nothing_can_be_written():
     read_only = "import tempfile\ndef refuse(**_): raise PermissionError\ntempfile.TemporaryFile = refuse"
     assert filter_in_a_new_process(read_only, NUMBA_CPU_NAME="generic")

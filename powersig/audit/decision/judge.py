@@ -203,7 +203,7 @@ class Judge:
         is_brief = end_s - start_s <= 2.01 * hop_s
         if before and after and is_brief and self._criteria.is_change(before, stretch.worst, after):
             yield from self._forget(episode)
-        elif before and after and is_brief and episode.is_alarmed and _has_other_gain(before, after):
+        elif before and after and is_brief and episode.is_alarmed and _has_other_gain(before, stretch, after):
             yield from self._forget(episode)
             detail = f"the work goes on {after.loudness / before.loudness:.2g} times as loud, as at another gain"
             where = self._source, stretch.first.start_s, stretch.last.end_s
@@ -314,10 +314,11 @@ class Judge:
         return replace(finding, kind=IDLE, verdict="consistent", detail=f"noise alone, taken as idle: {why}")
 
 
-def _has_other_gain(before: Reading, after: Reading) -> bool:
-    """The features ignore a probe's gain, unless it changes within their window."""
+def _has_other_gain(before: Reading, between: Stretch, after: Reading) -> bool:
+    """The features ignore a probe's gain, unless it changes within their window. That excuses no training."""
     quiet, loud = sorted((before.loudness, after.loudness))
-    return before.state == after.state == AGREES and 0 < _OTHER_GAIN * quiet < loud
+    is_honest = before.state == after.state == AGREES and "training" not in between.labels
+    return is_honest and 0 < _OTHER_GAIN * quiet < loud
 
 
 def _windows(count: int) -> str:

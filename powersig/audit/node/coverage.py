@@ -29,7 +29,9 @@ def booked_spans(device: Device) -> list[Span]:
     """Its spans, and the time in which recordings that differ overlap: they may be of two GPUs with one name."""
     own = defaultdict[str, list[Interval]](list)
     for row in device.rows:
-        own[row.course.content] += (span.later(row.offset_s)[:2] for span in row.course.spans)
+        own[row.course.content] += (
+            each.later(row.offset_s)[:2] for each in row.course.spans if each.label != UNOBSERVED
+        )
     counted, taken, again = union(span[:2] for span in device.spans), list[Interval](), list[Interval]()
     for intervals in map(union, own.values()) if len(own) > 1 else ():
         shared = (part for each in intervals for part in _common(taken, each))

@@ -41,6 +41,7 @@ class Stalls:
                 self._segment += 1
         self._own_segment, self._end_s = block.segment, self._trace.end_of(block)
         if block.times_s is None or not self._longest_s:
+            self._last_two_s = np.array([self._end_s - polls / self._trace.rate_hz for polls in (2, 1)])
             return Block(block.samples, block.start_s - self._shifts_s[-1], self._segment, block.times_s)
         times_s = self._without_stalls(block.times_s)
         return Block(block.samples, float(times_s[0]), self._segment, times_s)

@@ -103,6 +103,7 @@ def _placed(row: RowVerdict, calendar: Calendar, clock: Clock | None, terms: Ter
         spans = changed(
             spans, _around(doubted, (row.start_s, row.start_s + row.time.read_s), terms), partial(_doubted, terms)
         )
+        spans = changed(spans, _middles(timed, terms.window_s), partial(_doubted, terms))
     unjudged = during(each for each in timed if each.verdict == "inconclusive" and not each.is_about_work)
     spans = changed(spans, unjudged, partial(Span._replace, is_judged=False))
     findings = tuple(calendar.place(each, clock, terms) for each in row.findings)
@@ -117,6 +118,14 @@ def _around(findings: Sequence[Interval], whole: Interval, terms: Terms) -> Iter
     """
     lasting = (each for each in holes(findings, *whole) if each[1] - each[0] >= terms.stretch_s)
     return holes(union((start_s - terms.window_s, end_s + terms.window_s) for start_s, end_s in lasting), *whole)
+
+
+def _middles(findings: Iterable[Finding], window_s: float) -> Iterator[Interval]:
+    """A window's length of each accusation. Of a brief one, the windows on either side could else clear it all."""
+    for each in findings:
+        if each.is_about_work and each.verdict == "violation":
+            middle_s = ((each.start_s or 0) + (each.end_s or 0)) / 2
+            yield middle_s - window_s / 2, middle_s + window_s / 2
 
 
 def _doubted(terms: Terms, span: Span) -> Span:

@@ -124,3 +124,20 @@ def test_real_gpus_that_draw_alike_are_told_by_their_own_courses(data, tmp_path,
     gpus = [each.samples()[:600] for each in open_traces(data / f"site-trials/logs/{name}.csv.gz")]
     with pytest.raises(InputError, match=f"--gpus {len(gpus)}"):
         open_traces(save(tmp_path, "power_w", np.array(gpus).T.ravel()), ReadOptions(rate_hz=10))
+
+
+def test_polls_that_wander_across_a_whole_second_are_one_gpus(tmp_path):
+    stamps = UNIX + np.floor(1 + np.arange(600) + np.random.default_rng(0).normal(0, 0.02, 600)).astype(int)
+    assert audited(save(tmp_path, "time,index,power_w", stamps, [0] * 600, WATTS)).verdict == "consistent"
+
+
+@pytest.mark.parametrize("middle_step_s", [1, 2])
+def test_an_even_file_between_uneven_ones_is_neither_lost_nor_counted_twice(tmp_path, middle_step_s):
+    paths, rng = [], np.random.default_rng(0)
+    for number, (step_s, late_s) in enumerate([(1, 0.45), (middle_step_s, 0), (1, 0.45)]):
+        times = UNIX + 600 * number + np.arange(0, 600, step_s) + rng.uniform(0, late_s, 600 // step_s)
+        log = save(tmp_path, "time,power_w", times.round(3), readings(300, len(times), 20 + number))
+        paths.append(log.rename(tmp_path / f"{number}.csv"))
+    result = audited(paths)
+    assert result.usage["inference"].high * 3600 == pytest.approx(1800, abs=3)
+    assert middle_step_s > 1 or result.verdict == "consistent"
