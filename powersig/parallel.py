@@ -5,6 +5,7 @@ import operator
 import os
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
@@ -95,6 +96,8 @@ def _results(function: Callable[..., T], calls: Calls, jobs: int | None) -> Iter
         return run_remotely(function, calls)
     from joblib import Parallel, delayed
 
+    # joblib replaces a worker that has grown, as one does that compiles, and takes that for a leak. No work is lost.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs", module="joblib")
     pool = Parallel(jobs or -1, return_as="generator", initializer=_end_with, initargs=(os.getpid(),))
     results: Iterable[T] = pool(delayed(function)(*call) for call in calls)
     return results
