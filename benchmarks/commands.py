@@ -82,6 +82,7 @@ CASES: list[tuple[str, str, Callable[..., object], Callable[[int], Call]]] = [
         powersig.verify,
         lambda n: audit(inputs.plain_node(n)),
     ),
+    ("verify", "10 days at 1 Hz, with no reference", powersig.verify, lambda n: call(node(n, DAY_S), declared="idle")),
     (
         "verify",
         "A day at 1 Hz, with a signed report",
@@ -217,7 +218,9 @@ def row(command: str, title: str, function: Callable[..., object], arguments: Ca
     read_s, over_pandas = reading_s(paths) if paths else 0, ""
     if len(paths) == 1 and paths[0].startswith("node"):
         parse = partial(process_cost, "-c", f"import pandas; pandas.read_csv({paths[0]!r})")
-        over_pandas = f"{many.processor_s / min(parse().processor_s for _ in range(2)):.1f}"
+        pairs = [(process_cost(*typed(command, large())), parse()) for _ in range(2)]
+        ours, theirs = (min(each.processor_s for each in own) for own in zip(*pairs, strict=True))
+        over_pandas = f"{ours / theirs:.1f}"
     cells = (
         *(f"`{command}`", title, f"{read_s:.2g}" * bool(paths)),
         *(f"{small_s:.2f}, {large_s:.2f}", f"{large_s / small_s:.1f}", f"{large_s / read_s:,.1f}" if paths else ""),

@@ -178,7 +178,9 @@ def _read(path: str | os.PathLike[str], *, is_own: bool) -> Model:
 
 
 def _answers(model: Model) -> list[list[float]]:
-    found = (each.detector.predict(each.detector.features, each.samples) for each in (model, model.waveform) if each)
+    # The samples may hold more of a corpus's features than the detector takes. Any numbers serve for this check.
+    parts = ((each.detector, each.samples) for each in (model, model.waveform) if each)
+    found = (detector.predict(detector.features, rows[:, : len(detector.features)]) for detector, rows in parts)
     answers: list[list[float]] = np.vstack([np.c_[each.probabilities, each.novelty] for each in found]).tolist()
     return answers
 
