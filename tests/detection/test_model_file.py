@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,12 @@ def test_a_model_reads_back_with_the_same_answers(recipe, tmp_path):
 def test_a_stored_model_gives_its_stored_answers_and_saves_to_the_same_bytes(path, tmp_path):
     save_model(load_model(path), tmp_path / "m")
     assert (tmp_path / "m").read_bytes() == path.read_bytes()
+
+
+def test_stored_inputs_may_hold_features_that_the_detector_does_not_take(tmp_path):
+    model = load_model(COMMITTEE)
+    save_model(replace(model, samples=np.pad(model.samples, ((0, 0), (0, 2)))), tmp_path / "wide.json")
+    assert load_model(tmp_path / "wide.json").samples.shape[1] == len(model.detector.features) + 2
 
 
 def test_a_model_of_a_recipe_that_is_gone_still_classifies():
