@@ -27,13 +27,15 @@ def judged_s(device: Device) -> float:
 
 def booked_spans(device: Device) -> list[Span]:
     """Its spans, and the time in which recordings that differ overlap: they may be of two GPUs with one name."""
+    if len({row.course.content for row in device.rows}) < 2:
+        return list(device.spans)
     own = defaultdict[str, list[Interval]](list)
     for row in device.rows:
         own[row.course.content] += (
             each.later(row.offset_s)[:2] for each in row.course.spans if each.label != UNOBSERVED
         )
     counted, taken, again = union(span[:2] for span in device.spans), list[Interval](), list[Interval]()
-    for intervals in map(union, own.values()) if len(own) > 1 else ():
+    for intervals in map(union, own.values()):
         shared = (part for each in intervals for part in _common(taken, each))
         again += (part for each in shared for part in _common(counted, each))
         taken = union([*taken, *intervals])

@@ -173,7 +173,7 @@ def _check_pace(entry: Entry, traces: Sequence[Trace], declaration: Declaration)
         settled(trace, counts_time=declaration.counts_logged_time)
         if not (period and word and may_be_mixed):
             continue
-        due_s = period[1] - (min(seconds_of(word), period[0]) if word else period[0])
+        due_s = period[1] - min(seconds_of(word), period[0])
         periods = max(map(trace.end_of, trace.blocks()), default=0.0) / due_s
         if periods >= _MOST_PERIODS:
             cause = f"has no dates, and {periods:.2g} times the readings that reach the end of the declared period"
